@@ -1,0 +1,3 @@
+from fedpeel.cli import main
+
+main()

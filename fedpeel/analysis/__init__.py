@@ -1,0 +1,20 @@
+"""Layer-peeled analysis: what each layer's input looks like, and how two models differ in it.
+
+Pure torch, and independent of the rest of fedpeel. Equation numbers are those of "The Other Side
+of the Coin: Unveiling the Downsides of Model Aggregation in Federated Learning from a Layer-Peeled
+Perspective", appendix F.
+"""
+
+from fedpeel.analysis.features import FeatureTap
+from fedpeel.analysis.layers import LayerValues, layer_distances, layer_statistics
+from fedpeel.analysis.metrics import alignment, distances, variances
+
+__all__ = [
+    "FeatureTap",
+    "LayerValues",
+    "alignment",
+    "distances",
+    "layer_distances",
+    "layer_statistics",
+    "variances",
+]

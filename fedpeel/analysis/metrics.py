@@ -1,0 +1,85 @@
+"""The measures of appendix F. Each takes tensors and returns numbers, or None where undefined."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+# Eigenvalues of a Gram matrix below this share of the largest are rounding error.
+_NOISE = {torch.float32: 1e-5, torch.float64: 1e-12}
+
+
+def variances(features: Tensor, labels: Tensor) -> dict[str, float | None]:
+    """tr Σ_W / tr Σ_T, tr Σ_B / tr Σ_T and tr Σ_T (eq. 3 to 7), without forming a covariance.
+
+    Classes weigh N_c / N. That is the paper's definition when they are balanced, and keeps
+    Σ_T = Σ_W + Σ_B when they are not.
+    """
+    centred = features.double() - features.double().mean(0)
+    means, counts = _class_means(centred, labels)
+    total = float(centred.square().sum()) / len(labels)
+    between = float((counts * means.square().sum(1)).sum()) / len(labels)
+    defined = len(counts) > 1 and total > 0
+    return {
+        "within_variance": max(0.0, 1 - between / total) if defined else None,
+        "between_variance": min(1.0, between / total) if defined else None,
+        "total_variance": total,
+    }
+
+
+def alignment(features: Tensor, labels: Tensor, weight: Tensor) -> float | None:
+    """The mean cosine of the principal angles between the class means and the weight (F.2).
+
+    A convolution's weight and features are unfolded along the input channels. Both bases are cut
+    to q = min(classes present, rank of the means, rank of the weight). With no more than q input
+    channels they span the whole space and the answer says nothing, so it is None.
+    """
+    channels = weight.shape[1]
+    means, _ = _class_means(features.double(), labels)
+    unfolded = means.reshape(len(means), channels, -1).transpose(0, 1).flatten(1)
+    spanned = _leading_directions(unfolded, len(means))
+    read = _leading_directions(weight.detach().float().transpose(0, 1).flatten(1), len(means))
+    rank = min(spanned.shape[1], read.shape[1])
+    if not 0 < rank < channels:
+        return None
+    cosines = torch.linalg.svdvals(read[:, :rank].double().T @ spanned[:, :rank])
+    return float(cosines.clamp(max=1).mean())
+
+
+def distances(first: Tensor, second: Tensor) -> dict[str, float]:
+    """Eq. 8 to 11 between two samples × features matrices. Each is exactly 0 when they are equal.
+
+    The cosine is given as a distance, 1 − cos. In the normalised L1, 0/0 counts as 0.
+    """
+    gap = (first - second).abs()
+    scale = first.abs() + second.abs()
+    # Half the squared distance of unit vectors is 1 − cos, without its cancellation.
+    chords = functional.normalize(first, eps=1e-30) - functional.normalize(second, eps=1e-30)
+    one_is_zero = first.any(1) != second.any(1)
+    return {
+        "normalized_l1": float(torch.where(scale > 0, gap / scale, 0).mean()),
+        "mse": float(gap.square().mean()),
+        "l1": float(gap.mean()),
+        "cosine_distance": float(torch.where(one_is_zero, 1, chords.square().sum(1) / 2).mean()),
+    }
+
+
+def _class_means(features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    members = (labels == labels.unique()[:, None]).to(features.dtype)
+    counts = members.sum(1)
+    return members @ features / counts[:, None], counts
+
+
+def _leading_directions(matrix: Tensor, most: int) -> Tensor:
+    """Up to `most` leading left singular vectors, exactly, from the smaller Gram matrix.
+
+    A full SVD is ten times slower, and a randomised one is wrong on the flat spectra of trained
+    weights.
+    """
+    if not matrix.isfinite().all():
+        return matrix[:, :0]
+    matrix = matrix / matrix.abs().max().clamp(min=1e-30)
+    tall = matrix.shape[0] > matrix.shape[1]
+    values, vectors = torch.linalg.eigh(matrix.T @ matrix if tall else matrix @ matrix.T)
+    rank = int((values > values[-1] * _NOISE[matrix.dtype]).sum())
+    leading: Tensor = vectors.flip(1)[:, : min(most, rank)]
+    return functional.normalize(matrix @ leading, dim=0) if tall else leading

@@ -1,0 +1,173 @@
+"""The `fedpeel` command. Each subcommand imports what it needs, so that --help is instant."""
+
+import signal
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from fedpeel import __version__
+from fedpeel.errors import InputError, RunError
+from fedpeel.text import counted, printable
+
+if TYPE_CHECKING:
+    from fedpeel.settings.sources import Flat
+
+__all__ = ["main"]
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+# So that `--rounds 3` reaches our parser, which says how a setting is written.
+_FREE_FORM = {"ignore_unknown_options": True}
+
+
+def _words(metavar: str) -> Any:
+    return typer.Argument(metavar=metavar, show_default=False)
+
+
+Words = Annotated[list[str] | None, _words("[FILE.toml] [key=value ...]")]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"fedpeel {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _fedpeel(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Federated learning that shows what aggregation does to every layer of a model.
+
+    Start with `fedpeel run`. `fedpeel list settings` shows every key.
+    """
+
+
+@app.command(context_settings=_FREE_FORM)
+def run(words: Words = None) -> None:
+    """Run one experiment. With no arguments, the demo.
+
+    \b
+    fedpeel run data=cifar10 partition=dirichlet partition.alpha=0.1 model=cnn
+    fedpeel run experiment.toml strategy=fedprox strategy.mu=0.1
+    """
+    from fedpeel.api import launch
+    from fedpeel.experiment import Experiment
+
+    launch(Experiment.from_flat(_settings(words)))
+
+
+@app.command(context_settings=_FREE_FORM)
+def resume(
+    folder: Annotated[Path, _words("DIR")],
+    words: Annotated[list[str] | None, _words("[rounds=N]")] = None,
+) -> None:
+    """Continue a stopped run, or extend a finished one."""
+    from fedpeel.api import launch
+    from fedpeel.federation.resuming import experiment_to_resume
+    from fedpeel.settings.sources import parse_words
+
+    launch(experiment_to_resume(folder.resolve(), parse_words(words or [])), resume=True)
+
+
+@app.command(context_settings=_FREE_FORM)
+def compare(words: Words = None) -> None:
+    """Run every combination, and write one report.
+
+    Given again, the command does only what is left.
+
+    \b
+    fedpeel compare strategy=local,fedavg,fedbn seed=0,1,2
+    fedpeel compare strategy=fedavg,fedprox strategy.mu=0.01,0.1 data.validation=0.2
+    """
+    from fedpeel.comparison.running import launch
+
+    if failures := launch(_settings(words)).failures:
+        raise RunError(f"{counted(len(failures), 'run')} failed, and the report has the others.")
+
+
+@app.command(context_settings=_FREE_FORM)
+def report(words: Annotated[list[str], _words("DIR [DIR ...] [key=value ...]")]) -> None:
+    """Rebuild a report, or compare finished runs.
+
+    A comparison takes the keys out, target and best-round.
+    """
+    from fedpeel.cli.reporting import report_on
+
+    report_on(words)
+
+
+@app.command("list")
+def list_(
+    kind: Annotated[str, _words("strategies|models|datasets|partitions|schedules|settings")],
+    name: Annotated[str | None, _words("[NAME]")] = None,
+) -> None:
+    """List what there is. With a name, show its settings."""
+    from fedpeel.cli.listing import lines
+
+    print("\n".join(lines(kind, name)))
+
+
+@app.command(context_settings=_FREE_FORM)
+def data(words: Words = None) -> None:
+    """Show the data and its split, without training.
+
+    With out=FILE.json, also save the partition. partition=FILE.json uses it again.
+    """
+    from fedpeel.cli.inspecting import show_data
+
+    show_data(_settings(words))
+
+
+def _settings(words: list[str] | None) -> "Flat":
+    from fedpeel.experiment import gather
+    from fedpeel.settings.sources import parse_words
+
+    rest = list(words or [])
+    first = rest[0] if rest else ""
+    if first and Path(first[:255]).is_dir():
+        raise InputError(f"{first} is a folder: write data={first}, or name a TOML file.")
+    is_file = ("=" not in first and "." in first[1:]) or Path(first[:255]).is_file()
+    file = Path(rest.pop(0)) if is_file else None
+    return gather(file, parse_words(rest))
+
+
+def _interrupt(*_: object) -> None:
+    raise KeyboardInterrupt
+
+
+def main() -> None:
+    """Exit status: 0 done, 1 failed while running, 2 bad input."""
+    import click
+
+    signal.signal(signal.SIGTERM, _interrupt)
+    if "" not in sys.path and str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))  # for module:Name
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+    command = typer.main.get_command(app)
+    try:
+        with command.make_context("fedpeel", sys.argv[1:]) as context:
+            command.invoke(context)
+    except click.exceptions.Exit as finished:
+        sys.exit(finished.exit_code)
+    except click.ClickException as error:
+        error.show()
+        sys.exit(2)
+    except BrokenPipeError:
+        sys.exit(1)
+    except (InputError, RunError, OSError, KeyboardInterrupt) as error:
+        lines = [f"error: {str(error) or 'Interrupted.'}", *getattr(error, "__notes__", ())]
+        for line in "\n".join(lines).splitlines():
+            print(printable(line), file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)

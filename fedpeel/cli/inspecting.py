@@ -1,0 +1,51 @@
+"""`fedpeel data`."""
+
+from pathlib import Path
+
+import numpy as np
+
+from fedpeel import data
+from fedpeel.data.leaks import leaks
+from fedpeel.data.saved import write_partition
+from fedpeel.experiment import Experiment
+from fedpeel.report.display import Display
+from fedpeel.report.table import Table
+from fedpeel.settings.sources import Flat
+from fedpeel.text import counted, listed
+
+_MOST_ROWS = 200
+
+
+def show_data(flat: Flat) -> None:
+    experiment = Experiment.from_flat(flat)
+    with Display() as display:
+        display.progress("loading the data")
+        dataset = data.load(experiment.data, experiment.partition_seed)
+        partition = experiment.partition.suited_to(dataset.has_domains, experiment.seed)
+        shares = data.deal(dataset, experiment.data, partition, experiment.clients)
+        facts = {
+            "data": experiment.data.name,
+            "samples": f"{len(dataset.ids):,}, each {'×'.join(map(str, dataset.input_shape))}",
+            "classes": f"{len(dataset.classes):,}: {listed(dataset.classes, 12)}",
+            "domains": listed(dataset.domain_names, 12) if dataset.has_domains else "none",
+            "partition": f"{partition.name}, {counted(len(shares), 'client')}",
+        }
+        display.outline(facts, dataset.notes + leaks(dataset, shares))
+        display.say(f"\n{_table(dataset, shares).plain()}")
+        if len(shares) > _MOST_ROWS:
+            display.say(f"and {len(shares) - _MOST_ROWS:,} more")
+        # An experiment's own `out` is a run folder, which is no concern of this command.
+        if experiment.out and experiment.out.endswith(".json"):
+            write_partition(Path(experiment.out), dataset, shares)
+            display.say(f"\nSaved. To use it: partition={experiment.out}")
+
+
+def _table(dataset: data.Dataset, shares: dict[str, data.Share]) -> Table:
+    splits = [split for split in data.SPLITS if any(len(each[split]) for each in shares.values())]
+    rows = []
+    for name, share in list(shares.items())[:_MOST_ROWS]:
+        counts = np.bincount(dataset.labels[share["train"]])
+        commonest = f"{dataset.classes[counts.argmax()]} ({counts.max() / counts.sum():.0%})"
+        sizes = [f"{len(share[split]):,}" for split in splits]
+        rows.append([name, *sizes, str(np.count_nonzero(counts)), commonest])
+    return Table("", ["client", *splits, "classes", "commonest"], rows)

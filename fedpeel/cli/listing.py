@@ -1,0 +1,96 @@
+"""`fedpeel list`: names, docstrings and typed fields are the only source."""
+
+import inspect
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from fedpeel.comparison.labels import shown
+from fedpeel.data import DATASETS, PARTITIONS, DataSettings
+from fedpeel.errors import InputError
+from fedpeel.experiment import Experiment
+from fedpeel.models import MODELS, ModelSettings
+from fedpeel.settings import Catalogue, Component, Settings, sources
+from fedpeel.settings.base import hyphenated
+from fedpeel.strategies import STRATEGIES
+from fedpeel.text import suggest
+from fedpeel.training.schedules import SCHEDULES
+from fedpeel.training.tasks import TASKS
+
+_CATALOGUES: dict[str, Catalogue[Any]] = {
+    "strategies": STRATEGIES,
+    "partitions": PARTITIONS,
+    "schedules": SCHEDULES,
+    "tasks": TASKS,
+}
+
+
+def lines(kind: str, name: str | None) -> list[str]:
+    if name is not None:
+        name = sources.with_absolute_paths({"": name}, sources.beside(Path()), ())[""]
+    if kind == "settings":
+        return _columns(row for row in _keys(Experiment, "") if row[0].startswith(name or ""))
+    if kind == "datasets":
+        about = {each: known.about for each, known in DATASETS.items()}
+        if name is not None and name not in about:
+            raise InputError(f"There is no data set `{name}`. {suggest(name, about)}")
+        return (
+            [about[name], "", *_columns(_keys(DataSettings, "data."))] if name else _summary(about)
+        )
+    if kind == "models":
+        return _model(name) if name else _summary(_docstrings(MODELS))
+    if kind not in _CATALOGUES:
+        kinds = [*_CATALOGUES, "models", "datasets", "settings"]
+        raise InputError(f"There is no list of `{kind}`. {suggest(kind, kinds)}")
+    catalogue = _CATALOGUES[kind]
+    if name is None:
+        return _summary(_docstrings(catalogue.entries))
+    try:
+        component = catalogue.find(name)
+    except ValueError as error:
+        raise InputError(str(error)) from None
+    return [inspect.getdoc(component) or "", "", *_columns(_keys(component, f"{catalogue.kind}."))]
+
+
+def _model(name: str) -> list[str]:
+    settings = ModelSettings.from_table({"name": name})
+    options = [
+        (f"model.{key}", "" if option.default is option.empty else _written(option.default), "")
+        for key, option in settings.options().items()
+    ]
+    return [inspect.getdoc(settings.function()) or "", "", *_columns(options)]
+
+
+def _keys(settings: type[Settings], prefix: str) -> Iterator[tuple[str, str, str]]:
+    """Key, default and description."""
+    for name, field in settings.model_fields.items():
+        if not settings.has_key(name):
+            continue
+        key, default = (prefix + hyphenated(name)).removesuffix(".name"), field.default
+        if isinstance(default, Settings) and not isinstance(default, Component):
+            yield from _keys(type(default), f"{key}.")
+        else:
+            about = " ".join((field.description or "").split())
+            yield key, "(needed)" if field.is_required() else _written(default), about
+
+
+def _written(value: Any) -> str:
+    if isinstance(value, Component):
+        return value.name
+    return "" if value is None else str(value).lower() if isinstance(value, bool) else shown(value)
+
+
+def _docstrings(things: Mapping[str, Any]) -> dict[str, str]:
+    return {
+        name: (inspect.getdoc(thing) or "").partition("\n")[0] for name, thing in things.items()
+    }
+
+
+def _summary(about: Mapping[str, str]) -> list[str]:
+    return _columns(about.items())
+
+
+def _columns(rows: Iterable[tuple[str, ...]]) -> list[str]:
+    table = list(rows)
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]

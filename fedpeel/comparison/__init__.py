@@ -1,0 +1,1 @@
+"""Many runs on the same partitions and seeds, and one report on them."""

@@ -1,0 +1,67 @@
+"""comparison.json: which runs a comparison holds, so that its report can be made again."""
+
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import BaseModel, Field
+
+from fedpeel.errors import InputError, RunError
+from fedpeel.report.comparison_page import Written, write_comparison
+from fedpeel.report.standings import Entry
+from fedpeel.runs import FORMAT
+from fedpeel.runs.files import write_whole
+from fedpeel.runs.reader import Run
+from fedpeel.settings import Settings
+
+INDEX = "comparison.json"
+
+
+class Options(Settings):
+    """The keys that belong to a comparison and not to its runs."""
+
+    out: str | None = None
+    target: Annotated[float, Field(ge=0, le=1)] | None = None
+    """The score, from 0 to 1, that "rounds to it" counts towards."""
+    best_round: bool = False
+    """Add each run's best round on the test split, which flatters every method."""
+
+
+class Member(BaseModel):
+    folder: Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9.-]*$")]
+    method: str
+    settings: str
+    condition: str
+
+
+class Index(BaseModel):
+    format: int = FORMAT
+    target: float | None
+    best_round: bool
+    runs: list[Member]
+
+    @classmethod
+    def read(cls, folder: Path) -> "Index":
+        try:
+            index = cls.model_validate_json((folder / INDEX).read_bytes())
+        except (OSError, ValueError):
+            raise InputError(f"{folder / INDEX} is damaged. Run the comparison again.") from None
+        if index.format > FORMAT:
+            raise InputError(f"{folder} was written by a newer fedpeel: upgrade to open it.")
+        return index
+
+    def write(self, folder: Path) -> None:
+        write_whole(folder / INDEX, self.model_dump_json(indent=1).encode())
+
+    def report(self, folder: Path) -> Written:
+        entries, warnings = [], []
+        for member in self.runs:
+            path = folder / member.folder
+            run = Run(path) if (path / "summary.json").exists() else None
+            if run and run.summary["status"] == "finished":
+                entries.append(Entry(run, member.method, member.settings, member.condition))
+            else:
+                reason = (run and run.summary.get("error")) or "It has not finished."
+                warnings.append(f"The run {member.folder} is left out. {reason}")
+        if not entries:
+            raise RunError(f"No run in {folder} has finished. {warnings[0] if warnings else ''}")
+        return write_comparison(folder, entries, self.target, self.best_round, warnings)

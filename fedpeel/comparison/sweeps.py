@@ -1,0 +1,160 @@
+"""From settings with several values to the list of runs."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from fedpeel.comparison.labels import is_tunable, shown, spelled
+from fedpeel.data import PARTITIONS
+from fedpeel.errors import InputError
+from fedpeel.experiment import Experiment
+from fedpeel.models import ModelSettings
+from fedpeel.settings import Catalogue, Settings, sources
+from fedpeel.settings.base import hyphenated
+from fedpeel.settings.sources import Flat, Sweep
+from fedpeel.strategies import STRATEGIES
+from fedpeel.training.schedules import SCHEDULES
+from fedpeel.training.tasks import TASKS
+
+MAX_RUNS = 10_000
+_CATALOGUES: dict[str, Catalogue[Any]] = {
+    each.kind: each for each in (STRATEGIES, PARTITIONS, SCHEDULES, TASKS)
+}
+_COMPONENTS = (*_CATALOGUES, "model")
+
+
+@dataclass(frozen=True)
+class Trial:
+    experiment: Experiment
+    method: str
+    settings: str
+    condition: str
+
+    def __str__(self) -> str:
+        return " ".join(
+            filter(
+                None, [self.condition, self.method, self.settings, f"seed={self.experiment.seed}"]
+            )
+        )
+
+
+def trials(flat: Flat) -> list[Trial]:
+    """Every combination, once. A component's setting goes to the components that have it."""
+    common = dict(flat)
+    methods = common.pop("methods", [{}])
+    if not (isinstance(methods, list | tuple) and methods and all(map(_is_table, methods))):
+        raise InputError("`methods` is a list of tables: start each with [[methods]].")
+    found: dict[tuple[str, str, str, int], Trial] = {}
+    unused = set(common)
+    for method in methods:
+        own = sources.flatten(method)
+        if "out" in own:
+            raise InputError("`out` is the folder of the whole comparison: move it to the top.")
+        for trial, applied in _trials_of(common, own):
+            unused -= applied
+            key = trial.condition, trial.method, trial.settings, trial.experiment.seed
+            if found.setdefault(key, trial) != trial:
+                raise InputError(f"Two methods are named `{trial.method}`: give each a `label`.")
+            _check_count(len(found))
+    for stray in sorted(unused):
+        first = next(iter(found.values())).experiment.as_table()
+        value = _values(stray, common[stray], None)[0]
+        Experiment.from_flat(sources.flatten(first) | {stray: value})  # says whose setting it is
+        raise InputError(f"`{stray}` applies to none of the methods: leave it out.")
+    for key in ("metric", "stage"):
+        if len({getattr(trial.experiment, key) for trial in found.values()}) > 1:
+            raise InputError(
+                f"A comparison has one `{key}`. Every score is recorded whichever it is."
+            )
+    return list(found.values())
+
+
+def _trials_of(common: Flat, own: Flat) -> Iterator[tuple[Trial, set[str]]]:
+    """Each trial of one entry of `methods`, and the keys that it made use of."""
+    label = own.pop("label", None)
+    if label is not None and isinstance(own.get("strategy"), list | tuple):
+        raise InputError(f"The method `{label}` has several strategies: give each its own entry.")
+    flat = common | own
+    # The components come first, since it depends on them which other keys apply.
+    components = {key: _values(key, flat[key], None) for key in _COMPONENTS if key in flat}
+    for chosen in _combinations(components):
+        fixed = _spread_out(chosen)
+        kinds = {key: _kind(key, fixed) for key in flat if key not in chosen}
+        applying = [key for key in kinds if kinds[key] is not None or key in own]
+        axes = {key: _values(key, flat[key], kinds[key]) for key in applying}
+        swept = [key for key, values in (components | axes).items() if len(values) > 1]
+        for values in _combinations(axes):
+            experiment = Experiment.from_flat(_spread_out(values) | fixed)
+            varying = {
+                key: (chosen | values)[key] for key in swept if key not in ("seed", "strategy")
+            }
+            tuned = {key: value for key, value in varying.items() if key in own or is_tunable(key)}
+            condition = {key: value for key, value in varying.items() if key not in tuned}
+            strategy = {key: value for key, value in fixed.items() if key.startswith("strategy.")}
+            method = str(label or shown(experiment.strategy.name))
+            trial = Trial(experiment, method, spelled(strategy | tuned), spelled(condition))
+            yield trial, {*chosen, *applying}
+
+
+def _combinations(axes: Mapping[str, list[Any]]) -> Iterator[Flat]:
+    _check_count(math.prod(map(len, axes.values())))
+    return (dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values()))
+
+
+def _spread_out(values: Flat) -> Flat:
+    """A value may be a component with settings of its own, as an object or as flat keys."""
+    flat: Flat = {}
+    for key, value in values.items():
+        flat |= value if isinstance(value, Mapping) else sources.flatten({key: value})
+    return flat
+
+
+def _kind(key: str, flat: Flat) -> str | None:
+    """The key's type as text: empty if it is unknown, None if the chosen component lacks it."""
+    owner, _, rest = key.partition(".")
+    if not rest:
+        return _annotation(Experiment, key)
+    name, choice = rest.partition(".")[0], flat.get(owner)
+    if owner == "model" and name != "head":
+        option = choice and ModelSettings.from_table({"name": choice}).options().get(name)
+        return f"{option.annotation} {type(option.default)}" if option else None
+    if owner not in _CATALOGUES:
+        return ""
+    catalogue = _CATALOGUES[owner]
+    saved = owner == "partition" and str(choice).endswith(".json")
+    try:
+        component = catalogue.find("saved" if saved else choice or next(iter(catalogue.entries)))
+    except ValueError as error:
+        raise InputError(f"{owner}: {error}") from None
+    return _annotation(component, name) if component.has_key(name) else None
+
+
+def _annotation(settings: type[Settings], key: str) -> str:
+    fields = settings.model_fields.items()
+    return next((str(field.annotation) for name, field in fields if hyphenated(name) == key), "")
+
+
+def _values(key: str, value: Any, kind: str | None) -> list[Any]:
+    """A list is a sweep, unless the key takes a list. Then a list of lists is."""
+    if isinstance(value, range):
+        value = list(value[: MAX_RUNS + 1])
+    if not isinstance(value, list | tuple):
+        return [value]
+    takes_list = any(word in (kind or "").lower() for word in ("tuple", "list"))
+    nested = bool(value) and all(isinstance(item, list | tuple) for item in value)
+    if takes_list and not nested and not isinstance(value, Sweep):
+        return [value]
+    if not value:
+        raise InputError(f"`{key}` is an empty list: give it a value.")
+    return list(value)
+
+
+def _is_table(value: Any) -> bool:
+    return isinstance(value, Mapping)
+
+
+def _check_count(count: int) -> None:
+    if count > MAX_RUNS:
+        raise InputError(f"That is more than the limit of {MAX_RUNS:,} runs. Sweep fewer values.")

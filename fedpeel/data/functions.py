@@ -1,0 +1,86 @@
+"""A user's function that returns torch data sets. Their tensors are used as they are."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from fedpeel.data.settings import DataSettings
+from fedpeel.data.source import Listing, Source, split_named
+from fedpeel.errors import InputError, describe
+from fedpeel.randomness import seeded
+from fedpeel.settings import code
+
+
+def from_function(settings: DataSettings) -> Source:
+    for key in ("size", "channels", "label", "domain", "group"):
+        if getattr(settings, key):
+            raise InputError(f"data.{key} does not apply to a function, whose samples stay as is.")
+    return Source(lambda: _listing(settings.name), stamp=None, pixels=False)
+
+
+def _listing(reference: str) -> Listing:
+    function = code.load(reference)
+    ids, splits, inputs, labels, domains = [], [], [], [], []
+    try:
+        with seeded("data"):
+            result = function()
+            parts = result if isinstance(result, Mapping) else {"train": result}
+            for key, part in parts.items():
+                if (split := split_named(str(key))) is None:
+                    raise InputError(f"its dict has the key `{key}`: use train, val and test.")
+                for row, sample in enumerate(_samples(part)):
+                    if not isinstance(sample, tuple | list) or len(sample) not in (2, 3):
+                        raise InputError("a sample must be (x, label) or (x, label, domain).")
+                    ids.append(f"{split}:{row}")
+                    splits.append(split)
+                    inputs.append(_array(sample[0], ids[-1]))
+                    labels.append(_name(sample[1]))
+                    domains += [_name(domain) for domain in sample[2:]]
+        if len(domains) not in (0, len(ids)):
+            raise InputError("some samples have a domain and some have none.")
+    except Exception as error:
+        raise InputError(f"data={reference}: {describe(error)}") from None
+    return Listing(
+        ids,
+        labels,
+        splits,
+        read=lambda rows: (inputs[row] for row in rows),
+        domains=domains or None,
+        classes=_classes(labels),
+    )
+
+
+def _samples(part: Any) -> Iterator[Any]:
+    if isinstance(part, torch.utils.data.IterableDataset) or not hasattr(part, "__getitem__"):
+        if not isinstance(part, Iterable):
+            raise InputError(f"it returned a {type(part).__name__}, not a Dataset.")
+        return iter(part)
+    return (part[row] for row in range(len(part)))
+
+
+def _array(value: Any, name: str) -> NDArray[np.generic]:
+    if not isinstance(value, torch.Tensor | np.ndarray):
+        raise InputError(f"x is a {type(value).__name__}: make it a tensor.")
+    tensor = torch.as_tensor(value).detach().cpu()
+    if not tensor.isfinite().all():
+        raise InputError(f"sample {name} holds NaN or infinity. Fill or remove it.")
+    return np.array((tensor.float() if tensor.is_floating_point() else tensor).numpy())
+
+
+def _name(value: Any) -> str:
+    plain = value.item() if hasattr(value, "item") else value
+    if isinstance(plain, float) and not plain.is_integer():
+        raise InputError(f"{plain} is not a class or domain: use whole numbers or names.")
+    return plain if isinstance(plain, str) else str(int(plain))
+
+
+def _classes(labels: list[str]) -> list[str] | None:
+    """A label that is a small number stays the index of its class, as the model may expect."""
+    names = set(labels)
+    if not names or not all(name.isdecimal() and name == str(int(name)) for name in names):
+        return None
+    count = max(map(int, names)) + 1
+    return [str(index) for index in range(count)] if count <= 2 * len(names) + 10 else None

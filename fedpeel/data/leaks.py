@@ -1,0 +1,31 @@
+"""Finding held-out samples that training has, in effect, already seen."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from fedpeel.data.cache import Dataset
+from fedpeel.data.source import Share
+from fedpeel.text import counted
+
+_PAIRS = (("train", "validation"), ("train", "test"), ("train", "unseen"), ("validation", "test"))
+
+
+def leaks(dataset: Dataset, shares: Mapping[str, Share]) -> list[str]:
+    """A sentence for each pair of splits that have samples or groups in common, at any clients."""
+    notes = []
+    for pair in _PAIRS:
+        seen, held_out = (np.concatenate([share[at] for share in shares.values()]) for at in pair)
+        for column, relation in (
+            (dataset.hashes, "identical to"),
+            (dataset.groups, "grouped with"),
+        ):
+            leaked = held_out[np.isin(column[held_out], column[seen])]
+            if len(leaked):
+                twin = seen[column[seen] == column[leaked[0]]][0]
+                notes.append(
+                    f"Scores may be too high: {counted(len(leaked), f'{pair[1]} sample')} "
+                    f"{relation} a {pair[0]} sample "
+                    f"(such as {dataset.ids[leaked[0]]} and {dataset.ids[twin]})."
+                )
+    return notes

@@ -1,0 +1,88 @@
+"""A partition as a JSON file, to share with other programs."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedpeel.data.cache import Dataset
+from fedpeel.data.settings import DataSettings
+from fedpeel.data.source import SPLITS, Share, split_named
+from fedpeel.errors import InputError
+from fedpeel.settings.files import read_text
+from fedpeel.text import printable
+
+_MAX_BYTES = 2_000_000_000
+_LAYOUT = 'Write it as {"clients": {"NAME": {"train": ["train:0", ...], "test": [...]}, ...}}.'
+
+
+def write_partition(path: Path, dataset: Dataset, shares: Mapping[str, Share]) -> None:
+    clients = {
+        name: {
+            split: [dataset.ids[row] for row in np.sort(rows)]
+            for split, rows in share.items()
+            if len(rows) or split == "test"
+        }
+        for name, share in shares.items()
+    }
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("x") as file:
+            json.dump({"format": 1, "clients": clients}, file, indent=1)
+    except OSError as error:
+        raise InputError(
+            f"Could not write {path}: {error.strerror}. Choose another `out`."
+        ) from None
+
+
+def read_partition(
+    file: str, dataset: Dataset, settings: DataSettings, clients: int | None
+) -> dict[str, Share]:
+    if settings.holdout:
+        raise InputError(f"{file} fixes the splits: leave out data.holdout.")
+    listed = _clients_in(Path(file))
+    if clients not in (None, len(listed)):
+        raise InputError(f"{file} has {len(listed)} clients: leave out clients={clients}.")
+    unused = {name: row for row, name in enumerate(dataset.ids)}
+    shares: dict[str, Share] = {}
+    for client, splits in listed.items():
+        share = shares[printable(client)] = {}
+        for key, ids in splits.items():
+            split = key if key in SPLITS else split_named(key)
+            if split is None or not isinstance(ids, list):
+                raise InputError(f"{file}: `{key}` of {client} is not a split's list. {_LAYOUT}")
+            rows = [unused.pop(name, None) if isinstance(name, str) else None for name in ids]
+            if None in rows:
+                name = ids[rows.index(None)]
+                problem = "is listed twice" if name in dataset.ids else "is not in the data"
+                raise InputError(
+                    f"{file}: sample {name!r} {problem}. Samples are named like "
+                    f"{dataset.ids[0]!r}. Use the data and data.limit that the file was made for."
+                )
+            share[split] = np.sort(np.array(rows, dtype=np.int64))
+        for split in ("train", "unseen"):
+            share.setdefault(split, np.zeros(0, np.int64))
+    return shares
+
+
+def _clients_in(path: Path) -> dict[str, dict[str, Any]]:
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(dict(pairs)) < len(pairs):
+            raise ValueError("a name occurs twice")
+        return dict(pairs)
+
+    text = read_text(path, _MAX_BYTES)
+    try:
+        content = json.loads(text, object_pairs_hook=without_repeats)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON: {error}. {_LAYOUT}") from None
+    clients = content.get("clients") if isinstance(content, dict) else None
+    if not (isinstance(clients, dict) and clients) or any(
+        not isinstance(splits, dict) for splits in clients.values()
+    ):
+        raise InputError(f"{path} is not a partition. {_LAYOUT}")
+    if content.get("format", 1) != 1:
+        raise InputError(f"{path} has format {content['format']!r}: this fedpeel reads format 1.")
+    return clients

@@ -1,0 +1,163 @@
+"""Each client's training, validation and test samples."""
+
+import numpy as np
+
+from fedpeel.data.cache import Dataset
+from fedpeel.data.partitions import ByDomain, Partition, Pool, Saved, in_proportion
+from fedpeel.data.saved import read_partition
+from fedpeel.data.settings import DataSettings
+from fedpeel.data.source import SPLITS, Rows, Share
+from fedpeel.errors import InputError
+from fedpeel.randomness import stream
+from fedpeel.text import listed, suggest
+
+_TRAIN, _VALIDATION, _TEST, _UNSEEN = range(4)
+MIN_TRAINING_SAMPLES = 2  # BatchNorm cannot train on one
+
+
+def deal(
+    dataset: Dataset, settings: DataSettings, partition: Partition, clients: int | None
+) -> dict[str, Share]:
+    """Every client's share, by name and in the order of the names."""
+    seed = partition.seed or 0
+    if isinstance(partition, Saved):
+        shares = read_partition(partition.file, dataset, settings, clients)
+    else:
+        shares = _partitioned(dataset, settings, partition, clients, seed)
+    shares = {name: _split(dataset, shares[name], settings, seed, name) for name in sorted(shares)}
+    small = [name for name, share in shares.items() if len(share["train"]) < MIN_TRAINING_SAMPLES]
+    if small:
+        raise InputError(
+            f"Fewer than {MIN_TRAINING_SAMPLES} training samples are left for {listed(small)}. "
+            "Use fewer clients, more data (data.limit) or another partition."
+        )
+    return shares
+
+
+def _partitioned(
+    dataset: Dataset, settings: DataSettings, partition: Partition, clients: int | None, seed: int
+) -> dict[str, Share]:
+    splits = _splits_with_holdout(dataset, settings)
+    training = np.flatnonzero(splits == _TRAIN)
+    if not len(training):
+        raise InputError(f"{settings.name} leaves nothing to train on: it needs a train split.")
+    by_domain = isinstance(partition, ByDomain)
+    # A group that spans two sites stays with both, since its samples cannot change their site.
+    units = dataset.groups * len(dataset.domain_names) + dataset.domains * by_domain
+    _, leaders, unit_of = np.unique(units[training], return_index=True, return_inverse=True)
+    present, domains = np.unique(dataset.domains[training[leaders]], return_inverse=True)
+    pool = Pool(
+        dataset.labels[training[leaders]], domains, [dataset.domain_names[at] for at in present]
+    )
+    names = partition.names(pool, clients)
+    if len(names) > len(leaders):
+        raise InputError(
+            f"clients={len(names)} is more than the {len(leaders):,} "
+            f"{'groups' if settings.group else 'training samples'}. Use fewer clients."
+        )
+    assigned = np.asarray(partition.assign(pool, len(names), stream(seed, "partition")))
+    if len(set(names)) < len(names):
+        raise InputError("Two clients would have the same name. Rename a domain.")
+    if assigned.shape != leaders.shape or not np.isin(assigned, range(len(names))).all():
+        raise InputError(f"partition={partition.name} must give each sample one client's index.")
+    owners = np.full(len(splits), -1)
+    owners[training] = assigned[unit_of]
+    for split in (_VALIDATION, _TEST, _UNSEEN):
+        rows = np.flatnonzero(splits == split)
+        rng = stream(seed, "partition", split)
+        if split == _UNSEEN:
+            owners[rng.permutation(rows)] = np.arange(len(rows)) % len(names)
+        elif len(rows):
+            owners[rows] = _deal_alike(dataset, rows, training, owners, by_domain, rng)
+    order = np.argsort(owners, kind="stable")
+    owned = np.split(order, np.cumsum(np.bincount(owners, minlength=len(names)))[:-1])
+    own_splits = {_TRAIN, _UNSEEN, *np.unique(splits).tolist()}
+    return {
+        name: {SPLITS[split]: rows[splits[rows] == split] for split in own_splits}
+        for name, rows in zip(names, owned, strict=True)
+    }
+
+
+def _splits_with_holdout(dataset: Dataset, settings: DataSettings) -> Rows:
+    if settings.holdout is None:
+        return dataset.splits
+    if settings.holdout not in dataset.domain_names:
+        advice = suggest(settings.holdout, filter(None, dataset.domain_names))
+        raise InputError(f"data.holdout: there is no domain `{settings.holdout}`. {advice}")
+    unseen = dataset.domains == dataset.domain_names.index(settings.holdout)
+    return np.where(unseen, _UNSEEN, dataset.splits)
+
+
+def _deal_alike(
+    dataset: Dataset,
+    rows: Rows,
+    training: Rows,
+    owners: Rows,
+    by_domain: bool,
+    rng: np.random.Generator,
+) -> Rows:
+    """Deal held-out rows so that each client gets the mix of domains and classes it trains on."""
+    strata = dataset.domains * len(dataset.classes) + dataset.labels
+    coarser = dataset.domains if by_domain else dataset.labels
+    dealt = np.zeros_like(rows)
+    for stratum in np.unique(strata[rows]):
+        members = rng.permutation(np.flatnonzero(strata[rows] == stratum))
+        example = rows[members[0]]
+        alike = training[strata[training] == stratum]
+        if not len(alike):
+            alike = training[coarser[training] == coarser[example]]
+        if not len(alike) and by_domain:
+            name = dataset.domain_names[dataset.domains[example]]
+            raise InputError(
+                f"The domain `{name}` has no training samples, so no client can hold it. "
+                f"Score it as a domain that nobody trains on: data.holdout={name}."
+            )
+        weights = np.bincount(owners[alike if len(alike) else training])
+        dealt[members] = in_proportion(weights, len(members), rng)
+    # Rounding can leave a small client with nothing to be scored on.
+    sizes = np.bincount(dealt, minlength=owners.max() + 1)
+    for client in np.flatnonzero(sizes == 0):
+        fitting = np.isin(strata[rows], strata[training[owners[training] == client]])
+        spare = np.flatnonzero(fitting & (sizes[dealt] > 1))
+        if len(spare):
+            given = spare[sizes[dealt[spare]].argmax()]
+            sizes[dealt[given]] -= 1
+            dealt[given] = client
+    return dealt
+
+
+def _split(dataset: Dataset, given: Share, settings: DataSettings, seed: int, name: str) -> Share:
+    """Make the splits that the data lacks. They depend on the client's name and rows alone."""
+    share = dict(given)
+    if settings.validation and "validation" in share:
+        raise InputError("The data has a validation split of its own: leave out data.validation.")
+    for split, fraction in (("test", settings.test), ("validation", settings.validation)):
+        if split not in share:
+            rng = stream(seed, name, split)
+            share[split] = _hold_out(dataset, share["train"], fraction, rng)
+            share["train"] = np.setdiff1d(share["train"], share[split])
+    for split, cap in (("train", settings.train_samples), ("test", settings.test_samples)):
+        if cap is not None and cap < len(share[split]):
+            share[split] = _stratified(dataset, share[split], cap, stream(seed, name, split, "cap"))
+    # Shuffled, so that the analysis can take the first rows as a random sample.
+    return {
+        split: stream(seed, name, split, "order").permutation(np.sort(share[split]))
+        for split in SPLITS
+    }
+
+
+def _hold_out(dataset: Dataset, rows: Rows, fraction: float, rng: np.random.Generator) -> Rows:
+    """About `fraction` of the groups, of which each sample is its own unless `data.group` says."""
+    leaders = rows[np.sort(np.unique(dataset.groups[rows], return_index=True)[1])]
+    must_stay = MIN_TRAINING_SAMPLES if len(leaders) == len(rows) else 1
+    count = min(max(1, round(fraction * len(leaders))), len(leaders) - must_stay)
+    if not fraction or count < 1:
+        return rows[:0]
+    chosen = _stratified(dataset, leaders, count, rng)
+    return rows[np.isin(dataset.groups[rows], dataset.groups[chosen])]
+
+
+def _stratified(dataset: Dataset, rows: Rows, count: int, rng: np.random.Generator) -> Rows:
+    """`count` of the rows, with every class in its proportion to within one sample."""
+    ordered = rows[np.lexsort((rng.random(len(rows)), dataset.domains[rows], dataset.labels[rows]))]
+    return ordered[(np.arange(count) * len(rows) + rng.integers(len(rows))) // count]

@@ -1,0 +1,77 @@
+"""What every kind of data source provides."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL.Image import Image
+
+from fedpeel.errors import InputError
+
+Rows = NDArray[np.int64]
+SPLITS = ("train", "validation", "test", "unseen")
+Share = dict[str, Rows]
+"""A client's rows of the data set, by split."""
+
+_SPLIT_NAMES = {
+    "train": ("train", "training"),
+    "validation": ("validation", "valid", "val", "dev"),
+    "test": ("test", "testing"),
+}
+
+
+@dataclass
+class Listing:
+    """A source's samples before any is decoded. Each sequence has one entry a sample."""
+
+    ids: Sequence[str]
+    labels: Sequence[str]
+    splits: Sequence[str]
+    read: Callable[[Rows], Iterator[Image | bytes | Path | NDArray[np.generic]]]
+    """Yields the given rows, which are in rising order. An array is used as it is."""
+    domains: Sequence[str] | None = None
+    groups: Sequence[str] | None = None
+    classes: Sequence[str] | None = None
+    """The class names, where the source has an order of its own."""
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Source:
+    listing: Callable[[], Listing]
+    stamp: object
+    """Changes when the content may have. None: the source has to be read to find out."""
+    size: int = 32
+    channels: int = 3
+    pixels: bool = True
+    """Whether the samples are images to decode, or arrays."""
+
+
+def split_named(word: str) -> str | None:
+    return next((split for split, names in _SPLIT_NAMES.items() if word.lower() in names), None)
+
+
+def stamp_of(files: Iterable[Path]) -> list[tuple[str, int, int, int]]:
+    stats = ((file, file.stat()) for file in files)
+    return [(str(file), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for file, stat in stats]
+
+
+def groups_from_names(names: Sequence[str], pattern: str, hint: str = "") -> list[str]:
+    """What the pattern matches in each file name, or what its first parentheses match."""
+    try:
+        expression = re.compile(pattern)
+    except re.error as error:
+        raise InputError(f"data.group={pattern} is not a regular expression: {error}.") from None
+    groups = []
+    for name in names:
+        match = expression.search(name.replace("\\", "/").rpartition("/")[2])
+        if match is None:
+            raise InputError(
+                f"data.group={pattern} matches nothing in the file name `{name}`. "
+                f"For names like p017_left.png, write data.group='^p[0-9]+'. {hint}".strip()
+            )
+        groups.append(match[1 if expression.groups else 0] or "")
+    return groups

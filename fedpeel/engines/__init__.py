@@ -1,0 +1,42 @@
+"""The Grids of `fedpeel run`, which execute the ClientApp on Ray's actors or in this process.
+
+Flower's own simulation cannot serve here: its Python entry is deprecated, it never replaces a dead
+worker, and it leaves a daemon behind.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING
+
+from flwr.clientapp import ClientApp
+from flwr.serverapp import Grid
+
+from fedpeel.engines.inline import InlineGrid
+from fedpeel.experiment import Experiment
+
+if TYPE_CHECKING:
+    from fedpeel.engines.pool import Pool
+
+__all__ = ["Engine", "InlineGrid"]
+
+
+class Engine(ExitStack):
+    """Starts Ray when a run first needs it, and keeps it for the runs that follow."""
+
+    def __init__(self, app: ClientApp) -> None:
+        super().__init__()
+        self._app = app
+        self._pool: Pool | None = None
+
+    @contextmanager
+    def workers(self, experiment: Experiment) -> Iterator[Grid]:
+        if experiment.engine == "inline":
+            yield InlineGrid(self._app, experiment.timeout)
+            return
+        from fedpeel.engines import cluster, pool
+
+        if self._pool is None:
+            self.enter_context(cluster.connected(experiment.workers or 1))
+            self._pool = pool.Pool(self._app)
+        with self._pool.grid(experiment) as grid:
+            yield grid

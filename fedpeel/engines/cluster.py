@@ -1,0 +1,134 @@
+"""Starting Ray so that it listens on loopback alone, calls nobody, and leaves nothing behind."""
+
+import logging
+import os
+import signal
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from fedpeel.errors import RunError, describe
+
+_QUIET = {
+    "FLWR_TELEMETRY_ENABLED": "0",
+    "FLWR_DISABLE_UPDATE_CHECK": "1",
+    "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # Workers use this environment as it is. Under `uv run`, Ray would install it again for each.
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
+}
+_LOCAL = {
+    # Despite its name, this is what makes Ray bind to loopback on every system.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    # Otherwise glibc gives each batch's tensors back to the kernel, and faults them in again.
+    "MALLOC_MMAP_THRESHOLD_": str(2**25),
+    "MALLOC_TRIM_THRESHOLD_": str(2**28),
+}
+_MAX_OBJECT_STORE_BYTES = 2 * 2**30  # replies beyond it wait on disk
+_MAX_SOCKET_PREFIX = 30  # a socket's path has about 100 characters, and Ray uses 70 of them
+
+
+def remote_address() -> str | None:
+    address = os.environ.get("RAY_ADDRESS")
+    return None if address in (None, "", "local") else address
+
+
+@contextmanager
+def connected(workers: int) -> Iterator[None]:
+    """Join the cluster that RAY_ADDRESS names, or else start a private one."""
+    address = remote_address()
+    with ExitStack() as stack:
+        stack.enter_context(_environment(_QUIET if address else _QUIET | _LOCAL))
+        import ray
+
+        if ray.is_initialized():  # the caller's own, to be left running
+            yield
+            return
+        stack.enter_context(_keeping_sigterm_handler())
+        options: dict[str, Any] = {"address": address, "logging_level": logging.ERROR}
+        start: dict[str, str] = {}
+        if address is None:
+            scratch = stack.enter_context(_scratch_home())
+            options |= _local_options(workers, scratch)
+            start = {"HOME": str(scratch), "USERPROFILE": str(scratch)}
+            known = set(psutil.Process().children(recursive=True))
+        stack.callback(lambda: _shut_down(None if address else known))
+        try:
+            with _environment(start):
+                ray.init(**options)
+        except Exception as error:
+            raise RunError(
+                f"Ray did not start ({describe(error)[:300]}). engine=inline runs without it."
+            ) from None
+        yield
+
+
+def _local_options(workers: int, scratch: Path) -> dict[str, Any]:
+    return {
+        "address": "local",  # not whatever cluster an earlier `ray start` left a note of
+        "num_cpus": workers,
+        "include_dashboard": False,
+        "object_store_memory": min(_MAX_OBJECT_STORE_BYTES, psutil.virtual_memory().total // 8),
+        "_node_ip_address": "127.0.0.1",
+        "_temp_dir": str(scratch),
+    }
+
+
+@contextmanager
+def _scratch_home() -> Iterator[Path]:
+    """Ray asks cloud metadata addresses where it runs, unless its home holds this file."""
+    parent = tempfile.gettempdir()
+    if len(parent) + len("/fedpeel-12345678") > _MAX_SOCKET_PREFIX and os.name == "posix":
+        parent = "/tmp"
+    with tempfile.TemporaryDirectory(
+        prefix="fedpeel-", dir=parent, ignore_cleanup_errors=True
+    ) as at:
+        (Path(at) / "ray_bootstrap_config.yaml").write_text("{}\n")
+        yield Path(at)
+
+
+def _shut_down(known: set[psutil.Process] | None) -> None:
+    """Ray's agents and workers outlive `shutdown` by a moment, so end those that it started."""
+    import ray
+
+    children = set() if known is None else set(psutil.Process().children(recursive=True)) - known
+    started = []
+    for child in children:
+        with suppress(psutil.Error):
+            if child.name() in ("raylet", "gcs_server"):
+                started += [child, *child.children(recursive=True)]
+    ray.shutdown()
+    for process in started:
+        with suppress(psutil.Error):
+            process.kill()
+    psutil.wait_procs(started, timeout=1)
+
+
+@contextmanager
+def _keeping_sigterm_handler() -> Iterator[None]:
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if handler is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)
+
+
+@contextmanager
+def _environment(values: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value

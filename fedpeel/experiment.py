@@ -1,0 +1,153 @@
+"""Every setting of an experiment. A key is the same in TOML, on the command line and in Python."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from fedpeel import callbacks as round_callbacks
+from fedpeel.data import DATASETS, PARTITIONS, DataSettings, Partition
+from fedpeel.data.partitions import Automatic
+from fedpeel.errors import InputError
+from fedpeel.models import ModelSettings
+from fedpeel.settings import Reference, Settings, one_or_many, sources
+from fedpeel.settings.sources import Flat, Locate
+from fedpeel.strategies import STRATEGIES, FedAvg, Strategy
+from fedpeel.training.recipe import Recipe
+from fedpeel.training.scores import Metric
+
+MAX_CLIENTS = 100_000
+MAX_ROUNDS = 1_000_000
+
+
+class EvaluateSettings(Settings):
+    every: PositiveInt = 1
+    """Rounds between evaluations. The last round and every analysed one are evaluated too."""
+
+
+class AnalysisSettings(Settings):
+    every: NonNegativeInt = 1
+    """Rounds between layer analyses. 0: none. Otherwise the last round is analysed too."""
+    samples: Annotated[int, Field(ge=2)] = 512
+    """The most test samples of a client that are analysed."""
+
+
+class Experiment(Recipe):
+    data: DataSettings = DataSettings()
+    partition: Annotated[Partition, PARTITIONS.choice] = Automatic()
+    """How the data is dealt out. A JSON file is a saved partition."""
+    clients: Annotated[int, Field(ge=1, le=MAX_CLIENTS)] | None = None
+    """Default: one a domain, else 10."""
+    fraction: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """The share of clients that trains in a round."""
+    model: ModelSettings = ModelSettings()
+    strategy: Annotated[Strategy, STRATEGIES.choice] = FedAvg()
+    """The federated method."""
+    rounds: Annotated[int, Field(ge=1, le=MAX_ROUNDS)] = 10
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    init: str | None = None
+    """A run folder whose models this run starts from."""
+
+    metric: Metric = "accuracy"
+    """The score that headlines and choices use."""
+    stage: Literal["pre", "post", "global"] = "post"
+    """Whose score choices use: the trained, the merged or the server's model's."""
+    patience: PositiveInt | None = None
+    """Stop once the validation score has not risen for this many rounds."""
+    keep: Literal["last", "best"] = "last"
+    """Whose models the run leaves: the last round's, or the best one's on validation."""
+    evaluate: EvaluateSettings = EvaluateSettings()
+    analysis: AnalysisSettings = AnalysisSettings()
+    callbacks: Annotated[
+        tuple[Annotated[Reference, AfterValidator(round_callbacks.check)], ...], one_or_many
+    ] = ()
+    """`tensorboard`, or your functions of a round's results."""
+
+    timeout: Annotated[float, Field(gt=0, le=1e6)] = 3600.0
+    """Seconds that a client may take over one message."""
+    min_clients: int | float = 0.5
+    """The answers that a round needs: a count, or a share of the clients asked."""
+    client_dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """The chance that a sampled client is absent from a round."""
+
+    engine: Literal["ray", "inline"] = "ray"
+    """`inline` runs every client in this process, for debuggers and tests."""
+    device: str | None = None
+    """Default: `cuda` where there is one, else `cpu`."""
+    workers: Annotated[int, Field(ge=1, le=4096)] | None = None
+    """Clients that train at once. Default: chosen from the machine."""
+    threads: Annotated[int, Field(ge=1, le=1024)] | None = None
+    """Of each client, and of the server. Default: chosen from the machine."""
+    channels_last: bool | None = None
+    """The memory layout of images. Default: true where the model can run in it."""
+    out: str | None = None
+    """The run folder. Default: a new one under runs/."""
+
+    @field_validator("partition", mode="before")
+    @classmethod
+    def _accept_partition_file(cls, value: Any) -> Any:
+        table = value if isinstance(value, Mapping) else {"name": value}
+        name = table.get("name")
+        is_file = isinstance(name, str) and name.endswith(".json")
+        return {**table, "name": "saved", "file": name} if is_file else value
+
+    @field_validator("min_clients")
+    @classmethod
+    def _check_min_clients(cls, value: float) -> float:
+        if value <= 0 or (isinstance(value, float) and value > 1):
+            raise ValueError("give a count of 1 or more, or a share above 0 and up to 1.0.")
+        return value
+
+    @field_validator("device", "workers", "threads", "channels_last", mode="before")
+    @classmethod
+    def _accept_auto(cls, value: Any) -> Any:
+        return None if value == "auto" else value
+
+    @model_validator(mode="after")
+    def _refuse_settings_without_effect(self) -> Self:
+        if self.optimizer != "sgd" and self.momentum not in (0, Recipe().momentum):
+            raise ValueError(f"`momentum` is a setting of SGD, not of optimizer={self.optimizer}.")
+        if self.stage == "global" and (self.strategy.private or not self.strategy.shared):
+            raise ValueError(f"{self.strategy.name} has no global model: use stage=post.")
+        return self
+
+    @classmethod
+    def from_flat(cls, flat: Flat) -> Self:
+        if "methods" in flat:
+            raise InputError("`methods` describes a comparison: use `fedpeel compare`.")
+        for key, value in flat.items():
+            if isinstance(value, sources.Sweep):
+                values = ",".join(map(str, value))
+                raise InputError(
+                    f"`{key}={values}` asks for several runs: use `fedpeel compare`. "
+                    f"A list is written {key}=[{values}], and a decimal with a point."
+                )
+        return cls.from_table(sources.nest(flat))
+
+    @property
+    def partition_seed(self) -> int:
+        return self.seed if self.partition.seed is None else self.partition.seed
+
+    def with_values(self, **values: Any) -> Self:
+        return self.model_copy(update=values)
+
+    def clients_a_round(self, clients: int) -> int:
+        return max(1, round(self.fraction * clients))
+
+
+def gather(file: Path | None, changes: Flat, locate: Locate | None = None) -> Flat:
+    """A file's settings with `changes` laid over them. Its paths are relative to the file."""
+    changes = sources.with_absolute_paths(changes, locate or sources.beside(Path()), DATASETS)
+    if file is None:
+        return changes
+    written = sources.flatten(sources.read_toml(file))
+    base = sources.with_absolute_paths(written, sources.beside(file.parent), DATASETS)
+    return sources.override(base, changes)

@@ -1,0 +1,1 @@
+"""The round. The server's side and the client's side meet only in messages."""

@@ -1,0 +1,39 @@
+"""What the server has heard from one client in one round."""
+
+from dataclasses import dataclass, field
+
+from fedpeel.analysis import LayerValues
+from fedpeel.federation.protocol import Failure, Letter, Reply
+from fedpeel.training.client import Profile
+from fedpeel.trees import Tree, unpack
+
+
+@dataclass
+class Attendance:
+    who: Profile
+    state: str
+    """The name of the state that its next request starts from."""
+    absent: bool = False
+    failure: Failure | None = None
+    task_loss: float | None = None
+    bytes_up: int = 0
+    bytes_down: int = 0
+    flops: int = 0
+    seconds: float = 0.0
+    set_aside: str = ""
+    counts: Tree = field(default_factory=dict)
+    """By stage, split and domain."""
+    layers: dict[str, LayerValues] = field(default_factory=dict)
+    """By stage."""
+
+    @property
+    def ok(self) -> bool:
+        return not self.absent and self.failure is None
+
+    @property
+    def status(self) -> str:
+        return "dropout" if self.absent else str(self.failure or "ok")
+
+    def add_measurements(self, reply: Letter[Reply]) -> None:
+        self.layers |= reply.header.layers
+        self.counts |= unpack(reply.counts) if reply.counts else {}

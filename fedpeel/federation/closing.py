@@ -1,0 +1,34 @@
+"""After the last round, every client merges the aggregate and keeps that model."""
+
+from fedpeel.federation import sampling, tally, wire
+from fedpeel.federation.attendance import Attendance
+from fedpeel.federation.coordinator import Coordinator
+from fedpeel.runs.manifest import Manifest
+
+
+def close(coordinator: Coordinator, manifest: Manifest) -> Manifest:
+    """Export the clients' models, and add their scores and the confusion matrices to metrics.csv.
+
+    Those rows lie beyond the committed length of the table, so extending the run removes them.
+    """
+    folder, roster, kept = coordinator.folder, coordinator.plan.roster, manifest.kept()
+    server = coordinator.workspace.lend(kept)
+    clients = [
+        Attendance(who, kept.clients.get(who.name, ""))
+        for who in sampling.largest_first(server.clients)
+    ]
+    offers, exports = coordinator.offers(server, clients), {}
+    for client, reply in coordinator.ask(
+        wire.EXPORT, "export", clients, offers, round=server.round
+    ):
+        client.add_measurements(reply)
+        if reply.header.failure:
+            coordinator.report(reply.header.failure, f"{client.who.name} has no final model")
+        else:
+            exports[client.who.name] = reply.header.export
+    final = tally.Tally(kept.round, roster, clients)
+    manifest = folder.commit(manifest.model_copy(update={"exports": exports}), {})
+    confusion = folder.server.load(manifest.confusion)
+    matrices = tally.confusion_rows(manifest.last.round, confusion, roster.classes)
+    folder.append(manifest, "metrics", [*matrices, *final.rows])
+    return manifest

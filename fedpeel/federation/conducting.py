@@ -1,0 +1,160 @@
+"""A run from its first commit to its report."""
+
+import math
+import re
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+
+from flwr.serverapp import Grid
+
+from fedpeel import callbacks
+from fedpeel.errors import InputError, RunError, located
+from fedpeel.experiment import Experiment
+from fedpeel.federation import closing, tally, timetable
+from fedpeel.federation.coordinator import Coordinator, Workspace
+from fedpeel.federation.courier import Courier
+from fedpeel.federation.inheriting import Inheritance
+from fedpeel.federation.plan import Plan
+from fedpeel.federation.resuming import check_continuation
+from fedpeel.federation.rounds import Round
+from fedpeel.randomness import seeded
+from fedpeel.report.display import Display
+from fedpeel.runs.files import fresh_folder, locked
+from fedpeel.runs.folder import RunFolder
+from fedpeel.runs.manifest import Manifest, Snapshot
+from fedpeel.runs.results import RoundResult
+from fedpeel.training.hardware import pinned_threads
+
+Workers = Callable[[Experiment], AbstractContextManager[Grid]]
+
+
+def conduct(plan: Plan, workers: Workers, display: Display, resume: bool = False) -> Path:
+    """Run the rounds that are left, and return the run folder."""
+    inheritance = Inheritance(plan) if plan.experiment.init and not resume else None
+    label = re.sub(r"\W+", "-", plan.experiment.strategy.name.rpartition(":")[2]).lower()
+    path = Path(plan.experiment.out or fresh_folder(Path("runs").resolve(), label))
+    plan = replace(plan, experiment=plan.experiment.with_values(out=str(path)))
+    experiment, folder = plan.experiment, RunFolder(path)
+    with locked(path), pinned_threads(experiment.threads or 1), ExitStack() as cleanup:
+        manifest = folder.manifest() if resume else None
+        if manifest is not None:
+            check_continuation(folder, manifest, plan)
+        elif not resume:
+            folder.refuse_if_used()
+        elif experiment.init:
+            inheritance = Inheritance(plan)
+        notes = plan.roster.notes + timetable.caveats(experiment)
+        display.outline(plan.outline() | {"folder": str(path)}, notes)
+        cleanup.enter_context(_recording_failure(folder))
+        folder.lay_out(experiment.as_table())
+        manifest = _reopen(folder, manifest, plan) if manifest else _open(folder, plan, inheritance)
+        folder.publish(manifest, "running")
+        first = manifest.last.round + 1
+        display.begin(first, experiment.rounds, experiment.metric)
+        watchers = [callbacks.start(name, path, first, cleanup) for name in experiment.callbacks]
+        clock = time.monotonic() - manifest.seconds
+        with workers(experiment) as grid:
+            coordinator = Coordinator(plan, folder, Courier(grid, experiment.timeout, display))
+            while not timetable.is_over(experiment, manifest):
+                manifest, result = _advance(coordinator, manifest, clock)
+                folder.publish(manifest, "running")
+                display.round_done(result)
+                for watch in watchers:
+                    watch(result)
+            manifest = closing.close(coordinator, manifest)
+        folder.publish(manifest, "finished")
+    return path
+
+
+def _open(folder: RunFolder, plan: Plan, inheritance: Inheritance | None) -> Manifest:
+    """Commit round 0."""
+    experiment, workspace = plan.experiment, Workspace(plan, folder)
+    folder.keep_code(plan.code)
+    server = replace(workspace.lend(Snapshot()), round=0)
+    states = inheritance.pass_on(server, folder) if inheritance else {}
+    with seeded(experiment.seed, "start"):
+        experiment.strategy.start(server)
+    manifest = Manifest(
+        settings=experiment.as_table(),
+        data=plan.roster.shares,
+        code=plan.code,
+        last=workspace.save(server, states),
+        notes=plan.roster.notes,
+    )
+    rows = {"partition": tally.partition_rows(plan.roster), "metrics": server.records}
+    return folder.commit(manifest, {"clients": (), "layers": (), **rows})
+
+
+def _reopen(folder: RunFolder, manifest: Manifest, plan: Plan) -> Manifest:
+    folder.publish(manifest, "running")
+    folder.remove_report()
+    folder.roll_back(manifest)
+    changes = {"settings": plan.experiment.as_table(), "exports": {}}
+    return folder.commit(manifest.model_copy(update=changes), {})
+
+
+def _advance(
+    coordinator: Coordinator, manifest: Manifest, clock: float
+) -> tuple[Manifest, RoundResult]:
+    plan, folder = coordinator.plan, coordinator.folder
+    experiment = plan.experiment
+    round = Round(coordinator, manifest.last, *timetable.measurements(experiment, manifest))
+    end = round.play()
+    scored = tally.Tally(round.number, plan.roster, round.clients)
+    result = scored.result(experiment.lr * experiment.schedule.factor(round.number), round.records)
+    end = end.model_copy(update={"scores": result.scores or manifest.last.scores})
+    changes = {
+        "last": end,
+        "best": end if timetable.improves(experiment, result, manifest.best) else manifest.best,
+        "confusion": folder.server.save(scored.confusion) or manifest.confusion,
+        "totals": {
+            name: total + sum(row[name] for row in result.clients)
+            for name, total in manifest.totals.items()
+        },
+        "seconds": time.monotonic() - clock,
+    }
+    # A guess scores log(classes), and a loss can grow far beyond that long before it is NaN.
+    if result.loss is not None and result.loss > 20 * math.log(len(plan.roster.classes)):
+        coordinator.display.warn(
+            f"round {round.number}: the loss is {result.loss:.3g}, so training seems to diverge. "
+            f"Try a lower lr than {experiment.lr:g}."
+        )
+    rows = {"clients": result.clients, "layers": result.layers, "metrics": result.metrics}
+    return folder.commit(manifest.model_copy(update=changes), rows), result
+
+
+@contextmanager
+def _recording_failure(folder: RunFolder) -> Iterator[None]:
+    """Leave the folder at its last commit, marked as failed, and say how to go on."""
+    try:
+        yield
+    except BaseException as error:
+        if not isinstance(error, Exception):
+            message = "Interrupted."
+        elif isinstance(error, OSError):
+            message = f"Could not use {error.filename or folder.path}: {error.strerror or error}."
+        else:
+            message = str(error) if isinstance(error, InputError | RunError) else located(error)
+        if isinstance(error, Exception) and not isinstance(error, InputError | RunError):
+            folder.log("The server stopped", traceback.format_exc())
+        advice = ""
+        with suppress(OSError, RunError):
+            if manifest := folder.manifest():
+                advice = (
+                    f"\nThe run is saved as of round {manifest.last.round}. "
+                    f"To continue: fedpeel resume {folder.path}"
+                )
+                folder.roll_back(manifest)
+                folder.publish(manifest, "failed", message)
+        if (folder.path / "errors.log").exists():
+            advice += f"\nTracebacks: {folder.path / 'errors.log'}"
+        if not isinstance(error, Exception):
+            error.add_note(advice.strip())
+            raise
+        raise (InputError if isinstance(error, InputError) else RunError)(
+            message + advice
+        ) from error

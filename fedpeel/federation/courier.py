@@ -1,0 +1,71 @@
+"""Sending letters over any Grid, and collecting the replies in the order of sending."""
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from flwr.serverapp import Grid
+
+from fedpeel.errors import RunError
+from fedpeel.federation import wire
+from fedpeel.federation.protocol import Failure, Letter, Reply, Request
+from fedpeel.report.display import Display
+
+_POLL_SECONDS = 0.02
+_NODE_SECONDS = 120
+
+
+@dataclass(frozen=True)
+class Courier:
+    grid: Grid
+    timeout: float
+    display: Display
+
+    def deliver(
+        self, kind: str, letters: Sequence[Letter[Request]], activity: str
+    ) -> Iterator[Letter[Reply]]:
+        """Send at once, and yield a reply for each letter. Early ones wait in the Grid."""
+        nodes = self._nodes()
+        messages = [
+            wire.request(kind, nodes[position % len(nodes)], letter)
+            for position, letter in enumerate(letters)
+        ]
+        ids = list(self.grid.push_messages(messages))
+        if len(ids) != len(messages):
+            raise RunError("Flower's runtime refused a message. Its SuperLink's log says why.")
+        return self._collect(ids, [letter.header.client for letter in letters], activity)
+
+    def _collect(self, ids: list[str], names: list[str], activity: str) -> Iterator[Letter[Reply]]:
+        for done, (message_id, name) in enumerate(zip(ids, names, strict=True)):
+            self.display.progress(activity, done, len(ids))
+            yield self._await(message_id, f"{name or 'a node'} ({activity})")
+
+    def _await(self, message_id: str, awaited: str) -> Letter[Reply]:
+        # Simulated clients queue for workers, so the clock starts when a client's turn has come.
+        # Our own grids know that moment exactly, and can stop a worker too.
+        grid_keeps_time = getattr(self.grid, "enforces_timeout", False)
+        started = time.monotonic()
+        while not (replies := list(self.grid.pull_messages([message_id]))):
+            waited = time.monotonic() - started
+            if waited > self.timeout and not grid_keeps_time:
+                return Letter(
+                    Reply(failure=Failure(kind="timeout", message=too_slow(self.timeout)))
+                )
+            self.display.waiting(awaited, waited, self.timeout)
+            time.sleep(0 if grid_keeps_time else _POLL_SECONDS)
+        return wire.read_reply(replies[0])
+
+    def _nodes(self) -> list[int]:
+        """In simulation any node can serve any client. They register after the server starts."""
+        started = time.monotonic()
+        while not (nodes := sorted(self.grid.get_node_ids())):
+            waited = time.monotonic() - started
+            if waited > _NODE_SECONDS:
+                raise RunError(f"No SuperNode joined in {_NODE_SECONDS} s. Start one.")
+            self.display.waiting("a SuperNode", waited, _NODE_SECONDS)
+            time.sleep(_POLL_SECONDS)
+        return nodes
+
+
+def too_slow(timeout: float) -> str:
+    return f"no answer within timeout={timeout:g} s"

@@ -1,0 +1,124 @@
+"""A node's first answer: its clients, and proof that the experiment can run on them."""
+
+import hashlib
+import json
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedpeel import data
+from fedpeel.data.leaks import leaks
+from fedpeel.errors import InputError, describe, located
+from fedpeel.experiment import Experiment
+from fedpeel.federation.node.site import Site
+from fedpeel.federation.protocol import Holding, Letter, Reply, Request, Roster
+from fedpeel.randomness import seeded
+from fedpeel.training import hardware
+from fedpeel.trees import size_in_bytes
+
+
+def describe_node(letter: Letter[Request]) -> Letter[Reply]:
+    given = Experiment.from_table(json.loads(letter.header.setup.experiment))
+    device = hardware.choose_device(given.device)
+    dataset = data.load(given.data, given.partition_seed)
+    experiment = _suited(given, dataset).with_values(device=device)
+    _check_fit(experiment, dataset)
+    site, activations = _first_working_layout(experiment, dataset)
+    experiment = site.experiment.with_values(clients=len(site.shares))
+    holdings = [_holding(name, share, dataset) for name, share in site.shares.items()]
+    largest = max(site.profiles.values(), key=lambda who: who.samples)
+    modules = site.lend(largest.name, 0, {}, {}).modules
+    shares = hashlib.sha256(dataset.digest.encode())
+    for name, share in site.shares.items():
+        for split, rows in share.items():
+            shares.update(f"{name}/{split}".encode() + rows.tobytes())
+    roster = Roster(
+        experiment=json.dumps(experiment.as_table()),
+        dataset=dataset.digest,
+        shares=shares.hexdigest(),
+        clients=holdings,
+        classes=dataset.classes,
+        domains=dataset.domain_names,
+        input_shape=dataset.input_shape,
+        input_dtype=str(site.make.input_dtype).removeprefix("torch."),
+        parameters=sum(parameter.numel() for parameter in modules["model"].parameters()),
+        # Weights, their initial copy, gradients, momentum, and both messages packed and unpacked.
+        client_bytes=8 * size_in_bytes(modules.state_dict())
+        + 2 * activations * min(experiment.batch_size, largest.samples)
+        + largest.samples * dataset.inputs[0].nbytes,
+        machine=hardware.this_machine(),
+        allotted_cores=hardware.allotted_cores(),
+        notes=dataset.notes + leaks(dataset, site.shares),
+    )
+    return Letter(Reply(roster=roster))
+
+
+def _suited(experiment: Experiment, dataset: data.Dataset) -> Experiment:
+    shape = dataset.input_shape
+    image = {"channels": shape[0], "size": shape[1]} if dataset.pixels else {}
+    return experiment.with_values(
+        data=experiment.data.model_copy(update=image),
+        partition=experiment.partition.suited_to(dataset.has_domains, experiment.seed),
+        model=experiment.model.suited_to(shape),
+        schedule=experiment.schedule.fitted_to(experiment.rounds),
+    )
+
+
+def _check_fit(experiment: Experiment, dataset: data.Dataset) -> None:
+    if "domains" in experiment.strategy.needs and not dataset.has_domains:
+        raise InputError(f"{experiment.strategy.name} needs data with domains: set data.domain.")
+    if experiment.augment and len(dataset.input_shape) != 3:
+        raise InputError("`augment` applies to images only: leave it out.")
+
+
+def _first_working_layout(experiment: Experiment, dataset: data.Dataset) -> tuple[Site, int]:
+    """A site on which a training step works, and the bytes that it holds for each sample.
+
+    Channels-last is faster for convolutions, but a model that calls `view` cannot run in it.
+    """
+    wanted, images = experiment.channels_last, len(dataset.input_shape) == 3
+    for channels_last in [wanted] if wanted is not None else [True] * images + [False]:
+        site = Site(experiment.with_values(channels_last=channels_last), dataset, Path())
+        try:
+            return site, _try_a_step(site)
+        except InputError:
+            raise
+        except Exception as error:
+            failure = error
+    cure = ""
+    if experiment.batch_size == 1 and "more than 1 value" in describe(failure):
+        cure = " BatchNorm needs a batch-size of 2 or more."
+    elif wanted:
+        cure = " Try channels-last=false."
+    raise InputError(f"A trial step of training failed: {located(failure)}.{cure}")
+
+
+def _try_a_step(site: Site) -> int:
+    experiment, held = site.experiment, []
+    variants = {experiment.strategy.variant(who): who.name for who in site.profiles.values()}
+
+    def weigh(tensor: Tensor) -> Tensor:
+        if tensor.shape[:1] == batch.labels.shape:
+            held.append(tensor[0].numel() * tensor.element_size())
+        return tensor
+
+    for name in variants.values():
+        client = site.lend(name, 0, {}, {})
+        if not any(parameter.requires_grad for parameter in client.modules.parameters()):
+            raise InputError("Nothing is left to train: `freeze` fewer layers.")
+        batch = next(iter(site.batches(name, "train", min(2, experiment.batch_size))))
+        with seeded("trial"), torch.autograd.graph.saved_tensors_hooks(weigh, lambda kept: kept):
+            client.step(batch).task_loss.backward()
+    return sum(held) // len(variants)
+
+
+def _holding(name: str, share: data.Share, dataset: data.Dataset) -> Holding:
+    domains = np.unique(dataset.domains[share["train"]])
+    counts = {
+        split: dict(np.transpose(np.unique(dataset.labels[rows], return_counts=True)).tolist())
+        for split, rows in share.items()
+    }
+    domain = dataset.domain_names[domains[0]] if len(domains) == 1 else ""
+    return Holding(name=name, domain=domain, class_counts=counts)

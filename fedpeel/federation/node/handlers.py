@@ -1,0 +1,173 @@
+"""A client's steps: work on a round, measure the merged model, and export it."""
+
+import errno
+import math
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+
+from fedpeel.analysis import layer_distances
+from fedpeel.errors import InputError, RunError, describe, located
+from fedpeel.federation.node.measuring import measure
+from fedpeel.federation.node.site import Site, site_for
+from fedpeel.federation.protocol import Failure, Letter, Reply, Request
+from fedpeel.randomness import seeded
+from fedpeel.training.client import Client
+from fedpeel.training.hardware import pinned_threads
+from fedpeel.trees import Tensors, Tree, first_non_finite, moved, pack, unpack
+
+Handler = Callable[[Letter[Request]], Letter[Reply]]
+
+
+def answer(handler: Handler, letter: Letter[Request]) -> Letter[Reply]:
+    """A failure is a reply too, so that the server learns what kind it was."""
+    try:
+        return handler(letter)
+    except Exception as error:
+        return Letter(Reply(failure=_failure(error)))
+
+
+def work(letter: Letter[Request]) -> Letter[Reply]:
+    """Run one hook. `train` is a round's last, so the model is then the *pre* model."""
+    request, started = letter.header, time.perf_counter()
+    with _workspace(letter) as (site, client):
+        strategy, last = site.experiment.strategy, request.hook == "train"
+        with seeded(site.experiment.seed, client.round, client.who.name, "hook", request.hook):
+            payload = getattr(strategy, request.hook)(client)
+        if not isinstance(payload, dict):
+            raise TypeError(f"`{request.hook}` must return a dict of tensors")
+        lasting = _lasting(site, client) if last else _whole(client)
+        if not math.isfinite(client.task_loss or 0):
+            raise FloatingPointError(f"the loss is {client.task_loss}")
+        # A method's `state` may hold infinity on purpose, as the start of a minimum.
+        if path := first_non_finite(payload) or first_non_finite(lasting.get("modules", {})):
+            raise FloatingPointError(f"{path} holds NaN or infinity")
+        packed = pack(payload)
+        reply = Reply(
+            state=(site.folder.clients if last else site.folder.scratch).save(lasting),
+            task_loss=client.task_loss,
+            flops=client.data.meter.total if client.data.meter else 0,
+            seconds=time.perf_counter() - started,
+        )
+        if not (last and request.evaluate):
+            return Letter(reply, packed)
+        pre = answer(lambda _: _measure_pre(site, client, request.analyse), letter)
+        if pre.header.failure and pre.header.failure.kind == "fatal":
+            return pre
+        measured = pre.header.model_dump(include={"layers", "set_aside"})
+        reply = reply.model_copy(update=measured | {"unmeasured": pre.header.failure})
+        return Letter(reply, packed, pre.counts)
+
+
+def measure_post(letter: Letter[Request]) -> Letter[Reply]:
+    """Rehearse the start of the next round, measure that model, and save nothing."""
+    request = letter.header
+    with _workspace(letter) as (site, client):
+        post = measure(site, request.client, client.model, request.analyse)
+        layers = {"post": post.layers}
+        if request.set_aside:
+            pre = moved(site.folder.scratch.load(request.set_aside), site.device)
+            layers["pair"] = layer_distances(
+                client.model, post.features, pre["model"], pre["features"]
+            )
+        counts = {"post": post.counts} | _global_counts(site, client, letter, post.counts)
+        return Letter(Reply(layers=layers), counts=pack(counts))
+
+
+def export(letter: Letter[Request]) -> Letter[Reply]:
+    """Save and score the client's *post* model. What is as it came is stored once for all."""
+    with _workspace(letter) as (site, client):
+        final = measure(site, client.who.name, client.model, analyse=False)
+        own, came = client.model.state_dict(), _weights_in(letter)
+        common = {name: own[name] for name in own if _is_as_it_came(name, own, came)}
+        personal = {name: own[name] for name in own if name not in common}
+        parts = [site.folder.clients.save(part) for part in (common, personal) if part]
+        return Letter(Reply(export=parts), counts=pack({"final": final.counts}))
+
+
+@contextmanager
+def _workspace(letter: Letter[Request]) -> Iterator[tuple[Site, Client]]:
+    """The client in the state that the request names, with what was sent merged in."""
+    request = letter.header
+    site = site_for(request.setup)
+    experiment, folder = site.experiment, site.folder
+    stored = (folder.scratch if request.continues else folder.clients).load(request.state)
+    try:
+        with pinned_threads(experiment.threads or 1):
+            client = site.lend(request.client, request.round, stored, unpack(letter.payload))
+            if not request.continues:
+                with seeded(experiment.seed, client.round, client.who.name, "receive"):
+                    experiment.strategy.receive(client)
+            yield site, client
+    except BaseException:
+        site.discard_modules()  # a hook that was cut short may have left more than tensors changed
+        raise
+
+
+def _lasting(site: Site, client: Client) -> Tree:
+    """`state`, and every tensor that does not travel."""
+    modules = site.experiment.strategy.resident(client.modules)
+    return {key: tree for key, tree in (("modules", modules), ("state", client.state)) if tree}
+
+
+def _whole(client: Client) -> Tree:
+    """All that the next exchange of this round needs in order to go on from here."""
+    return {
+        "modules": {name: module.state_dict() for name, module in client.modules.items()},
+        "state": client.state,
+        "received": client.received,
+        "epochs": {name: torch.tensor(count) for name, count in client.epochs_done.items()},
+    }
+
+
+def _measure_pre(site: Site, client: Client, analyse: bool) -> Letter[Reply]:
+    pre = measure(site, client.who.name, client.model, analyse)
+    aside = {"model": client.model.state_dict(), "features": pre.features} if pre.features else {}
+    reply = Reply(layers={"pre": pre.layers}, set_aside=site.folder.scratch.save(aside))
+    return Letter(reply, counts=pack({"pre": pre.counts}))
+
+
+def _global_counts(site: Site, client: Client, letter: Letter[Request], post: Tree) -> Tree:
+    """The global model is the shared module, if all of it travels."""
+    strategy, came = site.experiment.strategy, _weights_in(letter)
+    if strategy.shared is None:
+        return {}
+    module = client.modules[strategy.shared]
+    own = module.state_dict()
+    if any(name not in came or came[name].shape != own[name].shape for name in own):
+        return {}
+    if module is client.model and all(_is_as_it_came(name, own, came) for name in own):
+        return {"global": post}
+    strategy.load(client.modules, came)
+    return {"global": measure(site, client.who.name, module, analyse=False).counts}
+
+
+def _weights_in(letter: Letter[Request]) -> Tensors:
+    """Unpacked anew, since `receive` is free to change what it was given."""
+    weights: Tensors = unpack(letter.payload).get("weights", {})
+    return weights
+
+
+def _is_as_it_came(name: str, own: Tensors, came: Tensors) -> bool:
+    return name in came and torch.equal(own[name].cpu(), came[name])
+
+
+def _failure(error: Exception) -> Failure:
+    trace = "".join(traceback.format_exception(error))
+    out_of_memory = isinstance(error, MemoryError | torch.OutOfMemoryError)
+    if out_of_memory or "can't allocate memory" in str(error):
+        message = "A client ran out of memory. Lower workers, batch-size or data.size."
+        return Failure(kind="fatal", message=message, traceback=trace)
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        message = f"A client could not use the disk: {error.strerror}. Make room."
+        return Failure(kind="fatal", message=message, traceback=trace)
+    if isinstance(error, InputError | RunError):
+        return Failure(
+            kind="input" if isinstance(error, InputError) else "fatal", message=str(error)
+        )
+    if isinstance(error, FloatingPointError):
+        return Failure(kind="non-finite", message=str(error) or describe(error))
+    return Failure(kind="error", message=located(error)[:500], traceback=trace)

@@ -1,0 +1,136 @@
+"""What a worker keeps between messages: the data, and one set of modules for each variant."""
+
+import json
+from collections.abc import Hashable
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from fedpeel import data
+from fedpeel.errors import InputError, RunError, located
+from fedpeel.experiment import Experiment
+from fedpeel.federation.protocol import Setup
+from fedpeel.models import Models
+from fedpeel.randomness import seeded
+from fedpeel.runs.folder import RunFolder
+from fedpeel.training.batches import Batches
+from fedpeel.training.client import Client, Profile
+from fedpeel.training.flops import FlopMeter
+from fedpeel.trees import Tree, moved
+
+_current: dict[Setup, "Site"] = {}
+
+
+def site_for(setup: Setup) -> "Site":
+    if setup not in _current:
+        forget()
+        experiment = Experiment.from_table(json.loads(setup.experiment))
+        dataset = data.open_cached(setup.dataset) or data.load(
+            experiment.data, experiment.partition_seed
+        )
+        if dataset.digest != setup.dataset:
+            raise RunError(f"The data in {experiment.data.name} has changed during the run.")
+        _current[setup] = Site(experiment, dataset, Path(setup.folder))
+    return _current[setup]
+
+
+def forget() -> None:
+    _current.clear()
+
+
+def build_modules(experiment: Experiment, make: Models, variant: Hashable | None) -> nn.ModuleDict:
+    strategy = experiment.strategy
+    try:
+        with seeded(experiment.seed, "build"):
+            modules = nn.ModuleDict(strategy.build(make, variant))
+        for name in filter(None, [strategy.shared, None if variant is None else "model"]):
+            if name not in modules:
+                raise ValueError(f"it must return a module named `{name}`")
+        strategy.weights(modules)
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"strategy={strategy.name}: `build` failed: {located(error)}") from None
+    return modules
+
+
+class Site:
+    def __init__(self, experiment: Experiment, dataset: data.Dataset, folder: Path) -> None:
+        self.experiment, self.dataset = experiment, dataset
+        self.folder = RunFolder(folder)
+        self.device = torch.device(experiment.device or "cpu")
+        self.shares = data.deal(dataset, experiment.data, experiment.partition, experiment.clients)
+        self.profiles = {
+            name: Profile(index, name, len(share["train"]), str(experiment.model.name))
+            for index, (name, share) in enumerate(self.shares.items())
+        }
+        self._built: dict[Hashable, _Reusable] = {}
+
+    @cached_property
+    def make(self) -> Models:
+        dataset, experiment = self.dataset, self.experiment
+        dtype = torch.float32 if dataset.pixels else torch.tensor(dataset.inputs[:1]).dtype
+        return Models(
+            experiment.model,
+            len(dataset.classes),
+            dataset.input_shape,
+            experiment.seed,
+            dtype,
+            experiment.freeze,
+        )
+
+    def batches(self, name: str, split: str, size: int) -> Batches:
+        rows, channels_last = self.shares[name][split], bool(self.experiment.channels_last)
+        return Batches.of(self.dataset, rows, size, self.device, channels_last)
+
+    def lend(self, name: str, round: int, stored: Tree, received: Tree) -> Client:
+        """A workspace with nothing in it but initial weights and what this client has stored."""
+        experiment, who = self.experiment, self.profiles[name]
+        variant = experiment.strategy.variant(who)
+        if variant not in self._built:
+            modules = build_modules(experiment, self.make, variant).to(self.device)
+            if experiment.channels_last:
+                modules.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            self._built[variant] = _Reusable(modules)
+        client = Client(
+            round,
+            who,
+            replace(self.batches(name, "train", experiment.batch_size), meter=FlopMeter()),
+            self._built[variant].reset(stored.get("modules", {})),
+            moved(stored.get("state", {}), self.device),
+            moved(stored.get("received", {}) | received, self.device),
+            experiment,
+            experiment.strategy,
+            experiment.seed,
+        )
+        client.epochs_done.update({key: int(n) for key, n in stored.get("epochs", {}).items()})
+        return client
+
+    def discard_modules(self) -> None:
+        self._built.clear()
+
+
+class _Reusable:
+    """Building a model takes longer than training a small client, so one serves them all."""
+
+    def __init__(self, modules: nn.ModuleDict) -> None:
+        self.modules = modules
+        self._initial = {name: tensor.detach().clone() for name, tensor in self._tensors().items()}
+        self._trainable = {name: p.requires_grad for name, p in modules.named_parameters()}
+
+    @torch.no_grad()
+    def reset(self, stored: Tree) -> nn.ModuleDict:
+        own = {
+            f"{module}.{name}": stored[module][name] for module in stored for name in stored[module]
+        }
+        for name, tensor in self._tensors().items():
+            tensor.copy_(own.get(name, self._initial[name]))
+        for name, parameter in self.modules.named_parameters():
+            parameter.requires_grad_(self._trainable[name]).grad = None
+        return self.modules.train()
+
+    def _tensors(self) -> dict[str, torch.Tensor]:
+        return dict([*self.modules.named_parameters(), *self.modules.named_buffers()])

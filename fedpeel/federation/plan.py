@@ -1,0 +1,157 @@
+"""Everything that is settled, and everything that can be refused, before round 1."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from flwr.serverapp import Grid
+from torch import nn
+
+from fedpeel.errors import InputError, RunError
+from fedpeel.experiment import Experiment
+from fedpeel.federation import wire
+from fedpeel.federation.courier import Courier
+from fedpeel.federation.node.site import build_modules
+from fedpeel.federation.protocol import Letter, Request, Roster, Setup
+from fedpeel.models import Models
+from fedpeel.report.display import Display
+from fedpeel.settings import code, sources
+from fedpeel.text import counted, listed
+from fedpeel.training import hardware
+from fedpeel.training.client import Profile
+
+_LOADING_SECONDS = 6 * 3600  # a first run decodes all the data
+
+
+@dataclass(frozen=True)
+class Plan:
+    experiment: Experiment
+    """With every default filled in."""
+    roster: Roster
+    code: dict[str, str]
+    """The SHA-256 of each of the user's source files."""
+    hosted: bool
+    """Whether Flower's runtime supplies the workers."""
+
+    @property
+    def profiles(self) -> list[Profile]:
+        model = str(self.experiment.model.name)
+        return [
+            Profile(index, client.name, client.samples("train"), model)
+            for index, client in enumerate(self.roster.clients)
+        ]
+
+    @property
+    def make(self) -> Models:
+        experiment, roster = self.experiment, self.roster
+        return Models(
+            experiment.model,
+            len(roster.classes),
+            roster.input_shape,
+            experiment.seed,
+            getattr(torch, roster.input_dtype),
+            experiment.freeze,
+        )
+
+    @property
+    def validates(self) -> bool:
+        return any(client.samples("validation") for client in self.roster.clients)
+
+    def server_modules(self) -> nn.ModuleDict:
+        return build_modules(self.experiment, self.make, None)
+
+    def setup(self, folder: Path) -> Setup:
+        return Setup(
+            experiment=_for_nodes(self.experiment), dataset=self.roster.dataset, folder=str(folder)
+        )
+
+    def outline(self) -> dict[str, str]:
+        experiment, roster = self.experiment, self.roster
+        sizes = {
+            split: sum(client.samples(split) for client in roster.clients)
+            for split in roster.clients[0].class_counts
+        }
+        engine = "Flower's runtime" if self.hosted else experiment.engine
+        workers = "" if self.hosted else f"{counted(experiment.workers or 1, 'worker')}, "
+        return {
+            "data": f"{experiment.data.name}: {counted(len(roster.classes), 'class')}, "
+            f"{'×'.join(map(str, roster.input_shape))}, "
+            + " / ".join(f"{size:,} {split}" for split, size in sizes.items() if size),
+            "clients": f"{len(roster.clients):,} by partition {experiment.partition.name}, "
+            f"{experiment.clients_a_round(len(roster.clients)):,} a round",
+            "model": f"{experiment.model.name}, {counted(roster.parameters, 'parameter')}",
+            "strategy": f"{experiment.strategy.name}, {counted(experiment.rounds, 'round')} "
+            f"of {counted(experiment.epochs, 'epoch')}",
+            "engine": f"{engine}: {workers}{counted(experiment.threads or 1, 'thread')} a client, "
+            f"{experiment.device}, {experiment.precision}",
+        }
+
+
+def prepare(grid: Grid, given: Experiment, display: Display, hosted: bool = False) -> Plan:
+    """Ask a node for its clients, and fit the experiment to them and to the machine."""
+    request = Letter(Request(setup=Setup(experiment=_for_nodes(given))))
+    courier = Courier(grid, _LOADING_SECONDS, display)
+    reply = next(courier.deliver(wire.DESCRIBE, [request], "loading the data")).header
+    if reply.roster is None:
+        assert reply.failure is not None
+        kind = InputError if reply.failure.kind == "input" else RunError
+        raise kind(reply.failure.message)
+    roster = reply.roster
+    experiment = Experiment.from_table(json.loads(roster.experiment))
+    experiment = _sized(experiment, roster, hosted).with_values(callbacks=given.callbacks)
+    plan = Plan(experiment, roster, _code_digests(given), hosted)
+    _check(plan)
+    return plan
+
+
+def _for_nodes(experiment: Experiment) -> str:
+    return json.dumps(experiment.with_values(callbacks=()).as_table())
+
+
+def _sized(experiment: Experiment, roster: Roster, hosted: bool) -> Experiment:
+    if hosted:
+        threads = roster.allotted_cores or hardware.choose_threads(roster.machine, 1)
+        return experiment.with_values(threads=experiment.threads or threads)
+    a_round = experiment.clients_a_round(len(roster.clients))
+    on_gpu = str(experiment.device).startswith("cuda")
+    workers = experiment.workers or hardware.choose_workers(
+        roster.machine, a_round, roster.client_bytes, experiment.threads, on_gpu
+    )
+    workers = 1 if experiment.engine == "inline" else min(workers, a_round)
+    threads = experiment.threads or hardware.choose_threads(roster.machine, workers)
+    return experiment.with_values(workers=workers, threads=threads)
+
+
+def _code_digests(experiment: Experiment) -> dict[str, str]:
+    # Callbacks only watch, so they may change.
+    values = sources.flatten(experiment.with_values(callbacks=()).as_table()).values()
+    references = [value for value in values if isinstance(value, str) and code.is_reference(value)]
+    for reference in references:
+        if not Path(reference).exists():
+            code.load(reference)
+    return {str(file): digest_of(file) for file in code.source_files(references)}
+
+
+def digest_of(file: Path) -> str:
+    return hashlib.sha256(file.read_bytes()).hexdigest()
+
+
+def _check(plan: Plan) -> None:
+    experiment, clients = plan.experiment, plan.roster.clients
+    a_round = experiment.clients_a_round(len(clients))
+    if isinstance(experiment.min_clients, int) and experiment.min_clients > a_round:
+        raise InputError(
+            f"min-clients={experiment.min_clients} is more than the {a_round} clients of a round. "
+            "Lower it, or raise clients or fraction."
+        )
+    choosing = ["patience"] * bool(experiment.patience) + ["keep=best"] * (
+        experiment.keep == "best"
+    )
+    if choosing and not plan.validates:
+        raise InputError(
+            f"{listed(choosing)} needs a validation split, since test data never makes a choice. "
+            "Set data.validation=0.1, say."
+        )
+    plan.server_modules()

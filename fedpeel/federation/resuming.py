@@ -1,0 +1,91 @@
+"""What may differ between a run and its continuation, and what is refused."""
+
+from pathlib import Path
+
+from fedpeel.errors import InputError
+from fedpeel.experiment import Experiment, gather
+from fedpeel.federation import wire
+from fedpeel.federation.plan import Plan, digest_of
+from fedpeel.runs.folder import RunFolder
+from fedpeel.runs.manifest import Manifest
+from fedpeel.runs.store import DamageError
+from fedpeel.settings import sources
+from fedpeel.settings.sources import Flat, Locate
+
+PRACTICAL = {"timeout", "min-clients", "engine", "workers", "callbacks"}
+"""Keys that alter no round that succeeds."""
+# A run may also end at another time. And its data may move, since the content is compared.
+_FREE = PRACTICAL | {"rounds", "patience", "out", "data", "partition.file"}
+
+
+def experiment_to_resume(path: Path, changes: Flat, locate: Locate | None = None) -> Experiment:
+    folder = RunFolder(path)
+    if not (path / "experiment.toml").is_file():
+        raise InputError(f"{path} is not a run folder: it has no experiment.toml.")
+    if "out" in changes:
+        raise InputError(f"A run continues in its own folder. {_instead(folder)}")
+    try:
+        manifest = folder.manifest()
+    except DamageError as error:
+        raise InputError(str(error)) from None
+    if manifest is not None:
+        _check_code(folder, manifest)
+    flat = gather(path / "experiment.toml", changes, locate) | {"out": str(path)}
+    experiment = Experiment.from_flat(flat)
+    if manifest is not None:
+        _check_settings(folder, manifest, experiment, flat)
+    return experiment
+
+
+def check_continuation(folder: RunFolder, manifest: Manifest, plan: Plan) -> None:
+    """The checks that need the data, and the folder's lock."""
+    _check_settings(folder, manifest, plan.experiment, {})
+    if plan.roster.shares != manifest.data:
+        raise InputError(
+            f"The data in {plan.experiment.data.name}, or its partition, has changed since the run "
+            f"began. Restore it. {_instead(folder)}"
+        )
+    try:
+        folder.verify(manifest)
+    except DamageError as error:
+        raise InputError(str(error)) from None
+
+
+def _check_settings(
+    folder: RunFolder, manifest: Manifest, experiment: Experiment, given: Flat
+) -> None:
+    before, now = sources.flatten(manifest.settings), sources.flatten(experiment.as_table())
+    # What the user named comes first: it is the cause of any other difference.
+    for key in sorted((before | now).keys() - _FREE, key=lambda k: (k not in given, k)):
+        if before.get(key) != now.get(key):
+            raise InputError(
+                f"`{key}` was {before.get(key, 'not set')} and is now {now.get(key, 'not set')}, "
+                f"which would alter the result. Set it back. {_instead(folder)}"
+            )
+    if experiment.rounds < manifest.last.round:
+        raise InputError(
+            f"rounds={experiment.rounds}, but the run has already done {manifest.last.round}. "
+            "`rounds` is the total: give a higher one."
+        )
+
+
+def _check_code(folder: RunFolder, manifest: Manifest) -> None:
+    """Before any of it is imported."""
+    for name, digest in manifest.code.items():
+        for file in {Path(name), _as_submitted_now(Path(name))}:
+            if not file.is_file() or digest_of(file) != digest:
+                problem = "has changed since the run began" if file.is_file() else "is gone"
+                raise InputError(
+                    f"{file} {problem}. The run's copy of it is {folder.code_copy(name, digest)}: "
+                    f"put that back. {_instead(folder)}"
+                )
+
+
+def _as_submitted_now(file: Path) -> Path:
+    """Flower unpacks a changed app into a new folder, and leaves the old one as it was."""
+    old, new = next(filter(wire.is_bundle, file.parents), None), wire.bundle_folder()
+    return new / file.relative_to(old) if old and new else file
+
+
+def _instead(folder: RunFolder) -> str:
+    return f"Or start a new run from this one's models, with init={folder.path}"

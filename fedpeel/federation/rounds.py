@@ -1,0 +1,176 @@
+"""One round on the server: ask, check, aggregate, and measure what that did."""
+
+import math
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from fedpeel.errors import RunError, describe
+from fedpeel.federation import sampling, wire
+from fedpeel.federation.attendance import Attendance
+from fedpeel.federation.coordinator import Coordinator
+from fedpeel.federation.protocol import Failure, Letter, Reply
+from fedpeel.randomness import seeded
+from fedpeel.runs.manifest import Snapshot
+from fedpeel.strategies.server import Hook, Server, Update
+from fedpeel.trees import Tree, first_non_finite, size_in_bytes, unpack
+
+
+class Round:
+    """Nothing that it does counts until its snapshot is committed."""
+
+    def __init__(
+        self, coordinator: Coordinator, start: Snapshot, evaluate: bool, analyse: bool
+    ) -> None:
+        self.number = start.round + 1
+        self._coordinator, self._start = coordinator, start
+        self._experiment = experiment = coordinator.plan.experiment
+        self._evaluate, self._analyse = evaluate, analyse
+        self.clients = [
+            Attendance(
+                who,
+                start.clients.get(who.name, ""),
+                sampling.drops_out(experiment, who, self.number),
+            )
+            for who in sampling.sample(experiment, coordinator.workspace.profiles, self.number)
+        ]
+        self.records: list[dict[str, Any]] = []
+        self._sent: dict[str, Tree] = {}
+        self._pending: Iterator[Update] = iter(())
+        self._trained = False
+        self._stop: Exception | None = None
+
+    def play(self) -> Snapshot:
+        self._require_enough()
+        if not self._present():
+            return self._start.model_copy(update={"round": self.number})
+        workspace, strategy = self._coordinator.workspace, self._experiment.strategy
+        server = replace(workspace.lend(self._start), _exchange=self._exchange)
+        with seeded(self._experiment.seed, self.number, "round"):
+            strategy.round(server)
+        self._drain()
+        if not self._trained:
+            raise RunError(f"`round` of {strategy.name} must end by asking `train`.")
+        self.records = server.records
+        accepted = {client.who.name: client.state for client in self._present()}
+        end = workspace.save(server, self._start.clients | accepted)
+        if self._evaluate:
+            self._measure_post(workspace.lend(end))
+        return end
+
+    def _present(self) -> list[Attendance]:
+        return [client for client in self.clients if client.ok]
+
+    def _exchange(self, server: Server, hook: Hook, extra: Tree) -> Iterator[Update]:
+        strategy, name = self._experiment.strategy, getattr(hook, "__name__", "")
+        if getattr(strategy, name, None) != hook:
+            raise TypeError("server.ask takes a method of the strategy itself, such as self.train")
+        self._drain()
+        if self._trained:
+            raise RuntimeError("`train` must be the last thing that a round asks")
+        clients, continues, self._trained = self._present(), bool(self._sent), name == "train"
+        offers = [{}] * len(clients) if continues else self._coordinator.offers(server, clients)
+        trees = [offer | extra for offer in offers]
+        for client, tree in zip(clients, trees, strict=True):
+            client.bytes_down += size_in_bytes(tree)
+            self._sent[client.who.name] = self._sent.get(client.who.name, {}) | tree
+        replies = self._coordinator.ask(
+            wire.WORK,
+            f"round {self.number}: {name}",
+            clients,
+            trees,
+            round=self.number,
+            hook=name,
+            continues=continues,
+            evaluate=self._evaluate,
+            analyse=self._analyse,
+        )
+        self._pending = self._updates(replies)
+        return self._pending
+
+    def _updates(self, replies: Iterator[tuple[Attendance, Letter[Reply]]]) -> Iterator[Update]:
+        try:
+            for client, reply in replies:
+                if update := self._accept(client, reply):
+                    yield update
+                elif client.failure:
+                    event = f"round {self.number}: {client.who.name} is left out"
+                    self._coordinator.report(client.failure, event)
+            self._require_enough()
+        except Exception as error:
+            self._stop = error  # a strategy that catches it cannot make the round count
+            raise
+
+    def _accept(self, client: Attendance, reply: Letter[Reply]) -> Update | None:
+        header = reply.header
+        client.failure = header.failure
+        if header.failure:
+            return None
+        update = Update(client.who, header.task_loss, unpack(reply.payload))
+        client.bytes_up += size_in_bytes(update.payload)
+        client.flops += header.flops
+        client.seconds += header.seconds
+        client.failure = self._objection(update)
+        if client.failure:
+            return None
+        client.state, client.set_aside = header.state, header.set_aside
+        client.task_loss = client.task_loss if header.task_loss is None else header.task_loss
+        client.add_measurements(reply)
+        if header.unmeasured:
+            self._report_unmeasured(client, header.unmeasured)
+        return update
+
+    def _objection(self, update: Update) -> Failure | None:
+        if path := first_non_finite(update.payload):
+            return Failure(kind="non-finite", message=f"{path} holds NaN or infinity")
+        try:
+            if self._trained:
+                self._experiment.strategy.check(self._sent[update.who.name], update)
+        except Exception as error:
+            return Failure(kind="rejected", message=describe(error).removeprefix("ValueError: "))
+        return None
+
+    def _drain(self) -> None:
+        """Hear the answers that the strategy had no use for."""
+        deque(self._pending, maxlen=0)
+        if self._stop:
+            raise self._stop
+
+    def _require_enough(self) -> None:
+        least, left = self._experiment.min_clients, len(self._present())
+        asked = sum(not client.absent for client in self.clients)
+        needed = least if isinstance(least, int) else math.ceil(round(least * asked, 9))
+        if left >= needed:
+            return
+        failed = [client for client in self.clients if client.failure]
+        first = (failed or [client for client in self.clients if client.absent])[0]
+        message = (
+            f"Round {self.number} has usable answers from {left} of {len(self.clients)} clients, "
+            f"and min-clients={least} needs {needed}. {first.who.name}: {first.status}."
+        )
+        kinds = {client.failure.kind for client in failed if client.failure}
+        if "non-finite" in kinds:
+            lr = self._experiment.lr
+            message += f" Training has diverged: start a new run with a lower lr than {lr:g}."
+        if "timeout" in kinds:
+            message += " If the clients are only slow, resume with a higher timeout."
+        raise RunError(message)
+
+    def _measure_post(self, server: Server) -> None:
+        clients = self._present()
+        replies = self._coordinator.ask(
+            wire.MEASURE,
+            f"round {self.number}: measure",
+            clients,
+            self._coordinator.offers(server, clients),
+            round=server.round,
+            analyse=self._analyse,
+        )
+        for client, reply in replies:
+            client.add_measurements(reply)
+            if reply.header.failure:
+                self._report_unmeasured(client, reply.header.failure)
+
+    def _report_unmeasured(self, client: Attendance, failure: Failure) -> None:
+        self._coordinator.report(failure, f"round {self.number}: {client.who.name} is not scored")

@@ -1,0 +1,134 @@
+"""From what the clients reported to a round's scores and rows."""
+
+import statistics
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from fedpeel.federation.attendance import Attendance
+from fedpeel.federation.protocol import Roster
+from fedpeel.runs.results import STAGES, RoundResult, Scores
+from fedpeel.training.scores import Counts
+from fedpeel.trees import Tree
+
+Row = dict[str, Any]
+_HELD_OUT = ("validation", "test", "unseen")
+
+
+class Tally:
+    """The scores of one round, for each client, each domain, each class, and all together."""
+
+    def __init__(self, round: int, roster: Roster, clients: Sequence[Attendance]) -> None:
+        self._round, self._roster = round, roster
+        self._clients = sorted(clients, key=lambda client: client.who.index)
+        self._accuracies: dict[tuple[str, str], float | None] = {}
+        self.scores: Scores = {}
+        self.confusion: Tree = {}
+        """By split and stage."""
+        self.rows: list[Row] = []
+        # Pre and post are pooled over the same clients.
+        scored = [c for c in self._clients if ("pre" in c.counts) == ("post" in c.counts)]
+        for split in _HELD_OUT:
+            for stage in (*STAGES, "final"):
+                having = [client for client in scored if split in client.counts.get(stage, {})]
+                if having:
+                    place = {"round": round, "split": split, "stage": stage}
+                    self.rows += [place | row for row in self._score(split, stage, having)]
+
+    def result(self, lr: float, records: list[Row]) -> RoundResult:
+        trained = [client for client in self._clients if client.ok and client.task_loss is not None]
+        weights = [client.who.samples for client in trained]
+        loss = statistics.fmean([c.task_loss or 0 for c in trained], weights) if trained else None
+        training = [
+            {"round": self._round, "split": "train", "metric": name, "value": value}
+            for name, value in (("loss", loss), ("lr", lr))
+        ]
+        return RoundResult(
+            self._round,
+            loss,
+            self.scores,
+            clients=[self._client_row(client) for client in self._clients],
+            layers=[row for client in self._clients for row in self._layer_rows(client)],
+            metrics=training + self.rows + records,
+        )
+
+    def _score(self, split: str, stage: str, clients: Sequence[Attendance]) -> Iterator[Row]:
+        classes, domain_names = self._roster.classes, self._roster.domains
+        domains: dict[int, Counts] = {}
+        by_client = []
+        for client in clients:
+            cells = client.counts[stage][split]
+            parts = {int(domain): Counts.of(cells[domain], len(classes)) for domain in cells}
+            for domain, part in parts.items():
+                domains[domain] = domains[domain] + part if domain in domains else part
+            by_client.append(_total(list(parts.values())).scores())
+            if split == "test":
+                self._accuracies[client.who.name, stage] = by_client[-1]["accuracy"]
+            yield from _rows(by_client[-1], client=client.who.name)
+        pooled = _total(list(domains.values()))
+        by_domain = {domain_names[at]: domains[at].scores() for at in sorted(domains)}
+        scores = pooled.scores()
+        for metric in list(scores):
+            defined = [value for each in by_client if (value := each[metric]) is not None]
+            scores[f"worst-client-{metric}"] = min(defined, default=None)
+            defined = [value for each in by_domain.values() if (value := each[metric]) is not None]
+            if len(defined) > 1:
+                scores[f"domain-mean-{metric}"] = statistics.fmean(defined)
+                scores[f"domain-std-{metric}"] = statistics.pstdev(defined)
+        self.scores.setdefault(split, {})[stage] = scores
+        self.confusion.setdefault(split, {})[stage] = torch.from_numpy(pooled.confusion)
+        yield from _rows(scores | {"samples": int(pooled.confusion.sum())})
+        for name in filter(None, by_domain):
+            yield from _rows(by_domain[name], domain=name)
+        for label, recall in pooled.recalls().items():
+            yield {"metric": "recall", "class": classes[label], "value": recall}
+
+    def _client_row(self, client: Attendance) -> Row:
+        name, holding = client.who.name, self._roster.clients[client.who.index]
+        return {
+            "round": self._round,
+            "client": name,
+            "domain": holding.domain,
+            "status": client.status,
+            "train_samples": holding.samples("train"),
+            "test_samples": holding.samples("test"),
+            "loss": client.task_loss if client.ok else None,
+            **{f"accuracy_{stage}": self._accuracies.get((name, stage)) for stage in STAGES},
+            "bytes_up": client.bytes_up,
+            "bytes_down": client.bytes_down,
+            "flops": client.flops,
+            "seconds": round(client.seconds, 4),
+        }
+
+    def _layer_rows(self, client: Attendance) -> Iterator[Row]:
+        for stage, layers in client.layers.items():
+            for depth, (layer, values) in enumerate(layers.items(), start=1):
+                place = {"round": self._round, "client": client.who.name, "stage": stage}
+                yield from _rows(values, depth=depth, layer=layer, **place)
+
+
+def confusion_rows(round: int, confusion: Tree, classes: Sequence[str]) -> Iterator[Row]:
+    """The cells that are not zero. `class` is the true class and `item` the predicted one."""
+    for split, stages in confusion.items():
+        for stage, matrix in stages.items():
+            place = {"round": round, "split": split, "stage": stage, "metric": "confusion"}
+            for true, predicted in matrix.nonzero().tolist():
+                value = int(matrix[true, predicted])
+                yield place | {"class": classes[true], "item": classes[predicted], "value": value}
+
+
+def partition_rows(roster: Roster) -> Iterator[Row]:
+    for client in roster.clients:
+        for split, counts in client.class_counts.items():
+            for label, samples in counts.items():
+                name = roster.classes[label]
+                yield {"client": client.name, "split": split, "class": name, "samples": samples}
+
+
+def _rows(values: dict[str, Any], **place: Any) -> Iterator[Row]:
+    return (place | {"metric": metric, "value": value} for metric, value in values.items())
+
+
+def _total(parts: list[Counts]) -> Counts:
+    return sum(parts[1:], parts[0])

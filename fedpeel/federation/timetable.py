@@ -1,0 +1,39 @@
+"""When a run measures, which round is its best, and when it ends."""
+
+from fedpeel.experiment import Experiment
+from fedpeel.runs.manifest import Manifest, Snapshot
+from fedpeel.runs.results import RoundResult
+from fedpeel.training.schedules import Cosine
+
+
+def measurements(experiment: Experiment, manifest: Manifest) -> tuple[bool, bool]:
+    """Whether the next round is evaluated, and whether it is analysed."""
+    round, every = manifest.last.round + 1, experiment.analysis.every
+    may_be_last = round == experiment.rounds or _patience_is_spent(experiment, manifest, round)
+    analyse = every > 0 and (may_be_last or round % every == 0)
+    return analyse or may_be_last or round % experiment.evaluate.every == 0, analyse
+
+
+def improves(experiment: Experiment, result: RoundResult, best: Snapshot | None) -> bool:
+    """Only the validation split has a say. Of equal rounds the first is the best."""
+    score = result.score(experiment.metric, experiment.stage, "validation")
+    if score is None or best is None:
+        return score is not None
+    return score > (best.scores["validation"][experiment.stage][experiment.metric] or 0)
+
+
+def is_over(experiment: Experiment, manifest: Manifest) -> bool:
+    done = manifest.last.round
+    return done >= experiment.rounds or _patience_is_spent(experiment, manifest, done)
+
+
+def caveats(experiment: Experiment) -> list[str]:
+    schedule = experiment.schedule
+    if isinstance(schedule, Cosine) and (schedule.rounds or 0) < experiment.rounds:
+        return [f"The cosine schedule ends in round {schedule.rounds}: lr then stays at its floor."]
+    return []
+
+
+def _patience_is_spent(experiment: Experiment, manifest: Manifest, round: int) -> bool:
+    best, patience = manifest.best, experiment.patience
+    return best is not None and patience is not None and round - best.round >= patience

@@ -1,0 +1,58 @@
+"""Naming the parts of any `nn.Module`: its head, its extractor, its normalisation layers."""
+
+from fnmatch import fnmatchcase
+from typing import Annotated
+
+from torch import nn
+
+from fedpeel.errors import InputError
+from fedpeel.settings import one_or_many
+from fedpeel.text import suggest
+
+Layers = Annotated[tuple[str, ...], one_or_many]
+"""Each is `head`, `extractor` (all but the head), `norm`, or a module's name (`*` allowed)."""
+
+_NORMS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
+
+
+def is_norm(module: nn.Module) -> bool:
+    return isinstance(module, _NORMS)
+
+
+def head_name(model: nn.Module) -> str | None:
+    """The classifier: the module that `Models` marked as such, or else the last linear layer."""
+    linear = (name for name, module in model.named_modules() if isinstance(module, nn.Linear))
+    marked: str | None = getattr(model, "fedpeel_head", None)
+    return marked if marked is not None else next(reversed(list(linear)), None)
+
+
+def select(model: nn.Module, layers: Layers) -> set[str]:
+    """The state-dict names of the chosen parts. Naming a part that is not there is an error."""
+    names = list(model.state_dict()) if layers else []
+    chosen: set[str] = set()
+    for part in layers:
+        found = _tensors_of(model, part, names)
+        if not found and part == "norm":
+            raise InputError(
+                "The model has no normalisation layers for `norm` to name. "
+                "Choose one that has, such as model=small-convnet."
+            )
+        if not found:
+            modules = dict.fromkeys(name.rpartition(".")[0] for name in names)
+            valid = ["head", "extractor", "norm", *filter(None, modules)]
+            raise InputError(f"The model has no layer `{part}`. {suggest(part, valid)}")
+        chosen |= found
+    return chosen
+
+
+def _tensors_of(model: nn.Module, part: str, names: list[str]) -> set[str]:
+    if part in ("head", "extractor"):
+        head = head_name(model)
+        if head is None:
+            raise InputError("The model has no linear layer to be its head: set model.head.")
+        inside = {name for name in names if not head or name.startswith(f"{head}.")}
+        return inside if part == "head" else set(names) - inside
+    if part == "norm":
+        norms = tuple(f"{name}." for name, module in model.named_modules() if is_norm(module))
+        return {name for name in names if name.startswith(norms)}
+    return {name for name in names if fnmatchcase(name, part) or fnmatchcase(name, f"{part}.*")}

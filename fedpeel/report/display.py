@@ -1,0 +1,118 @@
+"""A run's progress in the terminal. Names are printed as text, never as markup."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.text import Text
+
+from fedpeel.runs.results import STAGES, RoundResult
+from fedpeel.text import percent, printable
+
+_REMINDER_SECONDS = 60
+
+
+class Display:
+    """Plain lines, and on a terminal a live bar below them. `quiet` leaves only warnings."""
+
+    def __init__(self, quiet: bool = False, live: bool = True) -> None:
+        self._console = Console(soft_wrap=True, highlight=False)
+        self._quiet = quiet
+        self._bar = Progress(
+            SpinnerColumn(),
+            TextColumn("{task.description}", markup=False),
+            BarColumn(),
+            TextColumn("{task.fields[count]}"),
+            TimeElapsedColumn(),
+            console=self._console,
+            transient=True,
+            refresh_per_second=4,
+            redirect_stdout=False,  # a debugger needs the terminal as it is
+            redirect_stderr=False,
+            disable=quiet or not live or not self._console.is_terminal,
+        )
+        self._task = self._bar.add_task("starting", total=None, count="")
+        self._rounds, self._metric, self._reminders = 0, "accuracy", 0
+        self.prefix = ""
+
+    def __enter__(self) -> Self:
+        if not self._bar.disable:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def say(self, text: str = "", style: str = "") -> None:
+        if not self._quiet:
+            self._print(text, style)
+
+    def warn(self, text: str) -> None:
+        self._print(f"warning: {text}", "yellow")
+
+    def error(self, text: str) -> None:
+        self._print(f"error: {text}", "red")
+
+    def outline(self, facts: Mapping[str, str], notes: Iterable[str]) -> None:
+        for name, fact in facts.items():
+            self.say(f"{name:<9} {fact}")
+        for note in notes:
+            self.warn(note)
+
+    def begin(self, first: int, rounds: int, metric: str) -> None:
+        self._rounds, self._metric = rounds, metric
+        if 1 < first <= rounds:
+            self.say(f"Continuing with round {first}.")
+        self.say()
+        self.progress("starting the workers")
+
+    def progress(self, activity: str, done: int = 0, total: int = 0) -> None:
+        self._reminders = 0
+        self._bar.update(
+            self._task,
+            description=printable(self.prefix + activity),
+            completed=done,
+            total=max(total, 1),
+            count=f"{done}/{total} clients" if total > 1 else "",
+        )
+
+    def waiting(self, awaited: str, waited: float, limit: float) -> None:
+        if waited > _REMINDER_SECONDS * 2**self._reminders:
+            self._reminders += 1
+            self.say(f"Waiting for {awaited}: {waited:.0f} s of at most {limit:g}.", "dim")
+
+    def round_done(self, result: RoundResult) -> None:
+        parts = [f"round {result.round:>{len(str(self._rounds))}}/{self._rounds}"]
+        if result.loss is not None:
+            parts.append(f"loss {result.loss:.3f}")
+        scores = {stage: result.score(self._metric, stage) for stage in STAGES}
+        if shown := [f"{at} {percent(score)}" for at, score in scores.items() if score is not None]:
+            parts.append(f"{self._metric}: {'  '.join(shown)}")
+        if left_out := sum(row["status"] != "ok" for row in result.clients):
+            parts.append(f"{left_out} of {len(result.clients)} clients left out")
+        self.say("   ".join(parts))
+
+    def conclude(self, findings: Iterable[str], report: Path) -> None:
+        self.say()
+        for finding in findings:
+            self.say(finding)
+        self.say(f"Report: {report}", "bold")
+
+    def _print(self, text: str, style: str) -> None:
+        self._console.print(Text("\n".join(map(printable, text.split("\n"))), style))
+
+
+class Brief(Display):
+    """For one run among many: the bar and warnings, but no lines of its own."""
+
+    def outline(self, facts: Mapping[str, str], notes: Iterable[str]) -> None:
+        pass
+
+    def begin(self, first: int, rounds: int, metric: str) -> None:
+        self.progress("starting the workers")
+
+    def round_done(self, result: RoundResult) -> None:
+        pass

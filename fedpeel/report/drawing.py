@@ -1,0 +1,100 @@
+"""One look for all figures."""
+
+import io
+import math
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import matplotlib as mpl
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+# Okabe and Ito's colours, which stay apart under every common colour blindness.
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+STAGE_COLOURS = dict(zip(("pre", "post", "global"), COLOURS, strict=False))
+_MARKERS = "osD^vP"
+_MOST_TICKS = 25
+_STYLE: dict[Any, Any] = {
+    "axes.axisbelow": True,
+    "axes.grid": True,
+    "axes.spines.right": False,
+    "axes.spines.top": False,
+    "axes.titlesize": "medium",
+    "font.family": "sans-serif",
+    "font.size": 9,
+    "grid.color": "#e8e8e8",
+    "legend.frameon": False,
+    "lines.markersize": 4,
+    "svg.fonttype": "none",  # text stays text, in any script
+    "svg.hashsalt": "fedpeel",
+    "text.parse_math": False,  # a name with $ in it is not a formula
+    "text.usetex": False,
+}
+
+
+@dataclass(frozen=True)
+class Picture:
+    name: str
+    title: str
+    caption: str
+    svg: bytes
+
+    @classmethod
+    def of(cls, figure: Figure, name: str, title: str, caption: str) -> "Picture":
+        file = io.BytesIO()
+        figure.savefig(file, format="svg", metadata={"Date": None, "Creator": None})
+        return cls(name, title, caption, file.getvalue())
+
+
+@contextmanager
+def style() -> Iterator[None]:
+    with mpl.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # the reader's fonts draw them
+        yield
+
+
+def panels(count: int, height: float = 3.2) -> tuple[Figure, list[Axes]]:
+    figure = Figure(figsize=(9, height), layout="constrained")
+    return figure, list(figure.subplots(1, count, squeeze=False)[0])
+
+
+def series_style(index: int) -> dict[str, Any]:
+    return {"color": COLOURS[index % len(COLOURS)], "marker": _MARKERS[index % len(_MARKERS)]}
+
+
+def label_ticks(axis: Any, names: Sequence[object], slanted: bool = False) -> None:
+    """Name positions 0, 1, ..., skipping some where there are too many to read."""
+    places = range(len(names) - 1, -1, -math.ceil(len(names) / _MOST_TICKS))[::-1]
+    labels = [shortened(str(names[place])) for place in places]
+    slant = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if slanted else {}
+    axis.set_ticks(places, labels, **slant)
+
+
+def shortened(name: str, most: int = 24) -> str:
+    return name if len(name) <= most else f"{name[: most // 2]}…{name[1 - most // 2 :]}"
+
+
+def count_rounds(axes: Axes) -> None:
+    axes.set_xlabel("round")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+
+
+def legend_below(figure: Figure, handles: Sequence[Any], names: Sequence[str]) -> None:
+    # Given outright, since matplotlib would pass over a name that starts with an underscore.
+    labels = [shortened(name, 48) for name in names]
+    columns = max(1, min(5, 110 // (8 + max(map(len, labels)))))
+    figure.legend(handles, labels, loc="outside lower center", ncols=columns)
+
+
+def heat_map(axes: Axes, values: pd.DataFrame, unit: str, colours: str = "viridis") -> None:
+    image = axes.imshow(values, aspect="auto", cmap=colours, vmin=0, interpolation="none")
+    axes.grid(visible=False)
+    long_names = any(len(str(name)) > 3 for name in values.columns)
+    label_ticks(axes.xaxis, list(values.columns), slanted=long_names)
+    label_ticks(axes.yaxis, list(values.index))
+    axes.figure.colorbar(image, ax=axes, label=unit)

@@ -1,0 +1,92 @@
+"""What aggregation did in a run, in a few sentences."""
+
+import math
+
+from fedpeel.report import views
+from fedpeel.runs.reader import Run
+from fedpeel.text import counted, percent, quantity
+
+
+def of(run: Run) -> list[str]:
+    sentences = [_score(run), _hardest_hit(run), _depth(run), _unseen(run), _best(run), _cost(run)]
+    return [sentence for sentence in sentences if sentence]
+
+
+def _score(run: Run) -> str:
+    metric = views.metric_of(run)
+    pre, post = run.score(metric, "pre"), run.score(metric, "post")
+    if pre is None or post is None:
+        return f"No round has a test {metric}."
+    sizes = views.pooled(run, "samples").post
+    where = f"round {sizes.index[-1]}, {counted(int(sizes.iloc[-1]), 'test sample')}"
+    if pre == post:
+        return f"The {metric} is {percent(post)} before and after aggregation ({where})."
+    sentence = (
+        f"Aggregation {'lowered' if post < pre else 'raised'} {metric} from {percent(pre)} to "
+        f"{percent(post)}, by {abs(post - pre) * 100:.1f} points ({where})."
+    )
+    # The standard error of a difference of two proportions. Pairing would only make it smaller.
+    error = math.sqrt(max(0, pre * (1 - pre) + post * (1 - post)) / sizes.iloc[-1])
+    doubtful = metric == "accuracy" and abs(post - pre) < 2 * error
+    return sentence + " With so few samples, that may be noise." * doubtful
+
+
+def _hardest_hit(run: Run) -> str:
+    scores = views.latest_by(run, "client", views.metric_of(run))
+    scores = scores.reindex(columns=["pre", "post"]).dropna()
+    loss = scores.pre - scores.post
+    if len(loss) < 2 or loss.max() <= 0:
+        return ""
+    client = loss.idxmax()
+    return (
+        f"{int((loss > 0).sum())} of {len(loss)} clients lost by it, {client} the most: "
+        f"{percent(scores.pre[client])} to {percent(scores.post[client])}."
+    )
+
+
+def _depth(run: Run) -> str:
+    if views.no_layer_moved(run):
+        return "It changed no layer of any client's model: every distance is exactly 0."
+    change = views.last_round(views.before_and_after(run, "within_variance")).change
+    if len(change) < 2:
+        return ""
+    first, last = change.index[0][1], change.index[-1][1]
+    return (
+        f"It changed the within-class variance by {change.iloc[0]:.1f}% at the first layer "
+        f"({first}) and by {change.iloc[-1]:.1f}% at the last ({last})."
+    )
+
+
+def _unseen(run: Run) -> str:
+    metric = views.metric_of(run)
+    score = run.score(metric, "post", "unseen")
+    if score is None:
+        return ""
+    return f"On the domain that nobody trained on, post {metric} is {percent(score)}."
+
+
+def _best(run: Run) -> str:
+    best, summary = run.summary["best"], run.summary
+    if best is None:
+        return ""
+    metric, stage = views.metric_of(run), str(run.settings.get("stage", "post"))
+    score = best["scores"].get("test", {}).get(stage, {}).get(metric)
+    early = summary["status"] == "finished" and summary["rounds"] != run.settings.get("rounds")
+    return (
+        f"Validation chose round {best['round']}, whose {stage} {metric} on the test split is "
+        f"{percent(score)}."
+        + f" It stopped the run after round {summary['rounds']}." * early
+        + f" The saved models are those of round {summary['model_round']}."
+    )
+
+
+def _cost(run: Run) -> str:
+    summary = run.summary
+    left_out = int((run.clients.status != "ok").sum())
+    return (
+        f"{counted(summary['rounds'], 'round')} took {summary['seconds']:.0f} s and "
+        f"{quantity(summary['flops'], 'FLOP')}, and sent {quantity(summary['bytes_up'], 'B')} up "
+        f"and {quantity(summary['bytes_down'], 'B')} down."
+        + f" A client was left out {counted(left_out, 'time')}: see clients.csv."
+        * bool(left_out)
+    )

@@ -1,0 +1,47 @@
+"""One self-contained HTML page, with its figures beside it as files."""
+
+import base64
+import tomllib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+
+import jinja2
+
+from fedpeel.errors import RunError
+from fedpeel.report.drawing import Picture
+from fedpeel.report.table import Table
+from fedpeel.runs.files import write_whole
+
+
+@dataclass(frozen=True)
+class Page:
+    title: str
+    subtitle: str
+    findings: Sequence[str]
+    warnings: Sequence[str]
+    sections: Sequence[Picture | Table]
+    settings: str = ""
+
+    def write(self, folder: Path) -> Path:
+        source = tomllib.loads(
+            resources.files(__package__).joinpath("page.toml").read_text("utf-8")
+        )
+        environment = jinja2.Environment(autoescape=True, trim_blocks=True)
+        environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
+        html = environment.from_string(source["template"]).render(vars(self))
+        figures = {
+            f"{each.name}.svg": each.svg for each in self.sections if isinstance(each, Picture)
+        }
+        try:
+            (folder / "figures").mkdir(parents=True, exist_ok=True)
+            for name, svg in figures.items():
+                write_whole(folder / "figures" / name, svg, durable=False)
+            write_whole(folder / "report.html", html.encode(errors="replace"), durable=False)
+        except OSError as error:
+            raise RunError(
+                f"Could not write the report in {folder}: {error.strerror}. "
+                "The results are whole, and `fedpeel report` makes it again."
+            ) from None
+        return folder / "report.html"

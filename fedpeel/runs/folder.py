@@ -1,0 +1,157 @@
+"""Writing a run folder: its lock, its commits, and the files that are derived from them."""
+
+import json
+import os
+import platform
+import shutil
+import zlib
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from fedpeel import __version__
+from fedpeel.errors import InputError
+from fedpeel.runs import FORMAT, tables
+from fedpeel.runs.files import DRAFT, LOCK, write_whole
+from fedpeel.runs.manifest import Manifest
+from fedpeel.runs.results import STAGES
+from fedpeel.runs.store import DamageError, Store
+from fedpeel.runs.tables import Row
+
+_MAX_LOG_BYTES = 5_000_000
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.checkpoint = path / "checkpoint"
+        self.server = Store(self.checkpoint / "server")
+        self.clients = Store(self.checkpoint / "clients")
+        self.scratch = Store(self.checkpoint / "scratch", durable=False)
+        """What a client sets aside within a round."""
+        self._manifest = self.checkpoint / "manifest.json"
+
+    def refuse_if_used(self) -> None:
+        if (self.path / "experiment.toml").exists():
+            raise InputError(
+                f"{self.path} already holds a run, which is never overwritten. "
+                f"Choose another `out`, or continue it: fedpeel resume {self.path}"
+            )
+        names = [entry.name for entry in self.path.iterdir()] if self.path.is_dir() else []
+        if self.path.is_file() or any(not name.startswith((LOCK, DRAFT)) for name in names):
+            raise InputError(f"{self.path} is not an empty folder. Choose another `out`.")
+
+    def manifest(self) -> Manifest | None:
+        """The last commit, or None if the run stopped before it made one."""
+        if self._manifest.exists():
+            return Manifest.read(self._manifest)
+        if (self.path / "summary.json").exists():
+            raise DamageError(self._manifest, "is missing")
+        return None
+
+    def verify(self, manifest: Manifest) -> None:
+        self.server.verify(manifest.server_names())
+        self.clients.verify(manifest.client_names())
+        for name, (length, checksum) in manifest.tables.items():
+            path, found = self._table(name), 0
+            if not path.is_file():
+                raise DamageError(path, "is missing")
+            with path.open("rb") as file:
+                while block := file.read(min(2**24, length - file.tell())):
+                    found = zlib.crc32(block, found)
+            if found != checksum:
+                raise DamageError(path, "has changed since the run wrote it")
+
+    def lay_out(self, settings: Mapping[str, Any]) -> None:
+        write_whole(self.path / "experiment.toml", tomli_w.dumps(settings).encode())
+        for store in (self.server, self.clients, self.scratch):
+            store.folder.mkdir(parents=True, exist_ok=True)
+
+    def keep_code(self, files: Mapping[str, str]) -> None:
+        for file, digest in files.items():
+            copy = self.code_copy(file, digest)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            write_whole(copy, Path(file).read_bytes())
+
+    def code_copy(self, file: str, digest: str) -> Path:
+        return self.path / "code" / digest[:12] / Path(file).name
+
+    def commit(self, manifest: Manifest, rows: Mapping[str, Iterable[Row]]) -> Manifest:
+        """Add the rows and make `manifest` the truth, all or nothing."""
+        lengths = {name: self.append(manifest, name, rows.get(name, ())) for name in rows}
+        manifest = manifest.model_copy(update={"tables": manifest.tables | lengths})
+        self.server.sync()
+        self.clients.sync()
+        manifest.write(self._manifest)
+        self._sweep(manifest)
+        return manifest
+
+    def append(self, manifest: Manifest, name: str, rows: Iterable[Row]) -> tuple[int, int]:
+        """Write rows after the committed ones, in place of whatever is there."""
+        length, checksum = manifest.tables.get(name, (0, 0))
+        data = tables.encode(tables.COLUMNS[name], rows, header=length == 0)
+        with self._table(name).open("ab") as file:
+            file.truncate(length)
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        return length + len(data), zlib.crc32(data, checksum)
+
+    def roll_back(self, manifest: Manifest) -> None:
+        """Remove all that came after the commit."""
+        for name, (length, _) in manifest.tables.items():
+            os.truncate(self._table(name), length)
+        self._sweep(manifest)
+        for draft in (*self.path.glob(f"{DRAFT}*"), *self.checkpoint.glob(f"{DRAFT}*")):
+            draft.unlink()
+
+    def remove_report(self) -> None:
+        (self.path / "report.html").unlink(missing_ok=True)
+        shutil.rmtree(self.path / "figures", ignore_errors=True)
+
+    def publish(self, manifest: Manifest, status: str, error: str | None = None) -> None:
+        """Write model.safetensors and summary.json from the commit."""
+        summary = json.dumps(_summary(manifest, status, error), indent=2)
+        if weights := manifest.kept().weights:
+            write_whole(self.path / "model.safetensors", self.server.read(weights), durable=False)
+        write_whole(self.path / "summary.json", summary.encode() + b"\n")
+
+    def log(self, heading: str, traceback: str) -> None:
+        path = self.path / "errors.log"
+        with suppress(OSError), path.open("a", encoding="utf-8", errors="replace") as file:
+            if file.tell() < _MAX_LOG_BYTES:
+                file.write(f"{heading}\n{traceback}\n")
+
+    def _sweep(self, manifest: Manifest) -> None:
+        self.server.sweep(manifest.server_names())
+        self.clients.sweep(manifest.client_names())
+        self.scratch.sweep()
+
+    def _table(self, name: str) -> Path:
+        if name not in tables.COLUMNS:
+            raise DamageError(self._manifest, f"names an unknown table {name!r}")
+        return self.path / f"{name}.csv"
+
+
+def _summary(manifest: Manifest, status: str, error: str | None) -> dict[str, Any]:
+    last, best = manifest.last, manifest.best
+    test = last.scores.get("test", {})
+    versions = {name: metadata.version(name) for name in ("flwr", "ray", "torch", "numpy")}
+    return {
+        "format": FORMAT,
+        "status": status,
+        "error": error,
+        "rounds": last.round,
+        "accuracy": {stage: test.get(stage, {}).get("accuracy") for stage in STAGES},
+        "scores": last.scores,
+        "best": best and {"round": best.round, "scores": best.scores},
+        "model_round": manifest.kept().round,
+        **manifest.totals,
+        "seconds": round(manifest.seconds, 3),
+        "notes": manifest.notes,
+        "versions": {"fedpeel": __version__, "python": platform.python_version()} | versions,
+    }

@@ -1,0 +1,83 @@
+"""The one file that says what a run has committed. Renaming it into place is the commit."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from fedpeel.errors import InputError
+from fedpeel.runs import FORMAT
+from fedpeel.runs.files import sync_folder, write_whole
+from fedpeel.runs.results import Scores
+from fedpeel.runs.store import DamageError
+
+
+class Snapshot(BaseModel):
+    """The models and state after a round, as names in the stores."""
+
+    round: int = 0
+    weights: str = ""
+    """The server's shared tensors."""
+    server: str = ""
+    """The rest of the server's modules, and its state."""
+    clients: dict[str, str] = {}
+    scores: Scores = {}
+    """Of the latest evaluation."""
+
+
+class Manifest(BaseModel):
+    format: int = FORMAT
+    settings: dict[str, Any]
+    data: str
+    """A digest of the samples and of who holds which."""
+    code: dict[str, str]
+    """The SHA-256 of each of the user's source files."""
+    last: Snapshot
+    best: Snapshot | None = None
+    """The round with the highest validation score."""
+    confusion: str = ""
+    """The confusion matrices of the latest evaluation, in the server's store."""
+    exports: dict[str, list[str]] = {}
+    """Each client's final model, in parts. Empty until the run has finished."""
+    tables: dict[str, tuple[int, int]] = {}
+    """Each table's length and CRC-32."""
+    totals: dict[str, int] = {"bytes_up": 0, "bytes_down": 0, "flops": 0}
+    seconds: float = 0.0
+    notes: list[str] = []
+
+    def kept(self) -> Snapshot:
+        """The snapshot whose models the run leaves."""
+        return self.best if self.best and self.settings.get("keep") == "best" else self.last
+
+    def server_names(self) -> set[str]:
+        snapshots = (self.last, self.kept())
+        return {self.confusion, *(name for at in snapshots for name in (at.weights, at.server))}
+
+    def client_names(self) -> set[str]:
+        exported = (name for parts in self.exports.values() for name in parts)
+        return {*self.last.clients.values(), *self.kept().clients.values(), *exported}
+
+    def write(self, path: Path) -> None:
+        content = self.model_dump()
+        write_whole(path, json.dumps({"sha256": _checksum(content)} | content, indent=1).encode())
+        sync_folder(path.parent)
+
+    @classmethod
+    def read(cls, path: Path) -> "Manifest":
+        try:
+            content = json.loads(path.read_bytes())
+            if content.pop("sha256") != _checksum(content):
+                raise DamageError(path, "has changed")
+            if content["format"] > FORMAT:
+                raise InputError(f"{path} was written by a newer fedpeel: upgrade to open it.")
+            return cls.model_validate(content)
+        except InputError:
+            raise
+        except (ValueError, ValidationError, KeyError, TypeError, AttributeError):
+            raise DamageError(path, "cannot be read") from None
+
+
+def _checksum(content: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,120 @@
+"""Reading a run folder. Nothing that the folder names is imported, run or unpickled."""
+
+import io
+import json
+import os
+import tomllib
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from fedpeel.errors import InputError, describe
+from fedpeel.runs import FORMAT, tables
+from fedpeel.runs.results import Scores
+
+
+class _Best(BaseModel):
+    round: int
+    scores: Scores
+
+
+class _Summary(BaseModel):
+    """What readers rely on."""
+
+    model_config = ConfigDict(strict=True)
+    status: str
+    rounds: int
+    scores: Scores
+    best: _Best | None
+    model_round: int
+    bytes_up: int
+    bytes_down: int
+    flops: int
+    seconds: float
+    notes: list[str]
+    versions: dict[str, str]
+
+
+class Run:
+    """A run folder, finished or not. Its tables are pandas frames."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).resolve()
+        if not (self.path / "summary.json").is_file():
+            raise InputError(f"{self.path} is not a run folder: it has no summary.json.")
+        self.summary: dict[str, Any] = self._read("summary.json", self._parse_summary)
+        self.settings: dict[str, Any] = self._read(
+            "experiment.toml", lambda data: tomllib.loads(data.decode("utf-8-sig"))
+        )
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r})"
+
+    @property
+    def accuracy(self) -> dict[str, float | None]:
+        """`pre`, `post` and `global`, in the last round."""
+        return dict(self.summary["accuracy"])
+
+    @cached_property
+    def clients(self) -> pd.DataFrame:
+        return self._table("clients")
+
+    @cached_property
+    def layers(self) -> pd.DataFrame:
+        return self._table("layers")
+
+    @cached_property
+    def metrics(self) -> pd.DataFrame:
+        return self._table("metrics")
+
+    @cached_property
+    def partition(self) -> pd.DataFrame:
+        return self._table("partition")
+
+    def score(self, metric: str, stage: str, split: str = "test") -> float | None:
+        """In the last round, pooled over the clients that trained in it."""
+        value: float | None = self.summary["scores"].get(split, {}).get(stage, {}).get(metric)
+        return value
+
+    def _parse_summary(self, data: bytes) -> Any:
+        summary = json.loads(data)
+        if summary["format"] > FORMAT:
+            raise InputError(f"{self.path} was written by a newer fedpeel: upgrade to open it.")
+        _Summary.model_validate_json(data)
+        return summary
+
+    def _table(self, name: str) -> pd.DataFrame:
+        columns = tables.COLUMNS[name]
+        texts = [column for column in columns if column in tables.TEXT_COLUMNS]
+        numbers = [column for column in columns if column not in texts]
+
+        def parse(data: bytes) -> pd.DataFrame:
+            frame = pd.read_csv(
+                io.BytesIO(data[: data.rfind(b"\n") + 1]),  # a kill can leave half a row
+                usecols=columns,
+                dtype=dict.fromkeys(texts, "str"),
+                keep_default_na=False,
+                na_values={column: [""] for column in numbers},
+                float_precision="round_trip",
+            )
+            frame[numbers] = frame[numbers].apply(pd.to_numeric)
+            for column in texts:
+                frame[column] = frame[column].map(tables.unescape).astype("str")
+            return frame[frame["round"] <= self.summary["rounds"]] if "round" in frame else frame
+
+        return self._read(f"{name}.csv", parse)
+
+    def _read(self, name: str, parse: Any) -> Any:
+        try:
+            return parse((self.path / name).read_bytes())
+        except InputError:
+            raise
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            reason = "a value is off" if isinstance(error, ValidationError) else describe(error)
+            raise InputError(
+                f"{self.path / name} is not as fedpeel wrote it ({reason[:150]}). "
+                "Restore it from a copy."
+            ) from None

@@ -1,0 +1,27 @@
+"""What a round produced."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+Scores = dict[str, dict[str, dict[str, float | None]]]
+"""Split → stage → metric → value, pooled over clients."""
+
+STAGES = ("pre", "post", "global")
+
+
+@dataclass(frozen=True)
+class RoundResult:
+    round: int
+    loss: float | None
+    """The task's training loss, as a mean over the samples of the clients that trained."""
+    scores: Scores
+    """`scores["test"]["post"]["accuracy"]`, say. Empty if the round was not evaluated."""
+    clients: list[dict[str, Any]] = field(default_factory=list)
+    """The round's rows of clients.csv."""
+    layers: list[dict[str, Any]] = field(default_factory=list)
+    """Of layers.csv."""
+    metrics: list[dict[str, Any]] = field(default_factory=list)
+    """Of metrics.csv."""
+
+    def score(self, metric: str, stage: str, split: str = "test") -> float | None:
+        return self.scores.get(split, {}).get(stage, {}).get(metric)

@@ -1,0 +1,80 @@
+"""Tensors on disk, each file named by the hash of its content.
+
+A name can only ever mean one content. So a result that was late, rejected or never committed needs
+no undoing: nothing names it, and it goes at the next sweep.
+"""
+
+import hashlib
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from fedpeel.errors import RunError
+from fedpeel.runs.files import sync_folder, write_whole
+from fedpeel.trees import Tree, pack, unpack
+
+
+class DamageError(RunError):
+    def __init__(self, path: Path, problem: str) -> None:
+        super().__init__(
+            f"The checkpoint is damaged: {path} {problem}. Restore it from a copy, or start anew."
+        )
+
+
+@dataclass(frozen=True)
+class Store:
+    """The empty tree is named "" and has no file."""
+
+    folder: Path
+    durable: bool = True
+
+    def save(self, tree: Tree) -> str:
+        if not tree:
+            return ""
+        data = pack(tree)
+        name = _hash(data)
+        if not self._path(name).exists():
+            try:
+                write_whole(self._path(name), data, self.durable)
+            except OSError as error:  # never a client's fault, so it must stop the run
+                raise RunError(
+                    f"Could not write to {self.folder}: {error.strerror}. Make room there."
+                ) from None
+        return name
+
+    def load(self, name: str) -> Tree:
+        return unpack(self.read(name)) if name else {}
+
+    def read(self, name: str) -> bytes:
+        try:
+            data = self._path(name).read_bytes()
+        except FileNotFoundError:
+            raise DamageError(self._path(name), "is missing") from None
+        except OSError as error:
+            raise DamageError(self._path(name), f"cannot be read ({error.strerror})") from None
+        if _hash(data) != name:
+            raise DamageError(self._path(name), "has changed")
+        return data
+
+    def verify(self, names: Iterable[str]) -> None:
+        for name in set(names) - {""}:
+            self.read(name)
+
+    def sync(self) -> None:
+        sync_folder(self.folder)
+
+    def sweep(self, keep: Iterable[str] = ()) -> None:
+        kept = set(keep)
+        for path in self.folder.iterdir():
+            if path.stem not in kept and not path.is_dir():
+                path.unlink(missing_ok=True)
+
+    def _path(self, name: str) -> Path:
+        if not re.fullmatch("[0-9a-f]{32}", name):
+            raise DamageError(self.folder, f"can hold no state named {name!r}")
+        return self.folder / f"{name}.safetensors"
+
+
+def _hash(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:32]

@@ -1,0 +1,58 @@
+"""The CSV files: their columns, and how a cell is written."""
+
+import csv
+import io
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from fedpeel.text import printable
+
+Row = Mapping[str, Any]
+
+COLUMNS = {
+    "clients": (
+        "round",
+        "client",
+        "domain",
+        "status",
+        "train_samples",
+        "test_samples",
+        "loss",
+        "accuracy_pre",
+        "accuracy_post",
+        "accuracy_global",
+        "bytes_up",
+        "bytes_down",
+        "flops",
+        "seconds",
+    ),
+    "layers": ("round", "client", "depth", "layer", "metric", "stage", "value"),
+    "metrics": ("round", "client", "split", "stage", "metric", "domain", "class", "item", "value"),
+    "partition": ("client", "split", "class", "samples"),
+}
+TEXT_COLUMNS = {"client", "domain", "status", "layer", "metric", "stage", "split", "class", "item"}
+
+# A spreadsheet would run a cell that starts with one of these as a formula. The apostrophe is
+# among them so that the escape can be undone.
+_FORMULA_STARTS = ("=", "+", "-", "@", "'")
+
+
+def encode(columns: Iterable[str], rows: Iterable[Row], header: bool = False) -> bytes:
+    names, text = list(columns), io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    if header:
+        writer.writerow(map(_cell, names))
+    writer.writerows([_cell(row.get(name)) for name in names] for row in rows)
+    return text.getvalue().encode()
+
+
+def unescape(cell: str) -> str:
+    return cell.removeprefix("'")
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, str):
+        text = printable(value)
+        return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text
+    return None if isinstance(value, float) and math.isnan(value) else value

@@ -1,0 +1,94 @@
+"""The ServerApp: an experiment in, rounds on a Grid, a run folder out."""
+
+import shlex
+from collections.abc import Mapping
+from contextlib import nullcontext
+from pathlib import Path
+
+from flwr.app import Context
+from flwr.serverapp import Grid, ServerApp
+
+from fedpeel.errors import InputError, RunError
+from fedpeel.experiment import Experiment, gather
+from fedpeel.federation import wire
+from fedpeel.federation.conducting import Workers, conduct
+from fedpeel.federation.plan import prepare
+from fedpeel.federation.resuming import experiment_to_resume
+from fedpeel.report import findings
+from fedpeel.report.display import Display
+from fedpeel.runs.folder import RunFolder
+from fedpeel.runs.reader import Run
+from fedpeel.settings import sources
+
+__all__ = ["app"]
+
+app = ServerApp()
+
+
+def serve(
+    experiment: Experiment,
+    grid: Grid,
+    display: Display,
+    workers: Workers | None = None,
+    resume: bool = False,
+) -> Run:
+    """`grid` describes the clients. It also trains them, unless `workers` gives another Grid."""
+    if experiment.out and not resume:
+        RunFolder(Path(experiment.out)).refuse_if_used()
+    plan = prepare(grid, experiment, display, hosted=workers is None)
+    run = Run(conduct(plan, workers or (lambda _: nullcontext(grid)), display, resume))
+    display.progress("writing the report")
+    from fedpeel.report.run_page import write_report
+
+    display.conclude(findings.of(run), write_report(run))
+    return run
+
+
+@app.main()
+def main(grid: Grid, context: Context) -> None:
+    with Display(live=False) as display:
+        try:
+            experiment, resume = _from_run_config(context.run_config)
+            serve(experiment, grid, display, resume=resume)
+        except (InputError, RunError) as error:
+            # Flower marks the run as failed only if this raises, and then logs a traceback.
+            display.error(str(error))
+            raise error.with_traceback(None) from None
+
+
+def _from_run_config(config: Mapping[str, object]) -> tuple[Experiment, bool]:
+    given = {key: str(value) for key, value in config.items() if value != ""}
+    file, folder = given.pop("experiment", None), given.pop("resume", None)
+    try:
+        further = shlex.split(given.pop("set", ""))
+    except ValueError as error:
+        raise InputError(f"`set` could not be read: {error}.") from None
+    changes = sources.parse_words([*(f"{key}={value}" for key, value in given.items()), *further])
+    if "out" in changes:
+        changes["out"] = str(_absolute(changes["out"]))
+    if folder and file:
+        raise InputError("A resumed run has its settings already: leave out `experiment`.")
+    if folder:
+        return experiment_to_resume(_absolute(folder), changes, _in_bundle), True
+    return Experiment.from_flat(
+        gather(_in_bundle(file) if file else None, changes, _in_bundle)
+    ), False
+
+
+def _in_bundle(path: str) -> Path:
+    """A relative path can only mean a file that came with the app."""
+    bundle = wire.bundle_folder()
+    if bundle and not Path(path).is_absolute() and (bundle / path).is_file():
+        return (bundle / path).resolve()
+    return _absolute(path)
+
+
+def _absolute(path: str) -> Path:
+    # The working directory is that of whichever command first started the SuperLink.
+    if not Path(path).expanduser().is_absolute():
+        raise InputError(
+            f"`flwr run` does not tell the app where it was called from, so `{path}` cannot be "
+            f"found. Give an absolute path, such as $PWD/{path}. Only the app's own .py and .toml "
+            "files may be relative."
+        )
+    return Path(path).expanduser().resolve()

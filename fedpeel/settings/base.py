@@ -1,0 +1,105 @@
+"""Frozen, validated settings whose errors name the key."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+from pydantic_core import ErrorDetails
+
+from fedpeel.errors import InputError
+from fedpeel.text import suggest
+
+
+def hyphenated(name: str) -> str:
+    """The key for a Python name. `lambda_` is `lambda`."""
+    return name.rstrip("_").replace("_", "-")
+
+
+one_or_many = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else (value,))
+
+
+class UnknownKeyError(ValueError):
+    def __init__(self, key: str, valid: list[str]) -> None:
+        super().__init__(f"unknown key `{key}`")
+        self.key, self.valid = key, valid
+
+
+class Settings(BaseModel):
+    """A table of settings. Each typed field is a key, with `-` for `_`."""
+
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        alias_generator=hyphenated,
+        validate_by_name=True,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        use_attribute_docstrings=True,
+        defer_build=True,
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_keys(cls, table: Any) -> Any:
+        if not isinstance(table, Mapping):
+            return table
+        fields = {hyphenated(name): field for name, field in cls.model_fields.items()}
+        for key, value in table.items():
+            field = fields.get(hyphenated(key))
+            if field is None and cls.model_config.get("extra") != "allow":
+                raise UnknownKeyError(key, list(fields))
+            if field and isinstance(value, bool) and "bool" not in str(field.annotation):
+                raise ValueError(f"`{hyphenated(key)}` cannot be {str(value).lower()}")
+        return table
+
+    @classmethod
+    def has_key(cls, key: str) -> bool:
+        return hyphenated(key) in map(hyphenated, cls.model_fields)
+
+    @classmethod
+    def from_table(cls, table: Mapping[str, Any]) -> Self:
+        try:
+            return cls.model_validate(table)
+        except ValidationError as error:
+            raise InputError(_explain(error.errors()[0])) from None
+
+    def as_table(self) -> dict[str, Any]:
+        """The settings as TOML or JSON would hold them. An unset value is left out."""
+        return {
+            hyphenated(name): _plain(value)
+            for name, value in self
+            if value is not None and (self.has_key(name) or name not in type(self).model_fields)
+        }
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Settings):
+        return value.as_table()
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, dict):
+        return {str(key): _plain(item) for key, item in value.items()}
+    return value if isinstance(value, int | float | str) else str(value)
+
+
+def _explain(error: ErrorDetails) -> str:
+    # Besides keys, a location holds list positions and the members of unions.
+    types = {"int", "float", "str", "bool", "constrained-int", "constrained-float"}
+    path = [
+        hyphenated(part)
+        for part in error["loc"]
+        if isinstance(part, str) and part not in types and "[" not in part
+    ]
+    key, cause = ".".join(path), error.get("ctx", {}).get("error")
+    if isinstance(cause, UnknownKeyError):
+        prefix = f"{key}." if key else ""
+        advice = suggest(prefix + hyphenated(cause.key), [prefix + name for name in cause.valid])
+        return f"Unknown key `{prefix}{cause.key}`. {advice}"
+    if cause is not None:
+        return str(cause) if not key or f"`{key}." in str(cause) else f"{key}: {cause}"
+    if error["type"] == "missing":
+        return f"`{key}` has no default: give it a value."
+    if error["type"] == "model_type":
+        return f"`{key}` is a table of settings: write `{key}.KEY=VALUE`."
+    problem = error["msg"].replace("Input should", "it must").split(", unable to")[0]
+    return f"`{key}={error['input']}` is not possible: {problem}."

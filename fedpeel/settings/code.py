@@ -1,0 +1,135 @@
+"""Users' own code, named as `path/to/file.py:Name` or `module:Name`."""
+
+import hashlib
+import importlib
+import importlib.util
+import re
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from fedpeel.errors import InputError, describe
+from fedpeel.text import suggest
+
+_REFERENCE = re.compile(r"(.+\.py|[A-Za-z_][\w.]*):([A-Za-z_][\w.<>#]*)")
+
+live_objects: dict[str, Any] = {}
+"""Classes and functions given in Python. They may have no file, so workers get a copy of these."""
+
+_imported: dict[Path, tuple[bytes, ModuleType]] = {}
+_importing: list[Path] = []
+
+
+def is_reference(text: str) -> bool:
+    return _REFERENCE.fullmatch(text) is not None
+
+
+def reference_to(thing: Any) -> str:
+    """The text under which `load` finds a class or function again."""
+    module_name = getattr(thing, "__module__", None) or "__main__"
+    name = getattr(thing, "__qualname__", type(thing).__name__).replace("<lambda>", "lambda")
+    file = getattr(sys.modules.get(module_name), "__file__", None) or ""
+    standalone = module_name == "__main__" or module_name.startswith("_fedpeel_user_")
+    home = str(Path(file).resolve()) if standalone and file.endswith(".py") else module_name
+    reference = f"{home}:{name}"
+    if "<" in name or name == "lambda" or not hasattr(thing, "__qualname__"):
+        # Closures, lambdas and partials can share a name without being the same thing.
+        namesakes = [known for known in live_objects if known.startswith(f"{reference}#")]
+        same = [known for known in namesakes if live_objects[known] is thing]
+        reference = same[0] if same else f"{reference}#{len(namesakes)}"
+    elif home.endswith(".py") and module_name != "__main__":
+        return reference  # loaded from its file, where a worker finds it too
+    live_objects[reference] = thing
+    return reference
+
+
+def load(reference: str) -> Any:
+    if reference in live_objects:
+        return live_objects[reference]
+    home, name = reference.rsplit(":", 1)
+    if "#" in name or home == "__main__":
+        raise InputError(
+            f"`{reference}` was given as a Python object that cannot be imported. Give it again "
+            "from Python, or define it at the top level of a file."
+        )
+    try:
+        module = _import_file(Path(home)) if home.endswith(".py") else importlib.import_module(home)
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"Could not import {home}: {describe(error)}") from None
+    thing: Any = module
+    for part in name.split("."):
+        if not hasattr(thing, part):
+            own = [key for key, value in vars(thing).items() if callable(value)]
+            raise InputError(f"{home} has no `{part}`. {suggest(part, own)}")
+        thing = getattr(thing, part)
+    return thing
+
+
+def refuse_while_importing() -> None:
+    """Stop a script that starts a run from starting another when its classes are imported."""
+    if _importing:
+        raise InputError(
+            f"{_importing[-1]} starts a run when it is imported. "
+            'Put that call under `if __name__ == "__main__":`.'
+        )
+
+
+def source_files(references: list[str]) -> list[Path]:
+    """The files that the references name, and the modules beside them that those have imported."""
+    files: set[Path] = set()
+    for reference in references:
+        home = reference.rsplit(":", 1)[0]
+        if home.endswith(".py"):
+            imported = _imported.get(Path(home))
+            module = imported[1] if imported else sys.modules["__main__"]
+        else:
+            module = sys.modules.get(home) or ModuleType(home)
+        if root := _file_of(module):
+            _collect(module, root.parent, files)
+    return sorted(files)
+
+
+def _collect(module: ModuleType, folder: Path, files: set[Path]) -> None:
+    file = _file_of(module)
+    if file is None or file in files or not file.is_relative_to(folder):
+        return
+    installed = "site-packages" in file.relative_to(folder).parts
+    if installed or module.__name__.split(".")[0] == "fedpeel":
+        return
+    files.add(file)
+    source = file.read_text(encoding="utf-8", errors="replace")
+    for first, rest in re.findall(r"^\s*(?:from\s+([\w.]+)\s+)?import\s+([\w., ]*)", source, re.M):
+        if first.startswith("."):
+            first = importlib.util.resolve_name(first, module.__package__)
+        names = re.findall(r"[\w.]+", rest)
+        for name in [first, *(f"{first}.{name}" if first else name for name in names)]:
+            if name in sys.modules:
+                _collect(sys.modules[name], folder, files)
+
+
+def _file_of(module: ModuleType) -> Path | None:
+    file = getattr(module, "__file__", None)
+    return Path(file).resolve() if file and file.endswith(".py") and Path(file).is_file() else None
+
+
+def _import_file(path: Path) -> ModuleType:
+    if not path.is_file():
+        raise InputError(f"There is no file {path}.")
+    source = path.read_bytes()
+    if path in _imported and _imported[path][0] == source:
+        return _imported[path][1]
+    module = ModuleType(f"_fedpeel_user_{hashlib.sha256(bytes(path)).hexdigest()[:12]}")
+    module.__file__ = str(path)
+    sys.modules[module.__name__] = module
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # so that it can import the files beside it
+    _importing.append(path)
+    try:
+        exec(compile(source, path, "exec"), vars(module))
+    finally:
+        _importing.pop()
+    _imported[path] = source, module
+    return module

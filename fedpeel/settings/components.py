@@ -1,0 +1,72 @@
+"""Parts of an experiment that are chosen by name and have settings of their own."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Annotated, Any, Generic, TypeVar
+
+from pydantic import BeforeValidator, PlainValidator
+
+from fedpeel.settings import code
+from fedpeel.settings.base import Settings
+from fedpeel.text import listed, suggest
+
+_built_in_names: dict[type, str] = {}
+
+
+class Component(Settings):
+    """Settings with behaviour: a strategy, a partition, a task."""
+
+    @property
+    def name(self) -> str:
+        """What a user writes to choose this class."""
+        return _built_in_names.get(type(self)) or code.reference_to(type(self))
+
+    def as_table(self) -> dict[str, Any]:
+        return {"name": self.name, **super().as_table()}
+
+
+C = TypeVar("C", bound=Component)
+
+
+class Catalogue(Generic[C]):
+    """The built-in components of one kind. Users' subclasses of `base` are accepted beside them."""
+
+    def __init__(self, kind: str, base: type[Any], entries: Mapping[str, type[C]]) -> None:
+        self.kind, self.base, self.entries = kind, base, dict(entries)
+        _built_in_names.update({cls: name for name, cls in entries.items()})
+        self.choice = PlainValidator(self.build)
+        """Annotates a field that takes a name, a table with `name`, a class or an instance."""
+
+    def find(self, name: Any) -> type[C]:
+        if isinstance(name, str) and name in self.entries:
+            return self.entries[name]
+        if isinstance(name, str) and not code.is_reference(name):
+            hint = " A file needs its class too: `file.py:Name`." if name.endswith(".py") else ""
+            raise ValueError(
+                f"there is no {self.kind} `{name}`. {suggest(name, self.entries)}{hint}"
+            )
+        found = code.load(name) if isinstance(name, str) else name
+        if not (inspect.isclass(found) and issubclass(found, self.base)):
+            raise ValueError(f"`{name}` is not a subclass of {self.base.__name__}.")
+        return found
+
+    def build(self, value: Any) -> C:
+        if isinstance(value, self.base):
+            return value  # type: ignore[no-any-return]
+        table = dict(value) if isinstance(value, Mapping) else {"name": value}
+        name = table.pop("name", next(iter(self.entries)))
+        chosen = self.find(name)
+        for key in table:
+            owners = [other for other, cls in self.entries.items() if cls.has_key(key)]
+            if owners and not chosen.has_key(key):
+                raise ValueError(
+                    f"`{self.kind}.{key}` is not a setting of {name}, "
+                    f"but of {self.kind}={listed(owners)}."
+                )
+        return chosen.model_validate(table)
+
+
+Reference = Annotated[
+    str, BeforeValidator(lambda value: code.reference_to(value) if callable(value) else value)
+]
+"""A name or a `file.py:name`. In Python, the function itself will do."""

@@ -1,0 +1,153 @@
+"""Reading settings from TOML files, `key=value` words and Python keywords into one flat form.
+
+In the flat form each key is dotted, and a component's name stands under the component's own key:
+`{"strategy": "fedprox", "strategy.mu": 0.1}`. Paths in it are absolute.
+"""
+
+import os
+import re
+import tomllib
+from collections.abc import Callable, Container, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from fedpeel.errors import InputError
+from fedpeel.settings import code
+from fedpeel.settings.base import Settings, hyphenated
+from fedpeel.settings.files import read_text
+
+Flat = dict[str, Any]
+Locate = Callable[[str], Path]
+"""Makes a path absolute, as the user wrote it."""
+
+MAX_FILE_BYTES = 1_000_000
+_PATH_KEYS = ("data", "out", "init", "partition.file")
+
+
+class Sweep(list[Any]):
+    """Several values for one key, each to be tried in a run of its own."""
+
+
+def beside(folder: Path) -> Locate:
+    return lambda path: (folder / Path(path).expanduser()).resolve()
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    text = read_text(path, MAX_FILE_BYTES)
+    try:
+        return tomllib.loads(text)
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply to be an experiment file.") from None
+    except tomllib.TOMLDecodeError as error:
+        place = re.search(r"at line (\d+)", str(error))
+        lines = text.split("\n")
+        line = lines[int(place[1]) - 1 if place else -1].strip()[:100]
+        raise InputError(
+            f"{path} is not valid TOML: {error}: `{line}`. Write `key = value`, with text in "
+            "straight quotes, a point in decimals, and `/` in paths. A component with settings "
+            'is a table: `[strategy]`, then `name = "fedprox"`.'
+        ) from None
+
+
+def parse_words(words: Iterable[str]) -> Flat:
+    flat: Flat = {}
+    for word in words:
+        written, equals, text = word.partition("=")
+        if not equals or not written or written.startswith("-"):
+            raise InputError(f"`{word}` is not a setting: write key=value, as in rounds=3.")
+        key = _normal_key(written)
+        if key in flat:
+            raise InputError(f"`{key}` is given twice: keep one.")
+        if not text:
+            raise InputError(f"`{key}=` has no value: write it without a space after the `=`.")
+        whole = key in ("out", "init") or (key == "data" and os.path.lexists(text))
+        values = [text] if whole else _split(text)
+        parsed = values if key in _PATH_KEYS else [_parse_value(value) for value in values]
+        flat[key] = Sweep(parsed) if len(parsed) > 1 else parsed[0]
+    return flat
+
+
+def flatten(table: Mapping[str, Any], prefix: str = "") -> Flat:
+    flat: Flat = {}
+    for written, given in table.items():
+        key = _normal_key(prefix + written)
+        value = given.as_table() if isinstance(given, Settings) else given
+        if isinstance(value, Mapping):
+            flat |= flatten(value, f"{key}.")
+        elif value is not None:
+            flat[key] = value
+    return flat
+
+
+def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
+    table: dict[str, Any] = {}
+    for key in sorted(flat, key=lambda key: key.count(".")):
+        *branches, last = key.split(".")
+        node = table
+        for branch in branches:
+            if not isinstance(node.setdefault(branch, {}), dict):
+                node[branch] = {"name": node[branch]}
+            node = node[branch]
+        node[last] = flat[key]
+    return table
+
+
+def override(base: Flat, changes: Flat) -> Flat:
+    """Choosing another component drops the settings of the one that it replaces."""
+    replaced = tuple(
+        f"{key}."
+        for key, value in changes.items()
+        if key != "data" and key in base and base[key] != value
+    )
+    return {key: value for key, value in base.items() if not key.startswith(replaced)} | changes
+
+
+def with_absolute_paths(flat: Flat, locate: Locate, data_names: Container[str]) -> Flat:
+    def absolute(key: str, value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return type(value)(absolute(key, item) for item in value)
+        if isinstance(value, Mapping):  # one of several methods or components to compare
+            inner = flatten(value, "" if key == "methods" else f"{key}.")
+            return with_absolute_paths(inner, locate, data_names)
+        if isinstance(value, os.PathLike):
+            return str(locate(os.fspath(value)))
+        if not isinstance(value, str):
+            return value
+        if code.is_reference(value):
+            home, name = value.rsplit(":", 1)
+            return f"{locate(home)}:{name}" if home.endswith(".py") else value
+        named = key == "data" and (value in data_names or "://" in value)
+        is_path = key in _PATH_KEYS or (key == "partition" and value.endswith(".json"))
+        return str(locate(value)) if is_path and not named else value
+
+    return {key: absolute(key, value) for key, value in flat.items()}
+
+
+def _normal_key(key: str) -> str:
+    return ".".join(hyphenated(part) for part in key.split(".")).removesuffix(".name")
+
+
+def _split(text: str) -> list[str]:
+    """Split at the commas that are outside brackets and quotes."""
+    parts, depth = [""], 0
+    for token in re.findall(r"""\"[^"]*"|'[^']*'|.""", text, re.S):
+        depth += (token in "[({") - (token in "])}")
+        if token == "," and depth == 0:
+            parts.append("")
+        else:
+            parts[-1] += token
+    return [part.strip() for part in parts]
+
+
+def _parse_value(text: str, depth: int = 0) -> Any:
+    if text.startswith("[") and text.endswith("]") and depth < 8:
+        return [_parse_value(item, depth + 1) for item in _split(text[1:-1]) if item]
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":
+        return text[1:-1]
+    if re.fullmatch(r"[-+]?(0|[1-9][0-9]{0,30})", text):
+        return int(text)
+    if re.fullmatch(r"[-+]?([0-9]*\.[0-9]+|[0-9]+\.?(?=[eE]))([eE][-+]?[0-9]+)?", text):
+        return float(text)
+    return text

@@ -1,0 +1,117 @@
+"""The interface of a federated method."""
+
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Annotated, ClassVar, Self
+
+import torch
+from pydantic import model_validator
+from torch import Tensor, nn
+
+from fedpeel.models import Layers, Models, select
+from fedpeel.settings import Component
+from fedpeel.strategies.rules import RULES, Mean, Rule
+from fedpeel.strategies.server import Server, Update
+from fedpeel.training.client import Client, Profile, Step
+from fedpeel.trees import Tensors, Tree, same_shapes
+
+
+class Strategy(Component):
+    """Frozen settings and a few hooks. With no override it is FedAvg.
+
+    A hook may change the `Server` or `Client` that it is lent, and nothing else. What lasts from
+    round to round is `state`, the server's modules, and a client's tensors that do not travel.
+    """
+
+    private: Layers = ()
+    """Parts of the shared module that stay with each client."""
+    rule: Annotated[Rule, RULES.choice] = Mean()
+    """How the server combines the shared tensors."""
+
+    shared: ClassVar[str | None] = "model"
+    """The module that travels. None: no weights do."""
+    needs: ClassVar[frozenset[str]] = frozenset()
+    """Checked before any work. "domains": the data must have them."""
+
+    @classmethod
+    def has_key(cls, key: str) -> bool:
+        return super().has_key(key) and (cls.shared is not None or key not in ("private", "rule"))
+
+    @model_validator(mode="after")
+    def _refuse_settings_without_effect(self) -> Self:
+        if self.shared is None and (self.private or self.rule != Mean()):
+            raise ValueError(f"{self.name} shares no weights: leave out `private` and `rule`.")
+        return self
+
+    def variant(self, who: Profile) -> Hashable:
+        """Clients of one variant have the same modules, so a worker builds them only once."""
+        return who.model
+
+    def build(self, make: Models, variant: Hashable | None) -> dict[str, nn.Module]:
+        """A client's modules, with "model" among them, or the server's if `variant` is None."""
+        return {} if variant is None and self.shared is None else {"model": make()}
+
+    # The server's half
+
+    def start(self, server: Server) -> None:
+        """Runs once before round 1, and never on resume."""
+
+    def round(self, server: Server) -> None:
+        self.aggregate(server, server.ask(self.train))
+
+    def send(self, server: Server, to: Profile) -> Tree:
+        """What a client gets. It also serves measurements, so it must change nothing."""
+        return {"weights": self.weights(server.modules)} if self.shared else {}
+
+    def check(self, sent: Tree, update: Update) -> None:
+        """Raise to reject an answer to `train`. Non-finite ones never get this far."""
+        same_shapes(sent.get("weights", {}), update.payload.get("weights", {}))
+
+    def aggregate(self, server: Server, updates: Iterator[Update]) -> None:
+        if self.shared:
+            current = self.weights(server.modules)
+            self.load(server.modules, self.rule.combine(server, current, updates))
+
+    # The client's half
+
+    def receive(self, client: Client) -> None:
+        """Merge `client.received` into the client's model, which is then its *post* model."""
+        self.load(client.modules, client.received.get("weights", {}))
+
+    def train(self, client: Client) -> Tree:
+        """Train, and return the update. The client's model is then its *pre* model."""
+        client.fit()
+        return {"weights": self.weights(client.modules)} if self.shared else {}
+
+    def loss(self, step: Step) -> Tensor:
+        return step.task_loss
+
+    def gradients(self, step: Step) -> None:
+        """Runs between the backward pass and the optimiser's step."""
+
+    # For both halves
+
+    def weights(self, modules: nn.ModuleDict) -> Tensors:
+        """The tensors that travel, under their state-dict names. They are views, not copies."""
+        if self.shared is None:
+            return {}
+        module = modules[self.shared]
+        private = select(module, self.private)
+        return {name: value for name, value in module.state_dict().items() if name not in private}
+
+    def resident(self, modules: nn.ModuleDict) -> dict[str, Tensors]:
+        """The tensors that do not travel, for each module that has any."""
+        travelling = self.weights(modules)
+        tensors = {name: dict(module.state_dict()) for name, module in modules.items()}
+        for name in travelling:
+            del tensors[str(self.shared)][name]
+        return {name: own for name, own in tensors.items() if own}
+
+    @torch.no_grad()
+    def load(self, modules: nn.ModuleDict, weights: Mapping[str, Tensor]) -> None:
+        """Copy tensors into the shared module. Each keeps its dtype: a counter is rounded."""
+        own = modules[self.shared].state_dict() if self.shared else {}
+        for name, tensor in weights.items():
+            if tensor.shape != own[name].shape:
+                raise ValueError(f"{name} has shape {tuple(own[name].shape)}: it cannot change")
+            counter = tensor.is_floating_point() and not own[name].is_floating_point()
+            own[name].copy_(tensor.round() if counter else tensor)

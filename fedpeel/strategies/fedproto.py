@@ -1,0 +1,64 @@
+from collections.abc import Hashable, Iterator
+
+import torch
+from pydantic import NonNegativeFloat
+from torch import Tensor, nn
+
+from fedpeel.models import Models
+from fedpeel.strategies.base import Strategy
+from fedpeel.strategies.prototypes import PrototypeHead, class_means
+from fedpeel.strategies.server import Server, Update
+from fedpeel.training.client import Client, Profile, Step
+from fedpeel.trees import Tree, same_shapes
+
+
+class FedProto(Strategy):
+    """Share class means of the features instead of weights (Tan et al., 2022).
+
+    The loss gains λ · mean((feature − prototype of its class)²), and the nearest prototype is the
+    prediction. A client's means are those of its trained model, and the server weighs them by
+    their samples. A class that nobody sends keeps its prototype.
+    """
+
+    lambda_: NonNegativeFloat = 0.1
+    """The pull of features towards the global prototypes."""
+
+    shared = None
+
+    def build(self, make: Models, variant: Hashable | None) -> dict[str, nn.Module]:
+        return {"model": PrototypeHead.install(make())}
+
+    def start(self, server: Server) -> None:
+        head = PrototypeHead.of(server.modules["model"])
+        server.state = {"prototypes": head.prototypes, "known": head.known}
+
+    def send(self, server: Server, to: Profile) -> Tree:
+        return server.state
+
+    def receive(self, client: Client) -> None:
+        head = PrototypeHead.of(client.model)
+        head.prototypes.copy_(client.received["prototypes"])
+        head.known.copy_(client.received["known"])
+
+    def loss(self, step: Step) -> Tensor:
+        received, labels = step.client.received, step.batch.labels
+        gaps = (step.features - received["prototypes"][labels]) * received["known"][labels, None]
+        return super().loss(step) + self.lambda_ * gaps.square().mean()
+
+    def train(self, client: Client) -> Tree:
+        client.fit()
+        means, counts = class_means(client)
+        return {"means": means, "counts": counts}
+
+    def check(self, sent: Tree, update: Update) -> None:
+        same_shapes({"means": sent["prototypes"], "counts": sent["known"]}, update.payload)
+
+    def aggregate(self, server: Server, updates: Iterator[Update]) -> None:
+        sums = torch.zeros_like(server.state["prototypes"])
+        counts = torch.zeros(len(sums))
+        for update in updates:
+            sums += update.payload["means"] * update.payload["counts"][:, None]
+            counts += update.payload["counts"]
+        sent = counts > 0
+        server.state["prototypes"][sent] = sums[sent] / counts[sent, None]
+        server.state["known"] |= sent

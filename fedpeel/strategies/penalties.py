@@ -1,0 +1,15 @@
+"""Loss terms that several methods share."""
+
+from collections.abc import Mapping
+
+from torch import Tensor, nn
+from torch.nn import functional
+
+
+def squared_distance(model: nn.Module, weights: Mapping[str, Tensor]) -> Tensor | float:
+    """‖w − g‖² over the model's parameters that `weights` has too."""
+    return sum(
+        functional.mse_loss(parameter, weights[name], reduction="sum")
+        for name, parameter in model.named_parameters()
+        if name in weights
+    )

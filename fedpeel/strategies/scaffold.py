@@ -1,0 +1,66 @@
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+
+from fedpeel.strategies.base import Strategy
+from fedpeel.strategies.server import Server, Update
+from fedpeel.training.client import Client, Profile, Step
+from fedpeel.trees import Tensors, Tree, same_shapes
+
+
+class Scaffold(Strategy):
+    """Correct each client's drift with control variates (Karimireddy et al., 2020).
+
+    Every step's gradient gains c − c_i. The new c_i is the mean raw gradient of the round. Under
+    plain SGD that equals the paper's option II, and unlike that formula it is still a gradient
+    under momentum, AdamW or clipping. The server adds ΣΔc_i / N to c, N counting all clients, and
+    combines the weights by `rule`, where the paper weighs clients equally.
+    """
+
+    def start(self, server: Server) -> None:
+        server.state["control"] = self._zeros(server.modules)
+
+    def send(self, server: Server, to: Profile) -> Tree:
+        return super().send(server, to) | {"control": server.state["control"]}
+
+    def train(self, client: Client) -> Tree:
+        old = client.state.get("control") or self._zeros(client.modules)
+        client.state = {
+            "correction": {name: c - old[name] for name, c in client.received["control"].items()},
+            "sum": self._zeros(client.modules),
+            "steps": 0,
+        }
+        update = super().train(client)
+        new = {name: total / client.state["steps"] for name, total in client.state["sum"].items()}
+        client.state = {"control": new}
+        return update | {"control": {name: new[name] - old[name] for name in new}}
+
+    def gradients(self, step: Step) -> None:
+        state = step.client.state
+        state["steps"] += 1
+        for name, parameter in step.model.named_parameters():
+            if name in state["sum"] and parameter.grad is not None:
+                state["sum"][name] += parameter.grad
+                parameter.grad += state["correction"][name]
+
+    def check(self, sent: Tree, update: Update) -> None:
+        super().check(sent, update)
+        same_shapes(sent["control"], update.payload["control"])
+
+    def aggregate(self, server: Server, updates: Iterator[Update]) -> None:
+        def moving_control() -> Iterator[Update]:
+            for update in updates:
+                for name, change in update.payload["control"].items():
+                    server.state["control"][name] += change / len(server.clients)
+                yield update
+
+        super().aggregate(server, moving_control())
+
+    def _zeros(self, modules: nn.ModuleDict) -> Tensors:
+        shared = self.weights(modules)
+        return {
+            name: torch.zeros_like(parameter)
+            for name, parameter in modules["model"].named_parameters()
+            if name in shared and parameter.requires_grad
+        }

@@ -1,0 +1,56 @@
+"""The workspace that a strategy's server half is lent."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+
+from fedpeel.training.client import Client, Profile
+from fedpeel.trees import Tree
+
+Hook = Callable[[Client], Tree]
+Number = float | Tensor
+
+
+@dataclass(frozen=True)
+class Update:
+    """A client's answer."""
+
+    who: Profile
+    task_loss: float | None
+    """The mean over its training in this exchange, if there was any."""
+    payload: Tree
+
+
+@dataclass(eq=False)
+class Server:
+    round: int
+    clients: Sequence[Profile]
+    """All of them, whether or not they take part in this round."""
+    modules: nn.ModuleDict
+    state: Tree
+    """Whatever the method wants to find again in the next round."""
+    _exchange: Callable[["Server", Hook, Tree], Iterator[Update]] | None = None
+    records: list[dict[str, Any]] = field(default_factory=list)
+
+    def ask(self, hook: Hook, extra: Tree | None = None) -> Iterator[Update]:
+        """Run a method of the strategy on this round's clients, and yield their answers in order.
+
+        The first question of a round carries what `send` gives. A later one goes to those who
+        answered, adds `extra` to what they received, and finds them as it left them. The last
+        must be `train`. Clients that fail are left out.
+        """
+        if self._exchange is None:
+            raise RuntimeError("server.ask works only inside `round`")
+        return self._exchange(self, hook, extra or {})
+
+    def record(
+        self, name: str, value: Number | Mapping[str, Number], who: Profile | None = None
+    ) -> None:
+        """Add a number, a vector or named numbers to this round's rows of metrics.csv."""
+        if isinstance(value, Tensor) and value.ndim > 0:
+            value = {str(at): number for at, number in enumerate(value.flatten().tolist())}
+        place = {"round": self.round, "client": who and who.name, "metric": name}
+        for item, number in (value if isinstance(value, Mapping) else {"": value}).items():
+            self.records.append(place | {"item": str(item), "value": float(number)})

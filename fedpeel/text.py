@@ -1,0 +1,50 @@
+"""Wording shared by messages and reports."""
+
+import difflib
+import re
+from collections.abc import Iterable
+
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, which could otherwise steer a terminal or break a table."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def natural_order(name: str) -> tuple[list[tuple[str, int]], str]:
+    """A sort key that puts `site2` before `site10`."""
+    parts = re.findall(r"([^0-9]*)([0-9]{0,18})", name)
+    return [(words, int(digits or -1)) for words, digits in parts], name
+
+
+def listed(names: Iterable[str], most: int = 8) -> str:
+    every = list(names)
+    rest = f" and {len(every) - most} more" if len(every) > most else ""
+    return ", ".join(every[:most]) + rest
+
+
+def suggest(wrong: str, valid: Iterable[str]) -> str:
+    """A sentence that offers the nearest valid name, or else all of them."""
+    names = list(valid)
+    if near := difflib.get_close_matches(wrong.lower(), names, n=1, cutoff=0.55):
+        return f"Did you mean `{near[0]}`?"
+    return f"Choose from: {listed(names, most=50)}." if names else "There are none to choose from."
+
+
+def counted(count: int, noun: str) -> str:
+    plural = "es" if noun.endswith("s") else "s"
+    return f"{count:,} {noun}{'' if count == 1 else plural}"
+
+
+def quantity(value: float, unit: str) -> str:
+    """1_500_000 and "B" give "1.5 MB"."""
+    for prefix in ("", "k", "M", "G", "T"):
+        if value < 999.5:
+            return f"{value:.3g} {prefix}{unit}"
+        value /= 1000
+    return f"{value:.3g} P{unit}"
+
+
+def percent(score: float | None) -> str:
+    return "–" if score is None or score != score else f"{100 * score:.1f}%"

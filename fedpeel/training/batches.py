@@ -1,0 +1,85 @@
+"""A client's samples, kept on its device and cut into batches by slicing."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from fedpeel.data import Dataset
+from fedpeel.data.source import Rows
+from fedpeel.training.flops import FlopMeter
+
+
+class Batch(NamedTuple):
+    inputs: Tensor
+    labels: Tensor
+    domains: Tensor
+
+
+@dataclass(frozen=True)
+class Batches:
+    """Iterates in a fixed order. Pixels become floats from −1 to 1 one batch at a time."""
+
+    inputs: Tensor
+    labels: Tensor
+    domains: Tensor
+    num_classes: int
+    batch_size: int
+    pixels: bool = False
+    channels_last: bool = False
+    meter: FlopMeter | None = None
+    order: Tensor | None = None
+
+    @classmethod
+    def of(
+        cls,
+        dataset: Dataset,
+        rows: Rows,
+        batch_size: int,
+        device: torch.device,
+        channels_last: bool,
+    ) -> Self:
+        inputs, labels, domains = (
+            torch.from_numpy(column[rows]).to(device)
+            for column in (dataset.inputs, dataset.labels, dataset.domains)
+        )
+        return cls(
+            inputs, labels, domains, len(dataset.classes), batch_size, dataset.pixels, channels_last
+        )
+
+    @property
+    def samples(self) -> int:
+        return len(self.labels if self.order is None else self.order)
+
+    def shuffled(self, fraction: float = 1.0) -> Self:
+        """A random `fraction` of the samples in random order, from torch's global generator."""
+        count = max(min(2, self.samples), round(fraction * self.samples))
+        order = torch.randperm(self.samples)[:count].to(self.labels.device)
+        return replace(self, order=order if self.order is None else self.order[order])
+
+    def __len__(self) -> int:
+        # A last batch of one would stop BatchNorm, so that sample joins the batch before it.
+        whole, rest = divmod(self.samples, self.batch_size)
+        return whole + (rest > 1 or (rest == 1 and whole == 0))
+
+    def __iter__(self) -> Iterator[Batch]:
+        batches = (self._batch(index) for index in range(len(self)))
+        return batches if self.meter is None else self.meter.watching(batches, {})
+
+    def _batch(self, index: int) -> Batch:
+        start = index * self.batch_size
+        span = slice(start, None if index == len(self) - 1 else start + self.batch_size)
+        inputs, labels, domains = (
+            column[span] if self.order is None else column.index_select(0, self.order[span])
+            for column in (self.inputs, self.labels, self.domains)
+        )
+        if self.pixels:
+            inputs = inputs.permute(0, 3, 1, 2).float().div_(127.5).sub_(1)
+        elif self.order is None:
+            inputs = inputs.clone()  # a model may write into its input
+        if inputs.ndim == 4:
+            layout = torch.channels_last if self.channels_last else torch.contiguous_format
+            inputs = inputs.contiguous(memory_format=layout)
+        return Batch(inputs, labels, domains)

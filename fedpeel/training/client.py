@@ -1,0 +1,192 @@
+"""The workspace that a strategy's client half is lent, and the one local training loop."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from fedpeel.errors import InputError
+from fedpeel.models import Layers, head_name, is_norm, select
+from fedpeel.randomness import seeded
+from fedpeel.training.augmentation import augment
+from fedpeel.training.batches import Batch, Batches
+from fedpeel.training.recipe import Recipe
+from fedpeel.training.tasks import Objective
+from fedpeel.trees import Tree
+
+
+@dataclass(frozen=True)
+class Profile:
+    """What a strategy knows of a client."""
+
+    index: int
+    """Its position among the clients' sorted names."""
+    name: str
+    samples: int
+    """The size of its training split."""
+    model: str
+
+
+@dataclass(frozen=True)
+class Step:
+    """One forward pass."""
+
+    client: "Client"
+    index: int
+    """Steps before this one in the same `fit`."""
+    model: nn.Module
+    batch: Batch
+    output: Tensor
+    task_loss: Tensor
+    head_inputs: list[Tensor]
+
+    @property
+    def features(self) -> Tensor:
+        """The input of the model's head."""
+        if not self.head_inputs:
+            raise InputError("The model has no linear layer to be its head: set model.head.")
+        return self.head_inputs[-1]
+
+
+Loss = Callable[[Step], Tensor]
+
+
+class StepHooks(Protocol):
+    def loss(self, step: Step) -> Tensor: ...
+    def gradients(self, step: Step) -> None: ...
+
+
+@dataclass(eq=False)
+class Client:
+    round: int
+    who: Profile
+    data: Batches
+    """The training split. No hook sees held-out samples."""
+    modules: nn.ModuleDict
+    state: Tree
+    """Whatever the method wants to find again in the client's next round."""
+    received: Tree
+    _recipe: Recipe
+    _hooks: StepHooks
+    _seed: int
+    epochs_done: Counter[str] = field(default_factory=Counter)
+    _losses: list[tuple[Tensor, int]] = field(default_factory=list)
+
+    @property
+    def model(self) -> nn.Module:
+        """The module whose `forward` is this client's prediction."""
+        return self.modules["model"]
+
+    @property
+    def task_loss(self) -> float | None:
+        """The mean over all samples that `fit` has trained on, or None if it has not run."""
+        samples = sum(count for _, count in self._losses)
+        return sum(float(total) for total, _ in self._losses) / samples if samples else None
+
+    def fit(
+        self,
+        modules: Sequence[str] = ("model",),
+        *,
+        only: Layers = (),
+        loss: Loss | None = None,
+        epochs: int | None = None,
+    ) -> None:
+        """Train `modules`, or `only` some parts of them, with a fresh optimiser.
+
+        The first module makes each `Step`. `loss` stands in for the strategy's own. Randomness
+        follows from how many epochs that module has had, so training a second module beside it
+        does not move its bits.
+        """
+        trained = [self.modules[name] for name in modules]
+        recipe, device = self._recipe, self.data.labels.device
+        with _training(trained, only) as parameters, _tapped(trained[0]) as head_inputs:
+            optimizer = recipe.new_optimizer(parameters, self.round)
+            total, samples, index = torch.zeros((), device=device), 0, 0
+            flops_by_size: dict[int, int] = {}
+            for _ in range(recipe.epochs if epochs is None else epochs):
+                epoch = self.epochs_done[modules[0]]
+                self.epochs_done[modules[0]] += 1
+                with seeded(self._seed, self.round, self.who.name, "epoch", epoch):
+                    for batch in self._training_batches(flops_by_size):
+                        optimizer.zero_grad()
+                        with self._precision():
+                            step = self._forward(trained[0], batch, index, head_inputs)
+                            objective = (loss or self._hooks.loss)(step)
+                        objective.backward()
+                        with torch.no_grad():
+                            self._hooks.gradients(step)
+                            if recipe.clip is not None:
+                                nn.utils.clip_grad_norm_(parameters, recipe.clip)
+                            total.add_(step.task_loss, alpha=len(batch.labels))
+                        optimizer.step()
+                        samples, index = samples + len(batch.labels), index + 1
+            optimizer.zero_grad()
+        self._losses.append((total, samples))
+
+    def step(self, batch: Batch, module: str = "model") -> Step:
+        """A forward pass outside `fit`, in whichever mode the module is."""
+        with _tapped(self.modules[module]) as head_inputs:
+            return self._forward(self.modules[module], batch, 0, head_inputs)
+
+    @cached_property
+    def _objective(self) -> Objective:
+        return self._recipe.task.objective(self.data)
+
+    def _forward(
+        self, model: nn.Module, batch: Batch, index: int, head_inputs: list[Tensor]
+    ) -> Step:
+        head_inputs.clear()
+        output, task_loss = self._objective(model, batch)
+        return Step(self, index, model, batch, output, task_loss, list(head_inputs))
+
+    def _training_batches(self, flops_by_size: dict[int, int]) -> Iterator[Batch]:
+        batches = (
+            batch._replace(inputs=augment(batch.inputs, self._recipe.augment))
+            for batch in replace(self.data, meter=None).shuffled()
+        )
+        return self.data.meter.watching(batches, flops_by_size) if self.data.meter else batches
+
+    def _precision(self) -> Any:
+        if self._recipe.precision == "fp32":
+            return ExitStack()
+        return torch.autocast(self.data.labels.device.type, torch.bfloat16)
+
+
+@contextmanager
+def _tapped(model: nn.Module) -> Iterator[list[Tensor]]:
+    """A list that receives the head's input at every call."""
+    inputs: list[Tensor] = []
+    with ExitStack() as stack:
+        if (name := head_name(model)) is not None:
+            head = model.get_submodule(name)
+            stack.enter_context(head.register_forward_pre_hook(lambda _, x: inputs.append(x[0])))
+        yield inputs
+
+
+@contextmanager
+def _training(modules: list[nn.Module], only: Layers) -> Iterator[list[nn.Parameter]]:
+    """Put the modules in training mode, with all but `only` frozen for the time being."""
+    paused: list[nn.Parameter] = []
+    for module in modules:
+        module.train()
+        chosen = select(module, only)
+        for name, parameter in module.named_parameters():
+            if only and parameter.requires_grad and name not in chosen:
+                paused.append(parameter.requires_grad_(False))
+        for layer in filter(is_norm, module.modules()):
+            own = list(layer.parameters())
+            if own and not any(parameter.requires_grad for parameter in own):
+                layer.eval()  # frozen means its running statistics too
+    try:
+        parameters = [each for each in nn.ModuleList(modules).parameters() if each.requires_grad]
+        if not parameters:
+            raise InputError("Nothing is left to train: `freeze` fewer layers.")
+        yield parameters
+    finally:
+        for parameter in paused:
+            parameter.requires_grad_(True)

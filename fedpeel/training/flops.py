@@ -1,0 +1,54 @@
+"""Counting the floating-point operations of passes over a client's data."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
+
+if TYPE_CHECKING:
+    from fedpeel.training.batches import Batch
+
+
+class FlopMeter:
+    """Adds up what torch's FLOP counter knows: convolutions, matrix products and attention.
+
+    Watching every operation would slow training, so a pass watches its first batch of each size
+    and counts later ones as the same. The choice never depends on what a worker did before.
+    """
+
+    def __init__(self) -> None:
+        self.total = 0
+        self._watching = False
+
+    def watching(self, batches: Iterator["Batch"], known: dict[int, int]) -> Iterator["Batch"]:
+        """Yield the batches, and count what the caller does with each. `known` is by size."""
+        for batch in batches:
+            size = len(batch.labels)
+            if self._watching:  # a pass inside a watched step is part of that step
+                yield batch
+            elif size in known:
+                before = self.total
+                yield batch
+                self.total = before + known[size]
+            else:
+                self._watching, counter = True, _Counter()
+                try:
+                    with counter:
+                        yield batch
+                finally:
+                    self._watching = False
+                    self.total += counter.flops
+                known[size] = counter.flops
+
+
+class _Counter(TorchDispatchMode):
+    """Unlike `FlopCounterMode` it decomposes nothing, so the same kernels run with and without."""
+
+    flops = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if formula := flop_registry.get(func._overloadpacket):
+            self.flops += formula(*args, **(kwargs or {}), out_val=result)
+        return result

@@ -1,0 +1,87 @@
+"""What a machine offers, and how much of it a run should take."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from fedpeel.errors import InputError, describe
+
+_WORKER_BYTES = 700e6  # Python with torch loaded
+_CUDA_CONTEXT_BYTES = 1e9
+_CLIENTS_A_GPU = 4
+_MAX_THREADS = 8  # a client's batches are too small to use more
+
+
+@dataclass(frozen=True)
+class Machine:
+    cores: int
+    memory: int
+    """Bytes that are free."""
+    gpus: int = 0
+    gpu_memory: int = 0
+    """Of the smallest GPU."""
+
+
+def this_machine() -> Machine:
+    import joblib
+    import psutil
+
+    memory = psutil.virtual_memory().available
+    for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            memory = min(memory, int(Path(limit).read_text()))
+    gpus = [torch.cuda.get_device_properties(at) for at in range(torch.cuda.device_count())]
+    smallest = min((gpu.total_memory for gpu in gpus), default=0)
+    return Machine(joblib.cpu_count(), memory, len(gpus), smallest)
+
+
+def allotted_cores() -> int | None:
+    """The cores that a runtime such as Flower's has given this process, if it says."""
+    allotted = os.environ.get("OMP_NUM_THREADS", "")
+    return int(allotted) if allotted.isdigit() and int(allotted) else None
+
+
+def choose_device(requested: str | None) -> str:
+    name = requested or ("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        (torch.zeros(1, device=name) + 1).cpu()
+    except Exception as error:
+        raise InputError(
+            f"device={name} cannot be used here ({describe(error)[:120]}). Use device=cpu."
+        ) from None
+    return name
+
+
+def choose_workers(
+    machine: Machine, clients: int, client_bytes: int, threads: int | None, on_gpu: bool
+) -> int:
+    """As many as the cores, the memory, the GPUs and a round's clients can all keep busy."""
+    limits = [
+        clients,
+        machine.cores // (threads or 1),
+        0.8 * machine.memory / (_WORKER_BYTES + client_bytes),
+    ]
+    if on_gpu:
+        fitting = 0.8 * machine.gpu_memory / (_CUDA_CONTEXT_BYTES + client_bytes)
+        limits.append(machine.gpus * min(_CLIENTS_A_GPU, max(1, math.floor(fitting))))
+    return max(1, math.floor(min(limits)))
+
+
+def choose_threads(machine: Machine, workers: int) -> int:
+    return max(1, min(_MAX_THREADS, machine.cores // workers))
+
+
+@contextmanager
+def pinned_threads(count: int) -> Iterator[None]:
+    """Sums and decompositions differ in their last bits with the number of threads."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

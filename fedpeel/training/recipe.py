@@ -1,0 +1,47 @@
+"""The settings of local training."""
+
+from collections.abc import Iterable
+from typing import Annotated, Literal
+
+import torch
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from torch import nn
+
+from fedpeel.models import Layers
+from fedpeel.settings import Settings, one_or_many
+from fedpeel.training.augmentation import Augmentation
+from fedpeel.training.schedules import SCHEDULES, Schedule
+from fedpeel.training.tasks import TASKS, Supervised, Task
+
+
+class Recipe(Settings):
+    task: Annotated[Task, TASKS.choice] = Supervised()
+    """What is learned."""
+    epochs: Annotated[int, Field(ge=1, le=100_000)] = 3
+    """Passes over a client's data in a round."""
+    batch_size: PositiveInt = 32
+    optimizer: Literal["sgd", "adamw"] = "sgd"
+    """It starts afresh in every round."""
+    lr: Annotated[float, Field(ge=0, le=1e30)] = 0.01
+    """The learning rate."""
+    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.5
+    """Of SGD."""
+    weight_decay: NonNegativeFloat = 0.0
+    schedule: Annotated[Schedule, SCHEDULES.choice] = Schedule()
+    """How `lr` changes over rounds."""
+    clip: PositiveFloat | None = None
+    """The largest norm of a step's gradient."""
+    augment: Annotated[tuple[Augmentation, ...], one_or_many] = ()
+    """Any of flip, crop and rotate, applied to training batches."""
+    freeze: Layers = ()
+    """Parts of the model that are never trained."""
+    precision: Literal["fp32", "bf16"] = "fp32"
+    """Of training's forward pass. Weights and scoring stay in fp32."""
+
+    def new_optimizer(
+        self, parameters: Iterable[nn.Parameter], round: int
+    ) -> torch.optim.Optimizer:
+        lr = self.lr * self.schedule.factor(round)
+        if self.optimizer == "adamw":
+            return torch.optim.AdamW(parameters, lr, weight_decay=self.weight_decay)
+        return torch.optim.SGD(parameters, lr, self.momentum, weight_decay=self.weight_decay)

@@ -1,0 +1,63 @@
+"""What a model learns from a batch, whatever the strategy."""
+
+from collections.abc import Callable
+
+from pydantic import field_validator
+from torch import Tensor, nn
+from torch.nn import functional
+
+from fedpeel.settings import Catalogue, Component, Reference, code
+from fedpeel.text import suggest
+from fedpeel.training.batches import Batch, Batches
+
+Objective = Callable[[nn.Module, Batch], tuple[Tensor, Tensor]]
+"""Runs a model on a batch, and gives its output and the task's loss."""
+
+_LOSSES = ("cross-entropy", "class-weighted")
+
+
+class Task(Component):
+    def objective(self, data: Batches) -> Objective:
+        """The objective for a client with this training data."""
+        raise NotImplementedError
+
+
+class Supervised(Task):
+    """Classify labelled samples."""
+
+    loss: Reference = "cross-entropy"
+    """`cross-entropy`, `class-weighted`, or your function of (output, labels)."""
+
+    @field_validator("loss")
+    @classmethod
+    def _check_loss(cls, loss: str) -> str:
+        if loss not in _LOSSES and not code.is_reference(loss):
+            raise ValueError(f"there is no loss `{loss}`. {suggest(loss, _LOSSES)}")
+        if loss not in _LOSSES and not callable(code.load(loss)):
+            raise ValueError(f"`{loss}` is not a function.")
+        return loss
+
+    def objective(self, data: Batches) -> Objective:
+        criterion = self._criterion(data)
+
+        def run(model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
+            output = model(batch.inputs)
+            return output, criterion(output, batch.labels)
+
+        return run
+
+    def _criterion(self, data: Batches) -> Callable[[Tensor, Tensor], Tensor]:
+        if self.loss == "cross-entropy":
+            return functional.cross_entropy
+        if self.loss == "class-weighted":
+            # Each class that the client has weighs the same in total, and a sample 1 on average.
+            counts = data.labels.bincount(minlength=data.num_classes)
+            weights = data.samples / ((counts > 0).sum() * counts.clamp(min=1))
+            return lambda output, labels: functional.cross_entropy(
+                output, labels, weights, reduction="none"
+            ).mean()
+        own = code.load(self.loss)
+        return own() if isinstance(own, type) else own  # type: ignore[no-any-return]
+
+
+TASKS: Catalogue[Task] = Catalogue("task", Task, {"supervised": Supervised})

@@ -1,0 +1,89 @@
+"""Nested dictionaries of tensors: all that is sent or saved. They flatten to safetensors."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+Tensors = dict[str, Tensor]
+Tree = dict[str, Any]
+"""Each value is a tensor or another Tree."""
+
+
+def leaves(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Tensor]]:
+    """Every tensor with its path. An empty branch is an empty tensor whose path ends in "/"."""
+    for key, value in tree.items():
+        if not isinstance(key, str) or not key or "/" in key:
+            raise TypeError(f"{key!r} cannot be a key of a tree: use a string without '/'")
+        if isinstance(value, Tensor):
+            yield prefix + key, value
+        elif not isinstance(value, Mapping):
+            raise TypeError(
+                f"`{prefix}{key}` is a {type(value).__name__}, but only tensors and dicts of them "
+                "can be sent or saved: wrap it in torch.tensor()"
+            )
+        elif value:
+            yield from leaves(value, f"{prefix}{key}/")
+        else:
+            yield f"{prefix}{key}/", torch.empty(0)
+
+
+def pack(tree: Mapping[str, Any]) -> bytes:
+    """Equal trees give equal bytes, whatever their order, device or memory layout."""
+    flat: Tensors = {}
+    storages: set[int] = set()
+    for path, leaf in leaves(tree):
+        tensor = leaf.detach().cpu().contiguous()
+        storage = tensor.untyped_storage().data_ptr()
+        flat[path] = tensor.clone() if storage in storages else tensor  # tied weights
+        storages.add(storage)
+    return safetensors.torch.save(flat)
+
+
+def unpack(data: bytes) -> Tree:
+    """The packed tree, in sorted order so that a sum over it has one result."""
+    tree: Tree = {}
+    for path, tensor in sorted(safetensors.torch.load(data).items()):
+        *branches, key = path.split("/")
+        node = tree
+        for branch in branches:
+            node = node.setdefault(branch, {})
+        if key:
+            # A copy is aligned as torch aligns its own, and BLAS results can depend on that.
+            node[key] = tensor.clone()
+    return tree
+
+
+def moved(tree: Mapping[str, Any], device: torch.device) -> Tree:
+    return {
+        key: value.to(device) if isinstance(value, Tensor) else moved(value, device)
+        for key, value in tree.items()
+    }
+
+
+def size_in_bytes(tree: Mapping[str, Any]) -> int:
+    return sum(tensor.numel() * tensor.element_size() for _, tensor in leaves(tree))
+
+
+def first_non_finite(tree: Mapping[str, Any]) -> str | None:
+    """The path of a tensor that holds NaN or infinity, if there is one."""
+    for path, tensor in leaves(tree):
+        # A sum is the cheaper test, but finite values can overflow it.
+        suspect = tensor.is_floating_point() and not tensor.sum().isfinite()
+        if suspect and not tensor.isfinite().all():
+            return path
+    return None
+
+
+def same_shapes(expected: Mapping[str, Any], found: Mapping[str, Any]) -> None:
+    """Raise ValueError unless both trees have the same names and shapes."""
+    wanted, given = (
+        {path: tuple(tensor.shape) for path, tensor in leaves(tree)} for tree in (expected, found)
+    )
+    for path in sorted(wanted | given):
+        if path not in wanted or path not in given:
+            raise ValueError(f"{path} is {'missing' if path in wanted else 'unexpected'}")
+        if wanted[path] != given[path]:
+            raise ValueError(f"{path} has shape {given[path]}, not {wanted[path]}")
