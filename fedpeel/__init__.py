@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from fedpeel.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from fedpeel.api import resume, run
     from fedpeel.comparison.running import Comparison, compare
@@ -16,7 +18,6 @@ if TYPE_CHECKING:
     from fedpeel.training.client import Client, Profile, Step
     from fedpeel.trees import Tree
 
-__version__ = "0.1.0"
 __all__ = [
     "Client",
     "Comparison",

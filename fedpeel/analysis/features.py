@@ -65,5 +65,5 @@ def _pooled(layer: nn.Module, inputs: Tensor) -> Tensor:
     """Maps are averaged to 2×2 and flattened channel by channel; tokens are averaged."""
     if isinstance(layer, nn.Linear):
         return inputs.reshape(len(inputs), -1, inputs.shape[-1]).mean(1)
-    pooled: Tensor = _POOLS[inputs.ndim](inputs, 2)  # type: ignore[operator]
+    pooled: Tensor = _POOLS[inputs.ndim](inputs, 2)
     return pooled.flatten(1)

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from fedpeel import __version__
 from fedpeel.errors import InputError, RunError
 from fedpeel.text import counted, printable
+from fedpeel.version import __version__
 
 if TYPE_CHECKING:
     from fedpeel.settings.sources import Flat

@@ -54,8 +54,8 @@ def trials(flat: Flat) -> list[Trial]:
             raise InputError("`out` is the folder of the whole comparison: move it to the top.")
         for trial, applied in _trials_of(common, own):
             unused -= applied
-            key = trial.condition, trial.method, trial.settings, trial.experiment.seed
-            if found.setdefault(key, trial) != trial:
+            place = trial.condition, trial.method, trial.settings, trial.experiment.seed
+            if found.setdefault(place, trial) != trial:
                 raise InputError(f"Two methods are named `{trial.method}`: give each a `label`.")
             _check_count(len(found))
     for stray in sorted(unused):

@@ -53,7 +53,7 @@ def _draw(
     image = image.resize((_SIDE, _SIDE), Image.Resampling.BICUBIC)
     if style == "tilted":
         image = image.rotate(rng.uniform(15, 45), Image.Resampling.BILINEAR)
-    stroke = np.asarray(image).clip(0, 1)[..., None].repeat(3, axis=2)
+    stroke: NDArray[Any] = np.asarray(image).clip(0, 1)[..., None].repeat(3, axis=2)
     if style == "ink":
         return 1 - stroke
     if style == "photo":

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from fedpeel.errors import InputError
 
@@ -34,7 +34,7 @@ def decode(
     except Image.DecompressionBombError:
         raise InputError(f"The image {name} {_TOO_LARGE}") from None
     except (OSError, ValueError, SyntaxError) as error:
-        reason = "it is not an image" if isinstance(error, Image.UnidentifiedImageError) else error
+        reason = "it is not an image" if isinstance(error, UnidentifiedImageError) else error
         raise InputError(f"Could not read {name}: {reason}. Replace or remove it.") from None
 
 

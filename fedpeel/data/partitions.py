@@ -141,7 +141,7 @@ class Pathological(Partition):
             )
         holders: list[list[int]] = [[] for _ in present]
         for client in range(clients):
-            least_held = np.lexsort((rng.random(len(present)), [len(held) for held in holders]))
+            least_held = np.lexsort((rng.random(len(present)), np.array([*map(len, holders)])))
             for position in least_held[: self.classes]:
                 holders[position].append(client)
         owners = np.zeros_like(pool.labels)
@@ -161,7 +161,8 @@ def in_proportion(weights: np.ndarray, count: int, rng: np.random.Generator) -> 
     """`count` indices into `weights`, each within one of its expected number of times."""
     bounds = np.cumsum(weights, dtype=np.float64)
     points = (np.arange(count) + rng.random()) / count * bounds[-1]
-    return np.searchsorted(bounds, points, side="right").clip(max=np.flatnonzero(weights)[-1])
+    indices: Rows = np.searchsorted(bounds, points, side="right")
+    return indices.clip(max=int(np.flatnonzero(weights)[-1]))
 
 
 def _in_turn(labels: Rows, clients: int, rng: np.random.Generator) -> Rows:

@@ -71,7 +71,9 @@ def _best(run: Run) -> str:
         return ""
     metric, stage = views.metric_of(run), str(run.settings.get("stage", "post"))
     score = best["scores"].get("test", {}).get(stage, {}).get(metric)
-    early = summary["status"] == "finished" and summary["rounds"] != run.settings.get("rounds")
+    early: bool = summary["status"] == "finished" and summary["rounds"] != run.settings.get(
+        "rounds"
+    )
     return (
         f"Validation chose round {best['round']}, whose {stage} {metric} on the test split is "
         f"{percent(score)}."

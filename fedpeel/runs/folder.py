@@ -13,7 +13,6 @@ from typing import Any
 
 import tomli_w
 
-from fedpeel import __version__
 from fedpeel.errors import InputError
 from fedpeel.runs import FORMAT, tables
 from fedpeel.runs.files import DRAFT, LOCK, write_whole
@@ -21,6 +20,7 @@ from fedpeel.runs.manifest import Manifest
 from fedpeel.runs.results import STAGES
 from fedpeel.runs.store import DamageError, Store
 from fedpeel.runs.tables import Row
+from fedpeel.version import __version__
 
 _MAX_LOG_BYTES = 5_000_000
 

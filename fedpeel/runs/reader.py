@@ -98,7 +98,6 @@ class Run:
                 dtype=dict.fromkeys(texts, "str"),
                 keep_default_na=False,
                 na_values={column: [""] for column in numbers},
-                float_precision="round_trip",
             )
             frame[numbers] = frame[numbers].apply(pd.to_numeric)
             for column in texts:

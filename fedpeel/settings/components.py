@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
-from typing import Annotated, Any, Generic, TypeVar
+from typing import Annotated, Any, Generic, TypeVar, cast
 
 from pydantic import BeforeValidator, PlainValidator
 
@@ -48,11 +48,11 @@ class Catalogue(Generic[C]):
         found = code.load(name) if isinstance(name, str) else name
         if not (inspect.isclass(found) and issubclass(found, self.base)):
             raise ValueError(f"`{name}` is not a subclass of {self.base.__name__}.")
-        return found
+        return cast(type[C], found)
 
     def build(self, value: Any) -> C:
         if isinstance(value, self.base):
-            return value  # type: ignore[no-any-return]
+            return cast(C, value)
         table = dict(value) if isinstance(value, Mapping) else {"name": value}
         name = table.pop("name", next(iter(self.entries)))
         chosen = self.find(name)

@@ -42,7 +42,8 @@ class FedProto(Strategy):
 
     def loss(self, step: Step) -> Tensor:
         received, labels = step.client.received, step.batch.labels
-        gaps = (step.features - received["prototypes"][labels]) * received["known"][labels, None]
+        targets, known = received["prototypes"][labels], received["known"][labels, None]
+        gaps: Tensor = (step.features - targets) * known
         return super().loss(step) + self.lambda_ * gaps.square().mean()
 
     def train(self, client: Client) -> Tree:

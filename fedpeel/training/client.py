@@ -177,7 +177,8 @@ def _training(modules: list[nn.Module], only: Layers) -> Iterator[list[nn.Parame
         chosen = select(module, only)
         for name, parameter in module.named_parameters():
             if only and parameter.requires_grad and name not in chosen:
-                paused.append(parameter.requires_grad_(False))
+                parameter.requires_grad_(False)
+                paused.append(parameter)
         for layer in filter(is_norm, module.modules()):
             own = list(layer.parameters())
             if own and not any(parameter.requires_grad for parameter in own):

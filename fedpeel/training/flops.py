@@ -45,7 +45,9 @@ class FlopMeter:
 class _Counter(TorchDispatchMode):
     """Unlike `FlopCounterMode` it decomposes nothing, so the same kernels run with and without."""
 
-    flops = 0
+    def __init__(self) -> None:
+        super().__init__()
+        self.flops = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))

@@ -96,7 +96,8 @@ def _first_working_layout(experiment: Experiment, dataset: data.Dataset) -> tupl
 
 
 def _try_a_step(site: Site) -> int:
-    experiment, held = site.experiment, []
+    experiment = site.experiment
+    held: list[int] = []
     variants = {experiment.strategy.variant(who): who.name for who in site.profiles.values()}
 
     def weigh(tensor: Tensor) -> Tensor:

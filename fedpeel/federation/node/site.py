@@ -93,7 +93,7 @@ class Site:
         if variant not in self._built:
             modules = build_modules(experiment, self.make, variant).to(self.device)
             if experiment.channels_last:
-                modules.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+                modules.to(memory_format=torch.channels_last)
             self._built[variant] = _Reusable(modules)
         client = Client(
             round,
