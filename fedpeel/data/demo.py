@@ -55,7 +55,7 @@ def _draw(
         image = image.rotate(rng.uniform(15, 45), Image.Resampling.BILINEAR)
     stroke: NDArray[Any] = np.asarray(image).clip(0, 1)[..., None].repeat(3, axis=2)
     if style == "ink":
-        return 1 - stroke
+        return np.asarray(1 - stroke)
     if style == "photo":
         photo = photos[rng.integers(len(photos))]
         top, left = (rng.integers(side - _SIDE) for side in photo.shape[:2])

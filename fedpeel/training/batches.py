@@ -60,9 +60,10 @@ class Batches:
         return replace(self, order=order if self.order is None else self.order[order])
 
     def __len__(self) -> int:
-        # A last batch of one would stop BatchNorm, so that sample joins the batch before it.
+        # A remainder of up to half a batch joins the batch before it. BatchNorm cannot train on one
+        # sample, and a last step on a handful can undo the round's training.
         whole, rest = divmod(self.samples, self.batch_size)
-        return whole + (rest > 1 or (rest == 1 and whole == 0))
+        return whole + (rest > (self.batch_size // 2 if whole else 0))
 
     def __iter__(self) -> Iterator[Batch]:
         batches = (self._batch(index) for index in range(len(self)))

@@ -46,7 +46,7 @@ class _Counter(TorchDispatchMode):
     """Unlike `FlopCounterMode` it decomposes nothing, so the same kernels run with and without."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.flops = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -1,0 +1,280 @@
+"""Each method against a literal, slow transcription of its definition.
+
+Batches hold a client's whole data, so that their order cannot matter.
+"""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from kit import Tapped, bits, personal_model, play, same_tensors, weights
+from torch import nn
+from torch.nn.functional import cross_entropy
+from torch.testing import assert_close
+
+from fedpeel import Strategy
+from fedpeel.strategies.rules import RunningMean
+
+LR = 0.1
+SIZES = {"a": 6, "b": 12}
+GENERATOR = torch.Generator().manual_seed(0)
+X = {name: torch.randn(size, 3, generator=GENERATOR) for name, size in SIZES.items()}
+Y = {"a": torch.arange(6) % 2, "b": torch.arange(12) % 3}
+SHAPES = {"body.weight": (4, 3), "body.bias": (4,), "head.weight": (3, 4), "head.bias": (3,)}
+START = {name: torch.randn(shape, generator=GENERATOR) for name, shape in SHAPES.items()}
+
+
+def samples():
+    rows = [(x, y, name) for name in X for x, y in zip(X[name], Y[name], strict=True)]
+    return {"train": rows, "test": rows}
+
+
+class Small(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = nn.Linear(3, 4), nn.Linear(4, 3)
+        self.load_state_dict(START)
+
+    def forward(self, x):
+        return self.head(self.body(x).tanh())
+
+
+def run(strategy, grid=None, **settings):
+    base = {"data": samples, "model": Small, "rounds": 2, "epochs": 3, "momentum": 0, "lr": LR}
+    return play("run", grid, strategy=strategy, **base | settings)
+
+
+def features(w, name):
+    return (X[name] @ w["body.weight"].T + w["body.bias"]).tanh()
+
+
+def task_loss(w, name):
+    return cross_entropy(features(w, name) @ w["head.weight"].T + w["head.bias"], Y[name])
+
+
+def descend(w, loss, steps=3):
+    for _ in range(steps):
+        gradient = torch.func.grad(loss)(w)
+        w = {key: w[key] - LR * gradient[key] for key in w}
+    return w
+
+
+def mean(models):
+    return {key: sum(SIZES[name] * models[name][key] for name in SIZES) / 18 for key in START}
+
+
+def pulled(name, towards, strength):
+    return lambda w: (
+        task_loss(w, name) + strength / 2 * sum(((w[k] - towards[k]) ** 2).sum() for k in w)
+    )
+
+
+@pytest.mark.parametrize(("strategy", "mu"), [("fedavg", 0), ({"name": "fedprox", "mu": 0.7}, 0.7)])
+def test_fedavg_and_fedprox(strategy, mu):
+    g = START
+    for _ in range(2):
+        g = mean({name: descend(g, pulled(name, g, mu)) for name in SIZES})
+    assert_close(weights(run(strategy)), g)
+
+
+def test_local():
+    result = run("local")
+    for name in SIZES:
+        assert_close(personal_model(result, name), descend(START, pulled(name, START, 0), steps=6))
+    assert not (result.path / "model.safetensors").exists()
+    assert result.summary["bytes_up"] == result.summary["bytes_down"] == 0
+
+
+def test_fedper():
+    own = dict.fromkeys(SIZES, START)
+    for _ in range(2):
+        own = {name: descend(own[name], pulled(name, START, 0)) for name in SIZES}
+        body = {key: value for key, value in mean(own).items() if key.startswith("body")}
+        own = {name: own[name] | body for name in SIZES}
+    result = run("fedper")
+    assert_close(weights(result), body)
+    assert_close({name: personal_model(result, name) for name in SIZES}, own)
+    assert result.accuracy["global"] is None
+
+
+def test_fedbn_keeps_each_clients_statistics_and_fedavg_averages_them():
+    def normalised():
+        return nn.Sequential(nn.BatchNorm1d(3), nn.Linear(3, 3))
+
+    settings = {"data": samples, "model": normalised, "rounds": 1}
+    kept, averaged = play("bn", strategy="fedbn", **settings), play("avg", **settings)
+    own = {name: 0.1 * X[name].mean(0) for name in SIZES}  # one step of momentum 0.1 from zero
+    for name in SIZES:
+        assert_close(personal_model(kept, name)["0.running_mean"], own[name])
+    assert weights(kept).keys() == {"1.weight", "1.bias"}
+    assert_close(weights(averaged)["0.running_mean"], (6 * own["a"] + 12 * own["b"]) / 18)
+
+
+def test_ditto():
+    g, personal = START, dict.fromkeys(SIZES, START)
+    for _ in range(2):
+        personal = {name: descend(personal[name], pulled(name, g, 0.7), 2) for name in SIZES}
+        g = mean({name: descend(g, pulled(name, g, 0)) for name in SIZES})
+    result = run({"name": "ditto", "lambda": 0.7, "personal-epochs": 2})
+    assert_close(weights(result), g)
+    assert_close({name: personal_model(result, name) for name in SIZES}, personal)
+
+
+def test_fedproto():
+    own, prototypes = dict.fromkeys(SIZES, START), None
+    for _ in range(2):
+        for name in SIZES:
+
+            def loss(w, name=name, prototypes=prototypes):
+                if prototypes is None:
+                    return task_loss(w, name)
+                gaps = features(w, name) - prototypes[Y[name]]
+                return task_loss(w, name) + 2 * (gaps**2).mean()
+
+            own[name] = descend(own[name], loss)
+        every = torch.cat([features(own[name], name) for name in SIZES])
+        prototypes = torch.stack([every[torch.cat([*Y.values()]) == c].mean(0) for c in range(3)])
+    result = run({"name": "fedproto", "lambda": 2})
+    last = result.clients[result.clients["round"] == 2].set_index("client")
+    for name in SIZES:
+        model = personal_model(result, name)
+        assert_close({key: model[key] for key in START}, own[name])
+        assert_close(model["head.prototypes"], prototypes)
+        nearest = torch.cdist(features(own[name], name), prototypes).argmin(1)
+        assert last.accuracy_post[name] == pytest.approx(
+            (nearest == Y[name]).double().mean().item()
+        )
+
+
+def test_fedala():
+    heads = ("head.weight", "head.bias")
+    blend = {name: {key: torch.ones(SHAPES[key]) for key in heads} for name in SIZES}
+
+    def merged(name, own, g, epochs):
+        def model(w):
+            return g | {key: own[key] + (g[key] - own[key]) * w[key] for key in heads}
+
+        for _ in range(epochs):
+            gradient = torch.func.grad(lambda w: task_loss(model(w), name))(blend[name])
+            blend[name] = {
+                key: (blend[name][key] - 30 * gradient[key]).clamp(0, 1) for key in heads
+            }
+        return model(blend[name])
+
+    start = dict.fromkeys(SIZES, START)
+    for epochs in (4, 1):
+        own = {name: descend(start[name], pulled(name, START, 0)) for name in SIZES}
+        start = {name: merged(name, own[name], mean(own), epochs) for name in SIZES}
+    assert any((w < 0.9).any() for each in blend.values() for w in each.values())
+    result = run({"name": "fedala", "eta": 30, "sample": 1, "max-epochs": 4})
+    assert_close({name: personal_model(result, name) for name in SIZES}, start)
+
+
+class Bowl(nn.Module):
+    """With the loss below, a client's objective is ½ · mean(x²) · ‖w‖² − mean(x) · Σw."""
+
+    def __init__(self):
+        super().__init__()
+        self.w = nn.Parameter(torch.tensor([1.0, -2.0]))
+
+    def forward(self, x):
+        return x * self.w - 1
+
+
+def half_square(output, labels):
+    return output.square().sum(1).mean() / 2
+
+
+@pytest.mark.parametrize(("momentum", "fraction"), [(0, 1), (0, 0.67), (0.5, 1)])
+def test_scaffold_on_a_quadratic_with_unequal_step_counts(momentum, fraction):
+    clients = {"a": (0.5, 4), "b": (1.0, 8), "c": (2.0, 20)}  # every sample's x, and how many
+
+    def data():
+        rows = [(torch.tensor([x]), i % 2, at) for at, (x, n) in clients.items() for i in range(n)]
+        return {"train": rows, "test": rows}
+
+    grid = Tapped()
+    settings = {"rounds": 4, "epochs": 1, "batch_size": 4, "momentum": momentum}
+    task = {"loss": half_square}
+    result = run("scaffold", grid, data=data, model=Bowl, task=task, fraction=fraction, **settings)
+    x, c = torch.tensor([1.0, -2.0]), torch.zeros(2)
+    own = dict.fromkeys(clients, torch.zeros(2))
+    for _, present in result.clients.groupby("round").client:
+        ends, before = {}, dict(own)
+        for name in present:
+            (a, n), y, velocity, raw = clients[name], x, 0, []
+            for _ in range(n // 4):
+                raw.append(a * (a * y - 1))
+                velocity = momentum * velocity + raw[-1] - own[name] + c
+                y = y - LR * velocity
+            option_two = own[name] - c + (x - y) / (n // 4 * LR)
+            ends[name], own[name] = y, sum(raw) / len(raw) if momentum else option_two
+        x = sum(clients[at][1] * ends[at] for at in ends) / sum(clients[at][1] for at in ends)
+        sent, c = c, c + sum(own[name] - before[name] for name in ends) / 3
+    assert_close(weights(result)["w"], x)
+    assert_close(grid.exchanges[-1][1]["control"]["w"], sent)
+    assert sent.abs().min() > 0.01
+
+
+@pytest.mark.parametrize(
+    ("name", "off", "parent"),
+    [
+        ("fedprox", {"mu": 0}, "fedavg"),
+        ("fedala", {"eta": 0}, "fedavg"),
+        ("fedper", {"private": []}, "fedavg"),
+        ("fedbn", {"private": []}, "fedavg"),
+        ("fedproto", {"lambda": 0}, "local"),
+        ("ditto", {"lambda": 0}, "local"),
+    ],
+)
+def test_a_method_is_its_parent_without_its_own_term_and_differs_with_it(name, off, parent):
+    expected = personal_model(play("parent", strategy=parent), "east")
+    for out, settings, same in (("off", off, True), ("on", {}, False)):
+        model = personal_model(play(out, strategy={"name": name, **settings}), "east")
+        assert same_tensors({key: model[key] for key in expected}, expected) == same
+
+
+def test_scaffold_is_fedavg_until_it_has_controls():
+    first = [weights(play(name, strategy=name, rounds=1)) for name in ("scaffold", "fedavg")]
+    second = [weights(play(f"{name}2", strategy=name, rounds=2)) for name in ("scaffold", "fedavg")]
+    assert same_tensors(*first)
+    assert not same_tensors(*second)
+
+
+def test_dittos_global_model_is_fedavgs():
+    ditto, fedavg = play("ditto", strategy="ditto"), play("fedavg")
+    assert same_tensors(weights(ditto), weights(fedavg))
+    assert ditto.accuracy["global"] == fedavg.accuracy["post"]
+    assert ditto.accuracy["pre"] == ditto.accuracy["post"]
+
+
+def test_settings_combine_without_code():
+    combined = play("combined", strategy={"name": "fedprox", "mu": 0, "private": "norm"})
+    assert bits(combined) == bits(play("fedbn", strategy="fedbn"))
+
+
+def test_every_tensor_keeps_its_dtype_and_shape():
+    grid = Tapped()
+    result = weights(play("run", grid, partition="dirichlet", clients=3))
+    first = grid.exchanges[0][1]["weights"]
+    assert {k: (t.dtype, t.shape) for k, t in result.items()} == {
+        k: (t.dtype, t.shape) for k, t in first.items()
+    }
+    assert result["bn1.num_batches_tracked"].dtype == torch.int64
+    assert result["bn1.num_batches_tracked"] > 3
+
+
+def test_a_counter_is_rounded_and_not_cut_off():
+    modules = nn.ModuleDict({"model": nn.BatchNorm1d(1)})
+    Strategy().load(modules, {"num_batches_tracked": torch.tensor(6.9999)})
+    assert modules["model"].num_batches_tracked == 7
+
+
+@given(st.lists(st.tuples(st.floats(-100, 100, width=32), st.integers(1, 10**6)), min_size=1))
+def test_the_running_mean_is_the_weighted_mean_and_exact_where_all_agree(entries):
+    average = RunningMean()
+    for value, weight in entries:
+        average.add({"own": torch.tensor(value), "same": torch.tensor(0.1)}, weight)
+    expected = sum(value * weight for value, weight in entries) / sum(w for _, w in entries)
+    assert average.mean["own"].item() == pytest.approx(expected, abs=1e-3)
+    assert average.mean["same"].equal(torch.tensor(0.1))

@@ -1,0 +1,100 @@
+"""Data, models and methods small enough for tests, written as a user would write them."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from fedpeel import Strategy
+from fedpeel.models.convolutional import convnet
+from fedpeel.models.dense import mlp
+from fedpeel.strategies import Scaffold
+
+
+def pictures(count=240, seed=0):
+    """Four classes of 8×8 patterns, in three domains of different contrast and brightness."""
+    patterns = torch.randn(4, 3, 8, 8, generator=torch.Generator().manual_seed(99))
+    noise = torch.randn(count, 3, 8, 8, generator=torch.Generator().manual_seed(seed))
+    styles = {"east": (1, 0), "north": (0.5, 1), "west": (-1, -0.5)}
+    samples = []
+    for row in range(count):
+        domain = list(styles)[row % 3]
+        scale, shift = styles[domain]
+        samples.append((scale * (patterns[row % 4] + noise[row]) + shift, row % 4, domain))
+    return samples
+
+
+def network(num_classes, input_shape):
+    """With BatchNorm and dropout, the two things that make runs hard to repeat."""
+    model = convnet(num_classes, input_shape, widths=(6, 6, 8, 16, 12))
+    model.relu4 = nn.Sequential(nn.ReLU(), nn.Dropout(0.1))
+    return model
+
+
+class Census(Strategy):
+    """Two exchanges, and another model on each client: learn the class prior, then train with it."""
+
+    shared = None
+
+    def variant(self, who):
+        return who.index
+
+    def build(self, make, variant):
+        if variant is None:
+            return {}
+        return {
+            "model": mlp(make.num_classes, make.input_shape, (16 + variant,) * (1 + variant % 2))
+        }
+
+    def round(self, server):
+        counts = sum(update.payload["counts"] for update in server.ask(self.count))
+        server.state["seen"] = server.state.get("seen", 1) + counts
+        server.record("seen", server.state["seen"])
+        server.ask(self.train, {"prior": server.state["seen"] / server.state["seen"].sum()})
+
+    def count(self, client):
+        client.fit(epochs=1, loss=lambda step: step.task_loss)
+        client.state["visits"] = client.state.get("visits", torch.tensor(0)) + 1
+        return {"counts": client.data.labels.bincount(minlength=client.data.num_classes)}
+
+    def loss(self, step):
+        adjusted = step.output + step.client.received["prior"].log()
+        return nn.functional.cross_entropy(adjusted, step.batch.labels)
+
+
+class Faulty(Scaffold):
+    """SCAFFOLD, in which some clients misbehave in one round, after they have trained."""
+
+    fault: str = ""
+    clients: tuple[str, ...] = ("north",)
+    in_round: int = 2
+    once: str | None = None
+    """A file that marks the fault as having happened, so that it does not recur."""
+
+    def train(self, client):
+        update = super().train(client)
+        if client.who.name not in self.clients or client.round != self.in_round:
+            return update
+        if self.once:
+            if Path(self.once).exists():
+                return update
+            Path(self.once).touch()
+        match self.fault:
+            case "raise":
+                raise ValueError("the scanner is on fire")
+            case "hang":
+                time.sleep(600)
+            case "die":
+                os.kill(os.getpid(), signal.SIGKILL)
+            case "memory":
+                raise MemoryError
+            case "nan":
+                update["weights"]["head.bias"] = update["weights"]["head.bias"] * torch.nan
+            case "shape":
+                update["weights"]["head.bias"] = torch.zeros(1)
+            case "missing":
+                del update["control"]["head.bias"]
+        return update

@@ -1,0 +1,55 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn import metrics
+
+from fedpeel.training.scores import Counts, count
+
+
+def counted(outputs, labels, domains=None):
+    cells = count(outputs, labels, torch.zeros_like(labels) if domains is None else domains)
+    parts = [Counts.of(each, outputs.shape[1]) for each in cells.values()]
+    return sum(parts[1:], parts[0])
+
+
+@pytest.mark.filterwarnings("ignore:y_pred contains classes")
+@given(st.integers(0, 1000), st.integers(2, 6), st.sampled_from([0.05, 1, 8]), st.booleans())
+def test_scores_agree_with_scikit_learn(seed, classes, scale, one_missing):
+    generator = torch.Generator().manual_seed(seed)
+    shares = torch.arange(1.0, classes + 1) ** 2
+    labels = torch.multinomial(shares, 300, replacement=True, generator=generator)
+    outputs = torch.randn(300, classes + one_missing, generator=generator)
+    outputs[torch.arange(300), labels] += 1
+    outputs *= scale
+    counts = counted(outputs, labels, torch.arange(300) % 3)
+    predicted, p, present = outputs.argmax(1), outputs.double().softmax(1), labels.unique().tolist()
+    scores = counts.scores()
+    assert scores["accuracy"] == pytest.approx(metrics.accuracy_score(labels, predicted))
+    balanced = metrics.balanced_accuracy_score(labels, predicted)
+    assert scores["balanced-accuracy"] == pytest.approx(balanced)
+    assert scores["macro-f1"] == pytest.approx(metrics.f1_score(labels, predicted, average="macro"))
+    auroc = np.mean([metrics.roc_auc_score(labels == c, p[:, c]) for c in present])
+    assert scores["auroc"] == pytest.approx(auroc, abs=0.002 if scale >= 1 else 0.01)
+    recalls = metrics.recall_score(labels, predicted, labels=present, average=None)
+    assert counts.recalls() == pytest.approx(dict(zip(present, recalls, strict=True)))
+    matrix = metrics.confusion_matrix(labels, predicted, labels=range(outputs.shape[1]))
+    assert (counts.confusion == matrix).all()
+
+
+def test_auroc_still_ranks_where_softmax_has_saturated():
+    outputs = torch.tensor([[0.0, 45], [0, 50], [0, 60], [0, 65]])
+    assert counted(outputs, torch.tensor([0, 0, 1, 1])).scores()["auroc"] == 1
+
+
+def test_auroc_is_undefined_for_one_class():
+    assert counted(torch.eye(3), torch.tensor([1, 1, 1])).scores()["auroc"] is None
+
+
+def test_counts_say_nothing_of_which_sample_was_which():
+    outputs, labels, order = torch.randn(50, 3), torch.arange(50) % 3, torch.randperm(50)
+    domains = torch.zeros(50, dtype=torch.long)
+    torch.testing.assert_close(
+        count(outputs, labels, domains), count(outputs[order], labels[order], domains)
+    )
