@@ -27,8 +27,9 @@ def listed(names: Iterable[str], most: int = 8) -> str:
 def suggest(wrong: str, valid: Iterable[str]) -> str:
     """A sentence that offers the nearest valid name, or else all of them."""
     names = list(valid)
-    if near := difflib.get_close_matches(wrong.lower(), names, n=1, cutoff=0.55):
-        return f"Did you mean `{near[0]}`?"
+    lowered = {name.lower(): name for name in names}
+    if near := difflib.get_close_matches(wrong.lower(), lowered, n=1, cutoff=0.55):
+        return f"Did you mean `{lowered[near[0]]}`?"
     return f"Choose from: {listed(names, most=50)}." if names else "There are none to choose from."
 
 

@@ -20,7 +20,7 @@ def leaks(dataset: Dataset, shares: Mapping[str, Share]) -> list[str]:
             (dataset.hashes, "identical to"),
             (dataset.groups, "grouped with"),
         ):
-            leaked = held_out[np.isin(column[held_out], column[seen])]
+            leaked = np.sort(held_out[np.isin(column[held_out], column[seen])])
             if len(leaked):
                 twin = seen[column[seen] == column[leaked[0]]][0]
                 notes.append(

@@ -1,0 +1,149 @@
+import statistics
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from kit import assert_same, play, shell, tiny, words
+from scipy import stats
+from toys import Faulty, pictures
+
+import fedpeel
+from fedpeel.comparison import running
+from fedpeel.report import views
+
+SWEEP = tiny(strategy=["local", "fedavg", "fedbn"], seed=[0, 1, 2])
+
+
+@pytest.fixture(autouse=True)
+def without_a_page_for_each_run(monkeypatch):
+    monkeypatch.setattr(running, "write_report", lambda run: None)
+
+
+@pytest.fixture(scope="module")
+def compared(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(running, "write_report", lambda run: None)
+        return fedpeel.compare(out=tmp_path_factory.mktemp("compared"), best_round=True, **SWEEP)
+
+
+def runs_of(comparison, method):
+    return [run for run in comparison.runs if run.settings["strategy"]["name"] == method]
+
+
+def test_a_run_in_a_comparison_is_the_run_alone(compared):
+    assert_same(runs_of(compared, "fedbn")[1], play("alone", strategy="fedbn", seed=1))
+    for runs in zip(*(runs_of(compared, name) for name in SWEEP["strategy"]), strict=True):
+        assert runs[0].partition.equals(runs[1].partition)
+
+
+def test_the_table_holds_the_last_rounds_mean_and_deviation_with_costs(compared):
+    table = compared.table.set_index("method")
+    assert list(table.index) == SWEEP["strategy"]
+    for method, row in table.iterrows():
+        runs = runs_of(compared, method)
+        last = [run.accuracy["post"] for run in runs]
+        assert (row.post_mean, row.post_std) == pytest.approx(
+            (statistics.mean(last), statistics.stdev(last))
+        )
+        curves = pd.concat([views.pooled(run, "accuracy").post for run in runs], axis=1)
+        assert row.best_test_round_mean == pytest.approx(curves.max().mean())
+        reached = curves.index[curves.mean(axis=1) >= row.target - 1e-9][0]
+        summary = runs[0].summary
+        assert (row.rounds_to_target, row.flops) == (reached, summary["flops"])
+        assert row.bytes == summary["bytes_up"] + summary["bytes_down"]
+        assert row.bytes_to_target == pytest.approx(row.bytes * reached / 3)
+        shown = f"{100 * row.post_mean:.1f} ± {100 * row.post_std:.1f}"
+        assert shown in (compared.path / "table.md").read_text()
+        assert shown.replace("±", r"$\pm$") in (compared.path / "table.tex").read_text()
+    assert "best round on test (optimistic)" in (compared.path / "report.html").read_text()
+    figures = {file.stem for file in (compared.path / "figures").iterdir()}
+    assert figures == {"curves", "pareto", "domains", "layers"}
+
+
+def test_differences_within_the_seeds_noise_are_marked(compared):
+    table, verdicts = compared.table.set_index("method"), set()
+    for stage in ("pre", "post"):
+        scores = {at: [run.accuracy[stage] for run in runs_of(compared, at)] for at in table.index}
+        leader = table[f"{stage}_mean"].idxmax()
+        assert table[f"{stage}_standing"][leader] == "highest"
+        for method in set(table.index) - {leader}:
+            noise = stats.ttest_rel(scores[method], scores[leader]).pvalue >= 0.05
+            verdicts.add(table[f"{stage}_standing"][method])
+            assert table[f"{stage}_standing"][method] == ("within noise" if noise else "lower")
+    assert verdicts == {"within noise", "lower"}
+    assert "≈" in (compared.path / "table.md").read_text().split("\n\n")[0]
+
+
+def test_stopped_halfway_it_repeats_no_round_and_gives_the_same_table(compared, capsys):
+    rounds = []
+
+    def count(result):
+        rounds.append(result.round)
+        if len(rounds) == 14:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        fedpeel.compare(callbacks=count, **SWEEP)
+    assert capsys.readouterr().out.startswith("9 runs")
+    again = fedpeel.compare(callbacks=count, best_round=True, **SWEEP)
+    assert rounds == [1, 2, 3] * 9
+    assert capsys.readouterr().out.count("already finished") == 4
+    assert (again.path / "table.csv").read_text() == (compared.path / "table.csv").read_text()
+
+
+def test_a_changed_setting_or_changed_data_makes_a_new_run():
+    samples, rounds = pictures(), []
+    settings = tiny(data=lambda: samples, rounds=1, out="here", callbacks=rounds.append)
+    for lr, shift, total in ((0.1, 0, 1), (0.1, 0, 1), (0.2, 0, 2), (0.2, 1, 3)):
+        samples[0][0].add_(shift)
+        fedpeel.compare(**settings | {"lr": lr})
+        assert len(rounds) == total
+
+
+def test_one_failing_run_does_not_stop_the_others():
+    broken = Faulty(fault="raise", clients=("east", "west"))
+    result = fedpeel.compare(**tiny(strategy=[broken, "fedavg"]))
+    assert list(result.table.method) == ["fedavg"]
+    assert ["scanner is on fire" in reason for reason in result.failures.values()] == [True]
+    assert "scanner is on fire" in (result.path / "report.html").read_text()
+
+
+def test_changing_the_test_labels_changes_no_chosen_setting():
+    def data(shift):
+        test = [(x, (label + shift) % 4, domain) for x, label, domain in pictures(60, seed=1)]
+        return lambda: {"train": pictures(), "test": test}
+
+    sweep = tiny(strategy="fedper", lr=[0.0001, 0.05, 0.001], seed=[0, 1]) | {
+        "data.validation": 0.2
+    }
+    honest, relabelled = (fedpeel.compare(**sweep | {"data": data(shift)}) for shift in (0, 1))
+    assert list(honest.table.settings) == list(relabelled.table.settings) == ["lr=0.05"]
+    # Choosing on the relabelled test split would have preferred a model that learns less.
+    best_on_test = max(relabelled.runs, key=lambda run: run.accuracy["post"])
+    assert best_on_test.settings["lr"] != 0.05
+
+
+def test_without_validation_nothing_is_chosen():
+    result = fedpeel.compare(**tiny(lr=[0.01, 0.05], rounds=1))
+    assert list(result.table.settings) == ["lr=0.01", "lr=0.05"]
+
+
+def test_report_rebuilds_a_comparison_and_compares_loose_runs(compared):
+    folders = [run.path for run in compared.runs]
+    assert shell("report", *folders, "out=loose", "best-round=true").returncode == 0
+    assert Path("loose/table.csv").read_text() == (compared.path / "table.csv").read_text()
+    page = (compared.path / "report.html").read_bytes()
+    assert shell("report", compared.path).returncode == 0
+    assert (compared.path / "report.html").read_bytes() == page
+
+
+def test_ray_starts_once_for_all_runs(compared):
+    Path("counting.py").write_text(
+        "import ray\nfrom fedpeel.cli import main\nreal = ray.init\n"
+        "ray.init = lambda **options: (print('STARTING RAY'), real(**options))\nmain()\n"
+    )
+    sweep = words(strategy="fedavg,fedbn", engine="ray", workers=1, out="out")
+    result = shell("compare", *sweep, command=("counting.py",))
+    assert (result.returncode, result.stdout.count("STARTING RAY")) == (0, 1), result.stderr
+    assert len(list(Path("out").glob("*/report.html"))) == 2
+    assert_same(fedpeel.Run(next(Path("out").glob("fedbn*"))), runs_of(compared, "fedbn")[0])

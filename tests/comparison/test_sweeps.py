@@ -1,0 +1,74 @@
+from pathlib import Path
+
+import pytest
+
+from fedpeel import InputError
+from fedpeel.comparison.sweeps import trials
+from fedpeel.experiment import gather
+from fedpeel.settings.sources import flatten, parse_words
+from fedpeel.strategies import FedProx
+
+
+def from_words(text, file=None):
+    return trials(gather(file, parse_words(text.split())))
+
+
+def test_a_methods_setting_applies_to_the_methods_that_have_it():
+    found = from_words("strategy=fedavg,fedprox strategy.mu=0.01,0.1")
+    assert list(map(str, found)) == [
+        "fedavg seed=0",
+        "fedprox mu=0.01 seed=0",
+        "fedprox mu=0.1 seed=0",
+    ]
+    assert found[2].experiment.strategy == FedProx(mu=0.1)
+    assert len(from_words("strategy=local,fedavg strategy.private=head,norm")) == 3
+    assert len(from_words("model=cnn,mlp model.widths=[8],[8,8] seed=0,1")) == 6
+
+
+def test_a_sweep_of_the_problem_is_a_condition_and_not_a_choice():
+    found = from_words("partition=iid,dirichlet partition.alpha=0.1,1 lr=0.1,0.01")
+    assert len(found) == 6
+    assert (found[-1].condition, found[-1].settings) == (
+        "partition=dirichlet partition.alpha=1",
+        "lr=0.01",
+    )
+
+
+def test_a_file_gives_each_method_its_own_grid_and_label():
+    Path("study.toml").write_text(
+        'seed = [0, 1]\nlr = 0.1\naugment = ["flip", "crop"]\n'
+        '[[methods]]\nlabel = "Alone"\nstrategy = "local"\nepochs = [1, 2]\n'
+        '[[methods]]\nstrategy = { name = "fedprox", mu = [0.1, 1] }\nlr = 0.5\n'
+    )
+    found = from_words("seed=7", Path("study.toml"))
+    assert list(map(str, found)) == [
+        "Alone epochs=1 seed=7",
+        "Alone epochs=2 seed=7",
+        "fedprox mu=0.1 seed=7",
+        "fedprox mu=1 seed=7",
+    ]
+    assert [trial.experiment.lr for trial in found] == [0.1, 0.1, 0.5, 0.5]
+    assert {trial.experiment.augment for trial in found} == {("flip", "crop")}
+
+
+def test_python_lists_may_hold_names_tables_and_objects():
+    strategies = ["local", {"name": "fedprox", "mu": 1}, FedProx(mu=2)]
+    found = trials(gather(None, flatten({"strategy": strategies, "seed": range(2)})))
+    assert [getattr(trial.experiment.strategy, "mu", None) for trial in found[::2]] == [None, 1, 2]
+    assert [trial.settings for trial in found[::2]] == ["", "mu=1", "mu=2.0"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("strategy=fedavg,fedprx", "Did you mean `fedprox`"),
+        ("strategy=fedavg,fedprox strategy.m=1", "Did you mean `strategy.mu`"),
+        ("metric=accuracy,auroc", "one `metric`"),
+        ("seed=[]", "empty list"),
+        (f"seed={','.join(map(str, range(200)))} rounds={','.join(['1'] * 60)}", "limit of 10,000"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_faulty_sweep_is_refused(text, message):
+    with pytest.raises(InputError, match=message):
+        from_words(text)

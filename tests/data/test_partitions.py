@@ -1,0 +1,186 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fedpeel import InputError
+from fedpeel.data import PARTITIONS, Dataset, DataSettings, deal
+from fedpeel.data.leaks import leaks
+from fedpeel.data.saved import write_partition
+
+
+def dataset(labels, domains=None, splits=None, groups=None, hashes=None):
+    rows = np.arange(len(labels))
+    names = [f"site{at}" for at in range(max(domains) + 1)] if domains is not None else [""]
+    return Dataset(
+        digest="",
+        inputs=rows[:, None],
+        pixels=False,
+        labels=np.array(labels),
+        domains=0 * rows if domains is None else np.array(domains),
+        groups=rows if groups is None else np.array(groups),
+        splits=0 * rows if splits is None else np.array(splits),
+        hashes=rows if hashes is None else np.array(hashes),
+        ids=[f"row:{row}" for row in rows],
+        classes=[str(label) for label in range(max(labels) + 1)],
+        domain_names=names,
+        notes=[],
+    )
+
+
+def dealt(data, partition="iid", clients=None, **settings):
+    return deal(data, DataSettings(**settings), PARTITIONS.build(partition), clients)
+
+
+def plain(shares):
+    return {name: {at: rows.tolist() for at, rows in s.items()} for name, s in shares.items()}
+
+
+ROWS = np.arange(1200)
+BALANCED = dataset(ROWS % 10, domains=ROWS // 400)
+WITH_TEST = dataset(ROWS % 10, domains=ROWS // 400, splits=2 * (ROWS % 400 >= 300))
+KINDS = ["iid", "domain", "pathological", "dirichlet", {"name": "dirichlet", "alpha": 0.001}]
+
+
+@given(
+    st.sampled_from(KINDS),
+    st.sampled_from([BALANCED, WITH_TEST]),
+    st.integers(5, 60),
+    st.integers(0, 99),
+    st.sampled_from([0, 0.2]),
+)
+def test_every_sample_goes_to_exactly_one_client_and_split(kind, data, clients, seed, validation):
+    table = (kind if isinstance(kind, dict) else {"name": kind}) | {"seed": seed}
+    shares = dealt(data, table, clients, validation=validation)
+    rows = np.concatenate([rows for share in shares.values() for rows in share.values()])
+    assert sorted(rows) == list(ROWS)
+    assert list(shares) == sorted(shares)
+    assert len(shares) == clients
+    for share in shares.values():
+        assert len(share["train"]) >= 2
+        assert len(share["test"]) >= 1
+        assert bool(len(share["validation"])) == bool(validation)
+
+
+def test_a_smaller_alpha_is_more_skewed():
+    def commonest(alpha):
+        shares = dealt(BALANCED, {"name": "dirichlet", "alpha": alpha}, 10).values()
+        return np.mean([np.bincount(s["train"] % 10).max() / len(s["train"]) for s in shares])
+
+    assert commonest(0.05) > 0.5 > commonest(1) > 0.15 > commonest(1000)
+
+
+@pytest.mark.parametrize("classes", [1, 2, 3])
+def test_pathological_clients_hold_that_many_classes(classes):
+    for share in dealt(WITH_TEST, {"name": "pathological", "classes": classes}, 10).values():
+        assert len(set(share["train"] % 10)) == classes
+        assert set(share["test"] % 10) == set(share["train"] % 10)
+
+
+def test_domain_clients_hold_one_domain_each():
+    assert list(dealt(WITH_TEST, "domain")) == ["site0", "site1", "site2"]
+    shares = dealt(WITH_TEST, "domain", 4)
+    assert list(shares) == ["site0-0", "site0-1", "site1", "site2"]
+    for name, share in shares.items():
+        assert set(share["train"] // 400) == set(share["test"] // 400) == {int(name[4])}
+
+
+def test_a_given_test_split_is_dealt_like_the_training_data():
+    for share in dealt(WITH_TEST, {"name": "dirichlet", "alpha": 0.3}, 5).values():
+        assert set(WITH_TEST.splits[share["test"]]) == {2}
+        train, test = (np.bincount(share[at] % 10, minlength=10) for at in ("train", "test"))
+        assert np.abs(test - train / 3).max() <= 3  # to within a sample in each domain
+
+
+@given(st.lists(st.integers(4, 200), min_size=2, max_size=6), st.integers(0, 99))
+def test_splits_are_stratified(sizes, seed):
+    data = dataset(np.repeat(range(len(sizes)), sizes))
+    (share,) = dealt(data, {"name": "iid", "seed": seed}, 1, validation=0.2).values()
+    test, validation = (
+        np.bincount(data.labels[share[at]], minlength=len(sizes)) for at in ("test", "validation")
+    )
+    assert np.abs(test - np.array(sizes) / 4).max() <= 1.5
+    assert np.abs(validation - 0.2 * (sizes - test)).max() <= 1.5
+
+
+def test_validation_and_caps_leave_the_test_split_as_it_was():
+    before = dealt(BALANCED, "domain")["site0"]
+    after = dealt(BALANCED, "domain", validation=0.2, train_samples=50)["site0"]
+    assert list(before["test"]) == list(after["test"])
+    assert list(np.bincount(after["train"] % 10)) == [5] * 10
+    assert len(dealt(BALANCED, "domain", test_samples=30)["site0"]["test"]) == 30
+
+
+def test_a_sites_split_does_not_depend_on_the_other_sites():
+    alone = dataset(ROWS[:400] % 10, domains=ROWS[:400] // 400)
+    assert plain(dealt(alone, "domain"))["site0"] == plain(dealt(BALANCED, "domain"))["site0"]
+
+
+@given(st.sampled_from(KINDS), st.integers(0, 99))
+def test_a_group_stays_with_one_client_and_in_one_split(kind, seed):
+    data = dataset(ROWS // 4 % 10, domains=ROWS // 400, groups=ROWS // 4)
+    table = (kind if isinstance(kind, dict) else {"name": kind}) | {"seed": seed}
+    shares = dealt(data, table, 6, validation=0.2, group="patient")
+    places = [set(rows // 4) for share in shares.values() for rows in share.values()]
+    assert sum(map(len, places)) == 300
+    assert leaks(data, shares) == []
+
+
+def test_identical_samples_and_divided_groups_are_reported():
+    rows = np.arange(8)
+    data = dataset(
+        rows % 2, splits=2 * (rows > 5), hashes=rows % 7, groups=[0, 1, 2, 3, 4, 5, 1, 1]
+    )
+    assert leaks(data, dealt(data, clients=1)) == [
+        "Scores may be too high: 1 test sample identical to a train sample "
+        "(such as row:7 and row:0).",
+        "Scores may be too high: 2 test samples grouped with a train sample "
+        "(such as row:6 and row:1).",
+    ]
+
+
+def test_nobody_trains_on_a_held_out_domain_and_all_of_it_is_scored():
+    shares = dealt(WITH_TEST, "domain", holdout="site1")
+    assert list(shares) == ["site0", "site2"]
+    assert sorted(np.concatenate([s["unseen"] for s in shares.values()])) == list(range(400, 800))
+
+
+@pytest.mark.parametrize(
+    ("partition", "clients", "message"),
+    [
+        ({"name": "dirichlet", "min-samples": 200}, 10, "Lower clients or partition.min-samples"),
+        ("iid", 1201, "more than the 1,200 training samples"),
+        ("iid", 601, "training samples are left for client-599, client-600"),
+        ("domain", 2, "fewer than the 3 domains"),
+        ("pathological", 4, "cannot hold all 10 classes"),
+    ],
+)
+def test_an_impossible_partition_is_refused_at_once(partition, clients, message):
+    with pytest.raises(InputError, match=message):
+        dealt(BALANCED, partition, clients)
+
+
+def test_a_saved_partition_loads_as_it_was():
+    shares = dealt(BALANCED, "dirichlet", 7, validation=0.1, train_samples=60)
+    write_partition(Path("split.json"), BALANCED, shares)
+    assert plain(dealt(BALANCED, {"name": "saved", "file": "split.json"})) == plain(shares)
+    with pytest.raises(InputError, match="exists"):
+        write_partition(Path("split.json"), BALANCED, shares)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ({"clients": {"a": {"train": ["row:1", "row:2"], "test": ["row:1"]}}}, "listed twice"),
+        ({"clients": {"a": {"train": ["row:1", 5]}}}, "named like 'row:0'"),
+        ({"clients": {"a": {"tarin": []}}}, "`tarin` of a"),
+        ([1, 2], "is not a partition"),
+    ],
+)
+def test_a_faulty_partition_file_is_refused(content, message):
+    Path("split.json").write_text(json.dumps(content))
+    with pytest.raises(InputError, match=message):
+        dealt(BALANCED, {"name": "saved", "file": "split.json"})
