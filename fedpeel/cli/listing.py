@@ -75,8 +75,6 @@ def _keys(settings: type[Settings], prefix: str) -> Iterator[tuple[str, str, str
 
 
 def _written(value: Any) -> str:
-    if isinstance(value, Component):
-        return value.name
     return "" if value is None else str(value).lower() if isinstance(value, bool) else shown(value)
 
 

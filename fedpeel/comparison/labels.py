@@ -6,7 +6,7 @@ from typing import Any
 from fedpeel.errors import InputError
 from fedpeel.report.standings import Entry
 from fedpeel.runs.reader import Run
-from fedpeel.settings import sources
+from fedpeel.settings import Component, sources
 
 # A method may choose these. Any other setting changes the problem or the budget.
 _TUNABLE = {
@@ -30,6 +30,8 @@ def is_part_of_problem(key: str) -> bool:
 
 def shown(value: Any) -> str:
     """A value in short: a path without its folders."""
+    if isinstance(value, Component):
+        return shown(value.name)
     if isinstance(value, Mapping):
         return ",".join(map(shown, value.values()))
     if isinstance(value, list | tuple):

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 from fedpeel.comparison.labels import is_tunable, shown, spelled
 from fedpeel.data import PARTITIONS
@@ -15,6 +15,7 @@ from fedpeel.settings import Catalogue, Settings, sources
 from fedpeel.settings.base import hyphenated
 from fedpeel.settings.sources import Flat, Sweep
 from fedpeel.strategies import STRATEGIES
+from fedpeel.text import listed, suggest
 from fedpeel.training.schedules import SCHEDULES
 from fedpeel.training.tasks import TASKS
 
@@ -58,17 +59,24 @@ def trials(flat: Flat) -> list[Trial]:
             if found.setdefault(place, trial) != trial:
                 raise InputError(f"Two methods are named `{trial.method}`: give each a `label`.")
             _check_count(len(found))
-    for stray in sorted(unused):
-        first = next(iter(found.values())).experiment.as_table()
-        value = _values(stray, common[stray], None)[0]
-        Experiment.from_flat(sources.flatten(first) | {stray: value})  # says whose setting it is
-        raise InputError(f"`{stray}` applies to none of the methods: leave it out.")
+    if unused:
+        _refuse_stray(min(unused), [trial.experiment for trial in found.values()])
     for key in ("metric", "stage"):
         if len({getattr(trial.experiment, key) for trial in found.values()}) > 1:
             raise InputError(
                 f"A comparison has one `{key}`. Every score is recorded whichever it is."
             )
     return list(found.values())
+
+
+def _refuse_stray(key: str, experiments: list[Experiment]) -> NoReturn:
+    owner, _, name = key.partition(".")
+    if owner in _CATALOGUES and (holders := _CATALOGUES[owner].having(name)):
+        raise InputError(
+            f"`{key}` is not a setting of these runs, but of {owner}={listed(holders)}."
+        )
+    valid = {known: None for each in experiments for known in sources.flatten(each.as_table())}
+    raise InputError(f"`{key}` applies to none of these runs. {suggest(key, valid)}")
 
 
 def _trials_of(common: Flat, own: Flat) -> Iterator[tuple[Trial, set[str]]]:
@@ -92,10 +100,24 @@ def _trials_of(common: Flat, own: Flat) -> Iterator[tuple[Trial, set[str]]]:
             }
             tuned = {key: value for key, value in varying.items() if key in own or is_tunable(key)}
             condition = {key: value for key, value in varying.items() if key not in tuned}
-            strategy = {key: value for key, value in fixed.items() if key.startswith("strategy.")}
             method = str(label or shown(experiment.strategy.name))
-            trial = Trial(experiment, method, spelled(strategy | tuned), spelled(condition))
+            trial = Trial(
+                experiment,
+                method,
+                spelled(_own_settings(chosen.get("strategy")) | tuned),
+                spelled(condition),
+            )
             yield trial, {*chosen, *applying}
+
+
+def _own_settings(strategy: Any) -> Flat:
+    """What tells a strategy that came as an object or a table from another of its class."""
+    if isinstance(strategy, Settings):
+        return {
+            hyphenated(name): getattr(strategy, name) for name in sorted(strategy.model_fields_set)
+        }
+    given = strategy if isinstance(strategy, Mapping) else {}
+    return {key: value for key, value in given.items() if key != "strategy"}
 
 
 def _combinations(axes: Mapping[str, list[Any]]) -> Iterator[Flat]:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from fedpeel.errors import RunError
 from fedpeel.report import comparison_figures, standings, views
+from fedpeel.report.findings import baseline_advice
 from fedpeel.report.leaderboard import Leaderboard, choices_table, spread
 from fedpeel.report.page import Page
 from fedpeel.report.standings import Entry, within_noise
@@ -47,6 +48,7 @@ def write_comparison(
             "There is no validation split, so every setting is listed and none is chosen. Picking "
             "one by these test scores would flatter it: set data.validation."
         )
+    findings += filter(None, [baseline_advice(entry.run for entry in entries)])
     data = listed(dict.fromkeys(views.name_of(entry.run, "data") for entry in entries))
     page = Page(
         title=f"{counted(len({entry.method for entry in entries}), 'method')} on {data}",

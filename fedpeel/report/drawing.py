@@ -9,9 +9,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import matplotlib as mpl
+import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.ticker import MaxNLocator
 
 # Okabe and Ito's colours, which stay apart under every common colour blindness.
@@ -59,7 +61,7 @@ def style() -> Iterator[None]:
 
 
 def panels(count: int, height: float = 3.2) -> tuple[Figure, list[Axes]]:
-    figure = Figure(figsize=(9, height), layout="constrained")
+    figure = Figure(figsize=(9, height), layout=ConstrainedLayoutEngine(wspace=0.06))
     return figure, list(figure.subplots(1, count, squeeze=False)[0])
 
 
@@ -94,6 +96,10 @@ def legend_below(figure: Figure, handles: Sequence[Any], names: Sequence[str]) -
 def heat_map(axes: Axes, values: pd.DataFrame, unit: str, colours: str = "viridis") -> None:
     image = axes.imshow(values, aspect="auto", cmap=colours, vmin=0, interpolation="none")
     axes.grid(visible=False)
+    if max(values.shape) <= _MOST_TICKS:  # lines between the cells
+        rows, columns = values.shape
+        axes.hlines(np.arange(1, rows) - 0.5, -0.5, columns - 0.5, color="white", lw=1)
+        axes.vlines(np.arange(1, columns) - 0.5, -0.5, rows - 0.5, color="white", lw=1)
     long_names = any(len(str(name)) > 3 for name in values.columns)
     label_ticks(axes.xaxis, list(values.columns), slanted=long_names)
     label_ticks(axes.yaxis, list(values.index))

@@ -1,6 +1,7 @@
 """What aggregation did in a run, in a few sentences."""
 
 import math
+from collections.abc import Iterable
 
 from fedpeel.report import views
 from fedpeel.runs.reader import Run
@@ -9,7 +10,14 @@ from fedpeel.text import counted, percent, quantity
 
 def of(run: Run) -> list[str]:
     sentences = [_score(run), _hardest_hit(run), _depth(run), _unseen(run), _best(run), _cost(run)]
+    sentences.append(baseline_advice([run]))
     return [sentence for sentence in sentences if sentence]
+
+
+def baseline_advice(runs: Iterable[Run]) -> str:
+    if any(run.summary["bytes_up"] == run.summary["bytes_down"] == 0 for run in runs):
+        return ""
+    return "Clients that train alone often do as well: set strategy=local beside this."
 
 
 def _score(run: Run) -> str:

@@ -50,6 +50,9 @@ class Catalogue(Generic[C]):
             raise ValueError(f"`{name}` is not a subclass of {self.base.__name__}.")
         return cast(type[C], found)
 
+    def having(self, key: str) -> list[str]:
+        return [name for name, cls in self.entries.items() if cls.has_key(key)]
+
     def build(self, value: Any) -> C:
         if isinstance(value, self.base):
             return cast(C, value)
@@ -57,8 +60,7 @@ class Catalogue(Generic[C]):
         name = table.pop("name", next(iter(self.entries)))
         chosen = self.find(name)
         for key in table:
-            owners = [other for other, cls in self.entries.items() if cls.has_key(key)]
-            if owners and not chosen.has_key(key):
+            if not chosen.has_key(key) and (owners := self.having(key)):
                 raise ValueError(
                     f"`{self.kind}.{key}` is not a setting of {name}, "
                     f"but of {self.kind}={listed(owners)}."

@@ -70,8 +70,13 @@ def test_differences_within_the_seeds_noise_are_marked(compared):
             noise = stats.ttest_rel(scores[method], scores[leader]).pvalue >= 0.05
             verdicts.add(table[f"{stage}_standing"][method])
             assert table[f"{stage}_standing"][method] == ("within noise" if noise else "lower")
-    assert verdicts == {"within noise", "lower"}
+    assert "within noise" in verdicts
     assert "≈" in (compared.path / "table.md").read_text().split("\n\n")[0]
+
+
+def test_a_clear_difference_is_not_marked_as_noise():
+    result = fedpeel.compare(**tiny(strategy="local", lr=[0.0001, 0.1], seed=[0, 1, 2]))
+    assert list(result.table.post_standing) == ["lower", "highest"]
 
 
 def test_stopped_halfway_it_repeats_no_round_and_gives_the_same_table(compared, capsys):
@@ -105,6 +110,7 @@ def test_one_failing_run_does_not_stop_the_others():
     result = fedpeel.compare(**tiny(strategy=[broken, "fedavg"]))
     assert list(result.table.method) == ["fedavg"]
     assert ["scanner is on fire" in reason for reason in result.failures.values()] == [True]
+    assert "set strategy=local beside this" in (result.path / "report.html").read_text()
     assert "scanner is on fire" in (result.path / "report.html").read_text()
 
 

@@ -36,8 +36,8 @@ def test_without_aggregation_every_change_is_exactly_zero():
 
 
 @torch.no_grad()
-def evaluated(state, domain=None):
-    samples = [sample for sample in TEST if domain in (None, sample[2])]
+def evaluated(state, domain=None, among=TEST):
+    samples = [sample for sample in among if domain in (None, sample[2])]
     model, labels = network(4, (3, 8, 8)).eval(), torch.tensor([sample[1] for sample in samples])
     model.load_state_dict(state)
     with analysis.FeatureTap(model) as tap:
@@ -188,8 +188,8 @@ def test_callbacks_get_each_round_and_one_writes_tensorboard():
 
 
 def test_a_held_out_domain_is_scored_and_never_trained_on():
-    run = play("run", data={"name": f"{TOYS}:pictures", "holdout": "west"}, epochs=3)
+    run = play("run", data={"name": f"{TOYS}:pictures", "holdout": "west"})
     assert set(run.clients.client) == {"east", "north"}
-    assert views.pooled(run, "samples", "unseen").post.iloc[-1] == 80
-    # West's patterns are the negatives of the others'.
-    assert run.score("accuracy", "global", "unseen") < 0.3 < 0.7 < run.accuracy["global"]
+    labels, outputs, _ = evaluated(weights(run), "west", pictures())
+    expected = metrics.accuracy_score(labels, outputs.argmax(1))
+    assert run.score("accuracy", "global", "unseen") == pytest.approx(expected)
