@@ -18,7 +18,7 @@ from fedpeel.data import DATASETS, PARTITIONS, DataSettings, Partition
 from fedpeel.data.partitions import Automatic
 from fedpeel.errors import InputError
 from fedpeel.models import ModelSettings
-from fedpeel.settings import Reference, Settings, one_or_many, sources
+from fedpeel.settings import Reference, Settings, code, sources
 from fedpeel.settings.sources import Flat, Locate
 from fedpeel.strategies import STRATEGIES, FedAvg, Strategy
 from fedpeel.training.recipe import Recipe
@@ -66,9 +66,7 @@ class Experiment(Recipe):
     """Whose models the run leaves: the last round's, or the best one's on validation."""
     evaluate: EvaluateSettings = EvaluateSettings()
     analysis: AnalysisSettings = AnalysisSettings()
-    callbacks: Annotated[
-        tuple[Annotated[Reference, AfterValidator(round_callbacks.check)], ...], one_or_many
-    ] = ()
+    callbacks: tuple[Annotated[Reference, AfterValidator(round_callbacks.check)], ...] = ()
     """`tensorboard`, or your functions of a round's results."""
 
     timeout: Annotated[float, Field(gt=0, le=1e6)] = 3600.0
@@ -130,6 +128,7 @@ class Experiment(Recipe):
                     f"`{key}={values}` asks for several runs: use `fedpeel compare`. "
                     f"A list is written {key}=[{values}], and a decimal with a point."
                 )
+        code.forget_edited_files()
         return cls.from_table(sources.nest(flat))
 
     @property

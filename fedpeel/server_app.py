@@ -18,7 +18,7 @@ from fedpeel.report import findings
 from fedpeel.report.display import Display
 from fedpeel.runs.folder import RunFolder
 from fedpeel.runs.reader import Run
-from fedpeel.settings import sources
+from fedpeel.settings import code, sources
 
 __all__ = ["app"]
 
@@ -70,9 +70,13 @@ def _from_run_config(config: Mapping[str, object]) -> tuple[Experiment, bool]:
         raise InputError("A resumed run has its settings already: leave out `experiment`.")
     if folder:
         return experiment_to_resume(_absolute(folder), changes, _in_bundle), True
-    return Experiment.from_flat(
-        gather(_in_bundle(file) if file else None, changes, _in_bundle)
-    ), False
+    flat = gather(_in_bundle(file) if file else None, changes, _in_bundle)
+    bundle = wire.bundle_folder()
+    for key in ("data", "init", "out"):  # relative to an experiment file that came with the app
+        path = Path(str(flat.get(key, "")))
+        if bundle and path.is_relative_to(bundle.resolve()) and not code.is_reference(str(path)):
+            _absolute(str(path.relative_to(bundle.resolve())))
+    return Experiment.from_flat(flat), False
 
 
 def _in_bundle(path: str) -> Path:

@@ -37,7 +37,7 @@ def network(num_classes, input_shape):
 
 
 class Census(Strategy):
-    """Two exchanges, and another model on each client: learn the class prior, then train with it."""
+    """Two exchanges, and another model on each client: learn the class prior, then use it."""
 
     shared = None
 

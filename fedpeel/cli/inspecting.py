@@ -38,6 +38,8 @@ def show_data(flat: Flat) -> None:
         if experiment.out and experiment.out.endswith(".json"):
             write_partition(Path(experiment.out), dataset, shares)
             display.say(f"\nSaved. To use it: partition={experiment.out}")
+        elif experiment.out:
+            display.say("\nNothing was saved. To save the partition, write out=FILE.json.")
 
 
 def _table(dataset: data.Dataset, shares: dict[str, data.Share]) -> Table:

@@ -99,7 +99,7 @@ def _prepare(trial: Trial, display: Display) -> Plan:
 
 def _finish(plan: Plan, path: Path, engine: Engine, display: Display) -> Run:
     started, begun = time.monotonic(), (path / "experiment.toml").exists()
-    if (path / "summary.json").exists() and Run(path).summary["status"] == "finished":
+    if RunFolder(path).is_finished():
         outcome = "already finished"
     else:
         experiment = plan.experiment.with_values(out=str(path))
@@ -124,7 +124,7 @@ def _member(trial: Trial, plan: Plan) -> Member:
     flat = sources.flatten(trial.experiment.as_table())
     decisive = {key: flat[key] for key in flat.keys() - PRACTICAL}
     stem = _slug(plan.experiment.strategy.name.rpartition(":")[2])
-    content = _hash(decisive, plan.roster.shares, plan.code)
+    content = _hash(decisive, plan.roster.shares, plan.code, plan.objects)
     return Member(
         folder=f"{stem}-seed{plan.experiment.seed}-{content}",
         method=trial.method,

@@ -71,9 +71,16 @@ def _partitioned(
             owners[rows] = _deal_alike(dataset, rows, training, owners, by_domain, rng)
     order = np.argsort(owners, kind="stable")
     owned = np.split(order, np.cumsum(np.bincount(owners, minlength=len(names)))[:-1])
-    own_splits = {_TRAIN, _UNSEEN, *np.unique(splits).tolist()}
+    # One site may bring a test split and another not. That one makes its own.
+    sites = dataset.domains * by_domain
+    brought = {site: set(splits[sites == site].tolist()) for site in np.unique(sites)}
     return {
-        name: {SPLITS[split]: rows[splits[rows] == split] for split in own_splits}
+        name: {
+            SPLITS[split]: rows[splits[rows] == split]
+            for split in {_TRAIN, _UNSEEN}.union(
+                *(brought[site] for site in sites[rows[splits[rows] == _TRAIN][:1]])
+            )
+        }
         for name, rows in zip(names, owned, strict=True)
     }
 

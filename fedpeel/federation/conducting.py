@@ -43,6 +43,9 @@ def conduct(plan: Plan, workers: Workers, display: Display, resume: bool = False
         manifest = folder.manifest() if resume else None
         if manifest is not None:
             check_continuation(folder, manifest, plan)
+            if folder.is_finished() and timetable.is_over(experiment, manifest):
+                display.say("This run has finished. A higher rounds=N or patience=N extends it.")
+                return path
         elif not resume:
             folder.refuse_if_used()
         elif experiment.init:
@@ -82,6 +85,7 @@ def _open(folder: RunFolder, plan: Plan, inheritance: Inheritance | None) -> Man
         settings=experiment.as_table(),
         data=plan.roster.shares,
         code=plan.code,
+        objects=plan.objects,
         last=workspace.save(server, states),
         notes=plan.roster.notes,
     )

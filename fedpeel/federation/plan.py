@@ -1,7 +1,7 @@
 """Everything that is settled, and everything that can be refused, before round 1."""
 
-import hashlib
 import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from fedpeel.federation.node.site import build_modules
 from fedpeel.federation.protocol import Letter, Request, Roster, Setup
 from fedpeel.models import Models
 from fedpeel.report.display import Display
-from fedpeel.settings import code, sources
+from fedpeel.settings import code, fingerprints, sources
 from fedpeel.text import counted, listed
 from fedpeel.training import hardware
 from fedpeel.training.client import Profile
@@ -32,6 +32,8 @@ class Plan:
     roster: Roster
     code: dict[str, str]
     """The SHA-256 of each of the user's source files."""
+    objects: dict[str, str]
+    """The same for code that was given in Python and has no file to be imported from."""
     hosted: bool
     """Whether Flower's runtime supplies the workers."""
 
@@ -64,7 +66,10 @@ class Plan:
 
     def setup(self, folder: Path) -> Setup:
         return Setup(
-            experiment=_for_nodes(self.experiment), dataset=self.roster.dataset, folder=str(folder)
+            experiment=_for_nodes(self.experiment),
+            dataset=self.roster.dataset,
+            folder=str(folder),
+            code=tuple(self.code.items()),
         )
 
     def outline(self) -> dict[str, str]:
@@ -101,7 +106,10 @@ def prepare(grid: Grid, given: Experiment, display: Display, hosted: bool = Fals
     roster = reply.roster
     experiment = Experiment.from_table(json.loads(roster.experiment))
     experiment = _sized(experiment, roster, hosted).with_values(callbacks=given.callbacks)
-    plan = Plan(experiment, roster, _code_digests(given), hosted)
+    own = _references(given)
+    plan = Plan(
+        experiment, roster, fingerprints.of_files(own), fingerprints.of_objects(own), hosted
+    )
     _check(plan)
     return plan
 
@@ -124,18 +132,11 @@ def _sized(experiment: Experiment, roster: Roster, hosted: bool) -> Experiment:
     return experiment.with_values(workers=workers, threads=threads)
 
 
-def _code_digests(experiment: Experiment) -> dict[str, str]:
-    # Callbacks only watch, so they may change.
+def _references(experiment: Experiment) -> list[str]:
+    """To the user's code. Callbacks only watch, so they may change."""
     values = sources.flatten(experiment.with_values(callbacks=()).as_table()).values()
-    references = [value for value in values if isinstance(value, str) and code.is_reference(value)]
-    for reference in references:
-        if not Path(reference).exists():
-            code.load(reference)
-    return {str(file): digest_of(file) for file in code.source_files(references)}
-
-
-def digest_of(file: Path) -> str:
-    return hashlib.sha256(file.read_bytes()).hexdigest()
+    texts = [value for value in values if isinstance(value, str)]
+    return [text for text in texts if code.is_reference(text) and not os.path.lexists(text)]
 
 
 def _check(plan: Plan) -> None:

@@ -21,6 +21,8 @@ class Setup(Header):
     dataset: str = ""
     """The digest of the data, once it is known."""
     folder: str = ""
+    code: tuple[tuple[str, str], ...] = ()
+    """The user's source files, each with its digest."""
 
 
 class Request(Header):

@@ -5,11 +5,11 @@ from pathlib import Path
 from fedpeel.errors import InputError
 from fedpeel.experiment import Experiment, gather
 from fedpeel.federation import wire
-from fedpeel.federation.plan import Plan, digest_of
+from fedpeel.federation.plan import Plan
 from fedpeel.runs.folder import RunFolder
 from fedpeel.runs.manifest import Manifest
 from fedpeel.runs.store import DamageError
-from fedpeel.settings import sources
+from fedpeel.settings import fingerprints, sources
 from fedpeel.settings.sources import Flat, Locate
 
 PRACTICAL = {"timeout", "min-clients", "engine", "workers", "callbacks"}
@@ -40,6 +40,11 @@ def experiment_to_resume(path: Path, changes: Flat, locate: Locate | None = None
 def check_continuation(folder: RunFolder, manifest: Manifest, plan: Plan) -> None:
     """The checks that need the data, and the folder's lock."""
     _check_settings(folder, manifest, plan.experiment, {})
+    for name, digest in manifest.objects.items():
+        if plan.objects.get(name) != digest:
+            raise InputError(
+                f"{name} has changed since the run began. Undo that. {_instead(folder)}"
+            )
     if plan.roster.shares != manifest.data:
         raise InputError(
             f"The data in {plan.experiment.data.name}, or its partition, has changed since the run "
@@ -72,13 +77,14 @@ def _check_settings(
 def _check_code(folder: RunFolder, manifest: Manifest) -> None:
     """Before any of it is imported."""
     for name, digest in manifest.code.items():
-        for file in {Path(name), _as_submitted_now(Path(name))}:
-            if not file.is_file() or digest_of(file) != digest:
-                problem = "has changed since the run began" if file.is_file() else "is gone"
-                raise InputError(
-                    f"{file} {problem}. The run's copy of it is {folder.code_copy(name, digest)}: "
-                    f"put that back. {_instead(folder)}"
-                )
+        for file in fingerprints.changed(
+            {name: digest, str(_as_submitted_now(Path(name))): digest}
+        ):
+            problem = "has changed since the run began" if file.is_file() else "is gone"
+            raise InputError(
+                f"{file} {problem}. The run's copy of it is {folder.code_copy(name, digest)}: "
+                f"put that back. {_instead(folder)}"
+            )
 
 
 def _as_submitted_now(file: Path) -> Path:

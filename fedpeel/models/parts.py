@@ -1,15 +1,13 @@
 """Naming the parts of any `nn.Module`: its head, its extractor, its normalisation layers."""
 
 from fnmatch import fnmatchcase
-from typing import Annotated
 
 from torch import nn
 
 from fedpeel.errors import InputError
-from fedpeel.settings import one_or_many
 from fedpeel.text import suggest
 
-Layers = Annotated[tuple[str, ...], one_or_many]
+Layers = tuple[str, ...]
 """Each is `head`, `extractor` (all but the head), `norm`, or a module's name (`*` allowed)."""
 
 _NORMS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)

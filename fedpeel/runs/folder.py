@@ -53,6 +53,13 @@ class RunFolder:
             raise DamageError(self._manifest, "is missing")
         return None
 
+    def is_finished(self) -> bool:
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            return bool(
+                json.loads((self.path / "summary.json").read_bytes())["status"] == "finished"
+            )
+        return False
+
     def verify(self, manifest: Manifest) -> None:
         self.server.verify(manifest.server_names())
         self.clients.verify(manifest.client_names())

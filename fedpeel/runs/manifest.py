@@ -34,6 +34,8 @@ class Manifest(BaseModel):
     """A digest of the samples and of who holds which."""
     code: dict[str, str]
     """The SHA-256 of each of the user's source files."""
+    objects: dict[str, str] = {}
+    """The same for code that has no file."""
     last: Snapshot
     best: Snapshot | None = None
     """The round with the highest validation score."""

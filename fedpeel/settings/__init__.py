@@ -1,6 +1,6 @@
 """Typed settings, and the ways in which people write them: TOML, key=value and Python."""
 
-from fedpeel.settings.base import Settings, one_or_many
+from fedpeel.settings.base import Settings
 from fedpeel.settings.components import Catalogue, Component, Reference
 
-__all__ = ["Catalogue", "Component", "Reference", "Settings", "one_or_many"]
+__all__ = ["Catalogue", "Component", "Reference", "Settings"]

@@ -1,9 +1,9 @@
 """Frozen, validated settings whose errors name the key."""
 
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, Self, get_origin
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
 from fedpeel.errors import InputError
@@ -13,9 +13,6 @@ from fedpeel.text import suggest
 def hyphenated(name: str) -> str:
     """The key for a Python name. `lambda_` is `lambda`."""
     return name.rstrip("_").replace("_", "-")
-
-
-one_or_many = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else (value,))
 
 
 class UnknownKeyError(ValueError):
@@ -44,13 +41,19 @@ class Settings(BaseModel):
         if not isinstance(table, Mapping):
             return table
         fields = {hyphenated(name): field for name, field in cls.model_fields.items()}
+        checked = dict(table)
         for key, value in table.items():
             field = fields.get(hyphenated(key))
             if field is None and cls.model_config.get("extra") != "allow":
                 raise UnknownKeyError(key, list(fields))
             if field and isinstance(value, bool) and "bool" not in str(field.annotation):
                 raise ValueError(f"`{hyphenated(key)}` cannot be {str(value).lower()}")
-        return table
+            if field and get_origin(field.annotation) in (
+                tuple,
+                list,
+            ):  # one value is a list of one
+                checked[key] = value if isinstance(value, list | tuple) else [value]
+        return checked
 
     @classmethod
     def has_key(cls, key: str) -> bool:

@@ -2,7 +2,6 @@
 
 import hashlib
 import importlib
-import importlib.util
 import re
 import sys
 from pathlib import Path
@@ -23,6 +22,11 @@ _importing: list[Path] = []
 
 def is_reference(text: str) -> bool:
     return _REFERENCE.fullmatch(text) is not None
+
+
+def is_importable(reference: str) -> bool:
+    home, name = reference.rsplit(":", 1)
+    return "#" not in name and home != "__main__"
 
 
 def reference_to(thing: Any) -> str:
@@ -48,7 +52,7 @@ def load(reference: str) -> Any:
     if reference in live_objects:
         return live_objects[reference]
     home, name = reference.rsplit(":", 1)
-    if "#" in name or home == "__main__":
+    if not is_importable(reference):
         raise InputError(
             f"`{reference}` was given as a Python object that cannot be imported. Give it again "
             "from Python, or define it at the top level of a file."
@@ -77,50 +81,28 @@ def refuse_while_importing() -> None:
         )
 
 
-def source_files(references: list[str]) -> list[Path]:
-    """The files that the references name, and the modules beside them that those have imported."""
-    files: set[Path] = set()
-    for reference in references:
-        home = reference.rsplit(":", 1)[0]
-        if home.endswith(".py"):
-            imported = _imported.get(Path(home))
-            module = imported[1] if imported else sys.modules["__main__"]
-        else:
-            module = sys.modules.get(home) or ModuleType(home)
-        if root := _file_of(module):
-            _collect(module, root.parent, files)
-    return sorted(files)
+def home_of(reference: str) -> ModuleType | None:
+    """The module in which the thing is written."""
+    home = reference.rsplit(":", 1)[0]
+    load(reference)
+    if not home.endswith(".py"):
+        return sys.modules.get(home)
+    return _imported[Path(home)][1] if Path(home) in _imported else sys.modules["__main__"]
 
 
-def _collect(module: ModuleType, folder: Path, files: set[Path]) -> None:
-    file = _file_of(module)
-    if file is None or file in files or not file.is_relative_to(folder):
-        return
-    installed = "site-packages" in file.relative_to(folder).parts
-    if installed or module.__name__.split(".")[0] == "fedpeel":
-        return
-    files.add(file)
-    source = file.read_text(encoding="utf-8", errors="replace")
-    for first, rest in re.findall(r"^\s*(?:from\s+([\w.]+)\s+)?import\s+([\w., ]*)", source, re.M):
-        if first.startswith("."):
-            first = importlib.util.resolve_name(first, module.__package__)
-        names = re.findall(r"[\w.]+", rest)
-        for name in [first, *(f"{first}.{name}" if first else name for name in names)]:
-            if name in sys.modules:
-                _collect(sys.modules[name], folder, files)
-
-
-def _file_of(module: ModuleType) -> Path | None:
-    file = getattr(module, "__file__", None)
-    return Path(file).resolve() if file and file.endswith(".py") and Path(file).is_file() else None
+def forget_edited_files() -> None:
+    """Only for the start of a run: during one, a file stays as it was first imported."""
+    for path, (source, _) in list(_imported.items()):
+        if not path.is_file() or path.read_bytes() != source:
+            del _imported[path]
 
 
 def _import_file(path: Path) -> ModuleType:
+    if path in _imported:
+        return _imported[path][1]
     if not path.is_file():
         raise InputError(f"There is no file {path}.")
     source = path.read_bytes()
-    if path in _imported and _imported[path][0] == source:
-        return _imported[path][1]
     module = ModuleType(f"_fedpeel_user_{hashlib.sha256(bytes(path)).hexdigest()[:12]}")
     module.__file__ = str(path)
     sys.modules[module.__name__] = module

@@ -43,7 +43,7 @@ class FedProto(Strategy):
     def loss(self, step: Step) -> Tensor:
         received, labels = step.client.received, step.batch.labels
         targets, known = received["prototypes"][labels], received["known"][labels, None]
-        gaps: Tensor = (step.features - targets) * known
+        gaps = torch.where(known, step.features - targets, 0)
         return super().loss(step) + self.lambda_ * gaps.square().mean()
 
     def train(self, client: Client) -> Tree:

@@ -2,7 +2,6 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from fedpeel.errors import InputError
 from fedpeel.models import head_name
@@ -13,11 +12,11 @@ from fedpeel.training.client import Client
 def class_means(client: Client) -> tuple[Tensor, Tensor]:
     """Each class's mean feature on the training data, and its count. An absent class has zeros."""
     client.model.eval()
+    classes = torch.arange(client.data.num_classes, device=client.data.labels.device)
     sums: Tensor | int = 0
     for batch in client.data:
         features = client.step(batch).features
-        members = functional.one_hot(batch.labels, client.data.num_classes)
-        sums = sums + members.T.to(features.dtype) @ features
+        sums = sums + (batch.labels == classes[:, None]).to(features.dtype) @ features
     counts = client.data.labels.bincount(minlength=client.data.num_classes)
     return sums / counts.clamp(min=1)[:, None], counts
 

@@ -8,7 +8,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import nn
 
 from fedpeel.models import Layers
-from fedpeel.settings import Settings, one_or_many
+from fedpeel.settings import Settings
 from fedpeel.training.augmentation import Augmentation
 from fedpeel.training.schedules import SCHEDULES, Schedule
 from fedpeel.training.tasks import TASKS, Supervised, Task
@@ -31,7 +31,7 @@ class Recipe(Settings):
     """How `lr` changes over rounds."""
     clip: PositiveFloat | None = None
     """The largest norm of a step's gradient."""
-    augment: Annotated[tuple[Augmentation, ...], one_or_many] = ()
+    augment: tuple[Augmentation, ...] = ()
     """Any of flip, crop and rotate, applied to training batches."""
     freeze: Layers = ()
     """Parts of the model that are never trained."""

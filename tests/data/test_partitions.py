@@ -88,6 +88,13 @@ def test_domain_clients_hold_one_domain_each():
         assert set(share["train"] // 400) == set(share["test"] // 400) == {int(name[4])}
 
 
+def test_a_site_without_a_test_split_makes_its_own_beside_one_that_has_one():
+    data = dataset(ROWS % 10, domains=ROWS // 600, splits=2 * (ROWS < 100))
+    shares = dealt(data, "domain")
+    assert sorted(shares["site0"]["test"]) == list(range(100))
+    assert len(shares["site1"]["test"]) == 150
+
+
 def test_a_given_test_split_is_dealt_like_the_training_data():
     for share in dealt(WITH_TEST, {"name": "dirichlet", "alpha": 0.3}, 5).values():
         assert set(WITH_TEST.splits[share["test"]]) == {2}

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 from kit import ROOT, TOYS, assert_same, bits, finish, go_on, play, shell, start, words
 
 import fedpeel
@@ -145,13 +146,13 @@ def test_classes_and_functions_of_a_script_reach_rays_workers():
         "class Halved(fedpeel.Strategy):\n"
         "    scale: float = 1.0\n"
         "    def loss(self, step):\n        return self.scale * step.task_loss\n"
-        "fedpeel.run(strategy=Halved(scale=0.5), lr=0.1, out='run', threads=1, workers=1, rounds=1,\n"
+        "fedpeel.run(strategy=Halved(scale=0.5), lr=0.1, out='run',\n"
+        "    threads=1, workers=1, rounds=1,\n"
         f"    data='{TOYS}:pictures', model=lambda: torch.nn.Sequential(\n"
         "        torch.nn.Flatten(), torch.nn.Linear(192, 4)), epochs=1, batch_size=16)\n"
     )
     result = shell("script.py", command=())
     assert result.returncode == 0, result.stderr
-    import torch
 
     def model():
         return torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(192, 4))

@@ -4,6 +4,7 @@ import errno
 import os
 import shutil
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from kit import TOYS, Tapped, assert_same, go_on, personal_model, play, same_ten
 from toys import pictures
 
 from fedpeel import InputError, Run, RunError
+from fedpeel.federation.node import site
 from fedpeel.runs.files import locked
 
 STATEFUL = {"strategy": "scaffold", "strategy.private": "head", "fraction": 0.67, "rounds": 2}
@@ -29,14 +31,14 @@ def copy(unbroken):
 
 def writes_of(monkeypatch, action):
     """Call `action` before each system call by which a run makes a change to its folder last."""
+
+    def intercepted(real, *arguments, **options):
+        if Path("run").exists() and not str(arguments[0]).endswith(".lock"):
+            action()
+        return real(*arguments, **options)
+
     for name in ("replace", "fsync", "truncate", "unlink"):
-
-        def intercepted(*arguments, real=getattr(os, name), **options):
-            if Path("run").exists() and not str(arguments[0]).endswith(".lock"):
-                action()
-            return real(*arguments, **options)
-
-        monkeypatch.setattr(os, name, intercepted)
+        monkeypatch.setattr(os, name, partial(intercepted, getattr(os, name)))
 
 
 def contents(folder):
@@ -78,11 +80,17 @@ def test_a_full_disk_stops_the_run_and_loses_nothing(room, unbroken, monkeypatch
     assert_same(go_on("run"), unbroken)
 
 
-def test_half_a_row_is_neither_read_nor_kept(copy, unbroken):
+def test_half_a_row_is_neither_read_nor_kept(copy):
     with (copy / "clients.csv").open("a") as file:
         file.write('3,"east')
     assert len(Run(copy).clients) == 4
-    assert_same(go_on(copy), unbroken)
+    assert (go_on(copy, rounds=3).path / "clients.csv").read_text().count('"') == 0
+
+
+def test_resuming_a_finished_run_changes_nothing(copy):
+    before = contents(copy)
+    go_on(copy)
+    assert contents(copy) == before
 
 
 def test_rounds_extends_a_finished_run_that_has_been_moved(copy):
@@ -138,6 +146,50 @@ def test_changed_code_is_refused_and_the_run_has_a_copy(edited):
             go_on("run", rounds=2)
         shutil.copy(next(Path("run/code").rglob(edited)), edited)
         assert go_on("run", rounds=2).summary["rounds"] == 2
+
+
+NOTEBOOK_CELL = """
+import fedpeel
+SCALE = {}
+def weight():
+    return SCALE
+class Mine(fedpeel.Strategy):
+    def loss(self, step):
+        return weight() {} super().loss(step)
+"""
+
+
+def test_changed_code_without_a_file_is_refused_too(monkeypatch):
+    monkeypatch.delattr(sys.modules["__main__"], "__file__", raising=False)
+
+    def run_cell(*blanks):
+        names = {"__name__": "__main__"}
+        exec(NOTEBOOK_CELL.format(*blanks), names)
+        return names["Mine"]
+
+    play("run", strategy=run_cell(2, "*"), rounds=1)
+    for edit in ((3, "*"), (2, "+")):
+        with pytest.raises(InputError, match="__main__:Mine has changed"):
+            go_on("run", rounds=2, strategy=run_cell(*edit))
+    assert go_on("run", rounds=2, strategy=run_cell(2, "*")).summary["rounds"] == 2
+
+
+def test_an_edit_during_the_run_never_takes_effect():
+    source = (
+        "import torch\ndef loss(x, y):\n    return {} * torch.nn.functional.cross_entropy(x, y)"
+    )
+
+    def edit(result, new_worker=False):
+        Path("mine.py").write_text(source.format(2))
+        if new_worker:
+            site.forget()
+
+    Path("mine.py").write_text(source.format(1))
+    run = play("run", task={"loss": "mine.py:loss"}, callbacks=edit)
+    assert same_tensors(weights(run), weights(play("plain")))
+    Path("mine.py").write_text(source.format(1))
+    with pytest.raises(RunError, match=r"mine\.py has changed during the run"):
+        play("again", task={"loss": "mine.py:loss"}, callbacks=lambda result: edit(result, True))
 
 
 @pytest.mark.parametrize("damage", ["flip", "cut", "remove"])

@@ -126,24 +126,16 @@ def test_a_rejected_reply_leaves_no_trace(strategy, usual):
 
 
 def test_what_stays_with_a_client_is_in_no_message(usual):
-    store = RunFolder(usual.path).clients
-    kept = [
-        store.load(name).get("modules", {}) for name in manifest(usual)["last"]["clients"].values()
-    ]
-    # Prototypes come from the server, and a counter of batches can be equal by chance.
-    private = {
-        tensor.numpy().tobytes()
-        for modules in kept
-        for path, tensor in leaves(modules)
-        if tensor.is_floating_point() and not path.endswith("prototypes")
-    }
-    sent = {
-        t.numpy().tobytes() for _, *trees in usual.exchanges for x in trees for _, t in leaves(x)
-    }
-    assert not private & sent
-    table = usual.settings["strategy"]
-    keeps_some = table.get("private") or STRATEGIES.find(table["name"]).shared != "model"
-    assert bool(private) == bool(keeps_some)
+    strategy, store = STRATEGIES.build(usual.settings["strategy"]), RunFolder(usual.path).clients
+    states = manifest(usual)["last"]["clients"].values()
+    kept = [leaf for name in states for leaf in leaves(store.load(name).get("modules", {}))]
+    sent = [leaf for _, down, up in usual.exchanges for leaf in leaves({"down": down, "up": up})]
+    assert bool(kept) == bool(strategy.private or strategy.shared != "model")
+    # By name, under any heading; and by value for matrices, which cannot be equal by chance.
+    names = {path.split("/")[-1] for path, _ in kept if path.startswith(f"{strategy.shared}/")}
+    assert not names & {path.split("/")[-1] for path, _ in sent}
+    matrices = {t.numpy().tobytes() for path, t in kept if path.endswith("weight") and t.ndim > 1}
+    assert not matrices & {tensor.numpy().tobytes() for _, tensor in sent}
 
 
 def test_the_bytes_recorded_are_those_that_travelled(usual):

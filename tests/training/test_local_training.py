@@ -21,7 +21,7 @@ Y = torch.tensor([0] * 9 + [1] * 3)
 
 
 def twelve():
-    return dict.fromkeys(("train", "test"), list(zip(X, Y, strict=True)))
+    return {split: list(zip(X, Y, strict=True)) for split in ("train", "test")}
 
 
 def linear():

@@ -16,6 +16,7 @@ from fedpeel.federation.protocol import Setup
 from fedpeel.models import Models
 from fedpeel.randomness import seeded
 from fedpeel.runs.folder import RunFolder
+from fedpeel.settings import code, fingerprints
 from fedpeel.training.batches import Batches
 from fedpeel.training.client import Client, Profile
 from fedpeel.training.flops import FlopMeter
@@ -27,6 +28,11 @@ _current: dict[Setup, "Site"] = {}
 def site_for(setup: Setup) -> "Site":
     if setup not in _current:
         forget()
+        for file in fingerprints.changed(dict(setup.code)):
+            raise RunError(
+                f"{file} has changed during the run. The run folder has a copy in code/."
+            )
+        code.forget_edited_files()
         experiment = Experiment.from_table(json.loads(setup.experiment))
         dataset = data.open_cached(setup.dataset) or data.load(
             experiment.data, experiment.partition_seed
