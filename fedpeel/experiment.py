@@ -94,8 +94,7 @@ class Experiment(Recipe):
     def _accept_partition_file(cls, value: Any) -> Any:
         table = value if isinstance(value, Mapping) else {"name": value}
         name = table.get("name")
-        is_file = isinstance(name, str) and name.endswith(".json")
-        return {**table, "name": "saved", "file": name} if is_file else value
+        return {**table, "name": "saved", "file": name} if sources.is_json_file(name) else value
 
     @field_validator("min_clients")
     @classmethod

@@ -149,7 +149,8 @@ def main() -> None:
     """Exit status: 0 done, 1 failed while running, 2 bad input."""
     import click
 
-    signal.signal(signal.SIGTERM, _interrupt)
+    for number in (signal.SIGINT, signal.SIGTERM):  # a script's background job ignores the first
+        signal.signal(number, _interrupt)
     if "" not in sys.path and str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))  # for module:Name
     for stream in (sys.stdout, sys.stderr):

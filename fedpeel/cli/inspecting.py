@@ -10,7 +10,7 @@ from fedpeel.data.saved import write_partition
 from fedpeel.experiment import Experiment
 from fedpeel.report.display import Display
 from fedpeel.report.table import Table
-from fedpeel.settings.sources import Flat
+from fedpeel.settings.sources import Flat, is_json_file
 from fedpeel.text import counted, listed
 
 _MOST_ROWS = 200
@@ -35,7 +35,7 @@ def show_data(flat: Flat) -> None:
         if len(shares) > _MOST_ROWS:
             display.say(f"and {len(shares) - _MOST_ROWS:,} more")
         # An experiment's own `out` is a run folder, which is no concern of this command.
-        if experiment.out and experiment.out.endswith(".json"):
+        if experiment.out and is_json_file(experiment.out):
             write_partition(Path(experiment.out), dataset, shares)
             display.say(f"\nSaved. To use it: partition={experiment.out}")
         elif experiment.out:

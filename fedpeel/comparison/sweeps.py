@@ -145,7 +145,7 @@ def _kind(key: str, flat: Flat) -> str | None:
     if owner not in _CATALOGUES:
         return ""
     catalogue = _CATALOGUES[owner]
-    saved = owner == "partition" and str(choice).endswith(".json")
+    saved = owner == "partition" and sources.is_json_file(choice)
     try:
         component = catalogue.find("saved" if saved else choice or next(iter(catalogue.entries)))
     except ValueError as error:

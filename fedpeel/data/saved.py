@@ -83,6 +83,6 @@ def _clients_in(path: Path) -> dict[str, dict[str, Any]]:
         not isinstance(splits, dict) for splits in clients.values()
     ):
         raise InputError(f"{path} is not a partition. {_LAYOUT}")
-    if content.get("format", 1) != 1:
+    if content.get("format", 1) not in (1, "1"):
         raise InputError(f"{path} has format {content['format']!r}: this fedpeel reads format 1.")
     return clients

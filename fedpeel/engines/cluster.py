@@ -50,7 +50,6 @@ def connected(workers: int) -> Iterator[None]:
         if ray.is_initialized():  # the caller's own, to be left running
             yield
             return
-        stack.enter_context(_keeping_sigterm_handler())
         options: dict[str, Any] = {"address": address, "logging_level": logging.ERROR}
         start: dict[str, str] = {}
         if address is None:
@@ -60,7 +59,7 @@ def connected(workers: int) -> Iterator[None]:
             known = set(psutil.Process().children(recursive=True))
         stack.callback(lambda: _shut_down(None if address else known))
         try:
-            with _environment(start):
+            with _environment(start), _keeping_sigterm_handler():
                 ray.init(**options)
         except Exception as error:
             raise RunError(

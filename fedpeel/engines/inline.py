@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from flwr.app import Message
 from flwr.clientapp import ClientApp
 
-from fedpeel.engines.local import LocalGrid
+from fedpeel.engines.local import LocalGrid, warm_up
 from fedpeel.federation import wire
 from fedpeel.federation.courier import too_slow
 
@@ -21,6 +21,8 @@ class InlineGrid(LocalGrid):
     def __init__(self, app: ClientApp, timeout: float | None = None) -> None:
         self._app, self._timeout = app, timeout
         self._waiting: dict[str, Message] = {}
+        if timeout is not None:
+            warm_up()
 
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
         pushed = {uuid.uuid4().hex: message for message in messages}

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
+import torch
 from flwr.app import Message
 from flwr.serverapp import Grid
 
@@ -36,3 +37,8 @@ class LocalGrid(Grid):
 
     def create_message(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise NotImplementedError("Flower has deprecated this: call Message() instead")
+
+
+def warm_up() -> None:
+    """The first optimiser takes seconds of imports, which are no part of a client's time."""
+    torch.optim.SGD([torch.zeros(1)])

@@ -18,7 +18,7 @@ from flwr.clientapp import ClientApp
 from ray.exceptions import GetTimeoutError, RayActorError, RayError, RayTaskError
 
 from fedpeel.engines.cluster import remote_address
-from fedpeel.engines.local import LocalGrid
+from fedpeel.engines.local import LocalGrid, warm_up
 from fedpeel.errors import RunError, describe
 from fedpeel.experiment import Experiment
 from fedpeel.federation import wire
@@ -41,6 +41,7 @@ class Worker:
         sys.path += [entry for entry in import_path if entry not in sys.path]
         self._app, live_objects = ray.cloudpickle.loads(parcel)
         code.live_objects.update(live_objects)
+        warm_up()
 
     @ray.method(num_returns=2)
     def handle(self, message: Message) -> tuple[None, Message]:

@@ -1,6 +1,8 @@
 """Frozen, validated settings whose errors name the key."""
 
 from collections.abc import Mapping
+from enum import Enum
+from pathlib import Path
 from typing import Any, Self, get_origin
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
@@ -68,21 +70,29 @@ class Settings(BaseModel):
 
     def as_table(self) -> dict[str, Any]:
         """The settings as TOML or JSON would hold them. An unset value is left out."""
-        return {
-            hyphenated(name): _plain(value)
-            for name, value in self
-            if value is not None and (self.has_key(name) or name not in type(self).model_fields)
-        }
+        fields, table = type(self).model_fields, {}
+        for name, value in self:
+            unset = value is None and (name not in fields or fields[name].default is None)
+            if not unset and (name not in fields or self.has_key(name)):
+                table[hyphenated(name)] = _plain(value, hyphenated(name))
+        return table
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Any, key: str) -> Any:
     if isinstance(value, Settings):
         return value.as_table()
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [_plain(item, key) for item in value]
     if isinstance(value, dict):
-        return {str(key): _plain(item) for key, item in value.items()}
-    return value if isinstance(value, int | float | str) else str(value)
+        return {str(name): _plain(item, key) for name, item in value.items()}
+    if isinstance(value, Enum):
+        return _plain(value.value, key)
+    if isinstance(value, int | float | str | Path):
+        return str(value) if isinstance(value, Path) else value
+    raise InputError(
+        f"`{key}` is {value!r:.60}, which experiment.toml cannot hold. "
+        "Use a number, text, true or false, or a list of those."
+    )
 
 
 def _explain(error: ErrorDetails) -> str:

@@ -68,7 +68,11 @@ class Catalogue(Generic[C]):
         return chosen.model_validate(table)
 
 
-Reference = Annotated[
-    str, BeforeValidator(lambda value: code.reference_to(value) if callable(value) else value)
-]
+def _as_reference(value: Any) -> Any:
+    if not (callable(value) or isinstance(value, str | int | float)):
+        raise ValueError(f"give a name, a path or a function, not a {type(value).__name__}.")
+    return code.reference_to(value) if callable(value) else value
+
+
+Reference = Annotated[str, BeforeValidator(_as_reference)]
 """A name or a `file.py:name`. In Python, the function itself will do."""

@@ -21,6 +21,7 @@ Locate = Callable[[str], Path]
 """Makes a path absolute, as the user wrote it."""
 
 MAX_FILE_BYTES = 1_000_000
+_OUTSIDE_QUOTES = re.compile(r"""("(?:\\.|[^"\\\n])*"|'[^'\n]*')|[\xa0\u202f]""")
 _PATH_KEYS = ("data", "out", "init", "partition.file")
 
 
@@ -35,7 +36,8 @@ def beside(folder: Path) -> Locate:
 def read_toml(path: Path) -> dict[str, Any]:
     text = read_text(path, MAX_FILE_BYTES)
     try:
-        return tomllib.loads(text)
+        # Text that was copied from a web page has no-break spaces, which TOML takes only in quotes.
+        table = tomllib.loads(_OUTSIDE_QUOTES.sub(lambda found: found[1] or " ", text))
     except RecursionError:
         raise InputError(f"{path} is nested too deeply to be an experiment file.") from None
     except tomllib.TOMLDecodeError as error:
@@ -47,6 +49,13 @@ def read_toml(path: Path) -> dict[str, Any]:
             "straight quotes, a point in decimals, and `/` in paths. A component with settings "
             'is a table: `[strategy]`, then `name = "fedprox"`.'
         ) from None
+    if not table:
+        raise InputError(f"{path} holds no settings. For the defaults, name no file.")
+    return table
+
+
+def is_json_file(name: object) -> bool:
+    return isinstance(name, str) and name.lower().endswith(".json")
 
 
 def parse_words(words: Iterable[str]) -> Flat:
@@ -117,7 +126,7 @@ def with_absolute_paths(flat: Flat, locate: Locate, data_names: Container[str]) 
             home, name = value.rsplit(":", 1)
             return f"{locate(home)}:{name}" if home.endswith(".py") else value
         named = key == "data" and (value in data_names or "://" in value)
-        is_path = key in _PATH_KEYS or (key == "partition" and value.endswith(".json"))
+        is_path = key in _PATH_KEYS or (key == "partition" and is_json_file(value))
         return str(locate(value)) if is_path and not named else value
 
     return {key: absolute(key, value) for key, value in flat.items()}

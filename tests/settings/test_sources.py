@@ -49,6 +49,18 @@ def test_a_file_may_come_from_any_editor(encoding, line_end):
     assert from_words("", Path("a.toml")) == from_words(WORDS)
 
 
+def test_no_break_spaces_count_as_spaces_outside_quotes():
+    Path("a.toml").write_text('rounds\xa0=\xa03\nout = "a\xa0b"', "utf-8")
+    experiment = from_words("", Path("a.toml"))
+    assert (experiment.rounds, Path(experiment.out).name) == (3, "a\xa0b")
+
+
+def test_a_value_that_no_file_could_hold_is_refused_and_not_turned_into_text():
+    flat = flatten({"model": {"name": lambda activation: None, "activation": object()}})
+    with pytest.raises(InputError, match=r"`activation` is .* experiment\.toml cannot hold"):
+        Experiment.from_flat(flat).as_table()
+
+
 def test_paths_in_a_file_are_relative_to_it_and_those_of_words_to_the_working_directory():
     Path("study").mkdir()
     Path("study/a.toml").write_text('data = "images"\nmodel = "nets.py:build"\nout = "x"')
