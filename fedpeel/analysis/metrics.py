@@ -18,9 +18,12 @@ def variances(features: Tensor, labels: Tensor) -> dict[str, float | None]:
     means, counts = _class_means(centred, labels)
     total = float(centred.square().sum()) / len(labels)
     between = float((counts * means.square().sum(1)).sum()) / len(labels)
+    # Not total − between, whose rounding error would pass for a change where this is 0.
+    own_means = means[(labels[:, None] > labels.unique()).sum(1)]
+    within = float((centred - own_means).square().sum()) / len(labels)
     defined = len(counts) > 1 and total > 0
     return {
-        "within_variance": max(0.0, 1 - between / total) if defined else None,
+        "within_variance": min(1.0, within / total) if defined else None,
         "between_variance": min(1.0, between / total) if defined else None,
         "total_variance": total,
     }

@@ -21,6 +21,7 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
+    suggest_commands=False,  # click does so already
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 # So that `--rounds 3` reaches our parser, which says how a setting is written.

@@ -1,5 +1,6 @@
 """One round on the server: ask, check, aggregate, and measure what that did."""
 
+import itertools
 import math
 from collections import deque
 from collections.abc import Iterator
@@ -87,7 +88,8 @@ class Round:
             analyse=self._analyse,
         )
         self._pending = self._updates(replies)
-        return self._pending
+        # Not the generator itself, which a strategy could close before all have been heard.
+        return itertools.chain(self._pending)
 
     def _updates(self, replies: Iterator[tuple[Attendance, Letter[Reply]]]) -> Iterator[Update]:
         try:

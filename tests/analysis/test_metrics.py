@@ -37,6 +37,10 @@ def test_within_variance_is_right_for_unbalanced_and_missing_classes(labels):
     assert variances(z, labels)["within_variance"] == pytest.approx(expected, abs=1e-9)
 
 
+def test_one_sample_a_class_has_exactly_no_within_class_variance():
+    assert variances(random(3, 50), torch.tensor([4, 0, 2]))["within_variance"] == 0
+
+
 def test_variances_are_undefined_for_one_class_and_for_constant_features():
     for z, labels in ((random(4, 2), [1, 1, 1, 1]), (torch.ones(4, 2), [0, 0, 1, 1])):
         values = variances(z, torch.tensor(labels))

@@ -139,6 +139,17 @@ def test_a_second_exchange_continues_the_first_with_a_model_for_each_client():
     assert same_tensors(weights(whole), weights(halves))
 
 
+def test_clients_are_heard_even_if_the_strategy_stops_listening():
+    class FirstOnly(Strategy):
+        def aggregate(self, server, updates):
+            def passing_on():
+                yield from updates
+
+            self.load(server.modules, next(passing_on()).payload["weights"])
+
+    assert play("run", strategy=FirstOnly, rounds=1).clients.loss.notna().all()
+
+
 def test_a_round_must_end_with_train():
     class Idle(Strategy):
         def round(self, server):
