@@ -58,7 +58,7 @@ def go_on(folder, grid=None, **settings):
 def _conduct(experiment, grid, resume):
     display = Display(quiet=True)
     plan = prepare(InlineGrid(client_app.app), experiment, display)
-    grid = grid or InlineGrid(client_app.app, experiment.timeout)
+    grid = grid or InlineGrid(client_app.app)
     return Run(conduct(plan, lambda _: nullcontext(grid), display, resume))
 
 

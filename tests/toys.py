@@ -89,6 +89,9 @@ class Faulty(Scaffold):
                 raise ValueError("the scanner is on fire")
             case "hang":
                 time.sleep(600)
+            case "freeze":  # as in a call into C, where no signal handler runs
+                signal.signal(signal.SIGALRM, signal.SIG_IGN)
+                time.sleep(600)
             case "die":
                 os.kill(os.getpid(), signal.SIGKILL)
             case "memory":

@@ -1,16 +1,15 @@
 """The `data` setting."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, PositiveInt
 
-from fedpeel.settings import Reference, Settings
+from fedpeel.settings import Named, Reference
 
 MAX_IMAGE_SIDE = 2048
 
 
-class DataSettings(Settings):
+class DataSettings(Named):
     name: Reference = "demo"
     """A known name, a folder or file, or your function."""
     limit: PositiveInt | None = None
@@ -35,8 +34,3 @@ class DataSettings(Settings):
     """A cap on each client's test samples."""
     holdout: str | None = None
     """A domain that no client trains on. It is scored as the split `unseen`."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _accept_bare_name(cls, value: Any) -> Any:
-        return value if isinstance(value, Mapping | cls) else {"name": value}

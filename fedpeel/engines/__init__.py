@@ -31,7 +31,7 @@ class Engine(ExitStack):
     @contextmanager
     def workers(self, experiment: Experiment) -> Iterator[Grid]:
         if experiment.engine == "inline":
-            yield InlineGrid(self._app, experiment.timeout)
+            yield InlineGrid(self._app)
             return
         from fedpeel.engines import cluster, pool
 

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
-import torch
 from flwr.app import Message
 from flwr.serverapp import Grid
 
@@ -11,7 +10,7 @@ from fedpeel.federation import wire
 
 
 class LocalGrid(Grid):
-    """One node that serves every client. It gives each message `timeout` once work on it begins."""
+    """One node that serves every client, and itself gives up on one that is overdue."""
 
     enforces_timeout = True
 
@@ -37,8 +36,3 @@ class LocalGrid(Grid):
 
     def create_message(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise NotImplementedError("Flower has deprecated this: call Message() instead")
-
-
-def warm_up() -> None:
-    """The first optimiser takes seconds of imports, which are no part of a client's time."""
-    torch.optim.SGD([torch.zeros(1)])

@@ -18,11 +18,10 @@ from flwr.clientapp import ClientApp
 from ray.exceptions import GetTimeoutError, RayActorError, RayError, RayTaskError
 
 from fedpeel.engines.cluster import remote_address
-from fedpeel.engines.local import LocalGrid, warm_up
+from fedpeel.engines.local import LocalGrid
 from fedpeel.errors import RunError, describe
 from fedpeel.experiment import Experiment
-from fedpeel.federation import wire
-from fedpeel.federation.courier import too_slow
+from fedpeel.federation import deadline, wire
 from fedpeel.settings import code, sources
 
 _ATTEMPTS = 3
@@ -41,7 +40,6 @@ class Worker:
         sys.path += [entry for entry in import_path if entry not in sys.path]
         self._app, live_objects = ray.cloudpickle.loads(parcel)
         code.live_objects.update(live_objects)
-        warm_up()
 
     @ray.method(num_returns=2)
     def handle(self, message: Message) -> tuple[None, Message]:
@@ -130,11 +128,13 @@ class RayGrid(LocalGrid):
                 self._fill(seat)
                 try:
                     done, reply = seat.actor.handle.remote(message)
-                    self._await(done, self._timeout)
+                    self._await(done, self._timeout + deadline.GRACE_SECONDS)
                     return reply
                 except GetTimeoutError:
                     seat.vacate()
-                    return wire.error_reply(message, wire.TIMED_OUT, too_slow(self._timeout))
+                    return wire.error_reply(
+                        message, wire.TIMED_OUT, deadline.too_slow(self._timeout)
+                    )
                 except RayError as error:
                     seat.vacate()
                     last = error

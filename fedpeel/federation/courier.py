@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from flwr.serverapp import Grid
 
 from fedpeel.errors import RunError
-from fedpeel.federation import wire
+from fedpeel.federation import deadline, wire
 from fedpeel.federation.protocol import Failure, Letter, Reply, Request
 from fedpeel.report.display import Display
 
@@ -47,9 +47,9 @@ class Courier:
         started = time.monotonic()
         while not (replies := list(self.grid.pull_messages([message_id]))):
             waited = time.monotonic() - started
-            if waited > self.timeout and not grid_keeps_time:
+            if waited > self.timeout + deadline.GRACE_SECONDS and not grid_keeps_time:
                 return Letter(
-                    Reply(failure=Failure(kind="timeout", message=too_slow(self.timeout)))
+                    Reply(failure=Failure(kind="timeout", message=deadline.too_slow(self.timeout)))
                 )
             self.display.waiting(awaited, waited, self.timeout)
             time.sleep(0 if grid_keeps_time else _POLL_SECONDS)
@@ -65,7 +65,3 @@ class Courier:
             self.display.waiting("a SuperNode", waited, _NODE_SECONDS)
             time.sleep(_POLL_SECONDS)
         return nodes
-
-
-def too_slow(timeout: float) -> str:
-    return f"no answer within timeout={timeout:g} s"

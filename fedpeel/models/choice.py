@@ -1,7 +1,7 @@
 """The `model` setting, and making networks from it."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
@@ -14,7 +14,7 @@ from fedpeel.errors import InputError, describe
 from fedpeel.models import convolutional, dense
 from fedpeel.models.parts import Layers, select
 from fedpeel.randomness import seeded
-from fedpeel.settings import Reference, Settings, code
+from fedpeel.settings import Named, Reference, code
 from fedpeel.settings.base import UnknownKeyError, hyphenated
 from fedpeel.text import suggest
 
@@ -28,7 +28,7 @@ MODELS: dict[str, Callable[..., nn.Module]] = {
 _SUPPLIED = ("num_classes", "input_shape")
 
 
-class ModelSettings(Settings):
+class ModelSettings(Named):
     """Any further key is an argument of the model's function."""
 
     model_config = ConfigDict(extra="allow")
@@ -37,11 +37,6 @@ class ModelSettings(Settings):
     """A built-in name or your function. Default: a small network that suits the data."""
     head: str | None = None
     """The module that classifies. Default: the last linear layer that runs."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _accept_bare_name(cls, value: Any) -> Any:
-        return value if isinstance(value, Mapping | cls) else {"name": value}
 
     @model_validator(mode="after")
     def _check_arguments(self) -> Self:

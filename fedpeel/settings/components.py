@@ -4,13 +4,22 @@ import inspect
 from collections.abc import Mapping
 from typing import Annotated, Any, Generic, TypeVar, cast
 
-from pydantic import BeforeValidator, PlainValidator
+from pydantic import BeforeValidator, PlainValidator, model_validator
 
 from fedpeel.settings import code
 from fedpeel.settings.base import Settings
 from fedpeel.text import listed, suggest
 
 _built_in_names: dict[type, str] = {}
+
+
+class Named(Settings):
+    """Settings with a `name`, which may be given alone."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _accept_bare_name(cls, value: Any) -> Any:
+        return value if isinstance(value, Mapping | cls) else {"name": value}
 
 
 class Component(Settings):

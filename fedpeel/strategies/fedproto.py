@@ -16,8 +16,8 @@ class FedProto(Strategy):
     """Share class means of the features instead of weights (Tan et al., 2022).
 
     The loss gains λ · mean((feature − prototype of its class)²), and the nearest prototype is the
-    prediction. A client's means are those of its trained model, and the server weighs them by
-    their samples. A class that nobody sends keeps its prototype.
+    prediction. A client's means are those of its trained model (PFLlib gathers them during
+    training), and the server weighs them by samples. A class that nobody sends keeps its prototype.
     """
 
     lambda_: NonNegativeFloat = 0.1

@@ -105,10 +105,10 @@ def test_a_dead_worker_is_replaced_and_its_client_retried(inline, tmp_path):
     assert_same(Run("run"), inline)
 
 
-@pytest.mark.parametrize(("fault", "status"), [("hang", "timeout"), ("die", "crashed")])
+@pytest.mark.parametrize(("fault", "status"), [("freeze", "timeout"), ("die", "crashed")])
 def test_a_client_that_hangs_or_always_kills_its_worker_costs_no_other(fault, status):
     faulty = {"name": f"{TOYS}:Faulty", "fault": fault, "clients": "east"}
-    result = shell("run", *words(strategy=faulty, engine="ray", workers=1, timeout=15, out="run"))
+    result = shell("run", *words(strategy=faulty, engine="ray", workers=1, timeout=5, out="run"))
     assert result.returncode == 0, result.stderr
     statuses = [each.split(":")[0] for each in Run("run").clients.status]
     assert statuses == ["ok"] * 3 + [status] + ["ok"] * 5

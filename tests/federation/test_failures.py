@@ -6,7 +6,7 @@ from toys import Faulty
 
 from fedpeel import Run, RunError, Strategy, client_app
 from fedpeel.engines import InlineGrid
-from fedpeel.federation import courier, wire
+from fedpeel.federation import courier, deadline, wire
 from fedpeel.federation.protocol import Request
 
 EVERYBODY = ("east", "north", "west")
@@ -93,6 +93,11 @@ def test_an_error_in_the_servers_half_names_its_line():
         play("run", strategy=Broken)
 
 
+@pytest.fixture
+def no_grace(monkeypatch):
+    monkeypatch.setattr(deadline, "GRACE_SECONDS", 0)
+
+
 class Withholding(InlineGrid):
     """Like Flower's grids, it keeps no time. One kind of message to north is never answered."""
 
@@ -109,16 +114,16 @@ class Withholding(InlineGrid):
         return [] if withheld else super().pull_messages(message_ids)
 
 
-def test_the_wait_for_a_silent_node_ends_and_says_whom_it_is_for(monkeypatch):
+def test_the_wait_for_a_silent_node_ends_and_says_whom_it_is_for(monkeypatch, no_grace):
     awaited = set()
     monkeypatch.setattr(courier.Display, "waiting", lambda _, name, *times: awaited.add(name))
-    run = play("run", Withholding(wire.WORK), timeout=0.1, rounds=1)
-    assert list(run.clients.status) == ["ok", "timeout: no answer within timeout=0.1 s", "ok"]
+    run = play("run", Withholding(wire.WORK), timeout=2, rounds=1)
+    assert list(run.clients.status) == ["ok", "timeout: no answer within timeout=2 s", "ok"]
     assert awaited == {"north (round 1: train)"}
 
 
-def test_a_failed_measurement_leaves_empty_cells_and_changes_nothing_else():
-    run, usual = play("run", Withholding(wire.MEASURE), timeout=0.1), play("usual")
+def test_a_failed_measurement_leaves_empty_cells_and_changes_nothing_else(no_grace):
+    run, usual = play("run", Withholding(wire.MEASURE), timeout=2), play("usual")
     assert bits(run) == bits(usual)
     assert set(run.clients.status) == {"ok"}
     assert set(run.clients[run.clients.accuracy_post.isna()].client) == {"north"}

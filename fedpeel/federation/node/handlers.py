@@ -11,6 +11,7 @@ import torch
 
 from fedpeel.analysis import layer_distances
 from fedpeel.errors import InputError, RunError, describe, located
+from fedpeel.federation.deadline import Overdue, within
 from fedpeel.federation.node.measuring import measure
 from fedpeel.federation.node.site import Site, site_for
 from fedpeel.federation.protocol import Failure, Letter, Reply, Request
@@ -26,6 +27,8 @@ def answer(handler: Handler, letter: Letter[Request]) -> Letter[Reply]:
     """A failure is a reply too, so that the server learns what kind it was."""
     try:
         return handler(letter)
+    except Overdue as overdue:
+        return Letter(Reply(failure=Failure(kind="timeout", message=str(overdue))))
     except Exception as error:
         return Letter(Reply(failure=_failure(error)))
 
@@ -96,7 +99,7 @@ def _workspace(letter: Letter[Request]) -> Iterator[tuple[Site, Client]]:
     experiment, folder = site.experiment, site.folder
     stored = (folder.scratch if request.continues else folder.clients).load(request.state)
     try:
-        with pinned_threads(experiment.threads or 1):
+        with pinned_threads(experiment.threads or 1), within(experiment.timeout):
             client = site.lend(request.client, request.round, stored, unpack(letter.payload))
             if not request.continues:
                 with seeded(experiment.seed, client.round, client.who.name, "receive"):

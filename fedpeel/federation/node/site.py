@@ -39,6 +39,7 @@ def site_for(setup: Setup) -> "Site":
         )
         if dataset.digest != setup.dataset:
             raise RunError(f"The data in {experiment.data.name} has changed during the run.")
+        torch.optim.SGD([torch.zeros(1)])  # the first takes seconds of imports: no client's time
         _current[setup] = Site(experiment, dataset, Path(setup.folder))
     return _current[setup]
 
