@@ -38,5 +38,4 @@ def report_on(words: list[str]) -> None:
         run = Run(folders[0])
         display.conclude(findings.of(run), write_report(run))
         return
-    display.say(f"{written.table.plain()}\n{written.table.caption}")
-    display.conclude(written.findings, written.report)
+    written.show(display)

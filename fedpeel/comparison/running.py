@@ -84,9 +84,7 @@ def launch(flat: Flat, quiet: bool = False) -> Comparison:
                 display.warn(f"{display.prefix}failed. {error}")
         display.prefix = ""
         display.progress("writing the report")
-        written = index.report(folder)
-        display.say(f"\n{written.table.plain()}\n{written.table.caption}")
-        display.conclude(written.findings, written.report)
+        index.report(folder).show(display)
     return Comparison(folder, runs, failures)
 
 
@@ -114,8 +112,10 @@ def _finish(plan: Plan, path: Path, engine: Engine, display: Display) -> Run:
     run, experiment = Run(path), plan.experiment
     if not (path / "report.html").exists():
         write_report(run)
-    score = percent(run.score(experiment.metric, experiment.stage))
-    display.say(f"{display.prefix}{experiment.stage} {experiment.metric} {score} ({outcome})")
+    # Where settings are yet to be chosen, their test scores are better left unseen.
+    split = "validation" if plan.validates else "test"
+    score = percent(run.score(experiment.metric, experiment.stage, split))
+    display.say(f"{display.prefix}{split} {experiment.metric} {score} ({outcome})")
     return run
 
 

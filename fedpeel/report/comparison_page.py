@@ -6,6 +6,7 @@ from pathlib import Path
 
 from fedpeel.errors import RunError
 from fedpeel.report import comparison_figures, standings, views
+from fedpeel.report.display import Display
 from fedpeel.report.findings import baseline_advice
 from fedpeel.report.leaderboard import Leaderboard, choices_table, spread
 from fedpeel.report.page import Page
@@ -19,8 +20,13 @@ from fedpeel.text import counted, listed
 @dataclass(frozen=True)
 class Written:
     report: Path
-    table: Table
+    tables: list[Table]
     findings: list[str]
+
+    def show(self, display: Display) -> None:
+        for table in self.tables:
+            display.say(f"\n{table.plain()}\n{table.caption}")
+        display.conclude(self.findings, self.report)
 
 
 def write_comparison(
@@ -35,7 +41,7 @@ def write_comparison(
         entries, views.metric_of(first), str(first.settings.get("stage", "post"))
     )
     board = Leaderboard(standings.choose(candidates), target, best_round)
-    table, choices = board.table(), choices_table(candidates, board.standings)
+    main, choices = [board.scores(), board.costs()], choices_table(candidates, board.standings)
     several = len(board.conditions) > 1
     pictures = [
         picture
@@ -55,16 +61,16 @@ def write_comparison(
         subtitle=f"{counted(len(entries), 'run')}, each with a report of its own in its folder",
         findings=findings,
         warnings=[*warnings, *first.summary["notes"]],
-        sections=[table, *[choices] * bool(choices.rows), *pictures, board.other_scores()],
+        sections=[*main, *[choices] * bool(choices.rows), *pictures, board.other_scores()],
     )
-    report, records = page.write(folder), board.records()
+    report, records = page.write(folder), board.records
     try:
-        write_whole(folder / "table.md", table.markdown().encode())
-        write_whole(folder / "table.tex", table.latex().encode())
+        write_whole(folder / "table.md", "\n".join(map(Table.markdown, main)).encode())
+        write_whole(folder / "table.tex", "\n".join(map(Table.latex, main)).encode())
         write_whole(folder / "table.csv", tables.encode(records[0], records, header=True))
     except OSError as error:
         raise RunError(f"Could not write the tables in {folder}: {error.strerror}.") from None
-    return Written(report, table, findings)
+    return Written(report, main, findings)
 
 
 def _verdict(board: Leaderboard, condition: str) -> str:

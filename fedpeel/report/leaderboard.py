@@ -4,6 +4,7 @@ import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from fedpeel.report.standings import Standing, within_noise
@@ -11,8 +12,10 @@ from fedpeel.report.table import Strong, Table
 from fedpeel.runs.results import STAGES
 from fedpeel.text import percent, quantity
 
-_AT_BEST_VALIDATION = "at the best validation round"
-_BEST_ROUND = "best round on test (optimistic)"
+_SCORE_COLUMNS = {stage: stage for stage in STAGES} | {
+    "best_validation": "at the best validation round",
+    "best_test_round": "best round on test (optimistic)",
+}
 
 
 @dataclass(frozen=True)
@@ -35,43 +38,58 @@ class Leaderboard:
     def leader(self, condition: str, stage: str) -> Standing:
         return max(self.conditions[condition], key=lambda each: _mean(each.scores(stage)) or 0)
 
+    @cached_property
     def records(self) -> list[dict[str, Any]]:
         """A row of numbers for each standing, as table.csv holds them."""
-        return [self._record(each) for rivals in self.conditions.values() for each in rivals]
+        return [self._record(each) for each in self._in_order()]
 
-    def table(self) -> Table:
-        first, records = self.standings[0], self.records()
-        names = ["condition"] * any(self.conditions) + ["method"]
-        scores = {stage: stage for stage in STAGES}
-        scores |= {"best_validation": _AT_BEST_VALIDATION, "best_test_round": _BEST_ROUND}
-        scores = {
+    def scores(self) -> Table:
+        first = self.standings[0]
+        columns = {
             key: title
-            for key, title in scores.items()
-            if any(record.get(f"{key}_mean") is not None for record in records)
+            for key, title in _SCORE_COLUMNS.items()
+            if any(record.get(f"{key}_mean") is not None for record in self.records)
         }
-        rows = [
-            [
-                *[record["condition"]] * any(self.conditions),
-                record["method"] + f" ({record['settings']})" * bool(record["settings"]),
-                str(record["seeds"]),
-                *(_score_cell(record, key) for key in scores),
-                quantity(record["bytes"], "B"),
-                quantity(record["flops"], "FLOP"),
-                percent(record["target"]),
-                *_target_cells(record),
-            ]
-            for record in records
-        ]
-        costs = ["traffic", "training", "target", "rounds to it", "traffic to it", "training to it"]
         caption = (
             f"Test {first.metric} (%) in the last round, mean ± standard deviation over seeds. The "
-            "highest is marked, and ≈ marks a score within the seeds' noise of it (t-test, 5%). "
-            f"Traffic is both ways. The target, and any further score, is for {first.stage}."
+            "highest is marked, and ≈ marks a score within the seeds' noise of it (t-test, 5%)."
         )
-        if any(record["seeds"] < 2 for record in records):
+        if columns.keys() - set(STAGES):
+            caption += f" The scores of other rounds are {first.stage}."
+        if any(record["seeds"] < 2 for record in self.records):
             caption += " With one seed the noise is unknown."
-        header = [*names, "seeds", *scores.values(), *costs]
-        return Table("Results", header, rows, caption, text_columns=len(names))
+        cells = [
+            [str(record["seeds"]), *(_score_cell(record, key) for key in columns)]
+            for record in self.records
+        ]
+        return self._table("Results", ["seeds", *columns.values()], cells, caption)
+
+    def costs(self) -> Table:
+        first = self.standings[0]
+        header = [
+            "traffic",
+            "training",
+            "target",
+            "rounds to it",
+            "traffic to it",
+            "training to it",
+        ]
+        caption = (
+            "Cost in all, and until the mean over seeds first reaches the target "
+            f"{first.stage} {first.metric}. Traffic is both ways."
+        )
+        return self._table("Cost", header, list(map(_cost_cells, self.records)), caption)
+
+    def _table(self, title: str, header: list[str], cells: list[list[str]], caption: str) -> Table:
+        names = ["condition"] * any(self.conditions) + ["method"]
+        rows = [
+            [*[each.condition] * any(self.conditions), each.label, *row]
+            for each, row in zip(self._in_order(), cells, strict=True)
+        ]
+        return Table(title, [*names, *header], rows, caption, text_columns=len(names))
+
+    def _in_order(self) -> list[Standing]:
+        return [each for rivals in self.conditions.values() for each in rivals]
 
     def other_scores(self) -> Table:
         first = self.standings[0]
@@ -170,11 +188,10 @@ def _score_cell(record: dict[str, Any], key: str) -> str:
     return Strong(text) if standing == "highest" else "≈ " * (standing == "within noise") + text
 
 
-def _target_cells(record: dict[str, Any]) -> list[str]:
-    if record["rounds_to_target"] is None:
-        return ["never", "–", "–"]
-    return [
-        str(record["rounds_to_target"]),
-        quantity(record["bytes_to_target"], "B"),
-        quantity(record["flops_to_target"], "FLOP"),
-    ]
+def _cost_cells(record: dict[str, Any]) -> list[str]:
+    def spent(suffix: str) -> list[str]:
+        return [quantity(record[f"bytes{suffix}"], "B"), quantity(record[f"flops{suffix}"], "FLOP")]
+
+    rounds = record["rounds_to_target"]
+    until = ["never", "–", "–"] if rounds is None else [str(rounds), *spent("_to_target")]
+    return [*spent(""), percent(record["target"]), *until]
