@@ -1,6 +1,7 @@
 """Nested dictionaries of tensors: all that is sent or saved. They flatten to safetensors."""
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import safetensors.torch
@@ -61,6 +62,23 @@ def moved(tree: Mapping[str, Any], device: torch.device) -> Tree:
         key: value.to(device) if isinstance(value, Tensor) else moved(value, device)
         for key, value in tree.items()
     }
+
+
+def cast_like(tensor: Tensor, model: Tensor) -> Tensor:
+    """A mean of counters is rounded, not cut off."""
+    counter = tensor.is_floating_point() and not model.is_floating_point()
+    return (tensor.round() if counter else tensor).to(model.dtype)
+
+
+def cosine(first: Sequence[Tensor], second: Sequence[Tensor]) -> float:
+    """Between two lists of tensors, each taken as one vector. 1 if either is zero."""
+
+    def dot(left: Sequence[Tensor], right: Sequence[Tensor]) -> float:
+        pairs = zip(left, right, strict=True)
+        return sum(float((a.float() * b.float()).sum()) for a, b in pairs)
+
+    norms = math.sqrt(dot(first, first) * dot(second, second))
+    return min(1.0, dot(first, second) / norms) if norms else 1.0
 
 
 def size_in_bytes(tree: Mapping[str, Any]) -> int:

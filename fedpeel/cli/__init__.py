@@ -109,7 +109,7 @@ def report(words: Annotated[list[str], _words("DIR [DIR ...] [key=value ...]")])
 
 @app.command("list")
 def list_(
-    kind: Annotated[str, _words("strategies|models|datasets|partitions|schedules|settings")],
+    kind: Annotated[str, _words("strategies|models|datasets|rules|partitions|settings|...")],
     name: Annotated[str | None, _words("[NAME]")] = None,
 ) -> None:
     """List what there is. With a name, show its settings."""

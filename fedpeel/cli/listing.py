@@ -13,12 +13,14 @@ from fedpeel.models import MODELS, ModelSettings
 from fedpeel.settings import Catalogue, Component, Settings, sources
 from fedpeel.settings.base import hyphenated
 from fedpeel.strategies import STRATEGIES
+from fedpeel.strategies.rules import RULES
 from fedpeel.text import suggest
 from fedpeel.training.schedules import SCHEDULES
 from fedpeel.training.tasks import TASKS
 
 _CATALOGUES: dict[str, Catalogue[Any]] = {
     "strategies": STRATEGIES,
+    "rules": RULES,
     "partitions": PARTITIONS,
     "schedules": SCHEDULES,
     "tasks": TASKS,
@@ -61,17 +63,20 @@ def _model(name: str) -> list[str]:
     return [inspect.getdoc(settings.function()) or "", "", *_columns(options)]
 
 
-def _keys(settings: type[Settings], prefix: str) -> Iterator[tuple[str, str, str]]:
+def _keys(
+    settings: type[Settings], prefix: str, defaults: Settings | None = None
+) -> Iterator[tuple[str, str, str]]:
     """Key, default and description."""
     for name, field in settings.model_fields.items():
         if not settings.has_key(name):
             continue
         key, default = (prefix + hyphenated(name)).removesuffix(".name"), field.default
-        if isinstance(default, Settings) and not isinstance(default, Component):
-            yield from _keys(type(default), f"{key}.")
-        else:
+        default = getattr(defaults, name, default)
+        if isinstance(default, Component) or not isinstance(default, Settings):
             about = " ".join((field.description or "").split())
             yield key, "(needed)" if field.is_required() else _written(default), about
+        if isinstance(default, Settings):
+            yield from _keys(type(default), f"{key}.", default)
 
 
 def _written(value: Any) -> str:

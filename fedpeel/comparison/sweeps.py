@@ -93,10 +93,15 @@ def _trials_of(common: Flat, own: Flat) -> Iterator[tuple[Trial, set[str]]]:
         applying = [key for key in kinds if kinds[key] is not None or key in own]
         axes = {key: _values(key, flat[key], kinds[key]) for key in applying}
         swept = [key for key, values in (components | axes).items() if len(values) > 1]
-        for values in _combinations(axes):
+        for every in _combinations(axes):
+            values = {
+                key: every[key] for key in every if key in own or _fits_rule(key, every | fixed)
+            }
             experiment = Experiment.from_flat(_spread_out(values) | fixed)
             varying = {
-                key: (chosen | values)[key] for key in swept if key not in ("seed", "strategy")
+                key: (chosen | values)[key]
+                for key in swept
+                if key in chosen | values and key not in ("seed", "strategy")
             }
             tuned = {key: value for key, value in varying.items() if key in own or is_tunable(key)}
             condition = {key: value for key, value in varying.items() if key not in tuned}
@@ -107,7 +112,7 @@ def _trials_of(common: Flat, own: Flat) -> Iterator[tuple[Trial, set[str]]]:
                 spelled(_own_settings(chosen.get("strategy")) | tuned),
                 spelled(condition),
             )
-            yield trial, {*chosen, *applying}
+            yield trial, {*chosen, *values}
 
 
 def _own_settings(strategy: Any) -> Flat:
@@ -151,6 +156,14 @@ def _kind(key: str, flat: Flat) -> str | None:
     except ValueError as error:
         raise InputError(f"{owner}: {error}") from None
     return _annotation(component, name) if component.has_key(name) else None
+
+
+def _fits_rule(key: str, flat: Flat) -> bool:
+    """A rule's setting, too, goes only to the rules that have it."""
+    if not key.startswith("strategy.rule."):
+        return True
+    named: Flat = {at: flat[at] for at in ("strategy", "strategy.rule") if at in flat}
+    return Experiment.from_flat(named).strategy.rule.has_key(key.split(".")[2])
 
 
 def _annotation(settings: type[Settings], key: str) -> str:

@@ -30,6 +30,7 @@ from fedpeel.runs.results import RoundResult
 from fedpeel.training.hardware import pinned_threads
 
 Workers = Callable[[Experiment], AbstractContextManager[Grid]]
+_MOST_NOTES = 20
 
 
 def conduct(plan: Plan, workers: Workers, display: Display, resume: bool = False) -> Path:
@@ -120,7 +121,10 @@ def _advance(
             for name, total in manifest.totals.items()
         },
         "seconds": time.monotonic() - clock,
+        "notes": [*manifest.notes, *round.warnings][:_MOST_NOTES],
     }
+    for warning in round.warnings:
+        coordinator.display.warn(warning)
     # A guess scores log(classes), and a loss can grow far beyond that long before it is NaN.
     if result.loss is not None and result.loss > 20 * math.log(len(plan.roster.classes)):
         coordinator.display.warn(

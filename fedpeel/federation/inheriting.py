@@ -7,7 +7,7 @@ from fedpeel.errors import InputError
 from fedpeel.federation.plan import Plan
 from fedpeel.runs.folder import RunFolder
 from fedpeel.runs.store import DamageError
-from fedpeel.strategies.rules import RunningMean
+from fedpeel.strategies.rules.mean import RunningMean
 from fedpeel.strategies.server import Server
 from fedpeel.trees import Tensors
 
@@ -30,7 +30,7 @@ class Inheritance:
             shared = self._old.server.load(manifest.kept().weights)
             average = RunningMean()
             for _, model in self._personal_models():
-                average.add({name: model[name] for name in model if name not in shared}, 1)
+                average.add({name: model[name] for name in model if name not in shared})
         except DamageError as error:
             raise InputError(f"init: {error}") from None
         self._common: Tensors = average.mean | shared

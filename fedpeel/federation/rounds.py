@@ -5,17 +5,18 @@ import math
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from fedpeel.errors import RunError, describe
-from fedpeel.federation import sampling, wire
+from fedpeel.federation import sampling, tally, wire
 from fedpeel.federation.attendance import Attendance
 from fedpeel.federation.coordinator import Coordinator
 from fedpeel.federation.protocol import Failure, Letter, Reply
 from fedpeel.randomness import seeded
 from fedpeel.runs.manifest import Snapshot
 from fedpeel.strategies.server import Hook, Server, Update
-from fedpeel.trees import Tree, first_non_finite, size_in_bytes, unpack
+from fedpeel.trees import Tensors, Tree, first_non_finite, size_in_bytes, unpack
 
 
 class Round:
@@ -37,6 +38,7 @@ class Round:
             for who in sampling.sample(experiment, coordinator.workspace.profiles, self.number)
         ]
         self.records: list[dict[str, Any]] = []
+        self.warnings: list[str] = []
         self._sent: dict[str, Tree] = {}
         self._pending: Iterator[Update] = iter(())
         self._trained = False
@@ -53,12 +55,17 @@ class Round:
         self._drain()
         if not self._trained:
             raise RunError(f"`round` of {strategy.name} must end by asking `train`.")
-        self.records = server.records
+        self.records += server.records
+        self.warnings = [f"round {self.number}: {text}" for text in server.warnings]
         accepted = {client.who.name: client.state for client in self._present()}
         end = workspace.save(server, self._start.clients | accepted)
         if self._evaluate:
             self._measure_post(workspace.lend(end))
         return end
+
+    @cached_property
+    def _weights_at_start(self) -> Tensors:
+        return self._coordinator.folder.server.load(self._start.weights)
 
     def _present(self) -> list[Attendance]:
         return [client for client in self.clients if client.ok]
@@ -119,6 +126,8 @@ class Round:
         client.state, client.set_aside = header.state, header.set_aside
         client.task_loss = client.task_loss if header.task_loss is None else header.task_loss
         client.add_measurements(reply)
+        if self._trained and self._analyse:
+            self.records += tally.agreement_rows(self.number, update, self._weights_at_start)
         if header.unmeasured:
             self._report_unmeasured(client, header.unmeasured)
         return update

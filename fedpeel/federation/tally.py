@@ -9,8 +9,9 @@ import torch
 from fedpeel.federation.attendance import Attendance
 from fedpeel.federation.protocol import Roster
 from fedpeel.runs.results import STAGES, RoundResult, Scores
+from fedpeel.strategies.server import Update
 from fedpeel.training.scores import Counts
-from fedpeel.trees import Tree
+from fedpeel.trees import Tensors, Tree, cosine
 
 Row = dict[str, Any]
 _HELD_OUT = ("validation", "test", "unseen")
@@ -106,6 +107,14 @@ class Tally:
             for depth, (layer, values) in enumerate(layers.items(), start=1):
                 place = {"round": self._round, "client": client.who.name, "stage": stage}
                 yield from _rows(values, depth=depth, layer=layer, **place)
+
+
+def agreement_rows(round: int, update: Update, before: Tensors) -> Iterator[Row]:
+    """δ: the cosine of each uploaded tensor with the global one that the round began with."""
+    for name, tensor in update.payload.get("weights", {}).items():
+        if name in before and tensor.is_floating_point() and tensor.shape == before[name].shape:
+            place = {"round": round, "client": update.who.name, "metric": "delta", "item": name}
+            yield place | {"value": cosine([tensor], [before[name]])}
 
 
 def confusion_rows(round: int, confusion: Tree, classes: Sequence[str]) -> Iterator[Row]:

@@ -17,12 +17,12 @@ _TIME_TO_LIVE = 30 * 24 * 3600
 
 
 def request(kind: str, node: int, letter: Letter[Request]) -> Message:
-    _ensure_identity()
+    ensure_identity()
     return Message(_content(letter), node, kind, ttl=_TIME_TO_LIVE)
 
 
 def reply(to: Message, letter: Letter[Reply]) -> Message:
-    _ensure_identity()
+    ensure_identity()
     return Message(_content(letter), reply_to=to)
 
 
@@ -74,7 +74,7 @@ def _content(letter: Letter[H]) -> RecordDict:
     return RecordDict({"header": header, "tensors": ArrayRecord(arrays)})
 
 
-def _ensure_identity() -> None:
+def ensure_identity() -> None:
     """Outside Flower's runtime nobody sets the identity that a Message is stamped with."""
     for name in ("run_id", "task_id", "node_id"):
         try:

@@ -12,7 +12,8 @@ from fedpeel.text import natural_order
 def pictures(run: Run) -> list[Picture]:
     layered = [] if views.no_layer_moved(run) else [_change, _heat_map]
     with drawing.style():
-        drawn = [draw(run) for draw in (_scores, _by_depth, *layered, _confusion, _partition)]
+        drawers = (_scores, _by_depth, *layered, _agreement, _confusion, _partition)
+        drawn = [draw(run) for draw in drawers]
     return [picture for picture in drawn if picture]
 
 
@@ -122,6 +123,34 @@ def _heat_map(run: Run) -> Picture | None:
         "heat-map",
         "Change by layer and round",
         "The relative change that aggregation made to the within-class variance. Brighter is more.",
+    )
+
+
+def _agreement(run: Run) -> Picture | None:
+    rows = run.metrics[run.metrics.metric == "delta"]
+    rows = rows[rows["item"].str.endswith("weight")]
+    if rows.empty:
+        return None
+    rows = rows.assign(layer=rows["item"].str.removesuffix(".weight"), value=1 - rows.value)
+    depths = run.layers.groupby("layer").depth.first()
+    by_layer, by_client = (
+        rows.pivot_table(index=index, columns="round", values="value")
+        for index in ("layer", "client")
+    )
+    by_layer = by_layer.reindex(depths.sort_values().index).dropna(how="all")
+    if by_layer.empty:
+        return None
+    figure, all_axes = drawing.panels(2, max(map(_height_for, (by_layer, by_client))))
+    for axes, table in zip(all_axes, (by_layer, by_client), strict=True):
+        drawing.heat_map(axes, table, "1 − δ")
+        axes.set_xlabel("round")
+    return Picture.of(
+        figure,
+        "divergence",
+        "How far clients turn from the global model",
+        "δ is the cosine between a weight that a client uploads and the global one that the round "
+        "began with: by layer as a mean over clients, and by client as a mean over weights. "
+        "Brighter is a sharper turn.",
     )
 
 

@@ -47,7 +47,7 @@ class Settings(BaseModel):
         for key, value in table.items():
             field = fields.get(hyphenated(key))
             if field is None and cls.model_config.get("extra") != "allow":
-                raise UnknownKeyError(key, list(fields))
+                raise UnknownKeyError(key, cls.dotted_keys())
             if field and isinstance(value, bool) and "bool" not in str(field.annotation):
                 raise ValueError(f"`{hyphenated(key)}` cannot be {str(value).lower()}")
             if field and get_origin(field.annotation) in (
@@ -55,7 +55,20 @@ class Settings(BaseModel):
                 list,
             ):  # one value is a list of one
                 checked[key] = value if isinstance(value, list | tuple) else [value]
+            default = field.default if field else None
+            if isinstance(default, Settings) and isinstance(value, Mapping) and "name" not in value:
+                checked[key] = default.as_table() | {hyphenated(at): value[at] for at in value}
         return checked
+
+    @classmethod
+    def dotted_keys(cls) -> list[str]:
+        """Its own, and those of the settings that it holds by default."""
+        keys = []
+        for name, field in cls.model_fields.items():
+            inner = field.default.dotted_keys() if isinstance(field.default, Settings) else []
+            own = hyphenated(name)
+            keys += [own, *(f"{own}.{key}" for key in inner)] * cls.has_key(name)
+        return keys
 
     @classmethod
     def has_key(cls, key: str) -> bool:

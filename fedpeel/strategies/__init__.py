@@ -3,25 +3,37 @@
 from fedpeel.settings import Catalogue
 from fedpeel.strategies.base import Strategy
 from fedpeel.strategies.ditto import Ditto
+from fedpeel.strategies.euc import EUC
+from fedpeel.strategies.fairavg import FairAvg
 from fedpeel.strategies.fedala import FedALA
 from fedpeel.strategies.fedavg import FedAvg
 from fedpeel.strategies.fedbn import FedBN
 from fedpeel.strategies.fedper import FedPer
 from fedpeel.strategies.fedproto import FedProto
 from fedpeel.strategies.fedprox import FedProx
+from fedpeel.strategies.fedyogi import FedYogi
+from fedpeel.strategies.l_dawa import LDAWA
 from fedpeel.strategies.local import Local
+from fedpeel.strategies.loss_weighted import LossWeighted
+from fedpeel.strategies.m_dawa import MDAWA
 from fedpeel.strategies.scaffold import Scaffold
 
 __all__ = [
+    "EUC",
+    "LDAWA",
+    "MDAWA",
     "STRATEGIES",
     "Ditto",
+    "FairAvg",
     "FedALA",
     "FedAvg",
     "FedBN",
     "FedPer",
     "FedProto",
     "FedProx",
+    "FedYogi",
     "Local",
+    "LossWeighted",
     "Scaffold",
     "Strategy",
 ]
@@ -39,5 +51,11 @@ STRATEGIES: Catalogue[Strategy] = Catalogue(
         "fedproto": FedProto,
         "ditto": Ditto,
         "fedala": FedALA,
+        "l-dawa": LDAWA,
+        "m-dawa": MDAWA,
+        "fairavg": FairAvg,
+        "loss-weighted": LossWeighted,
+        "euc": EUC,
+        "fedyogi": FedYogi,
     },
 )

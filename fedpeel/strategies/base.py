@@ -1,7 +1,7 @@
 """The interface of a federated method."""
 
 from collections.abc import Hashable, Iterator, Mapping
-from typing import Annotated, ClassVar, Self
+from typing import ClassVar, Self
 
 import torch
 from pydantic import model_validator
@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from fedpeel.models import Layers, Models, select
 from fedpeel.settings import Component
-from fedpeel.strategies.rules import RULES, Mean, Rule
+from fedpeel.strategies.rules import AnyRule, Mean
 from fedpeel.strategies.server import Server, Update
 from fedpeel.training.client import Client, Profile, Step
-from fedpeel.trees import Tensors, Tree, same_shapes
+from fedpeel.trees import Tensors, Tree, cast_like, same_shapes
 
 
 class Strategy(Component):
@@ -24,8 +24,7 @@ class Strategy(Component):
 
     private: Layers = ()
     """Parts of the shared module that stay with each client."""
-    rule: Annotated[Rule, RULES.choice] = Mean()
-    """How the server combines the shared tensors."""
+    rule: AnyRule = Mean()
 
     shared: ClassVar[str | None] = "model"
     """The module that travels. None: no weights do."""
@@ -113,5 +112,4 @@ class Strategy(Component):
         for name, tensor in weights.items():
             if tensor.shape != own[name].shape:
                 raise ValueError(f"{name} has shape {tuple(own[name].shape)}: it cannot change")
-            counter = tensor.is_floating_point() and not own[name].is_floating_point()
-            own[name].copy_(tensor.round() if counter else tensor)
+            own[name].copy_(cast_like(tensor, own[name]))

@@ -33,6 +33,7 @@ class Server:
     """Whatever the method wants to find again in the next round."""
     _exchange: Callable[["Server", Hook, Tree], Iterator[Update]] | None = None
     records: list[dict[str, Any]] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
     def ask(self, hook: Hook, extra: Tree | None = None) -> Iterator[Update]:
         """Run a method of the strategy on this round's clients, and yield their answers in order.
@@ -44,6 +45,10 @@ class Server:
         if self._exchange is None:
             raise RuntimeError("server.ask works only inside `round`")
         return self._exchange(self, hook, extra or {})
+
+    def warn(self, text: str) -> None:
+        """Tell the user, in the terminal and in the report."""
+        self.warnings.append(text)
 
     def record(
         self, name: str, value: Number | Mapping[str, Number], who: Profile | None = None

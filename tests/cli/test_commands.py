@@ -40,6 +40,7 @@ def call(monkeypatch, capsys):
         ("run strategy=fedprx", "Did you mean `fedprox`?"),
         ("run strategy=fedprox strategy.m=1", "Did you mean `strategy.mu`?"),
         ("run strategy.mu=1", "not a setting of fedavg, but of strategy=fedprox"),
+        ("run strategy=l-dawa strategy.renormalize=true", "mean `strategy.rule.renormalize`?"),
         ("run partition.alpha=1", "but of partition=dirichlet"),
         ("run strategy=local strategy.private=head", "not a setting of local"),
         ("run strategy=fedprox strategy.mu=-1", "`strategy.mu=-1` is not possible"),

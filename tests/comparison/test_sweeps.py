@@ -25,6 +25,16 @@ def test_a_methods_setting_applies_to_the_methods_that_have_it():
     assert len(from_words("model=cnn,mlp model.widths=[8],[8,8] seed=0,1")) == 6
 
 
+def test_a_rules_setting_applies_to_the_rules_that_have_it():
+    found = from_words("strategy=local,fairavg,l-dawa strategy.rule.renormalize=false,true")
+    assert [trial.settings for trial in found] == [
+        "",
+        "",
+        *(f"rule.renormalize={on}" for on in (False, True)),
+    ]
+    assert [trial.experiment.strategy.rule.weighting for trial in found[1:]] == ["uniform"] * 3
+
+
 def test_a_sweep_of_the_problem_is_a_condition_and_not_a_choice():
     found = from_words("partition=iid,dirichlet partition.alpha=0.1,1 lr=0.1,0.01")
     assert len(found) == 6

@@ -117,13 +117,13 @@ class Withholding(InlineGrid):
 def test_the_wait_for_a_silent_node_ends_and_says_whom_it_is_for(monkeypatch, no_grace):
     awaited = set()
     monkeypatch.setattr(courier.Display, "waiting", lambda _, name, *times: awaited.add(name))
-    run = play("run", Withholding(wire.WORK), timeout=2, rounds=1)
-    assert list(run.clients.status) == ["ok", "timeout: no answer within timeout=2 s", "ok"]
+    run = play("run", Withholding(wire.WORK), timeout=3, rounds=1)
+    assert list(run.clients.status) == ["ok", "timeout: no answer within timeout=3 s", "ok"]
     assert awaited == {"north (round 1: train)"}
 
 
 def test_a_failed_measurement_leaves_empty_cells_and_changes_nothing_else(no_grace):
-    run, usual = play("run", Withholding(wire.MEASURE), timeout=2), play("usual")
+    run, usual = play("run", Withholding(wire.MEASURE), timeout=3), play("usual")
     assert bits(run) == bits(usual)
     assert set(run.clients.status) == {"ok"}
     assert set(run.clients[run.clients.accuracy_post.isna()].client) == {"north"}

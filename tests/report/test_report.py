@@ -43,7 +43,15 @@ def test_the_page_is_self_contained_and_each_figure_is_also_a_file():
     assert all(link.startswith("data:") for link in page.links)
     embedded = {base64.b64decode(link.partition(",")[2]) for link in page.links} - {b""}
     files = {file.stem: file.read_bytes() for file in (run.path / "figures").iterdir()}
-    assert set(files) == {"scores", "layers", "change", "heat-map", "confusion", "partition"}
+    assert set(files) == {
+        "scores",
+        "layers",
+        "change",
+        "heat-map",
+        "divergence",
+        "confusion",
+        "partition",
+    }
     assert embedded == set(files.values())
     pre, post = (f"{100 * run.accuracy[stage]:.1f}%" for stage in ("pre", "post"))
     assert f"accuracy from {pre} to {post}" in page.text

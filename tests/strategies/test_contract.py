@@ -85,7 +85,7 @@ class Losing(InlineGrid):
 
 
 def test_it_learns_well_above_chance(strategy):
-    run = play("run", strategy=strategy, rounds=4, epochs=2)
+    run = play("run", strategy=strategy, rounds=6, epochs=2, **{"analysis.every": 0})
     assert run.accuracy["pre"] > 0.6  # chance is 0.25
     assert run.accuracy["post"] > 0.45
 

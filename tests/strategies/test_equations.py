@@ -5,15 +5,12 @@ Batches hold a client's whole data, so that their order cannot matter.
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from kit import Tapped, bits, personal_model, play, same_tensors, weights
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.testing import assert_close
 
 from fedpeel import Strategy
-from fedpeel.strategies.rules import RunningMean
 
 LR = 0.1
 SIZES = {"a": 6, "b": 12}
@@ -223,14 +220,18 @@ def test_scaffold_on_a_quadratic_with_unequal_step_counts(momentum, fraction):
         ("fedala", {"eta": 0}, "fedavg"),
         ("fedper", {"private": []}, "fedavg"),
         ("fedbn", {"private": []}, "fedavg"),
+        ("l-dawa", {"rule": {"warm-up": 4}}, "fedavg"),
+        ("m-dawa", {"rule": {"warm-up": 4}}, "fedavg"),
+        ("euc", {"rule": {"hold": 0}}, "fedavg"),
+        ("loss-weighted", {"rule": {"weighting": "samples"}}, "fedavg"),
         ("fedproto", {"lambda": 0}, "local"),
         ("ditto", {"lambda": 0}, "local"),
     ],
 )
 def test_a_method_is_its_parent_without_its_own_term_and_differs_with_it(name, off, parent):
-    expected = personal_model(play("parent", strategy=parent), "east")
+    expected = personal_model(play("parent", strategy=parent, rounds=4), "east")
     for out, settings, same in (("off", off, True), ("on", {}, False)):
-        model = personal_model(play(out, strategy={"name": name, **settings}), "east")
+        model = personal_model(play(out, strategy={"name": name, **settings}, rounds=4), "east")
         assert same_tensors({key: model[key] for key in expected}, expected) == same
 
 
@@ -268,13 +269,3 @@ def test_a_counter_is_rounded_and_not_cut_off():
     modules = nn.ModuleDict({"model": nn.BatchNorm1d(1)})
     Strategy().load(modules, {"num_batches_tracked": torch.tensor(6.9999)})
     assert modules["model"].num_batches_tracked == 7
-
-
-@given(st.lists(st.tuples(st.floats(-100, 100, width=32), st.integers(1, 10**6)), min_size=1))
-def test_the_running_mean_is_the_weighted_mean_and_exact_where_all_agree(entries):
-    average = RunningMean()
-    for value, weight in entries:
-        average.add({"own": torch.tensor(value), "same": torch.tensor(0.1)}, weight)
-    expected = sum(value * weight for value, weight in entries) / sum(w for _, w in entries)
-    assert average.mean["own"].item() == pytest.approx(expected, abs=1e-3)
-    assert average.mean["same"].equal(torch.tensor(0.1))

@@ -1,0 +1,8 @@
+from fedpeel.strategies.base import Strategy
+from fedpeel.strategies.rules import AnyRule, Yogi
+
+
+class FedYogi(Strategy):
+    """Take an adaptive step on the server towards the clients' mean (Reddi et al., 2021)."""
+
+    rule: AnyRule = Yogi()

@@ -1,0 +1,36 @@
+"""How the server combines the clients' shared tensors. Any strategy that shares some takes any."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from fedpeel.settings import Catalogue
+from fedpeel.strategies.rules.base import Rule
+from fedpeel.strategies.rules.discrepancy import Discrepancy
+from fedpeel.strategies.rules.divergence import LayerDivergence, ModelDivergence
+from fedpeel.strategies.rules.mean import Mean
+from fedpeel.strategies.rules.yogi import Yogi
+
+__all__ = [
+    "RULES",
+    "AnyRule",
+    "Discrepancy",
+    "LayerDivergence",
+    "Mean",
+    "ModelDivergence",
+    "Rule",
+    "Yogi",
+]
+
+RULES: Catalogue[Rule] = Catalogue(
+    "strategy.rule",
+    Rule,
+    {
+        "mean": Mean,
+        "l-dawa": LayerDivergence,
+        "m-dawa": ModelDivergence,
+        "euc": Discrepancy,
+        "yogi": Yogi,
+    },
+)
+AnyRule = Annotated[Rule, RULES.choice, Field(description="How the shared tensors are combined.")]
