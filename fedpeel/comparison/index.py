@@ -31,6 +31,7 @@ class Member(BaseModel):
     method: str
     settings: str
     condition: str
+    rounds: int
 
 
 class Index(BaseModel):
@@ -57,7 +58,9 @@ class Index(BaseModel):
         for member in self.runs:
             path = folder / member.folder
             run = Run(path) if (path / "summary.json").exists() else None
-            if run and run.summary["status"] == "finished":
+            if run and run.settings.get("rounds") != member.rounds:
+                warnings.append(f"The run {member.folder} is left out. It was extended afterwards.")
+            elif run and run.summary["status"] == "finished":
                 entries.append(Entry(run, member.method, member.settings, member.condition))
             else:
                 reason = (run and run.summary.get("error")) or "It has not finished."

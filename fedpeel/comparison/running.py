@@ -110,6 +110,8 @@ def _finish(plan: Plan, path: Path, engine: Engine, display: Display) -> Run:
         conduct(replace(plan, experiment=experiment), engine.workers, display, resume=begun)
         outcome = f"{'resumed, ' * begun}{time.monotonic() - started:.0f} s"
     run, experiment = Run(path), plan.experiment
+    if run.settings["rounds"] != experiment.rounds:
+        raise InputError(f"{path} was extended afterwards. Move it away to have it run anew.")
     if not (path / "report.html").exists():
         write_report(run)
     # Where settings are yet to be chosen, their test scores are better left unseen.
@@ -130,6 +132,7 @@ def _member(trial: Trial, plan: Plan) -> Member:
         method=trial.method,
         settings=trial.settings,
         condition=trial.condition,
+        rounds=plan.experiment.rounds,
     )
 
 

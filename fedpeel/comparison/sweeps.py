@@ -34,11 +34,8 @@ class Trial:
     condition: str
 
     def __str__(self) -> str:
-        return " ".join(
-            filter(
-                None, [self.condition, self.method, self.settings, f"seed={self.experiment.seed}"]
-            )
-        )
+        parts = [self.condition, self.method, self.settings, f"seed={self.experiment.seed}"]
+        return " ".join(filter(None, parts))
 
 
 def trials(flat: Flat) -> list[Trial]:
@@ -57,7 +54,10 @@ def trials(flat: Flat) -> list[Trial]:
             unused -= applied
             place = trial.condition, trial.method, trial.settings, trial.experiment.seed
             if found.setdefault(place, trial) != trial:
-                raise InputError(f"Two methods are named `{trial.method}`: give each a `label`.")
+                raise InputError(
+                    f"Two different runs would be called `{trial}`. "
+                    "Give each method a `label`, and each file a name of its own."
+                )
             _check_count(len(found))
     if unused:
         _refuse_stray(min(unused), [trial.experiment for trial in found.values()])
@@ -94,25 +94,21 @@ def _trials_of(common: Flat, own: Flat) -> Iterator[tuple[Trial, set[str]]]:
         axes = {key: _values(key, flat[key], kinds[key]) for key in applying}
         swept = [key for key, values in (components | axes).items() if len(values) > 1]
         for every in _combinations(axes):
-            values = {
-                key: every[key] for key in every if key in own or _fits_rule(key, every | fixed)
-            }
-            experiment = Experiment.from_flat(_spread_out(values) | fixed)
-            varying = {
-                key: (chosen | values)[key]
-                for key in swept
-                if key in chosen | values and key not in ("seed", "strategy")
-            }
-            tuned = {key: value for key, value in varying.items() if key in own or is_tunable(key)}
-            condition = {key: value for key, value in varying.items() if key not in tuned}
-            method = str(label or shown(experiment.strategy.name))
-            trial = Trial(
-                experiment,
-                method,
-                spelled(_own_settings(chosen.get("strategy")) | tuned),
-                spelled(condition),
-            )
-            yield trial, {*chosen, *values}
+            fitting = [key for key in every if key in own or _fits_rule(key, every | fixed)]
+            values = {key: every[key] for key in fitting} | chosen
+            yield _labelled(values, swept, own, label), set(values)
+
+
+def _labelled(values: Flat, swept: list[str], own: Flat, label: str | None) -> Trial:
+    experiment = Experiment.from_flat(_spread_out(values))
+    varying = [key for key in swept if key in values and key not in ("seed", "strategy")]
+    tuned = {key: values[key] for key in varying if key in own or is_tunable(key)}
+    return Trial(
+        experiment,
+        method=str(label or shown(experiment.strategy.name)),
+        settings=spelled(_own_settings(values.get("strategy")) | tuned),
+        condition=spelled({key: values[key] for key in varying if key not in tuned}),
+    )
 
 
 def _own_settings(strategy: Any) -> Flat:

@@ -1,11 +1,13 @@
 """Frozen, validated settings whose errors name the key."""
 
+import re
 from collections.abc import Mapping
 from enum import Enum
 from pathlib import Path
 from typing import Any, Self, get_origin
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
 from fedpeel.errors import InputError
@@ -45,19 +47,10 @@ class Settings(BaseModel):
         fields = {hyphenated(name): field for name, field in cls.model_fields.items()}
         checked = dict(table)
         for key, value in table.items():
-            field = fields.get(hyphenated(key))
-            if field is None and cls.model_config.get("extra") != "allow":
+            if field := fields.get(hyphenated(key)):
+                checked[key] = _completed(hyphenated(key), value, field)
+            elif cls.model_config.get("extra") != "allow":
                 raise UnknownKeyError(key, cls.dotted_keys())
-            if field and isinstance(value, bool) and "bool" not in str(field.annotation):
-                raise ValueError(f"`{hyphenated(key)}` cannot be {str(value).lower()}")
-            if field and get_origin(field.annotation) in (
-                tuple,
-                list,
-            ):  # one value is a list of one
-                checked[key] = value if isinstance(value, list | tuple) else [value]
-            default = field.default if field else None
-            if isinstance(default, Settings) and isinstance(value, Mapping) and "name" not in value:
-                checked[key] = default.as_table() | {hyphenated(at): value[at] for at in value}
         return checked
 
     @classmethod
@@ -89,6 +82,17 @@ class Settings(BaseModel):
             if not unset and (name not in fields or self.has_key(name)):
                 table[hyphenated(name)] = _plain(value, hyphenated(name))
         return table
+
+
+def _completed(key: str, value: Any, field: FieldInfo) -> Any:
+    """One value stands for a list of one, and a table without a name adjusts the default."""
+    if isinstance(value, bool) and not re.search("bool|Any", str(field.annotation)):
+        raise ValueError(f"`{key}` cannot be {str(value).lower()}.")
+    if get_origin(field.annotation) in (tuple, list) and not isinstance(value, list | tuple):
+        return [value]
+    if isinstance(field.default, Settings) and isinstance(value, Mapping) and "name" not in value:
+        return field.default.as_table() | {hyphenated(inner): value[inner] for inner in value}
+    return value
 
 
 def _plain(value: Any, key: str) -> Any:

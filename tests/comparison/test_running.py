@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from kit import assert_same, play, shell, tiny, words
+from kit import assert_same, go_on, play, shell, tiny, words
 from scipy import stats
 from toys import Faulty, pictures
 
@@ -103,6 +103,14 @@ def test_a_changed_setting_or_changed_data_makes_a_new_run():
         samples[0][0].add_(shift)
         fedpeel.compare(**settings | {"lr": lr})
         assert len(rounds) == total
+
+
+def test_a_run_that_was_extended_by_hand_is_not_passed_off_as_a_shorter_one():
+    sweep = tiny(strategy=["local", "fedavg"], rounds=1)
+    go_on(fedpeel.compare(**sweep).runs[0].path, rounds=2)
+    again = fedpeel.compare(**sweep)
+    assert list(again.table.method) == ["fedavg"]
+    assert ["extended" in reason for reason in again.failures.values()] == [True]
 
 
 def test_one_failing_run_does_not_stop_the_others():
