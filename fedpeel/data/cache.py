@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedpeel.data.source import Rows
+from fedpeel.data.source import Rows, Share
 from fedpeel.errors import InputError
 from fedpeel.text import quantity
 
@@ -54,6 +54,14 @@ class Dataset:
     @property
     def has_domains(self) -> bool:
         return self.domain_names != [""]
+
+    def fitted_to(self, shares: Mapping[str, Share]) -> "Dataset":
+        """With whatever its preparation learns from these clients' training rows."""
+        return self
+
+    def take(self, rows: Rows) -> NDArray[Any]:
+        """The inputs of these rows, prepared."""
+        return self.inputs[rows]
 
 
 def open_cached(digest: str) -> Dataset | None:

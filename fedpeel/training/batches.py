@@ -42,8 +42,8 @@ class Batches:
         channels_last: bool,
     ) -> Self:
         inputs, labels, domains = (
-            torch.from_numpy(column[rows]).to(device)
-            for column in (dataset.inputs, dataset.labels, dataset.domains)
+            torch.from_numpy(column).to(device)
+            for column in (dataset.take(rows), dataset.labels[rows], dataset.domains[rows])
         )
         return cls(
             inputs, labels, domains, len(dataset.classes), batch_size, dataset.pixels, channels_last

@@ -66,10 +66,11 @@ def build_modules(experiment: Experiment, make: Models, variant: Hashable | None
 
 class Site:
     def __init__(self, experiment: Experiment, dataset: data.Dataset, folder: Path) -> None:
-        self.experiment, self.dataset = experiment, dataset
+        self.experiment = experiment
         self.folder = RunFolder(folder)
         self.device = torch.device(experiment.device or "cpu")
         self.shares = data.deal(dataset, experiment.data, experiment.partition, experiment.clients)
+        self.dataset = dataset.fitted_to(self.shares)
         self.profiles = {
             name: Profile(index, name, len(share["train"]), str(experiment.model.name))
             for index, (name, share) in enumerate(self.shares.items())
