@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
+import torch
 from pydantic import (
     AfterValidator,
     Field,
@@ -17,10 +18,12 @@ from fedpeel import callbacks as round_callbacks
 from fedpeel.data import DATASETS, PARTITIONS, DataSettings, Partition
 from fedpeel.data.partitions import Automatic
 from fedpeel.errors import InputError
-from fedpeel.models import ModelSettings
+from fedpeel.models import Models, ModelSettings
 from fedpeel.settings import Reference, Settings, code, sources
 from fedpeel.settings.sources import Flat, Locate
 from fedpeel.strategies import STRATEGIES, FedAvg, Strategy
+from fedpeel.text import listed
+from fedpeel.training.client import Profile
 from fedpeel.training.recipe import Recipe
 from fedpeel.training.scores import Metric
 
@@ -116,6 +119,22 @@ class Experiment(Recipe):
             raise ValueError(f"{self.strategy.name} has no global model: use stage=post.")
         return self
 
+    @model_validator(mode="after")
+    def _check_needs(self) -> Self:
+        strategy = self.strategy
+        if self.model.name and len(self.model.members()) > 1 and not strategy.accepts_families():
+            able = [name for name, cls in STRATEGIES.entries.items() if cls.accepts_families()]
+            raise ValueError(
+                f"model={self.model.name} gives clients different models, but {strategy.name} "
+                f"needs one for all. Name one model, or choose from: {listed(able, 50)}."
+            )
+        if "labels" in strategy.needs and not self.task.needs_labels:
+            raise ValueError(
+                f"{strategy.name} learns from labels, and task={self.task.name} uses none. "
+                "Choose a strategy that only combines weights, such as fedavg or l-dawa."
+            )
+        return self
+
     @classmethod
     def from_flat(cls, flat: Flat) -> Self:
         if "methods" in flat:
@@ -136,6 +155,20 @@ class Experiment(Recipe):
 
     def with_values(self, **values: Any) -> Self:
         return self.model_copy(update=values)
+
+    def models(self, classes: int, input_shape: tuple[int, ...], dtype: torch.dtype) -> Models:
+        # Data without labels has no classes, but a classifier cannot be built with none.
+        return Models(
+            self.model, classes or 2, input_shape, self.seed, dtype, self.freeze, self.task.equip
+        )
+
+    def profiles(self, samples: Mapping[str, int]) -> list[Profile]:
+        """From each client's name and number of training samples."""
+        members = list(self.model.members())
+        return [
+            Profile(index, name, count, members[index % len(members)])
+            for index, (name, count) in enumerate(samples.items())
+        ]
 
     def clients_a_round(self, clients: int) -> int:
         return max(1, round(self.fraction * clients))

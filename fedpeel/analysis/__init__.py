@@ -6,7 +6,7 @@ Perspective", appendix F.
 """
 
 from fedpeel.analysis.features import FeatureTap
-from fedpeel.analysis.layers import LayerValues, layer_distances, layer_statistics
+from fedpeel.analysis.layers import LayerValues, layer_distances, layer_parameters, layer_statistics
 from fedpeel.analysis.metrics import alignment, distances, variances
 
 __all__ = [
@@ -15,6 +15,7 @@ __all__ = [
     "alignment",
     "distances",
     "layer_distances",
+    "layer_parameters",
     "layer_statistics",
     "variances",
 ]

@@ -20,7 +20,8 @@ class FeatureTap:
     """Keeps each layer's pooled input for the first `samples` samples that pass through a model.
 
     Layers come in execution order. The first one sees the raw input and is left out, and a layer
-    that is called twice counts once, at its first call.
+    that is called twice counts once, at its first call. A module of your own counts as a layer if
+    it has a `weight` and names that layer's class in an attribute `stands_for`.
 
         with FeatureTap(model) as tap:
             model(inputs)
@@ -36,7 +37,9 @@ class FeatureTap:
     def __enter__(self) -> Self:
         self._handles = [self._model.register_forward_pre_hook(lambda *_: self._called.clear())]
         for name, module in self._model.named_modules():
-            if isinstance(module, _LAYERS) or any(True for _ in module.parameters(recurse=False)):
+            if issubclass(_kind(module), _LAYERS) or any(
+                True for _ in module.parameters(recurse=False)
+            ):
                 self._handles.append(module.register_forward_pre_hook(partial(self._keep, name)))
         return self
 
@@ -53,7 +56,7 @@ class FeatureTap:
             return
         raw, again = not self._called, name in self._called
         self._called.add(name)
-        if raw or again or not inputs or not isinstance(module, _LAYERS):
+        if raw or again or not inputs or not issubclass(_kind(module), _LAYERS):
             return
         chunks = self._chunks.setdefault(name, [])
         room = None if self._samples is None else self._samples - sum(map(len, chunks))
@@ -61,9 +64,13 @@ class FeatureTap:
             chunks.append(_pooled(module, inputs[0].detach()[:room].float()))
 
 
+def _kind(module: nn.Module) -> type:
+    return getattr(module, "stands_for", type(module))
+
+
 def _pooled(layer: nn.Module, inputs: Tensor) -> Tensor:
     """Maps are averaged to 2×2 and flattened channel by channel; tokens are averaged."""
-    if isinstance(layer, nn.Linear):
+    if issubclass(_kind(layer), nn.Linear):
         return inputs.reshape(len(inputs), -1, inputs.shape[-1]).mean(1)
     pooled: Tensor = _POOLS[inputs.ndim](inputs, 2)
     return pooled.flatten(1)

@@ -1,6 +1,6 @@
 """The measures, applied to every layer of a model."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -25,21 +25,29 @@ def layer_statistics(
     return values
 
 
+@torch.no_grad()
+def layer_parameters(model: nn.Module, layers: Iterable[str]) -> dict[str, Tensor]:
+    """A copy of each layer's weight and bias, as one vector."""
+    modules = {name: model.get_submodule(name) for name in layers}
+    tensors = {name: (each.weight, getattr(each, "bias", None)) for name, each in modules.items()}
+    return {
+        name: torch.cat([each.flatten() for each in own if isinstance(each, Tensor)]).float()
+        for name, own in tensors.items()
+    }
+
+
 def layer_distances(
-    model: nn.Module,
     features: Mapping[str, Tensor],
-    other_state: Mapping[str, Tensor],
+    parameters: Mapping[str, Tensor],
     other_features: Mapping[str, Tensor],
+    other_parameters: Mapping[str, Tensor],
 ) -> LayerValues:
     """How far each layer's input and parameters are from another model's, on the same samples."""
     values: LayerValues = {}
     for name, inputs in features.items():
-        own = dict(model.get_submodule(name).named_parameters())
-        ours = torch.cat([tensor.detach().flatten() for tensor in own.values()])
-        theirs = torch.cat([other_state[f"{name}.{key}"].flatten() for key in own])
         pairs = {
             "feature": distances(inputs, other_features[name]),
-            "parameter": distances(ours.float()[None], theirs.float()[None]),
+            "parameter": distances(parameters[name][None], other_parameters[name][None]),
         }
         values[name] = {
             f"{kind}_{metric}": value for kind in pairs for metric, value in pairs[kind].items()

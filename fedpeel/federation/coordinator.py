@@ -19,7 +19,7 @@ class Workspace:
     """Lends a strategy its `Server` from a snapshot, and saves it as another."""
 
     def __init__(self, plan: Plan, folder: RunFolder) -> None:
-        self._strategy, self._store = plan.experiment.strategy, folder.server
+        self._plan, self._strategy, self._store = plan, plan.experiment.strategy, folder.server
         self._modules, self.profiles = plan.server_modules(), tuple(plan.profiles)
 
     def lend(self, snapshot: Snapshot) -> Server:
@@ -29,7 +29,10 @@ class Workspace:
             self._modules[name].load_state_dict(tensors, strict=False)
         self._strategy.load(self._modules, self._store.load(snapshot.weights))
         self._modules.train().zero_grad()
-        return Server(snapshot.round + 1, self.profiles, self._modules, stored.get("state", {}))
+        state, roster = stored.get("state", {}), self._plan.roster
+        return Server(
+            snapshot.round + 1, self.profiles, self._modules, state, roster.classes, roster.domains
+        )
 
     def save(self, server: Server, clients: dict[str, str]) -> Snapshot:
         weights = self._strategy.weights(server.modules)

@@ -39,23 +39,13 @@ class Plan:
 
     @property
     def profiles(self) -> list[Profile]:
-        model = str(self.experiment.model.name)
-        return [
-            Profile(index, client.name, client.samples("train"), model)
-            for index, client in enumerate(self.roster.clients)
-        ]
+        sizes = {client.name: client.samples("train") for client in self.roster.clients}
+        return self.experiment.profiles(sizes)
 
     @property
     def make(self) -> Models:
-        experiment, roster = self.experiment, self.roster
-        return Models(
-            experiment.model,
-            len(roster.classes),
-            roster.input_shape,
-            experiment.seed,
-            getattr(torch, roster.input_dtype),
-            experiment.freeze,
-        )
+        roster, dtype = self.roster, getattr(torch, self.roster.input_dtype)
+        return self.experiment.models(len(roster.classes), roster.input_shape, dtype)
 
     @property
     def validates(self) -> bool:
@@ -78,6 +68,7 @@ class Plan:
             split: sum(client.samples(split) for client in roster.clients)
             for split in roster.clients[0].class_counts
         }
+        fewest, most = roster.parameters
         engine = "Flower's runtime" if self.hosted else experiment.engine
         workers = "" if self.hosted else f"{counted(experiment.workers or 1, 'worker')}, "
         return {
@@ -86,7 +77,8 @@ class Plan:
             + " / ".join(f"{size:,} {split}" for split, size in sizes.items() if size),
             "clients": f"{len(roster.clients):,} by partition {experiment.partition.name}, "
             f"{experiment.clients_a_round(len(roster.clients)):,} a round",
-            "model": f"{experiment.model.name}, {counted(roster.parameters, 'parameter')}",
+            "model": f"{experiment.model.name}, {f'{fewest:,} to ' * (fewest < most)}"
+            f"{counted(most, 'parameter')}",
             "strategy": f"{experiment.strategy.name}, {counted(experiment.rounds, 'round')} "
             f"of {counted(experiment.epochs, 'epoch')}",
             "engine": f"{engine}: {workers}{counted(experiment.threads or 1, 'thread')} a client, "
@@ -135,7 +127,8 @@ def _sized(experiment: Experiment, roster: Roster, hosted: bool) -> Experiment:
 def _references(experiment: Experiment) -> list[str]:
     """To the user's code. Callbacks only watch, so they may change."""
     values = sources.flatten(experiment.with_values(callbacks=()).as_table()).values()
-    texts = [value for value in values if isinstance(value, str)]
+    items = (item for value in values for item in (value if isinstance(value, list) else [value]))
+    texts = [item for item in items if isinstance(item, str)]
     return [text for text in texts if code.is_reference(text) and not os.path.lexists(text)]
 
 

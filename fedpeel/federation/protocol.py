@@ -66,7 +66,8 @@ class Roster(Header):
     domains: list[str]
     input_shape: tuple[int, ...]
     input_dtype: str
-    parameters: int
+    parameters: tuple[int, int]
+    """Of the smallest client's model and of the largest."""
     client_bytes: int
     """The memory that training a client takes, roughly."""
     machine: Machine

@@ -1,6 +1,8 @@
-"""The built-in networks for images."""
+"""The plain convolutional networks."""
 
+import math
 from collections import OrderedDict
+from collections.abc import Callable
 
 from pydantic import PositiveInt
 from torch import nn
@@ -15,7 +17,7 @@ def convnet(
     num_classes: int, input_shape: Shape, widths: Widths = (64, 64, 128, 2048, 512)
 ) -> nn.Module:
     """The layer-peeled paper's ConvNet: 3 convolutions and 3 linear layers, with BatchNorm."""
-    width, rows, columns = _image_shape(input_shape, smallest=4)
+    width, rows, columns = image_shape(input_shape, smallest=4)
     layers: OrderedDict[str, nn.Module] = OrderedDict()
     for number, wider in enumerate(widths[:3], start=1):
         layers[f"conv{number}"] = nn.Conv2d(width, wider, 5, padding=2)
@@ -43,40 +45,44 @@ def small_convnet(num_classes: int, input_shape: Shape) -> nn.Module:
 
 def cnn(num_classes: int, input_shape: Shape) -> nn.Module:
     """The 4-layer CNN of the FedAvg paper, without normalisation layers."""
-    channels, *sides = _image_shape(input_shape, smallest=16)
-    rows, columns = (((side - 4) // 2 - 4) // 2 for side in sides)
-    layers = OrderedDict(
-        conv1=nn.Conv2d(channels, 32, 5),
-        pool1=nn.MaxPool2d(2),
-        relu1=nn.ReLU(inplace=True),
-        conv2=nn.Conv2d(32, 64, 5),
-        pool2=nn.MaxPool2d(2),
-        relu2=nn.ReLU(inplace=True),
-        flatten=nn.Flatten(),
-        fc1=nn.Linear(64 * rows * columns, 512),
-        relu3=nn.ReLU(inplace=True),
-        head=nn.Linear(512, num_classes),
-    )
+    return _plain(num_classes, input_shape, (32, 64), (512,))
+
+
+def _graded(number: int, filters: int, width: int) -> Callable[..., nn.Module]:
+    def build(num_classes: int, input_shape: Shape) -> nn.Module:
+        return _plain(num_classes, input_shape, (16, filters), (width, 500))
+
+    build.__doc__ = f"The FedARA paper's CNN{number}: widths 16, {filters}, {width} and 500."
+    return build
+
+
+GRADED = {
+    f"cnn{number}": _graded(number, *widths)
+    for number, widths in enumerate([(32, 2000), (16, 2000), (32, 1000), (32, 800), (32, 500)], 1)
+}
+
+
+def _plain(
+    num_classes: int, input_shape: Shape, filters: tuple[int, int], widths: tuple[int, ...]
+) -> nn.Module:
+    width, *sides = image_shape(input_shape, smallest=16)
+    layers: OrderedDict[str, nn.Module] = OrderedDict()
+    for number, wider in enumerate(filters, start=1):
+        layers[f"conv{number}"] = nn.Conv2d(width, wider, 5)
+        layers[f"pool{number}"] = nn.MaxPool2d(2)
+        layers[f"relu{number}"] = nn.ReLU(inplace=True)
+        width = wider
+    layers["flatten"] = nn.Flatten()
+    width *= math.prod(((side - 4) // 2 - 4) // 2 for side in sides)
+    for number, wider in enumerate(widths, start=1):
+        layers[f"fc{number}"] = nn.Linear(width, wider)
+        layers[f"relu{number + 2}"] = nn.ReLU(inplace=True)
+        width = wider
+    layers["head"] = nn.Linear(width, num_classes)
     return nn.Sequential(layers)
 
 
-def resnet18(num_classes: int, input_shape: Shape, small_stem: bool = False) -> nn.Module:
-    """torchvision's ResNet-18. `small-stem` gives it the CIFAR stem: 3×3, stride 1, no pooling."""
-    import torchvision
-
-    channels, _, _ = _image_shape(input_shape, smallest=1)
-    network: nn.Module = torchvision.models.resnet18(num_classes=num_classes)
-    if small_stem or channels != 3:
-        size, stride = (3, 1) if small_stem else (7, 2)
-        stem = nn.Conv2d(channels, 64, size, stride, padding=size // 2, bias=False)
-        nn.init.kaiming_normal_(stem.weight, mode="fan_out", nonlinearity="relu")
-        network.conv1 = stem
-    if small_stem:
-        network.maxpool = nn.Identity()
-    return network
-
-
-def _image_shape(shape: Shape, smallest: int) -> Shape:
+def image_shape(shape: Shape, smallest: int) -> Shape:
     if len(shape) != 3:
         raise InputError(
             f"This model takes images (channels, height, width), but a sample has shape {shape}. "

@@ -1,8 +1,10 @@
 """Naming the parts of any `nn.Module`: its head, its extractor, its normalisation layers."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from fnmatch import fnmatchcase
 
-from torch import nn
+from torch import Tensor, nn
 
 from fedpeel.errors import InputError
 from fedpeel.text import suggest
@@ -22,6 +24,31 @@ def head_name(model: nn.Module) -> str | None:
     linear = (name for name, module in model.named_modules() if isinstance(module, nn.Linear))
     marked: str | None = getattr(model, "fedpeel_head", None)
     return marked if marked is not None else next(reversed(list(linear)), None)
+
+
+def mark_head(model: nn.Module, name: str | None) -> None:
+    vars(model)["fedpeel_head"] = name
+
+
+def linear_head(model: nn.Module, purpose: str) -> tuple[str, nn.Linear]:
+    name = head_name(model)
+    head = model.get_submodule(name or "")
+    if not name or not isinstance(head, nn.Linear):
+        raise InputError(
+            f"{purpose} needs a model with an extractor and a linear head: see model.head."
+        )
+    return name, head
+
+
+@contextmanager
+def head_inputs(model: nn.Module) -> Iterator[list[Tensor]]:
+    """A list that receives the head's input at every call."""
+    inputs: list[Tensor] = []
+    with ExitStack() as stack:
+        if (name := head_name(model)) is not None:
+            head = model.get_submodule(name)
+            stack.enter_context(head.register_forward_pre_hook(lambda _, x: inputs.append(x[0])))
+        yield inputs
 
 
 def select(model: nn.Module, layers: Layers) -> set[str]:

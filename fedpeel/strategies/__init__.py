@@ -6,6 +6,7 @@ from fedpeel.strategies.ditto import Ditto
 from fedpeel.strategies.euc import EUC
 from fedpeel.strategies.fairavg import FairAvg
 from fedpeel.strategies.fedala import FedALA
+from fedpeel.strategies.fedara import FedARA
 from fedpeel.strategies.fedavg import FedAvg
 from fedpeel.strategies.fedbn import FedBN
 from fedpeel.strategies.fedper import FedPer
@@ -26,6 +27,7 @@ __all__ = [
     "Ditto",
     "FairAvg",
     "FedALA",
+    "FedARA",
     "FedAvg",
     "FedBN",
     "FedPer",
@@ -53,6 +55,7 @@ STRATEGIES: Catalogue[Strategy] = Catalogue(
         "fedala": FedALA,
         "l-dawa": LDAWA,
         "m-dawa": MDAWA,
+        "fedara": FedARA,
         "fairavg": FairAvg,
         "loss-weighted": LossWeighted,
         "euc": EUC,

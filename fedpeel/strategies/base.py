@@ -29,7 +29,12 @@ class Strategy(Component):
     shared: ClassVar[str | None] = "model"
     """The module that travels. None: no weights do."""
     needs: ClassVar[frozenset[str]] = frozenset()
-    """Checked before any work. "domains": the data must have them."""
+    """Checked before any work: "labels", "domains", or "one-feature-size" across a family."""
+
+    @classmethod
+    def accepts_families(cls) -> bool:
+        """Whether clients may have different models."""
+        return cls.shared is None
 
     @classmethod
     def has_key(cls, key: str) -> bool:
@@ -42,7 +47,7 @@ class Strategy(Component):
         return self
 
     def variant(self, who: Profile) -> Hashable:
-        """Clients of one variant have the same modules, so a worker builds them only once."""
+        """Clients of one variant and model have the same modules, which a worker builds once."""
         return who.model
 
     def build(self, make: Models, variant: Hashable | None) -> dict[str, nn.Module]:

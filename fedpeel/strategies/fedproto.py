@@ -24,6 +24,7 @@ class FedProto(Strategy):
     """The pull of features towards the global prototypes."""
 
     shared = None
+    needs = frozenset({"labels", "one-feature-size"})
 
     def build(self, make: Models, variant: Hashable | None) -> dict[str, nn.Module]:
         return {"model": PrototypeHead.install(make())}

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from fedpeel.errors import InputError
-from fedpeel.models import head_name
+from fedpeel.models import head_name, linear_head
 from fedpeel.training.client import Client
 
 
@@ -30,10 +29,7 @@ class PrototypeHead(nn.Linear):
     @classmethod
     def install(cls, model: nn.Module) -> nn.Module:
         """Take the place of the model's head, under the same name and with the same weights."""
-        name = head_name(model)
-        old = model.get_submodule(name or "")
-        if not name or not isinstance(old, nn.Linear):
-            raise InputError("Prototypes need a model with an extractor and a linear head.")
+        name, old = linear_head(model, "A method with prototypes")
         head = cls(old.in_features, old.out_features, device="meta")
         head.weight, head.bias = old.weight, old.bias
         head.register_buffer("prototypes", torch.zeros_like(old.weight))

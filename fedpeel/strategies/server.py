@@ -31,6 +31,9 @@ class Server:
     modules: nn.ModuleDict
     state: Tree
     """Whatever the method wants to find again in the next round."""
+    classes: Sequence[str] = ()
+    domains: Sequence[str] = ("",)
+    """Names, in the order of their indices. Data without domains has one, named ""."""
     _exchange: Callable[["Server", Hook, Tree], Iterator[Update]] | None = None
     records: list[dict[str, Any]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)

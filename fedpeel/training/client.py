@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Protocol
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fedpeel.errors import InputError
-from fedpeel.models import Layers, head_name, is_norm, select
+from fedpeel.models import Layers, head_inputs, is_norm, select
 from fedpeel.randomness import seeded
 from fedpeel.training.augmentation import augment
 from fedpeel.training.batches import Batch, Batches
@@ -30,6 +30,7 @@ class Profile:
     samples: int
     """The size of its training split."""
     model: str
+    """The name of its model: of its own member, where `model` is a family."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,8 @@ class Step:
     client: "Client"
     index: int
     """Steps before this one in the same `fit`."""
+    steps: int
+    """Of the whole `fit`."""
     model: nn.Module
     batch: Batch
     output: Tensor
@@ -104,18 +107,20 @@ class Client:
         """
         trained = [self.modules[name] for name in modules]
         recipe, device = self._recipe, self.data.labels.device
-        with _training(trained, only) as parameters, _tapped(trained[0]) as head_inputs:
+        with _training(trained, only) as parameters, head_inputs(trained[0]) as tapped:
             optimizer = recipe.new_optimizer(parameters, self.round)
             total, samples, index = torch.zeros((), device=device), 0, 0
             flops_by_size: dict[int, int] = {}
-            for _ in range(recipe.epochs if epochs is None else epochs):
+            epochs = recipe.epochs if epochs is None else epochs
+            steps = epochs * len(self.data)
+            for _ in range(epochs):
                 epoch = self.epochs_done[modules[0]]
                 self.epochs_done[modules[0]] += 1
                 with seeded(self._seed, self.round, self.who.name, "epoch", epoch):
                     for batch in self._training_batches(flops_by_size):
                         optimizer.zero_grad()
                         with self._precision():
-                            step = self._forward(trained[0], batch, index, head_inputs)
+                            step = self._forward(trained[0], batch, index, steps, tapped)
                             objective = (loss or self._hooks.loss)(step)
                         objective.backward()
                         with torch.no_grad():
@@ -130,19 +135,23 @@ class Client:
 
     def step(self, batch: Batch, module: str = "model") -> Step:
         """A forward pass outside `fit`, in whichever mode the module is."""
-        with _tapped(self.modules[module]) as head_inputs:
-            return self._forward(self.modules[module], batch, 0, head_inputs)
+        with head_inputs(self.modules[module]) as tapped:
+            return self._forward(self.modules[module], batch, 0, 1, tapped)
+
+    def occasional(self) -> AbstractContextManager[None]:
+        """Wraps work that only some steps do, so that its FLOPs are counted as often as it runs."""
+        return self.data.meter.apart() if self.data.meter else nullcontext()
 
     @cached_property
     def _objective(self) -> Objective:
         return self._recipe.task.objective(self.data)
 
     def _forward(
-        self, model: nn.Module, batch: Batch, index: int, head_inputs: list[Tensor]
+        self, model: nn.Module, batch: Batch, index: int, steps: int, tapped: list[Tensor]
     ) -> Step:
-        head_inputs.clear()
+        tapped.clear()
         output, task_loss = self._objective(model, batch)
-        return Step(self, index, model, batch, output, task_loss, list(head_inputs))
+        return Step(self, index, steps, model, batch, output, task_loss, list(tapped))
 
     def _training_batches(self, flops_by_size: dict[int, int]) -> Iterator[Batch]:
         batches = (
@@ -153,19 +162,8 @@ class Client:
 
     def _precision(self) -> Any:
         if self._recipe.precision == "fp32":
-            return ExitStack()
+            return nullcontext()
         return torch.autocast(self.data.labels.device.type, torch.bfloat16)
-
-
-@contextmanager
-def _tapped(model: nn.Module) -> Iterator[list[Tensor]]:
-    """A list that receives the head's input at every call."""
-    inputs: list[Tensor] = []
-    with ExitStack() as stack:
-        if (name := head_name(model)) is not None:
-            head = model.get_submodule(name)
-            stack.enter_context(head.register_forward_pre_hook(lambda _, x: inputs.append(x[0])))
-        yield inputs
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Counting the floating-point operations of passes over a client's data."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -18,8 +19,21 @@ class FlopMeter:
     """
 
     def __init__(self) -> None:
-        self.total = 0
-        self._watching = False
+        self._regular = self._occasional = 0
+        self._watching: _Counter | None = None
+
+    @property
+    def total(self) -> int:
+        return self._regular + self._occasional
+
+    @contextmanager
+    def apart(self) -> Iterator[None]:
+        """Count this block by itself, and not as a part of every batch."""
+        with _Counter() as counter:
+            yield
+        self._occasional += counter.flops
+        if self._watching:
+            self._watching.flops -= counter.flops
 
     def watching(self, batches: Iterator["Batch"], known: dict[int, int]) -> Iterator["Batch"]:
         """Yield the batches, and count what the caller does with each. `known` is by size."""
@@ -28,17 +42,17 @@ class FlopMeter:
             if self._watching:  # a pass inside a watched step is part of that step
                 yield batch
             elif size in known:
-                before = self.total
+                before = self._regular
                 yield batch
-                self.total = before + known[size]
+                self._regular = before + known[size]
             else:
-                self._watching, counter = True, _Counter()
+                self._watching = counter = _Counter()
                 try:
                     with counter:
                         yield batch
                 finally:
-                    self._watching = False
-                    self.total += counter.flops
+                    self._watching = None
+                    self._regular += counter.flops
                 known[size] = counter.flops
 
 

@@ -1,6 +1,7 @@
 """What a model learns from a batch, whatever the strategy."""
 
 from collections.abc import Callable
+from typing import ClassVar
 
 from pydantic import field_validator
 from torch import Tensor, nn
@@ -17,6 +18,14 @@ _LOSSES = ("cross-entropy", "class-weighted")
 
 
 class Task(Component):
+    needs_labels: ClassVar[bool] = True
+
+    def equip(self, model: nn.Module) -> None:
+        """Add to a new model whatever the task trains beside it."""
+
+    def ready_to_score(self, model: nn.Module, data: Callable[[], Batches]) -> None:
+        """Make the model's output a prediction. No such change lasts into the next round."""
+
     def objective(self, data: Batches) -> Objective:
         """The objective for a client with this training data."""
         raise NotImplementedError

@@ -15,6 +15,7 @@ from fedpeel.experiment import Experiment
 from fedpeel.federation.node.site import Site
 from fedpeel.federation.protocol import Holding, Letter, Reply, Request, Roster
 from fedpeel.randomness import seeded
+from fedpeel.text import listed
 from fedpeel.training import hardware
 from fedpeel.trees import size_in_bytes
 
@@ -29,7 +30,8 @@ def describe_node(letter: Letter[Request]) -> Letter[Reply]:
     experiment = site.experiment.with_values(clients=len(site.shares))
     holdings = [_holding(name, share, dataset) for name, share in site.shares.items()]
     largest = max(site.profiles.values(), key=lambda who: who.samples)
-    modules = site.lend(largest.name, 0, {}, {}).modules
+    variants = [site.lend(name, 0, {}, {}).modules for name in _one_of_each(site)]
+    parameters = [sum(each.numel() for each in own["model"].parameters()) for own in variants]
     shares = hashlib.sha256(dataset.digest.encode())
     for name, share in site.shares.items():
         for split, rows in share.items():
@@ -43,9 +45,9 @@ def describe_node(letter: Letter[Request]) -> Letter[Reply]:
         domains=dataset.domain_names,
         input_shape=dataset.input_shape,
         input_dtype=str(site.make.input_dtype).removeprefix("torch."),
-        parameters=sum(parameter.numel() for parameter in modules["model"].parameters()),
+        parameters=(min(parameters), max(parameters)),
         # Weights, their initial copy, gradients, momentum, and both messages packed and unpacked.
-        client_bytes=8 * size_in_bytes(modules.state_dict())
+        client_bytes=8 * max(size_in_bytes(modules.state_dict()) for modules in variants)
         + 2 * activations * min(experiment.batch_size, largest.samples)
         + largest.samples * dataset.inputs[0].nbytes,
         machine=hardware.this_machine(),
@@ -95,24 +97,37 @@ def _first_working_layout(experiment: Experiment, dataset: data.Dataset) -> tupl
     raise InputError(f"A trial step of training failed: {located(failure)}.{cure}")
 
 
+def _one_of_each(site: Site) -> list[str]:
+    """A client for each set of modules."""
+    return list({site.variant(who): who.name for who in site.profiles.values()}.values())
+
+
 def _try_a_step(site: Site) -> int:
     experiment = site.experiment
     held: list[int] = []
-    variants = {experiment.strategy.variant(who): who.name for who in site.profiles.values()}
+    widths = set()
 
     def weigh(tensor: Tensor) -> Tensor:
-        if tensor.shape[:1] == batch.labels.shape:
-            held.append(tensor[0].numel() * tensor.element_size())
+        if tensor.shape[:1] in (batch.labels.shape, (2 * len(batch.labels),)):  # or two views
+            held[-1] += tensor.numel() * tensor.element_size() // len(batch.labels)
         return tensor
 
-    for name in variants.values():
+    for name in _one_of_each(site):
+        held.append(0)
         client = site.lend(name, 0, {}, {})
         if not any(parameter.requires_grad for parameter in client.modules.parameters()):
             raise InputError("Nothing is left to train: `freeze` fewer layers.")
         batch = next(iter(site.batches(name, "train", min(2, experiment.batch_size))))
         with seeded("trial"), torch.autograd.graph.saved_tensors_hooks(weigh, lambda kept: kept):
-            client.step(batch).task_loss.backward()
-    return sum(held) // len(variants)
+            step = client.step(batch)
+            step.task_loss.backward()
+        widths.update(features.shape[1] for features in step.head_inputs)
+    if "one-feature-size" in experiment.strategy.needs and len(widths) > 1:
+        raise InputError(
+            f"{experiment.strategy.name} compares features across clients, but the models have "
+            f"{listed(map(str, sorted(widths)))} of them. Set model.features={max(widths)}."
+        )
+    return max(held)
 
 
 def _holding(name: str, share: data.Share, dataset: data.Dataset) -> Holding:

@@ -74,7 +74,7 @@ def measure_post(letter: Letter[Request]) -> Letter[Reply]:
         if request.set_aside:
             pre = moved(site.folder.scratch.load(request.set_aside), site.device)
             layers["pair"] = layer_distances(
-                client.model, post.features, pre["model"], pre["features"]
+                post.features, post.parameters, pre["features"], pre["parameters"]
             )
         counts = {"post": post.counts} | _global_counts(site, client, letter, post.counts)
         return Letter(Reply(layers=layers), counts=pack(counts))
@@ -128,7 +128,7 @@ def _whole(client: Client) -> Tree:
 
 def _measure_pre(site: Site, client: Client, analyse: bool) -> Letter[Reply]:
     pre = measure(site, client.who.name, client.model, analyse)
-    aside = {"model": client.model.state_dict(), "features": pre.features} if pre.features else {}
+    aside = {"features": pre.features, "parameters": pre.parameters} if pre.features else {}
     reply = Reply(layers={"pre": pre.layers}, set_aside=site.folder.scratch.save(aside))
     return Letter(reply, counts=pack({"pre": pre.counts}))
 

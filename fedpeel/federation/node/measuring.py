@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
-from fedpeel.analysis import FeatureTap, LayerValues, layer_statistics
+from fedpeel.analysis import FeatureTap, LayerValues, layer_parameters, layer_statistics
 from fedpeel.federation.node.site import Site
 from fedpeel.randomness import seeded
 from fedpeel.training import scores
@@ -21,6 +21,7 @@ class Measurement:
     counts: Tree = field(default_factory=dict)
     """By split and domain."""
     features: Tensors = field(default_factory=dict)
+    parameters: Tensors = field(default_factory=dict)
     layers: LayerValues = field(default_factory=dict)
 
 
@@ -47,5 +48,6 @@ def measure(site: Site, name: str, model: nn.Module, analyse: bool) -> Measureme
             # A layer that is not fed one row for each sample has no classes to be compared by.
             features = tap.features().items()
             result.features = {layer: fed for layer, fed in features if len(fed) == len(labels)}
+            result.parameters = layer_parameters(model, result.features)
             result.layers = layer_statistics(model, result.features, labels)
     return result

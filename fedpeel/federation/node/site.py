@@ -48,9 +48,11 @@ def forget() -> None:
     _current.clear()
 
 
-def build_modules(experiment: Experiment, make: Models, variant: Hashable | None) -> nn.ModuleDict:
-    strategy = experiment.strategy
+def build_modules(experiment: Experiment, make: Models, who: Profile | None) -> nn.ModuleDict:
+    """A client's, or else the server's."""
+    strategy, make = experiment.strategy, replace(make, member=who.model if who else None)
     try:
+        variant = strategy.variant(who) if who else None
         with seeded(experiment.seed, "build"):
             modules = nn.ModuleDict(strategy.build(make, variant))
         for name in filter(None, [strategy.shared, None if variant is None else "model"]):
@@ -71,24 +73,18 @@ class Site:
         self.device = torch.device(experiment.device or "cpu")
         self.shares = data.deal(dataset, experiment.data, experiment.partition, experiment.clients)
         self.dataset = dataset.fitted_to(self.shares)
-        self.profiles = {
-            name: Profile(index, name, len(share["train"]), str(experiment.model.name))
-            for index, (name, share) in enumerate(self.shares.items())
-        }
+        sizes = {name: len(share["train"]) for name, share in self.shares.items()}
+        self.profiles = {who.name: who for who in experiment.profiles(sizes)}
         self._built: dict[Hashable, _Reusable] = {}
 
     @cached_property
     def make(self) -> Models:
-        dataset, experiment = self.dataset, self.experiment
+        dataset = self.dataset
         dtype = torch.float32 if dataset.pixels else torch.tensor(dataset.inputs[:1]).dtype
-        return Models(
-            experiment.model,
-            len(dataset.classes),
-            dataset.input_shape,
-            experiment.seed,
-            dtype,
-            experiment.freeze,
-        )
+        return self.experiment.models(len(dataset.classes), dataset.input_shape, dtype)
+
+    def variant(self, who: Profile) -> Hashable:
+        return who.model, self.experiment.strategy.variant(who)
 
     def batches(self, name: str, split: str, size: int) -> Batches:
         rows, channels_last = self.shares[name][split], bool(self.experiment.channels_last)
@@ -97,9 +93,9 @@ class Site:
     def lend(self, name: str, round: int, stored: Tree, received: Tree) -> Client:
         """A workspace with nothing in it but initial weights and what this client has stored."""
         experiment, who = self.experiment, self.profiles[name]
-        variant = experiment.strategy.variant(who)
+        variant = self.variant(who)
         if variant not in self._built:
-            modules = build_modules(experiment, self.make, variant).to(self.device)
+            modules = build_modules(experiment, self.make, who).to(self.device)
             if experiment.channels_last:
                 modules.to(memory_format=torch.channels_last)
             self._built[variant] = _Reusable(modules)

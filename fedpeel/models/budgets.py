@@ -1,0 +1,46 @@
+"""The highest rank ratio at which a model fits a budget."""
+
+import copy
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from fedpeel.errors import InputError
+from fedpeel.models import lowrank
+from fedpeel.models.parts import Layers
+
+Cost = Callable[[nn.Module], int]
+_STEPS = 100
+
+
+def parameters(model: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in model.parameters())
+
+
+@torch.no_grad()
+def flops(model: nn.Module, sample: Tensor) -> int:
+    """Of a forward pass, with a multiplication and an addition counted as two."""
+    with FlopCounterMode(display=False) as counter:
+        model.eval()(sample)
+    return counter.get_total_flops()
+
+
+def highest_ratio(model: nn.Module, whole: Layers, cost: Cost, budget: float) -> float:
+    """In hundredths."""
+
+    def spent(steps: int) -> int:
+        ranks = lowrank.ranks(model, steps / _STEPS, whole)
+        return cost(lowrank.factorise(copy.deepcopy(model), ranks, fill=False))
+
+    if (least := spent(1)) > budget:
+        raise InputError(
+            f"No rank brings the model within a budget of {budget:,.0f}: the least is {least:,}. "
+            "Raise the budget, or choose a smaller model."
+        )
+    fitting, too_high = 1, _STEPS + 1
+    while too_high - fitting > 1:
+        middle = (fitting + too_high) // 2
+        fitting, too_high = (middle, too_high) if spent(middle) <= budget else (fitting, middle)
+    return fitting / _STEPS

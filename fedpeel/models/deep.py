@@ -1,0 +1,75 @@
+"""The networks that torchvision defines, fitted to the data's channels and to small images.
+
+Their ImageNet stems leave a 1×1 map of a 32 px image. `small-stem` leaves 4×4.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from fedpeel.models.convolutional import Shape, image_shape
+
+_BLOCKS = {
+    4: (1,),
+    6: (1, 1),
+    8: (1, 1, 1),
+    10: (1, 1, 1, 1),
+    18: (2, 2, 2, 2),
+    34: (3, 4, 6, 3),
+    50: (3, 4, 6, 3),
+    101: (3, 4, 23, 3),
+    152: (3, 8, 36, 3),
+}
+
+
+def _resnet(depth: int) -> Callable[..., nn.Module]:
+    def build(num_classes: int, input_shape: Shape, small_stem: bool = False) -> nn.Module:
+        from torchvision.models import resnet
+
+        stages, block = _BLOCKS[depth], resnet.Bottleneck if depth >= 50 else resnet.BasicBlock
+        network = resnet.ResNet(block, [*stages, 1, 1, 1][:4], num_classes)
+        if len(stages) < 4:
+            for number in range(len(stages) + 1, 5):
+                setattr(network, f"layer{number}", nn.Identity())
+            network.fc = nn.Linear(32 * 2 ** len(stages), num_classes)
+        if small_stem:
+            network.maxpool = nn.Identity()
+        return _with_stem(network, "conv1", input_shape, small_stem)
+
+    build.__doc__ = f"ResNet-{depth}. `small-stem` gives it the CIFAR stem: 3×3, with no pooling."
+    return build
+
+
+RESNETS = {f"resnet{depth}": _resnet(depth) for depth in _BLOCKS}
+
+
+def googlenet(num_classes: int, input_shape: Shape, small_stem: bool = False) -> nn.Module:
+    """GoogLeNet without its auxiliary heads. `small-stem` drops two of its five halvings."""
+    import torchvision
+
+    network = torchvision.models.GoogLeNet(num_classes, aux_logits=False, init_weights=False)
+    if small_stem:
+        network.maxpool1 = nn.Identity()
+    return _with_stem(network, "conv1.conv", input_shape, small_stem)
+
+
+def mobilenet_v2(num_classes: int, input_shape: Shape, small_stem: bool = False) -> nn.Module:
+    """MobileNetV2. `small-stem` drops two of its five halvings."""
+    import torchvision
+
+    network = torchvision.models.MobileNetV2(num_classes)
+    if small_stem:
+        network.features[2].conv[1][0].stride = (1, 1)
+    return _with_stem(network, "features.0.0", input_shape, small_stem)
+
+
+def _with_stem(network: nn.Module, name: str, input_shape: Shape, small: bool) -> nn.Module:
+    channels, _, _ = image_shape(input_shape, smallest=1)
+    old: Any = network.get_submodule(name)
+    if small or channels != old.in_channels:
+        size, stride = (3, 1) if small else (old.kernel_size[0], old.stride)
+        stem = nn.Conv2d(channels, old.out_channels, size, stride, padding=size // 2, bias=False)
+        nn.init.kaiming_normal_(stem.weight, mode="fan_out", nonlinearity="relu")
+        network.set_submodule(name, stem)
+    return network

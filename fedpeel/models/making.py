@@ -1,0 +1,121 @@
+"""Making networks from the `model` setting."""
+
+import inspect
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from fedpeel.errors import InputError, describe
+from fedpeel.models import lowrank
+from fedpeel.models.choice import SUPPLIED, ModelSettings
+from fedpeel.models.parts import Layers, linear_head, mark_head, select
+from fedpeel.randomness import seeded
+from fedpeel.text import suggest
+
+
+@dataclass(frozen=True)
+class Models:
+    """Makes the experiment's network. Every call gives the same initial weights."""
+
+    settings: ModelSettings
+    num_classes: int
+    input_shape: tuple[int, ...]
+    seed: int = 0
+    input_dtype: torch.dtype = torch.float32
+    freeze: Layers = ()
+    equip: Callable[[nn.Module], None] | None = None
+    """Adds what the task needs."""
+    member: str | None = None
+    """Of a family, the one that the client in question has. Default: the first."""
+
+    def __call__(self, model: str | None = None) -> nn.Module:
+        """The network that `model` names, or else the client's own."""
+        members = self.settings.members()
+        model = model or self.member or next(iter(members))
+        settings = members.get(model) or ModelSettings(name=model)
+        function = settings.function()
+        declared = inspect.signature(function).parameters
+        supplied = {name: getattr(self, name) for name in SUPPLIED if name in declared}
+        with seeded(self.seed, "initial weights"):
+            try:
+                network = function(**supplied, **settings.arguments())
+            except Exception as error:
+                raise InputError(f"model={settings.name}: {describe(error)}") from None
+            if not isinstance(network, nn.Module):
+                raise InputError(
+                    f"model={settings.name} returned a {type(network).__name__}, not an nn.Module."
+                )
+            self._mark_head(network, settings)
+            if settings.features:
+                _resize_features(network, settings.features)
+            if settings.rank:
+                lowrank.factorise(network, lowrank.ranks(network, settings.rank))
+            if self.equip:
+                self.equip(network)
+        frozen = select(network, self.freeze)
+        for name, parameter in network.named_parameters():
+            parameter.requires_grad_(parameter.requires_grad and name not in frozen)
+        return network
+
+    def example(self, samples: int = 2) -> Tensor:
+        return torch.zeros(samples, *self.input_shape, dtype=self.input_dtype)
+
+    def _mark_head(self, network: nn.Module, settings: ModelSettings) -> None:
+        """Run the network once, to see that it fits the data and which linear layer comes last."""
+        modules = dict(network.named_modules())
+        if settings.head is not None and settings.head not in modules:
+            advice = suggest(settings.head, filter(None, modules))
+            raise InputError(f"model.head: the model has no layer `{settings.head}`. {advice}")
+        called: list[str] = []
+        handles = [
+            module.register_forward_hook(partial(lambda name, *_: called.append(name), name))
+            for name, module in modules.items()
+            if isinstance(module, nn.Linear)
+        ]
+        try:
+            with torch.no_grad():
+                output = network.eval()(self.example())
+        except Exception as error:
+            raise InputError(
+                f"model={settings.name} cannot take samples of shape {self.input_shape}: "
+                f"{describe(error)}. Let its function declare `input_shape`, or set data.size."
+            ) from None
+        for handle in handles:
+            handle.remove()
+        if not isinstance(output, Tensor) or output.shape != (2, self.num_classes):
+            found = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
+            raise InputError(
+                f"model={settings.name} must return one score for each of the {self.num_classes} "
+                f"classes, but for 2 samples it returned {found}. "
+                "Let its function declare `num_classes`."
+            )
+        mark_head(network, settings.head or next(reversed(called), None))
+        network.train()
+
+
+def _resize_features(network: nn.Module, size: int) -> None:
+    name, head = linear_head(network, "model.features")
+    if head.in_features != size:
+        parts = OrderedDict(
+            pool=_Resize(head.in_features, size), linear=nn.Linear(size, head.out_features)
+        )
+        network.set_submodule(name, nn.Sequential(parts))
+        mark_head(network, f"{name}.linear")
+
+
+class _Resize(nn.Module):
+    """`AdaptiveAvgPool1d` as a fixed matrix, which ONNX can express at any two sizes."""
+
+    averages: Tensor
+
+    def __init__(self, given: int, wanted: int) -> None:
+        super().__init__()
+        averages = nn.functional.adaptive_avg_pool1d(torch.eye(given), wanted)
+        self.register_buffer("averages", averages, persistent=False)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return features @ self.averages
