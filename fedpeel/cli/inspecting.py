@@ -20,13 +20,15 @@ def show_data(flat: Flat) -> None:
     experiment = Experiment.from_flat(flat)
     with Display() as display:
         display.progress("loading the data")
-        dataset = data.load(experiment.data, experiment.partition_seed)
+        unlabelled = not getattr(experiment.task, "needs_labels", True)
+        dataset = data.load(experiment.data, experiment.partition_seed, unlabelled)
         partition = experiment.partition.suited_to(dataset.has_domains, experiment.seed)
         shares = data.deal(dataset, experiment.data, partition, experiment.clients)
+        classes = dataset.classes
         facts = {
             "data": experiment.data.name,
             "samples": f"{len(dataset.ids):,}, each {'×'.join(map(str, dataset.input_shape))}",
-            "classes": f"{len(dataset.classes):,}: {listed(dataset.classes, 12)}",
+            "classes": f"{len(classes):,}: {listed(classes, 12)}" if classes else "none",
             "domains": listed(dataset.domain_names, 12) if dataset.has_domains else "none",
             "partition": f"{partition.name}, {counted(len(shares), 'client')}",
         }
@@ -44,10 +46,16 @@ def show_data(flat: Flat) -> None:
 
 def _table(dataset: data.Dataset, shares: dict[str, data.Share]) -> Table:
     splits = [split for split in data.SPLITS if any(len(each[split]) for each in shares.values())]
+    some_unlabelled = bool((dataset.labels == data.UNLABELLED).any())
     rows = []
     for name, share in list(shares.items())[:_MOST_ROWS]:
-        counts = np.bincount(dataset.labels[share["train"]])
-        commonest = f"{dataset.classes[counts.argmax()]} ({counts.max() / counts.sum():.0%})"
+        labels = dataset.labels[share["train"]]
+        counts = np.bincount(labels[labels != data.UNLABELLED])
+        commonest = "–"
+        if counts.any():
+            commonest = f"{dataset.classes[counts.argmax()]} ({counts.max() / counts.sum():.0%})"
         sizes = [f"{len(share[split]):,}" for split in splits]
+        sizes += [f"{len(labels) - counts.sum():,}"] * some_unlabelled
         rows.append([name, *sizes, str(np.count_nonzero(counts)), commonest])
-    return Table("", ["client", *splits, "classes", "commonest"], rows)
+    header = ["client", *splits, *["unlabelled"] * some_unlabelled, "classes", "commonest"]
+    return Table("", header, rows)

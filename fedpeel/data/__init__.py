@@ -5,12 +5,13 @@ from fedpeel.data.loading import DATASETS, load
 from fedpeel.data.partitions import PARTITIONS, Partition
 from fedpeel.data.settings import DataSettings
 from fedpeel.data.shares import deal
-from fedpeel.data.source import SPLITS, Share
+from fedpeel.data.source import SPLITS, UNLABELLED, Share
 
 __all__ = [
     "DATASETS",
     "PARTITIONS",
     "SPLITS",
+    "UNLABELLED",
     "DataSettings",
     "Dataset",
     "Partition",

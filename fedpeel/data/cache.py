@@ -35,6 +35,7 @@ class Dataset:
     pixels: bool
     """True: uint8 images, height × width × channels. False: the model's input as it is."""
     labels: Rows
+    """Indices into `classes`, or `UNLABELLED`."""
     domains: Rows
     groups: Rows
     splits: Rows

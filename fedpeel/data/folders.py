@@ -50,17 +50,7 @@ def _listing(root: Path, every: list[Path], settings: DataSettings) -> Listing:
         raise InputError(f"{root} has no images and no Parquet files.{holds} {_LAYOUT}")
     # macOS and Windows spell an accented name differently.
     ids = [unicodedata.normalize("NFC", file.relative_to(root).as_posix()) for file in files]
-    places = [_place(root, name) for name in ids]
-    splits, domains, labels = zip(*places, strict=True)
-    for column, what in ((domains, "domain"), (splits, "train, val or test")):
-        if any(column) and not all(column):
-            inside = next(name for name, value in zip(ids, column, strict=True) if value)
-            raise InputError(
-                f"In {root}, {inside} is in a {what} folder, but {ids[column.index('')]} is not. "
-                f"Give every image the same depth. {_LAYOUT}"
-            )
-    if len(set(labels)) > 1 and all(map(split_named, set(labels))):
-        raise InputError(f"{root} has split folders, but no class folders in them. {_LAYOUT}")
+    splits, domains, labels = _places(root, ids)
     return Listing(
         ids=ids,
         labels=labels,
@@ -70,16 +60,41 @@ def _listing(root: Path, every: list[Path], settings: DataSettings) -> Listing:
         read=lambda rows: (files[row] for row in rows),
         notes=[f"Not read, as no images: {counted(others.total(), 'file')} ({kinds})."]
         * bool(others),
+        how_to_label=_LAYOUT,
     )
 
 
-def _place(root: Path, name: str) -> tuple[str, str, str]:
-    """Split, domain and class. The innermost folder is always the class, even one named `train`."""
-    folders = name.split("/")[:-1]
-    if not folders:
-        raise InputError(f"{root / name} is in no class folder. {_LAYOUT}")
-    splits = [split for folder in folders[:-1] if (split := split_named(folder))]
-    domains = [folder for folder in folders[:-1] if not split_named(folder)]
+def _places(root: Path, ids: list[str]) -> tuple[list[str], list[str], list[str | None]]:
+    """Each file's split, domain and class."""
+    folders = [name.rpartition("/")[0] for name in ids]
+    first = dict(zip(reversed(folders), reversed(ids), strict=True))
+    paths = {folder: folder.split("/") if folder else [] for folder in first}
+    # `train` is a class like any other beside `car` and `ship`, but not beside `test/ship`.
+    has_splits = any(split_named(name) for path in paths.values() for name in path[:-1]) or all(
+        split_named(path[-1]) for path in paths.values() if path and not _no_class(path[-1])
+    )
+    places = {folder: _place(root / first[folder], paths[folder], has_splits) for folder in first}
+    for position, what in enumerate(("train, val or test", "domain")):
+        inside = {bool(place[position]): first[at] for at, place in places.items() if place[2]}
+        if len(inside) == 2:
+            raise InputError(
+                f"In {root}, {inside[True]} is in a {what} folder, but {inside[False]} is not. "
+                f"Give every image the same depth. {_LAYOUT}"
+            )
+    splits, domains, labels = zip(*(places[folder] for folder in folders), strict=True)
+    return list(splits), list(domains), list(labels)
+
+
+def _place(file: Path, folders: list[str], has_splits: bool) -> tuple[str, str, str | None]:
+    above, label = folders[:-1], folders[-1] if folders else None
+    if label and has_splits and split_named(label) and not any(map(split_named, above)):
+        above, label = folders, None
+    splits = [split for folder in above if (split := split_named(folder))]
+    domains = [folder for folder in above if not split_named(folder)]
     if len(splits) > 1 or len(domains) > 1:
-        raise InputError(f"{root / name} lies too many folders deep. {_LAYOUT}")
-    return "".join(splits), "".join(domains), folders[-1]
+        raise InputError(f"{file} lies too many folders deep. {_LAYOUT}")
+    return "".join(splits), "".join(domains), None if not label or _no_class(label) else label
+
+
+def _no_class(folder: str) -> bool:
+    return folder.lower() in ("unlabelled", "unlabeled")

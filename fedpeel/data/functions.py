@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from fedpeel.data.settings import DataSettings
-from fedpeel.data.source import Listing, Source, split_named
+from fedpeel.data.source import UNLABELLED, Listing, Source, split_named
 from fedpeel.errors import InputError, describe
 from fedpeel.randomness import seeded
 from fedpeel.settings import code
@@ -32,12 +32,14 @@ def _listing(reference: str) -> Listing:
                 if (split := split_named(str(key))) is None:
                     raise InputError(f"its dict has the key `{key}`: use train, val and test.")
                 for row, sample in enumerate(_samples(part)):
-                    if not isinstance(sample, tuple | list) or len(sample) not in (2, 3):
-                        raise InputError("a sample must be (x, label) or (x, label, domain).")
+                    if isinstance(sample, torch.Tensor | np.ndarray):
+                        sample = (sample,)
+                    if not isinstance(sample, tuple | list) or len(sample) not in (1, 2, 3):
+                        raise InputError("a sample must be x, (x, label) or (x, label, domain).")
                     ids.append(f"{split}:{row}")
                     splits.append(split)
                     inputs.append(_array(sample[0], ids[-1]))
-                    labels.append(_name(sample[1]))
+                    labels.append(_label(sample[1]) if len(sample) > 1 else None)
                     domains += [_name(domain) for domain in sample[2:]]
         if len(domains) not in (0, len(ids)):
             raise InputError("some samples have a domain and some have none.")
@@ -50,6 +52,7 @@ def _listing(reference: str) -> Listing:
         read=lambda rows: (inputs[row] for row in rows),
         domains=domains or None,
         classes=_classes(labels),
+        how_to_label="Let each sample be (x, label).",
     )
 
 
@@ -77,9 +80,14 @@ def _name(value: Any) -> str:
     return plain if isinstance(plain, str) else str(int(plain))
 
 
-def _classes(labels: list[str]) -> list[str] | None:
+def _label(value: Any) -> str | None:
+    name = None if value is None else _name(value)
+    return None if name == str(UNLABELLED) else name
+
+
+def _classes(labels: list[str | None]) -> list[str] | None:
     """A label that is a small number stays the index of its class, as the model may expect."""
-    names = set(labels)
+    names = set(filter(None, labels))
     if not names or not all(name.isdecimal() and name == str(int(name)) for name in names):
         return None
     count = max(map(int, names)) + 1

@@ -1,7 +1,7 @@
 """From the `data` setting to a decoded data set."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,15 +14,15 @@ from fedpeel.data import cache, folders, images
 from fedpeel.data.cache import Dataset, cache_folder
 from fedpeel.data.demo import demo
 from fedpeel.data.functions import from_function
+from fedpeel.data.labels import labelled, numbered
 from fedpeel.data.named import from_torchvision
 from fedpeel.data.settings import DataSettings
 from fedpeel.data.source import SPLITS, Listing, Rows, Source
 from fedpeel.errors import InputError
 from fedpeel.randomness import stream
 from fedpeel.settings import code
-from fedpeel.text import listed, natural_order, printable
+from fedpeel.text import listed, printable
 
-MAX_CLASSES = 5_000
 _CACHE_FORMAT = 1
 _LOCK_SECONDS = 6 * 3600
 
@@ -50,15 +50,18 @@ DATASETS = {
 }
 
 
-def load(settings: DataSettings, seed: int) -> Dataset:
-    """Decode the data, unless the cache has it and its files are unchanged."""
+def load(settings: DataSettings, seed: int, unlabelled: bool = False) -> Dataset:
+    """Decode the data, unless the cache has it and its files are unchanged.
+
+    With `unlabelled`, training samples that have no label are kept, and there may be no classes.
+    """
     try:
         source = _source(settings)
         defaults = {"size": source.size, "channels": source.channels}
         settings = settings.model_copy(update=defaults | settings.model_dump(exclude_none=True))
         decisive = settings.model_dump(include={"size", "channels", "label", "domain", "group"})
         sample = (settings.limit, seed) if settings.limit else None
-        request = ascii((_CACHE_FORMAT, settings.name, decisive, sample, source.stamp))
+        request = ascii((_CACHE_FORMAT, settings.name, decisive, sample, unlabelled, source.stamp))
         pointer = (
             cache_folder() / "data" / f"{hashlib.sha256(request.encode()).hexdigest()[:32]}.ref"
         )
@@ -67,7 +70,7 @@ def load(settings: DataSettings, seed: int) -> Dataset:
             known = source.stamp is not None and pointer.exists()
             if known and (dataset := cache.open_cached(pointer.read_text())):
                 return dataset
-            digest = _decode(source, settings, seed)
+            digest = _decode(source, settings, seed, unlabelled)
             pointer.write_text(digest)
     except Timeout as error:
         raise InputError(f"Another process has held {error.lock_file} for hours: end it.") from None
@@ -107,25 +110,22 @@ def _source(settings: DataSettings) -> Source:
     )
 
 
-def _decode(source: Source, settings: DataSettings, seed: int) -> str:
+def _decode(source: Source, settings: DataSettings, seed: int, unlabelled: bool) -> str:
     listing = source.listing()
-    count = len(listing.ids)
-    rows = np.sort(stream(seed, "limit").permutation(count)[: settings.limit])
-    classes, labels = _numbered(listing.labels, listing.classes)
-    if not 2 <= len(classes) <= MAX_CLASSES:
+    classes, labels, usable = labelled(listing, settings.name, unlabelled)
+    rows = np.sort(stream(seed, "limit").permutation(usable)[: settings.limit])
+    names = [listing.domains[row] if listing.domains else "" for row in rows]
+    if any(names) and not all(names):
         raise InputError(
-            f"{settings.name} has {count:,} samples of {len(classes):,} different labels "
-            f"({listed(classes, 3)}), but classifying takes 2 to {MAX_CLASSES:,}. "
-            "Check its layout, or data.label."
+            f"In {settings.name}, {listing.ids[rows[names.index('')]]} has no domain, unlike the "
+            "other samples. Give it one."
         )
-    domain_names, domains = _numbered(
-        [listing.domains[row] if listing.domains else "" for row in rows]
-    )
+    domain_names, domains = numbered(names)
     columns = {
         "labels": labels[rows],
         "domains": domains,
-        "groups": _numbered(listing.groups)[1][rows] if listing.groups else rows,
-        "splits": _numbered(listing.splits, SPLITS)[1][rows],
+        "groups": numbered(listing.groups)[1][rows] if listing.groups else rows,
+        "splits": numbered(listing.splits, SPLITS)[1][rows],
     }
     facts = {
         "pixels": source.pixels,
@@ -147,10 +147,3 @@ def _samples(listing: Listing, rows: Rows, settings: DataSettings) -> Iterator[N
                 str(sample) if isinstance(sample, Path) else f"{settings.name} {listing.ids[row]}"
             )
             yield images.decode(sample, name, settings.size, settings.channels)
-
-
-def _numbered(names: Sequence[str], order: Sequence[str] | None = None) -> tuple[list[str], Rows]:
-    known = list(dict.fromkeys(order or ()))
-    distinct = known + sorted(set(names) - set(known), key=natural_order)
-    index = {name: number for number, name in enumerate(distinct)}
-    return distinct, np.array([index[name] for name in names], dtype=np.int64)

@@ -38,14 +38,8 @@ class _Shard:
         self.image = self._find("image", None)
         self.label = self._find("label", settings.label)
         self.domain = self._find("domain", settings.domain)
-        if self.image is None or self.label is None:
-            missing = "image" if self.image is None else "label"
-            cure = (
-                "Name it with data.label." if self.image else "Only images are read from Parquet."
-            )
-            raise InputError(
-                f"{path} has no `{missing}` column, only {listed(self.schema.names)}. {cure}"
-            )
+        if self.image is None:
+            raise InputError(f"{path} has no `image` column, only {listed(self.schema.names)}.")
 
     def _find(self, role: str, given: str | None) -> str | None:
         by_name: dict[str, str] = {name.strip().lower(): name for name in self.schema.names}
@@ -73,12 +67,19 @@ class _Shard:
         except (pa.ArrowException, OSError) as error:
             raise InputError(f"{self.path} is damaged ({error}). Copy it again.") from None
 
-    def texts(self, column: str | None) -> list[str]:
+    def labels(self) -> list[str | None]:
+        texts = self.texts(self.label, needed=False) if self.label else [""] * self.rows
+        return [text or None for text in texts]
+
+    def texts(self, column: str | None, needed: bool = True) -> list[str]:
         names, texts = self.names_in(column), []
         for row, cell in enumerate(self.cells(column)):
             blank = cell is None or cell != cell or not str(cell).strip()
             if blank or (names and not 0 <= cell < len(names)):
-                raise InputError(f"{self.path}: row {row} has no `{column}`. Fill or remove it.")
+                if needed:
+                    raise InputError(f"{self.path}: row {row} has no `{column}`. Fill it.")
+                texts.append("")
+                continue
             if isinstance(cell, list | dict):
                 raise InputError(f"{self.path}: `{column}` must hold one value a row, not several.")
             whole = isinstance(cell, float) and cell.is_integer()
@@ -131,11 +132,12 @@ def _listing(root: Path, files: list[Path], settings: DataSettings) -> Listing:
     return Listing(
         ids=ids,
         splits=splits,
-        labels=[text for shard in shards for text in shard.texts(shard.label)],
+        labels=[text for shard in shards for text in shard.labels()],
         domains=[text for s in shards for text in s.texts(s.domain)] if has_domains else None,
         groups=[text for shard in shards for text in shard.groups(group)] if group else None,
         classes=shards[0].names_in(shards[0].label),
         read=read,
+        how_to_label="Name their column with data.label.",
     )
 
 

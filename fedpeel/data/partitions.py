@@ -6,7 +6,7 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from fedpeel.data.source import Rows
+from fedpeel.data.source import UNLABELLED, Rows
 from fedpeel.errors import InputError
 from fedpeel.settings import Catalogue, Component
 from fedpeel.text import listed
@@ -17,6 +17,7 @@ class Pool:
     """What is to be dealt out. Under `data.group` an entry is a whole group."""
 
     labels: Rows
+    """`UNLABELLED` for an entry that has none."""
     domains: Rows
     """Indices into `domain_names`."""
     domain_names: list[str]
@@ -56,11 +57,7 @@ class ByDomain(Partition):
     """One domain a client. With more clients than domains, a domain's clients share it evenly."""
 
     def names(self, pool: Pool, clients: int | None) -> list[str]:
-        if pool.domain_names == [""]:
-            raise InputError(
-                "partition=domain needs data with domains. Use partition=iid or dirichlet, "
-                "or name the column with data.domain."
-            )
+        _require_domains(self, pool)
         return [
             name if count == 1 else f"{name}-{number:0{len(str(count - 1))}}"
             for name, count in zip(pool.domain_names, self._counts(pool, clients), strict=True)
@@ -87,7 +84,67 @@ class ByDomain(Partition):
         return [each + (domain in larger_first[:extra]) for domain in range(domains)]
 
 
-class Dirichlet(Partition):
+class Mixed(Partition):
+    """Each client holds a mixture of domains, and each domain is spread over several clients."""
+
+    domains: Annotated[int, Field(ge=2)] = 2
+    """Domains a client."""
+
+    def names(self, pool: Pool, clients: int | None) -> list[str]:
+        _require_domains(self, pool)
+        total = len(pool.domain_names)
+        if self.domains > total:
+            raise InputError(
+                f"partition.domains={self.domains}, but there are only {total} "
+                f"({listed(pool.domain_names)})."
+            )
+        if (clients or total) * self.domains < 2 * total:
+            raise InputError(
+                f"clients={clients} with {self.domains} domains each cannot give each of the "
+                f"{total} domains two clients. Raise clients to {-(-2 * total // self.domains)}, "
+                "or raise partition.domains."
+            )
+        return super().names(pool, clients or total)
+
+    def assign(self, pool: Pool, clients: int, rng: np.random.Generator) -> Rows:
+        total = len(pool.domain_names)
+        # Each client takes neighbours on a ring of the domains. The clients that are left over
+        # from whole turns of the ring start where the one before ended, which keeps it even.
+        whole = clients - clients % total
+        starts = np.concatenate([np.arange(whole), np.arange(clients - whole) * self.domains])
+        owners = np.zeros_like(pool.labels)
+        for domain in range(total):
+            holders = np.flatnonzero((domain - starts) % total < self.domains)
+            inside = pool.domains == domain
+            if inside.sum() < len(holders):
+                raise InputError(
+                    f"The domain `{pool.domain_names[domain]}` is too small for its "
+                    f"{len(holders)} clients. Lower clients or partition.domains."
+                )
+            owners[inside] = holders[_in_turn(pool.labels[inside], len(holders), rng)]
+        return owners
+
+
+class LabelSkew(Partition):
+    """Deals by class. Samples without a label go to all clients evenly."""
+
+    def assign(self, pool: Pool, clients: int, rng: np.random.Generator) -> Rows:
+        known = pool.labels != UNLABELLED
+        if not known.any():
+            raise InputError(
+                f"partition={self.name} deals by class, but the training data has no labels. "
+                "Use partition=iid, domain or mixed."
+            )
+        owners = np.zeros_like(pool.labels)
+        owners[known] = self.assign_labelled(pool.labels[known], clients, rng)
+        owners[~known] = _in_turn(pool.labels[~known], clients, rng)
+        return owners
+
+    def assign_labelled(self, labels: Rows, clients: int, rng: np.random.Generator) -> Rows:
+        raise NotImplementedError
+
+
+class Dirichlet(LabelSkew):
     """Each class is spread over the clients in proportions drawn from Dirichlet(alpha)."""
 
     alpha: Annotated[float, Field(ge=1e-6, le=1e6)] = 0.5
@@ -95,17 +152,17 @@ class Dirichlet(Partition):
     min_samples: PositiveInt | None = None
     """Smaller clients are topped up from the largest. Default: 10, where there are enough."""
 
-    def assign(self, pool: Pool, clients: int, rng: np.random.Generator) -> Rows:
-        total = len(pool.labels)
+    def assign_labelled(self, labels: Rows, clients: int, rng: np.random.Generator) -> Rows:
+        total = len(labels)
         least = self.min_samples or min(10, total // clients)
         if least * clients > total:
             raise InputError(
                 f"{total:,} samples cannot give {clients:,} clients {least} each. "
                 "Lower clients or partition.min-samples."
             )
-        owners = np.zeros_like(pool.labels)
-        for label in np.unique(pool.labels):
-            members = rng.permutation(np.flatnonzero(pool.labels == label))
+        owners = np.zeros_like(labels)
+        for label in np.unique(labels):
+            members = rng.permutation(np.flatnonzero(labels == label))
             owners[members] = in_proportion(
                 rng.dirichlet([self.alpha] * clients), len(members), rng
             )
@@ -115,21 +172,21 @@ class Dirichlet(Partition):
             while sizes[client] < least:
                 donor = sizes.argmax()
                 held = np.flatnonzero(owners == donor)
-                commonest = held[pool.labels[held] == np.bincount(pool.labels[held]).argmax()]
+                commonest = held[labels[held] == np.bincount(labels[held]).argmax()]
                 given = commonest[: min(least - sizes[client], sizes[donor] - least)]
                 owners[given] = client
                 sizes[[client, donor]] += len(given), -len(given)
         return owners
 
 
-class Pathological(Partition):
+class Pathological(LabelSkew):
     """Each client holds only a few classes."""
 
     classes: PositiveInt = 2
     """Classes a client."""
 
-    def assign(self, pool: Pool, clients: int, rng: np.random.Generator) -> Rows:
-        present = rng.permutation(np.unique(pool.labels))
+    def assign_labelled(self, labels: Rows, clients: int, rng: np.random.Generator) -> Rows:
+        present = rng.permutation(np.unique(labels))
         if self.classes > len(present):
             raise InputError(
                 f"partition.classes={self.classes}, but there are only {len(present)}."
@@ -144,9 +201,9 @@ class Pathological(Partition):
             least_held = np.lexsort((rng.random(len(present)), np.array([*map(len, holders)])))
             for position in least_held[: self.classes]:
                 holders[position].append(client)
-        owners = np.zeros_like(pool.labels)
+        owners = np.zeros_like(labels)
         for label, held in zip(present, holders, strict=True):
-            members = rng.permutation(np.flatnonzero(pool.labels == label))
+            members = rng.permutation(np.flatnonzero(labels == label))
             owners[members] = np.resize(held, len(members))
         return owners
 
@@ -167,8 +224,21 @@ def in_proportion(weights: np.ndarray, count: int, rng: np.random.Generator) -> 
 
 def _in_turn(labels: Rows, clients: int, rng: np.random.Generator) -> Rows:
     owners = np.zeros_like(labels)
-    owners[np.lexsort((rng.random(len(labels)), labels))] = np.arange(len(labels)) % clients
+    # Unlabelled samples come last and have a stream of their own, so that the labelled ones go to
+    # the same clients in pre-training as in the supervised run that follows it.
+    missing, draws = labels == UNLABELLED, np.zeros(len(labels))
+    draws[~missing] = rng.random(np.count_nonzero(~missing))
+    draws[missing] = rng.spawn(1)[0].random(np.count_nonzero(missing))
+    owners[np.lexsort((draws, labels, missing))] = np.arange(len(labels)) % clients
     return owners
+
+
+def _require_domains(partition: Partition, pool: Pool) -> None:
+    if pool.domain_names == [""]:
+        raise InputError(
+            f"partition={partition.name} needs data with domains. Use partition=iid or dirichlet, "
+            "or name the column with data.domain."
+        )
 
 
 PARTITIONS: Catalogue[Partition] = Catalogue(
@@ -178,6 +248,7 @@ PARTITIONS: Catalogue[Partition] = Catalogue(
         "auto": Automatic,
         "iid": IID,
         "domain": ByDomain,
+        "mixed": Mixed,
         "dirichlet": Dirichlet,
         "pathological": Pathological,
         "saved": Saved,

@@ -9,7 +9,7 @@ import numpy as np
 
 from fedpeel.data.cache import Dataset
 from fedpeel.data.settings import DataSettings
-from fedpeel.data.source import SPLITS, Share, split_named
+from fedpeel.data.source import SPLITS, UNLABELLED, Share, split_named
 from fedpeel.errors import InputError
 from fedpeel.settings.files import read_text
 from fedpeel.text import printable
@@ -62,6 +62,12 @@ def read_partition(
                     f"{dataset.ids[0]!r}. Use the data and data.limit that the file was made for."
                 )
             share[split] = np.sort(np.array(rows, dtype=np.int64))
+            blank = share[split][dataset.labels[share[split]] == UNLABELLED]
+            if split != "train" and len(blank):
+                raise InputError(
+                    f"{file}: sample {dataset.ids[blank[0]]!r} has no label, so it cannot be "
+                    f"scored in `{key}`. Move it to `train`."
+                )
         for split in ("train", "unseen"):
             share.setdefault(split, np.zeros(0, np.int64))
     return shares

@@ -3,10 +3,10 @@
 import numpy as np
 
 from fedpeel.data.cache import Dataset
-from fedpeel.data.partitions import ByDomain, Partition, Pool, Saved, in_proportion
+from fedpeel.data.partitions import ByDomain, Mixed, Partition, Pool, Saved, in_proportion
 from fedpeel.data.saved import read_partition
 from fedpeel.data.settings import DataSettings
-from fedpeel.data.source import SPLITS, Rows, Share
+from fedpeel.data.source import SPLITS, UNLABELLED, Rows, Share
 from fedpeel.errors import InputError
 from fedpeel.randomness import stream
 from fedpeel.text import listed, suggest
@@ -41,6 +41,8 @@ def _partitioned(
     training = np.flatnonzero(splits == _TRAIN)
     if not len(training):
         raise InputError(f"{settings.name} leaves nothing to train on: it needs a train split.")
+    # A group is dealt by its first sample, which is to be a labelled one if it has any.
+    training = training[np.argsort(dataset.labels[training] == UNLABELLED, kind="stable")]
     by_domain = isinstance(partition, ByDomain)
     # A group that spans two sites stays with both, since its samples cannot change their site.
     units = dataset.groups * len(dataset.domain_names) + dataset.domains * by_domain
@@ -63,14 +65,14 @@ def _partitioned(
     owners = np.full(len(splits), -1)
     owners[training] = assigned[unit_of]
     for split in (_VALIDATION, _TEST, _UNSEEN):
-        rows = np.flatnonzero(splits == split)
+        rows = np.flatnonzero((splits == split) & (dataset.labels != UNLABELLED))
         rng = stream(seed, "partition", split)
         if split == _UNSEEN:
             owners[rng.permutation(rows)] = np.arange(len(rows)) % len(names)
         elif len(rows):
-            owners[rows] = _deal_alike(dataset, rows, training, owners, by_domain, rng)
+            owners[rows] = _deal_alike(dataset, rows, training, owners, partition, rng)
     order = np.argsort(owners, kind="stable")
-    owned = np.split(order, np.cumsum(np.bincount(owners, minlength=len(names)))[:-1])
+    owned = np.split(order, np.cumsum(np.bincount(owners + 1, minlength=len(names) + 1)))[1:-1]
     # One site may bring a test split and another not. That one makes its own.
     sites = dataset.domains * by_domain
     brought = {site: set(splits[sites == site].tolist()) for site in np.unique(sites)}
@@ -100,12 +102,13 @@ def _deal_alike(
     rows: Rows,
     training: Rows,
     owners: Rows,
-    by_domain: bool,
+    partition: Partition,
     rng: np.random.Generator,
 ) -> Rows:
     """Deal held-out rows so that each client gets the mix of domains and classes it trains on."""
-    strata = dataset.domains * len(dataset.classes) + dataset.labels
-    coarser = dataset.domains if by_domain else dataset.labels
+    by_domain = isinstance(partition, ByDomain)
+    strata = dataset.domains * (len(dataset.classes) + 1) + dataset.labels
+    coarser = dataset.domains if by_domain or isinstance(partition, Mixed) else dataset.labels
     dealt = np.zeros_like(rows)
     for stratum in np.unique(strata[rows]):
         members = rng.permutation(np.flatnonzero(strata[rows] == stratum))
@@ -141,8 +144,14 @@ def _split(dataset: Dataset, given: Share, settings: DataSettings, seed: int, na
     for split, fraction in (("test", settings.test), ("validation", settings.validation)):
         if split not in share:
             rng = stream(seed, name, split)
-            share[split] = _hold_out(dataset, share["train"], fraction, rng)
-            share["train"] = np.setdiff1d(share["train"], share[split])
+            rows = share["train"]
+            share[split] = _hold_out(
+                dataset, rows[dataset.labels[rows] != UNLABELLED], fraction, rng
+            )
+            # An unlabelled sample of a held-out group can be neither trained on nor scored.
+            share["train"] = np.sort(
+                rows[~np.isin(dataset.groups[rows], dataset.groups[share[split]])]
+            )
     for split, cap in (("train", settings.train_samples), ("test", settings.test_samples)):
         if cap is not None and cap < len(share[split]):
             share[split] = _stratified(dataset, share[split], cap, stream(seed, name, split, "cap"))

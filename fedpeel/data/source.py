@@ -15,6 +15,8 @@ Rows = NDArray[np.int64]
 SPLITS = ("train", "validation", "test", "unseen")
 Share = dict[str, Rows]
 """A client's rows of the data set, by split."""
+UNLABELLED = -1
+"""The label of a sample that has none."""
 
 _SPLIT_NAMES = {
     "train": ("train", "training"),
@@ -28,7 +30,8 @@ class Listing:
     """A source's samples before any is decoded. Each sequence has one entry a sample."""
 
     ids: Sequence[str]
-    labels: Sequence[str]
+    labels: Sequence[str | None]
+    """None: the sample has no label."""
     splits: Sequence[str]
     read: Callable[[Rows], Iterator[Image | bytes | Path | NDArray[np.generic]]]
     """Yields the given rows, which are in rising order. An array is used as it is."""
@@ -37,6 +40,8 @@ class Listing:
     classes: Sequence[str] | None = None
     """The class names, where the source has an order of its own."""
     notes: list[str] = field(default_factory=list)
+    how_to_label: str = ""
+    """What to tell a user whose samples have no labels."""
 
 
 @dataclass(frozen=True)

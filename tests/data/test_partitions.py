@@ -42,7 +42,14 @@ def plain(shares):
 ROWS = np.arange(1200)
 BALANCED = dataset(ROWS % 10, domains=ROWS // 400)
 WITH_TEST = dataset(ROWS % 10, domains=ROWS // 400, splits=2 * (ROWS % 400 >= 300))
-KINDS = ["iid", "domain", "pathological", "dirichlet", {"name": "dirichlet", "alpha": 0.001}]
+KINDS = [
+    "iid",
+    "domain",
+    "mixed",
+    "pathological",
+    "dirichlet",
+    {"name": "dirichlet", "alpha": 0.001},
+]
 
 
 @given(
@@ -86,6 +93,53 @@ def test_domain_clients_hold_one_domain_each():
     assert list(shares) == ["site0-0", "site0-1", "site1", "site2"]
     for name, share in shares.items():
         assert set(share["train"] // 400) == set(share["test"] // 400) == {int(name[4])}
+
+
+@given(st.integers(2, 6), st.integers(2, 6), st.integers(0, 9), st.booleans())
+def test_mixed_clients_hold_even_stratified_parts_of_that_many_domains(total, each, more, given):
+    rows, each = np.arange(total * 400), min(each, total)
+    data = dataset(rows % 4, domains=rows // 400, splits=2 * (rows % 400 >= 300) * given)
+    shares = dealt(data, {"name": "mixed", "domains": each}, -(-2 * total // each) + more)
+    held = np.zeros((len(shares), total, 4), int)
+    for counts, share in zip(held, shares.values(), strict=True):
+        own = share["train"] if given else np.concatenate(list(share.values()))
+        np.add.at(counts, (own // 400, own % 4), 1)
+        assert len(set(own // 400)) == each
+        assert set(share["test"] // 400) == set(own // 400)
+    holders = held.any(axis=2)
+    assert holders.sum(axis=0).min() >= 2
+    assert np.ptp(holders.sum(axis=0)) <= 1
+    for domain in range(total):
+        assert np.ptp(held[holders[:, domain], domain], axis=0).max() <= 1
+
+
+@given(st.sampled_from(KINDS), st.integers(0, 99), st.booleans())
+def test_unlabelled_samples_are_only_trained_on_and_move_no_labelled_one(kind, seed, given):
+    rows = np.arange(1800)
+    labels, splits = (
+        np.where(rows < 1200, rows % 10, -1),
+        2 * (rows % 7 == 0) * (rows < 1200) * given,
+    )
+    table = (kind if isinstance(kind, dict) else {"name": kind}) | {"seed": seed}
+    whole, part = (
+        dealt(dataset(labels[:n], rows[:n] % 3, splits[:n]), table, 6, validation=0.2)
+        for n in (1800, 1200)
+    )
+    for name, share in whole.items():
+        assert np.count_nonzero(share["train"] >= 1200) == 100
+        for split in ("test", "validation"):
+            assert set(share[split]) == set(part[name][split])
+
+
+def test_data_without_any_labels_is_dealt_by_all_partitions_that_need_none():
+    data = dataset(0 * ROWS - 1, domains=ROWS // 400)
+    for kind in ("iid", "domain", "mixed"):
+        for share in dealt(data, kind, 3, validation=0.1).values():
+            assert [len(rows) for rows in share.values()] == [400, 0, 0, 0]
+    assert not any(len(share["unseen"]) for share in dealt(data, holdout="site0").values())
+    for kind in ("dirichlet", "pathological"):
+        with pytest.raises(InputError, match="has no labels"):
+            dealt(data, kind)
 
 
 def test_a_site_without_a_test_split_makes_its_own_beside_one_that_has_one():
@@ -162,6 +216,8 @@ def test_nobody_trains_on_a_held_out_domain_and_all_of_it_is_scored():
         ("iid", 1201, "more than the 1,200 training samples"),
         ("iid", 601, "training samples are left for client-599, client-600"),
         ("domain", 2, "fewer than the 3 domains"),
+        ("mixed", 2, "Raise clients to 3"),
+        ({"name": "mixed", "domains": 4}, 9, "there are only 3"),
         ("pathological", 4, "cannot hold all 10 classes"),
     ],
 )

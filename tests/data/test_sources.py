@@ -37,9 +37,9 @@ def parquet(path, shades, metadata=None, **columns):
     pq.write_table(pa.table({"image": cells, **columns}, metadata=metadata), path)
 
 
-def loaded(name, seed=0, **settings):
+def loaded(name, seed=0, unlabelled=False, **settings):
     name = str(Path(name).absolute()) if isinstance(name, str) and Path(name).exists() else name
-    return load(DataSettings(name=name, **settings), seed)
+    return load(DataSettings(name=name, **settings), seed, unlabelled)
 
 
 def rows(data):
@@ -74,9 +74,9 @@ def test_clutter_is_ignored_and_other_files_are_counted():
 @pytest.mark.parametrize(
     ("names", "message"),
     [
-        (["a.png", "b.png"], "is in no class folder"),
+        (["a.png", "b.png"], "has no labels.*class/file.*task=simclr"),
         (["cat/a.png", "x/dog/a.png"], "Give every image the same depth"),
-        (["train/a.png", "test/a.png"], "no class folders"),
+        (["train/a.png", "test/a.png"], "has no labels"),
         (["cat/a.png"], "classifying takes 2"),
         (["cat/a.dcm"], "has no images"),
     ],
@@ -84,6 +84,31 @@ def test_clutter_is_ignored_and_other_files_are_counted():
 def test_a_folder_that_cannot_be_understood_is_refused(names, message):
     with pytest.raises(InputError, match=message):
         loaded(folder(*names))
+
+
+@pytest.mark.parametrize(
+    ("names", "labels", "domains"),
+    [
+        (["a.png", "b.png"], [-1, -1], [""]),
+        (["all/a.png", "all/b.png"], [-1, -1], [""]),
+        (["a.png", "cat/a.png", "dog/a.png", "Unlabeled/a.png"], [-1, -1, 0, 1], [""]),
+        (["x/unlabelled/a.png", "y/unlabelled/a.png"], [-1, -1], ["x", "y"]),
+        (["train/a.png", "test/a.png"], [-1], [""]),
+        (["train/a/1.png", "train/b/1.png", "test/1.png", "unlabeled/1.png"], [0, 1, -1], [""]),
+    ],
+)
+def test_unlabelled_images_are_kept_for_training_only(names, labels, domains):
+    data = loaded(folder(*names), unlabelled=True)
+    assert (list(data.labels), data.domain_names) == (labels, domains)
+    assert len(data.classes) == max(labels) + 1
+    assert ("1 held-out sample" in "".join(data.notes)) == (len(labels) < len(names))
+
+
+def test_a_function_may_leave_labels_out():
+    x = torch.zeros(2)
+    samples = [x, (x,), (x, None), (x, torch.tensor(-1)), (x, 0), (x, 1)]
+    assert list(loaded(lambda: samples, unlabelled=True).labels) == [-1] * 4 + [0, 1]
+    assert "4 samples" in loaded(lambda: samples).notes[0]
 
 
 def test_a_broken_image_is_named():
@@ -136,7 +161,7 @@ def test_one_parquet_file_with_domains_groups_and_named_columns():
     assert (data.classes, list(data.groups)) == (["2", "10"], [0, 1, 0])
     assert list(loaded("all.parquet", label="kind", group=r"^(p\d+)_").groups) == [0, 0, 1]
     for settings, message in (
-        ({}, "Name it with data.label"),
+        ({}, "Name their column with data.label"),
         ({"label": "knid"}, "Did you mean `Kind`"),
         ({"label": "kind", "group": "patinet"}, "Or name a column"),
     ):
@@ -146,8 +171,10 @@ def test_one_parquet_file_with_domains_groups_and_named_columns():
 
 def test_a_missing_label_and_a_cut_off_file_are_named():
     parquet("all.parquet", [0, 1, 2], label=["a", None, "b"])
-    with pytest.raises(InputError, match="row 1 has no `label`"):
-        loaded("all.parquet")
+    assert loaded("all.parquet").notes == [
+        "Left out for want of a label: 1 sample (such as train:1)."
+    ]
+    assert list(loaded("all.parquet", unlabelled=True).labels) == [0, -1, 1]
     Path("all.parquet").write_bytes(Path("all.parquet").read_bytes()[:-20])
     with pytest.raises(InputError, match="not a whole Parquet file"):
         loaded("all.parquet")
