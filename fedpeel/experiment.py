@@ -15,7 +15,7 @@ from pydantic import (
 )
 
 from fedpeel import callbacks as round_callbacks
-from fedpeel.data import DATASETS, PARTITIONS, DataSettings, Partition
+from fedpeel.data import DATASETS, PARTITIONS, Dataset, DataSettings, Partition, load
 from fedpeel.data.partitions import Automatic
 from fedpeel.errors import InputError
 from fedpeel.models import Models, ModelSettings
@@ -67,6 +67,8 @@ class Experiment(Recipe):
     """Stop once the validation score has not risen for this many rounds."""
     keep: Literal["last", "best"] = "last"
     """Whose models the run leaves: the last round's, or the best one's on validation."""
+    history: NonNegativeInt = 0
+    """Keep the shared tensors of every N-th round, for `fedpeel landscape`. 0: of none."""
     evaluate: EvaluateSettings = EvaluateSettings()
     analysis: AnalysisSettings = AnalysisSettings()
     callbacks: tuple[Annotated[Reference, AfterValidator(round_callbacks.check)], ...] = ()
@@ -155,6 +157,9 @@ class Experiment(Recipe):
 
     def with_values(self, **values: Any) -> Self:
         return self.model_copy(update=values)
+
+    def load_data(self) -> Dataset:
+        return load(self.data, self.partition_seed, unlabelled=not self.task.needs_labels)
 
     def models(self, classes: int, input_shape: tuple[int, ...], dtype: torch.dtype) -> Models:
         # Data without labels has no classes, but a classifier cannot be built with none.

@@ -8,12 +8,14 @@ Perspective", appendix F.
 from fedpeel.analysis.features import FeatureTap
 from fedpeel.analysis.layers import LayerValues, layer_distances, layer_parameters, layer_statistics
 from fedpeel.analysis.metrics import alignment, distances, variances
+from fedpeel.analysis.probes import fit_probe
 
 __all__ = [
     "FeatureTap",
     "LayerValues",
     "alignment",
     "distances",
+    "fit_probe",
     "layer_distances",
     "layer_parameters",
     "layer_statistics",

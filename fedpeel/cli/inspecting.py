@@ -20,8 +20,7 @@ def show_data(flat: Flat) -> None:
     experiment = Experiment.from_flat(flat)
     with Display() as display:
         display.progress("loading the data")
-        unlabelled = not getattr(experiment.task, "needs_labels", True)
-        dataset = data.load(experiment.data, experiment.partition_seed, unlabelled)
+        dataset = experiment.load_data()
         partition = experiment.partition.suited_to(dataset.has_domains, experiment.seed)
         shares = data.deal(dataset, experiment.data, partition, experiment.clients)
         classes = dataset.classes

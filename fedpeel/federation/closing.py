@@ -18,10 +18,12 @@ def close(coordinator: Coordinator, manifest: Manifest) -> Manifest:
         for who in sampling.largest_first(server.clients)
     ]
     offers, exports = coordinator.offers(server, clients), {}
+    exhibits = list(coordinator.plan.experiment.strategy.exhibits(server))
     for client, reply in coordinator.ask(
-        wire.EXPORT, "export", clients, offers, round=server.round
+        wire.EXPORT, "export", clients, offers, round=server.round, illustrator=clients[0].who.name
     ):
         client.add_measurements(reply)
+        exhibits += reply.header.exhibits
         if reply.header.failure:
             coordinator.report(reply.header.failure, f"{client.who.name} has no final model")
         else:
@@ -31,4 +33,6 @@ def close(coordinator: Coordinator, manifest: Manifest) -> Manifest:
     confusion = folder.server.load(manifest.confusion)
     matrices = tally.confusion_rows(manifest.last.round, confusion, roster.classes)
     folder.append(manifest, "metrics", [*matrices, *final.rows])
+    if exhibits:
+        folder.attach("exhibits", [exhibit.model_dump() for exhibit in exhibits])
     return manifest

@@ -15,17 +15,16 @@ from fedpeel import callbacks
 from fedpeel.errors import InputError, RunError, located
 from fedpeel.experiment import Experiment
 from fedpeel.federation import closing, tally, timetable
-from fedpeel.federation.coordinator import Coordinator, Workspace
+from fedpeel.federation.coordinator import Coordinator
 from fedpeel.federation.courier import Courier
-from fedpeel.federation.inheriting import Inheritance
+from fedpeel.federation.opening import Opening
 from fedpeel.federation.plan import Plan
 from fedpeel.federation.resuming import check_continuation
 from fedpeel.federation.rounds import Round
-from fedpeel.randomness import seeded
 from fedpeel.report.display import Display
 from fedpeel.runs.files import fresh_folder, locked
 from fedpeel.runs.folder import RunFolder
-from fedpeel.runs.manifest import Manifest, Snapshot
+from fedpeel.runs.manifest import Manifest
 from fedpeel.runs.results import RoundResult
 from fedpeel.training.hardware import pinned_threads
 
@@ -35,7 +34,6 @@ _MOST_NOTES = 20
 
 def conduct(plan: Plan, workers: Workers, display: Display, resume: bool = False) -> Path:
     """Run the rounds that are left, and return the run folder."""
-    inheritance = Inheritance(plan) if plan.experiment.init and not resume else None
     label = re.sub(r"\W+", "-", plan.experiment.strategy.name.rpartition(":")[2]).lower()
     path = Path(plan.experiment.out or fresh_folder(Path("runs").resolve(), label))
     plan = replace(plan, experiment=plan.experiment.with_values(out=str(path)))
@@ -49,13 +47,13 @@ def conduct(plan: Plan, workers: Workers, display: Display, resume: bool = False
                 return path
         elif not resume:
             folder.refuse_if_used()
-        elif experiment.init:
-            inheritance = Inheritance(plan)
+        start = manifest or Opening(plan, folder)
         notes = plan.roster.notes + timetable.caveats(experiment)
+        notes += start.warnings if isinstance(start, Opening) else []
         display.outline(plan.outline() | {"folder": str(path)}, notes)
         cleanup.enter_context(_recording_failure(folder))
         folder.lay_out(experiment.as_table())
-        manifest = _reopen(folder, manifest, plan) if manifest else _open(folder, plan, inheritance)
+        manifest = start.commit() if isinstance(start, Opening) else _reopen(folder, start, plan)
         folder.publish(manifest, "running")
         first = manifest.last.round + 1
         display.begin(first, experiment.rounds, experiment.metric)
@@ -72,26 +70,6 @@ def conduct(plan: Plan, workers: Workers, display: Display, resume: bool = False
             manifest = closing.close(coordinator, manifest)
         folder.publish(manifest, "finished")
     return path
-
-
-def _open(folder: RunFolder, plan: Plan, inheritance: Inheritance | None) -> Manifest:
-    """Commit round 0."""
-    experiment, workspace = plan.experiment, Workspace(plan, folder)
-    folder.keep_code(plan.code)
-    server = replace(workspace.lend(Snapshot()), round=0)
-    states = inheritance.pass_on(server, folder) if inheritance else {}
-    with seeded(experiment.seed, "start"):
-        experiment.strategy.start(server)
-    manifest = Manifest(
-        settings=experiment.as_table(),
-        data=plan.roster.shares,
-        code=plan.code,
-        objects=plan.objects,
-        last=workspace.save(server, states),
-        notes=plan.roster.notes,
-    )
-    rows = {"partition": tally.partition_rows(plan.roster), "metrics": server.records}
-    return folder.commit(manifest, {"clients": (), "layers": (), **rows})
 
 
 def _reopen(folder: RunFolder, manifest: Manifest, plan: Plan) -> Manifest:
@@ -115,6 +93,7 @@ def _advance(
     changes = {
         "last": end,
         "best": end if timetable.improves(experiment, result, manifest.best) else manifest.best,
+        "history": timetable.history(experiment, manifest.history, end),
         "confusion": folder.server.save(scored.confusion) or manifest.confusion,
         "totals": {
             name: total + sum(row[name] for row in result.clients)
@@ -126,7 +105,8 @@ def _advance(
     for warning in round.warnings:
         coordinator.display.warn(warning)
     # A guess scores log(classes), and a loss can grow far beyond that long before it is NaN.
-    if result.loss is not None and result.loss > 20 * math.log(len(plan.roster.classes)):
+    classes = len(plan.roster.classes)
+    if experiment.task.needs_labels and (result.loss or 0) > 20 * math.log(classes):
         coordinator.display.warn(
             f"round {round.number}: the loss is {result.loss:.3g}, so training seems to diverge. "
             f"Try a lower lr than {experiment.lr:g}."

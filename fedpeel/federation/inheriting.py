@@ -1,14 +1,19 @@
 """`init=DIR`: starting from another run's models."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 
+import torch
+
 from fedpeel.errors import InputError
+from fedpeel.federation.node.site import build_modules
 from fedpeel.federation.plan import Plan
 from fedpeel.runs.folder import RunFolder
 from fedpeel.runs.store import DamageError
 from fedpeel.strategies.rules.mean import RunningMean
 from fedpeel.strategies.server import Server
+from fedpeel.training.client import Profile
 from fedpeel.trees import Tensors
 
 
@@ -28,41 +33,64 @@ class Inheritance:
                 raise InputError(f"init: {self._old.path} is not a run folder with a checkpoint.")
             self._manifest = manifest
             shared = self._old.server.load(manifest.kept().weights)
-            average = RunningMean()
-            for _, model in self._personal_models():
-                average.add({name: model[name] for name in model if name not in shared})
+            means: dict[tuple[str, torch.Size], RunningMean] = defaultdict(RunningMean)
+            for model in map(self._own_model, manifest.problem.clients):
+                for name in model.keys() - shared.keys():
+                    means[name, model[name].shape].add({name: model[name]})
         except DamageError as error:
             raise InputError(f"init: {error}") from None
-        self._common: Tensors = average.mean | shared
-        for name, tensor in plan.make().state_dict().items():
-            if name not in self._common or self._common[name].shape != tensor.shape:
-                raise InputError(
-                    f"init: the models in {self._old.path} have no {name} of shape "
-                    f"{tuple(tensor.shape)}. Use that run's model, data.size and classes."
-                )
+        self._common = {key: each.mean[key[0]] for key, each in means.items()}
+        self._common |= {(name, tensor.shape): tensor for name, tensor in shared.items()}
+        self._variants = {
+            (who.model, plan.experiment.strategy.variant(who)): who for who in plan.profiles
+        }
+        for who in self._variants.values():
+            self._check_fit(who)
 
-    def pass_on(self, server: Server, folder: RunFolder) -> dict[str, str]:
-        """Load the server's shared module, and return the name of each client's first state."""
+    def load(self, server: Server) -> None:
         strategy = self._plan.experiment.strategy
-        travelling = strategy.weights(server.modules).keys() & self._common.keys()
-        strategy.load(server.modules, {name: self._common[name] for name in travelling})
+        strategy.load(server.modules, self._fitting(strategy.weights(server.modules), {}))
 
-        def state(model: Tensors) -> str:
-            replaced = travelling if strategy.shared == "model" else set()
-            own = {name: tensor for name, tensor in model.items() if name not in replaced}
-            return folder.clients.save({"modules": {"model": own}} if own else {})
-
-        states = dict.fromkeys((who.name for who in server.clients), state(self._common))
-        for name, model in self._personal_models():
-            if name in states:
-                states[name] = state(self._common | model)
+    def first_states(self, server: Server, folder: RunFolder) -> dict[str, str]:
+        """The name of each client's first state: the part of its model that it is not sent."""
+        experiment, states = self._plan.experiment, {}
+        resident = {
+            variant: experiment.strategy.resident(
+                build_modules(experiment, self._plan.make, who)
+            ).get("model", {})
+            for variant, who in self._variants.items()
+        }
+        for who in server.clients:
+            wanted = resident[who.model, experiment.strategy.variant(who)]
+            own = self._fitting(wanted, self._own_model(who.name))
+            states[who.name] = folder.clients.save({"modules": {"model": own}} if own else {})
         return states
 
-    def _personal_models(self) -> Iterator[tuple[str, Tensors]]:
-        """A finished run's exports, or else what each client keeps of its model."""
-        store = self._old.clients
-        for name, parts in self._manifest.exports.items():
-            yield name, {key: value for part in parts for key, value in store.load(part).items()}
-        for name, state in self._manifest.kept().clients.items():
-            if name not in self._manifest.exports:
-                yield name, store.load(state).get("modules", {}).get("model", {})
+    def _check_fit(self, who: Profile) -> None:
+        """The old models must supply the plain network, or else the strategy's form of it."""
+        plan = self._plan
+        plain = replace(plan.make, equip=None)(who.model).state_dict()
+        if missing := [name for name in plain if name not in self._fitting(plain, {})]:
+            built = build_modules(plan.experiment, plan.make, who)["model"].state_dict()
+            if len(self._fitting(built, {})) < len(built):
+                raise InputError(
+                    f"init: the models in {self._old.path} have no {missing[0]} of shape "
+                    f"{tuple(plain[missing[0]].shape)}. "
+                    "Use that run's model, data.size and classes."
+                )
+
+    def _fitting(self, wanted: Tensors, own: Tensors) -> Tensors:
+        """For each wanted name and shape, a client's own tensor or else the common one."""
+        found = self._common | {(name, tensor.shape): tensor for name, tensor in own.items()}
+        keys = ((name, tensor.shape) for name, tensor in wanted.items())
+        return {key[0]: found[key] for key in keys if key in found}
+
+    def _own_model(self, client: str) -> Tensors:
+        """A finished run's export, or else what the client keeps of its model."""
+        store, manifest = self._old.clients, self._manifest
+        if client in manifest.exports:
+            return store.load_parts(manifest.exports[client])
+        kept: Tensors = (
+            store.load(manifest.kept().clients.get(client, "")).get("modules", {}).get("model", {})
+        )
+        return kept

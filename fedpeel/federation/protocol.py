@@ -6,6 +6,7 @@ from typing import Generic, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict
 
 from fedpeel.analysis import LayerValues
+from fedpeel.runs.exhibits import Exhibit
 from fedpeel.training.hardware import Machine
 
 
@@ -36,8 +37,10 @@ class Request(Header):
     """Whether the client has already answered in this round."""
     evaluate: bool = False
     analyse: bool = False
+    illustrator: str = ""
+    """The client that is asked for pictures along with its final model."""
     set_aside: str = ""
-    """The pre model and its features, for the distances."""
+    """The pre model's features and parameters, for the distances."""
 
 
 class Holding(Header):
@@ -47,7 +50,7 @@ class Holding(Header):
     domain: str
     """Empty unless all its training samples are of one."""
     class_counts: dict[str, dict[int, int]]
-    """By split and class index."""
+    """By split and class index. Samples without a label count under −1."""
 
     def samples(self, split: str) -> int:
         return sum(self.class_counts[split].values())
@@ -96,6 +99,7 @@ class Reply(Header):
     """By stage."""
     set_aside: str = ""
     export: list[str] = []
+    exhibits: list[Exhibit] = []
     unmeasured: Failure | None = None
     """Why measuring failed where the training did not."""
 

@@ -94,14 +94,16 @@ class Round:
             evaluate=self._evaluate,
             analyse=self._analyse,
         )
-        self._pending = self._updates(replies)
+        self._pending = self._updates(server, replies)
         # Not the generator itself, which a strategy could close before all have been heard.
         return itertools.chain(self._pending)
 
-    def _updates(self, replies: Iterator[tuple[Attendance, Letter[Reply]]]) -> Iterator[Update]:
+    def _updates(
+        self, server: Server, replies: Iterator[tuple[Attendance, Letter[Reply]]]
+    ) -> Iterator[Update]:
         try:
             for client, reply in replies:
-                if update := self._accept(client, reply):
+                if update := self._accept(server, client, reply):
                     yield update
                 elif client.failure:
                     event = f"round {self.number}: {client.who.name} is left out"
@@ -111,7 +113,7 @@ class Round:
             self._stop = error  # a strategy that catches it cannot make the round count
             raise
 
-    def _accept(self, client: Attendance, reply: Letter[Reply]) -> Update | None:
+    def _accept(self, server: Server, client: Attendance, reply: Letter[Reply]) -> Update | None:
         header = reply.header
         client.failure = header.failure
         if header.failure:
@@ -120,7 +122,7 @@ class Round:
         client.bytes_up += size_in_bytes(update.payload)
         client.flops += header.flops
         client.seconds += header.seconds
-        client.failure = self._objection(update)
+        client.failure = self._objection(server, update)
         if client.failure:
             return None
         client.state, client.set_aside = header.state, header.set_aside
@@ -132,12 +134,12 @@ class Round:
             self._report_unmeasured(client, header.unmeasured)
         return update
 
-    def _objection(self, update: Update) -> Failure | None:
+    def _objection(self, server: Server, update: Update) -> Failure | None:
         if path := first_non_finite(update.payload):
             return Failure(kind="non-finite", message=f"{path} holds NaN or infinity")
         try:
             if self._trained:
-                self._experiment.strategy.check(self._sent[update.who.name], update)
+                self._experiment.strategy.check(server, self._sent[update.who.name], update)
         except Exception as error:
             return Failure(kind="rejected", message=describe(error).removeprefix("ValueError: "))
         return None

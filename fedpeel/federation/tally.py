@@ -131,7 +131,7 @@ def partition_rows(roster: Roster) -> Iterator[Row]:
     for client in roster.clients:
         for split, counts in client.class_counts.items():
             for label, samples in counts.items():
-                name = roster.classes[label]
+                name = roster.classes[label] if label >= 0 else ""
                 yield {"client": client.name, "split": split, "class": name, "samples": samples}
 
 

@@ -22,6 +22,11 @@ def improves(experiment: Experiment, result: RoundResult, best: Snapshot | None)
     return score > (best.scores["validation"][experiment.stage][experiment.metric] or 0)
 
 
+def history(experiment: Experiment, earlier: dict[str, str], end: Snapshot) -> dict[str, str]:
+    due = experiment.history and end.weights and end.round % experiment.history == 0
+    return earlier | {str(end.round): end.weights} if due else earlier
+
+
 def is_over(experiment: Experiment, manifest: Manifest) -> bool:
     done = manifest.last.round
     return done >= experiment.rounds or _patience_is_spent(experiment, manifest, done)

@@ -24,7 +24,7 @@ def flops(model: nn.Module, sample: Tensor) -> int:
     """Of a forward pass, with a multiplication and an addition counted as two."""
     with FlopCounterMode(display=False) as counter:
         model.eval()(sample)
-    return counter.get_total_flops()
+    return int(counter.get_total_flops())
 
 
 def highest_ratio(model: nn.Module, whole: Layers, cost: Cost, budget: float) -> float:

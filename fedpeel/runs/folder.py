@@ -22,6 +22,7 @@ from fedpeel.runs.store import DamageError, Store
 from fedpeel.runs.tables import Row
 from fedpeel.version import __version__
 
+ATTACHMENTS = ("exhibits", "probes", "landscape")
 _MAX_LOG_BYTES = 5_000_000
 
 
@@ -116,8 +117,19 @@ class RunFolder:
         for draft in (*self.path.glob(f"{DRAFT}*"), *self.checkpoint.glob(f"{DRAFT}*")):
             draft.unlink()
 
+    def keep_texts(self, texts: Mapping[str, str]) -> None:
+        for name, text in texts.items():
+            (self.path / "strategy").mkdir(exist_ok=True)
+            write_whole(self.path / "strategy" / Path(name).name, text.encode())
+
+    def attach(self, name: str, content: Any) -> None:
+        """One of `ATTACHMENTS`: JSON that describes the finished run's models."""
+        write_whole(self.path / f"{name}.json", json.dumps(content).encode() + b"\n")
+
     def remove_report(self) -> None:
-        (self.path / "report.html").unlink(missing_ok=True)
+        """And all else that describes models which are about to change."""
+        for name in ("report.html", *(f"{each}.json" for each in ATTACHMENTS)):
+            (self.path / name).unlink(missing_ok=True)
         shutil.rmtree(self.path / "figures", ignore_errors=True)
 
     def publish(self, manifest: Manifest, status: str, error: str | None = None) -> None:

@@ -27,9 +27,20 @@ class Snapshot(BaseModel):
     """Of the latest evaluation."""
 
 
+class Problem(BaseModel):
+    """What it takes, beside the settings, to build the run's models without its data."""
+
+    classes: list[str]
+    input_shape: tuple[int, ...]
+    input_dtype: str
+    clients: dict[str, int]
+    """The number of training samples, in the order of the clients' indices."""
+
+
 class Manifest(BaseModel):
     format: int = FORMAT
     settings: dict[str, Any]
+    problem: Problem
     data: str
     """A digest of the samples and of who holds which."""
     code: dict[str, str]
@@ -39,6 +50,8 @@ class Manifest(BaseModel):
     last: Snapshot
     best: Snapshot | None = None
     """The round with the highest validation score."""
+    history: dict[str, str] = {}
+    """The shared tensors of earlier rounds, by round."""
     confusion: str = ""
     """The confusion matrices of the latest evaluation, in the server's store."""
     exports: dict[str, list[str]] = {}
@@ -54,8 +67,8 @@ class Manifest(BaseModel):
         return self.best if self.best and self.settings.get("keep") == "best" else self.last
 
     def server_names(self) -> set[str]:
-        snapshots = (self.last, self.kept())
-        return {self.confusion, *(name for at in snapshots for name in (at.weights, at.server))}
+        current = (name for at in (self.last, self.kept()) for name in (at.weights, at.server))
+        return {self.confusion, *current, *self.history.values()}
 
     def client_names(self) -> set[str]:
         exported = (name for parts in self.exports.values() for name in parts)

@@ -46,6 +46,9 @@ class Store:
     def load(self, name: str) -> Tree:
         return unpack(self.read(name)) if name else {}
 
+    def load_parts(self, names: Iterable[str]) -> Tree:
+        return {key: value for name in names for key, value in self.load(name).items()}
+
     def read(self, name: str) -> bytes:
         try:
             data = self._path(name).read_bytes()

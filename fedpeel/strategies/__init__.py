@@ -9,9 +9,11 @@ from fedpeel.strategies.fedala import FedALA
 from fedpeel.strategies.fedara import FedARA
 from fedpeel.strategies.fedavg import FedAvg
 from fedpeel.strategies.fedbn import FedBN
+from fedpeel.strategies.fedfip import FedFIP
 from fedpeel.strategies.fedper import FedPer
 from fedpeel.strategies.fedproto import FedProto
 from fedpeel.strategies.fedprox import FedProx
+from fedpeel.strategies.fedu import FedU
 from fedpeel.strategies.fedyogi import FedYogi
 from fedpeel.strategies.l_dawa import LDAWA
 from fedpeel.strategies.local import Local
@@ -30,9 +32,11 @@ __all__ = [
     "FedARA",
     "FedAvg",
     "FedBN",
+    "FedFIP",
     "FedPer",
     "FedProto",
     "FedProx",
+    "FedU",
     "FedYogi",
     "Local",
     "LossWeighted",
@@ -55,10 +59,12 @@ STRATEGIES: Catalogue[Strategy] = Catalogue(
         "fedala": FedALA,
         "l-dawa": LDAWA,
         "m-dawa": MDAWA,
+        "fedfip": FedFIP,
         "fedara": FedARA,
         "fairavg": FairAvg,
         "loss-weighted": LossWeighted,
         "euc": EUC,
+        "fedu": FedU,
         "fedyogi": FedYogi,
     },
 )

@@ -8,6 +8,7 @@ from pydantic import model_validator
 from torch import Tensor, nn
 
 from fedpeel.models import Layers, Models, select
+from fedpeel.runs.exhibits import Exhibit
 from fedpeel.settings import Component
 from fedpeel.strategies.rules import AnyRule, Mean
 from fedpeel.strategies.server import Server, Update
@@ -66,7 +67,7 @@ class Strategy(Component):
         """What a client gets. It also serves measurements, so it must change nothing."""
         return {"weights": self.weights(server.modules)} if self.shared else {}
 
-    def check(self, sent: Tree, update: Update) -> None:
+    def check(self, server: Server, sent: Tree, update: Update) -> None:
         """Raise to reject an answer to `train`. Non-finite ones never get this far."""
         same_shapes(sent.get("weights", {}), update.payload.get("weights", {}))
 
@@ -74,6 +75,10 @@ class Strategy(Component):
         if self.shared:
             current = self.weights(server.modules)
             self.load(server.modules, self.rule.combine(server, current, updates))
+
+    def exhibits(self, server: Server) -> list[Exhibit]:
+        """Pictures for the report, from the server as the run leaves it."""
+        return []
 
     # The client's half
 
@@ -91,6 +96,10 @@ class Strategy(Component):
 
     def gradients(self, step: Step) -> None:
         """Runs between the backward pass and the optimiser's step."""
+
+    def illustrate(self, client: Client) -> list[Exhibit]:
+        """Pictures for the report, from the largest client's final model. In simulation only."""
+        return []
 
     # For both halves
 

@@ -3,7 +3,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Self
 
-import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor, nn
 from torch.nn import functional
@@ -107,8 +106,9 @@ class FedARA(Strategy):
         with step.client.occasional():
             for layer in step.model.modules():
                 if isinstance(layer, lowrank.LowRank) and layer.first.grad is not None:
-                    gradients = [layer.first.grad, layer.second.grad]
-                    torch._foreach_add_(gradients, layer.norm_gradients(), alpha=weight)
+                    of_first, of_second = layer.norm_gradients()
+                    layer.first.grad.add_(of_first, alpha=weight)
+                    layer.second.grad.add_(of_second, alpha=weight)  # type: ignore[union-attr]
 
     def _anchored(self, pull: float, anchors: Tensor, step: Step) -> Tensor:
         gap = functional.mse_loss(step.features, anchors[step.batch.labels])

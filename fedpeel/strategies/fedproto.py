@@ -52,7 +52,7 @@ class FedProto(Strategy):
         means, counts = class_means(client)
         return {"means": means, "counts": counts}
 
-    def check(self, sent: Tree, update: Update) -> None:
+    def check(self, server: Server, sent: Tree, update: Update) -> None:
         same_shapes({"means": sent["prototypes"], "counts": sent["known"]}, update.payload)
 
     def aggregate(self, server: Server, updates: Iterator[Update]) -> None:

@@ -44,8 +44,8 @@ class Scaffold(Strategy):
                 state["sum"][name] += parameter.grad
                 parameter.grad += state["correction"][name]
 
-    def check(self, sent: Tree, update: Update) -> None:
-        super().check(sent, update)
+    def check(self, server: Server, sent: Tree, update: Update) -> None:
+        super().check(server, sent, update)
         same_shapes(sent["control"], update.payload["control"])
 
     def aggregate(self, server: Server, updates: Iterator[Update]) -> None:

@@ -37,6 +37,8 @@ class Server:
     _exchange: Callable[["Server", Hook, Tree], Iterator[Update]] | None = None
     records: list[dict[str, Any]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    files: dict[str, str] = field(default_factory=dict)
+    """Texts by file name, which `start` may leave for the run folder's `strategy/`."""
 
     def ask(self, hook: Hook, extra: Tree | None = None) -> Iterator[Update]:
         """Run a method of the strategy on this round's clients, and yield their answers in order.

@@ -168,7 +168,7 @@ def test_no_clients_state_or_update_stays_in_memory_and_old_checkpoints_go(tmp_p
             seen.append(weakref.ref(client.state["control"]["head.bias"]))
             return update
 
-        def check(self, sent, update):
+        def check(self, server, sent, update):
             seen.append(weakref.ref(update.payload["weights"]["head.bias"]))
 
     def look(result):

@@ -23,7 +23,7 @@ from fedpeel.trees import size_in_bytes
 def describe_node(letter: Letter[Request]) -> Letter[Reply]:
     given = Experiment.from_table(json.loads(letter.header.setup.experiment))
     device = hardware.choose_device(given.device)
-    dataset = data.load(given.data, given.partition_seed)
+    dataset = given.load_data()
     experiment = _suited(given, dataset).with_values(device=device)
     _check_fit(experiment, dataset)
     site, activations = _first_working_layout(experiment, dataset)
@@ -73,6 +73,8 @@ def _check_fit(experiment: Experiment, dataset: data.Dataset) -> None:
         raise InputError(f"{experiment.strategy.name} needs data with domains: set data.domain.")
     if experiment.augment and len(dataset.input_shape) != 3:
         raise InputError("`augment` applies to images only: leave it out.")
+    if experiment.task.needs_images and len(dataset.input_shape) != 3:
+        raise InputError(f"task={experiment.task.name} makes views of images, and these are none.")
 
 
 def _first_working_layout(experiment: Experiment, dataset: data.Dataset) -> tuple[Site, int]:
@@ -105,7 +107,7 @@ def _one_of_each(site: Site) -> list[str]:
 def _try_a_step(site: Site) -> int:
     experiment = site.experiment
     held: list[int] = []
-    widths = set()
+    widths: set[int] = set()
 
     def weigh(tensor: Tensor) -> Tensor:
         if tensor.shape[:1] in (batch.labels.shape, (2 * len(batch.labels),)):  # or two views

@@ -69,6 +69,11 @@ def measure_post(letter: Letter[Request]) -> Letter[Reply]:
     """Rehearse the start of the next round, measure that model, and save nothing."""
     request = letter.header
     with _workspace(letter) as (site, client):
+        came = _weights_in(letter)
+        own = client.model.state_dict()
+        is_global = site.experiment.strategy.shared == "model" and all(
+            _is_as_it_came(name, own, came) for name in own
+        )
         post = measure(site, request.client, client.model, request.analyse)
         layers = {"post": post.layers}
         if request.set_aside:
@@ -76,8 +81,8 @@ def measure_post(letter: Letter[Request]) -> Letter[Reply]:
             layers["pair"] = layer_distances(
                 post.features, post.parameters, pre["features"], pre["parameters"]
             )
-        counts = {"post": post.counts} | _global_counts(site, client, letter, post.counts)
-        return Letter(Reply(layers=layers), counts=pack(counts))
+        shared = {"global": post.counts} if is_global else _global_counts(site, client, came)
+        return Letter(Reply(layers=layers), counts=pack({"post": post.counts} | shared))
 
 
 def export(letter: Letter[Request]) -> Letter[Reply]:
@@ -88,7 +93,9 @@ def export(letter: Letter[Request]) -> Letter[Reply]:
         common = {name: own[name] for name in own if _is_as_it_came(name, own, came)}
         personal = {name: own[name] for name in own if name not in common}
         parts = [site.folder.clients.save(part) for part in (common, personal) if part]
-        return Letter(Reply(export=parts), counts=pack({"final": final.counts}))
+        asked = letter.header.illustrator == client.who.name
+        exhibits = site.experiment.strategy.illustrate(client) if asked else []
+        return Letter(Reply(export=parts, exhibits=exhibits), counts=pack({"final": final.counts}))
 
 
 @contextmanager
@@ -133,17 +140,15 @@ def _measure_pre(site: Site, client: Client, analyse: bool) -> Letter[Reply]:
     return Letter(reply, counts=pack({"pre": pre.counts}))
 
 
-def _global_counts(site: Site, client: Client, letter: Letter[Request], post: Tree) -> Tree:
+def _global_counts(site: Site, client: Client, came: Tensors) -> Tree:
     """The global model is the shared module, if all of it travels."""
-    strategy, came = site.experiment.strategy, _weights_in(letter)
+    strategy = site.experiment.strategy
     if strategy.shared is None:
         return {}
     module = client.modules[strategy.shared]
     own = module.state_dict()
     if any(name not in came or came[name].shape != own[name].shape for name in own):
         return {}
-    if module is client.model and all(_is_as_it_came(name, own, came) for name in own):
-        return {"global": post}
     strategy.load(client.modules, came)
     return {"global": measure(site, client.who.name, module, analyse=False).counts}
 

@@ -1,4 +1,4 @@
-"""Scoring and analysing a model on a client's held-out samples. It changes no tensor."""
+"""Scoring and analysing a model on a client's held-out samples."""
 
 import math
 from contextlib import nullcontext
@@ -30,11 +30,14 @@ def measure(site: Site, name: str, model: nn.Module, analyse: bool) -> Measureme
     """One pass over each held-out split. The analysis listens in on the test split's."""
     experiment, result = site.experiment, Measurement()
     fitting = min(256, _VALUES_A_BATCH // math.prod(site.dataset.input_shape))
+    size = max(experiment.batch_size, fitting)
     model.eval()
+    with seeded(experiment.seed, name, "ready"):
+        experiment.task.ready_to_score(model, lambda: site.batches(name, "train", size))
     for split, rows in site.shares[name].items():
         if split == "train" or not len(rows):
             continue
-        batches = site.batches(name, split, max(experiment.batch_size, fitting))
+        batches = site.batches(name, split, size)
         tap = (
             FeatureTap(model, experiment.analysis.samples) if analyse and split == "test" else None
         )

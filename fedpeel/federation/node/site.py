@@ -34,9 +34,7 @@ def site_for(setup: Setup) -> "Site":
             )
         code.forget_edited_files()
         experiment = Experiment.from_table(json.loads(setup.experiment))
-        dataset = data.open_cached(setup.dataset) or data.load(
-            experiment.data, experiment.partition_seed
-        )
+        dataset = data.open_cached(setup.dataset) or experiment.load_data()
         if dataset.digest != setup.dataset:
             raise RunError(f"The data in {experiment.data.name} has changed during the run.")
         torch.optim.SGD([torch.zeros(1)])  # the first takes seconds of imports: no client's time

@@ -1,34 +1,15 @@
-"""What a model learns from a batch, whatever the strategy."""
-
 from collections.abc import Callable
-from typing import ClassVar
 
 from pydantic import field_validator
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fedpeel.settings import Catalogue, Component, Reference, code
+from fedpeel.settings import Reference, code
 from fedpeel.text import suggest
 from fedpeel.training.batches import Batch, Batches
-
-Objective = Callable[[nn.Module, Batch], tuple[Tensor, Tensor]]
-"""Runs a model on a batch, and gives its output and the task's loss."""
+from fedpeel.training.tasks.base import Objective, Task
 
 _LOSSES = ("cross-entropy", "class-weighted")
-
-
-class Task(Component):
-    needs_labels: ClassVar[bool] = True
-
-    def equip(self, model: nn.Module) -> None:
-        """Add to a new model whatever the task trains beside it."""
-
-    def ready_to_score(self, model: nn.Module, data: Callable[[], Batches]) -> None:
-        """Make the model's output a prediction. No such change lasts into the next round."""
-
-    def objective(self, data: Batches) -> Objective:
-        """The objective for a client with this training data."""
-        raise NotImplementedError
 
 
 class Supervised(Task):
@@ -67,6 +48,3 @@ class Supervised(Task):
             ).mean()
         own = code.load(self.loss)
         return own() if isinstance(own, type) else own  # type: ignore[no-any-return]
-
-
-TASKS: Catalogue[Task] = Catalogue("task", Task, {"supervised": Supervised})

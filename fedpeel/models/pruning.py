@@ -1,0 +1,98 @@
+"""Switching a network's channels off. A mask is one vector over the channels of all its groups."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fedpeel.models.channels import channel_groups
+from fedpeel.trees import Tensors
+
+MASK = "channel_mask"
+"""The model's buffer that says which channels are on."""
+
+
+class Pruner:
+    """Installs itself on a model, and multiplies each outlet's output by its part of the mask."""
+
+    def __init__(self, model: nn.Module, example: Tensor) -> None:
+        self.model, self.groups = model, channel_groups(model, example)
+        self.sizes = [group.size for group in self.groups]
+        self._gates: Tensor | None = None
+        model.register_buffer(MASK, torch.ones(sum(self.sizes), dtype=torch.bool))
+        vars(model)["fedpeel_pruner"] = self
+        model.register_forward_pre_hook(self._open_gates)
+        self._sensing = False
+        for index, group in enumerate(self.groups):
+            for name in group.outlets:
+                model.get_submodule(name).register_forward_hook(partial(Pruner._gate, self, index))
+
+    @staticmethod
+    def of(model: nn.Module) -> "Pruner":
+        pruner: Pruner = vars(model)["fedpeel_pruner"]
+        return pruner
+
+    @property
+    def mask(self) -> Tensor:
+        return self.model.get_buffer(MASK)
+
+    def split(self, vector: Tensor) -> tuple[Tensor, ...]:
+        return torch.split(vector, self.sizes, -1)
+
+    def normalised(self, vector: Tensor) -> Tensor:
+        """Scaled to a mean of 1 in each group. A group of zeros stays so."""
+        parts = self.split(vector)
+        return torch.cat([part / (part.mean(-1, keepdim=True) + 1e-18) for part in parts], -1)
+
+    def strongest(self, importance: Tensor, share: float) -> Tensor:
+        """The mask of each group's top `share`, and at least one. The first of equals wins."""
+        places = (
+            part.argsort(descending=True, stable=True).argsort() for part in self.split(importance)
+        )
+        return torch.cat([place < max(1, round(share * len(place))) for place in places])
+
+    def entries(self, tensors: Mapping[str, Tensor], mask: Tensor) -> Tensors:
+        """For each tensor, where its entries join channels that are all in `mask`."""
+        rows: Tensors = {}
+        columns: Tensors = {}
+        for group, kept in zip(self.groups, self.split(mask.cpu()), strict=True):
+            rows |= dict.fromkeys(group.filters + group.norms, kept)
+            columns |= dict.fromkeys(group.readers, kept)
+        result = {}
+        for name, tensor in tensors.items():
+            layer, chosen = name.rpartition(".")[0], torch.ones(tensor.shape, dtype=torch.bool)
+            if layer in rows and tensor.ndim > 0:
+                chosen[~rows[layer]] = False
+            if layer in columns and tensor.ndim > 1:
+                # A flattened map gives a linear layer several columns for each channel.
+                each = tensor.shape[1] // len(columns[layer])
+                chosen[:, ~columns[layer].repeat_interleave(each)] = False
+            result[name] = chosen
+        return result
+
+    @contextmanager
+    def sensing(self) -> Iterator[None]:
+        """Give every forward pass a gate for each sample and channel, to be differentiated."""
+        self._sensing = True
+        try:
+            yield
+        finally:
+            self._sensing, self._gates = False, None
+
+    @property
+    def gates(self) -> Tensor:
+        """Samples × channels, of the last forward pass under `sensing`."""
+        assert self._gates is not None
+        return self._gates
+
+    def _open_gates(self, model: nn.Module, inputs: tuple[Any, ...]) -> None:
+        if self._sensing:
+            self._gates = self.mask.float().repeat(len(inputs[0]), 1).requires_grad_()
+
+    def _gate(self, index: int, module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+        gates = self.mask[None] if self._gates is None else self._gates
+        own = gates.narrow(1, sum(self.sizes[:index]), self.sizes[index]).to(output.dtype)
+        return output * own.reshape(*own.shape, *[1] * (output.ndim - 2))

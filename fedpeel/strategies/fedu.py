@@ -1,0 +1,35 @@
+import torch
+from pydantic import NonNegativeFloat
+
+from fedpeel.models import select
+from fedpeel.strategies.base import Strategy
+from fedpeel.training.client import Client
+from fedpeel.trees import Tree
+
+
+class FedU(Strategy):
+    """Take the global projector only while the encoder stays close (Zhuang et al., 2021).
+
+    This is the form that L-DAWA's authors compare with. A client whose encoder moved by `threshold`
+    or more in its last round starts the next from its own head, of which the projector is a part.
+    With strategy.rule=l-dawa strategy.rule.weighting=samples it is their L-DAWA_FedU.
+    """
+
+    threshold: NonNegativeFloat = 0.4
+    """Of the mean L2 distance over convolution weights, or over matrices where there are none."""
+
+    def receive(self, client: Client) -> None:
+        super().receive(client)
+        self.load(client.modules, client.state.get("head", {}))
+
+    def train(self, client: Client) -> Tree:
+        update = super().train(client)
+        weights, head = update["weights"], select(client.model, ("head",))
+        matrices = [name for name in weights if weights[name].ndim > 1 and name not in head]
+        measured = [name for name in matrices if weights[name].ndim > 2] or matrices
+        moved = [(weights[name] - client.received["weights"][name]).norm() for name in measured]
+        strayed = bool(moved) and bool(torch.stack(moved).mean() >= self.threshold)
+        client.state = (
+            {"head": {name: weights[name] for name in head & weights.keys()}} if strayed else {}
+        )
+        return update

@@ -1,0 +1,20 @@
+"""What a model's extractor makes of some samples."""
+
+import torch
+from torch import Tensor, nn
+
+from fedpeel.models import head_inputs
+from fedpeel.training.batches import Batches
+
+
+@torch.no_grad()
+def features_of(model: nn.Module, data: Batches) -> tuple[Tensor, Tensor]:
+    """The head's input for each sample, in eval mode, and the labels. Both are on the CPU."""
+    features, labels = [], []
+    with head_inputs(model.eval()) as tapped:
+        for batch in data:
+            model(batch.inputs)
+            features.append(tapped[-1].float().cpu())
+            labels.append(batch.labels.cpu())
+            tapped.clear()
+    return torch.cat(features), torch.cat(labels)
