@@ -64,6 +64,15 @@ def moved(tree: Mapping[str, Any], device: torch.device) -> Tree:
     }
 
 
+def text_as_tensor(text: str) -> Tensor:
+    """For a state that holds words."""
+    return torch.tensor(list(text.encode()), dtype=torch.uint8)
+
+
+def text_of(tensor: Tensor) -> str:
+    return bytes(tensor.tolist()).decode()
+
+
 def cast_like(tensor: Tensor, model: Tensor) -> Tensor:
     """A mean of counters is rounded, not cut off."""
     counter = tensor.is_floating_point() and not model.is_floating_point()

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -20,9 +21,10 @@ class Pruner:
 
     def __init__(self, model: nn.Module, example: Tensor) -> None:
         self.model, self.groups = model, channel_groups(model, example)
-        self.sizes = [group.size for group in self.groups]
+        bounds = [0, *accumulate(group.size for group in self.groups)]
+        self._spans = [slice(*pair) for pair in pairwise(bounds)]
         self._gates: Tensor | None = None
-        model.register_buffer(MASK, torch.ones(sum(self.sizes), dtype=torch.bool))
+        model.register_buffer(MASK, torch.ones(bounds[-1], dtype=torch.bool))
         vars(model)["fedpeel_pruner"] = self
         model.register_forward_pre_hook(self._open_gates)
         self._sensing = False
@@ -39,8 +41,8 @@ class Pruner:
     def mask(self) -> Tensor:
         return self.model.get_buffer(MASK)
 
-    def split(self, vector: Tensor) -> tuple[Tensor, ...]:
-        return torch.split(vector, self.sizes, -1)
+    def split(self, vector: Tensor) -> list[Tensor]:
+        return [vector[..., span] for span in self._spans]
 
     def normalised(self, vector: Tensor) -> Tensor:
         """Scaled to a mean of 1 in each group. A group of zeros stays so."""
@@ -94,5 +96,5 @@ class Pruner:
 
     def _gate(self, index: int, module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
         gates = self.mask[None] if self._gates is None else self._gates
-        own = gates.narrow(1, sum(self.sizes[:index]), self.sizes[index]).to(output.dtype)
+        own = gates[:, self._spans[index]].to(output.dtype)
         return output * own.reshape(*own.shape, *[1] * (output.ndim - 2))

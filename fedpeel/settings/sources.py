@@ -8,6 +8,7 @@ import os
 import re
 import tomllib
 from collections.abc import Callable, Container, Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,8 @@ Locate = Callable[[str], Path]
 MAX_FILE_BYTES = 1_000_000
 _OUTSIDE_QUOTES = re.compile(r"""("(?:\\.|[^"\\\n])*"|'[^'\n]*')|[\xa0\u202f]""")
 _PATH_KEYS = ("data", "out", "init", "partition.file")
+_COMPONENT_KEYS = ("strategy.", "model.", "task.")
+_LAYOUT = 'A component with settings is a table: `[strategy]`, then `name = "fedprox"`.'
 
 
 class Sweep(list[Any]):
@@ -33,21 +36,21 @@ def beside(folder: Path) -> Locate:
     return lambda path: (folder / Path(path).expanduser()).resolve()
 
 
-def read_toml(path: Path) -> dict[str, Any]:
+def read_toml(path: Path, layout: str = _LAYOUT) -> dict[str, Any]:
+    """`layout` tells the user what the file should hold."""
     text = read_text(path, MAX_FILE_BYTES)
     try:
         # Text that was copied from a web page has no-break spaces, which TOML takes only in quotes.
         table = tomllib.loads(_OUTSIDE_QUOTES.sub(lambda found: found[1] or " ", text))
     except RecursionError:
-        raise InputError(f"{path} is nested too deeply to be an experiment file.") from None
+        raise InputError(f"{path} is nested too deeply. {layout}") from None
     except tomllib.TOMLDecodeError as error:
         place = re.search(r"at line (\d+)", str(error))
         lines = text.split("\n")
         line = lines[int(place[1]) - 1 if place else -1].strip()[:100]
         raise InputError(
             f"{path} is not valid TOML: {error}: `{line}`. Write `key = value`, with text in "
-            "straight quotes, a point in decimals, and `/` in paths. A component with settings "
-            'is a table: `[strategy]`, then `name = "fedprox"`.'
+            f"straight quotes, a point in decimals, and `/` in paths. {layout}"
         ) from None
     if not table:
         raise InputError(f"{path} holds no settings. For the defaults, name no file.")
@@ -125,11 +128,21 @@ def with_absolute_paths(flat: Flat, locate: Locate, data_names: Container[str]) 
         if code.is_reference(value):
             home, name = value.rsplit(":", 1)
             return f"{locate(home)}:{name}" if home.endswith(".py") else value
+        if key.startswith(_COMPONENT_KEYS) and ("/" in value or "." in value):
+            return _located_if_there(value, locate)
         named = key == "data" and (value in data_names or "://" in value)
         is_path = key in _PATH_KEYS or (key == "partition" and is_json_file(value))
         return str(locate(value)) if is_path and not named else value
 
     return {key: absolute(key, value) for key, value in flat.items()}
+
+
+def _located_if_there(value: str, locate: Locate) -> str:
+    """A component's setting is a path if it looks like one and names something that exists."""
+    with suppress(ValueError, OSError, RuntimeError):
+        if locate(value).exists():
+            return str(locate(value))
+    return value
 
 
 def _normal_key(key: str) -> str:

@@ -6,6 +6,7 @@ from fedpeel.strategies.ditto import Ditto
 from fedpeel.strategies.euc import EUC
 from fedpeel.strategies.fairavg import FairAvg
 from fedpeel.strategies.fedala import FedALA
+from fedpeel.strategies.fedar import FedAR
 from fedpeel.strategies.fedara import FedARA
 from fedpeel.strategies.fedavg import FedAvg
 from fedpeel.strategies.fedbn import FedBN
@@ -29,6 +30,7 @@ __all__ = [
     "Ditto",
     "FairAvg",
     "FedALA",
+    "FedAR",
     "FedARA",
     "FedAvg",
     "FedBN",
@@ -61,6 +63,7 @@ STRATEGIES: Catalogue[Strategy] = Catalogue(
         "m-dawa": MDAWA,
         "fedfip": FedFIP,
         "fedara": FedARA,
+        "fedar": FedAR,
         "fairavg": FairAvg,
         "loss-weighted": LossWeighted,
         "euc": EUC,

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional, grad
+from torch.nn import functional
 
 from fedpeel.models.pruning import Pruner
 from fedpeel.training.batches import Batch
@@ -69,14 +69,9 @@ def _squared_norms(layer: Any, inputs: Tensor, gradient: Tensor) -> Tensor:
     inputs = functional.pad(inputs, layer._reversed_padding_repeated_twice, mode)
     # With each sample as a group of its own, one backward pass keeps their gradients apart.
     count, shape = len(inputs), layer.weight.shape
-    weight_gradient = getattr(grad, f"conv{inputs.ndim - 2}d_weight")
-    each: Tensor = weight_gradient(
-        inputs.flatten(0, 1)[None],
-        (count * shape[0], *shape[1:]),
-        gradient.flatten(0, 1)[None],
-        layer.stride,
-        0,
-        layer.dilation,
-        count * layer.groups,
-    )
-    return each.reshape(count, shape[0], -1).square().sum((0, 2))
+    copies = layer.weight.new_zeros(count * shape[0], *shape[1:], requires_grad=True)
+    convolve = getattr(functional, f"conv{inputs.ndim - 2}d")
+    geometry = layer.stride, 0, layer.dilation, count * layer.groups
+    outputs = convolve(inputs.flatten(0, 1)[None], copies, None, *geometry)
+    (each,) = torch.autograd.grad(outputs, copies, gradient.flatten(0, 1)[None])
+    return torch.sum(each.reshape(count, shape[0], -1).square(), (0, 2))

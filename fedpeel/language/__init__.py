@@ -1,0 +1,7 @@
+"""Classes described in words, and words turned into vectors. It runs on the server, once."""
+
+from fedpeel.language.encoders import RANDOM, embed
+from fedpeel.language.phrases import PhraseSource, as_toml
+from fedpeel.language.space import semantic_space
+
+__all__ = ["RANDOM", "PhraseSource", "as_toml", "embed", "semantic_space"]

@@ -1,0 +1,30 @@
+"""Keeping what a text model has answered, so that the next run need not ask."""
+
+import hashlib
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from fedpeel.data.cache import cache_folder
+from fedpeel.data.source import stamp_of
+from fedpeel.runs.files import write_whole
+
+
+def remembered(model: str, question: object, answer: Callable[[], bytes]) -> bytes:
+    """A model in a folder is asked again once any of its files has changed."""
+    files = stamp_of(sorted(Path(model).iterdir())) if Path(model).is_dir() else None
+    name = hashlib.sha256(ascii((model, files, question)).encode()).hexdigest()[:32]
+    path = cache_folder() / "language" / name
+    with suppress(OSError):
+        digest, _, data = path.read_bytes().partition(b"\n")
+        if digest == _digest(data):
+            return data
+    data = answer()
+    with suppress(OSError):  # the run can do without
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_whole(path, _digest(data) + b"\n" + data)
+    return data
+
+
+def _digest(data: bytes) -> bytes:
+    return hashlib.sha256(data).hexdigest().encode()

@@ -1,0 +1,114 @@
+"""A classifier that is guided by language: attributes weigh positions, and words name classes."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from fedpeel.errors import InputError
+from fedpeel.models.parts import linear_head
+
+_ATTENTION = 64  # the size of queries and keys
+
+
+class GuidedHead(nn.Module):
+    """Takes the place of a linear head, and modulates the model's last feature map on the way.
+
+    Its output is cos(projected features, T_c) / τ.
+    """
+
+    class_vectors: Tensor
+    attributes: Tensor
+    associations: Tensor
+
+    def __init__(
+        self, old: nn.Linear, channels: int, attributes: int, size: int, temperature: float
+    ) -> None:
+        super().__init__()
+        self.temperature, self.modulates = temperature, True
+        self.project: nn.Module = nn.Linear(old.in_features, size)
+        self.adapter, self.key = nn.Linear(size, size), nn.Linear(size, _ATTENTION, bias=False)
+        self.query = nn.Linear(channels, _ATTENTION)
+        self.register_buffer("class_vectors", torch.zeros(old.out_features, size))
+        self.register_buffer("attributes", torch.zeros(attributes, size))
+        self.register_buffer("associations", torch.zeros(old.out_features, attributes) > 0)
+        self._seen: list[Tensor] | None = None
+
+    @classmethod
+    def install(cls, model: nn.Module, example: Tensor, *sizes: Any) -> "GuidedHead":
+        name, old = linear_head(model, "Guidance by language")
+        last, channels = _last_map(model, example)
+        head = cls(old, channels, *sizes)
+        model.set_submodule(name, head)
+        last.register_forward_hook(head._modulate)
+        return head
+
+    def forward(self, features: Tensor) -> Tensor:
+        unit = functional.normalize(self.project(features))
+        return unit @ self.class_vectors.T / self.temperature
+
+    def correlations(self, maps: Tensor) -> Tensor:
+        """S: samples × attributes × height × width."""
+        # Through `functional`, since these are no layers on the input's way for the analysis.
+        normed = functional.layer_norm(self.attributes, self.attributes.shape[1:])
+        adapted = functional.linear(normed, self.adapter.weight, self.adapter.bias)
+        keys = functional.linear(adapted, self.key.weight)
+        queries = functional.linear(maps.movedim(1, -1), self.query.weight, self.query.bias)
+        return (queries @ keys.T / math.sqrt(_ATTENTION)).movedim(-1, 1)
+
+    @contextmanager
+    def watched(self) -> Iterator[None]:
+        """Keep S of the last forward pass, as `last_correlations`."""
+        self._seen = []
+        try:
+            yield
+        finally:
+            self._seen = None
+
+    @property
+    def last_correlations(self) -> Tensor:
+        assert self._seen
+        return self._seen[0]
+
+    @staticmethod
+    def modulation(correlations: Tensor) -> Tensor:
+        """m: a softmax over positions, averaged over attributes and scaled to a mean of 1."""
+        shares = correlations.flatten(2).softmax(2).mean(1)
+        return (shares * shares.shape[1]).reshape(-1, 1, *correlations.shape[2:])
+
+    def _modulate(self, module: nn.Module, inputs: Any, maps: Tensor) -> Tensor:
+        correlations = self.correlations(maps)
+        if self._seen is not None:
+            self._seen[:] = [correlations]
+        # Halved, so that a flat map leaves the features as the rest of the network expects them.
+        return maps * (1 + self.modulation(correlations)) / 2 if self.modulates else maps
+
+
+@torch.no_grad()
+def _last_map(model: nn.Module, example: Tensor) -> tuple[nn.Module, int]:
+    """The last module to give a map of more than one position, and its channels."""
+    maps: list[tuple[nn.Module, int]] = []
+    calls: Counter[nn.Module] = Counter()
+
+    def note(module: nn.Module, _: Any, output: Any) -> None:
+        calls[module] += 1
+        if isinstance(output, Tensor) and output.ndim == 4 and output[0, 0].numel() > 1:
+            maps.append((module, output.shape[1]))
+
+    with ExitStack() as hooks:
+        for module in model.modules():
+            hooks.enter_context(module.register_forward_hook(note))
+        model.eval()(example)
+    model.train()
+    for module, channels in reversed(maps):
+        if calls[module] == 1:
+            return module, channels
+    raise InputError(
+        "Guidance by language weighs the positions of a feature map, and this model makes none. "
+        "Use images and a convolutional model, such as model=cnn."
+    )
