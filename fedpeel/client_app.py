@@ -28,6 +28,11 @@ def measure(message: Message, context: Context) -> Message:
     return _answer(handlers.measure_post, message)
 
 
+@app.evaluate("study")
+def study(message: Message, context: Context) -> Message:
+    return _answer(handlers.study, message)
+
+
 @app.evaluate("export")
 def export(message: Message, context: Context) -> Message:
     return _answer(handlers.export, message)

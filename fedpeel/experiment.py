@@ -29,6 +29,7 @@ from fedpeel.training.scores import Metric
 
 MAX_CLIENTS = 100_000
 MAX_ROUNDS = 1_000_000
+Study = Literal["attribution", "probes", "tsne", "training", "other-domains"]
 
 
 class EvaluateSettings(Settings):
@@ -40,7 +41,15 @@ class AnalysisSettings(Settings):
     every: NonNegativeInt = 1
     """Rounds between layer analyses. 0: none. Otherwise the last round is analysed too."""
     samples: Annotated[int, Field(ge=2)] = 512
-    """The most test samples of a client that are analysed."""
+    """The most samples of a client's split that are analysed."""
+    studies: tuple[Study, ...] = ("attribution", "probes", "tsne", "training")
+    """The costlier analyses. `other-domains` tries a client's models on other clients' data."""
+    study_every: NonNegativeInt = 0
+    """Rounds between them, among the analysed ones. 0: only the last round."""
+    clients: PositiveInt = 8
+    """The most clients that they cover: the largest of the round."""
+    layer: str | None = None
+    """The layer whose input t-SNE shows. Default: the last."""
 
 
 class Experiment(Recipe):
@@ -130,7 +139,8 @@ class Experiment(Recipe):
                 f"model={self.model.name} gives clients different models, but {strategy.name} "
                 f"needs one for all. Name one model, or choose from: {listed(able, 50)}."
             )
-        if "labels" in strategy.needs and not self.task.needs_labels:
+        learns = "labels" in strategy.needs or strategy.adapt.needs_labels
+        if learns and not self.task.needs_labels:
             raise ValueError(
                 f"{strategy.name} learns from labels, and task={self.task.name} uses none. "
                 "Choose a strategy that only combines weights, such as fedavg or l-dawa."

@@ -34,6 +34,7 @@ TINY = {
     "threads": 1,
     "device": "cpu",
     "engine": "inline",
+    "analysis.studies": [],
 }
 
 

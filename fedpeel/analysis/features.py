@@ -1,14 +1,15 @@
-"""Collecting the input of every convolution and linear layer."""
+"""Collecting the input of every layer."""
 
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.utils.hooks import RemovableHandle
 
-_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+from fedpeel.analysis.kinds import CONVOLUTIONS, kind, layers_of
+
 _POOLS = {
     3: functional.adaptive_avg_pool1d,
     4: functional.adaptive_avg_pool2d,
@@ -19,9 +20,9 @@ _POOLS = {
 class FeatureTap:
     """Keeps each layer's pooled input for the first `samples` samples that pass through a model.
 
-    Layers come in execution order. The first one sees the raw input and is left out, and a layer
-    that is called twice counts once, at its first call. A module of your own counts as a layer if
-    it has a `weight` and names that layer's class in an attribute `stands_for`.
+    The layers are convolutions, linear layers, attention, and LayerNorm over tokens, in execution
+    order. One that sees the raw input is left out, and so is one that is not fed a row for every
+    sample. One that is called twice counts once, at its first call.
 
         with FeatureTap(model) as tap:
             model(inputs)
@@ -32,45 +33,70 @@ class FeatureTap:
         self._model, self._samples = model, samples
         self._chunks: dict[str, list[Tensor]] = {}
         self._called: set[str] = set()
-        self._handles: list[RemovableHandle] = []
+        self._raw, self._batch, self._wanted, self._seen = True, 0, 0, 0
+        self._hooks = ExitStack()
+        names = [name for name, _ in model.named_parameters()]
+        self._has_class_token = any(name.endswith(("cls_token", "class_token")) for name in names)
+        self._time_first = {
+            inner
+            for module in model.modules()
+            if getattr(getattr(module, "self_attn", module), "batch_first", True) is False
+            for inner in module.modules()
+        }
 
     def __enter__(self) -> Self:
-        self._handles = [self._model.register_forward_pre_hook(lambda *_: self._called.clear())]
-        for name, module in self._model.named_modules():
-            if issubclass(_kind(module), _LAYERS) or any(
-                True for _ in module.parameters(recurse=False)
-            ):
-                self._handles.append(module.register_forward_pre_hook(partial(self._keep, name)))
+        hook = self._hooks.enter_context
+        hook(self._model.register_forward_pre_hook(self._begin, with_kwargs=True))
+        for name, module in layers_of(self._model).items():
+            hook(module.register_forward_pre_hook(partial(self._keep, name), with_kwargs=True))
+        for module in self._model.modules():
+            if module is not self._model and list(module.parameters(recurse=False)):
+                hook(module.register_forward_hook(self._mark_processed))
         return self
 
     def __exit__(self, *_: object) -> None:
-        for handle in self._handles:
-            handle.remove()
+        self._hooks.close()
 
     def features(self) -> dict[str, Tensor]:
         """A samples × features matrix for each layer."""
-        return {name: torch.cat(chunks) for name, chunks in self._chunks.items()}
+        return {
+            name: torch.cat(chunks)
+            for name, chunks in self._chunks.items()
+            if sum(map(len, chunks)) == self._seen
+        }
 
-    def _keep(self, name: str, module: nn.Module, inputs: tuple[Any, ...]) -> None:
-        if module is self._model:
-            return
-        raw, again = not self._called, name in self._called
+    def _begin(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        first = _first_tensor(args, kwargs)
+        self._raw, self._batch = True, 0 if first is None else len(first)
+        self._wanted = min(self._batch, (self._samples or self._seen + self._batch) - self._seen)
+        self._seen += self._wanted
+        self._called.clear()
+
+    def _mark_processed(self, *_: object) -> None:
+        self._raw = False
+
+    def _keep(
+        self, name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        inputs, again = _first_tensor(args, kwargs), name in self._called
         self._called.add(name)
-        if raw or again or not inputs or not issubclass(_kind(module), _LAYERS):
+        if self._raw or again or not self._wanted or inputs is None or inputs.is_nested:
             return
-        chunks = self._chunks.setdefault(name, [])
-        room = None if self._samples is None else self._samples - sum(map(len, chunks))
-        if room != 0:
-            chunks.append(_pooled(module, inputs[0].detach()[:room].float()))
+        if module in self._time_first and inputs.ndim == 3:
+            inputs = inputs.transpose(0, 1)
+        if len(inputs) != self._batch or (isinstance(module, nn.LayerNorm) and inputs.ndim != 3):
+            return
+        pooled = self._pooled(module, inputs.detach()[: self._wanted].float())
+        self._chunks.setdefault(name, []).append(pooled)
+
+    def _pooled(self, layer: nn.Module, inputs: Tensor) -> Tensor:
+        """Maps are averaged to 2×2 and flattened channel by channel; tokens are averaged."""
+        if issubclass(kind(layer), CONVOLUTIONS):
+            pooled: Tensor = _POOLS[inputs.ndim](inputs, 2)
+            return pooled.flatten(1)
+        tokens = inputs.reshape(len(inputs), -1, inputs.shape[-1])
+        return tokens[:, int(self._has_class_token and tokens.shape[1] > 1) :].mean(1)
 
 
-def _kind(module: nn.Module) -> type:
-    return getattr(module, "stands_for", type(module))
-
-
-def _pooled(layer: nn.Module, inputs: Tensor) -> Tensor:
-    """Maps are averaged to 2×2 and flattened channel by channel; tokens are averaged."""
-    if issubclass(_kind(layer), nn.Linear):
-        return inputs.reshape(len(inputs), -1, inputs.shape[-1]).mean(1)
-    pooled: Tensor = _POOLS[inputs.ndim](inputs, 2)
-    return pooled.flatten(1)
+def _first_tensor(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+    return next((each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)), None)

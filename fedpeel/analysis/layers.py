@@ -1,10 +1,12 @@
 """The measures, applied to every layer of a model."""
 
 from collections.abc import Iterable, Mapping
+from statistics import fmean
 
 import torch
 from torch import Tensor, nn
 
+from fedpeel.analysis.kinds import own_tensors, readers
 from fedpeel.analysis.metrics import alignment, distances, variances
 
 LayerValues = dict[str, dict[str, float | None]]
@@ -17,22 +19,20 @@ def layer_statistics(
     """Variance and alignment of each layer's input, as a `FeatureTap` on `model` collected it."""
     values: LayerValues = {}
     for name, inputs in features.items():
-        layer = model.get_submodule(name)
-        values[name] = variances(inputs, labels) | {"alignment": None}
-        if getattr(layer, "groups", 1) == 1:  # a grouped convolution has no one input subspace
-            weight: Tensor = layer.weight  # type: ignore[assignment]
-            values[name]["alignment"] = alignment(inputs, labels, weight)
+        each = (alignment(inputs, labels, weight) for weight in readers(model.get_submodule(name)))
+        defined = [value for value in each if value is not None]
+        values[name] = variances(inputs, labels) | {
+            "alignment": fmean(defined) if defined else None
+        }
     return values
 
 
 @torch.no_grad()
 def layer_parameters(model: nn.Module, layers: Iterable[str]) -> dict[str, Tensor]:
     """A copy of each layer's weight and bias, as one vector."""
-    modules = {name: model.get_submodule(name) for name in layers}
-    tensors = {name: (each.weight, getattr(each, "bias", None)) for name, each in modules.items()}
+    tensors = {name: own_tensors(model.get_submodule(name)) or [torch.zeros(1)] for name in layers}
     return {
-        name: torch.cat([each.flatten() for each in own if isinstance(each, Tensor)]).float()
-        for name, own in tensors.items()
+        name: torch.cat([each.flatten() for each in own]).float() for name, own in tensors.items()
     }
 
 
@@ -45,6 +45,8 @@ def layer_distances(
     """How far each layer's input and parameters are from another model's, on the same samples."""
     values: LayerValues = {}
     for name, inputs in features.items():
+        if name not in other_features:
+            continue
         pairs = {
             "feature": distances(inputs, other_features[name]),
             "parameter": distances(parameters[name][None], other_parameters[name][None]),

@@ -38,3 +38,14 @@ def fit_probe(
     weights[present] = weight.detach() / spread
     biases[present] = bias.detach() - weights[present] @ mean
     return weights, biases
+
+
+def probe_accuracy(
+    train: tuple[Tensor, Tensor], test: tuple[Tensor, Tensor], steps: int = 200
+) -> float:
+    """Fit a probe to one pair of features and labels, and score it on the other."""
+    (features, labels), (held_out, truth) = (
+        [each.cpu() for each in pair] for pair in (train, test)
+    )
+    weight, bias = fit_probe(features, labels, int(max(labels.max(), truth.max())) + 1, steps)
+    return float((functional.linear(held_out, weight, bias).argmax(1) == truth).double().mean())

@@ -13,6 +13,7 @@ from fedpeel.models import MODELS, ModelSettings
 from fedpeel.settings import Catalogue, Component, Settings, sources
 from fedpeel.settings.base import hyphenated
 from fedpeel.strategies import STRATEGIES
+from fedpeel.strategies.adaptations import ADAPTATIONS
 from fedpeel.strategies.rules import RULES
 from fedpeel.text import suggest
 from fedpeel.training.schedules import SCHEDULES
@@ -21,6 +22,7 @@ from fedpeel.training.tasks import TASKS
 _CATALOGUES: dict[str, Catalogue[Any]] = {
     "strategies": STRATEGIES,
     "rules": RULES,
+    "adaptations": ADAPTATIONS,
     "partitions": PARTITIONS,
     "schedules": SCHEDULES,
     "tasks": TASKS,

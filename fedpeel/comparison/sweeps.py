@@ -140,11 +140,12 @@ def _kind(key: str, flat: Flat) -> str | None:
     if not rest:
         return _annotation(Experiment, key)
     name, choice = rest.partition(".")[0], flat.get(owner)
-    if owner == "model" and name != "head":
+    if owner == "model" and not ModelSettings.has_key(name):
         option = choice and ModelSettings.from_table({"name": choice}).options().get(name)
         return f"{option.annotation} {type(option.default)}" if option else None
     if owner not in _CATALOGUES:
-        return ""
+        table = getattr(Experiment.model_fields.get(owner), "default", None)
+        return _annotation(type(table), name) if isinstance(table, Settings) else ""
     catalogue = _CATALOGUES[owner]
     saved = owner == "partition" and sources.is_json_file(choice)
     try:
@@ -155,11 +156,12 @@ def _kind(key: str, flat: Flat) -> str | None:
 
 
 def _fits_rule(key: str, flat: Flat) -> bool:
-    """A rule's setting, too, goes only to the rules that have it."""
-    if not key.startswith("strategy.rule."):
+    """The setting of a rule or an adaptation, too, goes only to those that have it."""
+    if not key.startswith(("strategy.rule.", "strategy.adapt.")):
         return True
-    named: Flat = {at: flat[at] for at in ("strategy", "strategy.rule") if at in flat}
-    return Experiment.from_flat(named).strategy.rule.has_key(key.split(".")[2])
+    _, part, name, *_ = key.split(".")
+    named: Flat = {at: flat[at] for at in ("strategy", f"strategy.{part}") if at in flat}
+    return bool(getattr(Experiment.from_flat(named).strategy, part).has_key(name))
 
 
 def _annotation(settings: type[Settings], key: str) -> str:

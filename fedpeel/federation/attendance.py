@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from fedpeel.analysis import LayerValues
+from fedpeel.analysis.attribution import Attribution
 from fedpeel.federation.protocol import Failure, Letter, Reply
 from fedpeel.training.client import Profile
 from fedpeel.trees import Tree, unpack
@@ -25,6 +26,10 @@ class Attendance:
     """By stage, split and domain."""
     layers: dict[str, LayerValues] = field(default_factory=dict)
     """By stage."""
+    attribution: Attribution = field(default_factory=dict)
+    embedded: str = ""
+    embeddings: Tree = field(default_factory=dict)
+    """By stage: `labels`, `points`, and in simulation the `features` themselves."""
 
     @property
     def ok(self) -> bool:
@@ -35,5 +40,12 @@ class Attendance:
         return "dropout" if self.absent else str(self.failure or "ok")
 
     def add_measurements(self, reply: Letter[Reply]) -> None:
-        self.layers |= reply.header.layers
-        self.counts |= unpack(reply.counts) if reply.counts else {}
+        header = reply.header
+        for stage, layers in header.layers.items():
+            for layer, values in layers.items():
+                self.layers.setdefault(stage, {}).setdefault(layer, {}).update(values)
+        for stage, splits in (unpack(reply.counts) if reply.counts else {}).items():
+            self.counts.setdefault(stage, {}).update(splits)
+        self.attribution |= header.attribution
+        if header.embedded:
+            self.embedded, self.embeddings = header.embedded, unpack(reply.payload)

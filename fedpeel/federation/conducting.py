@@ -85,7 +85,7 @@ def _advance(
 ) -> tuple[Manifest, RoundResult]:
     plan, folder = coordinator.plan, coordinator.folder
     experiment = plan.experiment
-    round = Round(coordinator, manifest.last, *timetable.measurements(experiment, manifest))
+    round = Round(coordinator, manifest.last, timetable.measurements(experiment, manifest))
     end = round.play()
     scored = tally.Tally(round.number, plan.roster, round.clients)
     result = scored.result(experiment.lr * experiment.schedule.factor(round.number), round.records)
@@ -112,6 +112,9 @@ def _advance(
             f"Try a lower lr than {experiment.lr:g}."
         )
     rows = {"clients": result.clients, "layers": result.layers, "metrics": result.metrics}
+    rows["embeddings"] = list(
+        tally.embedding_rows(round.number, round.clients, plan.roster.classes)
+    )
     return folder.commit(manifest.model_copy(update=changes), rows), result
 
 

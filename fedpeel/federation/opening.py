@@ -54,4 +54,4 @@ class Opening:
             notes=roster.notes + self.warnings,
         )
         rows = {"partition": tally.partition_rows(roster), "metrics": server.records}
-        return folder.commit(manifest, {"clients": (), "layers": (), **rows})
+        return folder.commit(manifest, {"clients": (), "layers": (), "embeddings": (), **rows})

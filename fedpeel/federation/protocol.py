@@ -6,6 +6,7 @@ from typing import Generic, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict
 
 from fedpeel.analysis import LayerValues
+from fedpeel.analysis.attribution import Attribution
 from fedpeel.runs.exhibits import Exhibit
 from fedpeel.training.hardware import Machine
 
@@ -37,6 +38,8 @@ class Request(Header):
     """Whether the client has already answered in this round."""
     evaluate: bool = False
     analyse: bool = False
+    studied: list[str] = []
+    """The clients that are to set their whole pre model aside."""
     illustrator: str = ""
     """The client that is asked for pictures along with its final model."""
     set_aside: str = ""
@@ -98,6 +101,9 @@ class Reply(Header):
     layers: dict[str, LayerValues] = {}
     """By stage."""
     set_aside: str = ""
+    attribution: Attribution = {}
+    embedded: str = ""
+    """The layer whose t-SNE a study's payload holds."""
     export: list[str] = []
     exhibits: list[Exhibit] = []
     unmeasured: Failure | None = None
@@ -111,6 +117,6 @@ H = TypeVar("H", bound=Header)
 class Letter(Generic[H]):
     header: H
     payload: bytes = b""
-    """The method's own tensors, packed."""
+    """The method's own tensors, or else a study's, packed."""
     counts: bytes = b""
     """What scores are computed from, packed: by stage, split and domain."""

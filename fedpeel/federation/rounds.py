@@ -13,6 +13,7 @@ from fedpeel.federation import sampling, tally, wire
 from fedpeel.federation.attendance import Attendance
 from fedpeel.federation.coordinator import Coordinator
 from fedpeel.federation.protocol import Failure, Letter, Reply
+from fedpeel.federation.timetable import Due
 from fedpeel.randomness import seeded
 from fedpeel.runs.manifest import Snapshot
 from fedpeel.strategies.server import Hook, Server, Update
@@ -22,13 +23,11 @@ from fedpeel.trees import Tensors, Tree, first_non_finite, size_in_bytes, unpack
 class Round:
     """Nothing that it does counts until its snapshot is committed."""
 
-    def __init__(
-        self, coordinator: Coordinator, start: Snapshot, evaluate: bool, analyse: bool
-    ) -> None:
+    def __init__(self, coordinator: Coordinator, start: Snapshot, due: Due) -> None:
         self.number = start.round + 1
         self._coordinator, self._start = coordinator, start
         self._experiment = experiment = coordinator.plan.experiment
-        self._evaluate, self._analyse = evaluate, analyse
+        self._due = due
         self.clients = [
             Attendance(
                 who,
@@ -37,6 +36,8 @@ class Round:
             )
             for who in sampling.sample(experiment, coordinator.workspace.profiles, self.number)
         ]
+        present = [client.who.name for client in self.clients if not client.absent]
+        self._studied = present[: experiment.analysis.clients] if due.study else []
         self.records: list[dict[str, Any]] = []
         self.warnings: list[str] = []
         self._sent: dict[str, Tree] = {}
@@ -59,8 +60,11 @@ class Round:
         self.warnings = [f"round {self.number}: {text}" for text in server.warnings]
         accepted = {client.who.name: client.state for client in self._present()}
         end = workspace.save(server, self._start.clients | accepted)
-        if self._evaluate:
-            self._measure_post(workspace.lend(end))
+        if self._due.evaluate:
+            after = workspace.lend(end)
+            self._measure(after, wire.MEASURE, "measure", self._present())
+            studied = [each for each in self._present() if each.who.name in self._studied]
+            self._measure(after, wire.STUDY, "study", [each for each in studied if each.set_aside])
         return end
 
     @cached_property
@@ -91,8 +95,9 @@ class Round:
             round=self.number,
             hook=name,
             continues=continues,
-            evaluate=self._evaluate,
-            analyse=self._analyse,
+            evaluate=self._due.evaluate,
+            analyse=self._due.analyse,
+            studied=self._studied,
         )
         self._pending = self._updates(server, replies)
         # Not the generator itself, which a strategy could close before all have been heard.
@@ -128,7 +133,7 @@ class Round:
         client.state, client.set_aside = header.state, header.set_aside
         client.task_loss = client.task_loss if header.task_loss is None else header.task_loss
         client.add_measurements(reply)
-        if self._trained and self._analyse:
+        if self._trained and self._due.analyse:
             self.records += tally.agreement_rows(self.number, update, self._weights_at_start)
         if header.unmeasured:
             self._report_unmeasured(client, header.unmeasured)
@@ -170,20 +175,22 @@ class Round:
             message += " If the clients are only slow, resume with a higher timeout."
         raise RunError(message)
 
-    def _measure_post(self, server: Server) -> None:
-        clients = self._present()
+    def _measure(self, server: Server, kind: str, activity: str, clients: list[Attendance]) -> None:
         replies = self._coordinator.ask(
-            wire.MEASURE,
-            f"round {self.number}: measure",
+            kind,
+            f"round {self.number}: {activity}",
             clients,
             self._coordinator.offers(server, clients),
             round=server.round,
-            analyse=self._analyse,
+            analyse=self._due.analyse,
         )
         for client, reply in replies:
             client.add_measurements(reply)
             if reply.header.failure:
-                self._report_unmeasured(client, reply.header.failure)
+                done = "studied" if kind == wire.STUDY else "scored"
+                self._report_unmeasured(client, reply.header.failure, done)
 
-    def _report_unmeasured(self, client: Attendance, failure: Failure) -> None:
-        self._coordinator.report(failure, f"round {self.number}: {client.who.name} is not scored")
+    def _report_unmeasured(
+        self, client: Attendance, failure: Failure, done: str = "scored"
+    ) -> None:
+        self._coordinator.report(failure, f"round {self.number}: {client.who.name} is not {done}")

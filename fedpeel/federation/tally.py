@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from fedpeel.analysis import tsne
 from fedpeel.federation.attendance import Attendance
 from fedpeel.federation.protocol import Roster
 from fedpeel.runs.results import STAGES, RoundResult, Scores
@@ -14,7 +15,8 @@ from fedpeel.training.scores import Counts
 from fedpeel.trees import Tensors, Tree, cosine
 
 Row = dict[str, Any]
-_HELD_OUT = ("validation", "test", "unseen")
+_SCORED = ("validation", "test", "unseen", "train", "other-domains")
+_JOINT_POINTS = 800
 
 
 class Tally:
@@ -30,7 +32,7 @@ class Tally:
         self.rows: list[Row] = []
         # Pre and post are pooled over the same clients.
         scored = [c for c in self._clients if ("pre" in c.counts) == ("post" in c.counts)]
-        for split in _HELD_OUT:
+        for split in _SCORED:
             for stage in (*STAGES, "final"):
                 having = [client for client in scored if split in client.counts.get(stage, {})]
                 if having:
@@ -51,7 +53,7 @@ class Tally:
             self.scores,
             clients=[self._client_row(client) for client in self._clients],
             layers=[row for client in self._clients for row in self._layer_rows(client)],
-            metrics=training + self.rows + records,
+            metrics=training + self.rows + list(self._attribution_rows()) + records,
         )
 
     def _score(self, split: str, stage: str, clients: Sequence[Attendance]) -> Iterator[Row]:
@@ -102,6 +104,13 @@ class Tally:
             "seconds": round(client.seconds, 4),
         }
 
+    def _attribution_rows(self) -> Iterator[Row]:
+        for client in self._clients:
+            place = {"round": self._round, "client": client.who.name, "split": "test"}
+            for kind, accuracies in client.attribution.items():
+                for name, value in accuracies.items():
+                    yield place | {"metric": f"restored-{kind}", "item": name, "value": value}
+
     def _layer_rows(self, client: Attendance) -> Iterator[Row]:
         for stage, layers in client.layers.items():
             for depth, (layer, values) in enumerate(layers.items(), start=1):
@@ -115,6 +124,31 @@ def agreement_rows(round: int, update: Update, before: Tensors) -> Iterator[Row]
         if name in before and tensor.is_floating_point() and tensor.shape == before[name].shape:
             place = {"round": round, "client": update.who.name, "metric": "delta", "item": name}
             yield place | {"value": cosine([tensor], [before[name]])}
+
+
+def embedding_rows(
+    round: int, clients: Sequence[Attendance], classes: Sequence[str]
+) -> Iterator[Row]:
+    """Each client's `own` t-SNE, and a `joint` one where their features came and are alike."""
+    for stage in ("pre", "post"):
+        having = [client for client in clients if stage in client.embeddings]
+        each = _JOINT_POINTS // max(1, len(having))
+        pictures = {"own": [client.embeddings[stage]["points"] for client in having]}
+        features = [
+            client.embeddings[stage].get("features", torch.zeros(0))[:each] for client in having
+        ]
+        if len(having) > 1 and len({own.shape[1:] for own in features}) == 1:
+            joint = tsne(torch.cat(features))
+            pictures["joint"] = joint.split(list(map(len, features))) if len(joint) else []
+        for picture, parts in pictures.items():
+            for client, points in zip(having, parts, strict=False):
+                place = {"round": round, "client": client.who.name, "layer": client.embedded}
+                labels = client.embeddings[stage]["labels"].tolist()
+                for label, (x, y) in zip(
+                    labels, points.double().round(decimals=3).tolist(), strict=False
+                ):
+                    point = {"class": classes[label], "x": x, "y": y}
+                    yield place | {"picture": picture, "stage": stage} | point
 
 
 def confusion_rows(round: int, confusion: Tree, classes: Sequence[str]) -> Iterator[Row]:

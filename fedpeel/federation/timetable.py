@@ -1,17 +1,32 @@
 """When a run measures, which round is its best, and when it ends."""
 
+from typing import NamedTuple
+
 from fedpeel.experiment import Experiment
 from fedpeel.runs.manifest import Manifest, Snapshot
 from fedpeel.runs.results import RoundResult
 from fedpeel.training.schedules import Cosine
 
 
-def measurements(experiment: Experiment, manifest: Manifest) -> tuple[bool, bool]:
-    """Whether the next round is evaluated, and whether it is analysed."""
-    round, every = manifest.last.round + 1, experiment.analysis.every
+class Due(NamedTuple):
+    """Each implies those before it."""
+
+    evaluate: bool
+    analyse: bool
+    study: bool
+
+
+def measurements(experiment: Experiment, manifest: Manifest) -> Due:
+    """Of the next round."""
+    round, analysis = manifest.last.round + 1, experiment.analysis
     may_be_last = round == experiment.rounds or _patience_is_spent(experiment, manifest, round)
-    analyse = every > 0 and (may_be_last or round % every == 0)
-    return analyse or may_be_last or round % experiment.evaluate.every == 0, analyse
+
+    def due(every: int) -> bool:
+        return may_be_last or (every > 0 and round % every == 0)
+
+    analyse = analysis.every > 0 and due(analysis.every)
+    study = analyse and bool(analysis.studies) and due(analysis.study_every)
+    return Due(analyse or due(experiment.evaluate.every), analyse, study)
 
 
 def improves(experiment: Experiment, result: RoundResult, best: Snapshot | None) -> bool:

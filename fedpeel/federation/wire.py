@@ -8,7 +8,8 @@ from flwr.supercore.task_identity import TaskIdentity
 
 from fedpeel.federation.protocol import Failure, H, Letter, Reply, Request
 
-DESCRIBE, WORK, MEASURE, EXPORT = "query", "train", "evaluate", "evaluate.export"
+DESCRIBE, WORK, MEASURE = "query", "train", "evaluate"
+STUDY, EXPORT = "evaluate.study", "evaluate.export"
 LOCAL_NODE = 1
 # Error codes of our own grids, clear of Flower's.
 TIMED_OUT, CRASHED = 101, 102

@@ -8,7 +8,7 @@ from pydantic import ConfigDict, PositiveInt, TypeAdapter, ValidationError, mode
 from torch import nn
 
 from fedpeel.errors import InputError
-from fedpeel.models import convolutional, deep, dense
+from fedpeel.models import convolutional, deep, dense, pretrained
 from fedpeel.models.families import FAMILIES, Ratio
 from fedpeel.settings import Named, Reference, code
 from fedpeel.settings.base import UnknownKeyError, hyphenated
@@ -22,11 +22,13 @@ MODELS: dict[str, Callable[..., Any]] = {
     **deep.RESNETS,
     "googlenet": deep.googlenet,
     "mobilenet-v2": deep.mobilenet_v2,
+    "vgg13-bn": deep.classifier("vgg13-bn"),
+    "vit-b-16": deep.classifier("vit-b-16"),
     "mlp": dense.mlp,
     **FAMILIES,
 }
 SUPPLIED = ("num_classes", "input_shape")
-_OWN_KEYS = ["head", "features", "rank"]
+_OWN_KEYS = ["head", "features", "rank", "weights", "normalize"]
 
 
 class ModelSettings(Named):
@@ -35,13 +37,17 @@ class ModelSettings(Named):
     model_config = ConfigDict(extra="allow")
 
     name: Reference | None = None
-    """A built-in name or your function. Default: a small network that suits the data."""
+    """Ours, torchvision's, hf://NAME or your function. Default: a small one for the data."""
     head: str | None = None
     """The module that classifies. Default: the last linear layer that runs."""
     features: PositiveInt | None = None
     """Bring the head's input to this size, by adaptive average pooling."""
     rank: Ratio | None = None
     """Factorise the layers, at this share of their full rank."""
+    weights: str | None = None
+    """To start from: torchvision's `default`, a file, or hf://NAME. `none` is random."""
+    normalize: bool | None = None
+    """Scale pixels as for ImageNet. Default: true for images and pre-trained weights."""
 
     @model_validator(mode="after")
     def _check_arguments(self) -> Self:
@@ -65,14 +71,21 @@ class ModelSettings(Named):
             f"{each.name}{f' at rank {each.rank:g}' if each.rank else ''}": each for each in members
         }
 
-    def suited_to(self, input_shape: tuple[int, ...]) -> Self:
-        default = "small-convnet" if len(input_shape) == 3 else "mlp"
-        return self.model_copy(update={"name": self.name or default})
+    def suited_to(self, input_shape: tuple[int, ...], pixels: bool = False) -> Self:
+        name = self.name or ("small-convnet" if len(input_shape) == 3 else "mlp")
+        trained = self.weights != "none" and bool(self.weights or pretrained.is_hub_model(name))
+        normalize = (pixels and trained) or None if self.normalize is None else self.normalize
+        return self.model_copy(update={"name": name, "normalize": normalize})
 
     def function(self) -> Callable[..., Any]:
         name = str(self.name)
         if name not in MODELS and not code.is_reference(name):
-            raise InputError(f"there is no model `{name}`. {suggest(name, MODELS)}")
+            if pretrained.is_hub_model(name):
+                return pretrained.hub_classifier(name, trained=self.weights is None)
+            known, spelled = [*MODELS, *deep.classifier_names()], name.replace("_", "-")
+            if spelled not in known:
+                raise InputError(f"there is no model `{name}`. {suggest(name, known)}")
+            return MODELS.get(spelled) or deep.classifier(spelled)
         function: Callable[..., Any] = MODELS.get(name) or code.load(name)
         if not callable(function) or isinstance(function, nn.Module):
             raise InputError("give a function that builds the network, not the network itself.")

@@ -3,10 +3,11 @@
 Their ImageNet stems leave a 1×1 map of a 32 px image. `small-stem` leaves 4×4.
 """
 
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from fedpeel.models.convolutional import Shape, image_shape
 
@@ -24,7 +25,9 @@ _BLOCKS = {
 
 
 def _resnet(depth: int) -> Callable[..., nn.Module]:
-    def build(num_classes: int, input_shape: Shape, small_stem: bool = False) -> nn.Module:
+    def build(
+        num_classes: int, input_shape: Shape, small_stem: bool = False, skip: bool = True
+    ) -> nn.Module:
         from torchvision.models import resnet
 
         stages, block = _BLOCKS[depth], resnet.Bottleneck if depth >= 50 else resnet.BasicBlock
@@ -35,10 +38,25 @@ def _resnet(depth: int) -> Callable[..., nn.Module]:
             network.fc = nn.Linear(32 * 2 ** len(stages), num_classes)
         if small_stem:
             network.maxpool = nn.Identity()
+        for name, module in list(network.named_modules()):
+            if isinstance(module, block) and not skip:
+                network.set_submodule(name, _without_skip(module))
         return _with_stem(network, "conv1", input_shape, small_stem)
 
-    build.__doc__ = f"ResNet-{depth}. `small-stem` gives it the CIFAR stem: 3×3, with no pooling."
+    build.__doc__ = (
+        f"ResNet-{depth}.\n\n`small-stem` gives it the CIFAR stem: 3×3, with no pooling. "
+        "`skip=false` removes its skip connections."
+    )
     return build
+
+
+def _without_skip(block: nn.Module) -> nn.Module:
+    layers: OrderedDict[str, nn.Module] = OrderedDict()
+    for number in (1, 2, 3):
+        if hasattr(block, f"conv{number}"):
+            layers |= {name: getattr(block, name) for name in (f"conv{number}", f"bn{number}")}
+            layers[f"relu{number}"] = nn.ReLU(inplace=True)
+    return nn.Sequential(layers)
 
 
 RESNETS = {f"resnet{depth}": _resnet(depth) for depth in _BLOCKS}
@@ -62,6 +80,36 @@ def mobilenet_v2(num_classes: int, input_shape: Shape, small_stem: bool = False)
     if small_stem:
         network.features[2].conv[1][0].stride = (1, 1)
     return _with_stem(network, "features.0.0", input_shape, small_stem)
+
+
+def classifier_names() -> list[str]:
+    """All that torchvision has, with `-` for `_`."""
+    from torchvision import models
+
+    return [name.replace("_", "-") for name in models.list_models(module=models)]
+
+
+def classifier(name: str) -> Callable[..., nn.Module]:
+    def build(num_classes: int, input_shape: Shape) -> nn.Module:
+        from torchvision import models
+
+        channels, side, _ = image_shape(input_shape, smallest=1)
+        options: dict[str, Any] = {"image_size": side} if name.startswith("vit") else {}
+        if name.startswith("inception"):
+            options = {"aux_logits": False, "init_weights": False}
+        network: nn.Module = models.get_model(
+            name.replace("-", "_"), num_classes=num_classes, **options
+        )
+        if channels == 1:
+            network.register_forward_pre_hook(as_colour)
+        return network
+
+    build.__doc__ = f"torchvision's {name}."
+    return build
+
+
+def as_colour(module: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return (inputs[0].expand(-1, 3, -1, -1),)
 
 
 def _with_stem(network: nn.Module, name: str, input_shape: Shape, small: bool) -> nn.Module:

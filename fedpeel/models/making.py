@@ -9,8 +9,9 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from fedpeel.analysis.outputs import logits_of
 from fedpeel.errors import InputError, describe
-from fedpeel.models import lowrank
+from fedpeel.models import lowrank, pretrained
 from fedpeel.models.choice import SUPPLIED, ModelSettings
 from fedpeel.models.parts import Layers, linear_head, mark_head, select
 from fedpeel.randomness import seeded
@@ -31,12 +32,16 @@ class Models:
     """Adds what the task needs."""
     member: str | None = None
     """Of a family, the one that the client in question has. Default: the first."""
+    pretrained: bool = True
+    """False where the weights are about to be replaced, so that none are fetched."""
 
     def __call__(self, model: str | None = None) -> nn.Module:
         """The network that `model` names, or else the client's own."""
         members = self.settings.members()
         model = model or self.member or next(iter(members))
         settings = members.get(model) or ModelSettings(name=model)
+        if not self.pretrained:
+            settings = settings.model_copy(update={"weights": "none"})
         function = settings.function()
         declared = inspect.signature(function).parameters
         supplied = {name: getattr(self, name) for name in SUPPLIED if name in declared}
@@ -49,7 +54,12 @@ class Models:
                 raise InputError(
                     f"model={settings.name} returned a {type(network).__name__}, not an nn.Module."
                 )
+            network.register_forward_hook(_logits_only)
+            if settings.normalize:
+                pretrained.expect_pixels(network)
             self._mark_head(network, settings)
+            if settings.weights not in (None, "none"):
+                pretrained.load_weights(network, str(settings.name), str(settings.weights))
             if settings.features:
                 _resize_features(network, settings.features)
             if settings.rank:
@@ -95,6 +105,10 @@ class Models:
             )
         mark_head(network, settings.head or next(reversed(called), None))
         network.train()
+
+
+def _logits_only(network: nn.Module, inputs: object, output: object) -> object:
+    return logits_of(output)
 
 
 def _resize_features(network: nn.Module, size: int) -> None:

@@ -6,17 +6,16 @@ from fnmatch import fnmatchcase
 
 from torch import Tensor, nn
 
+from fedpeel.analysis.kinds import NORMS
 from fedpeel.errors import InputError
 from fedpeel.text import suggest
 
 Layers = tuple[str, ...]
 """Each is `head`, `extractor` (all but the head), `norm`, or a module's name (`*` allowed)."""
 
-_NORMS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
-
 
 def is_norm(module: nn.Module) -> bool:
-    return isinstance(module, _NORMS)
+    return isinstance(module, NORMS)
 
 
 def head_name(model: nn.Module) -> str | None:

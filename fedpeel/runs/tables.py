@@ -29,9 +29,21 @@ COLUMNS = {
     ),
     "layers": ("round", "client", "depth", "layer", "metric", "stage", "value"),
     "metrics": ("round", "client", "split", "stage", "metric", "domain", "class", "item", "value"),
+    "embeddings": ("round", "client", "picture", "stage", "layer", "class", "x", "y"),
     "partition": ("client", "split", "class", "samples"),
 }
-TEXT_COLUMNS = {"client", "domain", "status", "layer", "metric", "stage", "split", "class", "item"}
+TEXT_COLUMNS = {
+    "client",
+    "domain",
+    "status",
+    "layer",
+    "metric",
+    "stage",
+    "split",
+    "class",
+    "item",
+    "picture",
+}
 
 # A spreadsheet would run a cell that starts with one of these as a formula. The apostrophe is
 # among them so that the escape can be undone.

@@ -24,7 +24,7 @@ Locate = Callable[[str], Path]
 MAX_FILE_BYTES = 1_000_000
 _OUTSIDE_QUOTES = re.compile(r"""("(?:\\.|[^"\\\n])*"|'[^'\n]*')|[\xa0\u202f]""")
 _PATH_KEYS = ("data", "out", "init", "partition.file")
-_COMPONENT_KEYS = ("strategy.", "model.", "task.")
+_COMPONENT_KEYS = ("strategy.", "model", "task.")
 _LAYOUT = 'A component with settings is a table: `[strategy]`, then `name = "fedprox"`.'
 
 
@@ -128,7 +128,7 @@ def with_absolute_paths(flat: Flat, locate: Locate, data_names: Container[str]) 
         if code.is_reference(value):
             home, name = value.rsplit(":", 1)
             return f"{locate(home)}:{name}" if home.endswith(".py") else value
-        if key.startswith(_COMPONENT_KEYS) and ("/" in value or "." in value):
+        if key.startswith(_COMPONENT_KEYS) and re.search("[./]", value):
             return _located_if_there(value, locate)
         named = key == "data" and (value in data_names or "://" in value)
         is_path = key in _PATH_KEYS or (key == "partition" and is_json_file(value))

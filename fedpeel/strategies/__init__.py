@@ -2,6 +2,7 @@
 
 from fedpeel.settings import Catalogue
 from fedpeel.strategies.base import Strategy
+from fedpeel.strategies.centralized import Centralized
 from fedpeel.strategies.ditto import Ditto
 from fedpeel.strategies.euc import EUC
 from fedpeel.strategies.fairavg import FairAvg
@@ -9,7 +10,9 @@ from fedpeel.strategies.fedala import FedALA
 from fedpeel.strategies.fedar import FedAR
 from fedpeel.strategies.fedara import FedARA
 from fedpeel.strategies.fedavg import FedAvg
+from fedpeel.strategies.fedavg_ft import FedAvgFT
 from fedpeel.strategies.fedbn import FedBN
+from fedpeel.strategies.feddyn import FedDyn
 from fedpeel.strategies.fedfip import FedFIP
 from fedpeel.strategies.fedper import FedPer
 from fedpeel.strategies.fedproto import FedProto
@@ -20,6 +23,7 @@ from fedpeel.strategies.l_dawa import LDAWA
 from fedpeel.strategies.local import Local
 from fedpeel.strategies.loss_weighted import LossWeighted
 from fedpeel.strategies.m_dawa import MDAWA
+from fedpeel.strategies.partialfed import PartialFed
 from fedpeel.strategies.scaffold import Scaffold
 
 __all__ = [
@@ -27,13 +31,16 @@ __all__ = [
     "LDAWA",
     "MDAWA",
     "STRATEGIES",
+    "Centralized",
     "Ditto",
     "FairAvg",
     "FedALA",
     "FedAR",
     "FedARA",
     "FedAvg",
+    "FedAvgFT",
     "FedBN",
+    "FedDyn",
     "FedFIP",
     "FedPer",
     "FedProto",
@@ -42,6 +49,7 @@ __all__ = [
     "FedYogi",
     "Local",
     "LossWeighted",
+    "PartialFed",
     "Scaffold",
     "Strategy",
 ]
@@ -55,6 +63,10 @@ STRATEGIES: Catalogue[Strategy] = Catalogue(
         "fedprox": FedProx,
         "fedper": FedPer,
         "fedbn": FedBN,
+        "partialfed": PartialFed,
+        "fedavg-ft": FedAvgFT,
+        "centralized": Centralized,
+        "feddyn": FedDyn,
         "scaffold": Scaffold,
         "fedproto": FedProto,
         "ditto": Ditto,

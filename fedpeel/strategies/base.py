@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from fedpeel.models import Layers, Models, select
 from fedpeel.runs.exhibits import Exhibit
 from fedpeel.settings import Component
+from fedpeel.strategies.adaptations import Adaptation, AnyAdaptation
 from fedpeel.strategies.rules import AnyRule, Mean
 from fedpeel.strategies.server import Server, Update
 from fedpeel.training.client import Client, Profile, Step
@@ -26,11 +27,14 @@ class Strategy(Component):
     private: Layers = ()
     """Parts of the shared module that stay with each client."""
     rule: AnyRule = Mean()
+    adapt: AnyAdaptation = Adaptation()
 
     shared: ClassVar[str | None] = "model"
     """The module that travels. None: no weights do."""
     needs: ClassVar[frozenset[str]] = frozenset()
     """Checked before any work: "labels", "domains", or "one-feature-size" across a family."""
+    pools_data: ClassVar[bool] = False
+    """Whether one client gets the samples of all."""
 
     @classmethod
     def accepts_families(cls) -> bool:
@@ -39,12 +43,17 @@ class Strategy(Component):
 
     @classmethod
     def has_key(cls, key: str) -> bool:
-        return super().has_key(key) and (cls.shared is not None or key not in ("private", "rule"))
+        useless = {None: ("private", "rule", "adapt"), "model": ()}.get(cls.shared, ("adapt",))
+        return super().has_key(key) and key not in useless
 
     @model_validator(mode="after")
     def _refuse_settings_without_effect(self) -> Self:
         if self.shared is None and (self.private or self.rule != Mean()):
             raise ValueError(f"{self.name} shares no weights: leave out `private` and `rule`.")
+        if self.shared != "model" and self.adapt != Adaptation():
+            raise ValueError(
+                f"{self.name} merges nothing into a client's model: leave out `adapt`."
+            )
         return self
 
     def variant(self, who: Profile) -> Hashable:
@@ -103,13 +112,26 @@ class Strategy(Component):
 
     # For both halves
 
+    def kept_home(self, module: nn.Module) -> set[str]:
+        """The state-dict names of the shared module's private tensors."""
+        return select(module, self.private)
+
     def weights(self, modules: nn.ModuleDict) -> Tensors:
         """The tensors that travel, under their state-dict names. They are views, not copies."""
         if self.shared is None:
             return {}
         module = modules[self.shared]
-        private = select(module, self.private)
+        private = self.kept_home(module)
         return {name: value for name, value in module.state_dict().items() if name not in private}
+
+    def trained_zeros(self, modules: nn.ModuleDict) -> Tensors:
+        """Zeros like each parameter that both travels and trains."""
+        travelling = self.weights(modules)
+        return {
+            name: torch.zeros_like(parameter)
+            for name, parameter in modules[str(self.shared)].named_parameters()
+            if name in travelling and parameter.requires_grad
+        }
 
     def resident(self, modules: nn.ModuleDict) -> dict[str, Tensors]:
         """The tensors that do not travel, for each module that has any."""

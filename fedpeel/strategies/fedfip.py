@@ -146,12 +146,12 @@ class FedFIP(Strategy):
         pruner, received = Pruner.of(step.model), step.client.received
         prototypes, count = received["prototypes"], len(step.batch.labels)
         (slopes,) = torch.autograd.grad(step.task_loss * count, pruner.gates, create_graph=True)
-        domains = torch.arange(len(prototypes), device=slopes.device)
-        members = (step.batch.domains == domains[:, None]).float()
+        same = torch.eye(len(prototypes), device=prototypes.device)
+        members = same.index_select(1, step.batch.domains)
         signatures = pruner.normalised(members @ slopes.square()) * received["mask"]
         cosines = functional.normalize(signatures) @ functional.normalize(prototypes).T
         contrast = -cosines.masked_fill(prototypes.sum(1) == 0, -1e9).log_softmax(1)
-        own = (contrast * (domains[:, None] == domains)).sum(1)
+        own = (contrast * same).sum(1)
         return self.loss(step) + self.lambda_ * (members.sum(1) * own).sum() / count
 
     def _move_prototypes(self, server: Server, reports: list[Update]) -> None:

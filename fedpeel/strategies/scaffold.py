@@ -1,12 +1,9 @@
 from collections.abc import Iterator
 
-import torch
-from torch import nn
-
 from fedpeel.strategies.base import Strategy
 from fedpeel.strategies.server import Server, Update
 from fedpeel.training.client import Client, Profile, Step
-from fedpeel.trees import Tensors, Tree, same_shapes
+from fedpeel.trees import Tree, same_shapes
 
 
 class Scaffold(Strategy):
@@ -19,16 +16,16 @@ class Scaffold(Strategy):
     """
 
     def start(self, server: Server) -> None:
-        server.state["control"] = self._zeros(server.modules)
+        server.state["control"] = self.trained_zeros(server.modules)
 
     def send(self, server: Server, to: Profile) -> Tree:
         return super().send(server, to) | {"control": server.state["control"]}
 
     def train(self, client: Client) -> Tree:
-        old = client.state.get("control") or self._zeros(client.modules)
+        old = client.state.get("control") or self.trained_zeros(client.modules)
         client.state = {
             "correction": {name: c - old[name] for name, c in client.received["control"].items()},
-            "sum": self._zeros(client.modules),
+            "sum": self.trained_zeros(client.modules),
             "steps": 0,
         }
         update = super().train(client)
@@ -56,11 +53,3 @@ class Scaffold(Strategy):
                 yield update
 
         super().aggregate(server, moving_control())
-
-    def _zeros(self, modules: nn.ModuleDict) -> Tensors:
-        shared = self.weights(modules)
-        return {
-            name: torch.zeros_like(parameter)
-            for name, parameter in modules["model"].named_parameters()
-            if name in shared and parameter.requires_grad
-        }

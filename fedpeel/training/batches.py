@@ -59,6 +59,10 @@ class Batches:
         order = torch.randperm(self.samples)[:count].to(self.labels.device)
         return replace(self, order=order if self.order is None else self.order[order])
 
+    def with_inputs(self, inputs: Tensor) -> Self:
+        """The same samples as other tensors, such as their features."""
+        return replace(self, inputs=inputs, pixels=False)
+
     def __len__(self) -> int:
         # A remainder of up to half a batch joins the batch before it. BatchNorm cannot train on one
         # sample, and a last step on a handful can undo the round's training.

@@ -6,16 +6,17 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fedpeel import data
+from fedpeel.analysis import FeatureTap
 from fedpeel.data.leaks import leaks
 from fedpeel.errors import InputError, describe, located
 from fedpeel.experiment import Experiment
 from fedpeel.federation.node.site import Site
 from fedpeel.federation.protocol import Holding, Letter, Reply, Request, Roster
 from fedpeel.randomness import seeded
-from fedpeel.text import listed
+from fedpeel.text import listed, suggest
 from fedpeel.training import hardware
 from fedpeel.trees import size_in_bytes
 
@@ -27,7 +28,7 @@ def describe_node(letter: Letter[Request]) -> Letter[Reply]:
     experiment = _suited(given, dataset).with_values(device=device)
     _check_fit(experiment, dataset)
     site, activations = _first_working_layout(experiment, dataset)
-    experiment = site.experiment.with_values(clients=len(site.shares))
+    experiment = site.experiment.with_values(clients=site.dealt)
     holdings = [_holding(name, share, dataset) for name, share in site.shares.items()]
     largest = max(site.profiles.values(), key=lambda who: who.samples)
     variants = [site.lend(name, 0, {}, {}).modules for name in _one_of_each(site)]
@@ -63,7 +64,7 @@ def _suited(experiment: Experiment, dataset: data.Dataset) -> Experiment:
     return experiment.with_values(
         data=experiment.data.model_copy(update=image),
         partition=experiment.partition.suited_to(dataset.has_domains, experiment.seed),
-        model=experiment.model.suited_to(shape),
+        model=experiment.model.suited_to(shape, dataset.pixels),
         schedule=experiment.schedule.fitted_to(experiment.rounds),
     )
 
@@ -123,6 +124,8 @@ def _try_a_step(site: Site) -> int:
         with seeded("trial"), torch.autograd.graph.saved_tensors_hooks(weigh, lambda kept: kept):
             step = client.step(batch)
             step.task_loss.backward()
+        _check_shown_layer(experiment, client.model, batch.inputs)
+        experiment.strategy.adapt.check(client.model)
         widths.update(features.shape[1] for features in step.head_inputs)
     if "one-feature-size" in experiment.strategy.needs and len(widths) > 1:
         raise InputError(
@@ -130,6 +133,16 @@ def _try_a_step(site: Site) -> int:
             f"{listed(map(str, sorted(widths)))} of them. Set model.features={max(widths)}."
         )
     return max(held)
+
+
+@torch.no_grad()
+def _check_shown_layer(experiment: Experiment, model: nn.Module, inputs: Tensor) -> None:
+    if name := experiment.analysis.layer:
+        with FeatureTap(model) as tap:
+            model.eval()(inputs)
+        if name not in tap.features():
+            advice = suggest(name, tap.features())
+            raise InputError(f"analysis.layer: no layer `{name}` is analysed. {advice}")
 
 
 def _holding(name: str, share: data.Share, dataset: data.Dataset) -> Holding:

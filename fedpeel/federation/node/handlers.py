@@ -12,6 +12,7 @@ import torch
 from fedpeel.analysis import layer_distances
 from fedpeel.errors import InputError, RunError, describe, located
 from fedpeel.federation.deadline import Overdue, within
+from fedpeel.federation.node import studying
 from fedpeel.federation.node.measuring import measure
 from fedpeel.federation.node.site import Site, site_for
 from fedpeel.federation.protocol import Failure, Letter, Reply, Request
@@ -57,7 +58,7 @@ def work(letter: Letter[Request]) -> Letter[Reply]:
         )
         if not (last and request.evaluate):
             return Letter(reply, packed)
-        pre = answer(lambda _: _measure_pre(site, client, request.analyse), letter)
+        pre = answer(lambda _: _measure_pre(site, client, request), letter)
         if pre.header.failure and pre.header.failure.kind == "fatal":
             return pre
         measured = pre.header.model_dump(include={"layers", "set_aside"})
@@ -83,6 +84,12 @@ def measure_post(letter: Letter[Request]) -> Letter[Reply]:
             )
         shared = {"global": post.counts} if is_global else _global_counts(site, client, came)
         return Letter(Reply(layers=layers), counts=pack({"post": post.counts} | shared))
+
+
+def study(letter: Letter[Request]) -> Letter[Reply]:
+    with _workspace(letter) as (site, client):
+        pre = site.folder.scratch.load(letter.header.set_aside)["model"]
+        return studying.study(site, client.who.name, client.model, pre)
 
 
 def export(letter: Letter[Request]) -> Letter[Reply]:
@@ -111,6 +118,8 @@ def _workspace(letter: Letter[Request]) -> Iterator[tuple[Site, Client]]:
             if not request.continues:
                 with seeded(experiment.seed, client.round, client.who.name, "receive"):
                     experiment.strategy.receive(client)
+                    if client.round > 1:  # before that, nothing has been aggregated
+                        experiment.strategy.adapt.apply(client)
             yield site, client
     except BaseException:
         site.discard_modules()  # a hook that was cut short may have left more than tensors changed
@@ -133,9 +142,11 @@ def _whole(client: Client) -> Tree:
     }
 
 
-def _measure_pre(site: Site, client: Client, analyse: bool) -> Letter[Reply]:
-    pre = measure(site, client.who.name, client.model, analyse)
+def _measure_pre(site: Site, client: Client, request: Request) -> Letter[Reply]:
+    pre = measure(site, client.who.name, client.model, request.analyse)
     aside = {"features": pre.features, "parameters": pre.parameters} if pre.features else {}
+    if aside and client.who.name in request.studied:
+        aside["model"] = client.model.state_dict()
     reply = Reply(layers={"pre": pre.layers}, set_aside=site.folder.scratch.save(aside))
     return Letter(reply, counts=pack({"pre": pre.counts}))
 

@@ -1,6 +1,5 @@
 """Scoring and analysing a model on a client's held-out samples."""
 
-import math
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 
@@ -13,8 +12,6 @@ from fedpeel.randomness import seeded
 from fedpeel.training import scores
 from fedpeel.trees import Tensors, Tree
 
-_VALUES_A_BATCH = 2**19
-
 
 @dataclass
 class Measurement:
@@ -26,18 +23,20 @@ class Measurement:
 
 
 @torch.no_grad()
+def make_ready(site: Site, name: str, model: nn.Module) -> None:
+    with seeded(site.experiment.seed, name, "ready"):
+        site.experiment.task.ready_to_score(model.eval(), lambda: site.batches(name, "train"))
+
+
+@torch.no_grad()
 def measure(site: Site, name: str, model: nn.Module, analyse: bool) -> Measurement:
     """One pass over each held-out split. The analysis listens in on the test split's."""
     experiment, result = site.experiment, Measurement()
-    fitting = min(256, _VALUES_A_BATCH // math.prod(site.dataset.input_shape))
-    size = max(experiment.batch_size, fitting)
-    model.eval()
-    with seeded(experiment.seed, name, "ready"):
-        experiment.task.ready_to_score(model, lambda: site.batches(name, "train", size))
+    make_ready(site, name, model)
     for split, rows in site.shares[name].items():
         if split == "train" or not len(rows):
             continue
-        batches = site.batches(name, split, size)
+        batches = site.batches(name, split)
         tap = (
             FeatureTap(model, experiment.analysis.samples) if analyse and split == "test" else None
         )
@@ -48,9 +47,7 @@ def measure(site: Site, name: str, model: nn.Module, analyse: bool) -> Measureme
         result.counts[split] = scores.count(outputs, batches.labels, batches.domains)
         if tap is not None:
             labels = batches.labels[: experiment.analysis.samples]
-            # A layer that is not fed one row for each sample has no classes to be compared by.
-            features = tap.features().items()
-            result.features = {layer: fed for layer, fed in features if len(fed) == len(labels)}
+            result.features = tap.features()
             result.parameters = layer_parameters(model, result.features)
             result.layers = layer_statistics(model, result.features, labels)
     return result

@@ -1,20 +1,23 @@
 """What a worker keeps between messages: the data, and one set of modules for each variant."""
 
 import json
+import math
 from collections.abc import Hashable
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import nn
 
 from fedpeel import data
+from fedpeel.data.source import Rows
 from fedpeel.errors import InputError, RunError, located
 from fedpeel.experiment import Experiment
 from fedpeel.federation.protocol import Setup
 from fedpeel.models import Models
-from fedpeel.randomness import seeded
+from fedpeel.randomness import seeded, stream
 from fedpeel.runs.folder import RunFolder
 from fedpeel.settings import code, fingerprints
 from fedpeel.training.batches import Batches
@@ -22,6 +25,7 @@ from fedpeel.training.client import Client, Profile
 from fedpeel.training.flops import FlopMeter
 from fedpeel.trees import Tree, moved
 
+_VALUES_A_BATCH = 2**19
 _current: dict[Setup, "Site"] = {}
 
 
@@ -70,6 +74,9 @@ class Site:
         self.folder = RunFolder(folder)
         self.device = torch.device(experiment.device or "cpu")
         self.shares = data.deal(dataset, experiment.data, experiment.partition, experiment.clients)
+        self.dealt = len(self.shares)
+        if experiment.strategy.pools_data:
+            self.shares = {"all": _pooled(self.shares, experiment.partition_seed)}
         self.dataset = dataset.fitted_to(self.shares)
         sizes = {name: len(share["train"]) for name, share in self.shares.items()}
         self.profiles = {who.name: who for who in experiment.profiles(sizes)}
@@ -84,8 +91,14 @@ class Site:
     def variant(self, who: Profile) -> Hashable:
         return who.model, self.experiment.strategy.variant(who)
 
-    def batches(self, name: str, split: str, size: int) -> Batches:
-        rows, channels_last = self.shares[name][split], bool(self.experiment.channels_last)
+    def batches(self, name: str, split: str, size: int | None = None) -> Batches:
+        return self.batches_of(self.shares[name][split], size)
+
+    def batches_of(self, rows: Rows, size: int | None = None) -> Batches:
+        """Without a size, they are as large as suits a pass that does not train."""
+        fitting = min(256, _VALUES_A_BATCH // math.prod(self.dataset.input_shape))
+        size = size or max(self.experiment.batch_size, fitting)
+        channels_last = bool(self.experiment.channels_last)
         return Batches.of(self.dataset, rows, size, self.device, channels_last)
 
     def lend(self, name: str, round: int, stored: Tree, received: Tree) -> Client:
@@ -113,6 +126,11 @@ class Site:
 
     def discard_modules(self) -> None:
         self._built.clear()
+
+
+def _pooled(shares: dict[str, data.Share], seed: int) -> data.Share:
+    joined = {at: np.concatenate([share[at] for share in shares.values()]) for at in data.SPLITS}
+    return {at: stream(seed, "pooled", at).permutation(rows) for at, rows in joined.items()}
 
 
 class _Reusable:

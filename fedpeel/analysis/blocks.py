@@ -1,0 +1,48 @@
+"""Cutting any network into a few blocks, from its input to its head."""
+
+import math
+from collections.abc import Sequence
+
+from torch import nn
+
+from fedpeel.analysis.kinds import NORMS
+
+
+def blocks(
+    model: nn.Module, fewest: int, most: int, order: Sequence[str] = ()
+) -> dict[str, list[str]]:
+    """The state-dict names in each block, at the outermost level of modules that gives `fewest`.
+
+    A normalisation layer joins the block before it. `order` lists the modules as they run, and
+    those that it lacks follow as they are defined.
+    """
+    owned: dict[str, list[str]] = {}
+    for key in model.state_dict():
+        owned.setdefault(key.rpartition(".")[0], []).append(key)
+    loose, position = owned.pop("", []), {name: at for at, name in enumerate(dict.fromkeys(order))}
+    owners = sorted(owned, key=lambda name: position.get(name, len(position)))
+    modules, found = dict(model.named_modules(remove_duplicate=False)), {}
+    for depth in range(1, 2 + max((name.count(".") for name in owners), default=0)):
+        found = _cut(
+            owners, depth, {name for name in owners if isinstance(modules.get(name), NORMS)}
+        )
+        if len(found) >= fewest:
+            break
+    names, size = list(found), max(1, math.ceil(len(found) / most))
+    result: dict[str, list[str]] = {}
+    for start in range(0, len(names), size):
+        run = names[start : start + size]
+        keys = [key for name in run for owner in found[name] for key in owned[owner]]
+        result[" … ".join(dict.fromkeys((run[0], run[-1])))] = loose * (start == 0) + keys
+    return result
+
+
+def _cut(owners: list[str], depth: int, norms: set[str]) -> dict[str, list[str]]:
+    groups: dict[str, list[str]] = {}
+    for owner in owners:
+        groups.setdefault(".".join(owner.split(".")[:depth]), []).append(owner)
+    merged: dict[str, list[str]] = {}
+    for name, members in groups.items():
+        follows = merged and norms.issuperset(members)
+        merged.setdefault(next(reversed(merged)) if follows else name, []).extend(members)
+    return merged

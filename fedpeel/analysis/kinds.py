@@ -1,0 +1,58 @@
+"""What counts as a layer, and which weights read its input."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+NORMS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
+_LAYERS = (nn.Linear, *CONVOLUTIONS, nn.MultiheadAttention, nn.LayerNorm)
+_ATTENTION_PARTS = (("query", "key", "value"), ("q_proj", "k_proj", "v_proj"))
+
+
+def kind(module: nn.Module) -> type:
+    """A module of your own is a layer if it has a `weight`, and that layer's class `stands_for`."""
+    return getattr(module, "stands_for", type(module))
+
+
+def layers_of(model: nn.Module) -> dict[str, nn.Module]:
+    """Each layer's name, and the module that receives its input.
+
+    Attention's query, key and value projections are one layer, named after their parent.
+    """
+    layers: dict[str, nn.Module] = {}
+    merged: set[nn.Module] = set()
+    for name, module in model.named_modules():
+        if parts := _attention_parts(module):
+            layers[name] = parts[0]
+            merged.update(parts)
+        elif module not in merged and issubclass(kind(module), _LAYERS):
+            layers[name] = module
+    return layers
+
+
+def readers(layer: Any) -> list[Tensor]:
+    """The weights whose input subspace the features can be aligned with."""
+    if isinstance(layer, nn.MultiheadAttention):
+        fused = layer.in_proj_weight
+        return [layer.q_proj_weight] if fused is None else list(fused.chunk(3))
+    if issubclass(kind(layer), nn.LayerNorm) or getattr(layer, "groups", 1) != 1:
+        return []  # a grouped convolution has no one input subspace
+    return [part.weight for part in _attention_parts(layer) or [layer]]
+
+
+def own_tensors(layer: Any) -> list[Tensor]:
+    if isinstance(layer, nn.MultiheadAttention):
+        return list(layer.parameters(recurse=False))
+    parts = _attention_parts(layer) or [layer]
+    tensors = (getattr(part, name, None) for part in parts for name in ("weight", "bias"))
+    return [tensor for tensor in tensors if isinstance(tensor, Tensor)]
+
+
+def _attention_parts(module: nn.Module) -> list[Any]:
+    children = dict(module.named_children())
+    for names in _ATTENTION_PARTS:
+        if all(name in children and issubclass(kind(children[name]), nn.Linear) for name in names):
+            parts: list[Any] = [children[name] for name in names]
+            return parts if len({part.in_features for part in parts}) == 1 else []
+    return []

@@ -1,0 +1,108 @@
+"""What a client does to the merged model before it uses it. Any method that averages takes one."""
+
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar
+
+import torch
+from pydantic import Field, NonNegativeFloat, PositiveInt
+from torch import nn
+from torch.nn import functional
+
+from fedpeel.errors import InputError
+from fedpeel.models import head_name
+from fedpeel.settings import Catalogue, Component
+from fedpeel.training.client import Client
+from fedpeel.training.features import features_of
+
+
+class Adaptation(Component):
+    """Use the merged model as it is."""
+
+    needs_labels: ClassVar[bool] = False
+
+    def check(self, model: nn.Module) -> None:
+        """Raise InputError if it cannot apply to this model."""
+
+    def apply(self, client: Client) -> None:
+        """Runs after `receive`, from round 2 on. What it leaves is the client's *post* model."""
+
+
+class FineTune(Adaptation):
+    """Train the head alone on the client's data, with the layer-peeled paper's settings.
+
+    The extractor is in eval mode meanwhile, so its features are computed once.
+    """
+
+    epochs: PositiveInt = 10
+    lr: NonNegativeFloat = 0.01
+    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.1
+
+    needs_labels = True
+
+    def check(self, model: nn.Module) -> None:
+        if not any(each.requires_grad for each in _head(model).parameters()):
+            raise InputError("strategy.adapt=fine-tune trains the head: do not `freeze` it.")
+
+    def apply(self, client: Client) -> None:
+        head, data = _head(client.model), client.data
+        features = features_of(client.model, data)[0].to(data.labels.device)
+        encoded = data.with_inputs(features)
+        optimizer = torch.optim.SGD(head.parameters(), self.lr, self.momentum)
+        for _ in range(self.epochs):
+            for batch in encoded.shuffled():
+                functional.cross_entropy(head(batch.inputs), batch.labels).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+
+
+class Recalibrate(Adaptation):
+    """Estimate BatchNorm's statistics anew on the client's data, as in AdaBN (Li et al., 2018)."""
+
+    samples: PositiveInt = 512
+    """The most training samples that the one forward pass covers."""
+
+    def check(self, model: nn.Module) -> None:
+        if not _batch_norms(model):
+            raise InputError(
+                "strategy.adapt=recalibrate needs a model with BatchNorm layers that are not "
+                "frozen, such as model=small-convnet."
+            )
+
+    @torch.no_grad()
+    def apply(self, client: Client) -> None:
+        norms = {norm: norm.momentum for norm in _batch_norms(client.model.eval())}
+        sample = client.data.shuffled(min(1, self.samples / client.data.samples))
+        seen = 0
+        for batch in replace(sample, batch_size=max(64, sample.batch_size)):
+            seen += len(batch.labels)
+            for norm in norms:
+                norm.train().momentum = len(batch.labels) / seen  # a mean over all samples so far
+            client.model(batch.inputs)
+        for norm, momentum in norms.items():
+            norm.eval().momentum = momentum
+
+
+def _head(model: nn.Module) -> nn.Module:
+    if (name := head_name(model)) is None:
+        raise InputError("The model has no linear layer to be its head: set model.head.")
+    return model.get_submodule(name)
+
+
+def _batch_norms(model: nn.Module) -> list[Any]:
+    return [
+        module
+        for module in model.modules()
+        if isinstance(module, nn.modules.batchnorm._BatchNorm)
+        and module.track_running_stats
+        and (module.weight is None or module.weight.requires_grad)
+    ]
+
+
+ADAPTATIONS: Catalogue[Adaptation] = Catalogue(
+    "strategy.adapt",
+    Adaptation,
+    {"none": Adaptation, "fine-tune": FineTune, "recalibrate": Recalibrate},
+)
+AnyAdaptation = Annotated[
+    Adaptation, ADAPTATIONS.choice, Field(description="What a client does to the merged model.")
+]

@@ -1,0 +1,58 @@
+from collections.abc import Iterator
+
+import torch
+from pydantic import NonNegativeFloat
+
+from fedpeel.strategies.base import Strategy
+from fedpeel.strategies.rules import AnyRule, Mean
+from fedpeel.strategies.server import Server, Update
+from fedpeel.training.client import Client, Step
+from fedpeel.trees import Tree
+
+
+class FedDyn(Strategy):
+    """A regulariser that moves each client's optimum to the global one (Acar et al., 2021).
+
+    With d_k the sum of a client's past moves w_k − g, its gradient gains α · (w − g + d_k). The
+    server takes the clients' mean and adds Σ d_k / N, N counting all clients. The paper's gradient
+    and h are −α times these. Buffers are only averaged.
+    """
+
+    alpha: NonNegativeFloat = 0.01
+    """α. At 0 the method is `fairavg`."""
+    rule: AnyRule = Mean(weighting="uniform")
+
+    def start(self, server: Server) -> None:
+        server.state["drift"] = self.trained_zeros(server.modules) if self.alpha else {}
+
+    def train(self, client: Client) -> Tree:
+        if self.alpha and "drift" not in client.state:
+            client.state["drift"] = self.trained_zeros(client.modules)
+        update = super().train(client)
+        for name, drift in client.state.get("drift", {}).items():
+            drift += update["weights"][name] - client.received["weights"][name]
+        return update
+
+    def gradients(self, step: Step) -> None:
+        drift, came = step.client.state.get("drift", {}), step.client.received["weights"]
+        for name, parameter in step.model.named_parameters():
+            if name in drift and parameter.grad is not None:
+                parameter.grad.add_(
+                    torch.sub(parameter, came[name]).add_(drift[name]), alpha=self.alpha
+                )
+
+    def aggregate(self, server: Server, updates: Iterator[Update]) -> None:
+        current, drift = self.weights(server.modules), server.state["drift"]
+
+        def moving_drift() -> Iterator[Update]:
+            for update in updates:
+                for name in drift:
+                    drift[name] += (update.payload["weights"][name] - current[name]) / len(
+                        server.clients
+                    )
+                yield update
+
+        new = self.rule.combine(server, current, moving_drift())
+        self.load(
+            server.modules, new | {name: new[name] + drift[name] for name in drift.keys() & new}
+        )

@@ -1,0 +1,31 @@
+from typing import Literal
+
+from pydantic import NonNegativeInt
+from torch import nn
+
+from fedpeel.analysis.blocks import blocks
+from fedpeel.errors import InputError
+from fedpeel.strategies.base import Strategy
+from fedpeel.text import listed
+
+
+class PartialFed(Strategy):
+    """Some stages of the network never leave their client (after Sun et al., 2021).
+
+    These are the fixed forms of the layer-peeled paper's appendix O, not PartialFed's learned
+    choice. A ResNet's stages are its stem, its four layers and its head.
+    """
+
+    mode: Literal["successive", "skip"] = "successive"
+    """`successive` keeps all stages up to `stage` private, and `skip` that one alone."""
+    stage: NonNegativeInt = 2
+    """Counted from 1 at the input. 0: none."""
+
+    def kept_home(self, module: nn.Module) -> set[str]:
+        stages = blocks(module, fewest=4, most=8)
+        if self.stage > len(stages):
+            raise InputError(
+                f"strategy.stage={self.stage}, but the model has {len(stages)}: {listed(stages)}."
+            )
+        first = max(0, self.stage - 1) if self.mode == "skip" else 0
+        return super().kept_home(module).union(*list(stages.values())[first : self.stage])
