@@ -159,7 +159,10 @@ class Experiment(Recipe):
                     f"A list is written {key}=[{values}], and a decimal with a point."
                 )
         code.forget_edited_files()
-        return cls.from_table(sources.nest(flat))
+        experiment = cls.from_table(sources.nest(flat))
+        if experiment.strategy.promises_privacy() and "analysis.every" not in flat:
+            return experiment.with_values(analysis=experiment.analysis.model_copy(update={"every": 0}))
+        return experiment
 
     @property
     def partition_seed(self) -> int:

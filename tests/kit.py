@@ -20,22 +20,13 @@ from fedpeel.federation.protocol import Reply, Request
 from fedpeel.federation.resuming import experiment_to_resume
 from fedpeel.report.display import Display
 from fedpeel.settings import sources
-from fedpeel.trees import unpack
+from fedpeel.testing import playing
+from fedpeel.testing.grids import Tapped  # noqa: F401
+from fedpeel.testing.playing import assert_same, bits, go_on  # noqa: F401
 
 ROOT = Path(__file__).parent.parent
 TOYS = Path(__file__).with_name("toys.py")
-TINY = {
-    "data": f"{TOYS}:pictures",
-    "model": f"{TOYS}:network",
-    "rounds": 3,
-    "epochs": 1,
-    "batch-size": 16,
-    "lr": 0.05,
-    "threads": 1,
-    "device": "cpu",
-    "engine": "inline",
-    "analysis.studies": [],
-}
+TINY = playing.TINY | {"data": f"{TOYS}:pictures", "model": f"{TOYS}:network"}
 
 
 def tiny(**settings):
@@ -47,43 +38,11 @@ def words(**settings):
 
 
 def play(out, grid=None, **settings):
-    """A run of the tiny experiment on `grid`, without the report, which would take longer."""
-    return _conduct(Experiment.from_flat(gather(None, tiny(out=str(out), **settings))), grid, False)
-
-
-def go_on(folder, grid=None, **settings):
-    experiment = experiment_to_resume(Path(folder).resolve(), sources.flatten(settings))
-    return _conduct(experiment, grid, True)
-
-
-def _conduct(experiment, grid, resume):
-    display = Display(quiet=True)
-    plan = prepare(InlineGrid(client_app.app), experiment, display)
-    grid = grid or InlineGrid(client_app.app)
-    return Run(conduct(plan, lambda _: nullcontext(grid), display, resume))
+    return playing.play(tiny(out=str(out), **settings), grid)
 
 
 def manifest(run):
     return json.loads((run.path / "checkpoint/manifest.json").read_text())
-
-
-def bits(run):
-    """The content hashes of all that lasts: server, client state and final models."""
-    saved = manifest(run)
-    return {key: saved["last"][key] for key in ("weights", "server", "clients")}, saved["exports"]
-
-
-def assert_same(first, second):
-    """The same bits and the same tables, times aside."""
-    assert bits(first) == bits(second)
-    pd.testing.assert_frame_equal(
-        *(run.clients.drop(columns="seconds") for run in (first, second)), check_exact=True
-    )
-    for name in ("layers.csv", "metrics.csv", "partition.csv", "model.safetensors"):
-        files = [run.path / name for run in (first, second)]
-        assert len({file.exists() and file.read_bytes() for file in files}) == 1, name
-    summaries = [run.summary | {"seconds": 0} for run in (first, second)]
-    assert summaries[0] == summaries[1]
 
 
 def weights(run):
@@ -98,22 +57,6 @@ def personal_model(run, client):
 
 def same_tensors(first, second):
     return first.keys() == second.keys() and all(first[key].equal(second[key]) for key in first)
-
-
-class Tapped(InlineGrid):
-    """Keeps each training exchange as (request, what went down, what came up)."""
-
-    def __init__(self):
-        super().__init__(client_app.app)
-        self.exchanges, self.replies = [], []
-
-    def handle(self, message):
-        reply = super().handle(message)
-        down, up = wire.read(message, Request), wire.read(reply, Reply)
-        self.replies.append(up)
-        if message.metadata.message_type == wire.WORK:
-            self.exchanges.append((down.header, unpack(down.payload), unpack(up.payload)))
-        return reply
 
 
 def start(*arguments, command=("-m", "fedpeel"), **options):

@@ -1,4 +1,4 @@
-"""Data, models and methods small enough for tests, written as a user would write them."""
+"""Methods small enough for tests, written as a user would write them."""
 
 import os
 import signal
@@ -9,31 +9,9 @@ import torch
 from torch import nn
 
 from fedpeel import Strategy
-from fedpeel.models.convolutional import convnet
 from fedpeel.models.dense import mlp
 from fedpeel.strategies import Scaffold
-
-
-def pictures(count=240, seed=0):
-    """Four classes of 8×8 patterns, in three domains of different contrast and brightness."""
-    patterns = torch.randn(4, 3, 8, 8, generator=torch.Generator().manual_seed(99))
-    noise = torch.randn(count, 3, 8, 8, generator=torch.Generator().manual_seed(seed))
-    styles = {"east": (1, 0), "north": (0.8, 0.2), "west": (1.2, -0.2)}
-    samples = []
-    for row in range(count):
-        domain = list(styles)[row % 3]
-        scale, shift = styles[domain]
-        samples.append((scale * (0.8 * patterns[row % 4] + noise[row]) + shift, row % 4, domain))
-    return samples
-
-
-def network(num_classes, input_shape):
-    """With BatchNorm and dropout, the two things that make runs hard to repeat."""
-    model = convnet(num_classes, input_shape, widths=(6, 6, 8, 16, 12))
-    model.relu4 = nn.Sequential(nn.ReLU(), nn.Dropout(0.1))
-    for number in range(1, 6):
-        model.get_submodule(f"bn{number}").momentum = 0.5  # to settle within a few steps
-    return model
+from fedpeel.testing.toys import network, pictures  # noqa: F401
 
 
 class Census(Strategy):

@@ -48,7 +48,8 @@ def lines(kind: str, name: str | None) -> list[str]:
         raise InputError(f"There is no list of `{kind}`. {suggest(kind, kinds)}")
     catalogue = _CATALOGUES[kind]
     if name is None:
-        return _summary(_docstrings(catalogue.entries))
+        others = {name: f"Installed: {at}" for name, at in catalogue.installed().items()}
+        return _summary(_docstrings(catalogue.entries) | others)
     try:
         component = catalogue.find(name)
     except ValueError as error:

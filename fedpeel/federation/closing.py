@@ -34,5 +34,5 @@ def close(coordinator: Coordinator, manifest: Manifest) -> Manifest:
     matrices = tally.confusion_rows(manifest.last.round, confusion, roster.classes)
     folder.append(manifest, "metrics", [*matrices, *final.rows])
     if exhibits:
-        folder.attach("exhibits", [exhibit.model_dump() for exhibit in exhibits])
+        folder.attach("exhibits", exhibits)
     return manifest

@@ -99,6 +99,7 @@ def _advance(
             name: total + sum(row[name] for row in result.clients)
             for name, total in manifest.totals.items()
         },
+        "unresumable": round.unresumable or manifest.unresumable,
         "seconds": time.monotonic() - clock,
         "notes": [*manifest.notes, *round.warnings][:_MOST_NOTES],
     }
@@ -135,10 +136,8 @@ def _recording_failure(folder: RunFolder) -> Iterator[None]:
         advice = ""
         with suppress(OSError, RunError):
             if manifest := folder.manifest():
-                advice = (
-                    f"\nThe run is saved as of round {manifest.last.round}. "
-                    f"To continue: fedpeel resume {folder.path}"
-                )
+                advice = f"\nThe run is saved as of round {manifest.last.round}."
+                advice += f" To continue: fedpeel resume {folder.path}" * (not manifest.unresumable)
                 folder.roll_back(manifest)
                 folder.publish(manifest, "failed", message)
         if (folder.path / "errors.log").exists():

@@ -50,6 +50,7 @@ class Opening:
             code=plan.code,
             objects=plan.objects,
             last=first,
+            unresumable=server.unresumable,
             history=timetable.history(plan.experiment, {}, first),
             notes=roster.notes + self.warnings,
         )

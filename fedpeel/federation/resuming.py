@@ -30,6 +30,7 @@ def experiment_to_resume(path: Path, changes: Flat, locate: Locate | None = None
         raise InputError(str(error)) from None
     if manifest is not None:
         _check_code(folder, manifest)
+        _check_resumable(folder, manifest)
     flat = gather(path / "experiment.toml", changes, locate) | {"out": str(path)}
     experiment = Experiment.from_flat(flat)
     if manifest is not None:
@@ -39,6 +40,7 @@ def experiment_to_resume(path: Path, changes: Flat, locate: Locate | None = None
 
 def check_continuation(folder: RunFolder, manifest: Manifest, plan: Plan) -> None:
     """The checks that need the data, and the folder's lock."""
+    _check_resumable(folder, manifest)
     _check_settings(folder, manifest, plan.experiment, {})
     for name, digest in manifest.objects.items():
         if plan.objects.get(name) != digest:
@@ -54,6 +56,13 @@ def check_continuation(folder: RunFolder, manifest: Manifest, plan: Plan) -> Non
         folder.verify(manifest)
     except DamageError as error:
         raise InputError(str(error)) from None
+
+
+def _check_resumable(folder: RunFolder, manifest: Manifest) -> None:
+    if manifest.unresumable:
+        raise InputError(
+            f"This run cannot be resumed: {manifest.unresumable}. Repeat it. {_instead(folder)}"
+        )
 
 
 def _check_settings(

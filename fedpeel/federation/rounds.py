@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -16,7 +16,8 @@ from fedpeel.federation.protocol import Failure, Letter, Reply
 from fedpeel.federation.timetable import Due
 from fedpeel.randomness import seeded
 from fedpeel.runs.manifest import Snapshot
-from fedpeel.strategies.server import Hook, Server, Update
+from fedpeel.strategies.server import Extra, Hook, Server, Update
+from fedpeel.training.client import Profile
 from fedpeel.trees import Tensors, Tree, first_non_finite, size_in_bytes, unpack
 
 
@@ -40,6 +41,7 @@ class Round:
         self._studied = present[: experiment.analysis.clients] if due.study else []
         self.records: list[dict[str, Any]] = []
         self.warnings: list[str] = []
+        self.unresumable = ""
         self._sent: dict[str, Tree] = {}
         self._pending: Iterator[Update] = iter(())
         self._trained = False
@@ -50,13 +52,15 @@ class Round:
         if not self._present():
             return self._start.model_copy(update={"round": self.number})
         workspace, strategy = self._coordinator.workspace, self._experiment.strategy
-        server = replace(workspace.lend(self._start), _exchange=self._exchange)
+        present = [client.who for client in self._present()]
+        server = replace(workspace.lend(self._start), present=present, _exchange=self._exchange)
         with seeded(self._experiment.seed, self.number, "round"):
             strategy.round(server)
         self._drain()
         if not self._trained:
             raise RunError(f"`round` of {strategy.name} must end by asking `train`.")
         self.records += server.records
+        self.unresumable = server.unresumable
         self.warnings = [f"round {self.number}: {text}" for text in server.warnings]
         accepted = {client.who.name: client.state for client in self._present()}
         end = workspace.save(server, self._start.clients | accepted)
@@ -74,16 +78,18 @@ class Round:
     def _present(self) -> list[Attendance]:
         return [client for client in self.clients if client.ok]
 
-    def _exchange(self, server: Server, hook: Hook, extra: Tree) -> Iterator[Update]:
+    def _exchange(self, server: Server, hook: Hook, extra: Extra, of: Sequence[Profile] | None) -> Iterator[Update]:
         strategy, name = self._experiment.strategy, getattr(hook, "__name__", "")
         if getattr(strategy, name, None) != hook:
             raise TypeError("server.ask takes a method of the strategy itself, such as self.train")
         self._drain()
         if self._trained:
             raise RuntimeError("`train` must be the last thing that a round asks")
+        if of is not None:
+            self.clients = [client for client in self.clients if client.who in of or not client.ok]
         clients, continues, self._trained = self._present(), bool(self._sent), name == "train"
         offers = [{}] * len(clients) if continues else self._coordinator.offers(server, clients)
-        trees = [offer | extra for offer in offers]
+        trees = [offer | extra(each.who) for each, offer in zip(clients, offers, strict=True)]
         for client, tree in zip(clients, trees, strict=True):
             client.bytes_down += size_in_bytes(tree)
             self._sent[client.who.name] = self._sent.get(client.who.name, {}) | tree

@@ -19,7 +19,8 @@ Drawn = tuple[Figure, str, str] | None
 
 def pictures(standings: Sequence[Standing], suffix: str) -> list[Picture]:
     """For the standings of one condition. `suffix` tells its files from another's."""
-    drawers = {"curves": _curves, "pareto": _pareto, "domains": _domains, "layers": _layers}
+    drawers = {"curves": _curves, "pareto": _pareto, "domains": _domains}
+    drawers |= {"radar": _radar, "layers": _layers}
     condition, result = standings[0].condition, []
     with drawing.style():
         keys = [Line2D([], [], **drawing.series_style(index)) for index in range(len(standings))]
@@ -79,8 +80,8 @@ def _pareto(standings: Sequence[Standing]) -> Drawn:
     return figure, "Score against cost", caption
 
 
-def _domains(standings: Sequence[Standing]) -> Drawn:
-    first = standings[0]
+def _by_domain(standings: Sequence[Standing]) -> tuple[list["pd.Series[float]"], list[str]]:
+    """Each standing's scores, one for each seed and domain, and the domains' names."""
     by_domain = [
         100
         * pd.concat([views.latest_by(run, "domain", each.metric) for run in each.runs]).reindex(
@@ -88,7 +89,37 @@ def _domains(standings: Sequence[Standing]) -> Drawn:
         )[each.stage]
         for each in standings
     ]
-    domains = list(dict.fromkeys(name for scores in by_domain for name in scores.index))
+    return by_domain, list(dict.fromkeys(name for scores in by_domain for name in scores.index))
+
+
+def _radar(standings: Sequence[Standing]) -> Drawn:
+    first, (by_domain, domains) = standings[0], _by_domain(standings)
+    means = pd.DataFrame([scores.groupby(level=0).mean().reindex(domains) for scores in by_domain])
+    if not 3 <= len(domains) <= 12 or means.isna().all(axis=None):
+        return None
+    means.insert(0, "AVG", means.mean(axis=1), allow_duplicates=True)
+    best = means.max().to_numpy()
+    shares = 100 * means.to_numpy() / np.maximum(best, 1e-9)
+    figure = Figure(figsize=(9, 4.4), layout="constrained")
+    axes = figure.add_subplot(projection="polar", theta_offset=np.pi / 2, theta_direction=-1)
+    angles = np.linspace(0, 2 * np.pi, len(best) + 1)
+    for index, own in enumerate(shares):
+        axes.plot(angles, [*own, own[0]], **drawing.series_style(index))
+    names = [f"{drawing.shortened(at)}\n{top:.1f}%" for at, top in zip(means, best, strict=True)]
+    axes.set_xticks(angles[:-1], names)
+    axes.tick_params(axis="x", pad=16)
+    lowest = np.nanmin(shares)
+    axes.set_ylim(max(0, lowest - max(2, (100 - lowest) / 2)), 100)
+    axes.yaxis.set_major_locator(MaxNLocator(4))
+    caption = (
+        f"The {first.stage} {first.metric} on each domain, and their mean (AVG), in % of the best "
+        "method's, which stands under the name. The centre is not zero."
+    )
+    return figure, "Domains on a radar", caption
+
+
+def _domains(standings: Sequence[Standing]) -> Drawn:
+    first, (by_domain, domains) = standings[0], _by_domain(standings)
     if len(domains) < 2:
         return None
     figure, (axes,) = drawing.panels(1, 3.6)
@@ -108,7 +139,7 @@ def _layers(standings: Sequence[Standing]) -> Drawn:
         ("within_variance", "change", "its change at aggregation (%)"),
         ("alignment", "change", "change of alignment (%)"),
     ]
-    layers = pd.concat([each.runs[0].layers[["depth", "layer"]] for each in standings])
+    layers = pd.concat([views.by_depth(each.runs[0])[["depth", "layer"]] for each in standings])
     names = layers.groupby("depth").layer.first()
     if names.empty:
         return None

@@ -16,10 +16,10 @@ from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.ticker import MaxNLocator
 
-# Okabe and Ito's colours, which stay apart under every common colour blindness.
-COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+# Okabe and Ito's colours, which stay apart under every common colour blindness, and three more.
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999", "#882255", "#332288")
 STAGE_COLOURS = dict(zip(("pre", "post", "global"), COLOURS, strict=False))
-_MARKERS = "osD^vP"
+_MARKERS = "osD^vPX"
 _MOST_TICKS = 25
 _STYLE: dict[Any, Any] = {
     "axes.axisbelow": True,
@@ -65,13 +65,37 @@ def panels(count: int, height: float = 3.2) -> tuple[Figure, list[Axes]]:
     return figure, list(figure.subplots(1, count, squeeze=False)[0])
 
 
+def grid(rows: int, columns: int, height: float) -> tuple[Figure, list[Axes]]:
+    """`height` is that of a row."""
+    figure = Figure(figsize=(9, rows * height + 0.4), layout="constrained")
+    return figure, list(figure.subplots(rows, columns, squeeze=False).flat)
+
+
+def height_for(table: pd.DataFrame) -> float:
+    return min(5.5, 1.6 + 0.2 * len(table))
+
+
+def pre_and_post(axes: Axes, by_layer: pd.DataFrame) -> None:
+    for stage, line in (("pre", "o-"), ("post", "s--")):
+        if stage in by_layer:
+            size = 4 if len(by_layer) < 30 else 2
+            axes.plot(
+                by_layer[stage].to_numpy(), line, color=STAGE_COLOURS[stage], label=stage, ms=size
+            )
+    label_ticks(axes.xaxis, by_layer.index.get_level_values("layer"), slanted=True)
+
+
 def series_style(index: int) -> dict[str, Any]:
     return {"color": COLOURS[index % len(COLOURS)], "marker": _MARKERS[index % len(_MARKERS)]}
 
 
-def label_ticks(axis: Any, names: Sequence[object], slanted: bool = False) -> None:
+def label_ticks(
+    axis: Any, names: Sequence[object], slanted: bool = False, most: int = _MOST_TICKS
+) -> None:
     """Name positions 0, 1, ..., skipping some where there are too many to read."""
-    places = range(len(names) - 1, -1, -math.ceil(len(names) / _MOST_TICKS))[::-1]
+    # Slanted names need more room, which the panels of a row have to share.
+    most = 44 // axis.axes.get_gridspec().ncols if slanted else most
+    places = range(len(names) - 1, -1, -max(1, math.ceil(len(names) / most)))[::-1]
     labels = [shortened(str(names[place])) for place in places]
     slant = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if slanted else {}
     axis.set_ticks(places, labels, **slant)
@@ -89,7 +113,7 @@ def count_rounds(axes: Axes) -> None:
 def legend_below(figure: Figure, handles: Sequence[Any], names: Sequence[str]) -> None:
     # Given outright, since matplotlib would pass over a name that starts with an underscore.
     labels = [shortened(name, 48) for name in names]
-    columns = max(1, min(5, 110 // (8 + max(map(len, labels)))))
+    columns = max(1, min(10, 110 // (8 + max(map(len, labels)))))
     figure.legend(handles, labels, loc="outside lower center", ncols=columns)
 
 

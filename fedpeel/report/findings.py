@@ -3,14 +3,15 @@
 import math
 from collections.abc import Iterable
 
-from fedpeel.report import views
+from fedpeel.report import advice, views
 from fedpeel.runs.reader import Run
 from fedpeel.text import counted, percent, quantity
 
 
 def of(run: Run) -> list[str]:
-    sentences = [_score(run), _hardest_hit(run), _depth(run), _unseen(run), _best(run), _cost(run)]
-    sentences.append(baseline_advice([run]))
+    causes = advice.sentences(run) if _is_a_clear_loss(run) else []
+    sentences = [_score(run), _hardest_hit(run), _depth(run), *causes, _elsewhere(run)]
+    sentences += [_unseen(run), _best(run), _probed(run), _cost(run), baseline_advice([run])]
     return [sentence for sentence in sentences if sentence]
 
 
@@ -24,19 +25,54 @@ def _score(run: Run) -> str:
     metric = views.metric_of(run)
     pre, post = run.score(metric, "pre"), run.score(metric, "post")
     if pre is None or post is None:
-        return f"No round has a test {metric}."
+        unlabelled = (run.partition["class"] == "").all()
+        cure = " The data has no labels: `fedpeel probe` scores the model on data that has."
+        return f"No round has a test {metric}.{cure * unlabelled}"
     sizes = views.pooled(run, "samples").post
     where = f"round {sizes.index[-1]}, {counted(int(sizes.iloc[-1]), 'test sample')}"
+    if views.aggregates_nothing(run):
+        return (
+            f"The {metric} is {percent(post)} ({where}). The method aggregates nothing, so pre "
+            "and post are the same model."
+        )
     if pre == post:
         return f"The {metric} is {percent(post)} before and after aggregation ({where})."
     sentence = (
         f"Aggregation {'lowered' if post < pre else 'raised'} {metric} from {percent(pre)} to "
         f"{percent(post)}, by {abs(post - pre) * 100:.1f} points ({where})."
     )
-    # The standard error of a difference of two proportions. Pairing would only make it smaller.
-    error = math.sqrt(max(0, pre * (1 - pre) + post * (1 - post)) / sizes.iloc[-1])
-    doubtful = metric == "accuracy" and abs(post - pre) < 2 * error
+    doubtful = metric == "accuracy" and abs(post - pre) < _noise(run)
     return sentence + " With so few samples, that may be noise." * doubtful
+
+
+def _noise(run: Run) -> float:
+    """Two standard errors of a difference of accuracies. Pairing would only make it smaller."""
+    scores = (run.score("accuracy", stage) or 0 for stage in ("pre", "post"))
+    variance = sum(score * (1 - score) for score in scores)
+    return 2 * math.sqrt(max(0, variance) / views.pooled(run, "samples").post.iloc[-1])
+
+
+def _is_a_clear_loss(run: Run) -> bool:
+    pre, post = run.score("accuracy", "pre"), run.score("accuracy", "post")
+    return pre is not None and post is not None and pre - post > _noise(run)
+
+
+def _elsewhere(run: Run) -> str:
+    metric, sentences = views.metric_of(run), []
+    for split, place in (("train", "its own training samples"), ("other-domains", "others' data")):
+        pre, post = (run.score(metric, stage, split) for stage in ("pre", "post"))
+        if pre != post:
+            sentences.append(f"On {place} a client went from {percent(pre)} to {percent(post)}.")
+    return " ".join(sentences)
+
+
+def _probed(run: Run) -> str:
+    if "probe-samples" not in run.settings.get("task", {}) or not run.summary["scores"]:
+        return ""
+    return (
+        "Training used no labels. The scores are those of a linear probe that each client fits on "
+        "its own classes, and `fedpeel probe` scores the global model on all of them."
+    )
 
 
 def _hardest_hit(run: Run) -> str:
@@ -53,6 +89,8 @@ def _hardest_hit(run: Run) -> str:
 
 
 def _depth(run: Run) -> str:
+    if views.aggregates_nothing(run):
+        return ""
     if views.no_layer_moved(run):
         return "It changed no layer of any client's model: every distance is exactly 0."
     change = views.last_round(views.before_and_after(run, "within_variance")).change

@@ -1,6 +1,7 @@
 """One self-contained HTML page, with its figures beside it as files."""
 
 import base64
+import hashlib
 import tomllib
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ import jinja2
 
 from fedpeel.errors import RunError
 from fedpeel.report.drawing import Picture
+from fedpeel.report.explorer import Explorer
 from fedpeel.report.table import Table
 from fedpeel.runs.files import write_whole
 
@@ -21,16 +23,16 @@ class Page:
     subtitle: str
     findings: Sequence[str]
     warnings: Sequence[str]
-    sections: Sequence[Picture | Table]
+    sections: Sequence[Picture | Table | Explorer]
     settings: str = ""
 
     def write(self, folder: Path) -> Path:
-        source = tomllib.loads(
-            resources.files(__package__).joinpath("page.toml").read_text("utf-8")
-        )
+        template, script = _resource("page.toml")["template"], _resource("explorer.toml")["script"]
         environment = jinja2.Environment(autoescape=True, trim_blocks=True)
         environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
-        html = environment.from_string(source["template"]).render(vars(self))
+        environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+        digest = hashlib.sha256(script.encode()).digest()
+        html = environment.from_string(template).render(vars(self), script=script, digest=digest)
         figures = {
             f"{each.name}.svg": each.svg for each in self.sections if isinstance(each, Picture)
         }
@@ -45,3 +47,7 @@ class Page:
                 "The results are whole, and `fedpeel report` makes it again."
             ) from None
         return folder / "report.html"
+
+
+def _resource(name: str) -> dict[str, str]:
+    return tomllib.loads(resources.files(__package__).joinpath(name).read_text("utf-8"))

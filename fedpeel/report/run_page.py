@@ -1,10 +1,21 @@
 """report.html of one run."""
 
 from pathlib import Path
+from typing import Any
 
 import tomli_w
 
-from fedpeel.report import findings, run_figures, views
+from fedpeel.report import (
+    attached,
+    drawing,
+    findings,
+    layer_figures,
+    run_figures,
+    study_figures,
+    views,
+)
+from fedpeel.report.drawing import Picture
+from fedpeel.report.explorer import Explorer, explorer
 from fedpeel.report.page import Page
 from fedpeel.report.table import Table
 from fedpeel.runs.reader import Run
@@ -35,10 +46,30 @@ def write_report(run: Run) -> Path:
         f"seed {run.settings.get('seed')} · fedpeel {summary['versions'].get('fedpeel')}",
         findings=findings.of(run),
         warnings=warnings,
-        sections=[*run_figures.pictures(run), *(table for table in tables if table.rows)],
+        sections=[*_figures(run), *(table for table in tables if table.rows)],
         settings=tomli_w.dumps(run.settings),
     )
     return page.write(run.path)
+
+
+def _figures(run: Run) -> list[Picture | Table | Explorer]:
+    moved = not (views.no_layer_moved(run) or views.aggregates_nothing(run))
+    first = [
+        run_figures.scores,
+        layer_figures.by_depth,
+        *[layer_figures.heat_map, layer_figures.change, study_figures.attribution] * moved,
+        explorer,
+        study_figures.probes,
+        study_figures.own_embeddings,
+        study_figures.joint_embedding,
+        *[layer_figures.correlation] * moved,
+        layer_figures.agreement,
+    ]
+    last = [run_figures.confusion, run_figures.partition, run_figures.cost]
+    with drawing.style():
+        drawn: list[Any] = [draw(run) for draw in first]
+        drawn += [*attached.sections(run), *(draw(run) for draw in last)]
+    return list(filter(None, drawn))
 
 
 def _scores(run: Run) -> Table:
@@ -47,7 +78,7 @@ def _scores(run: Run) -> Table:
     metrics += [f"{kind}-{headline}" for kind in ("worst-client", "domain-mean", "domain-std")]
     scores = {
         (split, metric): [run.score(metric, stage, split) for stage in STAGES]
-        for split in ("test", "validation", "unseen")
+        for split in ("test", "validation", "unseen", "train", "other-domains")
         for metric in metrics
     }
     return Table(
@@ -55,7 +86,8 @@ def _scores(run: Run) -> Table:
         ["split", "score", *STAGES],
         [[*key, *map(percent, row)] for key, row in scores.items() if row != [None] * len(row)],
         "At the last evaluation, pooled over the clients that trained in that round. A dash means "
-        "undefined: there is no global model where a part of it is private.",
+        "undefined: there is no global model where a part of it is private. `train` and "
+        "`other-domains` cover only the clients and samples that were studied.",
         text_columns=2,
     )
 

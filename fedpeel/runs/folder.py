@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import Any
 
 import tomli_w
+from pydantic import TypeAdapter
 
 from fedpeel.errors import InputError
-from fedpeel.runs import FORMAT, tables
+from fedpeel.runs import FORMAT, attachments, tables
 from fedpeel.runs.files import DRAFT, LOCK, write_whole
 from fedpeel.runs.manifest import Manifest
 from fedpeel.runs.results import STAGES
@@ -22,7 +23,6 @@ from fedpeel.runs.store import DamageError, Store
 from fedpeel.runs.tables import Row
 from fedpeel.version import __version__
 
-ATTACHMENTS = ("exhibits", "probes", "landscape")
 _MAX_LOG_BYTES = 5_000_000
 
 
@@ -123,12 +123,13 @@ class RunFolder:
             write_whole(self.path / "strategy" / Path(name).name, text.encode())
 
     def attach(self, name: str, content: Any) -> None:
-        """One of `ATTACHMENTS`: JSON that describes the finished run's models."""
-        write_whole(self.path / f"{name}.json", json.dumps(content).encode() + b"\n")
+        """One of `attachments.KINDS`."""
+        data = TypeAdapter(attachments.KINDS[name]).dump_json(content)
+        write_whole(self.path / f"{name}.json", data + b"\n")
 
     def remove_report(self) -> None:
         """And all else that describes models which are about to change."""
-        for name in ("report.html", *(f"{each}.json" for each in ATTACHMENTS)):
+        for name in ("report.html", *(f"{each}.json" for each in attachments.KINDS)):
             (self.path / name).unlink(missing_ok=True)
         shutil.rmtree(self.path / "figures", ignore_errors=True)
 

@@ -61,6 +61,8 @@ class Manifest(BaseModel):
     totals: dict[str, int] = {"bytes_up": 0, "bytes_down": 0, "flops": 0}
     seconds: float = 0.0
     notes: list[str] = []
+    unresumable: str = ""
+    """Why the checkpoint is not enough to go on from, if it is not."""
 
     def kept(self) -> Snapshot:
         """The snapshot whose models the run leaves."""

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 
 from fedpeel.errors import InputError, describe
-from fedpeel.runs import FORMAT, tables
+from fedpeel.runs import FORMAT, attachments, tables
 from fedpeel.runs.results import Scores
 
 
@@ -73,6 +73,16 @@ class Run:
     @cached_property
     def partition(self) -> pd.DataFrame:
         return self._table("partition")
+
+    @cached_property
+    def embeddings(self) -> pd.DataFrame:
+        return self._table("embeddings")
+
+    def attachment(self, name: str) -> Any:
+        """`exhibits`, `probes` or `landscape`, or None if the run has no such file."""
+        if not (self.path / f"{name}.json").exists():
+            return None
+        return self._read(f"{name}.json", TypeAdapter(attachments.KINDS[name]).validate_json)
 
     def score(self, metric: str, stage: str, split: str = "test") -> float | None:
         """In the last round, pooled over the clients that trained in it."""

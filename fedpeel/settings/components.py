@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
+from importlib import metadata
 from typing import Annotated, Any, Generic, TypeVar, cast
 
 from pydantic import BeforeValidator, PlainValidator, model_validator
@@ -10,7 +11,7 @@ from fedpeel.settings import code
 from fedpeel.settings.base import Settings
 from fedpeel.text import listed, suggest
 
-_built_in_names: dict[type, str] = {}
+_names: dict[type, str] = {}
 
 
 class Named(Settings):
@@ -28,7 +29,7 @@ class Component(Settings):
     @property
     def name(self) -> str:
         """What a user writes to choose this class."""
-        return _built_in_names.get(type(self)) or code.reference_to(type(self))
+        return _names.get(type(self)) or code.reference_to(type(self))
 
     def as_table(self) -> dict[str, Any]:
         return {"name": self.name, **super().as_table()}
@@ -40,24 +41,45 @@ C = TypeVar("C", bound=Component)
 class Catalogue(Generic[C]):
     """The built-in components of one kind. Users' subclasses of `base` are accepted beside them."""
 
-    def __init__(self, kind: str, base: type[Any], entries: Mapping[str, type[C]]) -> None:
-        self.kind, self.base, self.entries = kind, base, dict(entries)
-        _built_in_names.update({cls: name for name, cls in entries.items()})
+    def __init__(
+        self, kind: str, base: type[Any], entries: Mapping[str, type[C]], group: str = ""
+    ) -> None:
+        """`group` is the entry points under which installed packages offer more."""
+        self.kind, self.base, self.entries, self._group = kind, base, dict(entries), group
+        _names.update({cls: name for name, cls in entries.items()})
         self.choice = PlainValidator(self.build)
         """Annotates a field that takes a name, a table with `name`, a class or an instance."""
+
+    def installed(self) -> dict[str, str]:
+        """Other packages' names, and the reference that each stands for. Ours come first."""
+        points = metadata.entry_points(group=self._group) if self._group else ()
+        return {each.name: each.value for each in points if each.name not in self.entries}
+
+    def adopt(self, thing: Any) -> type[C] | None:
+        """A component that stands for something else, such as another library's class."""
+        return None
 
     def find(self, name: Any) -> type[C]:
         if isinstance(name, str) and name in self.entries:
             return self.entries[name]
+        if isinstance(name, str) and not code.is_reference(name) and name in self.installed():
+            offered = self.find(self.installed()[name])
+            if offered not in self.entries.values():
+                _names[offered] = name
+            return offered
         if isinstance(name, str) and not code.is_reference(name):
             hint = " A file needs its class too: `file.py:Name`." if name.endswith(".py") else ""
+            known = [*self.entries, *self.installed()]
             raise ValueError(
-                f"there is no {self.kind} `{name}`. {suggest(name, self.entries)}{hint}"
+                f"there is no {self.kind} `{name}`. {suggest(name, known)}{hint}"
             )
         found = code.load(name) if isinstance(name, str) else name
-        if not (inspect.isclass(found) and issubclass(found, self.base)):
+        if inspect.isclass(found) and issubclass(found, self.base):
+            return cast(type[C], found)
+        if (adopted := self.adopt(found)) is None:
             raise ValueError(f"`{name}` is not a subclass of {self.base.__name__}.")
-        return cast(type[C], found)
+        _names[adopted] = name if isinstance(name, str) else code.reference_to(name)
+        return adopted
 
     def having(self, key: str) -> list[str]:
         return [name for name, cls in self.entries.items() if cls.has_key(key)]

@@ -1,6 +1,6 @@
 """Federated methods: one file each, holding its client half and its server half."""
 
-from fedpeel.settings import Catalogue
+from fedpeel.strategies.catalogue import Strategies
 from fedpeel.strategies.base import Strategy
 from fedpeel.strategies.centralized import Centralized
 from fedpeel.strategies.ditto import Ditto
@@ -54,7 +54,7 @@ __all__ = [
     "Strategy",
 ]
 
-STRATEGIES: Catalogue[Strategy] = Catalogue(
+STRATEGIES = Strategies(
     "strategy",
     Strategy,
     {
@@ -82,4 +82,5 @@ STRATEGIES: Catalogue[Strategy] = Catalogue(
         "fedu": FedU,
         "fedyogi": FedYogi,
     },
+    group="fedpeel.strategies",
 )

@@ -56,6 +56,10 @@ class Strategy(Component):
             )
         return self
 
+    def promises_privacy(self) -> bool:
+        """If so, the layer analysis is off unless it is asked for: no guarantee covers it."""
+        return False
+
     def variant(self, who: Profile) -> Hashable:
         """Clients of one variant and model have the same modules, which a worker builds once."""
         return who.model

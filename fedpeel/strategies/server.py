@@ -10,6 +10,7 @@ from fedpeel.training.client import Client, Profile
 from fedpeel.trees import Tree
 
 Hook = Callable[[Client], Tree]
+Extra = Callable[[Profile], Tree]
 Number = float | Tensor
 
 
@@ -34,22 +35,31 @@ class Server:
     classes: Sequence[str] = ()
     domains: Sequence[str] = ("",)
     """Names, in the order of their indices. Data without domains has one, named ""."""
-    _exchange: Callable[["Server", Hook, Tree], Iterator[Update]] | None = None
+    present: Sequence[Profile] = ()
+    """Those that take part in this round."""
+    _exchange: Callable[["Server", Hook, Extra, Sequence[Profile] | None], Iterator[Update]] | None = None
+    unresumable: str = ""
     records: list[dict[str, Any]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     files: dict[str, str] = field(default_factory=dict)
     """Texts by file name, which `start` may leave for the run folder's `strategy/`."""
 
-    def ask(self, hook: Hook, extra: Tree | None = None) -> Iterator[Update]:
+    def ask(self, hook: Hook, extra: Tree | Extra | None = None, of: Sequence[Profile] | None = None) -> Iterator[Update]:
         """Run a method of the strategy on this round's clients, and yield their answers in order.
 
         The first question of a round carries what `send` gives. A later one goes to those who
         answered, adds `extra` to what they received, and finds them as it left them. The last
-        must be `train`. Clients that fail are left out.
+        must be `train`. Clients that fail are left out. `extra` may be a function of the client,
+        and `of` narrows the round to some of those `present`.
         """
         if self._exchange is None:
             raise RuntimeError("server.ask works only inside `round`")
-        return self._exchange(self, hook, extra or {})
+        return self._exchange(self, hook, extra if callable(extra) else lambda _: extra or {}, of)
+
+    def forbid_resuming(self, reason: str) -> None:
+        """For a method that has to keep something outside `state`."""
+        self.unresumable = reason
+        self.warn(f"This run cannot be resumed: {reason}.")
 
     def warn(self, text: str) -> None:
         """Tell the user, in the terminal and in the report."""

@@ -98,17 +98,18 @@ class Client:
         only: Layers = (),
         loss: Loss | None = None,
         epochs: int | None = None,
+        lr: float | None = None,
     ) -> None:
         """Train `modules`, or `only` some parts of them, with a fresh optimiser.
 
-        The first module makes each `Step`. `loss` stands in for the strategy's own. Randomness
-        follows from how many epochs that module has had, so training a second module beside it
-        does not move its bits.
+        The first module makes each `Step`. `loss` stands in for the strategy's own, and `epochs`
+        and `lr` for the experiment's. Randomness follows from how many epochs that module has had,
+        so training a second module beside it does not move its bits.
         """
         trained = [self.modules[name] for name in modules]
         recipe, device = self._recipe, self.data.labels.device
         with _training(trained, only) as parameters, head_inputs(trained[0]) as tapped:
-            optimizer = recipe.new_optimizer(parameters, self.round)
+            optimizer = recipe.new_optimizer(parameters, self.round, lr)
             total, samples, index = torch.zeros((), device=device), 0, 0
             flops_by_size: dict[int, int] = {}
             epochs = recipe.epochs if epochs is None else epochs

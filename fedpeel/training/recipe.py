@@ -39,9 +39,9 @@ class Recipe(Settings):
     """Of training's forward pass. Weights and scoring stay in fp32."""
 
     def new_optimizer(
-        self, parameters: Iterable[nn.Parameter], round: int
+        self, parameters: Iterable[nn.Parameter], round: int, lr: float | None = None
     ) -> torch.optim.Optimizer:
-        lr = self.lr * self.schedule.factor(round)
+        lr = (self.lr if lr is None else lr) * self.schedule.factor(round)
         if self.optimizer == "adamw":
             return torch.optim.AdamW(parameters, lr, weight_decay=self.weight_decay)
         return torch.optim.SGD(parameters, lr, self.momentum, weight_decay=self.weight_decay)

@@ -1,0 +1,135 @@
+"""What a strategy, `fedpeel probe` and `fedpeel landscape` have added to a run."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import matplotlib as mpl
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import ListedColormap
+from matplotlib.patches import Patch
+
+from fedpeel.report import drawing
+from fedpeel.report.drawing import COLOURS, Picture
+from fedpeel.report.table import Table
+from fedpeel.runs.attachments import Landscape, Probe
+from fedpeel.runs.exhibits import Exhibit, Panel
+from fedpeel.runs.reader import Run
+from fedpeel.text import percent
+
+_KINDS = ("#eeeeee", COLOURS[4], COLOURS[0], *COLOURS[1:4])
+_MOST_PANELS = 24
+
+
+def sections(run: Run) -> list[Picture | Table]:
+    exhibits = enumerate(run.attachment("exhibits") or (), start=1)
+    found: list[Picture | Table] = [_exhibit(each, f"strategy-{at}") for at, each in exhibits]
+    if probes := run.attachment("probes"):
+        found.append(probe_table(probes))
+    if landscape := run.attachment("landscape"):
+        found.append(_landscape(landscape))
+    return found
+
+
+def probe_table(probes: Sequence[Probe]) -> Table:
+    rows = [
+        [
+            each.data.replace("\\", "/").rpartition("/")[2] + " (its own share)" * each.own_data,
+            each.model,
+            f"{100 * each.labels:g}%",
+            f"{each.samples:,}",
+            percent(each.accuracy),
+            percent(each.untrained),
+        ]
+        for each in probes
+    ]
+    return Table(
+        "Linear probes of the final model",
+        ["data", "model", "labels", "samples", "accuracy", "untrained"],
+        rows,
+        "A linear classifier on the head's input, fitted on that many training samples and scored "
+        "on the test split. The last column is the same for the network's initial weights.",
+        text_columns=2,
+    )
+
+
+def _exhibit(exhibit: Exhibit, name: str) -> Picture:
+    panels = exhibit.panels[:: math.ceil(len(exhibit.panels) / _MOST_PANELS)]
+    values = np.concatenate([np.ravel(panel.values) for panel in panels])
+    look: dict[str, Any] = {"cmap": "viridis", "vmin": values.min(), "vmax": values.max()}
+    if count := len(exhibit.legend):
+        colours = [_KINDS[0], COLOURS[0]] if count == 2 else np.resize(_KINDS, count).tolist()
+        look = {"cmap": ListedColormap(colours), "vmin": -0.5, "vmax": count - 0.5}
+    if panels[0].behind:
+        figure, all_axes = drawing.grid(2, len(panels), min(2.5, 8 / len(panels)))
+        for axes, panel in zip(all_axes, panels * 2, strict=True):
+            image = np.moveaxis(np.array(panel.behind), 0, -1)
+            image = (image - image.min()) / (np.ptp(image) or 1)
+            axes.imshow(
+                image if image.shape[2] == 3 else image.mean(2), "gray", extent=(0, 1, 0, 1)
+            )
+            axes.set_title(panel.title)
+            axes.set_axis_off()
+        for axes, panel in zip(all_axes[len(panels) :], panels, strict=True):
+            drawn = axes.imshow(
+                panel.values, alpha=0.7, extent=(0, 1, 0, 1), interpolation="none", **look
+            )
+    else:
+        columns = min(3, len(panels))
+        height = min(6.5, 2.2 + 0.2 * len(panels[0].values)) if columns == 1 else 1.7
+        figure, all_axes = drawing.grid(math.ceil(len(panels) / columns), columns, height)
+        for axes, panel in zip(all_axes, panels, strict=False):
+            drawn = _matrix(axes, panel, look, most_rows=25 if columns == 1 else 6)
+            axes.set(xlabel=exhibit.across, ylabel=exhibit.down)
+        for axes in all_axes[len(panels) :]:
+            axes.set_axis_off()
+    if exhibit.legend:
+        drawing.legend_below(figure, [Patch(color=each) for each in colours], exhibit.legend)
+    else:
+        figure.colorbar(drawn, ax=all_axes, label=exhibit.unit)
+    thinned = f" {len(panels)} of its {len(exhibit.panels)} panels are shown."
+    return Picture.of(
+        figure, name, exhibit.title, exhibit.caption + thinned * (panels != exhibit.panels)
+    )
+
+
+def _matrix(axes: Axes, panel: Panel, look: dict[str, Any], most_rows: int) -> Any:
+    drawn = axes.imshow(panel.values, aspect="auto", interpolation="none", **look)
+    axes.grid(visible=False)
+    axes.set_title(drawing.shortened(panel.title, 36))
+    if panel.rows:
+        drawing.label_ticks(axes.yaxis, panel.rows, most=most_rows)
+    if panel.columns:
+        drawing.label_ticks(axes.xaxis, panel.columns, slanted=True)
+    return drawn
+
+
+def _landscape(landscape: Landscape) -> Picture:
+    figure, (axes,) = drawing.panels(1, 4.6)
+    loss = np.ma.masked_invalid(np.array(landscape.loss, dtype=float))
+    # By quantiles, since the loss can rise by orders of magnitude at the edges.
+    levels = np.unique(np.quantile(loss.compressed(), np.linspace(0, 1, 14)))
+    filled = axes.contourf(
+        landscape.across,
+        landscape.down,
+        loss,
+        levels if len(levels) > 1 else 1,
+        colors=mpl.colormaps["viridis"](np.linspace(0, 1, len(levels))),
+    )
+    figure.colorbar(filled, ax=axes, label="training loss", format="%.3g")
+    axes.plot(*zip(*landscape.path, strict=True), "o-", color="white", mec="black", mew=0.5)
+    for at in (0, -1):
+        label = {"xytext": (6, 6), "textcoords": "offset points", "backgroundcolor": "white"}
+        axes.annotate(f"round {landscape.rounds[at]}", landscape.path[at], **label)  # type: ignore[arg-type]
+    first, second = landscape.explained
+    axes.set(xlabel=f"first direction ({first:.0%})", ylabel=f"second direction ({second:.0%})")
+    axes.grid(visible=False)
+    return Picture.of(
+        figure,
+        "landscape",
+        "The loss landscape and the global model's path",
+        f"The task's loss on {landscape.samples:,} training samples of all clients, on the plane "
+        "through the last global model that holds most of its path. The other rounds' models lie "
+        "off that plane, so the colour under them only approximates their loss.",
+    )

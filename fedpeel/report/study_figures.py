@@ -1,0 +1,142 @@
+"""Attribution, probes and t-SNE, in the last round that was studied."""
+
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from fedpeel.report import drawing, views
+from fedpeel.report.drawing import COLOURS, STAGE_COLOURS, Picture
+from fedpeel.runs.reader import Run
+from fedpeel.text import natural_order
+
+_MOST_COLUMNS, _MOST_NAMED_CLASSES = 4, 20
+
+
+def attribution(run: Run) -> Picture | None:
+    parts = 100 * views.restored(run, "part")
+    if parts.empty:
+        return None
+    blocks, prefixes = (100 * views.restored(run, kind) for kind in ("block", "prefix"))
+    post, pre = parts.pop("nothing"), parts.pop("everything")
+    figure, (left, right) = drawing.panels(2, max(2.9, 1.3 + 0.2 * (len(blocks) + len(parts))))
+    alone = pd.concat([blocks, parts.drop("head") if "head" in blocks else parts])
+    colours = [COLOURS[5]] * len(blocks) + [COLOURS[2]] * (len(alone) - len(blocks))
+    left.barh(range(len(alone)), alone - post, left=post, color=colours)
+    right.plot(prefixes.to_numpy(), range(len(prefixes)), "o-", color="#444")
+    for axes, shown, title in (
+        (left, alone, "one part"),
+        (right, prefixes, "all up to this block"),
+    ):
+        for stage, value, line in (("pre", pre, "-"), ("post", post, "--")):
+            axes.axvline(value, color=STAGE_COLOURS[stage], ls=line, label=stage)
+        axes.set_yticks(range(len(shown)), [drawing.shortened(name) for name in shown.index])
+        axes.set(title=f"Putting back {title}", xlabel="test accuracy (%)")
+        axes.invert_yaxis()
+        axes.use_sticky_edges = False
+    drawing.legend_below(figure, *left.get_legend_handles_labels())
+    return Picture.of(
+        figure,
+        "attribution",
+        "Where the loss comes from",
+        "Each client took its post model and put some of its own pre layers back. A bar that "
+        "reaches the pre line marks a part that accounts for the whole loss. A bar to the left "
+        "marks one that does not fit the other layers' new weights. A block includes the "
+        "normalisation layer after it, and the green bars are parts that span the network.",
+    )
+
+
+def probes(run: Run) -> Picture | None:
+    titles = {"probe": "the client's own data", "probe_other_domains": "other clients' domains"}
+    values = {metric: views.last_round(views.before_and_after(run, metric)) for metric in titles}
+    values = {metric: frame for metric, frame in values.items() if not frame.empty}
+    if not values:
+        return None
+    figure, all_axes = drawing.panels(len(values))
+    for axes, (metric, frame) in zip(all_axes, values.items(), strict=True):
+        drawing.pre_and_post(axes, 100 * frame[views.stages(run)])
+        axes.set(title=f"On {titles[metric]}", ylabel="probe accuracy (%)")
+    all_axes[0].legend()
+    return Picture.of(
+        figure,
+        "probes",
+        "What a linear probe reads from each layer",
+        "A linear classifier is fitted to each layer's input and scored on held-out samples, as a "
+        "mean over clients. Where post stays level with pre, the features still hold the classes, "
+        "and only the layers that read them have ceased to fit.",
+    )
+
+
+def own_embeddings(run: Run) -> Picture | None:
+    points, stages = _points(run, "own"), views.stages(run)
+    clients = sorted(points.client.unique(), key=natural_order)[:_MOST_COLUMNS]
+    if not clients:
+        return None
+    figure, all_axes = drawing.grid(len(stages), len(clients), 2.2 if len(clients) > 2 else 3)
+    cells = [(stage, client) for stage in stages for client in clients]
+    for axes, (stage, client) in zip(all_axes, cells, strict=True):
+        _scatter(axes, points[(points.stage == stage) & (points.client == client)], "class", points)
+        axes.set_title(drawing.shortened(client) + f", {stage}" * (len(stages) > 1))
+    _legend(figure, points["class"])
+    return Picture.of(
+        figure,
+        "tsne",
+        "Each client's features",
+        f"t-SNE of the input of {points.layer.iloc[0]} for held-out samples, by class. Tight, "
+        "separate islands are good features. Each panel is laid out by itself, so compare the "
+        "shapes and not the positions.",
+    )
+
+
+def joint_embedding(run: Run) -> Picture | None:
+    points, stages = _points(run, "joint"), views.stages(run)
+    if points.empty:
+        return None
+    figure, all_axes = drawing.grid(2, len(stages), 3)
+    cells = [(column, stage) for column in ("class", "client") for stage in stages]
+    for axes, (column, stage) in zip(all_axes, cells, strict=True):
+        _scatter(axes, points[points.stage == stage], column, points)
+        axes.set_title(f"{stage}, by {column}")
+        if stage == stages[-1] and len(names := _names(points[column])) <= _MOST_NAMED_CLASSES:
+            labels = list(map(drawing.shortened, names))
+            axes.legend(
+                _keys(names),
+                labels,
+                loc="center left",
+                bbox_to_anchor=(1, 0.5),
+                ncols=1 + len(names) // 13,
+            )
+    return Picture.of(
+        figure,
+        "tsne-joint",
+        "All clients' features together",
+        "One t-SNE of the clients' features, coloured in two ways. Where clients agree on a "
+        "feature space, an island is one class and holds several clients. Where they do not, each "
+        "client has islands of its own.",
+    )
+
+
+def _points(run: Run, picture: str) -> pd.DataFrame:
+    rows = run.embeddings
+    return rows[(rows.picture == picture) & (rows["round"] == rows["round"].max())]
+
+
+def _names(column: "pd.Series[str]") -> list[str]:
+    return sorted(column.unique(), key=natural_order)
+
+
+def _scatter(axes: Axes, points: pd.DataFrame, column: str, every: pd.DataFrame) -> None:
+    for index, name in enumerate(_names(every[column])):
+        if len(own := points[points[column] == name]):
+            axes.plot(own.x, own.y, ls="", ms=3, mew=0, **drawing.series_style(index))
+    axes.set(xticks=[], yticks=[])
+    axes.spines[:].set(visible=True, color="#ccc")
+
+
+def _keys(names: list[str]) -> list[Line2D]:
+    return [Line2D([], [], ls="", **drawing.series_style(at)) for at in range(len(names))]
+
+
+def _legend(figure: Figure, column: "pd.Series[str]") -> None:
+    if len(names := _names(column)) <= _MOST_NAMED_CLASSES:
+        drawing.legend_below(figure, _keys(names), names)

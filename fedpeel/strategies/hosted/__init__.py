@@ -1,0 +1,1 @@
+"""Flower's own strategies, run unchanged inside a fedpeel round."""

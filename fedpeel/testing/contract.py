@@ -1,0 +1,142 @@
+"""What every strategy has to satisfy, with no code of its own."""
+
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import Any, ClassVar
+
+import pytest
+import torch
+
+from fedpeel import client_app
+from fedpeel.engines import InlineGrid
+from fedpeel.runs.folder import RunFolder
+from fedpeel.runs.reader import Run
+from fedpeel.settings import sources
+from fedpeel.strategies import STRATEGIES
+from fedpeel.testing import playing
+from fedpeel.testing.grids import Losing, Tapped, Unruly
+from fedpeel.testing.playing import assert_same, bits, committed
+from fedpeel.trained import SavedRun, load
+from fedpeel.trees import leaves, size_in_bytes
+
+# Five clients with two classes each, three of them a round: each lacks classes and sits rounds out.
+_HARD = {"partition": "pathological", "clients": 5, "fraction": 0.6, "rounds": 4}
+
+Play = Callable[..., Run]
+
+
+class StrategyContract:
+    """Subclass it under a name that starts with `Test`, and set `strategy`.
+
+    The experiment has four classes of 8×8 images in three domains, and a small network with
+    BatchNorm and dropout. `settings` changes it, with the keys of `fedpeel.run`.
+    """
+
+    strategy: ClassVar[Any]
+    settings: ClassVar[dict[str, Any]] = {}
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def play(cls, tmp_path_factory: pytest.TempPathFactory) -> Iterator[Play]:
+        def run(grid: InlineGrid | None = None, **changes: Any) -> Run:
+            flat = playing.TINY | {"out": str(tmp_path_factory.mktemp("run"))}
+            for table in ({"strategy": cls.strategy}, cls.settings, changes):
+                flat = sources.override(flat, sources.flatten(table))
+            return playing.play(flat, grid)
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("FEDPEEL_CACHE", str(tmp_path_factory.getbasetemp() / "fedpeel-cache"))
+            yield run
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def tapped(cls) -> Tapped:
+        return Tapped()
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def usual(cls, play: Play, tapped: Tapped) -> Run:
+        return play(tapped, **_HARD)
+
+    def test_it_learns_well_above_chance(self, play: Play) -> None:
+        run = play(rounds=6, epochs=2, analysis={"every": 0})
+        assert (run.accuracy["pre"] or 0) > 0.6  # chance is 0.25
+        assert (run.accuracy["post"] or 0) > 0.45
+
+    def test_it_survives_partial_participation_and_missing_classes(self, usual: Run) -> None:
+        assert set(usual.clients.status) == {"ok"}
+        assert set(usual.clients["round"]) == {1, 2, 3, 4}
+        assert usual.clients[["accuracy_pre", "accuracy_post", "loss"]].notna().all(axis=None)
+        assert set(committed(usual).exports) == set(usual.partition.client)
+
+    def test_order_repetition_and_reused_workers_change_no_bit(self, play: Play, usual: Run) -> None:
+        assert_same(play(Unruly(client_app.app), **_HARD), usual)
+
+    def test_another_seed_gives_other_bits(self, play: Play, usual: Run) -> None:
+        assert bits(play(seed=1, **_HARD | {"partition.seed": 0})) != bits(usual)
+
+    def test_stopping_and_going_on_changes_no_bit(self, play: Play, usual: Run) -> None:
+        assert_same(playing.go_on(play(**_HARD | {"rounds": 2}).path, rounds=4), usual)
+
+    def test_measuring_changes_no_bit(self, play: Play, usual: Run) -> None:
+        run = play(analysis={"every": 0}, evaluate={"every": 9}, **_HARD)
+        assert bits(run) == bits(usual)
+        assert run.layers.empty
+        assert set(run.clients.dropna(subset="accuracy_pre")["round"]) == {4}
+
+    def test_a_rejected_reply_leaves_no_trace(self, play: Play, usual: Run) -> None:
+        rejected, unasked = (play(Losing(what), **_HARD) for what in ("reply", "request"))
+        assert bits(rejected) == bits(unasked) != bits(usual)
+        assert rejected.clients.status.str.startswith("non-finite").sum() == 1
+
+    def test_what_stays_with_a_client_is_in_no_message(self, usual: Run, tapped: Tapped) -> None:
+        strategy = STRATEGIES.build(usual.settings["strategy"])
+        store, states = RunFolder(usual.path).clients, committed(usual).last.clients.values()
+        kept = [leaf for name in states for leaf in leaves(store.load(name).get("modules", {}))]
+        sent = [leaf for _, down, up in tapped.exchanges for leaf in leaves({"down": down, "up": up})]
+        assert kept or (strategy.shared == "model" and not strategy.private)
+        # By name, under any heading; and by value for matrices, which cannot be equal by chance.
+        names = {path.split("/")[-1] for path, _ in kept if path.startswith(f"{strategy.shared}/")}
+        assert not names & {path.split("/")[-1] for path, _ in sent}
+        matrices = {t.numpy().tobytes() for path, t in kept if path.endswith("weight") and t.ndim > 1}
+        assert not matrices & {tensor.numpy().tobytes() for _, tensor in sent}
+
+    def test_the_bytes_recorded_are_those_that_travelled(self, usual: Run, tapped: Tapped) -> None:
+        assert usual.summary["bytes_down"] == sum(size_in_bytes(each[1]) for each in tapped.exchanges)
+        assert usual.summary["bytes_up"] == sum(size_in_bytes(each[2]) for each in tapped.exchanges)
+
+    def test_the_analysis_covers_every_client_of_every_round(self, usual: Run) -> None:
+        values = usual.layers.dropna(subset="value").groupby(["round", "client"])
+        assert len(values) == len(usual.clients)
+        for _, rows in values:
+            found = set(zip(rows.metric, rows.stage, strict=True))
+            assert found >= {("within_variance", "pre"), ("within_variance", "post")}
+            assert found >= {("alignment", "post"), ("feature_mse", "pair"), ("parameter_l1", "pair")}
+
+    def test_a_loaded_model_scores_what_was_recorded(self, usual: Run) -> None:
+        rows = usual.metrics
+        rows = rows[(rows.stage == "final") & (rows.metric == "accuracy") & (rows.client != "")]
+        saved, rows = SavedRun(usual.path), rows[rows.split == "test"]
+        assert set(rows.client) == set(usual.partition.client)
+        for client, recorded in zip(rows.client, rows.value, strict=True):
+            model = load(usual.path, client=client)
+            right = [model(x).argmax(1) == y for x, y, _ in saved.site.batches(client, "test")]
+            assert float(torch.cat(right).double().mean()) == pytest.approx(recorded)
+
+    def test_it_keeps_its_tensors_on_one_device(self, play: Play) -> None:
+        run = play(device=_lazy_device(), data={"limit": 32}, partition="iid", clients=2, rounds=2)
+        assert set(run.clients.status) == {"ok"}
+        assert run.clients.accuracy_post.notna().all()
+        assert set(run.layers.stage) == {"pre", "post", "pair"}
+        assert set(committed(run).exports) == set(run.partition.client)
+
+
+@cache
+def _lazy_device() -> str:
+    """It computes on the CPU but, like CUDA, refuses to mix with CPU tensors."""
+    import torch._lazy.ts_backend
+
+    torch._lazy.ts_backend.init()
+    with pytest.raises(RuntimeError):
+        torch.ones(2, device="lazy") + torch.ones(2)
+    return "lazy"
