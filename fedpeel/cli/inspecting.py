@@ -23,10 +23,12 @@ def show_data(flat: Flat) -> None:
         dataset = experiment.load_data()
         partition = experiment.partition.suited_to(dataset.has_domains, experiment.seed)
         shares = data.deal(dataset, experiment.data, partition, experiment.clients)
+        dataset = dataset.fitted_to(shares)
         classes = dataset.classes
         facts = {
             "data": experiment.data.name,
             "samples": f"{len(dataset.ids):,}, each {'×'.join(map(str, dataset.input_shape))}",
+            **_inputs(dataset.preparation),
             "classes": f"{len(classes):,}: {listed(classes, 12)}" if classes else "none",
             "domains": listed(dataset.domain_names, 12) if dataset.has_domains else "none",
             "partition": f"{partition.name}, {counted(len(shares), 'client')}",
@@ -41,6 +43,23 @@ def show_data(flat: Flat) -> None:
             display.say(f"\nSaved. To use it: partition={experiment.out}")
         elif experiment.out:
             display.say("\nNothing was saved. To save the partition, write out=FILE.json.")
+
+
+def _inputs(preparation: data.Preparation) -> dict[str, str]:
+    """What a table's columns became."""
+    numbers = [column.name for column in preparation.columns if column.kind == "number"]
+    categories = [
+        f"{column.name} ({len(column.categories):,})"
+        for column in preparation.columns
+        if column.kind == "category"
+    ]
+    text = (
+        [f"{listed(preparation.text)}, in {preparation.words:,} buckets"]
+        if preparation.words
+        else []
+    )
+    found = {"numbers": numbers, "one-hot": categories, "text": text}
+    return {kind: listed(names, 20) for kind, names in found.items() if names}
 
 
 def _table(dataset: data.Dataset, shares: dict[str, data.Share]) -> Table:

@@ -1,8 +1,13 @@
 """Where samples come from, and how they are dealt out to clients."""
 
-from fedpeel.data.cache import Dataset, open_cached
-from fedpeel.data.loading import DATASETS, load
-from fedpeel.data.partitions import PARTITIONS, Partition
+from fedpeel.data.cache import open_cached
+from fedpeel.data.dataset import Dataset
+from fedpeel.data.inputs import prepare, read_inputs
+from fedpeel.data.loading import load, load_like
+from fedpeel.data.locating import DATASETS
+from fedpeel.data.partitioners import PARTITIONS
+from fedpeel.data.partitions import Partition
+from fedpeel.data.preparation import Preparation
 from fedpeel.data.settings import DataSettings
 from fedpeel.data.shares import deal
 from fedpeel.data.source import SPLITS, UNLABELLED, Share
@@ -15,8 +20,12 @@ __all__ = [
     "DataSettings",
     "Dataset",
     "Partition",
+    "Preparation",
     "Share",
     "deal",
     "load",
+    "load_like",
     "open_cached",
+    "prepare",
+    "read_inputs",
 ]

@@ -5,15 +5,17 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedpeel.data.source import Rows, Share
+from fedpeel.data.dataset import Dataset
+from fedpeel.data.preparation import Preparation
+from fedpeel.data.source import Rows
 from fedpeel.errors import InputError
 from fedpeel.text import quantity
 
@@ -25,46 +27,6 @@ def cache_folder() -> Path:
     return Path(os.environ.get("FEDPEEL_CACHE") or default).absolute()
 
 
-@dataclass(frozen=True, eq=False)
-class Dataset:
-    """All samples of a source. Each array has one entry a sample."""
-
-    digest: str
-    """Of the whole content, which it names in the cache."""
-    inputs: NDArray[Any]
-    pixels: bool
-    """True: uint8 images, height × width × channels. False: the model's input as it is."""
-    labels: Rows
-    """Indices into `classes`, or `UNLABELLED`."""
-    domains: Rows
-    groups: Rows
-    splits: Rows
-    """Indices into `SPLITS`."""
-    hashes: Rows
-    ids: list[str]
-    classes: list[str]
-    domain_names: list[str]
-    """Data without domains has one, named ""."""
-    notes: list[str]
-
-    @property
-    def input_shape(self) -> tuple[int, ...]:
-        shape = self.inputs.shape[1:]
-        return (shape[2], *shape[:2]) if self.pixels else shape
-
-    @property
-    def has_domains(self) -> bool:
-        return self.domain_names != [""]
-
-    def fitted_to(self, shares: Mapping[str, Share]) -> "Dataset":
-        """With whatever its preparation learns from these clients' training rows."""
-        return self
-
-    def take(self, rows: Rows) -> NDArray[Any]:
-        """The inputs of these rows, prepared."""
-        return self.inputs[rows]
-
-
 def open_cached(digest: str) -> Dataset | None:
     """The data set with this content, if the cache has it whole."""
     folder = cache_folder() / "data" / digest
@@ -74,52 +36,68 @@ def open_cached(digest: str) -> Dataset | None:
         columns = np.load(folder / "columns.npy", allow_pickle=False)
     except (OSError, ValueError, EOFError):
         return None
+    if "layout" in facts:
+        facts["layout"] = Preparation.model_validate(facts["layout"])
     return Dataset(digest, inputs, **dict(zip(_COLUMNS, columns, strict=True)), **facts)
 
 
-def store(samples: Iterable[NDArray[Any]], columns: dict[str, Rows], facts: dict[str, Any]) -> str:
-    """Write a data set, of which only one sample is ever in memory, and return its digest."""
-    root = cache_folder() / "data"
-    draft = Path(tempfile.mkdtemp(prefix=".draft-", dir=root))
+@contextmanager
+def draft() -> Iterator[Path]:
+    """A folder for `write_inputs`, which is removed unless `store` keeps it."""
+    folder = Path(tempfile.mkdtemp(prefix=".draft-", dir=cache_folder() / "data"))
     try:
-        hashes = _write_inputs(draft / "inputs.npy", samples, facts["ids"])
-        table = np.stack([(columns | {"hashes": hashes})[name] for name in _COLUMNS])
-        np.save(draft / "columns.npy", table)
-        (draft / "facts.json").write_text(json.dumps(facts))
-        content = json.dumps({key: value for key, value in facts.items() if key != "notes"})
-        digest = hashlib.sha256(table.tobytes() + content.encode()).hexdigest()[:32]
-        if open_cached(digest) is None:
-            shutil.rmtree(root / digest, ignore_errors=True)
-            draft.chmod(root.stat().st_mode)
-            draft.rename(root / digest)
-        else:
-            (draft / "facts.json").replace(root / digest / "facts.json")
-        return digest
+        yield folder
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        shutil.rmtree(folder, ignore_errors=True)
 
 
-def _write_inputs(path: Path, samples: Iterable[NDArray[Any]], ids: list[str]) -> Rows:
-    hashes = np.zeros(len(ids), np.int64)
-    with path.open("wb") as file:
-        for row, sample in enumerate(samples):
-            if row == 0:
-                first = sample
-                _check_room(path.parent, first.nbytes * len(ids))
-                header = {"descr": first.dtype.str, "shape": (len(ids), *first.shape)}
-                np.lib.format.write_array_header_1_0(file, header | {"fortran_order": False})
+def write_inputs(folder: Path, samples: Iterable[tuple[str, NDArray[Any]]], most: int) -> Rows:
+    """Write named samples, of which only one is ever in memory, and return their hashes."""
+    hashes, count = np.zeros(most, np.int64), 0
+    with (folder / "inputs.npy").open("wb") as file:
+        for name, sample in samples:
+            if count == 0:
+                first_name, first, kind = name, sample, f"{sample.dtype}{sample.shape}".encode()
+                _check_room(folder, first.nbytes * most)
+                _write_header(file, first, most)
             if (sample.shape, sample.dtype) != (first.shape, first.dtype):
                 raise InputError(
-                    f"Sample {ids[row]} is {sample.dtype} {sample.shape}, but {ids[0]} is "
+                    f"Sample {name} is {sample.dtype} {sample.shape}, but {first_name} is "
                     f"{first.dtype} {first.shape}. Give all samples one shape and type."
                 )
             data = sample.tobytes()
             file.write(data)
-            digest = hashlib.sha256(f"{first.dtype}{first.shape}".encode() + data).digest()
-            hashes[row] = int.from_bytes(digest[:8], "big", signed=True)
+            digest = hashlib.sha256(kind + data).digest()
+            hashes[count] = int.from_bytes(digest[:8], "big", signed=True)
+            count += 1
+        if count:
+            _write_header(file, first, count)  # NumPy pads it to one length for any count
         file.flush()
         os.fsync(file.fileno())
-    return hashes
+    return hashes[:count]
+
+
+def store(folder: Path, columns: dict[str, Rows], facts: dict[str, Any]) -> str:
+    """Complete a draft, put it in its place, and return its digest."""
+    root = folder.parent
+    table = np.stack([columns[name] for name in _COLUMNS])
+    np.save(folder / "columns.npy", table)
+    (folder / "facts.json").write_text(json.dumps(facts))
+    content = json.dumps({key: value for key, value in facts.items() if key != "notes"})
+    digest = hashlib.sha256(table.tobytes() + content.encode()).hexdigest()[:32]
+    if open_cached(digest) is None:
+        shutil.rmtree(root / digest, ignore_errors=True)
+        folder.chmod(root.stat().st_mode)
+        folder.rename(root / digest)
+    else:
+        (folder / "facts.json").replace(root / digest / "facts.json")
+    return digest
+
+
+def _write_header(file: IO[bytes], sample: NDArray[Any], count: int) -> None:
+    header = {"descr": np.lib.format.dtype_to_descr(sample.dtype), "shape": (count, *sample.shape)}
+    file.seek(0)
+    np.lib.format.write_array_header_1_0(file, header | {"fortran_order": False})
 
 
 def _check_room(folder: Path, needed: int) -> None:

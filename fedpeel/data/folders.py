@@ -3,24 +3,31 @@
 import os
 import unicodedata
 from collections import Counter
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from fedpeel.data import images
-from fedpeel.data.settings import DataSettings
+from fedpeel.data.settings import TABLE_KEYS, DataSettings
 from fedpeel.data.source import Listing, Source, groups_from_names, split_named, stamp_of
 from fedpeel.errors import InputError
 from fedpeel.text import counted, listed
 
-_CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir"}
+_CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "icon\r"}
 _LAYOUT = "Arrange images as class/file or domain/class/file."
 
 
+def _wanted(names: Iterable[str]) -> list[str]:
+    """All but hidden names, and what operating systems and office programs leave behind."""
+    return sorted(
+        name for name in names if not name.startswith((".", "~$")) and name.lower() not in _CLUTTER
+    )
+
+
+def entries(folder: Path) -> list[Path]:
+    return [folder / name for name in _wanted(path.name for path in folder.iterdir())]
+
+
 def files_under(root: Path) -> list[Path]:
-    """Every file but hidden ones and those that operating systems leave behind."""
-
-    def wanted(names: list[str]) -> list[str]:
-        return sorted(name for name in names if name[0] != "." and name.lower() not in _CLUTTER)
-
     def refuse(error: OSError) -> None:
         raise error
 
@@ -29,25 +36,35 @@ def files_under(root: Path) -> list[Path]:
         here = Path(folder)
         if here.is_symlink() and any(here.samefile(above) for above in here.parents):
             raise InputError(f"{here} is a link to a folder that holds it. Remove the link.")
-        subfolders[:] = wanted(subfolders)
-        files += [here / name for name in wanted(names)]
+        subfolders[:] = _wanted(subfolders)
+        files += [here / name for name in _wanted(names)]
     return files
 
 
+def not_read(root: Path, files: Collection[Path]) -> list[str]:
+    """A note that counts the files of each kind, and names one."""
+    first = {_kind(file): file.relative_to(root) for file in sorted(files, reverse=True)}
+    kinds = (
+        f"{count:,} {kind} ({'such as ' * (count > 1)}{first[kind].as_posix()})"
+        for kind, count in sorted(Counter(map(_kind, files)).items())
+    )
+    return [f"Not read: {counted(len(files), 'file')}: {listed(kinds, 20)}."] * bool(files)
+
+
+def _kind(file: Path) -> str:
+    return file.suffix.lower() if file.suffix[1:2].isalpha() else "without a suffix"
+
+
 def image_folder(root: Path, files: list[Path], settings: DataSettings) -> Source:
-    for key in ("label", "domain"):
-        if getattr(settings, key):
-            raise InputError(f"data.{key} names a column, but {root} is a folder of images.")
+    settings.refuse(("label", "domain", *TABLE_KEYS), f"{root}, a folder of images")
     return Source(lambda: _listing(root, files, settings), stamp_of(files))
 
 
 def _listing(root: Path, every: list[Path], settings: DataSettings) -> Listing:
     files = [file for file in every if file.suffix.lower() in images.SUFFIXES]
-    others = Counter(file.suffix.lower() or "no suffix" for file in set(every) - set(files))
-    kinds = listed(f"{count} {suffix}" for suffix, count in sorted(others.items()))
+    notes = not_read(root, set(every) - set(files))
     if not files:
-        holds = f" It holds: {kinds}." if others else ""
-        raise InputError(f"{root} has no images and no Parquet files.{holds} {_LAYOUT}")
+        raise InputError(" ".join([f"{root} has no images and no tables.", *notes, _LAYOUT]))
     # macOS and Windows spell an accented name differently.
     ids = [unicodedata.normalize("NFC", file.relative_to(root).as_posix()) for file in files]
     splits, domains, labels = _places(root, ids)
@@ -58,8 +75,7 @@ def _listing(root: Path, every: list[Path], settings: DataSettings) -> Listing:
         domains=domains if any(domains) else None,
         groups=groups_from_names(ids, settings.group) if settings.group else None,
         read=lambda rows: (files[row] for row in rows),
-        notes=[f"Not read, as no images: {counted(others.total(), 'file')} ({kinds})."]
-        * bool(others),
+        notes=notes,
         how_to_label=_LAYOUT,
     )
 

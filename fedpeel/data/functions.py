@@ -1,5 +1,6 @@
 """A user's function that returns torch data sets. Their tensors are used as they are."""
 
+import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -7,23 +8,46 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fedpeel.data.settings import DataSettings
-from fedpeel.data.source import UNLABELLED, Listing, Source, split_named
+from fedpeel.data.cache import cache_folder
+from fedpeel.data.labels import by_number
+from fedpeel.data.settings import TABLE_KEYS, DataSettings
+from fedpeel.data.source import UNLABELLED, Listing, Rows, Source, split_named
 from fedpeel.errors import InputError, describe
 from fedpeel.randomness import seeded
 from fedpeel.settings import code
 
 
 def from_function(settings: DataSettings) -> Source:
-    for key in ("size", "channels", "label", "domain", "group"):
-        if getattr(settings, key):
-            raise InputError(f"data.{key} does not apply to a function, whose samples stay as is.")
-    return Source(lambda: _listing(settings.name), stamp=None, pixels=False)
+    keys = ("size", "channels", "label", "domain", "group", *TABLE_KEYS)
+    settings.refuse(keys, "a function, whose samples stay as they are")
+    return Source(lambda: _listing(settings.name), stamp=None)
+
+
+class _Spool:
+    """Samples wait on the disk, since a data set may be large and readable only once."""
+
+    def __init__(self) -> None:
+        self.file = tempfile.TemporaryFile(dir=cache_folder())  # noqa: SIM115
+        self._kinds: dict[Any, Any] = {}
+        self._entries: list[tuple[int, Any]] = []
+
+    def add(self, sample: NDArray[np.generic]) -> None:
+        kind = (sample.dtype, sample.shape, sample.nbytes)
+        self._entries.append((self.file.tell(), self._kinds.setdefault(kind, kind)))
+        self.file.write(sample.tobytes())
+
+    def read(self, rows: Rows) -> Iterator[NDArray[np.generic]]:
+        with self.file:
+            for row in rows:
+                start, (dtype, shape, size) = self._entries[row]
+                self.file.seek(start)
+                yield np.frombuffer(self.file.read(size), dtype).reshape(shape)
 
 
 def _listing(reference: str) -> Listing:
     function = code.load(reference)
-    ids, splits, inputs, labels, domains = [], [], [], [], []
+    ids, splits, labels, domains = [], [], [], []
+    inputs = _Spool()
     try:
         with seeded("data"):
             result = function()
@@ -38,21 +62,23 @@ def _listing(reference: str) -> Listing:
                         raise InputError("a sample must be x, (x, label) or (x, label, domain).")
                     ids.append(f"{split}:{row}")
                     splits.append(split)
-                    inputs.append(_array(sample[0], ids[-1]))
+                    inputs.add(_array(sample[0], ids[-1]))
                     labels.append(_label(sample[1]) if len(sample) > 1 else None)
                     domains += [_name(domain) for domain in sample[2:]]
         if len(domains) not in (0, len(ids)):
             raise InputError("some samples have a domain and some have none.")
     except Exception as error:
+        inputs.file.close()
         raise InputError(f"data={reference}: {describe(error)}") from None
     return Listing(
         ids,
         labels,
         splits,
-        read=lambda rows: (inputs[row] for row in rows),
+        read=inputs.read,
         domains=domains or None,
-        classes=_classes(labels),
+        classes=by_number(labels),
         how_to_label="Let each sample be (x, label).",
+        pixels=False,
     )
 
 
@@ -83,12 +109,3 @@ def _name(value: Any) -> str:
 def _label(value: Any) -> str | None:
     name = None if value is None else _name(value)
     return None if name == str(UNLABELLED) else name
-
-
-def _classes(labels: list[str | None]) -> list[str] | None:
-    """A label that is a small number stays the index of its class, as the model may expect."""
-    names = set(filter(None, labels))
-    if not names or not all(name.isdecimal() and name == str(int(name)) for name in names):
-        return None
-    count = max(map(int, names)) + 1
-    return [str(index) for index in range(count)] if count <= 2 * len(names) + 10 else None

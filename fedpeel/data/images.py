@@ -3,16 +3,29 @@
 import io
 import warnings
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageOps, UnidentifiedImageError, features
 
 from fedpeel.errors import InputError
 
-SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+SUFFIXES = {
+    *(".avif", ".bmp", ".gif", ".jfif", ".jpe", ".jpeg", ".jpg", ".pbm", ".pgm", ".png", ".pnm"),
+    *(".ppm", ".tif", ".tiff", ".webp"),
+}
 MAX_PIXELS = 150_000_000
-_FORMATS = ("BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
+_FORMATS = (
+    "BMP",
+    "GIF",
+    "JPEG",
+    "PNG",
+    "PPM",
+    "TIFF",
+    "WEBP",
+    *["AVIF"] * ("avif" in features.modules),
+)
 _TOO_LARGE = f"has more than the limit of {MAX_PIXELS:,} pixels. Shrink it, or cut it into tiles."
 
 
@@ -22,20 +35,44 @@ def decode(
     """A size × size × channels array."""
     try:
         if isinstance(image, Image.Image):
-            return _pixels(image, size, channels)
+            return _pixels(ImageOps.exif_transpose(image), size, channels)
         with warnings.catch_warnings(action="ignore"):
             file = io.BytesIO(image) if isinstance(image, bytes) else image
             with Image.open(file, formats=_FORMATS) as opened:
                 if opened.width * opened.height > MAX_PIXELS:
                     raise Image.DecompressionBombError
-                opened.draft(None, (2 * size, 2 * size))
+                # No `draft`: a JPEG has to give the same pixels as a file and as a PIL image.
                 ImageOps.exif_transpose(opened, in_place=True)
                 return _pixels(opened, size, channels)
     except Image.DecompressionBombError:
         raise InputError(f"The image {name} {_TOO_LARGE}") from None
-    except (OSError, ValueError, SyntaxError) as error:
-        reason = "it is not an image" if isinstance(error, UnidentifiedImageError) else error
+    except Exception as error:  # each of Pillow's decoders fails in its own way
+        reason = getattr(error, "strerror", None) or error
+        if isinstance(error, UnidentifiedImageError):
+            reason = "it is not an image of a kind that is read"
         raise InputError(f"Could not read {name}: {reason}. Replace or remove it.") from None
+
+
+def array_shape(shape: tuple[int, ...]) -> tuple[int, int, int] | None:
+    """Height, width and channels, if an array of this shape can be one image."""
+    if len(shape) == 2:
+        return shape[0], shape[1], 1
+    if len(shape) == 3 and shape[2] in (1, 3, 4):
+        return shape[0], shape[1], shape[2]
+    return (shape[1], shape[2], shape[0]) if len(shape) == 3 and shape[0] in (1, 3) else None
+
+
+def from_array(sample: Any, name: str) -> Image.Image:
+    pixels = np.asarray(sample) if hasattr(sample, "__array__") else np.asarray(None)
+    shape = array_shape(pixels.shape)
+    if shape is None or pixels.dtype != np.uint8 or not pixels.size:
+        raise InputError(
+            f"The model takes images, but {name} is {pixels.dtype} {pixels.shape}. Give a file, "
+            "a PIL image, or a uint8 array of height × width × channels."
+        )
+    if pixels.ndim == 3 and pixels.shape != shape:
+        pixels = pixels.transpose(1, 2, 0)
+    return Image.fromarray(pixels.reshape(shape[:2]) if shape[2] == 1 else pixels)
 
 
 def _pixels(image: Image.Image, size: int, channels: int) -> NDArray[np.uint8]:

@@ -1,12 +1,14 @@
 """Turning names into numbers, and deciding what becomes of samples without a label."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
 
+from fedpeel.data.settings import DataSettings
 from fedpeel.data.source import UNLABELLED, Listing, Rows
 from fedpeel.errors import InputError
-from fedpeel.text import counted, listed, natural_order
+from fedpeel.text import counted, listed, natural_order, suggest
 
 MAX_CLASSES = 5_000
 
@@ -21,11 +23,49 @@ def numbered(
     return distinct, np.array([index[name] for name in names], dtype=np.int64)
 
 
-def labelled(listing: Listing, name: str, unlabelled: bool) -> tuple[list[str], Rows, Rows]:
-    """The classes, every sample's label, and the rows that can be used. Adds to the notes."""
+def by_number(labels: Sequence[str | None]) -> list[str] | None:
+    """A label that is a small number stays the index of its class, as the model may expect."""
+    names = set(filter(None, labels))
+    if not names or not all(name.isdecimal() and name == str(int(name)) for name in names):
+        return None
+    count = max(map(int, names)) + 1
+    return [str(index) for index in range(count)] if count <= 2 * len(names) + 10 else None
+
+
+def matched(labels: Rows, names: Sequence[str], classes: Sequence[str], source: str) -> Rows:
+    """Labels that index `names`, as indices into a run's `classes`."""
+    spellings = Counter(name.casefold() for name in classes)
+    loosely = {n.casefold(): at for at, n in enumerate(classes) if spellings[n.casefold()] == 1}
+    exactly = {name: at for at, name in enumerate(classes)}
+    indices = np.array([exactly.get(name, loosely.get(name.casefold(), -1)) for name in names])
+    if unknown := [names[label] for label in np.unique(labels) if indices[label] < 0]:
+        raise InputError(
+            f"{source} has classes that the model does not know: {listed(unknown)}. It knows "
+            f"{listed(classes, 20) or 'none'}. Rename them, or choose the others with data.classes."
+        )
+    return np.asarray(indices[labels])
+
+
+def labelled(
+    listing: Listing, settings: DataSettings, unlabelled: bool, scoring: bool
+) -> tuple[list[str], Rows, Rows]:
+    """The classes, every sample's label, and the rows that can be used. Adds to the notes.
+
+    Data for `scoring` a finished model may have a single class.
+    """
+    name = settings.name
     classes, labels = numbered(listing.labels, listing.classes)
     if not len(labels):
         raise InputError(f"{name} has no samples.")
+    unwanted = np.zeros(len(labels), bool)
+    if settings.classes and settings.classes != ("all",):
+        for wanted in settings.classes:
+            if wanted not in classes:
+                advice = suggest(wanted, classes)
+                raise InputError(f"data.classes: {name} has no class `{wanted}`. {advice}")
+        classes = [each for each in classes if each in settings.classes]
+        labels = numbered(listing.labels, classes)[1]
+        unwanted = labels >= len(classes)
     if unlabelled and len(classes) == 1:
         listing.notes.append(
             f"The only label is `{classes[0]}`, so all samples count as unlabelled."
@@ -35,20 +75,21 @@ def labelled(listing: Listing, name: str, unlabelled: bool) -> tuple[list[str], 
     if missing.all():
         classes = []
         if not unlabelled:
-            raise InputError(
-                f"{name} has no labels. {listing.how_to_label} Or learn without them: task=simclr."
+            other_way = " Or learn without them: task=simclr." * (
+                not scoring and not listing.layout
             )
-    elif not 2 <= len(classes) <= MAX_CLASSES:
+            raise InputError(f"{name} has no labels. {listing.how_to_label}{other_way}")
+    elif not scoring and not 2 <= len(classes) <= MAX_CLASSES:
         raise InputError(
             f"{name} has {len(labels):,} samples of {len(classes):,} different labels "
             f"({listed(classes, 3)}), but classifying takes 2 to {MAX_CLASSES:,}. "
             "Check its layout, or data.label."
         )
     unusable = missing & (np.array(listing.splits) != "train") if unlabelled else missing
-    if unusable.all():
+    if (unusable | unwanted).all():
         raise InputError(f"{name} leaves nothing to train on: it needs a train split.")
     if unusable.any():
         what = counted(int(unusable.sum()), "held-out sample" if unlabelled else "sample")
         example = listing.ids[int(unusable.argmax())]
         listing.notes.append(f"Left out for want of a label: {what} (such as {example}).")
-    return classes, labels, np.flatnonzero(~unusable)
+    return classes, labels, np.flatnonzero(~unusable & ~unwanted)

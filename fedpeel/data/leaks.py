@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from fedpeel.data.cache import Dataset
+from fedpeel.data.dataset import Dataset
 from fedpeel.data.source import Share
 from fedpeel.text import counted
 

@@ -1,15 +1,18 @@
 """Ways of dealing training samples out to clients."""
 
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from fedpeel.data.source import UNLABELLED, Rows
 from fedpeel.errors import InputError
-from fedpeel.settings import Catalogue, Component
+from fedpeel.settings import Component
 from fedpeel.text import listed
+
+NOBODY = -1
+"""The client of a sample that is not dealt out."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,8 @@ class Pool:
 class Partition(Component):
     seed: NonNegativeInt | None = None
     """Decides the sample, the partition and the splits. Default: the experiment's `seed`."""
+    leaves_some_out: ClassVar[bool] = False
+    """Whether `assign` may answer `NOBODY`."""
 
     def names(self, pool: Pool, clients: int | None) -> list[str]:
         count = clients or 10
@@ -241,16 +246,12 @@ def _require_domains(partition: Partition, pool: Pool) -> None:
         )
 
 
-PARTITIONS: Catalogue[Partition] = Catalogue(
-    "partition",
-    Partition,
-    {
-        "auto": Automatic,
-        "iid": IID,
-        "domain": ByDomain,
-        "mixed": Mixed,
-        "dirichlet": Dirichlet,
-        "pathological": Pathological,
-        "saved": Saved,
-    },
-)
+BUILT_IN: dict[str, type[Partition]] = {
+    "auto": Automatic,
+    "iid": IID,
+    "domain": ByDomain,
+    "mixed": Mixed,
+    "dirichlet": Dirichlet,
+    "pathological": Pathological,
+    "saved": Saved,
+}

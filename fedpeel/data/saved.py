@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fedpeel.data.cache import Dataset
+from fedpeel.data.dataset import Dataset
 from fedpeel.data.settings import DataSettings
 from fedpeel.data.source import SPLITS, UNLABELLED, Share, split_named
 from fedpeel.errors import InputError

@@ -1,27 +1,67 @@
 """The `data` setting."""
 
-from typing import Annotated, Literal
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, PositiveInt
+from pydantic import BeforeValidator, Field, PositiveInt, field_validator
 
+from fedpeel.data.preparation import Decimal
+from fedpeel.errors import InputError
 from fedpeel.settings import Named, Reference
 
 MAX_IMAGE_SIDE = 2048
+MAX_WORDS = 2**17
+
+TABLE_KEYS = ("text", "image", "features", "drop", "categorical", "words", "decimal", "encoding")
+INPUT_KEYS = ("size", "channels", "text", "features", "categorical", "words")
+"""The keys that a run's preparation settles."""
+DEALING_KEYS = ("test", "validation", "train_samples", "test_samples", "holdout")
+"""The keys that do not change what is decoded."""
+
+
+def _as_list(value: Any) -> Any:
+    items = value if isinstance(value, list | tuple) else [value]
+    return [str(item).lower() if isinstance(item, bool) else item for item in items]
+
+
+Names = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
 
 
 class DataSettings(Named):
     name: Reference = "demo"
-    """A known name, a folder or file, or your function."""
+    """A known name, a folder or file, hf://name, or your function."""
     limit: PositiveInt | None = None
     """Use a seeded sample of this many rows."""
     size: Annotated[int, Field(ge=1, le=MAX_IMAGE_SIDE)] | None = None
     """The side that images are resized to. Default: 32, or a named data set's own."""
     channels: Literal[1, 3] | None = None
     """1 for grey or 3 for colour. Default: 3, or a named data set's own."""
+    broken: Literal["stop", "skip"] | None = None
+    """What to do about an image that cannot be read. Default: stop."""
+    classes: Names | None = None
+    """Use only these classes. `all` lifts a benchmark's usual choice."""
+    subset: str | None = None
+    """The configuration of an hf:// data set."""
     label: str | None = None
     """The column that holds the class, if it has no usual name."""
     domain: str | None = None
     """The column that holds the domain, if it has no usual name."""
+    image: str | None = None
+    """The column that holds images or their paths, if it is not found."""
+    text: Names | None = None
+    """The columns that hold text, if they have no usual name."""
+    words: Annotated[int, Field(ge=2, le=MAX_WORDS)] | None = None
+    """The number of inputs that the words of a text are hashed into. Default: 5,000."""
+    features: Names | None = None
+    """The columns of numbers and categories to learn from. Default: all that suit."""
+    drop: Names | None = None
+    """Columns to leave out."""
+    categorical: Names | None = None
+    """Columns whose numbers are codes for categories."""
+    decimal: Decimal | None = None
+    """The mark before decimals, `point` or `comma`, where a table leaves it open."""
+    encoding: str | None = None
+    """Of a table that is not UTF-8, UTF-16 or Windows-1252."""
     group: str | None = None
     """A column, or a regular expression on file names. A group stays in one client and split."""
     test: Annotated[float, Field(gt=0, lt=1)] = 0.25
@@ -34,3 +74,18 @@ class DataSettings(Named):
     """A cap on each client's test samples."""
     holdout: str | None = None
     """A domain that no client trains on. It is scored as the split `unseen`."""
+
+    @field_validator("encoding")
+    @classmethod
+    def _check_encoding(cls, name: str | None) -> str | None:
+        try:
+            "a".encode(name or "utf-8")
+        except (LookupError, ValueError):
+            raise ValueError(f"there is no encoding `{name}`. Write it like cp1251.") from None
+        return name
+
+    def refuse(self, keys: Iterable[str], source: str) -> None:
+        """A setting without effect is a mistake."""
+        for key in keys:
+            if getattr(self, key):
+                raise InputError(f"data.{key} does not apply to {source}. Leave it out.")

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from fedpeel.data.cache import Dataset
-from fedpeel.data.partitions import ByDomain, Mixed, Partition, Pool, Saved, in_proportion
+from fedpeel.data.dataset import Dataset
+from fedpeel.data.partitions import NOBODY, ByDomain, Mixed, Partition, Pool, Saved, in_proportion
 from fedpeel.data.saved import read_partition
 from fedpeel.data.settings import DataSettings
 from fedpeel.data.source import SPLITS, UNLABELLED, Rows, Share
@@ -60,10 +60,12 @@ def _partitioned(
     assigned = np.asarray(partition.assign(pool, len(names), stream(seed, "partition")))
     if len(set(names)) < len(names):
         raise InputError("Two clients would have the same name. Rename a domain.")
-    if assigned.shape != leaders.shape or not np.isin(assigned, range(len(names))).all():
+    allowed = range(NOBODY if partition.leaves_some_out else 0, len(names))
+    if assigned.shape != leaders.shape or not np.isin(assigned, allowed).all():
         raise InputError(f"partition={partition.name} must give each sample one client's index.")
-    owners = np.full(len(splits), -1)
+    owners = np.full(len(splits), NOBODY)
     owners[training] = assigned[unit_of]
+    training = training[owners[training] != NOBODY]
     for split in (_VALIDATION, _TEST, _UNSEEN):
         rows = np.flatnonzero((splits == split) & (dataset.labels != UNLABELLED))
         rng = stream(seed, "partition", split)

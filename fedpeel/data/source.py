@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL.Image import Image
 
+from fedpeel.data.preparation import Preparation
 from fedpeel.errors import InputError
 
 Rows = NDArray[np.int64]
@@ -42,6 +43,14 @@ class Listing:
     notes: list[str] = field(default_factory=list)
     how_to_label: str = ""
     """What to tell a user whose samples have no labels."""
+    pixels: bool = True
+    """Whether the samples are images to decode, or arrays."""
+    layout: Preparation | None = None
+    """A table's columns. Its samples are records."""
+    categories: dict[str, list[str]] = field(default_factory=dict)
+    """What the codes in the records stand for. Complete once they are read."""
+    linked: list[Path] = field(default_factory=list)
+    """The files that were read beside those in the source's stamp."""
 
 
 @dataclass(frozen=True)
@@ -51,17 +60,22 @@ class Source:
     """Changes when the content may have. None: the source has to be read to find out."""
     size: int = 32
     channels: int = 3
-    pixels: bool = True
-    """Whether the samples are images to decode, or arrays."""
 
 
 def split_named(word: str) -> str | None:
     return next((split for split, names in _SPLIT_NAMES.items() if word.lower() in names), None)
 
 
-def stamp_of(files: Iterable[Path]) -> list[tuple[str, int, int, int]]:
-    stats = ((file, file.stat()) for file in files)
-    return [(str(file), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for file, stat in stats]
+def stamp_of(files: Iterable[Path]) -> list[tuple[str | int, ...]]:
+    return [(str(file), *_state(file)) for file in files]
+
+
+def _state(file: Path) -> tuple[int, ...]:
+    try:
+        stat = file.stat()
+    except OSError:  # whoever reads it will say so
+        return ()
+    return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
 
 def groups_from_names(names: Sequence[str], pattern: str, hint: str = "") -> list[str]:

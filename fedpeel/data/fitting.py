@@ -1,0 +1,92 @@
+"""Fitting a table's preparation to clients' training rows, which need not be in one place.
+
+Each client summarises its own rows. The summaries are plain JSON, and only they are merged.
+"""
+
+import math
+from collections.abc import Mapping
+from functools import reduce
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict
+
+from fedpeel.data.preparation import Column, Preparation
+from fedpeel.data.source import Rows
+from fedpeel.data.tables.records import Categories
+from fedpeel.text import natural_order
+
+_ROWS_AT_ONCE = 16_384
+
+
+class ColumnSummary(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    count: int = 0
+    missing: int = 0
+    mean: float = 0.0
+    squares: float = 0.0
+    """Of the distances from the mean, which keeps digits that plain squares would lose."""
+    categories: tuple[str, ...] = ()
+
+    def joined(self, other: Self) -> Self:
+        count = self.count + other.count
+        gap, weight = other.mean - self.mean, other.count / max(count, 1)
+        return type(self)(
+            count=count,
+            missing=self.missing + other.missing,
+            mean=self.mean + gap * weight,
+            squares=self.squares + other.squares + gap * gap * self.count * weight,
+            categories=tuple(sorted({*self.categories, *other.categories}, key=natural_order)),
+        )
+
+
+Summary = dict[str, ColumnSummary]
+
+
+def summarise(
+    layout: Preparation, records: NDArray[Any], categories: Categories, rows: Rows
+) -> Summary:
+    """One client's part."""
+    summary = {column.name: ColumnSummary() for column in layout.columns}
+    ordered = np.sort(rows)
+    for start in range(0, len(ordered), _ROWS_AT_ONCE):
+        block = records["values"][ordered[start : start + _ROWS_AT_ONCE]]
+        for name, values in zip(summary, block.T, strict=True):
+            summary[name] = summary[name].joined(_summary_of(values, categories.get(name)))
+    return summary
+
+
+def merge(layout: Preparation, summaries: Mapping[str, Summary]) -> Preparation:
+    """From each client's summary, by its name. Their order decides the rounding, so it is fixed."""
+    ordered = [summaries[client] for client in sorted(summaries)]
+    columns = tuple(
+        _fitted(column, reduce(ColumnSummary.joined, (own[column.name] for own in ordered)))
+        for column in layout.columns
+    )
+    return Preparation.of_table(columns, layout.text, layout.words, layout.decimal)
+
+
+def _summary_of(values: NDArray[np.float64], names: list[str] | None) -> ColumnSummary:
+    present = values[~np.isnan(values)]
+    count, missing = len(present), len(values) - len(present)
+    if names is not None or not count:
+        seen = tuple((names or [])[int(code)] for code in np.unique(present))
+        return ColumnSummary(count=count, missing=missing, categories=seen)
+    mean = float(present.mean())
+    squares = float(np.square(present - mean).sum())
+    return ColumnSummary(count=count, missing=missing, mean=mean, squares=squares)
+
+
+def _fitted(column: Column, total: ColumnSummary) -> Column:
+    deviation = math.sqrt(total.squares / max(total.count, 1))
+    constant = deviation <= 1e-14 * abs(total.mean)  # what is left is rounding
+    return Column(
+        name=column.name,
+        kind=column.kind,
+        mean=total.mean,
+        scale=1.0 if constant else deviation,
+        categories=total.categories,
+        flag_missing=total.missing > 0,
+    )

@@ -1,0 +1,84 @@
+"""`hf://name`: a data set on Hugging Face's hub, fetched by flwr-datasets."""
+
+import importlib
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from fedpeel.data.preparation import Preparation
+from fedpeel.data.settings import DataSettings
+from fedpeel.data.source import Listing, Source, split_named, stamp_of
+from fedpeel.data.tables.listing import Part, listing_of
+from fedpeel.data.tables.table import CHUNK_ROWS, Table
+from fedpeel.errors import InputError, describe
+from fedpeel.text import listed
+
+PREFIX = "hf://"
+
+
+def optional(module: str, wanted_for: str) -> ModuleType:
+    """A module that flwr-datasets brings."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise InputError(
+            f"{wanted_for} needs flwr-datasets ({error}): pip install flwr-datasets."
+        ) from None
+
+
+def from_hub(settings: DataSettings, like: Preparation | None) -> Source:
+    splits = _fetched(settings)
+    files = [Path(file["filename"]) for split in splits.values() for file in split.cache_files]
+
+    def listing() -> Listing:
+        known = {name: split_named(name) if len(splits) > 1 else "train" for name in splits}
+        if "train" not in known.values():
+            raise InputError(
+                f"{settings.name} has no train split, only {listed(splits)}. Choose among them "
+                "in a function, save them as Parquet, or set data.subset."
+            )
+        parts = [
+            Part(_table(f"{settings.name} {name}", splits[name]), split)
+            for name, split in known.items()
+            if split
+        ]
+        found = listing_of(parts, settings, like)
+        others = [name for name, split in known.items() if not split]
+        found.notes += [f"Splits that are not used: {listed(others)}."] * bool(others)
+        return found
+
+    return Source(listing, stamp_of(files) or None)
+
+
+def _fetched(settings: DataSettings) -> dict[str, Any]:
+    flower = optional("flwr_datasets", f"data={settings.name}")
+    splits: dict[str, Any] = {}
+
+    def keep(fetched: Any) -> Any:
+        splits.update({str(name): split for name, split in fetched.items()})
+        return fetched
+
+    try:
+        # `load_split` would report the data set's name to Flower's telemetry. This does not.
+        _ = flower.FederatedDataset(
+            dataset=settings.name.removeprefix(PREFIX).removeprefix("datasets/"),
+            subset=settings.subset,
+            preprocessor=keep,
+            partitioners={},
+            shuffle=False,
+        ).partitioners
+    except Exception as error:
+        raise InputError(
+            f"Could not load {settings.name} ({describe(error)[:400]}). Check the name, "
+            "data.subset and the network, or name a copy of your own: data=PATH."
+        ) from None
+    return splits
+
+
+def _table(name: str, split: Any) -> Table:
+    from fedpeel.data.tables.arrow import arrow_table
+
+    def batches(columns: list[str]) -> Any:
+        return split.select_columns(columns).with_format("arrow").iter(CHUNK_ROWS)
+
+    return arrow_table(name, split.features.arrow_schema, batches)

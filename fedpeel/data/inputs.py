@@ -1,0 +1,183 @@
+"""New samples without labels, made into a trained model's inputs exactly as its own were."""
+
+import os
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL.Image import Image
+
+from fedpeel.data import arrays, folders, images
+from fedpeel.data.preparation import Preparation
+from fedpeel.data.settings import DataSettings
+from fedpeel.data.tables import formats
+from fedpeel.data.tables.charsets import TextFile
+from fedpeel.data.tables.pictures import file_name, picture, pictures
+from fedpeel.data.tables.records import Encoder, Recorder
+from fedpeel.data.tables.remarks import missing_note, unknown_note
+from fedpeel.data.tables.roles import expected_names, roles_in
+from fedpeel.data.tables.table import Table, of_mappings
+from fedpeel.errors import InputError
+from fedpeel.text import listed
+
+_AT_ONCE = 128
+_IN_FOLDERS: dict[str, list[Collection[str]]] = {
+    "image": [images.SUFFIXES, (*formats.PARQUET, ".npz")],
+    "text": [(*formats.CERTAIN, ".txt")],
+    "table": [formats.CERTAIN],
+    "array": [(".npz",)],
+}
+"""The suffixes that are read in a folder: the first set of which it has any."""
+Named = tuple[str, NDArray[Any]]
+
+
+def prepare(preparation: Preparation, samples: Any) -> NDArray[Any]:
+    """A batch of inputs, from one sample or many.
+
+    An image is a PIL image, a path, a file's bytes or a uint8 array. Text is a string. A table's
+    rows are dicts or a DataFrame.
+    """
+    every = _as_many(preparation, samples)
+    if preparation.tabular and every:
+        rows = [(at, _as_row(preparation, sample)) for at, sample in enumerate(every, start=1)]
+        table = of_mappings("The input", lambda: rows, "row")
+        inputs = [one for _, one in _of_table(preparation, table, DataSettings())]
+    else:
+        inputs = [_one(preparation, sample, f"sample {at}") for at, sample in enumerate(every, 1)]
+    return np.stack(inputs) if inputs else np.zeros((0, *preparation.shape), preparation.dtype)
+
+
+def read_inputs(
+    preparation: Preparation,
+    paths: Iterable[str | os.PathLike[str]],
+    settings: DataSettings | None = None,
+    notes: list[str] | None = None,
+) -> Iterator[tuple[list[str], NDArray[Any]]]:
+    """The names and inputs of the samples in these files and folders, a few at a time.
+
+    Of `settings`, `encoding`, `decimal` and `image` count. What the user should know, such as the
+    files of a folder that were not read, is added to `notes`.
+    """
+    settings, notes = settings or DataSettings(), [] if notes is None else notes
+    samples = (
+        sample
+        for path in paths
+        for file in _files(preparation, Path(path), notes)
+        for sample in _of_file(preparation, file, settings, notes)
+    )
+    try:
+        while some := list(islice(samples, _AT_ONCE)):
+            yield [name for name, _ in some], np.stack([one for _, one in some])
+    except OSError as error:
+        raise InputError(f"Could not read {error.filename}: {error.strerror}.") from None
+
+
+def _as_many(preparation: Preparation, samples: Any) -> Sequence[Any]:
+    if hasattr(samples, "to_dict") and hasattr(samples, "ndim"):  # pandas
+        if samples.ndim == 2 and preparation.tabular:
+            return list(samples.to_dict("records"))
+        if preparation.kind == "table":
+            return [samples.to_dict()]
+        samples = samples.to_numpy()
+    if hasattr(samples, "detach"):
+        samples = samples.detach().cpu().numpy()
+    if isinstance(samples, np.ndarray) and not preparation.tabular and samples.dtype.kind in "biuf":
+        one = samples.shape == preparation.shape
+        if preparation.kind == "image":
+            one = images.array_shape(samples.shape) is not None
+        return [samples] if one or not samples.ndim else list(samples)
+    single = isinstance(samples, str | bytes | os.PathLike | Mapping | Image)
+    return [samples] if single or not isinstance(samples, Iterable) else list(samples)
+
+
+def _as_row(preparation: Preparation, sample: Any) -> Mapping[Any, Any]:
+    if isinstance(sample, Mapping):
+        return sample
+    if preparation.kind == "text" and isinstance(sample, str):
+        return dict.fromkeys(preparation.text, "") | {preparation.text[0]: sample}
+    names = listed([*(column.name for column in preparation.columns), *preparation.text], 20)
+    strings = "a string or " * (preparation.kind == "text")
+    raise InputError(
+        f"The model takes {preparation.described}, not a {type(sample).__name__}. "
+        f"Give {strings}a dict or a DataFrame with: {names}."
+    )
+
+
+def _one(preparation: Preparation, sample: Any, name: str) -> NDArray[Any]:
+    if preparation.kind == "array":
+        values = np.atleast_1d(arrays.as_input(sample, name, preparation.dtype))
+        if values.shape != preparation.shape:
+            raise InputError(
+                f"The model takes {preparation.described}, but {name} is {values.shape}."
+            )
+        return values
+    if isinstance(sample, str | os.PathLike):
+        sample, name = Path(sample), os.fspath(sample)
+    elif not isinstance(sample, bytes | Image):
+        sample = images.from_array(sample, name)
+    pixels = images.decode(sample, name, preparation.shape[1], preparation.shape[0])
+    return pixels.transpose(2, 0, 1).astype(np.float32, order="C") / np.float32(127.5) - 1
+
+
+def _files(preparation: Preparation, path: Path, notes: list[str]) -> list[Path]:
+    if path.is_file():
+        return [path]
+    if not path.is_dir():
+        raise InputError(f"There is no file or folder {path}.")
+    every = folders.files_under(path)
+    for suffixes in _IN_FOLDERS[preparation.kind]:
+        if files := [file for file in every if formats.suffix_of(file) in suffixes]:
+            notes += folders.not_read(path, set(every) - set(files))
+            return files
+    raise InputError(f"The model takes {preparation.described}, and {path} has none.")
+
+
+def _of_file(
+    preparation: Preparation, file: Path, settings: DataSettings, notes: list[str]
+) -> Iterator[Named]:
+    suffix = formats.suffix_of(file)
+    if preparation.kind == "text" and suffix in (".txt", ".md", ""):
+        text = TextFile(file, settings.encoding)
+        notes += text.notes
+        yield str(file), prepare(preparation, "".join(text.lines()))[0]
+    elif suffix == ".npz" and not preparation.tabular:
+        for part in arrays.arrays_in(file, DataSettings()).values():
+            for row, sample in enumerate(part["x"].samples()):
+                name = f"{file}:{part['x'].name}[{row}]"
+                yield name, _one(preparation, sample, name)
+    elif suffix in formats.SUFFIXES and preparation.kind != "array":
+        table = formats.open_table(file, expected_names(settings, preparation), settings.encoding)
+        notes += table.notes
+        if next(table.chunks([]), None) is None:
+            raise InputError(f"{file} has no rows below its header.")
+        yield from _of_table(preparation, table, settings, notes)
+    elif preparation.kind == "image":
+        yield str(file), _one(preparation, file, str(file))
+    else:
+        kinds = "CSV, TSV, JSON Lines or Parquet" if preparation.tabular else "an .npz file"
+        raise InputError(f"The model takes {preparation.described}, not {file}. Give {kinds}.")
+
+
+def _of_table(
+    preparation: Preparation, table: Table, settings: DataSettings, notes: list[str] | None = None
+) -> Iterator[Named]:
+    roles = roles_in(table, DataSettings(image=settings.image), preparation)
+    if preparation.kind == "image":
+        if roles.image is None:
+            raise InputError(f"The model takes images, and {table.name} has no column of them.")
+        for place, cell in pictures(table, roles.image):
+            name = file_name(cell) or f"{table.name}:{place}"
+            yield name, _one(preparation, picture(table, cell), table.at(place))
+        return
+    decimal = settings.decimal or preparation.decimal
+    recorder = Recorder(preparation.model_copy(update={"decimal": decimal}))
+    surveys = recorder.survey(table)
+    for places, records in recorder.records(table, surveys, roles.text):
+        inputs = Encoder(preparation, recorder.categories)(records)
+        yield from zip((f"{table.name}:{place}" for place in places), inputs, strict=True)
+    if notes is not None:
+        notes += missing_note(preparation, [surveys])
+        notes += unknown_note(preparation, recorder.categories)

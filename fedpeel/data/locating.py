@@ -1,0 +1,145 @@
+"""Which kind of source the `data` setting names."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from fedpeel.data import folders, hub, images, published
+from fedpeel.data.arrays import npz_file
+from fedpeel.data.cache import cache_folder
+from fedpeel.data.demo import demo
+from fedpeel.data.functions import from_function
+from fedpeel.data.named import from_torchvision
+from fedpeel.data.preparation import Preparation
+from fedpeel.data.settings import TABLE_KEYS, DataSettings
+from fedpeel.data.source import Listing, Source
+from fedpeel.data.tables import formats
+from fedpeel.data.tables.files import labels_images, split_of, table_files
+from fedpeel.errors import InputError
+from fedpeel.settings import code
+from fedpeel.text import listed
+
+_MOST_TABLES_AMONG_IMAGES = 1_000
+
+
+@dataclass(frozen=True)
+class Known:
+    about: str
+    source: Callable[[], Source] | None = None
+    """None: the user fetches it, since no one address serves it to programs."""
+    layout: str = ""
+    """What that user's folder is to hold."""
+
+
+def _download(kind: str, size: int, channels: int) -> Callable[[], Source]:
+    return lambda: from_torchvision(kind, cache_folder() / "downloads", size, channels)
+
+
+DATASETS = {
+    "demo": Known("1,797 handwritten digits in four styles. Needs no download.", demo),
+    "mnist": Known("70,000 grey digits, 28 px. Downloads.", _download("MNIST", 28, 1)),
+    "fashion-mnist": Known(
+        "70,000 grey garments, 28 px. Downloads.", _download("FashionMNIST", 28, 1)
+    ),
+    "cifar10": Known("60,000 photos, 10 classes, 32 px. Downloads.", _download("CIFAR10", 32, 3)),
+    "cifar100": Known(
+        "60,000 photos, 100 classes, 32 px. Downloads.", _download("CIFAR100", 32, 3)
+    ),
+    "digit-five": Known(
+        "Digits in five domains. From your copy.",
+        layout="mnist_data.mat, mnistm_with_label.mat, svhn_train_32x32.mat, "
+        "svhn_test_32x32.mat, syn_number.mat and usps_28x28.mat",
+    ),
+    "office-caltech": Known(
+        "Office objects, 10 classes in four domains. From your copy.",
+        layout="amazon, caltech, dslr and webcam, each with a folder a class",
+    ),
+    "pacs": Known(
+        "Photos, paintings, cartoons and sketches, 7 classes. From your copy.",
+        layout="art_painting, cartoon, photo and sketch, each with a folder a class",
+    ),
+    "domainnet": Known(
+        "The usual 10 classes in six domains. From your copy.",
+        layout="clipart, infograph, painting, quickdraw, real and sketch, each with a folder a "
+        "class, and lists such as clipart_test.txt",
+    ),
+    "tiny-imagenet": Known(
+        "Photos, 200 classes, 64 px. From your copy.", layout="wnids.txt, train and val"
+    ),
+}
+
+
+def locate(settings: DataSettings, like: Preparation | None) -> Source:
+    if settings.name.startswith(hub.PREFIX):
+        return hub.from_hub(settings, like)
+    settings.refuse(["subset"], "anything but hf:// data")
+    known, path = DATASETS.get(settings.name), Path(settings.name)
+    if known and known.source:
+        settings.refuse(("label", "domain", "group", *TABLE_KEYS), settings.name)
+        return known.source()
+    if known:
+        path = _own_copy(settings.name, known)
+    if path.is_dir():
+        return published.recognised(path, settings) or _folder(path, settings, like)
+    if path.is_file():
+        return _file(path, settings, like)
+    if code.is_reference(settings.name):
+        return from_function(settings)
+    raise InputError(
+        f"data: there is no file or folder {settings.name}. "
+        f"Give a path, hf://name, file.py:function, or one of {listed(DATASETS, 20)}."
+    )
+
+
+def _own_copy(name: str, known: Known) -> Path:
+    kept = cache_folder() / "downloads" / name
+    for folder in (Path(name).absolute(), kept):
+        if folder.is_dir():
+            return folder
+    raise InputError(
+        f"fedpeel does not download {name}. Unpack it into {kept}, or name its folder: "
+        f"data=PATH. The folder is to hold {known.layout}."
+    )
+
+
+def _file(path: Path, settings: DataSettings, like: Preparation | None) -> Source:
+    suffix = formats.suffix_of(path)
+    if suffix in formats.SUFFIXES:
+        return table_files(path.parent, [path], settings, like)
+    if suffix == ".npz":
+        return npz_file(path, settings, like)
+    cure = "Give CSV, TSV, JSON Lines, Parquet, .npz, a folder of images, or file.py:function."
+    if suffix in (".xlsx", ".xls", ".ods"):
+        cure = "Save the sheet as CSV."
+    elif suffix in (".zip", ".tar", ".tgz"):
+        cure = "Unpack it, and name the folder."
+    raise InputError(f"data: {path} is not a kind of file that is read. {cure}")
+
+
+def _folder(root: Path, settings: DataSettings, like: Preparation | None) -> Source:
+    files = folders.files_under(root)
+    tables = [
+        file
+        for file in files
+        if formats.suffix_of(file) in formats.CERTAIN
+        or (formats.suffix_of(file) == ".json" and split_of(Path(file.name)))
+    ]
+    pictures = {file for file in files if file.suffix.lower() in images.SUFFIXES}
+    if pictures and not any(formats.suffix_of(file) in formats.PARQUET for file in tables):
+        few = len(tables) <= _MOST_TABLES_AMONG_IMAGES
+        tables = [file for file in tables if few and labels_images(file, settings)]
+    archives = [file for file in files if file.suffix.lower() == ".npz"]
+    if tables:
+        source, used = table_files(root, tables, settings, like), tables
+    elif len(archives) == 1 and not pictures:
+        source, used = npz_file(archives[0], settings, like), archives
+    else:
+        return folders.image_folder(root, files, settings)
+    others = set(files) - set(used)
+
+    def listing() -> Listing:
+        found = source.listing()
+        found.notes += folders.not_read(root, others - pictures if found.pixels else others)
+        return found
+
+    return replace(source, listing=listing, stamp=(source.stamp, sorted(map(str, others))))

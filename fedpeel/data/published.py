@@ -1,0 +1,150 @@
+"""Benchmarks in the folders that their archives unpack to."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from fedpeel.data import folders, images
+from fedpeel.data.digit_five import digit_five
+from fedpeel.data.settings import TABLE_KEYS, DataSettings
+from fedpeel.data.source import Listing, Source, groups_from_names, stamp_of
+from fedpeel.data.tables.charsets import TextFile
+from fedpeel.errors import InputError
+from fedpeel.text import counted
+
+_PACS = {"art_painting", "cartoon", "photo", "sketch"}
+_OFFICE = {"amazon", "caltech", "dslr", "webcam"}
+_OFFICE_TEN = (
+    *("backpack", "bike", "calculator", "headphones", "keyboard", "laptop_computer"),
+    *("monitor", "mouse", "mug", "projector"),
+)
+_DOMAINNET = {"clipart", "infograph", "painting", "quickdraw", "real", "sketch"}
+_DOMAINNET_TEN = (
+    *("bird", "feather", "headphones", "ice_cream", "teapot", "tiger", "whale", "windmill"),
+    *("wine_glass", "zebra"),
+)
+_MOST_WRAPPERS = 2
+
+Place = tuple[str, str, str]
+"""An image's split, domain and class."""
+
+
+def recognised(folder: Path, settings: DataSettings) -> Source | None:
+    """The benchmark in this folder, or in the only folder that it holds."""
+    for _ in range(_MOST_WRAPPERS + 1):
+        inside = {path.name: path for path in folders.entries(folder) if path.is_dir()}
+        source = digit_five(folder) or _of_images(folder, inside, settings)
+        if source:
+            settings.refuse(("label", "domain", *TABLE_KEYS), "a published benchmark")
+        if source or len(inside) != 1:
+            return source
+        (folder,) = inside.values()
+    return None
+
+
+def _of_images(root: Path, inside: dict[str, Path], settings: DataSettings) -> Source | None:
+    if (root / "wnids.txt").is_file() and "train" in inside:
+        return _tiny_imagenet(root, settings)
+    if inside.keys() == _PACS:
+        return folders.image_folder(root, folders.files_under(root), settings)
+    if inside.keys() == _OFFICE:
+        return _ten_of(root, inside, _OFFICE_TEN, [], settings)
+    domains = {name: path for name, path in inside.items() if name in _DOMAINNET}
+    if domains and inside.keys() - domains.keys() <= {"splits", "txt"}:
+        lists = [
+            file
+            for at in ("", "splits", "txt")
+            for domain in domains
+            if (file := root / at / f"{domain}_test.txt").is_file()
+        ]
+        return _ten_of(root, domains, _DOMAINNET_TEN, lists, settings)
+    return None
+
+
+def _ten_of(
+    root: Path,
+    domains: Mapping[str, Path],
+    ten: tuple[str, ...],
+    test_lists: list[Path],
+    settings: DataSettings,
+) -> Source | None:
+    """Office-31 has `images` between domain and class, and spells one class its own way."""
+    classes = {
+        folder: (domain, folder.name.replace("back_pack", "backpack"))
+        for domain, path in domains.items()
+        for folder in folders.entries(path / "images" if (path / "images").is_dir() else path)
+        if folder.is_dir()
+    }
+    every = {name for _, name in classes.values()}
+    if not every >= set(ten):
+        return None
+    wanted = every if settings.classes else set(ten)
+    files = {
+        file: place
+        for folder, place in classes.items()
+        if place[1] in wanted
+        for file in folders.files_under(folder)
+    }
+
+    def places() -> dict[Path, Place]:
+        tested = {root / line.rpartition(" ")[0] for file in test_lists for line in _lines(file)}
+        return {file: ("test" if file in tested else "train", *at) for file, at in files.items()}
+
+    note = f"The usual ten of {len(every)} classes are used. For every one: data.classes=all."
+    return _source(root, places, [*files, *test_lists], settings, [note] * (wanted < every))
+
+
+def _tiny_imagenet(root: Path, settings: DataSettings) -> Source:
+    """Its test images have no labels, so papers test on `val`."""
+    training, held_out = (
+        [file for file in folders.files_under(root / split) if file.suffix.lower() != ".txt"]
+        if (root / split).is_dir()
+        else []
+        for split in ("train", "val")
+    )
+    answers = [file for file in [root / "val" / "val_annotations.txt"] if file.is_file()]
+
+    def places() -> dict[Path, Place]:
+        rows = (line.split() for file in answers for line in _lines(file))
+        known = {row[0]: row[1] for row in rows if len(row) > 1}
+        found = {file: ("train", "", file.relative_to(root).parts[1]) for file in training}
+        for file in held_out:
+            folder = file.relative_to(root).parts[1]  # a class, where someone has sorted them
+            if folder == "images" and file.name not in known:
+                raise InputError(f"val_annotations.txt lacks {file}. Unpack the archive again.")
+            found[file] = ("test", "", known.get(file.name, folder))
+        return found
+
+    return replace(_source(root, places, training + held_out + answers, settings, []), size=64)
+
+
+def _source(
+    root: Path,
+    places: Callable[[], dict[Path, Place]],
+    stamped: list[Path],
+    settings: DataSettings,
+    notes: list[str],
+) -> Source:
+    def listing() -> Listing:
+        found = places()
+        files = [file for file in found if file.suffix.lower() in images.SUFFIXES]
+        ids = [file.relative_to(root).as_posix() for file in files]
+        if not files:
+            raise InputError(
+                f"{root} has {counted(len(found), 'file')} and no image. Unpack it again."
+            )
+        return Listing(
+            ids,
+            labels=[found[file][2] for file in files],
+            splits=[found[file][0] for file in files],
+            domains=[found[file][1] for file in files],
+            groups=groups_from_names(ids, settings.group) if settings.group else None,
+            read=lambda rows: (files[row] for row in rows),
+            notes=notes + folders.not_read(root, found.keys() - set(files)),
+        )
+
+    return Source(listing, stamp_of(stamped))
+
+
+def _lines(file: Path) -> list[str]:
+    return [line.strip() for line in TextFile(file).lines()]

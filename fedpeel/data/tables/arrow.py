@@ -1,0 +1,50 @@
+"""Parquet files and other Arrow data, with Hugging Face's names for numbered classes."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from fedpeel.data.tables import cells
+from fedpeel.data.tables.table import CHUNK_ROWS, Chunk, Table
+from fedpeel.errors import InputError
+
+
+def parquet_table(path: Path) -> Table:
+    def batches(names: list[str]) -> Iterator[Any]:
+        # Without a buffer, a whole row group is read at once, and that may be the whole file.
+        with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+            yield from file.iter_batches(CHUNK_ROWS, columns=names)
+
+    try:
+        return arrow_table(str(path), pq.read_schema(path), batches)
+    except (pa.ArrowException, OSError):
+        raise InputError(f"{path} is not a whole Parquet file. Copy it again.") from None
+
+
+def arrow_table(name: str, schema: Any, batches: Callable[[list[str]], Iterable[Any]]) -> Table:
+    def read(columns: dict[str, int]) -> Iterator[Chunk]:
+        names, start = {key: schema.names[at] for key, at in columns.items()}, 1
+        try:
+            for batch in batches(list(names.values()) or schema.names[:1]):
+                places = range(start, start + batch.num_rows)
+                yield Chunk(places, {key: batch[own].to_pylist() for key, own in names.items()})
+                start = places.stop
+        except (pa.ArrowException, OSError) as error:
+            raise InputError(f"{name} is damaged ({error}). Copy it again.") from None
+
+    return Table(name, schema.names, read, "row", class_names=_class_names(schema))
+
+
+def _class_names(schema: Any) -> dict[str, list[str]]:
+    names = {}
+    with suppress(KeyError, TypeError, ValueError):
+        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
+        for column in schema:
+            if pa.types.is_integer(column.type) and "names" in features.get(column.name, ()):
+                names[cells.key(column.name)] = [*map(cells.name, features[column.name]["names"])]
+    return names

@@ -1,0 +1,117 @@
+"""Which of a table's other columns become inputs, and as what."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from fedpeel.data.preparation import Column, Preparation
+from fedpeel.data.settings import DataSettings
+from fedpeel.data.tables.roles import Roles
+from fedpeel.data.tables.survey import MAX_CATEGORIES, Survey
+from fedpeel.data.tables.table import Table
+from fedpeel.errors import InputError
+from fedpeel.text import listed
+
+DEFAULT_WORDS = 5_000
+_ENOUGH_TO_TELL = 20
+_IDENTIFIER, _PROSE, _DATES = "an identifier", "free text", "dates"
+_TELLING_WORDS = {
+    _IDENTIFIER: re.compile(
+        r".*\b(id|uuid|guid|mrn)|(id|unnamed)\b.*|index( level \d+)?|idx|key|row|no|nr|"
+        r"(row|record|case|patient|sample|serial) ?(id|no|nr|num|number)"
+    ),
+    "another label": re.compile(r"(.* )?labels?( .*)?|(class|target) (name|names|text|index)"),
+    _DATES: re.compile(r"(.* )?(date|datetime|timestamp)( .*)?"),
+}
+
+
+def candidates(table: Table, roles: Roles, settings: DataSettings) -> list[str]:
+    """The columns to survey. Text stands alone unless further columns are asked for."""
+    for name in settings.drop or ():
+        table.named(name, "data.drop")
+    coded = {table.named(name, "data.categorical") for name in settings.categorical or ()}
+    chosen = {table.named(name, "data.features") for name in settings.features or ()}
+    if roles.label in coded:
+        raise InputError(f"`{roles.label}` is the label: take it out of data.categorical.")
+    found = set() if chosen or roles.text else set(roles.rest)
+    return sorted((chosen | coded | found) - set(roles.text))
+
+
+def layout(
+    table: Table, roles: Roles, surveys: Mapping[str, Sequence[Survey]], settings: DataSettings
+) -> tuple[Preparation, list[str]]:
+    """The preparation before it is fitted, and notes. `surveys` has one for each file."""
+    coded = {table.named(name, "") for name in settings.categorical or ()}
+    columns: list[Column] = []
+    unused = {} if settings.features else {name: "" for name in roles.rest if name not in surveys}
+    for name, found in surveys.items():
+        numeric = name not in coded and _mostly_numbers(found)
+        asked = name in coded or bool(settings.features)
+        reason = _unusable(found, numeric, name in coded)
+        if reason and asked:
+            raise InputError(
+                f"`{table.spelled(name)}` of {table.name} cannot be a feature ({reason}). "
+                "Leave it out, turn it into numbers, or name it in data.text."
+            )
+        if not asked and (reason := _unwise(table.spelled(name), found, numeric) or reason):
+            unused[name] = reason
+        else:
+            columns.append(Column(name=name, kind="number" if numeric else "category"))
+    text = roles.text
+    if not columns and not text:
+        text = tuple(name for name, reason in unused.items() if reason == _PROSE)
+    left = listed(
+        (
+            table.spelled(name) + f" ({why})" * bool(why)
+            for name, why in unused.items()
+            if name not in text
+        ),
+        20,
+    )
+    if not columns and not text:
+        raise InputError(
+            f"{table.name} has no column to learn from{f', only {left}' * bool(left)}. "
+            "Name some with data.features, data.text or data.image."
+        )
+    if settings.words and not text:
+        raise InputError(f"data.words applies to text, and {table.name} has none: set data.text.")
+    words = (settings.words or DEFAULT_WORDS) if text else None
+    note = f"Columns that are not used: {left}. Choose with data.features and data.text."
+    return Preparation.of_table(tuple(columns), text, words, settings.decimal), [note] * bool(left)
+
+
+def _mostly_numbers(found: Sequence[Survey]) -> bool:
+    numbers = sum(each.numbers for each in found)
+    return numbers > 0 and numbers >= sum(each.dates + each.others + each.nested for each in found)
+
+
+def _unusable(found: Sequence[Survey], numeric: bool, coded: bool) -> str | None:
+    if not any(each.first for each in found):
+        return "empty"
+    if any(each.nested for each in found):
+        return "several values a cell"
+    if not coded and sum(each.dates - each.others - each.numbers for each in found) > 0:
+        return _DATES
+    if not numeric and len(set().union(*(each.distinct for each in found))) > MAX_CATEGORIES:
+        return f"over {MAX_CATEGORIES:,} different values"
+    return None
+
+
+def _unwise(name: str, found: Sequence[Survey], numeric: bool) -> str | None:
+    """Why a model would learn the rows by heart from this column, or the answer."""
+    words = " ".join(re.findall(r"[^\W_]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name))).lower()
+    for reason, pattern in _TELLING_WORDS.items():
+        if words and pattern.fullmatch(words):
+            return reason
+    largest = max(found, key=lambda each: len(each.first))
+    values, distinct = largest.first, len(set(largest.first))
+    if numeric:
+        serial = largest.high - largest.low < 2 * sum(each.numbers for each in found)
+        long = largest.low >= 1e5 and len(f"{largest.low:.0f}") == len(f"{largest.high:.0f}")
+        whole = all(isinstance(value, float) and value.is_integer() for value in values)
+        unique = distinct == len(values) >= _ENOUGH_TO_TELL
+        return _IDENTIFIER if whole and unique and (serial or long) else None
+    if largest.others <= largest.dates + largest.nested or 2 * distinct <= len(values):
+        return None
+    if largest.spaces >= 2 * largest.others:
+        return _PROSE
+    return _IDENTIFIER if len(values) >= _ENOUGH_TO_TELL else None

@@ -1,0 +1,131 @@
+"""A row as the cache holds it, with nothing fitted, and the model's input that is made from it."""
+
+import math
+import unicodedata
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedpeel.data.preparation import Decimal, Preparation
+from fedpeel.data.tables import cells
+from fedpeel.data.tables.survey import DECIMALS, Survey, decimal_marks, survey
+from fedpeel.data.tables.table import Chunk, Table
+from fedpeel.errors import InputError
+
+Categories = dict[str, list[str]]
+"""By column, the values that a record's codes stand for."""
+
+# Chinese and Japanese have no spaces, so each of their signs counts as a word.
+_SIGNS = "\u3040-\u30ff\u3400-\u9fff"
+_WORD = f"[{_SIGNS}]|[^\\W{_SIGNS}]+"
+_MOST_REPEATS = 255
+_LOGARITHMS = np.log1p(np.arange(_MOST_REPEATS + 1)).astype(np.float32)
+
+
+class Recorder:
+    """Makes records: a float for each column, NaN where it is missing, and the words' counts."""
+
+    def __init__(self, layout: Preparation) -> None:
+        self.layout = layout
+        self.categories: Categories = {
+            column.name: [] for column in layout.columns if column.kind == "category"
+        }
+        self._codes: dict[str, dict[str, int]] = {name: {} for name in self.categories}
+        self._dtype = np.dtype(
+            [("values", "<f8", (len(layout.columns),)), ("words", "u1", (layout.words or 0,))]
+        )
+
+    def survey(self, table: Table) -> dict[str, Survey]:
+        why = "The model needs every column that it was trained on"
+        return survey(table, [table.named(column.name, why) for column in self.layout.columns])
+
+    def records(
+        self, table: Table, surveys: Mapping[str, Survey], text: Sequence[str]
+    ) -> Iterator[tuple[Sequence[int], NDArray[Any]]]:
+        """The rows' places and records, a chunk at a time."""
+        names = [column.name for column in self.layout.columns]
+        numeric = [name for name in names if name not in self.categories]
+        marks = decimal_marks(table, surveys, numeric, self.layout.decimal)
+        for chunk in table.chunks([*names, *text]):
+            records = np.zeros(len(chunk.places), self._dtype)
+            for at, name in enumerate(names):
+                records["values"][:, at] = (
+                    _numbers(chunk.cells[name], marks[name])
+                    if name in marks
+                    else [self._code(name, cell) for cell in chunk.cells[name]]
+                )
+            if self.layout.words:
+                records["words"] = count_words(_texts(table, chunk, text), self.layout.words)
+            yield chunk.places, records
+
+    def _code(self, column: str, cell: Any) -> float:
+        if (value := cells.category(cell)) is None:
+            return math.nan
+        codes = self._codes[column]
+        if value not in codes:
+            codes[value] = len(codes)
+            self.categories[column].append(value)
+        return codes[value]
+
+
+class Encoder:
+    """Makes inputs from records."""
+
+    def __init__(self, preparation: Preparation, categories: Categories) -> None:
+        columns = preparation.columns
+        starts = np.cumsum([0, *(column.width for column in columns)])
+        self._width, self._first_word = preparation.shape[0], starts[-1]
+        self._numeric = [at for at, column in enumerate(columns) if column.kind == "number"]
+        self._number_inputs = starts[self._numeric]
+        self._means = np.array([columns[at].mean for at in self._numeric])
+        self._scales = np.array([columns[at].scale for at in self._numeric])
+        self._flagged = [at for at, column in enumerate(columns) if column.flag_missing]
+        self._flag_inputs = starts[1:][self._flagged] - 1
+        self._code_inputs = {}
+        for at, column in enumerate(columns):
+            if column.kind == "category":
+                own = {value: starts[at] + n for n, value in enumerate(column.categories)}
+                # The last entry, which the code −1 finds, is for a missing value.
+                inputs = [own.get(value, -1) for value in categories[column.name]]
+                self._code_inputs[at] = np.array([*inputs, -1])
+
+    def __call__(self, records: NDArray[Any]) -> NDArray[np.float32]:
+        values = records["values"]
+        inputs = np.zeros((len(records), self._width), np.float32)
+        standard = (values[:, self._numeric] - self._means) / self._scales
+        inputs[:, self._number_inputs] = np.nan_to_num(standard)
+        inputs[:, self._flag_inputs] = np.isnan(values[:, self._flagged])
+        for at, code_inputs in self._code_inputs.items():
+            ones = code_inputs[np.nan_to_num(values[:, at], nan=-1).astype(np.int64)]
+            inputs[np.flatnonzero(ones >= 0), ones[ones >= 0]] = 1
+        inputs[:, self._first_word :] = _LOGARITHMS[records["words"]]
+        return inputs
+
+
+def count_words(texts: Sequence[str], buckets: int) -> NDArray[np.uint8]:
+    """A word's bucket is |MurmurHash3| of it in lower case, modulo their number."""
+    from sklearn.feature_extraction.text import HashingVectorizer
+
+    hasher = HashingVectorizer(
+        preprocessor=lambda text: unicodedata.normalize("NFKC", text).casefold(),
+        token_pattern=_WORD,
+        n_features=buckets,
+        alternate_sign=False,
+        norm=None,
+    )
+    return np.asarray(hasher.transform(texts).minimum(_MOST_REPEATS).astype(np.uint8).toarray())
+
+
+def _numbers(values: Sequence[Any], mark: Decimal) -> list[float | None]:
+    position = DECIMALS.index(mark)
+    return [each[position] if each else math.nan for each in map(cells.readings, values)]
+
+
+def _texts(table: Table, chunk: Chunk, columns: Sequence[str]) -> list[str]:
+    rows = list(zip(*(chunk.cells[column] for column in columns), strict=True))
+    for place, row in zip(chunk.places, rows, strict=True):
+        if any(map(cells.is_nested, row)):
+            raise InputError(f"{table.at(place)}: the text is not one string. Join its parts.")
+    return [" ".join(map(cells.written, row)) for row in rows]

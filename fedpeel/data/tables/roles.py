@@ -1,0 +1,117 @@
+"""Which columns hold the label, the domain, the image or the text."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fedpeel.data import images
+from fedpeel.data.preparation import Preparation
+from fedpeel.data.settings import DataSettings
+from fedpeel.data.source import split_named
+from fedpeel.data.tables import cells
+from fedpeel.data.tables.table import Table
+from fedpeel.errors import InputError
+
+USUAL_NAMES = {
+    "label": (
+        *("label", "labels", "fine_label", "class", "target", "class_name", "class_label"),
+        *("outcome", "diagnosis", "sentiment", "category", "y"),
+    ),
+    "domain": ("domain", "site", "hospital", "clinic"),
+    "split": ("split", "set", "subset"),
+    "image": ("image", "img", "picture", "photo"),
+    "text": ("text", "review", "review_text", "sentence", "tweet", "message", "content", "body"),
+}
+
+
+@dataclass(frozen=True)
+class Roles:
+    label: str | None
+    domain: str | None
+    group: str | None
+    split: str | None
+    image: str | None
+    text: tuple[str, ...]
+    rest: tuple[str, ...]
+    """The columns without a role that are not dropped, in the order of their names."""
+
+
+def expected_names(settings: DataSettings, like: Preparation | None) -> set[str]:
+    """What a header may be known by. A lone `y` is as likely to be an answer."""
+    given = [settings.label, settings.domain, settings.image, settings.group]
+    given += [*(settings.text or ()), *(settings.features or ())]
+    given += [*like.text, *(column.name for column in like.columns)] if like else []
+    usual = {name for role in ("label", "image", "text") for name in USUAL_NAMES[role]}
+    return (usual - {"y"}) | {cells.key(name) for name in given if name}
+
+
+def roles_in(table: Table, settings: DataSettings, like: Preparation | None) -> Roles:
+    """With `like`, the inputs are those of that run, and no other column is looked at."""
+    dropped = {cells.key(name) for name in settings.drop or ()}
+    chosen = {cells.key(name) for name in (*(settings.features or ()), *(settings.text or ()))}
+    if like:
+        chosen = {*like.text, *(column.name for column in like.columns)}
+    free = [column for column in table.columns if column not in dropped | chosen]
+
+    def take(column: str | None) -> str | None:
+        if column in free:
+            free.remove(column)
+        return column
+
+    given = {
+        role: take(table.named(name, f"data.{role}"))
+        for role in ("label", "domain", "image")
+        if (name := getattr(settings, role))
+    }
+    group = take(cells.key(settings.group)) if cells.key(settings.group) in table.columns else None
+    label = given.get("label") or take(_usual("label", free))
+    domain = given.get("domain") or take(_usual("domain", [*free, *filter(None, [group])]))
+    if label in chosen:
+        raise InputError(f"`{label}` is the label, so it cannot also be an input.")
+    split = _usual("split", free)
+    split = (
+        take(split)
+        if split and split_named(cells.written(_first(table, [split]).get(split)))
+        else None
+    )
+    wants_image = like.kind == "image" if like else not chosen
+    image = given.get("image") or take(_image_column(table, free) if wants_image else None)
+    text: tuple[str, ...] = ()
+    if like:
+        renamed = _usual("text", free) if like.kind == "text" and len(like.text) == 1 else None
+        why = "The model needs its text"
+        text = tuple(
+            renamed if renamed and name not in table.columns else table.named(name, why)
+            for name in like.text
+        )
+    elif settings.text:
+        text = tuple(table.named(name, "data.text") for name in settings.text)
+    elif not image and not chosen:
+        text = tuple(filter(None, [take(_usual("text", free))]))
+    return Roles(label, domain, group, split, image, text, tuple(sorted(free)))
+
+
+def _usual(role: str, columns: Iterable[str]) -> str | None:
+    by_name = {re.sub("[ -]", "_", column): column for column in columns}
+    return next((by_name[name] for name in USUAL_NAMES[role] if name in by_name), None)
+
+
+def _first(table: Table, columns: list[str]) -> dict[str, Any]:
+    """Each column's first value, where one comes early."""
+    chunk = next(table.chunks(columns), None)
+    found = chunk.cells.items() if chunk else ()
+    return {column: next(filter(None, values), None) for column, values in found}
+
+
+def _image_column(table: Table, free: list[str]) -> str | None:
+    first = _first(table, free)
+    usual = _usual("image", free)
+    if usual and isinstance(first.get(usual), str | bytes | dict):
+        return usual
+    for column, cell in first.items():
+        path = cell.get("path") if isinstance(cell, dict) else cell
+        if isinstance(path, str) and Path(path.strip()).suffix.lower() in images.SUFFIXES:
+            return column
+    return None

@@ -1,0 +1,94 @@
+"""What every format of table provides: named columns, read a few rows at a time."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fedpeel.data.tables import cells
+from fedpeel.errors import InputError
+from fedpeel.text import suggest
+
+CHUNK_ROWS = 512
+
+
+class Chunk(NamedTuple):
+    places: Sequence[int]
+    """Each row's line, or its number from 1 in a format without lines."""
+    cells: dict[str, Sequence[Any]]
+
+
+@dataclass(eq=False)
+class Table:
+    name: str
+    header: Sequence[str]
+    read: Callable[[dict[str, int]], Iterator[Chunk]]
+    """Yields the columns at these positions of the header, under these keys."""
+    unit: str = "line"
+    folder: Path = Path()
+    """What the paths in it are relative to."""
+    separator: str = ""
+    class_names: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """By column, what its whole numbers stand for."""
+    notes: list[str] = field(default_factory=list)
+
+    @cached_property
+    def columns(self) -> dict[str, int]:
+        """Each column's position, by its name in lower case."""
+        keys = [cells.key(name) or f"unnamed: {at}" for at, name in enumerate(self.header)]
+        for key, count in Counter(keys).items():
+            if count > 1:
+                raise InputError(f"{self.name} has {count} columns named `{key}`. Rename one.")
+        return {key: at for at, key in enumerate(keys)}
+
+    def spelled(self, column: str) -> str:
+        return cells.written(self.header[self.columns[column]]) or column
+
+    def named(self, given: str, why: str) -> str:
+        """The column that a setting or a model asks for."""
+        if cells.key(given) not in self.columns:
+            advice = suggest(given, map(self.spelled, self.columns))
+            raise InputError(f"{why}: {self.name} has no column `{given}`. {advice}")
+        return cells.key(given)
+
+    def chunks(self, columns: Iterable[str]) -> Iterator[Chunk]:
+        for chunk in self.read({column: self.columns[column] for column in columns}):
+            for column in chunk.cells.keys() & self.class_names.keys():
+                names = dict(enumerate(self.class_names[column]))
+                chunk.cells[column] = [names.get(cell) for cell in chunk.cells[column]]
+            yield chunk
+
+    def at(self, place: int) -> str:
+        return f"{self.name}, {self.unit} {place}"
+
+
+def in_chunks(rows: Iterable[tuple[int, Any]], columns: dict[str, int]) -> Iterator[Chunk]:
+    """From each row's place and cells."""
+    remaining = iter(rows)
+    while some := list(islice(remaining, CHUNK_ROWS)):
+        yield Chunk(
+            [place for place, _ in some],
+            {column: [row[at] for _, row in some] for column, at in columns.items()},
+        )
+
+
+def of_mappings(
+    name: str, rows: Callable[[], Iterable[tuple[int, Mapping[Any, Any]]]], unit: str
+) -> Table:
+    """A key that a row lacks is a missing value."""
+    spellings = {spelling: cells.key(spelling) for _, row in rows() for spelling in row}
+    header = {key: str(spelling) for spelling, key in spellings.items()}
+
+    def cells_of(place: int, row: Mapping[Any, Any]) -> list[Any]:
+        by_key = {spellings[spelling]: cell for spelling, cell in row.items()}
+        if len(by_key) < len(row):
+            raise InputError(f"{name}, {unit} {place} has two keys of one name. Rename one.")
+        return [by_key.get(key) for key in header]
+
+    def read(columns: dict[str, int]) -> Iterator[Chunk]:
+        return in_chunks(((place, cells_of(place, row)) for place, row in rows()), columns)
+
+    return Table(name, list(header.values()), read, unit)
