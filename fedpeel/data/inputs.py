@@ -150,10 +150,10 @@ def _of_file(
                 yield name, _one(preparation, sample, name)
     elif suffix in formats.SUFFIXES and preparation.kind != "array":
         table = formats.open_table(file, expected_names(settings, preparation), settings.encoding)
-        notes += table.notes
         if next(table.chunks([]), None) is None:
             raise InputError(f"{file} has no rows below its header.")
         yield from _of_table(preparation, table, settings, notes)
+        notes += table.notes
     elif preparation.kind == "image":
         yield str(file), _one(preparation, file, str(file))
     else:

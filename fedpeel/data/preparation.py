@@ -18,7 +18,7 @@ class Column(BaseModel):
     mean: float = 0.0
     scale: PositiveFloat = 1.0
     categories: tuple[str, ...] = ()
-    """In lower case. Any other gives only 0s."""
+    """In lower case, but for those of one or two letters. Any other gives only 0s."""
     flag_missing: bool = False
     """A missing value gives 0s. With this, one more input follows, which is then 1."""
 

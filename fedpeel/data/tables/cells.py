@@ -8,11 +8,15 @@ from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
-_NO_LABEL = {"", "na", "n/a", "#n/a", "nan", "null", "<na>", "?"}
-_MISSING = _NO_LABEL | {
-    *("none", "nat", "n.a.", "\\n", "-", "--", "–", "—", ".", "inf", "-inf", "+inf"),
-    *("infinity", "-infinity", "#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!"),
+_NO_LABEL = {
+    *("", "na", "n/a", "#n/a", "nan", "null", "<na>", "?", "\\n"),
+    *("#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!"),
 }
+_MISSING = _NO_LABEL | {
+    *("none", "nat", "n.a.", "-", "--", "–", "—", "."),
+    *("inf", "-inf", "+inf", "infinity", "-infinity"),
+}
+_NARROW = {wide: wide - 0xFEE0 for wide in range(0xFF01, 0xFF5F)} | {0xA0: 0x20}
 _TOO_LARGE = 1e30  # a fill value, whose square would swamp every statistic
 _PLAIN = re.compile(r"-?[0-9]+(\.([0-9]{1,2}|[0-9]{4,}))?")
 _NUMBER = re.compile(
@@ -47,7 +51,7 @@ def key(name: Any) -> str:
 
 def name(cell: Any) -> str:
     """A class, domain or group. 1.0 is 1 and TRUE is true, as each program has its own way."""
-    text = written(cell)
+    text = written(cell).translate(_NARROW)
     if text.lower() in ("true", "false"):
         return text.lower()
     whole = re.fullmatch(r"(-?[0-9]+)[.,]00?", text)
@@ -59,9 +63,15 @@ def label(cell: Any) -> str | None:
     return None if text.lower() in _NO_LABEL else text
 
 
+def loosely(text: str) -> str:
+    """Without letter case and a full stop, but for short codes: `Aa` is not `AA`."""
+    core = " ".join(text.split()).removesuffix(".")
+    return core.casefold() if len(core) > 2 or core.lower() == "no" else core or text
+
+
 def category(cell: Any) -> str | None:
-    text = key(name(cell))
-    return None if text in _MISSING else text
+    text = name(cell)
+    return None if text.lower() in _MISSING else loosely(text)
 
 
 def is_nested(cell: Any) -> bool:

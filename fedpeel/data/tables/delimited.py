@@ -14,6 +14,7 @@ from fedpeel.errors import InputError
 from fedpeel.text import counted
 
 _SEPARATORS = ",;\t|"
+_TOTAL = re.compile(r"(grand )?(totals?|sum|summe|gesamt):?\s*", re.I)
 _SAMPLE_ROWS = 200
 _MOST_TITLE_ROWS = 30
 _MOST_CELL_CHARACTERS = 10_000_000
@@ -39,9 +40,15 @@ def delimited_table(file: TextFile, expected: Collection[str]) -> Table:
             "Add a header, with `label` above the classes."
         )
 
+    notes = [f"Passed over in {file.path.name}: {counted(position, 'row')} above the header."]
+    notes *= bool(position)
+    below = [row for _, row in sample[position + 1 :]]
+    units = sample[position + 1][0] if _starts_with_units(below) else 0
+    notes += [f"Passed over in {file.path.name}: the units in line {units}."] * bool(units)
+
     def body() -> Iterator[Row]:
-        for line, row in _rows(file, separator, quoted):
-            if line <= start or (row[: len(header)] == header and len(header) > 1):
+        for line, row in _without_total(_rows(file, separator, quoted), file.path.name, notes):
+            if line <= max(start, units) or (row[: len(header)] == header and len(header) > 1):
                 continue
             if len(row) < len(header) and row[0].startswith("#"):
                 continue
@@ -53,13 +60,12 @@ def delimited_table(file: TextFile, expected: Collection[str]) -> Table:
                 )
             yield line, row
 
-    above = f"Passed over in {file.path.name}: {counted(position, 'row')} above the header."
     return Table(
         str(file.path),
         header,
         lambda columns: in_chunks(body(), columns),
         separator=separator,
-        notes=[above] * bool(position),
+        notes=notes,
     )
 
 
@@ -130,6 +136,33 @@ def _header_position(sample: list[Row], expected: Collection[str]) -> int:
         return plausible * len(set(row) & set(expected)), at == first_full
 
     return max(range(min(len(filled), max(_MOST_TITLE_ROWS, first_full + 1))), key=merit)
+
+
+def _starts_with_units(rows: list[list[str]]) -> bool:
+    """Whether the first row has words above columns of numbers, and nothing above the others."""
+    first, *others = rows[:_MOST_TITLE_ROWS] or [[]]
+    if len(others) < 2 or any(map(_is_number, first)):
+        return False
+    return all(
+        re.fullmatch(r"-?|\[.*\]|\(.*\)", cell.strip())
+        or (cells.readings(cell) and all(_is_number(row[at]) for row in others[:3] if row[at:]))
+        for at, cell in enumerate(first)
+    )
+
+
+def _without_total(rows: Iterator[Row], name: str, notes: list[str]) -> Iterator[Row]:
+    """A last row that begins with `Total`, as no other does, is a spreadsheet's sum."""
+    held, ordinary = None, False
+    for line, row in rows:
+        if held:
+            yield held
+            held, ordinary = None, True
+        if not ordinary and len(row) > 1 and _TOTAL.fullmatch(row[0]):
+            held = line, row
+        else:
+            yield line, row
+    if held and (note := f"Passed over in {name}: the total in line {held[0]}.") not in notes:
+        notes.append(note)
 
 
 def _is_number(cell: str) -> bool:

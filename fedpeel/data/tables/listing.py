@@ -15,6 +15,7 @@ from fedpeel.data.tables.pictures import file_name, picture, pictures
 from fedpeel.data.tables.records import Recorder
 from fedpeel.data.tables.remarks import missing_note
 from fedpeel.data.tables.roles import Roles, roles_in
+from fedpeel.data.tables.spellings import unified
 from fedpeel.data.tables.survey import survey
 from fedpeel.data.tables.table import Table
 from fedpeel.errors import InputError
@@ -92,6 +93,10 @@ def _described(
                 groups += [row[own.group]] if own.group else []
     if settings.group and not groups:
         groups = _groups_from_images(roles, main, settings.group)
+    classes = main.class_names.get(roles[main].label or "")
+    _check_labels(main, roles[main].label, set(filter(None, labels)))
+    labels, class_notes = (labels, []) if classes else unified(labels, "class")
+    domains, domain_notes = unified(domains, "domain")
     return Listing(
         ids,
         labels,
@@ -99,8 +104,8 @@ def _described(
         read=lambda rows: iter(()),
         domains=domains if any(domains) else None,
         groups=groups or None,
-        classes=main.class_names.get(roles[main].label or ""),
-        notes=_check_labels(main, roles[main].label, set(filter(None, labels))),
+        classes=classes,
+        notes=class_notes + domain_notes,
         how_to_label="Name their column with data.label: "
         f"there are {listed(map(main.spelled, main.columns), 12)}.",
     )
@@ -112,16 +117,13 @@ def _single(table: Table, place: int, column: str, cell: Any) -> str:
     return cells.name(cell)
 
 
-def _check_labels(table: Table, column: str | None, labels: set[str]) -> list[str]:
+def _check_labels(table: Table, column: str | None, labels: set[str]) -> None:
     values = [max(filter(None, cells.readings(label) or ()), default=0.0) for label in labels]
     if sum(not value.is_integer() for value in values) > _MOST_FRACTIONAL_LABELS:
         raise InputError(
             f"`{column}` of {table.name} holds measurements, not classes, and fedpeel classifies. "
             "Name another column with data.label, or sort the values into classes."
         )
-    spellings = Counter(label.casefold() for label in labels)
-    twins = sorted(label for label in labels if spellings[label.casefold()] > 1)
-    return [f"Classes that differ only in letter case: {listed(twins)}."] * bool(twins)
 
 
 def _groups_from_images(roles: dict[Table, Roles], main: Table, pattern: str) -> list[str]:

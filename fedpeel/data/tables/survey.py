@@ -93,8 +93,8 @@ def decimal_marks(
             place, cell = found.no_number
             raise InputError(
                 f"{table.at(place)}: `{cell:.40}` is not a number, unlike other values of "
-                f"`{name}`. Correct it or leave the cell empty. If this is a row of units, remove "
-                "it. For a column of codes, set data.categorical or data.drop."
+                f"`{name}`. Correct it, leave the cell empty, or remove a row of units or sums. "
+                "For a column of codes, set data.categorical or data.drop."
             )
         if len(found.only) == 2:
             (place, point), (other, comma) = found.only["point"], found.only["comma"]
