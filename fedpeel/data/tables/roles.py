@@ -11,6 +11,7 @@ from fedpeel.data.preparation import Preparation
 from fedpeel.data.settings import DataSettings
 from fedpeel.data.source import split_named
 from fedpeel.data.tables import cells
+from fedpeel.data.tables.pictures import file_name
 from fedpeel.data.tables.table import Table
 from fedpeel.errors import InputError
 
@@ -68,6 +69,7 @@ def roles_in(table: Table, settings: DataSettings, like: Preparation | None) -> 
     group = take(cells.key(settings.group)) if cells.key(settings.group) in table.columns else None
     label = given.get("label") or take(_usual("label", free))
     domain = given.get("domain") or take(_usual("domain", [*free, *filter(None, [group])]))
+    label = label or (None if like else _usual("label", chosen - {"y"}))
     if label in chosen:
         raise InputError(f"`{label}` is the label, so it cannot also be an input.")
     split = _usual("split", free)
@@ -99,19 +101,22 @@ def _usual(role: str, columns: Iterable[str]) -> str | None:
 
 
 def _first(table: Table, columns: list[str]) -> dict[str, Any]:
-    """Each column's first value, where one comes early."""
+    """Each column's first text or image, where one comes early."""
     chunk = next(table.chunks(columns), None)
     found = chunk.cells.items() if chunk else ()
-    return {column: next(filter(None, values), None) for column, values in found}
+    return {
+        column: next((cell for cell in own if isinstance(cell, str | bytes | dict) and cell), None)
+        for column, own in found
+    }
 
 
 def _image_column(table: Table, free: list[str]) -> str | None:
     first = _first(table, free)
     usual = _usual("image", free)
-    if usual and isinstance(first.get(usual), str | bytes | dict):
+    if usual and first.get(usual):
         return usual
     for column, cell in first.items():
-        path = cell.get("path") if isinstance(cell, dict) else cell
-        if isinstance(path, str) and Path(path.strip()).suffix.lower() in images.SUFFIXES:
+        nameless = isinstance(cell, dict) and cell.get("bytes") and not file_name(cell)
+        if nameless or Path(file_name(cell)).suffix.lower() in images.SUFFIXES:
             return column
     return None

@@ -1,0 +1,16 @@
+"""A function that returns a torch Dataset of (x, label, domain), for data of any other kind."""
+
+import torch
+from torch.utils.data import TensorDataset
+
+import fedpeel
+
+
+def signals() -> TensorDataset:
+    labels, sensors = torch.arange(120) % 2, torch.arange(120) % 3
+    waves = torch.sin(torch.linspace(0, 6, 32) * (1 + labels[:, None]))
+    return TensorDataset(waves + 0.3 * torch.randn(120, 32), labels, sensors)
+
+
+if __name__ == "__main__":
+    fedpeel.run(data=signals, lr=0.1, rounds=2, engine="inline")
