@@ -15,5 +15,5 @@ points["label"] = np.where(points.left > points.right, "above", "below")
 Path("points").mkdir(exist_ok=True)
 points.to_parquet("points/train.parquet")
 
-partition = {"name": "flwr:dirichlet", "alpha": 1.0}
+partition = {"name": "flwr-dirichlet", "alpha": 1.0}
 fedpeel.run(data="hf://points", partition=partition, clients=3, rounds=1, engine="inline")

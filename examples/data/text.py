@@ -16,4 +16,4 @@ for split, orders in (("train", range(160)), ("test", range(160, 200))):
             text = f"Order {order}: a {random.choice(OPINIONS[label])} {domain}."
             print(json.dumps({"text": text, "label": label, "domain": domain}), file=file)
 
-fedpeel.run(data={"name": "reviews", "words": 1000}, lr=0.1, rounds=2, engine="inline")
+fedpeel.run(data={"name": "reviews", "words": 1000}, optimizer="adamw", rounds=2, engine="inline")

@@ -1,4 +1,4 @@
-"""The partitioners of flwr-datasets as partitions: `partition=flwr:dirichlet`."""
+"""The partitioners of flwr-datasets as partitions: `partition=flwr-dirichlet`."""
 
 import inspect
 import re
@@ -15,7 +15,7 @@ from fedpeel.errors import InputError, describe
 from fedpeel.settings import Catalogue, code
 from fedpeel.text import suggest
 
-_SHORT, _MODULE = "flwr:", "flwr_datasets.partitioner"
+_SHORT, _MODULE = "flwr-", "flwr_datasets.partitioner"
 _SUPPLIED = ("num_partitions", "seed")
 
 
@@ -75,7 +75,7 @@ class Partitioner(Partition):
 class _Partitions(Catalogue[Partition]):
     def find(self, name: Any) -> type[Partition]:
         found = name
-        if isinstance(name, str) and name.startswith((_SHORT, f"{_MODULE}:")):
+        if isinstance(name, str) and re.fullmatch(rf"({_SHORT}|{_MODULE}:)[\w-]+", name):
             found = _flowers(name)
         elif isinstance(name, str) and code.is_reference(name):
             found = code.load(name)
@@ -97,7 +97,7 @@ def _flowers(name: str) -> Any:
         for own in module.__all__
         if own != "Partitioner" and not own.startswith("Vertical")
     }
-    wanted = _short_name(name.partition(":")[2])
+    wanted = _short_name(name.removeprefix(_SHORT).rpartition(":")[2])
     if wanted not in usable:
         advice = suggest(_SHORT + wanted, (_SHORT + each for each in usable))
         raise ValueError(f"flwr-datasets has no `{name}` that deals out rows. {advice}")

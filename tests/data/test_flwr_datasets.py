@@ -54,13 +54,13 @@ def test_without_the_library_the_message_says_what_to_install(monkeypatch):
     with pytest.raises(InputError, match="pip install flwr-datasets"):
         load(DataSettings(name="hf://mine"), 0)
     with pytest.raises(InputError, match="pip install flwr-datasets"):
-        PARTITIONS.build("flwr:iid")
+        PARTITIONS.build("flwr-iid")
 
 
 @pytest.mark.usefixtures("datasets")
 class TestPartitioners:
     def test_the_long_and_the_short_name_deal_every_row_once_and_alike(self):
-        names = ("flwr:dirichlet", "flwr_datasets.partitioner:DirichletPartitioner")
+        names = ("flwr-dirichlet", "flwr_datasets.partitioner:DirichletPartitioner")
         short, long = (dealt({"name": name, "alpha": 1}, 4)[1] for name in names)
         assert [rows.tolist() for rows in short] == [rows.tolist() for rows in long]
         assert sorted(np.concatenate(short)) == list(range(240))
@@ -68,23 +68,23 @@ class TestPartitioners:
         assert [set(rows) for rows in other] != [set(rows) for rows in short]
 
     def test_sorted_data_is_shuffled_before_it_is_cut(self):
-        data, clients = dealt("flwr:iid", 4)
+        data, clients = dealt("flwr-iid", 4)
         assert [len(set(data.labels[rows])) for rows in clients] == [4] * 4
 
     def test_a_partitioner_may_decide_the_clients_and_leave_rows_out(self):
-        data, clients = dealt("flwr:natural-id")
+        data, clients = dealt("flwr-natural-id")
         assert sorted(tuple(set(data.domains[rows])) for rows in clients) == [(0,), (1,), (2,)]
         with pytest.warns(UserWarning):
-            _, clients = dealt({"name": "flwr:size", "partition-sizes": [20, 50]})
+            _, clients = dealt({"name": "flwr-size", "partition-sizes": [20, 50]})
         assert [len(rows) for rows in clients] == [20, 50]
 
     @pytest.mark.parametrize(
         ("partition", "message"),
         [
-            ("flwr:dirichlt", "Did you mean `flwr:dirichlet`"),
-            ("flwr:dirichlet", "alpha"),
-            ({"name": "flwr:dirichlet", "alpha": -1}, "flwr:dirichlet failed"),
-            ({"name": "flwr:natural-id", "partition-by": "writer"}, "data.domain=writer"),
+            ("flwr-dirichlt", "Did you mean `flwr-dirichlet`"),
+            ("flwr-dirichlet", "alpha"),
+            ({"name": "flwr-dirichlet", "alpha": -1}, "flwr-dirichlet failed"),
+            ({"name": "flwr-natural-id", "partition-by": "writer"}, "data.domain=writer"),
         ],
     )
     def test_mistakes_are_named(self, partition, message):
