@@ -15,10 +15,12 @@ if TYPE_CHECKING:
     from fedpeel.strategies.base import Strategy
     from fedpeel.strategies.rules import Rule
     from fedpeel.strategies.server import Server, Update
+    from fedpeel.trained import Classifier, load
     from fedpeel.training.client import Client, Profile, Step
     from fedpeel.trees import Tree
 
 __all__ = [
+    "Classifier",
     "Client",
     "Comparison",
     "InputError",
@@ -35,6 +37,7 @@ __all__ = [
     "Tree",
     "Update",
     "compare",
+    "load",
     "resume",
     "run",
 ]
@@ -50,6 +53,7 @@ _HOMES = {
     "strategies.base": ("Strategy",),
     "strategies.rules": ("Rule",),
     "strategies.server": ("Server", "Update"),
+    "trained": ("Classifier", "load"),
     "training.client": ("Client", "Profile", "Step"),
     "trees": ("Tree",),
 }

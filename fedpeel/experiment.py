@@ -15,7 +15,7 @@ from pydantic import (
 )
 
 from fedpeel import callbacks as round_callbacks
-from fedpeel.data import DATASETS, PARTITIONS, Dataset, DataSettings, Partition, load
+from fedpeel.data import DATASETS, PARTITIONS, Dataset, DataSettings, Partition, Preparation, load
 from fedpeel.data.partitions import Automatic
 from fedpeel.errors import InputError
 from fedpeel.models import Models, ModelSettings
@@ -161,7 +161,9 @@ class Experiment(Recipe):
         code.forget_edited_files()
         experiment = cls.from_table(sources.nest(flat))
         if experiment.strategy.promises_privacy() and "analysis.every" not in flat:
-            return experiment.with_values(analysis=experiment.analysis.model_copy(update={"every": 0}))
+            return experiment.with_values(
+                analysis=experiment.analysis.model_copy(update={"every": 0})
+            )
         return experiment
 
     @property
@@ -174,10 +176,11 @@ class Experiment(Recipe):
     def load_data(self) -> Dataset:
         return load(self.data, self.partition_seed, unlabelled=not self.task.needs_labels)
 
-    def models(self, classes: int, input_shape: tuple[int, ...], dtype: torch.dtype) -> Models:
+    def models(self, classes: int, inputs: Preparation) -> Models:
+        dtype = getattr(torch, inputs.dtype)
         # Data without labels has no classes, but a classifier cannot be built with none.
         return Models(
-            self.model, classes or 2, input_shape, self.seed, dtype, self.freeze, self.task.equip
+            self.model, classes or 2, inputs.shape, self.seed, dtype, self.freeze, self.task.equip
         )
 
     def profiles(self, samples: Mapping[str, int]) -> list[Profile]:

@@ -4,21 +4,10 @@ import json
 import os
 import subprocess
 import sys
-from contextlib import nullcontext
 from pathlib import Path
 
-import pandas as pd
 from safetensors.torch import load_file
 
-from fedpeel import Run, client_app
-from fedpeel.engines import InlineGrid
-from fedpeel.experiment import Experiment, gather
-from fedpeel.federation import wire
-from fedpeel.federation.conducting import conduct
-from fedpeel.federation.plan import prepare
-from fedpeel.federation.protocol import Reply, Request
-from fedpeel.federation.resuming import experiment_to_resume
-from fedpeel.report.display import Display
 from fedpeel.settings import sources
 from fedpeel.testing import playing
 from fedpeel.testing.grids import Tapped  # noqa: F401

@@ -32,6 +32,7 @@ def _words(metavar: str) -> Any:
     return typer.Argument(metavar=metavar, show_default=False)
 
 
+Folder = Annotated[Path, _words("DIR")]
 Words = Annotated[list[str] | None, _words("[FILE.toml] [key=value ...]")]
 
 
@@ -69,7 +70,7 @@ def run(words: Words = None) -> None:
 
 @app.command(context_settings=_FREE_FORM)
 def resume(
-    folder: Annotated[Path, _words("DIR")],
+    folder: Folder,
     words: Annotated[list[str] | None, _words("[rounds=N]")] = None,
 ) -> None:
     """Continue a stopped run, or extend a finished one."""
@@ -127,6 +128,71 @@ def data(words: Words = None) -> None:
     from fedpeel.cli.inspecting import show_data
 
     show_data(_settings(words))
+
+
+@app.command(context_settings=_FREE_FORM)
+def predict(
+    folder: Folder,
+    words: Annotated[list[str] | None, _words("INPUT ... [client=NAME] [out=FILE.csv]")] = None,
+) -> None:
+    """Classify files with a run's model, as CSV with each class's probability."""
+    from fedpeel.cli import using
+
+    using.predict(folder, words or [])
+
+
+@app.command(context_settings=_FREE_FORM)
+def evaluate(
+    folder: Folder,
+    words: Annotated[list[str] | None, _words("data=PATH [client=NAME] [split=all]")] = None,
+) -> None:
+    """Score a run's model on other data."""
+    from fedpeel.cli import using
+
+    using.evaluate(folder, words or [])
+
+
+@app.command(context_settings=_FREE_FORM)
+def export(
+    folder: Folder,
+    words: Annotated[list[str] | None, _words("[client=NAME] [out=FILE.onnx]")] = None,
+) -> None:
+    """Save a run's model as ONNX, with its preprocessing and class names."""
+    from fedpeel.cli import using
+
+    using.export(folder, words or [])
+
+
+@app.command(context_settings=_FREE_FORM)
+def probe(
+    folder: Folder,
+    words: Annotated[
+        list[str] | None,
+        _words("[data=PATH] [labels=[1,0.1,0.01]] [client=NAME] [per-client=true]"),
+    ] = None,
+) -> None:
+    """Fit linear probes to a run's features, beside the untrained network's."""
+    from fedpeel.cli import examining
+
+    examining.probe(folder, words or [])
+
+
+@app.command(context_settings=_FREE_FORM)
+def landscape(
+    folder: Folder, words: Annotated[list[str] | None, _words("[points=15] [samples=512]")] = None
+) -> None:
+    """Draw the loss around the global model's path. The run needs history=1."""
+    from fedpeel.cli import examining
+
+    examining.draw_landscape(folder, words or [])
+
+
+@app.command()
+def new(folder: Folder) -> None:
+    """Write a small Flower app with a strategy of your own to start from."""
+    from fedpeel.cli.starting import write_app
+
+    write_app(folder)
 
 
 def _settings(words: list[str] | None) -> "Flat":

@@ -10,6 +10,7 @@ from fedpeel.data import DATASETS, PARTITIONS, DataSettings
 from fedpeel.errors import InputError
 from fedpeel.experiment import Experiment
 from fedpeel.models import MODELS, ModelSettings
+from fedpeel.models.deep import classifier_names
 from fedpeel.settings import Catalogue, Component, Settings, sources
 from fedpeel.settings.base import hyphenated
 from fedpeel.strategies import STRATEGIES
@@ -42,7 +43,7 @@ def lines(kind: str, name: str | None) -> list[str]:
             [about[name], "", *_columns(_keys(DataSettings, "data."))] if name else _summary(about)
         )
     if kind == "models":
-        return _model(name) if name else _summary(_docstrings(MODELS))
+        return _model(name) if name else _summary(_docstrings(MODELS) | _torchvision_models())
     if kind not in _CATALOGUES:
         kinds = [*_CATALOGUES, "models", "datasets", "settings"]
         raise InputError(f"There is no list of `{kind}`. {suggest(kind, kinds)}")
@@ -55,6 +56,10 @@ def lines(kind: str, name: str | None) -> list[str]:
     except ValueError as error:
         raise InputError(str(error)) from None
     return [inspect.getdoc(component) or "", "", *_columns(_keys(component, f"{catalogue.kind}."))]
+
+
+def _torchvision_models() -> dict[str, str]:
+    return {name: "torchvision's." for name in classifier_names() if name not in MODELS}
 
 
 def _model(name: str) -> list[str]:

@@ -42,8 +42,7 @@ class Opening:
             settings=plan.experiment.as_table(),
             problem=Problem(
                 classes=roster.classes,
-                input_shape=roster.input_shape,
-                input_dtype=roster.input_dtype,
+                preparation=roster.preparation.model_dump(mode="json"),
                 clients={who.name: who.samples for who in server.clients},
             ),
             data=roster.shares,

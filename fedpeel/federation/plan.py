@@ -5,7 +5,6 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
 from flwr.serverapp import Grid
 from torch import nn
 
@@ -44,8 +43,7 @@ class Plan:
 
     @property
     def make(self) -> Models:
-        roster, dtype = self.roster, getattr(torch, self.roster.input_dtype)
-        return self.experiment.models(len(roster.classes), roster.input_shape, dtype)
+        return self.experiment.models(len(self.roster.classes), self.roster.preparation)
 
     @property
     def validates(self) -> bool:
@@ -73,7 +71,7 @@ class Plan:
         workers = "" if self.hosted else f"{counted(experiment.workers or 1, 'worker')}, "
         return {
             "data": f"{experiment.data.name}: {counted(len(roster.classes), 'class')}, "
-            f"{'×'.join(map(str, roster.input_shape))}, "
+            f"{'×'.join(map(str, roster.preparation.shape))}, "
             + " / ".join(f"{size:,} {split}" for split, size in sizes.items() if size),
             "clients": f"{len(roster.clients):,} by partition {experiment.partition.name}, "
             f"{experiment.clients_a_round(len(roster.clients)):,} a round",

@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict
 
 from fedpeel.analysis import LayerValues
 from fedpeel.analysis.attribution import Attribution
+from fedpeel.data import Preparation
 from fedpeel.runs.exhibits import Exhibit
 from fedpeel.training.hardware import Machine
 
@@ -70,8 +71,7 @@ class Roster(Header):
     clients: list[Holding]
     classes: list[str]
     domains: list[str]
-    input_shape: tuple[int, ...]
-    input_dtype: str
+    preparation: Preparation
     parameters: tuple[int, int]
     """Of the smallest client's model and of the largest."""
     client_bytes: int

@@ -78,7 +78,9 @@ class Round:
     def _present(self) -> list[Attendance]:
         return [client for client in self.clients if client.ok]
 
-    def _exchange(self, server: Server, hook: Hook, extra: Extra, of: Sequence[Profile] | None) -> Iterator[Update]:
+    def _exchange(
+        self, server: Server, hook: Hook, extra: Extra, of: Sequence[Profile] | None
+    ) -> Iterator[Update]:
         strategy, name = self._experiment.strategy, getattr(hook, "__name__", "")
         if getattr(strategy, name, None) != hook:
             raise TypeError("server.ask takes a method of the strategy itself, such as self.train")

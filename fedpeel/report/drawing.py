@@ -17,7 +17,18 @@ from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.ticker import MaxNLocator
 
 # Okabe and Ito's colours, which stay apart under every common colour blindness, and three more.
-COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999", "#882255", "#332288")
+COLOURS = (
+    "#0072B2",
+    "#D55E00",
+    "#009E73",
+    "#CC79A7",
+    "#E69F00",
+    "#56B4E9",
+    "#000000",
+    "#999999",
+    "#882255",
+    "#332288",
+)
 STAGE_COLOURS = dict(zip(("pre", "post", "global"), COLOURS, strict=False))
 _MARKERS = "osD^vPX"
 _MOST_TICKS = 25

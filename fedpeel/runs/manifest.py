@@ -31,8 +31,8 @@ class Problem(BaseModel):
     """What it takes, beside the settings, to build the run's models without its data."""
 
     classes: list[str]
-    input_shape: tuple[int, ...]
-    input_dtype: str
+    preparation: dict[str, Any]
+    """How a raw sample becomes an input."""
     clients: dict[str, int]
     """The number of training samples, in the order of the clients' indices."""
 

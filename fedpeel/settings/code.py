@@ -4,6 +4,8 @@ import hashlib
 import importlib
 import re
 import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -18,6 +20,7 @@ live_objects: dict[str, Any] = {}
 
 _imported: dict[Path, tuple[bytes, ModuleType]] = {}
 _importing: list[Path] = []
+_copies: dict[Path, Path] = {}
 
 
 def is_reference(text: str) -> bool:
@@ -81,6 +84,19 @@ def refuse_while_importing() -> None:
         )
 
 
+@contextmanager
+def substituted(copies: Mapping[str, Path]) -> Iterator[None]:
+    """Import these copies in place of the files that they are listed under."""
+    folders = [str(copy.parent) for copy in copies.values()]
+    _copies.update({Path(file): copy for file, copy in copies.items()})
+    sys.path[:0] = folders  # for the modules that they import by name
+    try:
+        yield
+    finally:
+        _copies.clear()
+        sys.path[:] = [folder for folder in sys.path if folder not in folders]
+
+
 def home_of(reference: str) -> ModuleType | None:
     """The module in which the thing is written."""
     home = reference.rsplit(":", 1)[0]
@@ -98,6 +114,7 @@ def forget_edited_files() -> None:
 
 
 def _import_file(path: Path) -> ModuleType:
+    path = _copies.get(path, path)
     if path in _imported:
         return _imported[path][1]
     if not path.is_file():

@@ -70,9 +70,7 @@ class Catalogue(Generic[C]):
         if isinstance(name, str) and not code.is_reference(name):
             hint = " A file needs its class too: `file.py:Name`." if name.endswith(".py") else ""
             known = [*self.entries, *self.installed()]
-            raise ValueError(
-                f"there is no {self.kind} `{name}`. {suggest(name, known)}{hint}"
-            )
+            raise ValueError(f"there is no {self.kind} `{name}`. {suggest(name, known)}{hint}")
         found = code.load(name) if isinstance(name, str) else name
         if inspect.isclass(found) and issubclass(found, self.base):
             return cast(type[C], found)

@@ -1,7 +1,7 @@
 """Federated methods: one file each, holding its client half and its server half."""
 
-from fedpeel.strategies.catalogue import Strategies
 from fedpeel.strategies.base import Strategy
+from fedpeel.strategies.catalogue import Strategies
 from fedpeel.strategies.centralized import Centralized
 from fedpeel.strategies.ditto import Ditto
 from fedpeel.strategies.euc import EUC

@@ -37,14 +37,18 @@ class Server:
     """Names, in the order of their indices. Data without domains has one, named ""."""
     present: Sequence[Profile] = ()
     """Those that take part in this round."""
-    _exchange: Callable[["Server", Hook, Extra, Sequence[Profile] | None], Iterator[Update]] | None = None
+    _exchange: (
+        Callable[["Server", Hook, Extra, Sequence[Profile] | None], Iterator[Update]] | None
+    ) = None
     unresumable: str = ""
     records: list[dict[str, Any]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     files: dict[str, str] = field(default_factory=dict)
     """Texts by file name, which `start` may leave for the run folder's `strategy/`."""
 
-    def ask(self, hook: Hook, extra: Tree | Extra | None = None, of: Sequence[Profile] | None = None) -> Iterator[Update]:
+    def ask(
+        self, hook: Hook, extra: Tree | Extra | None = None, of: Sequence[Profile] | None = None
+    ) -> Iterator[Update]:
         """Run a method of the strategy on this round's clients, and yield their answers in order.
 
         The first question of a round carries what `send` gives. A later one goes to those who

@@ -69,7 +69,9 @@ class StrategyContract:
         assert usual.clients[["accuracy_pre", "accuracy_post", "loss"]].notna().all(axis=None)
         assert set(committed(usual).exports) == set(usual.partition.client)
 
-    def test_order_repetition_and_reused_workers_change_no_bit(self, play: Play, usual: Run) -> None:
+    def test_order_repetition_and_reused_workers_change_no_bit(
+        self, play: Play, usual: Run
+    ) -> None:
         assert_same(play(Unruly(client_app.app), **_HARD), usual)
 
     def test_another_seed_gives_other_bits(self, play: Play, usual: Run) -> None:
@@ -93,16 +95,22 @@ class StrategyContract:
         strategy = STRATEGIES.build(usual.settings["strategy"])
         store, states = RunFolder(usual.path).clients, committed(usual).last.clients.values()
         kept = [leaf for name in states for leaf in leaves(store.load(name).get("modules", {}))]
-        sent = [leaf for _, down, up in tapped.exchanges for leaf in leaves({"down": down, "up": up})]
+        sent = [
+            leaf for _, down, up in tapped.exchanges for leaf in leaves({"down": down, "up": up})
+        ]
         assert kept or (strategy.shared == "model" and not strategy.private)
         # By name, under any heading; and by value for matrices, which cannot be equal by chance.
         names = {path.split("/")[-1] for path, _ in kept if path.startswith(f"{strategy.shared}/")}
         assert not names & {path.split("/")[-1] for path, _ in sent}
-        matrices = {t.numpy().tobytes() for path, t in kept if path.endswith("weight") and t.ndim > 1}
+        matrices = {
+            t.numpy().tobytes() for path, t in kept if path.endswith("weight") and t.ndim > 1
+        }
         assert not matrices & {tensor.numpy().tobytes() for _, tensor in sent}
 
     def test_the_bytes_recorded_are_those_that_travelled(self, usual: Run, tapped: Tapped) -> None:
-        assert usual.summary["bytes_down"] == sum(size_in_bytes(each[1]) for each in tapped.exchanges)
+        assert usual.summary["bytes_down"] == sum(
+            size_in_bytes(each[1]) for each in tapped.exchanges
+        )
         assert usual.summary["bytes_up"] == sum(size_in_bytes(each[2]) for each in tapped.exchanges)
 
     def test_the_analysis_covers_every_client_of_every_round(self, usual: Run) -> None:
@@ -111,7 +119,11 @@ class StrategyContract:
         for _, rows in values:
             found = set(zip(rows.metric, rows.stage, strict=True))
             assert found >= {("within_variance", "pre"), ("within_variance", "post")}
-            assert found >= {("alignment", "post"), ("feature_mse", "pair"), ("parameter_l1", "pair")}
+            assert found >= {
+                ("alignment", "post"),
+                ("feature_mse", "pair"),
+                ("parameter_l1", "pair"),
+            }
 
     def test_a_loaded_model_scores_what_was_recorded(self, usual: Run) -> None:
         rows = usual.metrics

@@ -1,5 +1,6 @@
-"""A client's samples, kept on its device and cut into batches by slicing."""
+"""A client's samples, cut into batches. They stay on its device, unless they are too many."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
@@ -11,6 +12,9 @@ from fedpeel.data import Dataset
 from fedpeel.data.source import Rows
 from fedpeel.training.flops import FlopMeter
 
+MOST_RESIDENT_BYTES = 2**30
+_VALUES_A_BATCH = 2**19
+
 
 class Batch(NamedTuple):
     inputs: Tensor
@@ -19,10 +23,36 @@ class Batch(NamedTuple):
 
 
 @dataclass(frozen=True)
+class _OnDisk:
+    """Stands in for the tensor of these rows' inputs, and reads only those that are asked for."""
+
+    dataset: Dataset
+    rows: Rows
+    device: torch.device
+
+    def __getitem__(self, chosen: slice | Rows) -> Tensor:
+        return torch.from_numpy(self.dataset.take(self.rows[chosen])).to(self.device)
+
+    def index_select(self, dimension: int, positions: Tensor) -> Tensor:
+        return self[positions.cpu().numpy()]
+
+
+def scoring_size(dataset: Dataset) -> int:
+    """A batch size that suits a pass without gradients."""
+    return max(1, min(256, _VALUES_A_BATCH // math.prod(dataset.input_shape)))
+
+
+def resident_bytes(dataset: Dataset, rows: Rows) -> int:
+    """0 if the rows are read from the cache one batch at a time."""
+    size = len(rows) * dataset.take(rows[:1]).nbytes
+    return size if size <= MOST_RESIDENT_BYTES else 0
+
+
+@dataclass(frozen=True)
 class Batches:
     """Iterates in a fixed order. Pixels become floats from −1 to 1 one batch at a time."""
 
-    inputs: Tensor
+    inputs: Tensor | _OnDisk
     labels: Tensor
     domains: Tensor
     num_classes: int
@@ -41,9 +71,11 @@ class Batches:
         device: torch.device,
         channels_last: bool,
     ) -> Self:
-        inputs, labels, domains = (
-            torch.from_numpy(column).to(device)
-            for column in (dataset.take(rows), dataset.labels[rows], dataset.domains[rows])
+        on_disk = _OnDisk(dataset, rows, device)
+        inputs = on_disk[:] if resident_bytes(dataset, rows) else on_disk
+        labels, domains = (
+            torch.from_numpy(column[rows]).to(device)
+            for column in (dataset.labels, dataset.domains)
         )
         return cls(
             inputs, labels, domains, len(dataset.classes), batch_size, dataset.pixels, channels_last

@@ -1,3 +1,4 @@
+import importlib
 import sys
 from pathlib import Path
 
@@ -12,8 +13,8 @@ from fedpeel.data import PARTITIONS, DataSettings, deal, load
 @pytest.fixture
 def datasets(monkeypatch, tmp_path):
     """The library, kept from the network and from the user's cache."""
-    flower = pytest.importorskip("flwr_datasets")
-    library = pytest.importorskip("datasets")
+    flower = importlib.import_module("flwr_datasets")
+    library = importlib.import_module("datasets")
     monkeypatch.setattr(library.config, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr(library.config, "HF_DATASETS_CACHE", tmp_path / "hub")

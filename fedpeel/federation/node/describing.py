@@ -1,6 +1,5 @@
 """A node's first answer: its clients, and proof that the experiment can run on them."""
 
-import hashlib
 import json
 from pathlib import Path
 
@@ -18,6 +17,7 @@ from fedpeel.federation.protocol import Holding, Letter, Reply, Request, Roster
 from fedpeel.randomness import seeded
 from fedpeel.text import listed, suggest
 from fedpeel.training import hardware
+from fedpeel.training.batches import resident_bytes
 from fedpeel.trees import size_in_bytes
 
 
@@ -33,24 +33,19 @@ def describe_node(letter: Letter[Request]) -> Letter[Reply]:
     largest = max(site.profiles.values(), key=lambda who: who.samples)
     variants = [site.lend(name, 0, {}, {}).modules for name in _one_of_each(site)]
     parameters = [sum(each.numel() for each in own["model"].parameters()) for own in variants]
-    shares = hashlib.sha256(dataset.digest.encode())
-    for name, share in site.shares.items():
-        for split, rows in share.items():
-            shares.update(f"{name}/{split}".encode() + rows.tobytes())
     roster = Roster(
         experiment=json.dumps(experiment.as_table()),
         dataset=dataset.digest,
-        shares=shares.hexdigest(),
+        shares=site.digest,
         clients=holdings,
         classes=dataset.classes,
         domains=dataset.domain_names,
-        input_shape=dataset.input_shape,
-        input_dtype=str(site.make.input_dtype).removeprefix("torch."),
+        preparation=site.dataset.preparation,
         parameters=(min(parameters), max(parameters)),
         # Weights, their initial copy, gradients, momentum, and both messages packed and unpacked.
         client_bytes=8 * max(size_in_bytes(modules.state_dict()) for modules in variants)
         + 2 * activations * min(experiment.batch_size, largest.samples)
-        + largest.samples * dataset.inputs[0].nbytes,
+        + resident_bytes(site.dataset, site.shares[largest.name]["train"]),
         machine=hardware.this_machine(),
         allotted_cores=hardware.allotted_cores(),
         notes=dataset.notes + leaks(dataset, site.shares),

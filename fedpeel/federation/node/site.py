@@ -1,7 +1,7 @@
 """What a worker keeps between messages: the data, and one set of modules for each variant."""
 
+import hashlib
 import json
-import math
 from collections.abc import Hashable
 from dataclasses import replace
 from functools import cached_property
@@ -20,12 +20,11 @@ from fedpeel.models import Models
 from fedpeel.randomness import seeded, stream
 from fedpeel.runs.folder import RunFolder
 from fedpeel.settings import code, fingerprints
-from fedpeel.training.batches import Batches
+from fedpeel.training.batches import Batches, scoring_size
 from fedpeel.training.client import Client, Profile
 from fedpeel.training.flops import FlopMeter
 from fedpeel.trees import Tree, moved
 
-_VALUES_A_BATCH = 2**19
 _current: dict[Setup, "Site"] = {}
 
 
@@ -84,9 +83,16 @@ class Site:
 
     @cached_property
     def make(self) -> Models:
-        dataset = self.dataset
-        dtype = torch.float32 if dataset.pixels else torch.tensor(dataset.inputs[:1]).dtype
-        return self.experiment.models(len(dataset.classes), dataset.input_shape, dtype)
+        return self.experiment.models(len(self.dataset.classes), self.dataset.preparation)
+
+    @property
+    def digest(self) -> str:
+        """Of the samples, and of who holds which."""
+        digest = hashlib.sha256(self.dataset.digest.encode())
+        for name, share in self.shares.items():
+            for split, rows in share.items():
+                digest.update(f"{name}/{split}".encode() + rows.tobytes())
+        return digest.hexdigest()
 
     def variant(self, who: Profile) -> Hashable:
         return who.model, self.experiment.strategy.variant(who)
@@ -96,8 +102,7 @@ class Site:
 
     def batches_of(self, rows: Rows, size: int | None = None) -> Batches:
         """Without a size, they are as large as suits a pass that does not train."""
-        fitting = min(256, _VALUES_A_BATCH // math.prod(self.dataset.input_shape))
-        size = size or max(self.experiment.batch_size, fitting)
+        size = size or max(self.experiment.batch_size, scoring_size(self.dataset))
         channels_last = bool(self.experiment.channels_last)
         return Batches.of(self.dataset, rows, size, self.device, channels_last)
 

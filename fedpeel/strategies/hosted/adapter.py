@@ -113,7 +113,9 @@ class Hosted(Strategy):
                 )
         offered, by_node = messages.as_record(current), {messages.node_of(w): w for w in clients}
         with _quietly():
-            given = strategy.configure_train(round, messages.as_record(current), config, messages.Roll(clients))
+            given = strategy.configure_train(
+                round, messages.as_record(current), config, messages.Roll(clients)
+            )
             sent = {by_node[message.metadata.dst_node_id]: message for message in given}
         if not sent:
             raise InputError(f"{self.name} chose no client to train in round {round}.")
@@ -144,7 +146,9 @@ class Hosted(Strategy):
         current = self.weights(server.modules)
         names = [name for name, tensor in current.items() if not tensor.is_floating_point()]
         own = [
-            Update(each.who, None, {"weights": {name: each.payload["weights"][name] for name in names}})
+            Update(
+                each.who, None, {"weights": {name: each.payload["weights"][name] for name in names}}
+            )
             for each in updates
         ]
         return {} if self.promises_privacy() else Mean().combine(server, current, own)

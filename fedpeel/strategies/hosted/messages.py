@@ -82,7 +82,9 @@ def instructions(message: Message, offered: ArrayRecord, current: Tensors) -> Tr
 
 
 def reply_to(message: Message, update: Update) -> Message:
-    metrics = MetricRecord({"num-examples": update.who.samples, "train_loss": update.task_loss or 0.0})
+    metrics = MetricRecord(
+        {"num-examples": update.who.samples, "train_loss": update.task_loss or 0.0}
+    )
     if "norm_bit" in update.payload:
         metrics["norm_bit"] = int(update.payload["norm_bit"])
     content = RecordDict({"arrays": as_record(update.payload["weights"]), "metrics": metrics})

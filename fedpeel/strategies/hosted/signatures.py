@@ -61,7 +61,9 @@ def as_table(instance: flower.Strategy) -> dict[str, Any]:
 def _made(thing: Any, given: dict[str, Any]) -> Any:
     if isinstance(thing, flower.Strategy):
         return copy.deepcopy(thing)
-    return thing(**{name: at.make() if isinstance(at, Hosted) else at for name, at in given.items()})
+    return thing(
+        **{name: at.make() if isinstance(at, Hosted) else at for name, at in given.items()}
+    )
 
 
 def _key(name: str) -> str:
@@ -80,7 +82,9 @@ def _arguments(cls: type) -> Iterator[tuple[str, inspect.Parameter]]:
             if named and each.name not in seen and not each.name.endswith(_NOT_THE_USERS):
                 seen.add(each.name)
                 # A parent's required argument is the subclass's to supply, and so is any object.
-                if isinstance(each.default, int | float | str | None) or (owner is cls and each.default is each.empty):
+                if isinstance(each.default, int | float | str | None) or (
+                    owner is cls and each.default is each.empty
+                ):
                     yield each.name, each
         if not any(each.kind is each.VAR_KEYWORD for each in own):
             return
@@ -89,7 +93,9 @@ def _arguments(cls: type) -> Iterator[tuple[str, inspect.Parameter]]:
 def _field(argument: inspect.Parameter) -> tuple[Any, Any]:
     if argument.name == "strategy":
         about = Field(description="The Flower strategy that it wraps.")
-        return Annotated[Any, PlainValidator(_inner), about], _inner("flwr.serverapp.strategy:FedAvg")
+        return Annotated[Any, PlainValidator(_inner), about], _inner(
+            "flwr.serverapp.strategy:FedAvg"
+        )
     written = getattr(argument.annotation, "__name__", str(argument.annotation))
     kind = _PLAIN.get(written.removesuffix(" | None"), Any)
     if argument.default is None and kind is not Any:

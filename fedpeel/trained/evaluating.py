@@ -1,0 +1,44 @@
+"""Scoring a classifier on labelled data."""
+
+from functools import reduce
+from operator import add
+
+import numpy as np
+import torch
+
+from fedpeel import data
+from fedpeel.data.source import Rows
+from fedpeel.errors import InputError
+from fedpeel.trained.classifier import Classifier
+from fedpeel.training import scores
+from fedpeel.training.batches import Batches, scoring_size
+
+
+def batches_of(dataset: data.Dataset, rows: Rows) -> Batches:
+    return Batches.of(dataset, rows, scoring_size(dataset), torch.device("cpu"), False)
+
+
+def rows_in(dataset: data.Dataset, split: str | None) -> tuple[str, Rows]:
+    """Unless a split is named, the test split if there is one, and else all samples."""
+    having = [name for at, name in enumerate(data.SPLITS) if (dataset.splits == at).any()]
+    split = split or ("test" if "test" in having else "all")
+    if split == "all":
+        return split, np.arange(len(dataset.labels))
+    if split not in having:
+        raise InputError(f"The data has no {split} split. Leave out `split`.")
+    return split, np.flatnonzero(dataset.splits == data.SPLITS.index(split))
+
+
+@torch.no_grad()
+def counts_by_domain(
+    classifier: Classifier, dataset: data.Dataset, rows: Rows
+) -> tuple[scores.Counts, dict[str, scores.Counts]]:
+    """Of all rows, and of each domain where there are several."""
+    batches = batches_of(dataset, rows)
+    outputs = torch.cat([classifier(batch.inputs) for batch in batches])
+    cells = scores.count(outputs, batches.labels, batches.domains)
+    counts = {
+        dataset.domain_names[int(at)]: scores.Counts.of(own, len(dataset.classes))
+        for at, own in cells.items()
+    }
+    return reduce(add, counts.values()), counts if len(counts) > 1 else {}

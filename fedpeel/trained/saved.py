@@ -1,0 +1,111 @@
+"""Building a run's networks again. Unlike reading its tables, this runs the code that it names."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+from torch import nn
+
+from fedpeel.data import Preparation
+from fedpeel.errors import InputError
+from fedpeel.experiment import Experiment
+from fedpeel.federation.node.site import Site, build_modules
+from fedpeel.runs.folder import RunFolder
+from fedpeel.runs.store import DamageError
+from fedpeel.settings import code, fingerprints
+from fedpeel.text import listed, suggest
+
+
+class SavedRun:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).resolve()
+        self.folder = RunFolder(self.path)
+        with _as_bad_input():
+            manifest = self.folder.manifest()
+        if manifest is None:
+            raise InputError(f"{self.path} is not a run folder: it has no checkpoint.")
+        self.manifest, self.classes = manifest, manifest.problem.classes
+        self.preparation = Preparation.model_validate(manifest.problem.preparation)
+        with self._own_code():
+            # Neither bears on a model, and both may name code or files that are elsewhere.
+            needed = manifest.settings.keys() - {"callbacks", "partition"}
+            self.experiment = Experiment.from_table({key: manifest.settings[key] for key in needed})
+
+    def network(self, client: str | None = None, trained: bool = True) -> nn.Module:
+        """A client's final model, or else the global one, on the CPU and in eval mode."""
+        clients = list(self.manifest.problem.clients)
+        if client is None and (module := self._global_module(trained)) is not None:
+            return module.eval()
+        if client is None and len(clients) > 1:
+            raise InputError(
+                f"{self.experiment.strategy.name} leaves a model for each client, and no global "
+                f"one. Choose with client=NAME: {listed(clients)}."
+            )
+        client = clients[0] if client is None else str(client)
+        if client not in clients:
+            raise InputError(f"The run has no client `{client}`. {suggest(client, clients)}")
+        if client not in self.manifest.exports:
+            raise InputError(
+                f"{client} has no final model, since the run did not get to make one. "
+                f"Finish or extend it: fedpeel resume {self.path}"
+            )
+        network = self._modules(client, pretrained=not trained)["model"]
+        if trained:
+            with _as_bad_input():
+                network.load_state_dict(
+                    self.folder.clients.load_parts(self.manifest.exports[client])
+                )
+        return network.eval()
+
+    @cached_property
+    def site(self) -> Site:
+        """The run's data, dealt out as it was."""
+        with self._own_code():
+            table = {**self.manifest.settings, "callbacks": [], "device": "cpu"}
+            experiment = Experiment.from_table(table)
+            site = Site(experiment, experiment.load_data(), self.path)
+        if site.digest != self.manifest.data:
+            raise InputError(f"The data in {experiment.data.name} has changed since the run.")
+        return site
+
+    def _global_module(self, trained: bool = True) -> nn.Module | None:
+        strategy = self.experiment.strategy
+        if strategy.shared is None:
+            return None
+        modules = self._modules(None, pretrained=not trained)
+        if strategy.shared in strategy.resident(modules):
+            return None
+        if trained:
+            with _as_bad_input():
+                strategy.load(modules, self.folder.server.load(self.manifest.kept().weights))
+        return modules[strategy.shared]
+
+    def _modules(self, client: str | None, pretrained: bool) -> nn.ModuleDict:
+        experiment = self.experiment
+        profiles = {who.name: who for who in experiment.profiles(self.manifest.problem.clients)}
+        make = replace(
+            experiment.models(len(self.classes), self.preparation), pretrained=pretrained
+        )
+        with self._own_code():
+            return build_modules(experiment, make, None if client is None else profiles[client])
+
+    @contextmanager
+    def _own_code(self) -> Iterator[None]:
+        """The run's copies of the user's files stand in, once any of those has changed or gone."""
+        files = self.manifest.code
+        code.forget_edited_files()
+        stale = any(fingerprints.changed(files))
+        copies = {file: self.folder.code_copy(file, digest) for file, digest in files.items()}
+        with code.substituted(copies if stale else {}):
+            yield
+
+
+@contextmanager
+def _as_bad_input() -> Iterator[None]:
+    try:
+        yield
+    except DamageError as error:
+        raise InputError(str(error)) from None
