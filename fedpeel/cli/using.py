@@ -47,7 +47,7 @@ def options_from(words: list[str], kind: type[S]) -> S:
         None, sources.parse_words(word for word in words if not word.startswith("client="))
     )
     # A client's name is text, even if it looks like a number or holds a comma.
-    flat |= {"client": word[7:] for word in words if word.startswith("client=")}
+    flat |= dict(word.split("=", 1) for word in words if word.startswith("client="))
     return kind.from_table(sources.nest(flat))
 
 

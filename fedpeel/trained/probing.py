@@ -21,7 +21,7 @@ from fedpeel.training.features import features_of
 def pooled_probes(
     saved: SavedRun, client: str | None, other: data.DataSettings | None, shares: Sequence[float]
 ) -> Iterator[Probe]:
-    """One model on all clients' samples, or on `other` data, whose classes need not be the run's."""
+    """One model on all clients' samples, or on `other` data, which may have other classes."""
     networks = [saved.network(client, trained) for trained in (True, False)]
     if other is None:
         dataset, dealt = saved.site.dataset, saved.site.shares

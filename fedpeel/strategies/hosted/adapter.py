@@ -97,7 +97,7 @@ class Hosted(Strategy):
         return {"weights": clipped, "norm_bit": torch.tensor(scale < 1)}
 
     def loss(self, step: Step) -> Tensor:
-        if mu := step.client.state["mu"]:
+        if mu := float(step.client.state["mu"]):
             came = step.client.received["weights"]
             return step.task_loss + mu / 2 * squared_distance(step.model, came)
         return step.task_loss

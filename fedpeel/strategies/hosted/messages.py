@@ -48,7 +48,7 @@ class Roll:
 
 
 def as_record(tensors: Tensors) -> ArrayRecord:
-    """The floating-point ones, in the order of their names. Flower would make floats of counters."""
+    """The floating-point ones, sorted by name. Flower would make floats of counters."""
     wanted = sorted(name for name in tensors if tensors[name].is_floating_point())
     return ArrayRecord({name: Array(tensors[name].contiguous().numpy()) for name in wanted})
 
