@@ -1,8 +1,12 @@
 import os
+import sys
 
 import pytest
 import torch
 from hypothesis import settings
+
+from fedpeel import cli
+from fedpeel.engines import cluster
 
 settings.register_profile("quick", max_examples=60, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
@@ -18,3 +22,22 @@ def own_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def own_working_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def call(monkeypatch, capsys):
+    """The command line in this process, with Ray out of reach."""
+    monkeypatch.delattr(cluster, "connected")
+    monkeypatch.setattr(cli.signal, "signal", lambda *_: None)
+    monkeypatch.setattr(cli.signal, "setitimer", lambda *_: (0, 0))
+
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["fedpeel", *map(str, arguments)])
+        status = 0
+        try:
+            cli.main()
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    return call

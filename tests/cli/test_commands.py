@@ -1,6 +1,5 @@
 import json
 import re
-import sys
 import tomllib
 from pathlib import Path
 
@@ -8,28 +7,8 @@ import pytest
 from kit import TOYS, assert_same, shell, words
 
 import fedpeel
-from fedpeel import Run, cli
-from fedpeel.engines import cluster
+from fedpeel import Run
 from fedpeel.strategies import STRATEGIES
-
-
-@pytest.fixture
-def call(monkeypatch, capsys):
-    """The command line in this process, with Ray out of reach."""
-    monkeypatch.delattr(cluster, "connected")
-    monkeypatch.setattr(cli.signal, "signal", lambda *_: None)
-    monkeypatch.setattr(cli.signal, "setitimer", lambda *_: (0, 0))
-
-    def call(*arguments):
-        monkeypatch.setattr(sys, "argv", ["fedpeel", *map(str, arguments)])
-        status = 0
-        try:
-            cli.main()
-        except SystemExit as stop:
-            status = stop.code
-        return status, *capsys.readouterr()
-
-    return call
 
 
 @pytest.mark.parametrize(

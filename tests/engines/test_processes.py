@@ -186,8 +186,8 @@ def flwr_run(tmp_path):
     }
     one_core = ["--federation-config", "client-resources-num-cpus=1"] * (os.cpu_count() < 2)
 
-    def run(config):
-        command = ["flwr", "run", ".", "--stream", "-c", config, *one_core]
+    def run(config="", app=app):
+        command = ["flwr", "run", ".", "--stream", *["-c", config] * bool(config), *one_core]
         options = {"capture_output": True, "text": True, "timeout": 400, "check": True}
         return subprocess.run(command, cwd=app, env=environment, **options).stdout
 
@@ -220,14 +220,12 @@ def test_flwr_run_fails_loudly_on_a_dead_worker_and_resumes_to_inlines_bits(
     assert "Give an absolute path" in flwr_run("data='images'")
 
 
-def test_the_wheel_runs_outside_the_checkout(tmp_path):
-    pip = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
-    offline = ["--no-deps", "--no-index", "--no-build-isolation"]
-    subprocess.run([*pip, "wheel", *offline, "--wheel-dir", "dist", ROOT], check=True)
-    subprocess.run([*pip, "install", *offline, "-t", "site", *Path("dist").iterdir()], check=True)
-    installed = {"PYTHONPATH": str(tmp_path / "site")}
-    where = shell("import fedpeel; print(fedpeel.__file__)", command=("-c",), env=installed)
-    assert where.stdout.startswith(str(tmp_path))
-    result = shell("run", *words(rounds=1, out="run"), command=("site/bin/fedpeel",), env=installed)
-    assert result.returncode == 0, result.stderr
-    assert "<img" in Path("run/report.html").read_text()
+def test_a_new_app_and_an_ordinary_one_with_the_analysis_run_on_flower(flwr_run, tmp_path):
+    fresh, ordinary = tmp_path / "My 1st App", tmp_path / "ordinary"
+    assert shell("new", fresh).returncode == 0
+    out = flwr_run("rounds=1 epochs=1 set='data.limit=200 analysis.studies=[]'", fresh)
+    (folder,) = (fresh / "runs").iterdir()
+    assert Run(folder).summary["status"] == "finished", out
+    assert Run(folder).settings["strategy"]["name"].endswith("method.py:Method")
+    shutil.copytree(ROOT / "examples/flower_app", ordinary)
+    assert "within-variance-post" in flwr_run(app=ordinary)

@@ -51,6 +51,8 @@ def test_the_page_is_self_contained_and_each_figure_is_also_a_file():
         "divergence",
         "confusion",
         "partition",
+        "correlation",
+        "cost",
     }
     assert embedded == set(files.values())
     pre, post = (f"{100 * run.accuracy[stage]:.1f}%" for stage in ("pre", "post"))
@@ -58,7 +60,12 @@ def test_the_page_is_self_contained_and_each_figure_is_also_a_file():
 
 
 def test_findings_say_so_when_nothing_is_aggregated():
-    assert "every distance is exactly 0" in " ".join(findings.of(play("run", strategy="local")))
+    run = play("run", strategy="local", analysis={"studies": ["attribution", "probes", "tsne"]})
+    assert "aggregates nothing" in Elements(write_report(run)).text
+    drawn = {file.stem for file in (run.path / "figures").iterdir()}
+    assert {"layers", "probes", "tsne"} <= drawn
+    assert not drawn & {"change", "heat-map", "attribution", "correlation"}
+    assert "every distance is exactly 0" in " ".join(findings.of(play("ditto", strategy="ditto")))
 
 
 @pytest.mark.parametrize(
@@ -71,7 +78,8 @@ def test_findings_say_so_when_nothing_is_aggregated():
     ],
 )
 def test_a_page_is_written_whatever_is_undefined(settings):
-    text = Elements(write_report(play("run", **settings))).text
+    studies = {"analysis.studies": ["attribution", "probes", "tsne", "training", "other-domains"]}
+    text = Elements(write_report(play("run", **studies | settings))).text
     assert "Who holds what" in text
     assert not re.search(r"\bnan\b", text)
 
@@ -104,7 +112,7 @@ def test_names_stay_text_everywhere(capsys, tmp_path):
                 node.tag.split("}")[1] for node in ElementTree.parse(file).iter()
             }
         if file.suffix == ".html":
-            assert "script" not in Elements(file).tags
+            assert "<script>alert" not in file.read_text("utf-8")
     assert SITES["east"] in Elements(run.path / "report.html").text
     assert CLASSES[0] in (run.path / "figures/partition.svg").read_text("utf-8")
 

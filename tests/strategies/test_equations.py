@@ -269,3 +269,91 @@ def test_a_counter_is_rounded_and_not_cut_off():
     modules = nn.ModuleDict({"model": nn.BatchNorm1d(1)})
     Strategy().load(modules, {"num_batches_tracked": torch.tensor(6.9999)})
     assert modules["model"].num_batches_tracked == 7
+
+
+def test_feddyn():
+    alpha, g = 0.6, START
+    zeros = {key: torch.zeros_like(value) for key, value in START.items()}
+    h, gradients = zeros, dict.fromkeys(SIZES, zeros)
+    for _ in range(3):
+        own = {}
+        for name in SIZES:
+
+            def loss(w, name=name, g=g):
+                linear = sum((gradients[name][key] * w[key]).sum() for key in w)
+                return pulled(name, g, alpha)(w) - linear
+
+            own[name] = w = descend(g, loss)
+            gradients[name] = {key: gradients[name][key] - alpha * (w[key] - g[key]) for key in w}
+        h = {key: h[key] - alpha * sum(own[name][key] - g[key] for name in own) / 2 for key in h}
+        g = {key: sum(own[name][key] for name in own) / 2 - h[key] / alpha for key in g}
+    assert_close(weights(run({"name": "feddyn", "alpha": alpha}, rounds=3)), g)
+
+
+def test_fine_tuning_trains_the_head_of_the_aggregate():
+    result = run({"name": "fedavg-ft", "adapt": {"epochs": 4, "lr": LR, "momentum": 0}}, rounds=1)
+    g = mean({name: descend(START, pulled(name, START, 0)) for name in SIZES})
+    assert_close(weights(result), g)
+    for name in SIZES:
+        head = {key: g[key] for key in g if key.startswith("head")}
+        head = descend(head, lambda own, name=name: task_loss(g | own, name), steps=4)
+        assert_close(personal_model(result, name), g | head)
+
+
+def test_recalibration_takes_the_statistics_of_the_clients_own_data():
+    def model():
+        return nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Linear(4, 3))
+
+    result = run({"name": "fedavg", "adapt": "recalibrate"}, model=model)
+    g = weights(result)
+    for name in SIZES:
+        hidden = X[name] @ g["0.weight"].T + g["0.bias"]
+        expected = g | {"1.running_mean": hidden.mean(0), "1.running_var": hidden.var(0)}
+        expected["1.num_batches_tracked"] = g["1.num_batches_tracked"] + 1
+        assert_close(personal_model(result, name), expected)
+
+
+def test_centralized_descends_the_pooled_loss_and_sends_nothing():
+    result = run("centralized", batch_size=18)
+    pooled = descend(
+        START, lambda w: sum(SIZES[at] * task_loss(w, at) for at in SIZES) / 18, steps=6
+    )
+    assert_close(personal_model(result, "all"), pooled)
+    assert result.summary["bytes_up"] == 0
+    assert set(result.metrics.domain) == {"", "a", "b"}
+
+
+@pytest.mark.parametrize(
+    ("mode", "private"),
+    [("successive", {"conv1", "bn1", "layer1", "layer2"}), ("skip", {"layer2"})],
+)
+def test_partialfed_keeps_a_resnets_stages_at_home(mode, private):
+    strategy = {"name": "partialfed", "mode": mode, "stage": 3}
+    result = play("run", strategy=strategy, model="resnet8", rounds=1, analysis={"every": 0})
+    kept = personal_model(result, "east").keys() - weights(result).keys()
+    assert {name.partition(".")[0] for name in kept} == private
+
+
+@pytest.mark.parametrize(("factor", "takes_the_head"), [(1.01, True), (0.99, False)])
+def test_fedu_takes_the_global_head_only_while_the_encoder_stays_close(factor, takes_the_head):
+    own = {name: descend(START, pulled(name, START, 0)) for name in SIZES}
+    moved = float((own["a"]["body.weight"] - START["body.weight"]).norm())
+    result = run({"name": "fedu", "threshold": factor * moved}, rounds=1)
+    head = {key: own["a"][key] for key in START if key.startswith("head") and not takes_the_head}
+    assert_close(personal_model(result, "a"), mean(own) | head)
+
+
+@pytest.mark.parametrize(
+    ("name", "off", "parent"),
+    [
+        ("feddyn", "alpha", "fairavg"),
+        ("fedavg-ft", "adapt.lr", "fedavg"),
+        ("partialfed", "stage", "fedavg"),
+    ],
+)
+def test_a_remedy_at_zero_is_its_parent(name, off, parent):
+    expected = personal_model(play("parent", strategy=parent), "east")
+    assert same_tensors(
+        personal_model(play("off", strategy={"name": name, off: 0}), "east"), expected
+    )
+    assert not same_tensors(personal_model(play("on", strategy=name), "east"), expected)

@@ -1,0 +1,12 @@
+from torch.nn.functional import cross_entropy
+
+import fedpeel
+
+
+class Smooth(fedpeel.Strategy):
+    """FedAvg with label smoothing."""
+
+    smoothing: float = 0.1
+
+    def loss(self, step):
+        return cross_entropy(step.output, step.batch.labels, label_smoothing=self.smoothing)

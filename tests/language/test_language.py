@@ -1,0 +1,188 @@
+import json
+import threading
+import time
+import tomllib
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from kit import ROOT, play
+from texts import SIZES, WORDS, save_clip, save_tokenizer, save_writer
+from torch.testing import assert_close
+from transformers import BertConfig, BertModel
+
+from fedpeel import InputError
+from fedpeel.language import PhraseSource, as_toml, embed, encoders, semantic_space, writers
+
+TEXTS = ["a photo of a 3", "red", "a tall furry stroke"]
+KEY = "sk-not-a-real-key"
+
+
+@pytest.fixture(autouse=True)
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("FEDPEEL_CACHE", str(tmp_path / "cache"))
+
+
+def test_clip_gives_its_own_text_embedding_and_is_asked_once(monkeypatch):
+    model, tokenizer = save_clip("clip")
+    ids = [tokenizer(text, return_tensors="pt")["input_ids"] for text in TEXTS]
+    expected = torch.cat([model.get_text_features(own).pooler_output for own in ids])
+    assert_close(embed("clip", TEXTS), expected)
+    monkeypatch.delattr(encoders, "_encoded")
+    assert_close(embed("clip", TEXTS), expected)
+
+
+def test_another_encoder_gives_the_mean_of_its_tokens_and_a_changed_one_is_asked_again():
+    tokenizer = save_tokenizer("bert", ends=True)
+    ids = [tokenizer(text, return_tensors="pt")["input_ids"] for text in TEXTS]
+    for _ in range(2):
+        model = BertModel(BertConfig(vocab_size=len(WORDS), **SIZES)).eval()
+        model.save_pretrained("bert")
+        expected = torch.cat([model(own).last_hidden_state.mean(1) for own in ids])
+        assert_close(embed("bert", TEXTS), expected)
+
+
+@pytest.mark.parametrize("size", [6, 20])
+def test_a_worked_space(monkeypatch, size):
+    axes = torch.eye(10)
+    vectors = {"p0": axes[0], "p1": axes[1], "p2": axes[2], "red": axes[3], "round": axes[5]}
+    vectors["scarlet"] = axes[3] + 0.1 * axes[4]
+    monkeypatch.setattr(
+        "fedpeel.language.space.embed",
+        lambda _, texts: torch.stack([vectors[t] + 5 * axes[9] for t in texts]),
+    )
+    phrases = {"a": ["red"], "b": ["scarlet", "round"], "c": ["round"]}
+    space, names = semantic_space("any", ["p0", "p1", "p2"], phrases, 2, size)
+    # Three centred unit vectors lie 120° apart, however near the raw ones were.
+    assert_close(space["class_vectors"] @ space["class_vectors"].T, 1.5 * torch.eye(3) - 0.5)
+    shape = names.index("round")
+    assert space["associations"][:, [1 - shape, shape]].int().tolist() == [[1, 0], [1, 1], [0, 1]]
+    assert space["attributes"].shape == (2, size)
+
+
+def test_the_shipped_phrases_are_four_to_six_a_class():
+    shipped = tomllib.loads((ROOT / "fedpeel/language/shipped.toml").read_text("utf-8"))
+    assert [len(table) for table in shipped.values()] == [10, 10, 100, 7, 11]
+    assert all(4 <= len(set(own)) <= 6 for table in shipped.values() for own in table.values())
+    phrases, origin = PhraseSource().of(["Back Pack", "mouse"])
+    assert ("Office-Caltech" in origin, "a thin cable" in phrases["mouse"]) == (True, True)
+    with pytest.raises(InputError, match=r"No phrases ship.*strategy\.phrases\.file"):
+        PhraseSource().of(["benign", "malignant"])
+
+
+WORDY = st.text(st.characters(categories=["L", "N", "P", "S"]), min_size=1, max_size=8)
+
+
+@given(st.dictionaries(WORDY, st.lists(WORDY, min_size=1, max_size=3), min_size=1, max_size=3))
+def test_saved_phrases_read_back(phrases):
+    assert tomllib.loads(as_toml(phrases, "Two\nlines.")) == phrases
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('cat = ["fur"]', "no phrases for dog"),
+        ("dog = 3", "`dog` is not a list"),
+        ("dog: fur", "not valid TOML"),
+    ],
+)
+def test_a_bad_file_of_phrases_is_explained(text, message):
+    Path("phrases.toml").write_text(text)
+    with pytest.raises(InputError, match=message):
+        PhraseSource(file="phrases.toml").of(["cat", "dog"])
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "Here they are:\n1. Red fur\n2) **Long tail**\n\n3. 4 legs.\n4. wet nose",
+        "- red fur\n* long tail\n• 4 legs\n- wet nose\n- Red fur",
+        '```json\n["red fur", "long tail", "4 legs", "wet nose"]\n```',
+        "<think>a\nb\nc\nd</think>red fur, long tail; 4 legs, wet nose.",
+    ],
+)
+def test_a_reply_is_read_in_any_usual_form(reply):
+    assert writers.phrases_in(reply) == ["red fur", "long tail", "4 legs", "wet nose"]
+
+
+def test_a_local_model_writes_phrases_and_a_useless_or_slow_one_is_refused():
+    questions = [each.format("cat") for each in writers._QUESTIONS]
+    save_writer("good", questions, "red , round , tall , furry")
+    assert PhraseSource(writer="good").of(["cat"])[0] == {"cat": ["red", "round", "tall", "furry"]}
+    with pytest.raises(InputError, match="no answer within"):
+        PhraseSource(writer="good", timeout=1e-6).of(["dog"])
+    save_writer("bad", questions, "red")
+    with pytest.raises(InputError, match="usable phrases for `cat`"):
+        PhraseSource(writer="bad").of(["cat"])
+
+
+@pytest.fixture
+def server(monkeypatch):
+    class Stub(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            stub.seen.append((self.path, self.headers["Authorization"], body["model"]))
+            self.send_response(stub.status)
+            self.send_header("Location", f"{stub.url}/elsewhere")
+            self.end_headers()
+            for piece in stub.pieces:
+                time.sleep(stub.pause)
+                self.wfile.write(piece.encode())
+
+        def log_message(self, *_):
+            pass
+
+    stub = ThreadingHTTPServer(("127.0.0.1", 0), Stub)
+    stub.handle_error = lambda *_: None  # a client that gives up
+    stub.url, stub.seen, stub.status, stub.pause = (
+        f"http://127.0.0.1:{stub.server_port}/v1",
+        [],
+        200,
+        0,
+    )
+    monkeypatch.setenv(writers.KEY, KEY)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    threading.Thread(target=stub.serve_forever, args=[0.01], daemon=True).start()
+    yield stub
+    stub.shutdown()
+    stub.server_close()
+
+
+def test_a_server_writes_phrases_and_its_key_reaches_no_file(server, tmp_path):
+    content = f"red\nround\nkey {KEY}\ntall\nfurry"
+    server.pieces = [json.dumps({"choices": [{"message": {"content": content}}]})]
+    phrases = {"writer": "some-model", "url": server.url}
+    play("run", strategy={"name": "fedar", "encoder": "random", "phrases": phrases}, rounds=1)
+    assert server.seen == [("/v1/chat/completions", f"Bearer {KEY}", "some-model")] * 4
+    assert tomllib.loads(Path("run/strategy/phrases.toml").read_text())["2"][:2] == ["red", "round"]
+    assert not [
+        file for file in tmp_path.rglob("*") if file.is_file() and KEY.encode() in file.read_bytes()
+    ]
+    for url in (f"http://me:{KEY}@127.0.0.1/v1", f"{server.url}?key={KEY}"):
+        with pytest.raises(InputError, match="may hold no key") as refusal:
+            PhraseSource.from_table(phrases | {"url": url})
+        assert KEY not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("status", "pieces", "pause", "message"),
+    [
+        (200, ["<html>"], 0, "did not answer as an OpenAI-compatible"),
+        (200, ['{"choices": [{"message": {"content": null}}]}'], 0, "did not answer as"),
+        (200, ['{"choices": [{"message": {"content": "No."}}]}'], 0, "usable phrases"),
+        (200, ["[" * 2_000_000], 0, "did not answer as"),
+        (401, [f"wrong key {KEY}"], 0, "answered 401.*FEDPEEL_API_KEY"),
+        (307, [""], 0, "answered 307"),
+        (200, ["{"], 5, "no answer within 2 s"),
+        (200, [" "] * 50, 0.1, "no answer within 2 s"),
+    ],
+    ids=["html", "null", "refusal", "huge", "key", "redirect", "silent", "dripping"],
+)
+def test_a_bad_answer_is_explained(server, status, pieces, pause, message):
+    server.status, server.pieces, server.pause = status, pieces, pause
+    with pytest.raises(InputError, match=message) as refusal:
+        PhraseSource(writer="some-model", url=server.url, timeout=2).of(["cat"])
+    assert KEY not in str(refusal.value)

@@ -1,0 +1,164 @@
+import pytest
+import torch
+from kit import Tapped, personal_model, play, same_tensors, weights
+from torch import nn
+from torch.nn.functional import cross_entropy
+from torch.testing import assert_close
+
+from fedpeel import InputError
+from fedpeel.models import Models, ModelSettings, budgets, lowrank, select
+from fedpeel.randomness import seeded
+from fedpeel.trees import size_in_bytes
+
+
+def cnn1(ratio):
+    model = Models(ModelSettings(name="cnn1"), 100, (3, 32, 32))()
+    return lowrank.factorise(model, lowrank.ranks(model, ratio), fill=False)
+
+
+@pytest.mark.parametrize(
+    ("ratio", "parameters", "megabytes"),
+    [
+        (1, 2_666_648, 9.99),
+        (0.5, 1_808_448, 6.71),
+        (0.35, 1_282_068, 4.69),
+        (0.25, 931_148, 3.36),
+        (0.15, 580_228, 2.02),
+    ],
+)
+def test_table_14(ratio, parameters, megabytes):
+    model = cnn1(ratio)
+    assert budgets.parameters(model) == parameters
+    upload = {name: model.state_dict()[name] for name in select(model, ("extractor",))}
+    assert size_in_bytes(upload) / 2**20 == pytest.approx(megabytes, abs=0.015)
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (lambda: nn.Linear(6, 5), (2, 6)),
+        (lambda: nn.Conv1d(3, 4, 3, stride=2), (2, 3, 9)),
+        (lambda: nn.Conv2d(3, 4, (3, 2), (2, 1), (1, 2), (1, 2)), (2, 3, 9, 8)),
+        (
+            lambda: nn.Conv2d(3, 4, 3, padding="same", padding_mode="reflect", bias=False),
+            (2, 3, 6, 6),
+        ),
+        (lambda: nn.Conv3d(2, 3, 2, padding=1), (2, 2, 4, 4, 4)),
+    ],
+)
+def test_factors_compute_the_layer_whose_weight_is_their_product(layer, shape):
+    with seeded("factors"):
+        model, inputs = nn.Sequential(layer()), torch.randn(shape)
+    whole = model[0]
+    assert_close(lowrank.product(*lowrank.split(whole.weight)), whole.weight, atol=1e-5, rtol=0)
+    thin = lowrank.factorise(model, {"0": 2})[0]
+    whole.weight.data = thin.weight.detach()
+    assert_close(thin(inputs), whole(inputs))
+    expected = torch.autograd.grad(thin.weight.square().sum(), [thin.first, thin.second])
+    assert_close(thin.norm_gradients(), expected)
+
+
+def test_at_full_rank_and_without_its_terms_it_is_fedper_and_each_term_acts():
+    def ara(out, **own):
+        return play(out, strategy={"name": "fedara", **own})
+
+    plain, fedper = (
+        ara("plain", ratios=1, frobenius=0, lambda_=0),
+        play("fedper", strategy="fedper"),
+    )
+    assert same_tensors(personal_model(plain, "west"), personal_model(fedper, "west"))
+    usual = weights(ara("usual", ratios=0.3))
+    for off in ("frobenius", "lambda_"):
+        assert not same_tensors(weights(ara(off, ratios=0.3, **{off: 0})), usual)
+
+
+def test_a_round_is_its_literal_transcription_and_no_anchor_or_head_travels():
+    x = torch.randn(12, 8, generator=torch.Generator().manual_seed(0))
+    y, owners = torch.arange(12) % 2, {"a": slice(0, 4), "b": slice(4, 12)}
+    rows = [(x[at], y[at], "ab"[at >= 4]) for at in range(12)]
+    grid, ranks = Tapped(), {"a": 3, "b": 1}
+    strategy = {
+        "name": "fedara",
+        "ratios": [0.375, 0.125],
+        "lambda": 4,
+        "warm_up": 2,
+        "frobenius": 0.1,
+    }
+    settings = {
+        "model": {"name": "mlp", "widths": 8},
+        "rounds": 1,
+        "epochs": 2,
+        "momentum": 0,
+        "lr": 0.1,
+    }
+    run = play(
+        "run",
+        grid,
+        data=lambda: {"train": rows, "test": rows},
+        strategy=strategy | {"frobenius_every": 1},
+        **settings,
+    )
+    start = Models(ModelSettings(name="mlp", widths=8), 2, (8,))().state_dict()
+    u, s, vt = torch.linalg.svd(start["fc1.weight"])
+    total = 0
+    for name, own in owners.items():
+        root = s[: ranks[name]].sqrt()
+        w = start | {"U": u[:, : ranks[name]] * root, "V": root[:, None] * vt[: ranks[name]]}
+
+        def features(w, own=own):
+            return (x[own] @ (w["U"] @ w["V"]).T + w["fc1.bias"]).relu()
+
+        anchors = torch.stack([features(w)[y[own] == label].mean(0) for label in (0, 1)])
+
+        def loss(w, own=own, anchors=anchors, features=features):
+            task = cross_entropy(features(w) @ w["head.weight"].T + w["head.bias"], y[own])
+            pull = (features(w) - anchors[y[own]]).square().mean()
+            return task + 4 / 2 * pull + 0.1 * (w["U"] @ w["V"]).square().sum()
+
+        for _ in range(2):
+            gradient = torch.func.grad(loss)(w)
+            w = {key: w[key] - 0.1 * gradient[key] for key in w}
+        total = total + len(y[own]) / 12 * w["U"] @ w["V"]
+    assert_close(weights(run)["fc1.weight"], total)
+    for _, down, up in grid.exchanges:
+        assert list(down) == list(up) == ["weights"]
+        assert set(down["weights"]) == set(up["weights"]) == {"fc1.first", "fc1.second", "fc1.bias"}
+    assert run.clients.bytes_up.tolist() == [4 * (16 * rank + 8) for rank in (3, 1)]
+
+
+def test_an_occasional_frobenius_gradient_agrees_with_one_at_every_step():
+    def trained(out, **own):
+        strategy = {"name": "fedara", "ratios": 0.25, **own}
+        settings = {"model": "mlp", "rounds": 1, "epochs": 25, "lr": 0.005, "momentum": 0}
+        return weights(play(out, strategy=strategy, **settings))["fc1.weight"]
+
+    exact, without = trained("exact", frobenius_every=1), trained("without", frobenius=0)
+    assert (trained("usual") - exact).norm() < 0.1 * (without - exact).norm()
+
+
+def test_resnets_of_different_rank_line_up_in_the_analysis():
+    run = play("run", strategy={"name": "fedara", "ratios": [1, 0.2]}, model="resnet6", rounds=1)
+    assert run.layers.groupby("depth").layer.nunique().tolist() == [1] * 6
+    assert run.layers.groupby("client").size().nunique() == 1
+    full, thin, _ = run.clients.itertuples()
+    assert (thin.bytes_up < full.bytes_up / 2, thin.flops < full.flops) == (True, True)
+
+
+def test_a_budget_gets_the_highest_ratio_that_fits():
+    model = cnn1(1)
+    assert budgets.highest_ratio(model, (), budgets.parameters, 931_148) == 0.25
+    assert budgets.highest_ratio(model, (), budgets.parameters, 931_147) == 0.24
+    run = play("run", strategy={"name": "fedara", "flops": [1e9, 3e4]}, model="mlp", rounds=1)
+    first, second, third = run.metrics.query("metric == 'rank-ratio'").value
+    assert first == third == 1 > second
+    with pytest.raises(InputError, match="No rank brings the model within a budget of 10"):
+        play("poor", strategy={"name": "fedara", "parameters": 10})
+
+
+def test_a_family_serves_the_methods_that_can_take_one():
+    family = {"name": "low-rank", "base": "mlp", "ratios": [1, 0.1]}
+    run = play("run", strategy="fedproto", model=family, rounds=1)
+    assert "fc1.weight" in personal_model(run, "east")
+    assert personal_model(run, "north")["fc1.first"].shape == (13, 192)
+    with pytest.raises(InputError, match=r"fedavg needs one for all.*local.*fedproto.*fedar"):
+        play("refused", model="htfe2")

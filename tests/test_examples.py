@@ -1,0 +1,61 @@
+"""The examples run outside the checkout, against the package as a wheel installs it."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from kit import ROOT, shell, words
+
+from fedpeel import Run
+
+# In one process, since importing torch takes longer than most of them do.
+EACH_IN_ITS_OWN_FOLDER = """
+import os, runpy, sys
+from pathlib import Path
+import fedpeel
+assert fedpeel.__file__.startswith(os.environ["PYTHONPATH"]), fedpeel.__file__
+for file in map(Path, sys.argv[1:]):
+    os.mkdir(file.stem)
+    os.chdir(file.stem)
+    runpy.run_path(str(file), run_name="__main__")
+    os.chdir("..")
+"""
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    site = tmp_path_factory.mktemp("site")
+    pip = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check", "install"]
+    offline = ["--no-deps", "--no-index", "--no-build-isolation", "--target", site]
+    subprocess.run([*pip, *offline, ROOT, ROOT / "examples/plugin"], check=True)
+    return {"PYTHONPATH": str(site), "OMP_NUM_THREADS": "1"}
+
+
+@pytest.mark.parametrize("folder", ["examples", "examples/data"])
+def test_each_example_runs_and_leaves_its_result(installed, folder):
+    files = sorted((ROOT / folder).glob("*.py"))
+    result = shell(EACH_IN_ITS_OWN_FOLDER, *files, command=("-c",), env=installed)
+    assert result.returncode == 0, result.stderr
+    assert len(files) >= 5
+    for file in files:
+        assert [*Path(file.stem).glob("runs/*/report.html"), *Path(file.stem).glob("*.png")], file
+
+
+def test_an_installed_packages_strategy_runs_on_ray_by_its_name(installed):
+    command = (f"{installed['PYTHONPATH']}/bin/fedpeel",)
+    settings = words(
+        strategy={"name": "smooth", "smoothing": 0.2}, engine="ray", rounds=1, out="run"
+    )
+    result = shell("run", *settings, command=command, env=installed)
+    assert result.returncode == 0, result.stderr
+    assert Run("run").settings["strategy"].items() >= {("name", "smooth"), ("smoothing", 0.2)}
+    assert "\nsmooth " in shell("list", "strategies", command=command, env=installed).stdout
+
+
+def test_a_new_app_passes_the_contract_suite(installed):
+    assert shell("new", "app", env=installed).returncode == 0
+    result = shell("-q", command=("-m", "pytest"), cwd="app", env=installed)
+    assert result.returncode == 0, result.stdout
+    again = shell("new", "app", env=installed)
+    assert (again.returncode, "not an empty folder" in again.stderr) == (2, True)

@@ -1,0 +1,98 @@
+import colorsys
+import math
+
+import pytest
+import torch
+from kit import bits, play, same_tensors, weights
+from toys import pictures
+
+import fedpeel
+from fedpeel import InputError
+from fedpeel.randomness import seeded
+from fedpeel.report.run_page import write_report
+from fedpeel.training import views
+from fedpeel.training.tasks import BarlowTwins, SimCLR
+
+STEPS = torch.arange(48.0, dtype=torch.float64).reshape(8, 6)
+FIRST = STEPS.pow(1.5).sin()
+SECOND = FIRST + 0.5 * STEPS.pow(1.3).cos()
+
+
+def test_both_losses_agree_with_lightlys():
+    # From lightly 1.6.0 on these inputs: NTXentLoss(0.07) and BarlowTwinsLoss(0.005).
+    assert float(SimCLR().loss(FIRST, SECOND)) == pytest.approx(0.03280801129577855)
+    assert float(BarlowTwins().loss(FIRST, SECOND)) == pytest.approx(0.04975966101345954)
+
+
+def test_nt_xent_is_equation_1():
+    every = [*FIRST, *SECOND]
+
+    def term(i, j):
+        return math.exp(torch.cosine_similarity(every[i], every[j], 0) / 0.5)
+
+    each = [
+        -math.log(term(i, (i + 8) % 16) / sum(term(i, k) for k in range(16) if k != i))
+        for i in range(16)
+    ]
+    assert float(SimCLR(temperature=0.5).loss(FIRST, SECOND)) == pytest.approx(sum(each) / 16)
+
+
+def test_each_image_gets_its_own_view_at_the_published_rates():
+    ramp = torch.linspace(-1, 1, 32).expand(1000, 3, 32, 32)
+    red = torch.tensor([0.2, -0.4, -0.4]).view(1, 3, 1, 1).expand(1000, 3, 4, 4)
+    with seeded("views"):
+        cropped, recoloured = views.resized_crop(ramp), views.recolour(red)[:, :, 0, 0]
+        dot = torch.zeros(1000, 1, 32, 32).index_fill(2, torch.tensor(16), 1)
+        blurred, whole = views.blur(dot), views.view(ramp)
+    spans = (cropped[:, 0, 0, -1] - cropped[:, 0, 0, 0]) / 2
+    assert float((spans < 0).float().mean()) == pytest.approx(0.5, abs=0.05)
+    assert math.sqrt(0.2 * 3 / 4) - 0.02 < spans.abs().min() < 0.5 < 0.95 < spans.abs().max() <= 1
+    grey = recoloured.std(1) < 0.01
+    assert float(grey.float().mean()) == pytest.approx(0.2, abs=0.04)
+    unchanged = (recoloured - red[:, :, 0, 0]).abs().amax(1) < 1e-4
+    assert float(unchanged.float().mean()) == pytest.approx(0.2 * 0.8, abs=0.04)
+    hues = torch.tensor([colorsys.rgb_to_hsv(*(rgb + 1).tolist())[0] for rgb in recoloured[~grey]])
+    assert 0.08 < torch.minimum(hues, 1 - hues).max() < 0.15
+    assert float((blurred[:, 0, 16, 0] < 0.999).float().mean()) == pytest.approx(0.47, abs=0.05)
+    assert len(whole.flatten(1).unique(dim=0)) == 1000
+    assert whole.abs().max() <= 1 + 1e-6
+
+
+def relabelled(label_of):
+    rows = pictures()
+    return lambda: {
+        "train": [(x, label_of(at, y), domain) for at, (x, y, domain) in enumerate(rows[:180])],
+        "test": rows[180:],
+    }
+
+
+@pytest.mark.parametrize("task", ["simclr", "barlow-twins"])
+def test_no_label_reaches_the_weights_and_the_analysis_still_runs(task):
+    settings = {"task": task, "strategy": {"name": "l-dawa", "rule.warm_up": 1}, "lr": 0.01}
+    true = play("true", data=relabelled(lambda _, y: y), **settings)
+    wrong = play("wrong", data=relabelled(lambda _, y: (y + 1) % 4), **settings)
+    assert same_tensors(weights(true), weights(wrong))
+    assert true.accuracy["post"] > 0.4 > 0.25 > wrong.accuracy["post"]
+    assert true.layers.query("metric == 'within_variance'").value.notna().all()
+    losses = true.metrics.query("metric == 'loss'").value
+    assert losses.iloc[-1] < losses.iloc[0]
+    with pytest.raises(InputError, match="client=NAME"):
+        fedpeel.load(true.path)(torch.zeros(1, 3, 8, 8))
+
+
+def test_unlabelled_samples_train_too():
+    few = play("few", task="simclr", data=relabelled(lambda at, y: y if at < 36 else None))
+    assert few.clients.query("round == 1").train_samples.sum() == 180
+    assert few.accuracy["post"] is not None
+    none = play("none", task="simclr", data=lambda: [x for x, _, _ in pictures()], clients=2)
+    assert none.accuracy["post"] is None
+    assert "has no labels" in write_report(none).read_text("utf-8")
+    assert fedpeel.load(none.path).features(torch.zeros(5, 3, 8, 8)).shape == (5, 12)
+
+
+def test_a_method_that_needs_labels_is_refused_and_pre_training_carries_over():
+    for strategy in ("fedproto", "fedavg-ft"):
+        with pytest.raises(InputError, match="learns from labels"):
+            play("run", task="simclr", strategy=strategy)
+    play("first", task="simclr", rounds=1)
+    assert bits(play("after", init="first", rounds=1)) != bits(play("fresh", rounds=1))
