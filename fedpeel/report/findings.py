@@ -25,7 +25,7 @@ def _score(run: Run) -> str:
     metric = views.metric_of(run)
     pre, post = run.score(metric, "pre"), run.score(metric, "post")
     if pre is None or post is None:
-        unlabelled = (run.partition["class"] == "").all()
+        unlabelled = bool((run.partition["class"] == "").all())
         cure = " The data has no labels: `fedpeel probe` scores the model on data that has."
         return f"No round has a test {metric}.{cure * unlabelled}"
     sizes = views.pooled(run, "samples").post

@@ -143,7 +143,7 @@ def test_blocks_hold_every_tensor_once(name, count):
     assert [key for keys in found.values() for key in keys] == list(model.state_dict())
 
 
-def test_the_probe_is_scikit_learns_logistic_regression_and_agrees_with_the_papers_sgd():
+def test_the_probe_is_scikit_learns_logistic_regression_and_is_near_the_papers_sgd():
     from sklearn.linear_model import LogisticRegression
 
     features = X.flatten(1)[:, :12] * torch.linspace(0.5, 2, 12)
@@ -161,4 +161,4 @@ def test_the_probe_is_scikit_learns_logistic_regression_and_agrees_with_the_pape
         optimizer.step()
     by_sgd = float((linear(test[0]).argmax(1) == test[1]).float().mean())
     assert 0.5 < by_sgd < 0.97
-    assert probe_accuracy(train, test) == pytest.approx(by_sgd, abs=0.03)
+    assert by_sgd <= probe_accuracy(train, test) < by_sgd + 0.05  # SGD stops short of the optimum

@@ -31,7 +31,7 @@ def write_images(root, rows):
 def test_predict_evaluate_export_and_load_agree_on_new_images(call):
     write_images("old", ROWS[:180])
     write_images("new", [row for row in ROWS[180:] if row[1] != 0])  # a site that lacks a class
-    play("run", data={"name": "old", "size": 8})
+    play("run", data={"name": "old", "size": 8}, epochs=4)
     shutil.rmtree("old")
     status, out, _ = call("predict", "run", "new")
     rows = list(csv.DictReader(out.splitlines()))
@@ -58,7 +58,7 @@ def test_predict_evaluate_export_and_load_agree_on_new_images(call):
 
 
 def test_a_tables_model_keeps_its_training_statistics(call):
-    lines = [f"{1000 + at};{'ab'[at % 2]};{'high' if at >= 60 else 'low'}" for at in range(120)]
+    lines = [f"{1000.25 + at // 2 * 2};{'ab'[at % 2]};{'high' if at >= 60 else 'low'}" for at in range(120)]
     Path("table.csv").write_text("\n".join(["dose;kind;label", *lines]))
     play("run", data="table.csv", model="mlp", clients=2, epochs=10)
     model = fedpeel.load("run")

@@ -75,7 +75,8 @@ def _key(name: str) -> str:
 def _arguments(cls: type) -> Iterator[tuple[str, inspect.Parameter]]:
     """A constructor that takes **kwargs is taken to pass them on to its parent's."""
     seen = set()
-    for owner in (each for each in cls.__mro__[:-1] if "__init__" in vars(each)):
+    owners = [each for each in cls.__mro__[:-1] if "__init__" in vars(each)]
+    for owner in owners:
         own = list(inspect.signature(vars(owner)["__init__"]).parameters.values())[1:]
         for each in own:
             named = each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
@@ -83,7 +84,7 @@ def _arguments(cls: type) -> Iterator[tuple[str, inspect.Parameter]]:
                 seen.add(each.name)
                 # A parent's required argument is the subclass's to supply, and so is any object.
                 if isinstance(each.default, int | float | str | None) or (
-                    owner is cls and each.default is each.empty
+                    owner is owners[0] and each.default is each.empty
                 ):
                     yield each.name, each
         if not any(each.kind is each.VAR_KEYWORD for each in own):
