@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from fedpeel.comparison.running import Comparison, compare
     from fedpeel.errors import InputError, RunError
     from fedpeel.models import Layers, Models
+    from fedpeel.runs.exhibits import Exhibit, Panel
     from fedpeel.runs.reader import Run
     from fedpeel.runs.results import RoundResult
     from fedpeel.strategies.base import Strategy
@@ -23,9 +24,11 @@ __all__ = [
     "Classifier",
     "Client",
     "Comparison",
+    "Exhibit",
     "InputError",
     "Layers",
     "Models",
+    "Panel",
     "Profile",
     "RoundResult",
     "Rule",
@@ -48,6 +51,7 @@ _HOMES = {
     "comparison.running": ("Comparison", "compare"),
     "errors": ("InputError", "RunError"),
     "models": ("Layers", "Models"),
+    "runs.exhibits": ("Exhibit", "Panel"),
     "runs.reader": ("Run",),
     "runs.results": ("RoundResult",),
     "strategies.base": ("Strategy",),

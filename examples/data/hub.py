@@ -1,4 +1,4 @@
-"""A Hugging Face data set, dealt out by a Flower partitioner. Needs `pip install flwr-datasets`.
+"""A Hugging Face data set, dealt out by a Flower partitioner. Needs fedpeel's `hub` extra.
 
 This one is a local folder, so nothing is downloaded. For one on the hub, write hf://OWNER/NAME.
 """

@@ -27,7 +27,7 @@ from fedpeel.report.run_page import write_report
 from fedpeel.runs.files import locked
 from fedpeel.runs.folder import RunFolder
 from fedpeel.runs.reader import Run
-from fedpeel.settings import code, sources
+from fedpeel.settings import code, fingerprints, sources
 from fedpeel.settings.sources import Flat
 from fedpeel.text import counted, percent
 
@@ -126,7 +126,12 @@ def _member(trial: Trial, plan: Plan) -> Member:
     flat = sources.flatten(trial.experiment.as_table())
     decisive = {key: flat[key] for key in flat.keys() - PRACTICAL}
     stem = _slug(plan.experiment.strategy.name.rpartition(":")[2])
-    content = _hash(decisive, plan.roster.shares, plan.code, plan.objects)
+    named = (value for key, value in decisive.items() if key.startswith(("strategy.", "model.")))
+    files = (
+        Path(each) for each in named if isinstance(each, str) and Path(each[:200]).is_absolute()
+    )
+    others = {str(file): fingerprints.of_file(file) for file in files if file.is_file()}
+    content = _hash(decisive, plan.roster.shares, plan.code | others, plan.objects)
     return Member(
         folder=f"{stem}-seed{plan.experiment.seed}-{content}",
         method=trial.method,

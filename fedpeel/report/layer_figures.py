@@ -96,7 +96,8 @@ def agreement(run: Run) -> Picture | None:
         rows.pivot_table(index=index, columns="round", values="value")
         for index in ("layer", "client")
     )
-    by_layer = by_layer.reindex(depths.sort_values().index).dropna(how="all")
+    if not depths.empty:  # data without labels has no layer analysis to give the order
+        by_layer = by_layer.reindex(depths.sort_values().index).dropna(how="all")
     if by_layer.empty:
         return None
     figure, all_axes = drawing.panels(2, max(map(drawing.height_for, (by_layer, by_client))))

@@ -161,3 +161,15 @@ def test_ray_starts_once_for_all_runs(compared):
     assert (result.returncode, result.stdout.count("STARTING RAY")) == (0, 1), result.stderr
     assert len(list(Path("out").glob("*/report.html"))) == 2
     assert_same(fedpeel.Run(next(Path("out").glob("fedbn*"))), runs_of(compared, "fedbn")[0])
+
+
+def test_an_edited_file_that_a_setting_names_makes_a_new_run_and_domains_get_a_radar():
+    strategy = {"name": "fedar", "encoder": "random", "phrases": {"file": "phrases.toml"}}
+    folders = []
+    for word in ("red", "blue"):
+        Path("phrases.toml").write_text("".join(f'{at} = ["{word} {at}"]\n' for at in range(4)))
+        comparison = fedpeel.compare(**tiny(strategy=strategy, rounds=1, analysis={"every": 0}))
+        folders.append(comparison.runs[0].path)
+    assert folders[0] != folders[1]
+    mean = comparison.runs[0].score("domain-mean-accuracy", "post")
+    assert f"{mean:.1%}" in (comparison.path / "figures/radar.svg").read_text("utf-8")

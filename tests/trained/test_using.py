@@ -58,7 +58,10 @@ def test_predict_evaluate_export_and_load_agree_on_new_images(call):
 
 
 def test_a_tables_model_keeps_its_training_statistics(call):
-    lines = [f"{1000.25 + at // 2 * 2};{'ab'[at % 2]};{'high' if at >= 60 else 'low'}" for at in range(120)]
+    lines = [
+        f"{1000.25 + at // 2 * 2};{'ab'[at % 2]};{'high' if at >= 60 else 'low'}"
+        for at in range(120)
+    ]
     Path("table.csv").write_text("\n".join(["dose;kind;label", *lines]))
     play("run", data="table.csv", model="mlp", clients=2, epochs=10)
     model = fedpeel.load("run")

@@ -1,6 +1,7 @@
 """The fedpeel strategy that hosts one of Flower's."""
 
 import logging
+import random
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -127,6 +128,7 @@ class Hosted(Strategy):
         if self.promises_privacy():
             np.random.seed(None)  # or anyone who knows the seed could subtract the noise
             torch.seed()
+            random.seed()
         with _quietly():
             replies = [messages.reply_to(sent[update.who], update) for update in updates]
             arrays: ArrayRecord | None = strategy.aggregate_train(server.round, replies)[0]
