@@ -19,17 +19,17 @@ COMMON = {"lr": 0.01, "momentum": 0.5, "batch_size": 64}
 
 
 def variants(given):
-    images = {"name": given.images, "train-samples": 480, "test-samples": 300}
+    images = {"name": given.images, "train-samples": 384, "test-samples": 300}
     domains = load(DataSettings(name=given.images), 0).domain_names
     base = {"data": images, "epochs": 5, "rounds": 6, "analysis": {"every": 2, "studies": []}}
-    photos = {"name": given.photos or given.images, "size": 64, "train-samples": 128}
+    photos = {"name": given.photos or given.images, "train-samples": 128}
     deep = base | {"data": photos | {"test-samples": 128}, "epochs": 3, "rounds": 3}
     deep["analysis"] = {"every": 1, "studies": []}
     table = {
         "fedavg": base | {"analysis": {"every": 2, "studies": ["other-domains"]}},
         "one epoch": base | {"epochs": 1, "rounds": 30, "analysis": {"every": 10, "studies": []}},
         "more clients": base
-        | {"clients": 4 * len(domains), "data": images | {"train-samples": 120}},
+        | {"clients": 4 * len(domains), "data": images | {"train-samples": 96}},
         "resnet": deep | {"model": "resnet18"},
         "no skips": deep | {"model": {"name": "resnet18", "skip": False}},
     }

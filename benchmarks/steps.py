@@ -1,4 +1,4 @@
-"""The time of a training step on one thread: at each rank ratio, and beside SimCLR's views.
+"""The time of a training step on one thread: by rank ratio, by library, and beside SimCLR's views.
 
 python benchmarks/steps.py
 """
@@ -10,6 +10,7 @@ import torch
 from torch.nn import functional
 
 from fedpeel.models import Models, ModelSettings
+from fedpeel.training import products
 from fedpeel.training.views import view
 
 
@@ -42,6 +43,14 @@ def step_of(table, batch):
     return step
 
 
+def detoured(step):
+    def run():
+        with products.through_onednn():
+            step()
+
+    return run
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
     resnet = {"name": "resnet18", "small-stem": True}
@@ -49,6 +58,9 @@ if __name__ == "__main__":
         steps = {at: step_of(table | {"rank": at}, 16) for at in (1, 0.5, 0.35, 0.25, 0.15)}
         for ratio, taken in milliseconds(steps, repeats).items():
             print(f"{table['name']}, batch 16, rank ratio {ratio}: {taken:.1f} ms")
+    plain = step_of({"name": "cnn1"}, 16)
+    for name, taken in milliseconds({"MKL": plain, "oneDNN": detoured(plain)}, 60).items():
+        print(f"cnn1, batch 16, products by {name}: {taken:.1f} ms")
     batch = images(128)
     jobs = {"views": lambda: view(batch), "resnet18": step_of({"name": "resnet18"}, 128)}
     for name, taken in milliseconds(jobs | {"small stem": step_of(resnet, 128)}, 3).items():

@@ -47,7 +47,9 @@ def phrases_in(reply: str) -> list[str]:
     items = [line for line in lines if line.strip() and not line.rstrip().endswith(":")]
     if len(items) < _FEWEST:
         items = re.split("[,;\n]", "\n".join(items))
-    cleaned = (re.sub(r"^\W*(\d+[.)]\s)?\W*|[*\"]|\W*$", "", item).lower() for item in items)
+    cleaned = (
+        re.sub(r"^\W*(\d+[.)]\s|and |or )?\W*|[*\"]|\W*$", "", item).lower() for item in items
+    )
     short = (" ".join(item.split()) for item in cleaned if 0 < len(item.split()) <= _MOST_WORDS)
     return list(dict.fromkeys(item for item in short if item.isprintable() and len(item) <= 80))
 

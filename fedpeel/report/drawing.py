@@ -2,7 +2,9 @@
 
 import io
 import math
+import re
 import warnings
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -31,7 +33,8 @@ COLOURS = (
 )
 STAGE_COLOURS = dict(zip(("pre", "post", "global"), COLOURS, strict=False))
 _MARKERS = "osD^vPX"
-_MOST_TICKS = 25
+_MOST_TICKS, _LONG = 25, 24
+_NUMBERED = re.compile(r"^(.*?)(\d*)$", re.S)
 _STYLE: dict[Any, Any] = {
     "axes.axisbelow": True,
     "axes.grid": True,
@@ -105,11 +108,25 @@ def label_ticks(
 ) -> None:
     """Name positions 0, 1, ..., skipping some where there are too many to read."""
     # Slanted names need more room, which the panels of a row have to share.
-    most = 44 // axis.axes.get_gridspec().ncols if slanted else most
+    most = 32 // axis.axes.get_gridspec().ncols if slanted else most
     places = range(len(names) - 1, -1, -max(1, math.ceil(len(names) / most)))[::-1]
-    labels = [shortened(str(names[place])) for place in places]
+    labels = abbreviated(list(map(str, names)))[places.start :: places.step]
     slant = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if slanted else {}
     axis.set_ticks(places, labels, **slant)
+
+
+def abbreviated(names: list[str]) -> list[str]:
+    """Long dotted names lose the words that most of them have, and keep their numbers."""
+    if not any(len(name) > _LONG and "." in name for name in names):
+        return list(map(shortened, names))
+    parts = [[_NUMBERED.findall(part)[0] for part in name.split(".")] for name in names]
+    uses = Counter(word for own in parts for word in {word for word, _ in own})
+    kept = (
+        [number if uses[word] > 0.6 * len(names) else word + number for word, number in own]
+        for own in parts
+    )
+    brief = [".".join(filter(None, own)) or name for own, name in zip(kept, names, strict=True)]
+    return list(map(shortened, brief if len(set(brief)) == len(set(names)) else names))
 
 
 def shortened(name: str, most: int = 24) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from fedpeel.report import views
-from fedpeel.report.drawing import COLOURS
+from fedpeel.report.drawing import COLOURS, abbreviated
 from fedpeel.runs.reader import Run
 from fedpeel.text import natural_order
 
@@ -38,7 +38,9 @@ def explorer(run: Run) -> Explorer | None:
     for (round, client), rows in blocks[blocks["round"].isin(rounds)].groupby(["round", "client"]):
         ordered = rows.sort_values("metric", kind="stable").drop_duplicates("item")
         cell = cells[str(round)].setdefault(client, {})
-        cell["restored"] = list(zip(ordered["item"], _plain(ordered.value), strict=True))
+        cell["restored"] = list(
+            zip(abbreviated(list(ordered["item"])), _plain(ordered.value), strict=True)
+        )
     points = run.embeddings[
         (run.embeddings.picture == "own") & run.embeddings["round"].isin(rounds)
     ]
@@ -76,7 +78,7 @@ def _layers(rows: pd.DataFrame) -> dict[str, Any]:
         values.setdefault(metric, {}).setdefault(stage, [None] * len(names))[position[depth]] = (
             value
         )
-    return {"layers": list(names.values()), "values": values}
+    return {"layers": abbreviated(list(names.values())), "values": values}
 
 
 def _accuracies(run: Run) -> dict[str, dict[str, list[Any]]]:

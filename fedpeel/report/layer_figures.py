@@ -10,7 +10,7 @@ from fedpeel.runs.reader import Run
 def by_depth(run: Run) -> Picture | None:
     titles = {
         "within_variance": "within-class share of variance",
-        "alignment": "alignment with the layer's weight",
+        "alignment": "alignment with the weight",
         "total_variance": "total variance",
     }
     values = {metric: views.last_round(views.before_and_after(run, metric)) for metric in titles}
@@ -53,7 +53,7 @@ def change(run: Run) -> Picture | None:
         moved, ("features", "parameters"), ("o-", "s--"), (COLOURS[6], COLOURS[4]), strict=True
     ):
         right.plot(moved[column].to_numpy(), line, color=colour, label=label)
-    right.set_ylabel("normalised L1 distance, pre to post")
+    right.set_ylabel("normalised L1 distance")
     for axes in (left, right):
         drawing.label_ticks(axes.xaxis, moved.index.get_level_values("layer"), slanted=True)
         axes.set_ylim(bottom=0)

@@ -86,8 +86,8 @@ def _scores(run: Run) -> Table:
         ["split", "score", *STAGES],
         [[*key, *map(percent, row)] for key, row in scores.items() if row != [None] * len(row)],
         "At the last evaluation, pooled over the clients that trained in that round. A dash means "
-        "undefined: there is no global model where a part of it is private. `train` and "
-        "`other-domains` cover only the clients and samples that were studied.",
+        "undefined: there is no global model where a part of it is private. The splits train "
+        "and other-domains cover only the clients and samples that were studied.",
         text_columns=2,
     )
 

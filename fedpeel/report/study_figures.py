@@ -30,7 +30,7 @@ def attribution(run: Run) -> Picture | None:
     ):
         for stage, value, line in (("pre", pre, "-"), ("post", post, "--")):
             axes.axvline(value, color=STAGE_COLOURS[stage], ls=line, label=stage)
-        axes.set_yticks(range(len(shown)), [drawing.shortened(name) for name in shown.index])
+        axes.set_yticks(range(len(shown)), drawing.abbreviated(list(shown.index)))
         axes.set(title=f"Putting back {title}", xlabel="test accuracy (%)")
         axes.invert_yaxis()
         axes.use_sticky_edges = False

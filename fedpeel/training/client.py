@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from fedpeel.errors import InputError
 from fedpeel.models import Layers, head_inputs, is_norm, select
 from fedpeel.randomness import seeded
+from fedpeel.training import products
 from fedpeel.training.augmentation import augment
 from fedpeel.training.batches import Batch, Batches
 from fedpeel.training.recipe import Recipe
@@ -108,7 +109,12 @@ class Client:
         """
         trained = [self.modules[name] for name in modules]
         recipe, device = self._recipe, self.data.labels.device
-        with _training(trained, only) as parameters, head_inputs(trained[0]) as tapped:
+        detour = device.type == "cpu" and products.mkl_holds_back()
+        with (
+            _training(trained, only) as parameters,
+            head_inputs(trained[0]) as tapped,
+            products.through_onednn() if detour else nullcontext(),
+        ):
             optimizer = recipe.new_optimizer(parameters, self.round, lr)
             total, samples, index = torch.zeros((), device=device), 0, 0
             flops_by_size: dict[int, int] = {}

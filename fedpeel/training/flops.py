@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+import torch
+from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
@@ -65,6 +67,15 @@ class _Counter(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if formula := flop_registry.get(func._overloadpacket):
+        if func._overloadpacket is torch.ops.aten.convolution_backward:
+            self.flops += _convolution_backward(*args)
+        elif formula := flop_registry.get(func._overloadpacket):
             self.flops += formula(*args, **(kwargs or {}), out_val=result)
         return result
+
+
+def _convolution_backward(gradient: Tensor, inputs: Tensor, weight: Tensor, *others: Any) -> int:
+    """Each gradient costs a forward pass. torch's formula overlooks groups in the weight's."""
+    transposed, wanted = others[4], others[-1]
+    forward = 2 * (inputs if transposed else gradient).numel() * weight.shape[1:].numel()
+    return forward * int(sum(wanted[:2]))

@@ -15,6 +15,7 @@ from toys import Faulty, pictures
 import fedpeel
 from fedpeel import InputError, Run, RunError
 from fedpeel.report import findings
+from fedpeel.report.drawing import abbreviated
 from fedpeel.report.run_page import write_report
 from fedpeel.report.table import Table
 from fedpeel.runs import tables
@@ -153,3 +154,12 @@ def test_a_newer_format_is_refused():
     file.write_text(json.dumps({"format": 2}))
     with pytest.raises(InputError, match="newer fedpeel"):
         Run("run")
+
+
+def test_long_layer_names_keep_what_tells_them_apart():
+    names = [
+        f"vit.encoder.layer_{at}.{part}" for at in (0, 11) for part in ("attention", "mlp.fc1")
+    ]
+    expected = ["0.attention", "0.mlp.fc1", "11.attention", "11.mlp.fc1", "head"]
+    assert abbreviated([*names, "head"]) == expected
+    assert abbreviated(["layer1.0.conv1", "layer1.0.conv2"]) == ["layer1.0.conv1", "layer1.0.conv2"]

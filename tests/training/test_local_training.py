@@ -12,8 +12,9 @@ from torch.utils.flop_counter import FlopCounterMode
 from toys import network, pictures
 
 from fedpeel import InputError, Strategy
-from fedpeel.training import augmentation, hardware
+from fedpeel.training import augmentation, hardware, products
 from fedpeel.training.batches import Batches
+from fedpeel.training.flops import FlopMeter
 from fedpeel.training.hardware import Machine
 
 X = torch.randn(12, 3, generator=torch.Generator().manual_seed(0))
@@ -198,3 +199,32 @@ def test_augmentation_and_bf16_act_and_repeat(settings):
 def test_workers_follow_cores_memory_gpus_and_clients(machine, clients, threads, expected):
     workers = hardware.choose_workers(machine, clients, 1e9, threads, on_gpu=machine.gpus > 0)
     assert (workers, hardware.choose_threads(machine, workers)) == expected
+
+
+def test_a_grouped_convolutions_gradients_each_cost_a_forward_pass():
+    meter, layer = FlopMeter(), torch.nn.Conv2d(8, 16, 3, groups=4)
+    with meter.apart():
+        layer(torch.zeros(5, 8, 6, 6, requires_grad=True)).sum().backward()
+    assert meter.total == 3 * 2 * (5 * 16 * 4 * 4) * (2 * 3 * 3)
+
+
+def test_products_through_onednn_are_the_usual_ones_whatever_the_layout(monkeypatch):
+    def results():
+        generator = torch.Generator().manual_seed(0)
+        x, w, b = (
+            torch.randn(*size, generator=generator).requires_grad_()
+            for size in ((40, 300), (200, 300), (400,))
+        )
+        y = functional.linear(x, w, b[::2])
+        slopes = torch.autograd.grad(y.sum() + y.tanh().sum(), [x, w], create_graph=True)
+        odd = x[:, ::2] @ w[:, ::2].T, x[:1].expand(40, -1) @ w.T, x.double() @ w.double().T
+        scaled = torch.addmm(b[:200], x, w.T, alpha=2), torch.addmm(y, x, w.T), x[:2] @ x[:2].T
+        return y, slopes, torch.autograd.grad(slopes[0].mean(), w), odd, scaled
+
+    calls, linear = [], products._linear
+    monkeypatch.setattr(products, "_linear", lambda *given: calls.append(1) or linear(*given))
+    with products.through_onednn():
+        found = results()
+    detours = len(calls)
+    assert_close(found, results(), atol=1e-3, rtol=1e-3)
+    assert len(calls) == detours >= 5
