@@ -123,7 +123,7 @@ class Demanding(flower.FedAvg):
         ({"name": flower.FedAdam, "rule": "l-dawa"}, "is not a setting"),
         (flower.QFedAvg, "`strategy.client-learning-rate` has no default"),
         ("flwr.server.strategy:FedAvg", "older interface"),
-        (lambda: 3, "no subclass of Strategy"),
+        (lambda: 3, "not a subclass of Strategy"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_before_a_run_exists(strategy, message, tmp_path):

@@ -32,7 +32,9 @@ def hosting(thing: Any) -> type[Hosted]:
             except Exception as error:
                 raise InputError(f"{self.name} could not be built: {located(error)}") from None
             if not isinstance(made, flower.Strategy):
-                raise InputError(f"{self.name} gives no subclass of Strategy, ours or Flower's.")
+                raise InputError(
+                    f"{self.name} is not a subclass of Strategy, and returns none of Flower's."
+                )
             return made
 
         @model_validator(mode="after")
