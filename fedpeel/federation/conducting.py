@@ -34,6 +34,7 @@ _MOST_NOTES = 20
 
 def conduct(plan: Plan, workers: Workers, display: Display, resume: bool = False) -> Path:
     """Run the rounds that are left, and return the run folder."""
+    opening = None if resume else Opening(plan)
     label = re.sub(r"\W+", "-", plan.experiment.strategy.name.rpartition(":")[2]).lower()
     path = Path(plan.experiment.out or fresh_folder(Path("runs").resolve(), label))
     plan = replace(plan, experiment=plan.experiment.with_values(out=str(path)))
@@ -47,13 +48,17 @@ def conduct(plan: Plan, workers: Workers, display: Display, resume: bool = False
                 return path
         elif not resume:
             folder.refuse_if_used()
-        start = manifest or Opening(plan, folder)
+        start = manifest or opening or Opening(plan)
         notes = plan.roster.notes + timetable.caveats(experiment)
         notes += start.warnings if isinstance(start, Opening) else []
         display.outline(plan.outline() | {"folder": str(path)}, notes)
         cleanup.enter_context(_recording_failure(folder))
         folder.lay_out(experiment.as_table())
-        manifest = start.commit() if isinstance(start, Opening) else _reopen(folder, start, plan)
+        manifest = (
+            start.commit(plan, folder)
+            if isinstance(start, Opening)
+            else _reopen(folder, start, plan)
+        )
         folder.publish(manifest, "running")
         first = manifest.last.round + 1
         display.begin(first, experiment.rounds, experiment.metric)

@@ -1,7 +1,10 @@
 """The server's standing equipment for a run: its workspace, and its line to the clients."""
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any
+
+from torch import nn
 
 from fedpeel.errors import InputError, RunError
 from fedpeel.federation.attendance import Attendance
@@ -20,7 +23,11 @@ class Workspace:
 
     def __init__(self, plan: Plan, folder: RunFolder) -> None:
         self._plan, self._strategy, self._store = plan, plan.experiment.strategy, folder.server
-        self._modules, self.profiles = plan.server_modules(), tuple(plan.profiles)
+        self.profiles = tuple(plan.profiles)
+
+    @cached_property
+    def _modules(self) -> nn.ModuleDict:
+        return self._plan.server_modules()
 
     def lend(self, snapshot: Snapshot) -> Server:
         """For the round after the snapshot's. It always comes from disk, as it would on resume."""

@@ -1,6 +1,7 @@
 """Round 0."""
 
 from dataclasses import replace
+from pathlib import Path
 
 from fedpeel.errors import InputError, located
 from fedpeel.federation import tally, timetable
@@ -10,20 +11,21 @@ from fedpeel.federation.plan import Plan
 from fedpeel.randomness import seeded
 from fedpeel.runs.folder import RunFolder
 from fedpeel.runs.manifest import Manifest, Problem, Snapshot
+from fedpeel.training.hardware import pinned_threads
 
 
 class Opening:
     """The strategy starts before anything is written, so a refusal leaves no run behind."""
 
-    def __init__(self, plan: Plan, folder: RunFolder) -> None:
-        self._plan, self._folder, experiment = plan, folder, plan.experiment
+    def __init__(self, plan: Plan) -> None:
+        experiment = plan.experiment
         self._inheritance = Inheritance(plan) if experiment.init else None
-        self._workspace = Workspace(plan, folder)
-        self._server = replace(self._workspace.lend(Snapshot()), round=0)
+        nowhere = Workspace(plan, RunFolder(Path()))  # the empty snapshot names no file
+        self._server = replace(nowhere.lend(Snapshot()), round=0)
         if self._inheritance:
             self._inheritance.load(self._server)
         try:
-            with seeded(experiment.seed, "start"):
+            with pinned_threads(experiment.threads or 1), seeded(experiment.seed, "start"):
                 experiment.strategy.start(self._server)
         except InputError:
             raise
@@ -32,12 +34,12 @@ class Opening:
             raise InputError(f"strategy={name}: `start` failed: {located(error)}") from None
         self.warnings = self._server.warnings
 
-    def commit(self) -> Manifest:
-        plan, folder, server, roster = self._plan, self._folder, self._server, self._plan.roster
+    def commit(self, plan: Plan, folder: RunFolder) -> Manifest:
+        server, roster = self._server, plan.roster
         folder.keep_code(plan.code)
         folder.keep_texts(server.files)
         states = self._inheritance.first_states(server, folder) if self._inheritance else {}
-        first = self._workspace.save(server, states)
+        first = Workspace(plan, folder).save(server, states)
         manifest = Manifest(
             settings=plan.experiment.as_table(),
             problem=Problem(

@@ -15,7 +15,7 @@ class Strategies(Catalogue[Strategy]):
                 "this strategy is of Flower's older interface. Use its counterpart in "
                 "flwr.serverapp.strategy."
             )
-        if not (_is_flowers(thing) or inspect.isfunction(thing)):
+        if not (_is_flowers(thing) or _needs_no_arguments(thing)):
             return None
         from fedpeel.strategies.hosted.signatures import hosting
 
@@ -31,6 +31,14 @@ class Strategies(Catalogue[Strategy]):
 
 def _classes_of(thing: Any) -> tuple[type, ...]:
     return (thing if inspect.isclass(thing) else type(thing)).__mro__
+
+
+def _needs_no_arguments(thing: Any) -> bool:
+    if not inspect.isfunction(thing):
+        return False
+    return all(
+        each.default is not each.empty for each in inspect.signature(thing).parameters.values()
+    )
 
 
 def _is_flowers(thing: Any) -> bool:

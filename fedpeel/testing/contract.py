@@ -1,7 +1,6 @@
 """What every strategy has to satisfy, with no code of its own."""
 
 from collections.abc import Callable, Iterator
-from functools import cache
 from typing import Any, ClassVar
 
 import pytest
@@ -14,6 +13,7 @@ from fedpeel.runs.reader import Run
 from fedpeel.settings import sources
 from fedpeel.strategies import STRATEGIES
 from fedpeel.testing import playing
+from fedpeel.testing.device import stand_in_device
 from fedpeel.testing.grids import Losing, Tapped, Unruly
 from fedpeel.testing.playing import assert_same, bits, committed
 from fedpeel.trained import SavedRun, load
@@ -136,19 +136,9 @@ class StrategyContract:
             assert float(torch.cat(right).double().mean()) == pytest.approx(recorded)
 
     def test_it_keeps_its_tensors_on_one_device(self, play: Play) -> None:
-        run = play(device=_lazy_device(), data={"limit": 32}, partition="iid", clients=2, rounds=2)
+        with stand_in_device() as device:
+            run = play(device=device, data={"limit": 32}, partition="iid", clients=2, rounds=2)
         assert set(run.clients.status) == {"ok"}
         assert run.clients.accuracy_post.notna().all()
         assert set(run.layers.stage) == {"pre", "post", "pair"}
         assert set(committed(run).exports) == set(run.partition.client)
-
-
-@cache
-def _lazy_device() -> str:
-    """It computes on the CPU but, like CUDA, refuses to mix with CPU tensors."""
-    import torch._lazy.ts_backend
-
-    torch._lazy.ts_backend.init()
-    with pytest.raises(RuntimeError):
-        torch.ones(2, device="lazy") + torch.ones(2)
-    return "lazy"

@@ -38,7 +38,7 @@ from fedpeel.strategies import STRATEGIES
         ("run strategy=nowhere.py:Mine", "There is no file"),
         (f"run strategy={TOYS}:Censsu", "Did you mean `Census`?"),
         (f"run strategy={TOYS}:network", "not a subclass of Strategy"),
-        ("run model=resnet", "Did you mean `resnet18`?"),
+        ("run model=resnet-18", "Did you mean `resnet18`?"),
         ("run model=convnet model.width=3", "Did you mean `model.widths`?"),
         ("run model=cnn strategy=fedbn", "no normalisation layers"),
         ("run strategy.private=conv9", "has no layer `conv9`"),
@@ -104,8 +104,8 @@ def test_lists_have_one_entry_a_line_with_the_name_first(call):
         return [line.split()[0] for line in call("list", *arguments)[1].splitlines() if line]
 
     assert names("strategies") == list(STRATEGIES.entries)
-    assert names("models") == ["small-convnet", "convnet", "cnn", "resnet18", "mlp"]
-    assert names("datasets") == ["demo", "mnist", "fashion-mnist", "cifar10", "cifar100"]
+    assert {"small-convnet", "resnet18", "htfe2", "efficientnet-b0"} < set(names("models"))
+    assert names("datasets")[:5] == ["demo", "mnist", "fashion-mnist", "cifar10", "cifar100"]
     assert {"batch-size", "data.limit", "analysis.every"} < set(names("settings"))
     assert re.search(r"strategy.mu +0.01 +The weight", call("list", "strategies", "fedprox")[1])
     assert "model.widths" in names("models", "convnet")

@@ -57,7 +57,7 @@ def test_the_table_holds_the_last_rounds_mean_and_deviation_with_costs(compared)
         assert shown.replace("±", r"$\pm$") in (compared.path / "table.tex").read_text()
     assert "best round on test (optimistic)" in (compared.path / "report.html").read_text()
     figures = {file.stem for file in (compared.path / "figures").iterdir()}
-    assert figures == {"curves", "pareto", "domains", "layers"}
+    assert figures == {"curves", "pareto", "domains", "radar", "layers"}
 
 
 def test_differences_within_the_seeds_noise_are_marked(compared):

@@ -227,5 +227,5 @@ def test_a_new_app_and_an_ordinary_one_with_the_analysis_run_on_flower(flwr_run,
     (folder,) = (fresh / "runs").iterdir()
     assert Run(folder).summary["status"] == "finished", out
     assert Run(folder).settings["strategy"]["name"].endswith("method.py:Method")
-    shutil.copytree(ROOT / "examples/flower_app", ordinary)
+    shutil.copytree(ROOT / "examples/flower-app", ordinary)
     assert "within-variance-post" in flwr_run(app=ordinary)

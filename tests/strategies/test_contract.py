@@ -1,10 +1,12 @@
 """The contract suite, over the whole registry."""
 
 import pytest
-from kit import TOYS
+import torch
+from kit import TOYS, play
 
-from fedpeel import RunError, testing
+from fedpeel import RunError, Strategy, testing
 from fedpeel.strategies import STRATEGIES
+from fedpeel.testing.device import stand_in_device
 from fedpeel.testing.grids import Losing
 
 CASES = {name: name for name in STRATEGIES.entries} | {
@@ -25,3 +27,12 @@ class Test_centralized(testing.StrategyContract):
     def test_a_rejected_reply_leaves_no_trace(self, play):
         with pytest.raises(RunError, match="usable answers from 0 of 1 clients"):
             play(Losing("reply"))
+
+
+def test_the_stand_in_device_catches_a_tensor_that_is_left_on_the_cpu():
+    class Careless(Strategy):
+        def loss(self, step):
+            return step.task_loss + 0.1 * (step.output - torch.ones(4)).square().mean()
+
+    with stand_in_device() as device, pytest.raises(RunError, match="lazy"):
+        play("run", strategy=Careless, device=device, rounds=1, **{"data.limit": 32})

@@ -10,7 +10,8 @@ from torch import nn
 
 from fedpeel import analysis  # +
 
-client, server = ClientApp(), ServerApp()
+client = ClientApp()
+server = ServerApp()
 
 
 def network(arrays=None):
