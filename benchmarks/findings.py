@@ -107,7 +107,7 @@ def main():
     parser.add_argument("--weights", help="of a ResNet-18, as for model.weights")
     table = variants(parser.parse_args())
     methods = [{"label": label, **COMMON, **own} for label, own in table.items()]
-    comparison = fedpeel.compare(methods=methods, seed=SEEDS, quiet=True)
+    comparison = fedpeel.compare(methods=methods, seed=SEEDS, run_reports=False, quiet=True)
     if comparison.failures:
         raise SystemExit(str(comparison.failures))
     runs = defaultdict(list)

@@ -32,6 +32,11 @@ from fedpeel.settings.sources import Flat
 from fedpeel.text import counted, percent
 
 
+class _Options(Options):
+    run_reports: bool = True
+    """Whether each run gets a report of its own, which takes a few seconds."""
+
+
 @dataclass(frozen=True)
 class Comparison:
     path: Path
@@ -58,8 +63,8 @@ def compare(file: PathLike | None = None, /, *, quiet: bool = False, **settings:
 
 
 def launch(flat: Flat, quiet: bool = False) -> Comparison:
-    options = Options.from_table({key: flat[key] for key in flat if Options.has_key(key)})
-    wanted = trials({key: flat[key] for key in flat if not Options.has_key(key)})
+    options = _Options.from_table({key: flat[key] for key in flat if _Options.has_key(key)})
+    wanted = trials({key: flat[key] for key in flat if not _Options.has_key(key)})
     folder = Path(options.out) if options.out else _default_folder(wanted)
     if not (folder / INDEX).exists():
         RunFolder(folder).refuse_if_used()
@@ -78,7 +83,10 @@ def launch(flat: Flat, quiet: bool = False) -> Comparison:
         for number, (trial, plan, member) in enumerate(zip(wanted, plans, members, strict=True), 1):
             display.prefix = f"[{number}/{len(wanted)}] {trial}: "
             try:
-                runs.append(_finish(plan, folder / member.folder, engine, display))
+                run = _finish(plan, folder / member.folder, engine, display)
+                if options.run_reports and not (run.path / "report.html").exists():
+                    write_report(run)
+                runs.append(run)
             except (InputError, RunError) as error:
                 failures[member.folder] = str(error)
                 display.warn(f"{display.prefix}failed. {error}")
@@ -112,8 +120,6 @@ def _finish(plan: Plan, path: Path, engine: Engine, display: Display) -> Run:
     run, experiment = Run(path), plan.experiment
     if run.settings["rounds"] != experiment.rounds:
         raise InputError(f"{path} was extended afterwards. Move it away to have it run anew.")
-    if not (path / "report.html").exists():
-        write_report(run)
     # Where settings are yet to be chosen, their test scores are better left unseen.
     split = "validation" if plan.validates else "test"
     score = percent(run.score(experiment.metric, experiment.stage, split))

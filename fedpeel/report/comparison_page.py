@@ -58,7 +58,7 @@ def write_comparison(
     data = listed(dict.fromkeys(views.name_of(entry.run, "data") for entry in entries))
     page = Page(
         title=f"{counted(len({entry.method for entry in entries}), 'method')} on {data}",
-        subtitle=f"{counted(len(entries), 'run')}, each with a report of its own in its folder",
+        subtitle=f"{counted(len(entries), 'run')}, each in a folder of its own",
         findings=findings,
         warnings=[*warnings, *first.summary["notes"]],
         sections=[*main, *[choices] * bool(choices.rows), *pictures, board.other_scores()],

@@ -168,8 +168,9 @@ def test_an_edited_file_that_a_setting_names_makes_a_new_run_and_domains_get_a_r
     folders = []
     for word in ("red", "blue"):
         Path("phrases.toml").write_text("".join(f'{at} = ["{word} {at}"]\n' for at in range(4)))
-        comparison = fedpeel.compare(**tiny(strategy=strategy, rounds=1, analysis={"every": 0}))
+        comparison = fedpeel.compare(**tiny(strategy=strategy, rounds=1, run_reports=False))
         folders.append(comparison.runs[0].path)
     assert folders[0] != folders[1]
+    assert not (folders[0] / "report.html").exists()
     mean = comparison.runs[0].score("domain-mean-accuracy", "post")
     assert f"{mean:.1%}" in (comparison.path / "figures/radar.svg").read_text("utf-8")
