@@ -46,3 +46,8 @@ def test_links_lead_to_a_file_and_a_heading(page):
             assert anchor in [
                 heading.lower().replace(" ", "-").replace("'", "") for heading in headings
             ]
+
+
+@pytest.mark.parametrize(("name", "runs"), [("fedar", 14), ("fedara", 4)])
+def test_the_benchmarks_files_are_valid_comparisons(name, runs):
+    assert len(trials(gather(ROOT / f"benchmarks/{name}.toml", {}))) == runs

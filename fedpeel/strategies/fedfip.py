@@ -34,7 +34,7 @@ class FedFIP(Strategy):
     mu: Annotated[float, Field(ge=0, lt=1)] = 0.5
     """μ: the share of a domain's prototype that lasts from round to round."""
     lambda_: NonNegativeFloat = 0.01
-    """The weight of the contrastive term. Above 0, a step takes about twice as long."""
+    """The weight of the contrastive term. Above 0, a step costs about twice the FLOPs."""
     samples: PositiveInt = 64
     """The most samples of each domain that a client estimates importance on."""
 
