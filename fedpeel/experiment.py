@@ -126,7 +126,7 @@ class Experiment(Recipe):
     def _refuse_settings_without_effect(self) -> Self:
         if self.optimizer != "sgd" and self.momentum not in (0, Recipe().momentum):
             raise ValueError(f"`momentum` is a setting of SGD, not of optimizer={self.optimizer}.")
-        if self.stage == "global" and (self.strategy.private or not self.strategy.shared):
+        if self.stage == "global" and not self.strategy.has_global_model():
             raise ValueError(f"{self.strategy.name} has no global model: use stage=post.")
         return self
 

@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -11,6 +12,9 @@ from fedpeel.engines import cluster
 settings.register_profile("quick", max_examples=60, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
 torch.set_num_threads(1)
+
+os.fsync = lambda descriptor: None  # no test can cut the power
+gc.set_threshold(50_000, 20, 100)  # a full collection over torch's objects outlasts a tiny run
 
 
 @pytest.fixture(scope="session", autouse=True)

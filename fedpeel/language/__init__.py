@@ -1,7 +1,8 @@
-"""Classes described in words, and words turned into vectors. It runs on the server, once."""
+"""Classes described in words, and words turned into vectors. It runs on the server."""
 
 from fedpeel.language.encoders import RANDOM, embed
 from fedpeel.language.phrases import PhraseSource, as_toml
+from fedpeel.language.prompting import Prompted
 from fedpeel.language.space import semantic_space
 
-__all__ = ["RANDOM", "PhraseSource", "as_toml", "embed", "semantic_space"]
+__all__ = ["RANDOM", "PhraseSource", "Prompted", "as_toml", "embed", "semantic_space"]

@@ -23,16 +23,39 @@ def embed(encoder: str, texts: Sequence[str]) -> Tensor:
         draws = [stream("text", text).standard_normal(_RANDOM_SIZE) for text in texts]
         return torch.stack([torch.from_numpy(draw).float() for draw in draws])
 
-    def encoded(name: str, **where: Any) -> bytes:
-        return pack({"vectors": _encoded(name, list(texts), **where)})
+    def encoded() -> bytes:
+        model, starts = Encoder(encoder), range(0, len(texts), _BATCH)
+        return pack({"vectors": torch.cat([model(texts[at : at + _BATCH]) for at in starts])})
 
-    data = remembered(encoder, texts, lambda: opened(encoded, encoder, "strategy.encoder", _CURE))
+    data = remembered(encoder, texts, encoded)
     vectors: Tensor = unpack(data)["vectors"]
     return vectors
 
 
-@torch.no_grad()
-def _encoded(name: str, texts: list[str], **where: Any) -> Tensor:
+class Encoder:
+    """A frozen Hugging Face model and its tokenizer."""
+
+    def __init__(self, name: str) -> None:
+        self._model, self._tokenizer = opened(_loaded, name, "strategy.encoder", _CURE)
+        inner = getattr(self._model, "text_model", self._model)
+        self._text = inner.get_encoder() if self._model.config.is_encoder_decoder else inner
+        self.embeddings: Any = next(
+            each for each in self._text.modules() if isinstance(each, torch.nn.Embedding)
+        )
+        """The table of tokens."""
+
+    def __call__(self, texts: Sequence[str]) -> Tensor:
+        tokens = self._tokenizer(
+            list(texts), padding=True, truncation=True, max_length=_TOKENS, return_tensors="pt"
+        )
+        mask: Tensor = tokens["attention_mask"]
+        output = self._text(tokens["input_ids"], attention_mask=mask)
+        if hasattr(self._model, "text_projection"):
+            return torch.as_tensor(self._model.text_projection(output.pooler_output))
+        return torch.sum(output.last_hidden_state * mask[..., None], 1) / mask.sum(1, keepdim=True)
+
+
+def _loaded(name: str, **where: Any) -> tuple[Any, Any]:
     from transformers import AutoModel, AutoTokenizer, CLIPTextModelWithProjection, PretrainedConfig
 
     kind = PretrainedConfig.get_config_dict(name, **where)[0].get("model_type")
@@ -41,22 +64,5 @@ def _encoded(name: str, texts: list[str], **where: Any) -> Tensor:
     tokenizer: Any = AutoTokenizer.from_pretrained(name, trust_remote_code=False, **where)
     if len(tokenizer) <= len(tokenizer.all_special_tokens):
         raise ValueError("its tokenizer's files are missing")
-    tokenizer.pad_token, chunks = tokenizer.pad_token or tokenizer.eos_token, []
-    for start in range(0, len(texts), _BATCH):
-        tokens = tokenizer(
-            texts[start : start + _BATCH],
-            padding=True,
-            truncation=True,
-            max_length=_TOKENS,
-            return_tensors="pt",
-        )
-        chunks.append(_pooled(model, tokens["input_ids"], tokens["attention_mask"]))
-    return torch.cat(chunks)
-
-
-def _pooled(model: Any, ids: Tensor, mask: Tensor) -> Any:
-    if hasattr(model, "text_projection"):
-        return model.text_projection(model.text_model(ids, attention_mask=mask).pooler_output)
-    encoder = model.get_encoder() if model.config.is_encoder_decoder else model
-    states = encoder(ids, attention_mask=mask).last_hidden_state
-    return (states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    return model.requires_grad_(False), tokenizer

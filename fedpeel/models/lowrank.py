@@ -41,6 +41,23 @@ def product(first: Tensor, second: Tensor) -> Tensor:
     return torch.einsum("ork,ri...->oi...k", second.flatten(2), first.squeeze(-1))
 
 
+def compress(tensor: Tensor, energy: float) -> dict[str, Tensor]:
+    """The fewest factors that keep this share of the squared norm, or the `whole` if smaller."""
+    if tensor.ndim < 2 or not tensor.is_floating_point() or not tensor.isfinite().all():
+        return {"whole": tensor}
+    first, second = split(tensor.flatten(1))
+    kept = first.square().sum(1).square().cumsum(0)
+    rank = 1 + int((kept < energy * kept[-1]).sum())
+    if rank * (first.shape[1] + len(second)) >= tensor.numel():
+        return {"whole": tensor}
+    return {"first": first[:rank].contiguous(), "second": second[:, :rank].contiguous()}
+
+
+def expand(compressed: Mapping[str, Tensor]) -> Tensor:
+    """What `compress` was given, nearly, and perhaps flattened to a matrix."""
+    return compressed["whole"] if "whole" in compressed else product(**compressed)
+
+
 class LowRank(nn.Module):
     """Computes what the layer would with the weight `product(first, second)`, unformed."""
 

@@ -3,7 +3,7 @@
 import inspect
 from collections import OrderedDict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -70,6 +70,15 @@ class Models:
         for name, parameter in network.named_parameters():
             parameter.requires_grad_(parameter.requires_grad and name not in frozen)
         return network
+
+    def smallest(self) -> nn.Module:
+        """Of a family, the member with the fewest parameters. Otherwise the one model."""
+        members = list(self.settings.members())
+        if len(members) == 1:
+            return self()
+        plain = replace(self, pretrained=False)
+        sizes = {name: sum(each.numel() for each in plain(name).parameters()) for name in members}
+        return self(min(members, key=sizes.__getitem__))
 
     def example(self, samples: int = 2) -> Tensor:
         return torch.zeros(samples, *self.input_shape, dtype=self.input_dtype)

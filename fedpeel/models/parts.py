@@ -80,3 +80,12 @@ def _tensors_of(model: nn.Module, part: str, names: list[str]) -> set[str]:
         norms = tuple(f"{name}." for name, module in model.named_modules() if is_norm(module))
         return {name for name in names if name.startswith(norms)}
     return {name for name in names if fnmatchcase(name, part) or fnmatchcase(name, f"{part}.*")}
+
+
+def head_of(model: nn.Module) -> nn.Linear:
+    return linear_head(model, "This method")[1]
+
+
+def classify(head: nn.Linear, features: Tensor) -> Tensor:
+    """The linear map alone, whatever else a head of a subclass does."""
+    return nn.functional.linear(features, head.weight, head.bias)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -16,30 +16,20 @@ MASK = "channel_mask"
 """The model's buffer that says which channels are on."""
 
 
-class Pruner:
-    """Installs itself on a model, and multiplies each outlet's output by its part of the mask."""
+class Channels:
+    """Installs itself on a model, and knows which of its tensors' entries a mask covers."""
 
     def __init__(self, model: nn.Module, example: Tensor) -> None:
         self.model, self.groups = model, channel_groups(model, example)
         bounds = [0, *accumulate(group.size for group in self.groups)]
         self._spans = [slice(*pair) for pair in pairwise(bounds)]
-        self._gates: Tensor | None = None
-        model.register_buffer(MASK, torch.ones(bounds[-1], dtype=torch.bool))
-        vars(model)["fedpeel_pruner"] = self
-        model.register_forward_pre_hook(self._open_gates)
-        self._sensing = False
-        for index, group in enumerate(self.groups):
-            for name in group.outlets:
-                model.get_submodule(name).register_forward_hook(partial(Pruner._gate, self, index))
+        self.count = bounds[-1]
+        vars(model)["fedpeel_channels"] = self
 
-    @staticmethod
-    def of(model: nn.Module) -> "Pruner":
-        pruner: Pruner = vars(model)["fedpeel_pruner"]
-        return pruner
-
-    @property
-    def mask(self) -> Tensor:
-        return self.model.get_buffer(MASK)
+    @classmethod
+    def of(cls, model: nn.Module) -> Self:
+        installed: Self = vars(model)["fedpeel_channels"]
+        return installed
 
     def split(self, vector: Tensor) -> list[Tensor]:
         return [vector[..., span] for span in self._spans]
@@ -75,6 +65,35 @@ class Pruner:
             result[name] = chosen
         return result
 
+    def packed(self, tensors: Mapping[str, Tensor], mask: Tensor) -> Tensors:
+        """Those entries alone, as a vector for each tensor."""
+        return {name: tensors[name].cpu()[at] for name, at in self.entries(tensors, mask).items()}
+
+    def unpacked(self, packed: Tensors, onto: Mapping[str, Tensor], mask: Tensor) -> Tensors:
+        """`onto`, with those entries replaced."""
+        return {
+            name: onto[name].cpu().masked_scatter(at, packed[name].cpu())
+            for name, at in self.entries(onto, mask).items()
+        }
+
+
+class Pruner(Channels):
+    """Also multiplies each outlet's output by its part of the model's own mask."""
+
+    def __init__(self, model: nn.Module, example: Tensor) -> None:
+        super().__init__(model, example)
+        self._gates: Tensor | None = None
+        self._sensing = False
+        model.register_buffer(MASK, torch.ones(self.count, dtype=torch.bool))
+        model.register_forward_pre_hook(self._open_gates)
+        for index, group in enumerate(self.groups):
+            for name in group.outlets:
+                model.get_submodule(name).register_forward_hook(partial(Pruner._gate, self, index))
+
+    @property
+    def mask(self) -> Tensor:
+        return self.model.get_buffer(MASK)
+
     @contextmanager
     def sensing(self) -> Iterator[None]:
         """Give every forward pass a gate for each sample and channel, to be differentiated."""
@@ -98,3 +117,7 @@ class Pruner:
         gates = self.mask[None] if self._gates is None else self._gates
         own = gates[:, self._spans[index]].to(output.dtype)
         return output * own.reshape(*own.shape, *[1] * (output.ndim - 2))
+
+
+def without_mask(tensors: Mapping[str, Tensor]) -> Tensors:
+    return {name: tensor for name, tensor in tensors.items() if name != MASK}

@@ -7,6 +7,7 @@ import shutil
 import zlib
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -160,7 +161,6 @@ class RunFolder:
 def _summary(manifest: Manifest, status: str, error: str | None) -> dict[str, Any]:
     last, best = manifest.last, manifest.best
     test = last.scores.get("test", {})
-    versions = {name: metadata.version(name) for name in ("flwr", "ray", "torch", "numpy")}
     return {
         "format": FORMAT,
         "status": status,
@@ -173,5 +173,11 @@ def _summary(manifest: Manifest, status: str, error: str | None) -> dict[str, An
         **manifest.totals,
         "seconds": round(manifest.seconds, 3),
         "notes": manifest.notes,
-        "versions": {"fedpeel": __version__, "python": platform.python_version()} | versions,
+        "versions": _versions(),
     }
+
+
+@cache
+def _versions() -> dict[str, str]:
+    libraries = {name: metadata.version(name) for name in ("flwr", "ray", "torch", "numpy")}
+    return {"fedpeel": __version__, "python": platform.python_version()} | libraries

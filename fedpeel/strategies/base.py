@@ -33,8 +33,12 @@ class Strategy(Component):
     """The module that travels. None: no weights do."""
     needs: ClassVar[frozenset[str]] = frozenset()
     """Checked before any work: "labels", "domains", or "one-feature-size" across a family."""
+    refuses: ClassVar[frozenset[str]] = frozenset()
+    """Those of `private`, `rule` and `adapt` that the method cannot honour."""
     pools_data: ClassVar[bool] = False
     """Whether one client gets the samples of all."""
+    uploads: ClassVar[str] = "the model"
+    """What leaves a client, in words."""
 
     @classmethod
     def accepts_families(cls) -> bool:
@@ -44,7 +48,7 @@ class Strategy(Component):
     @classmethod
     def has_key(cls, key: str) -> bool:
         useless = {None: ("private", "rule", "adapt"), "model": ()}.get(cls.shared, ("adapt",))
-        return super().has_key(key) and key not in useless
+        return super().has_key(key) and key not in (*useless, *cls.refuses)
 
     @model_validator(mode="after")
     def _refuse_settings_without_effect(self) -> Self:
@@ -54,7 +58,14 @@ class Strategy(Component):
             raise ValueError(
                 f"{self.name} merges nothing into a client's model: leave out `adapt`."
             )
+        for key in sorted(self.refuses):
+            if getattr(self, key) != type(self).model_fields[key].default:
+                raise ValueError(f"{self.name} has its own way: leave out `{key}`.")
         return self
+
+    def has_global_model(self) -> bool:
+        """Whether the shared module is a whole classifier, all of which travels."""
+        return self.shared is not None and not self.private
 
     def promises_privacy(self) -> bool:
         """If so, the layer analysis is off unless it is asked for: no guarantee covers it."""
@@ -96,8 +107,11 @@ class Strategy(Component):
     # The client's half
 
     def receive(self, client: Client) -> None:
-        """Merge `client.received` into the client's model, which is then its *post* model."""
+        """Merge `client.received` into the client's model."""
         self.load(client.modules, client.received.get("weights", {}))
+
+    def personalise(self, client: Client) -> None:
+        """Make the merged model the *post* model, which is scored and kept but never trained on."""
 
     def train(self, client: Client) -> Tree:
         """Train, and return the update. The client's model is then its *pre* model."""
@@ -138,12 +152,16 @@ class Strategy(Component):
         }
 
     def resident(self, modules: nn.ModuleDict) -> dict[str, Tensors]:
-        """The tensors that do not travel, for each module that has any."""
+        """The tensors that do not travel, by module. One that two modules hold is the first's."""
         travelling = self.weights(modules)
-        tensors = {name: dict(module.state_dict()) for name, module in modules.items()}
-        for name in travelling:
-            del tensors[str(self.shared)][name]
-        return {name: own for name, own in tensors.items() if own}
+        held = {name: module.state_dict(keep_vars=True) for name, module in modules.items()}
+        taken = {id(held[str(self.shared)].pop(name)) for name in travelling}
+        resident = {}
+        for name, tensors in held.items():
+            own = {key: each for key, each in tensors.items() if id(each) not in taken}
+            taken.update(map(id, own.values()))
+            resident[name] = {key: each.detach() for key, each in own.items()}
+        return {name: own for name, own in resident.items() if own}
 
     @torch.no_grad()
     def load(self, modules: nn.ModuleDict, weights: Mapping[str, Tensor]) -> None:

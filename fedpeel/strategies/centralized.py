@@ -9,6 +9,7 @@ class Centralized(Strategy):
 
     shared = None
     pools_data = True
+    uploads = "nothing, as the data is pooled"
 
     @classmethod
     def accepts_families(cls) -> bool:

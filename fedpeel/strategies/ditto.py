@@ -23,6 +23,7 @@ class Ditto(Strategy):
     """Default: `epochs`."""
 
     shared = "twin"
+    uploads = "a twin of the model"
 
     def build(self, make: Models, variant: Hashable | None) -> dict[str, nn.Module]:
         return {"twin": make()} if variant is None else {"model": make(), "twin": make()}

@@ -48,6 +48,7 @@ class FedAR(Strategy):
 
     shared = None
     needs = frozenset({"labels"})
+    uploads = "nothing"
 
     def build(self, make: Models, variant: Hashable | None) -> dict[str, nn.Module]:
         if variant is None:

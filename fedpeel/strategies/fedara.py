@@ -46,6 +46,7 @@ class FedARA(Strategy):
     private: Layers = ("head",)
 
     needs = frozenset({"labels"})
+    uploads = "low-rank factors of the extractor"
 
     @model_validator(mode="after")
     def _check_one_choice(self) -> Self:
@@ -95,7 +96,9 @@ class FedARA(Strategy):
 
     def train(self, client: Client) -> Tree:
         pull = self.lambda_ * min(1, client.round / max(1, self.warm_up))
-        client.fit(loss=partial(self._anchored, pull, class_means(client)[0]) if pull else None)
+        client.fit(
+            loss=partial(self._anchored, pull, class_means(client)["means"]) if pull else None
+        )
         return {"weights": self.weights(client.modules)}
 
     def gradients(self, step: Step) -> None:

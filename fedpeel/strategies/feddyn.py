@@ -5,7 +5,7 @@ from pydantic import NonNegativeFloat
 
 from fedpeel.strategies.base import Strategy
 from fedpeel.strategies.rules import AnyRule, Mean
-from fedpeel.strategies.server import Server, Update
+from fedpeel.strategies.server import Server, Update, noting
 from fedpeel.training.client import Client, Step
 from fedpeel.trees import Tree
 
@@ -44,15 +44,12 @@ class FedDyn(Strategy):
     def aggregate(self, server: Server, updates: Iterator[Update]) -> None:
         current, drift = self.weights(server.modules), server.state["drift"]
 
-        def moving_drift() -> Iterator[Update]:
-            for update in updates:
-                for name in drift:
-                    drift[name] += (update.payload["weights"][name] - current[name]) / len(
-                        server.clients
-                    )
-                yield update
+        def move_drift(update: Update) -> None:
+            weights = update.payload["weights"]
+            for name in drift:
+                drift[name] += (weights[name] - current[name]) / len(server.clients)
 
-        new = self.rule.combine(server, current, moving_drift())
+        new = self.rule.combine(server, current, noting(updates, move_drift))
         self.load(
             server.modules, new | {name: new[name] + drift[name] for name in drift.keys() & new}
         )

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fedpeel.models import Models
-from fedpeel.models.pruning import MASK, Pruner
+from fedpeel.models.pruning import Pruner, without_mask
 from fedpeel.runs.exhibits import Exhibit, Panel
 from fedpeel.strategies import fisher
 from fedpeel.strategies.base import Strategy
@@ -39,6 +39,7 @@ class FedFIP(Strategy):
     """The most samples of each domain that a client estimates importance on."""
 
     needs = frozenset({"labels"})
+    uploads = "each channel's importance, by domain too, and the shared channels"
 
     def build(self, make: Models, variant: Hashable | None) -> dict[str, nn.Module]:
         return {"model": Pruner(make(), make.example()).model}
@@ -60,19 +61,15 @@ class FedFIP(Strategy):
         self.aggregate(server, server.ask(self.train, extra))
 
     def check(self, server: Server, sent: Tree, update: Update) -> None:
-        shared = _pruner(server).entries(self._uploadable(server.modules), sent["mask"])
-        expected = {name: torch.empty(int(shared[name].sum()), device="meta") for name in shared}
+        expected = _pruner(server).packed(self._uploadable(server.modules), sent["mask"])
         same_shapes(expected, update.payload["weights"])
 
     def aggregate(self, server: Server, updates: Iterator[Update]) -> None:
-        current = self._uploadable(server.modules)
-        shared = _pruner(server).entries(current, _pruner(server).mask)
+        pruner, current = _pruner(server), self._uploadable(server.modules)
+        shared = pruner.entries(current, pruner.mask)
 
         def scattered(update: Update) -> Update:
-            packed = update.payload["weights"]
-            whole = {
-                name: current[name].masked_scatter(shared[name], packed[name]) for name in current
-            }
+            whole = pruner.unpacked(update.payload["weights"], current, pruner.mask)
             return replace(update, payload={"weights": whole})
 
         new = self.rule.combine(server, current, map(scattered, updates))
@@ -139,8 +136,7 @@ class FedFIP(Strategy):
         weights = self._uploadable(client.modules)
         own = {"weights": weights, "mask": pruner.mask, "private": private}
         client.state = {"own": own} if private.any() else {}
-        shared = pruner.entries(weights, mask)
-        return {"weights": {name: weights[name].cpu()[shared[name]] for name in weights}}
+        return {"weights": pruner.packed(weights, mask)}
 
     def _contrasted(self, step: Step) -> Tensor:
         pruner, received = Pruner.of(step.model), step.client.received
@@ -166,7 +162,7 @@ class FedFIP(Strategy):
         server.state["prototypes"] = moved.where(counts > 0, prototypes)
 
     def _uploadable(self, modules: nn.ModuleDict) -> Tensors:
-        return {name: tensor for name, tensor in self.weights(modules).items() if name != MASK}
+        return without_mask(self.weights(modules))
 
 
 def _pruner(server: Server) -> Pruner:

@@ -6,3 +6,5 @@ class FedPer(Strategy):
     """The classifier never leaves its client (Arivazhagan et al., 2019)."""
 
     private: Layers = ("head",)
+
+    uploads = "the extractor"

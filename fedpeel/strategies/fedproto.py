@@ -5,11 +5,12 @@ from pydantic import NonNegativeFloat
 from torch import Tensor, nn
 
 from fedpeel.models import Models
+from fedpeel.models.heads import PrototypeHead
+from fedpeel.strategies import prototypes
 from fedpeel.strategies.base import Strategy
-from fedpeel.strategies.prototypes import PrototypeHead, class_means
 from fedpeel.strategies.server import Server, Update
 from fedpeel.training.client import Client, Profile, Step
-from fedpeel.trees import Tree, same_shapes
+from fedpeel.trees import Tree
 
 
 class FedProto(Strategy):
@@ -25,6 +26,7 @@ class FedProto(Strategy):
 
     shared = None
     needs = frozenset({"labels", "one-feature-size"})
+    uploads = prototypes.UPLOADS
 
     def build(self, make: Models, variant: Hashable | None) -> dict[str, nn.Module]:
         return {"model": PrototypeHead.install(make())}
@@ -49,18 +51,14 @@ class FedProto(Strategy):
 
     def train(self, client: Client) -> Tree:
         client.fit()
-        means, counts = class_means(client)
-        return {"means": means, "counts": counts}
+        return prototypes.class_means(client)
 
     def check(self, server: Server, sent: Tree, update: Update) -> None:
-        same_shapes({"means": sent["prototypes"], "counts": sent["known"]}, update.payload)
+        prototypes.check_means(update, sent["prototypes"])
 
     def aggregate(self, server: Server, updates: Iterator[Update]) -> None:
-        sums = torch.zeros_like(server.state["prototypes"])
-        counts = torch.zeros(len(sums))
+        pooled = prototypes.PooledMeans(server.state["prototypes"])
         for update in updates:
-            sums += update.payload["means"] * update.payload["counts"][:, None]
-            counts += update.payload["counts"]
-        sent = counts > 0
-        server.state["prototypes"][sent] = sums[sent] / counts[sent, None]
-        server.state["known"] |= sent
+            pooled.add(update)
+        server.state["prototypes"] = pooled.or_else(server.state["prototypes"])
+        server.state["known"] |= pooled.counts > 0

@@ -5,3 +5,4 @@ class Local(Strategy):
     """Every client trains alone and nothing is sent: the mark that a method has to beat."""
 
     shared = None
+    uploads = "nothing"

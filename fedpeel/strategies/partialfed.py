@@ -21,6 +21,8 @@ class PartialFed(Strategy):
     stage: NonNegativeInt = 2
     """Counted from 1 at the input. 0: none."""
 
+    uploads = "all but some stages"
+
     def kept_home(self, module: nn.Module) -> set[str]:
         stages = blocks(module, fewest=4, most=8)
         if self.stage > len(stages):

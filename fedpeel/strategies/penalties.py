@@ -13,3 +13,9 @@ def squared_distance(model: nn.Module, weights: Mapping[str, Tensor]) -> Tensor 
         for name, parameter in model.named_parameters()
         if name in weights
     )
+
+
+def distillation(student: Tensor, teacher: Tensor) -> Tensor:
+    """KL(teacher ‖ student) between two sets of scores. The teacher gets no gradient."""
+    wanted = teacher.detach().log_softmax(1)
+    return (wanted.exp() * (wanted - student.log_softmax(1))).sum(1).mean()

@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from fedpeel.strategies.base import Strategy
-from fedpeel.strategies.server import Server, Update
+from fedpeel.strategies.server import Server, Update, noting
 from fedpeel.training.client import Client, Profile, Step
 from fedpeel.trees import Tree, same_shapes
 
@@ -14,6 +14,8 @@ class Scaffold(Strategy):
     under momentum, AdamW or clipping. The server adds ΣΔc_i / N to c, N counting all clients, and
     combines the weights by `rule`, where the paper weighs clients equally.
     """
+
+    uploads = "the model, and the change of its control variate"
 
     def start(self, server: Server) -> None:
         server.state["control"] = self.trained_zeros(server.modules)
@@ -46,10 +48,8 @@ class Scaffold(Strategy):
         same_shapes(sent["control"], update.payload["control"])
 
     def aggregate(self, server: Server, updates: Iterator[Update]) -> None:
-        def moving_control() -> Iterator[Update]:
-            for update in updates:
-                for name, change in update.payload["control"].items():
-                    server.state["control"][name] += change / len(server.clients)
-                yield update
+        def move_control(update: Update) -> None:
+            for name, change in update.payload["control"].items():
+                server.state["control"][name] += change / len(server.clients)
 
-        super().aggregate(server, moving_control())
+        super().aggregate(server, noting(updates, move_control))

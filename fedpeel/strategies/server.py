@@ -1,6 +1,6 @@
 """The workspace that a strategy's server half is lent."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,6 +22,13 @@ class Update:
     task_loss: float | None
     """The mean over its training in this exchange, if there was any."""
     payload: Tree
+
+
+def noting(updates: Iterable[Update], note: Callable[[Update], object]) -> Iterator[Update]:
+    """The same updates, each shown to `note` on its way, so that they need not all be held."""
+    for update in updates:
+        note(update)
+        yield update
 
 
 @dataclass(eq=False)

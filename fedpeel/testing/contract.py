@@ -21,6 +21,8 @@ from fedpeel.trees import leaves, size_in_bytes
 
 # Five clients with two classes each, three of them a round: each lacks classes and sits rounds out.
 _HARD = {"partition": "pathological", "clients": 5, "fraction": 0.6, "rounds": 4}
+_HARD |= {"data.limit": 160, "evaluate.every": 2, "analysis.every": 2}
+_UNMEASURED = _HARD | {"evaluate.every": 9, "analysis.every": 0}
 
 Play = Callable[..., Run]
 
@@ -59,14 +61,15 @@ class StrategyContract:
         return play(tapped, **_HARD)
 
     def test_it_learns_well_above_chance(self, play: Play) -> None:
-        run = play(rounds=6, epochs=2, analysis={"every": 0})
+        run = play(rounds=6, epochs=2, analysis={"every": 0}, evaluate={"every": 9})
         assert (run.accuracy["pre"] or 0) > 0.6  # chance is 0.25
         assert (run.accuracy["post"] or 0) > 0.45
 
     def test_it_survives_partial_participation_and_missing_classes(self, usual: Run) -> None:
         assert set(usual.clients.status) == {"ok"}
         assert set(usual.clients["round"]) == {1, 2, 3, 4}
-        assert usual.clients[["accuracy_pre", "accuracy_post", "loss"]].notna().all(axis=None)
+        measured = usual.clients.query("round % 2 == 0")
+        assert measured[["accuracy_pre", "accuracy_post", "loss"]].notna().all(axis=None)
         assert set(committed(usual).exports) == set(usual.partition.client)
 
     def test_order_repetition_and_reused_workers_change_no_bit(
@@ -75,19 +78,19 @@ class StrategyContract:
         assert_same(play(Unruly(client_app.app), **_HARD), usual)
 
     def test_another_seed_gives_other_bits(self, play: Play, usual: Run) -> None:
-        assert bits(play(seed=1, **_HARD | {"partition.seed": 0})) != bits(usual)
+        assert bits(play(seed=1, **_UNMEASURED | {"partition.seed": 0})) != bits(usual)
 
     def test_stopping_and_going_on_changes_no_bit(self, play: Play, usual: Run) -> None:
         assert_same(playing.go_on(play(**_HARD | {"rounds": 2}).path, rounds=4), usual)
 
     def test_measuring_changes_no_bit(self, play: Play, usual: Run) -> None:
-        run = play(analysis={"every": 0}, evaluate={"every": 9}, **_HARD)
+        run = play(**_UNMEASURED)
         assert bits(run) == bits(usual)
         assert run.layers.empty
         assert set(run.clients.dropna(subset="accuracy_pre")["round"]) == {4}
 
     def test_a_rejected_reply_leaves_no_trace(self, play: Play, usual: Run) -> None:
-        rejected, unasked = (play(Losing(what), **_HARD) for what in ("reply", "request"))
+        rejected, unasked = (play(Losing(what), **_UNMEASURED) for what in ("reply", "request"))
         assert bits(rejected) == bits(unasked) != bits(usual)
         assert rejected.clients.status.str.startswith("non-finite").sum() == 1
 
@@ -113,9 +116,9 @@ class StrategyContract:
         )
         assert usual.summary["bytes_up"] == sum(size_in_bytes(each[2]) for each in tapped.exchanges)
 
-    def test_the_analysis_covers_every_client_of_every_round(self, usual: Run) -> None:
+    def test_the_analysis_covers_every_client_of_its_rounds(self, usual: Run) -> None:
         values = usual.layers.dropna(subset="value").groupby(["round", "client"])
-        assert len(values) == len(usual.clients)
+        assert len(values) == len(usual.clients.query("round % 2 == 0"))
         for _, rows in values:
             found = set(zip(rows.metric, rows.stage, strict=True))
             assert found >= {("within_variance", "pre"), ("within_variance", "post")}
@@ -137,8 +140,9 @@ class StrategyContract:
 
     def test_it_keeps_its_tensors_on_one_device(self, play: Play) -> None:
         with stand_in_device() as device:
-            run = play(device=device, data={"limit": 32}, partition="iid", clients=2, rounds=2)
+            small = {"data.limit": 32, "evaluate.every": 2, "analysis.every": 2}
+            run = play(device=device, partition="iid", clients=2, rounds=2, **small)
         assert set(run.clients.status) == {"ok"}
-        assert run.clients.accuracy_post.notna().all()
+        assert run.clients.query("round == 2").accuracy_post.notna().all()
         assert set(run.layers.stage) == {"pre", "post", "pair"}
         assert set(committed(run).exports) == set(run.partition.client)

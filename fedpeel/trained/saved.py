@@ -73,7 +73,7 @@ class SavedRun:
 
     def _global_module(self, trained: bool = True) -> nn.Module | None:
         strategy = self.experiment.strategy
-        if strategy.shared is None:
+        if strategy.shared is None or not strategy.has_global_model():
             return None
         modules = self._modules(None, pretrained=not trained)
         if strategy.shared in strategy.resident(modules):

@@ -1,7 +1,7 @@
 """The workspace that a strategy's client half is lent, and the one local training loop."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -87,6 +87,11 @@ class Client:
         return self.modules["model"]
 
     @property
+    def epochs(self) -> int:
+        """Of a `fit` that is not told otherwise."""
+        return self._recipe.epochs
+
+    @property
     def task_loss(self) -> float | None:
         """The mean over all samples that `fit` has trained on, or None if it has not run."""
         samples = sum(count for _, count in self._losses)
@@ -99,13 +104,13 @@ class Client:
         only: Layers = (),
         loss: Loss | None = None,
         epochs: int | None = None,
-        lr: float | None = None,
+        lr: float | Mapping[str, float] | None = None,
     ) -> None:
         """Train `modules`, or `only` some parts of them, with a fresh optimiser.
 
         The first module makes each `Step`. `loss` stands in for the strategy's own, and `epochs`
-        and `lr` for the experiment's. Randomness follows from how many epochs that module has had,
-        so training a second module beside it does not move its bits.
+        and `lr`, which may go by module, for the experiment's. Randomness follows from how many
+        epochs the first module has had, so training another one apart does not move its bits.
         """
         trained = [self.modules[name] for name in modules]
         recipe, device = self._recipe, self.data.labels.device
@@ -115,7 +120,7 @@ class Client:
             head_inputs(trained[0]) as tapped,
             products.through_onednn() if detour else nullcontext(),
         ):
-            optimizer = recipe.new_optimizer(parameters, self.round, lr)
+            optimizer = recipe.new_optimizer(self._by_rate(parameters, lr), self.round)
             total, samples, index = torch.zeros((), device=device), 0, 0
             flops_by_size: dict[int, int] = {}
             epochs = recipe.epochs if epochs is None else epochs
@@ -152,6 +157,17 @@ class Client:
     @cached_property
     def _objective(self) -> Objective:
         return self._recipe.task.objective(self.data)
+
+    def _by_rate(
+        self, parameters: list[nn.Parameter], lr: float | Mapping[str, float] | None
+    ) -> dict[float, list[nn.Parameter]]:
+        own = lr if isinstance(lr, Mapping) else {}
+        usual = self._recipe.lr if lr is None or isinstance(lr, Mapping) else lr
+        rates = {each: own[name] for name in own for each in self.modules[name].parameters()}
+        groups: dict[float, list[nn.Parameter]] = {}
+        for parameter in parameters:
+            groups.setdefault(rates.get(parameter, usual), []).append(parameter)
+        return groups
 
     def _forward(
         self, model: nn.Module, batch: Batch, index: int, steps: int, tapped: list[Tensor]

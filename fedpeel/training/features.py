@@ -1,5 +1,8 @@
 """What a model's extractor makes of some samples."""
 
+import copy
+from collections.abc import Callable, Mapping
+
 import torch
 from torch import Tensor, nn
 
@@ -18,3 +21,16 @@ def features_of(model: nn.Module, data: Batches) -> tuple[Tensor, Tensor]:
             labels.append(batch.labels.cpu())
             tapped.clear()
     return torch.cat(features), torch.cat(labels)
+
+
+def frozen_extractor(model: nn.Module, weights: Mapping[str, Tensor]) -> Callable[[Tensor], Tensor]:
+    """From inputs to features, by a copy of the model with these weights, in eval mode."""
+    twin = copy.deepcopy(model).eval().requires_grad_(False)
+    twin.load_state_dict(weights, strict=False)
+
+    def extract(inputs: Tensor) -> Tensor:
+        with head_inputs(twin) as tapped:
+            twin(inputs)
+        return tapped[-1]
+
+    return extract

@@ -1,6 +1,6 @@
 """The settings of local training."""
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 from typing import Annotated, Literal
 
 import torch
@@ -39,9 +39,10 @@ class Recipe(Settings):
     """Of training's forward pass. Weights and scoring stay in fp32."""
 
     def new_optimizer(
-        self, parameters: Iterable[nn.Parameter], round: int, lr: float | None = None
+        self, by_rate: Mapping[float, list[nn.Parameter]], round: int
     ) -> torch.optim.Optimizer:
-        lr = (self.lr if lr is None else lr) * self.schedule.factor(round)
+        factor = self.schedule.factor(round)
+        groups = [{"params": own, "lr": lr * factor} for lr, own in by_rate.items()]
         if self.optimizer == "adamw":
-            return torch.optim.AdamW(parameters, lr, weight_decay=self.weight_decay)
-        return torch.optim.SGD(parameters, lr, self.momentum, weight_decay=self.weight_decay)
+            return torch.optim.AdamW(groups, weight_decay=self.weight_decay)
+        return torch.optim.SGD(groups, momentum=self.momentum, weight_decay=self.weight_decay)

@@ -12,6 +12,11 @@ from fedpeel.testing.grids import Losing
 CASES = {name: name for name in STRATEGIES.entries} | {
     "census": f"{TOYS}:Census",
     "fedar": {"name": "fedar", "encoder": "random", "size": 32},
+    "fedtsp": {"name": "fedtsp", "encoder": "random"},
+    "fedtgp": {"name": "fedtgp", "server-epochs": 20},
+    "fedgen": {"name": "fedgen", "server-steps": 10},
+    "fedlsa": {"name": "fedlsa", "server-steps": 20},
+    "fedbabu": {"name": "fedbabu", "tuning-epochs": 1},
     "recalibrate": {"name": "fedavg", "adapt": "recalibrate"},
     "flower": {"name": "flwr.serverapp.strategy:FedAdam", "eta": 0.05, "private": "norm"},
 }

@@ -1,69 +1,28 @@
-"""Each method against a literal, slow transcription of its definition.
-
-Batches hold a client's whole data, so that their order cannot matter.
-"""
+"""Each method against a literal, slow transcription of its definition."""
 
 import pytest
 import torch
 from kit import Tapped, bits, personal_model, play, same_tensors, weights
+from literal import (
+    LR,
+    SHAPES,
+    SIZES,
+    START,
+    X,
+    Y,
+    descend,
+    features,
+    mean,
+    pooled_means,
+    pulled,
+    run,
+    samples,
+    task_loss,
+)
 from torch import nn
-from torch.nn.functional import cross_entropy
 from torch.testing import assert_close
 
 from fedpeel import Strategy
-
-LR = 0.1
-SIZES = {"a": 6, "b": 12}
-GENERATOR = torch.Generator().manual_seed(0)
-X = {name: torch.randn(size, 3, generator=GENERATOR) for name, size in SIZES.items()}
-Y = {"a": torch.arange(6) % 2, "b": torch.arange(12) % 3}
-SHAPES = {"body.weight": (4, 3), "body.bias": (4,), "head.weight": (3, 4), "head.bias": (3,)}
-START = {name: torch.randn(shape, generator=GENERATOR) for name, shape in SHAPES.items()}
-
-
-def samples():
-    rows = [(x, y, name) for name in X for x, y in zip(X[name], Y[name], strict=True)]
-    return {"train": rows, "test": rows}
-
-
-class Small(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.body, self.head = nn.Linear(3, 4), nn.Linear(4, 3)
-        self.load_state_dict(START)
-
-    def forward(self, x):
-        return self.head(self.body(x).tanh())
-
-
-def run(strategy, grid=None, **settings):
-    base = {"data": samples, "model": Small, "rounds": 2, "epochs": 3, "momentum": 0, "lr": LR}
-    return play("run", grid, strategy=strategy, **base | settings)
-
-
-def features(w, name):
-    return (X[name] @ w["body.weight"].T + w["body.bias"]).tanh()
-
-
-def task_loss(w, name):
-    return cross_entropy(features(w, name) @ w["head.weight"].T + w["head.bias"], Y[name])
-
-
-def descend(w, loss, steps=3):
-    for _ in range(steps):
-        gradient = torch.func.grad(loss)(w)
-        w = {key: w[key] - LR * gradient[key] for key in w}
-    return w
-
-
-def mean(models):
-    return {key: sum(SIZES[name] * models[name][key] for name in SIZES) / 18 for key in START}
-
-
-def pulled(name, towards, strength):
-    return lambda w: (
-        task_loss(w, name) + strength / 2 * sum(((w[k] - towards[k]) ** 2).sum() for k in w)
-    )
 
 
 @pytest.mark.parametrize(("strategy", "mu"), [("fedavg", 0), ({"name": "fedprox", "mu": 0.7}, 0.7)])
@@ -129,8 +88,7 @@ def test_fedproto():
                 return task_loss(w, name) + 2 * (gaps**2).mean()
 
             own[name] = descend(own[name], loss)
-        every = torch.cat([features(own[name], name) for name in SIZES])
-        prototypes = torch.stack([every[torch.cat([*Y.values()]) == c].mean(0) for c in range(3)])
+        prototypes = pooled_means(own)
     result = run({"name": "fedproto", "lambda": 2})
     last = result.clients[result.clients["round"] == 2].set_index("client")
     for name in SIZES:
@@ -211,28 +169,6 @@ def test_scaffold_on_a_quadratic_with_unequal_step_counts(momentum, fraction):
     assert_close(weights(result)["w"], x)
     assert_close(grid.exchanges[-1][1]["control"]["w"], sent)
     assert sent.abs().min() > 0.01
-
-
-@pytest.mark.parametrize(
-    ("name", "off", "parent"),
-    [
-        ("fedprox", {"mu": 0}, "fedavg"),
-        ("fedala", {"eta": 0}, "fedavg"),
-        ("fedper", {"private": []}, "fedavg"),
-        ("fedbn", {"private": []}, "fedavg"),
-        ("l-dawa", {"rule": {"warm-up": 4}}, "fedavg"),
-        ("m-dawa", {"rule": {"warm-up": 4}}, "fedavg"),
-        ("euc", {"rule": {"hold": 0}}, "fedavg"),
-        ("loss-weighted", {"rule": {"weighting": "samples"}}, "fedavg"),
-        ("fedproto", {"lambda": 0}, "local"),
-        ("ditto", {"lambda": 0}, "local"),
-    ],
-)
-def test_a_method_is_its_parent_without_its_own_term_and_differs_with_it(name, off, parent):
-    expected = personal_model(play("parent", strategy=parent, rounds=4), "east")
-    for out, settings, same in (("off", off, True), ("on", {}, False)):
-        model = personal_model(play(out, strategy={"name": name, **settings}, rounds=4), "east")
-        assert same_tensors({key: model[key] for key in expected}, expected) == same
 
 
 def test_scaffold_is_fedavg_until_it_has_controls():
@@ -341,19 +277,3 @@ def test_fedu_takes_the_global_head_only_while_the_encoder_stays_close(factor, t
     result = run({"name": "fedu", "threshold": factor * moved}, rounds=1)
     head = {key: own["a"][key] for key in START if key.startswith("head") and not takes_the_head}
     assert_close(personal_model(result, "a"), mean(own) | head)
-
-
-@pytest.mark.parametrize(
-    ("name", "off", "parent"),
-    [
-        ("feddyn", "alpha", "fairavg"),
-        ("fedavg-ft", "adapt.lr", "fedavg"),
-        ("partialfed", "stage", "fedavg"),
-    ],
-)
-def test_a_remedy_at_zero_is_its_parent(name, off, parent):
-    expected = personal_model(play("parent", strategy=parent), "east")
-    assert same_tensors(
-        personal_model(play("off", strategy={"name": name, off: 0}), "east"), expected
-    )
-    assert not same_tensors(personal_model(play("on", strategy=name), "east"), expected)

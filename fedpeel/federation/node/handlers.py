@@ -107,7 +107,10 @@ def export(letter: Letter[Request]) -> Letter[Reply]:
 
 @contextmanager
 def _workspace(letter: Letter[Request]) -> Iterator[tuple[Site, Client]]:
-    """The client in the state that the request names, with what was sent merged in."""
+    """The client in the state that the request names, with what was sent merged in.
+
+    Unless the request asks a hook, its model is then the post model.
+    """
     request = letter.header
     site = site_for(request.setup)
     experiment, folder = site.experiment, site.folder
@@ -120,6 +123,8 @@ def _workspace(letter: Letter[Request]) -> Iterator[tuple[Site, Client]]:
                     experiment.strategy.receive(client)
                     if client.round > 1:  # before that, nothing has been aggregated
                         experiment.strategy.adapt.apply(client)
+                    if not request.hook:
+                        experiment.strategy.personalise(client)
             yield site, client
     except BaseException:
         site.discard_modules()  # a hook that was cut short may have left more than tensors changed
@@ -154,7 +159,7 @@ def _measure_pre(site: Site, client: Client, request: Request) -> Letter[Reply]:
 def _global_counts(site: Site, client: Client, came: Tensors) -> Tree:
     """The global model is the shared module, if all of it travels."""
     strategy = site.experiment.strategy
-    if strategy.shared is None:
+    if strategy.shared is None or not strategy.has_global_model():
         return {}
     module = client.modules[strategy.shared]
     own = module.state_dict()

@@ -10,7 +10,7 @@ from fedpeel.strategies.rules.base import Rule
 from fedpeel.strategies.server import Server, Update
 from fedpeel.trees import Tensors
 
-Weighting = Literal["samples", "uniform", "loss"]
+Weighting = Literal["samples", "uniform", "loss", "reported"]
 
 
 class RunningMean:
@@ -27,19 +27,36 @@ class RunningMean:
         """Weights are logarithms, so that exp(−loss) cannot underflow."""
         self._log_total = float(np.logaddexp(self._log_total, log_weight))
         for name, tensor in tensors.items():
-            narrow = tensor.is_floating_point() and tensor.dtype != torch.float64
-            value = tensor.float() if narrow else tensor.double()
             if name in self.mean:
-                self.mean[name].lerp_(value, math.exp(log_weight - self._log_total))
+                self.mean[name].lerp_(_as_float(tensor), math.exp(log_weight - self._log_total))
             else:
-                self.mean[name] = value.clone()
+                self.mean[name] = _as_float(tensor).clone()
+
+
+class EntryMean:
+    """A running mean in which each client has a say in some entries. The others stay `current`."""
+
+    def __init__(self, current: Tensors) -> None:
+        self.mean = {name: _as_float(tensor).clone() for name, tensor in current.items()}
+        self._totals = {name: torch.zeros(t.shape).double() for name, t in current.items()}
+
+    def add(self, tensors: Tensors, entries: Tensors, weight: float) -> None:
+        for name, mean in self.mean.items():
+            say = weight * entries[name].double()
+            share = say / self._totals[name].add_(say).clamp(min=1e-300)
+            mean.lerp_(_as_float(tensors[name]), share.to(mean.dtype))
+
+
+def _as_float(tensor: Tensor) -> Tensor:
+    narrow = tensor.is_floating_point() and tensor.dtype != torch.float64
+    return tensor.float() if narrow else tensor.double()
 
 
 class Mean(Rule):
     """The weighted mean of parameters and buffers."""
 
     weighting: Weighting = "samples"
-    """By training samples, equally, or by softmax(−loss)."""
+    """By training samples, equally, by softmax(−loss), or by the `weight` in each update."""
 
     def combine(self, server: Server, current: Tensors, updates: Iterable[Update]) -> Tensors:
         average = RunningMean()
@@ -48,6 +65,10 @@ class Mean(Rule):
         return average.mean
 
     def log_weight(self, update: Update) -> float:
+        if self.weighting == "reported":
+            if "weight" not in update.payload:
+                raise ValueError("this method reports no weight: change strategy.rule.weighting")
+            return math.log(max(float(update.payload["weight"]), 1e-300))
         if self.weighting != "loss":
             return math.log(update.who.samples) if self.weighting == "samples" else 0.0
         if update.task_loss is None:

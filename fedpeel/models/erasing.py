@@ -1,0 +1,82 @@
+"""Layers that are split into an extractor for all domains and a cheap eraser of one's own."""
+
+import math
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fedpeel.errors import InputError
+from fedpeel.models.parts import head_name
+
+_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d)
+
+
+class Erasing(nn.Module):
+    """Half of a layer's filters, BatchNorm and ReLU. A depthwise layer makes the other half."""
+
+    def __init__(self, layer: Any) -> None:
+        super().__init__()
+        self.channels = len(layer.weight)
+        half, maps = math.ceil(self.channels / 2), isinstance(layer, nn.Conv2d)
+        for name, tensor in list(layer.named_parameters()):
+            setattr(layer, name, nn.Parameter(tensor.detach()[:half].clone(), tensor.requires_grad))
+        setattr(layer, "out_channels" if maps else "out_features", half)
+        self.extractor = layer
+        self.own_norm = _NORMS[maps](half)
+        self.own_filter = nn.Conv2d(half, half, 3, padding=1, groups=half) if maps else _Scale(half)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        first = self.own_norm(self.extractor(inputs)).relu()
+        return torch.cat([first, self.own_filter(first)], 1)[:, : self.channels]
+
+
+class _Scale(nn.Module):
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(size).uniform_(-1, 1))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return inputs * self.weight
+
+
+def split_layers(model: nn.Module, example: Tensor) -> nn.Module:
+    """Split each plain layer that feeds a BatchNorm. `following_norms` then gives those."""
+    outputs: list[tuple[str, Tensor]] = []
+    pairs: dict[str, str] = {}
+
+    def note_layer(name: str, layer: nn.Module, inputs: Any, output: Tensor) -> None:
+        outputs.append((name, output))
+
+    def note_norm(name: str, norm: nn.Module, inputs: Any) -> None:
+        pairs.update({layer: name for layer, output in outputs if output is inputs[0]})
+
+    with ExitStack() as hooks, torch.no_grad():
+        for name, module in model.named_modules():
+            plain = type(module) in (nn.Linear, nn.Conv2d) and getattr(module, "groups", 1) == 1
+            if plain and name != head_name(model):
+                hooks.enter_context(module.register_forward_hook(partial(note_layer, name)))
+            elif isinstance(module, _NORMS) and module.track_running_stats:
+                hooks.enter_context(module.register_forward_pre_hook(partial(note_norm, name)))
+        model.eval()(example)
+    if not pairs:
+        raise InputError(
+            "The method splits layers that BatchNorm follows, and the model has none. "
+            "Choose one that has, such as model=small-convnet."
+        )
+    for name in pairs:
+        model.set_submodule(name, Erasing(model.get_submodule(name)))
+    vars(model)["fedpeel_following_norms"] = list(pairs.values())
+    return model.train()
+
+
+def following_norms(model: nn.Module) -> dict[str, nn.Module]:
+    """In execution order."""
+    return {name: model.get_submodule(name) for name in vars(model)["fedpeel_following_norms"]}
+
+
+def is_erasers(name: str) -> bool:
+    """Of a state-dict name."""
+    return name.split(".")[-2:-1] in (["own_norm"], ["own_filter"])

@@ -1,0 +1,37 @@
+"""Two extractors under one head."""
+
+import torch
+from torch import Tensor, nn
+
+from fedpeel.errors import InputError
+from fedpeel.models.parts import head_inputs, linear_head, mark_head
+
+
+class Fused(nn.Module):
+    """head(mix(own(x), small(x))), where `own` and `small` are networks without their heads."""
+
+    def __init__(self, own: nn.Module, small: nn.Module, mix: nn.Module, head: nn.Linear) -> None:
+        super().__init__()
+        self.own, self.small, self.mix, self.head = own, small, mix, head
+        mark_head(self, "head")
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        scores: Tensor = self.head(self.mix(self.own(inputs), self.small(inputs)))
+        return scores
+
+
+@torch.no_grad()
+def beheaded(model: nn.Module, example: Tensor, size: int = 0) -> tuple[nn.Module, nn.Linear]:
+    """The model, changed so that it returns its features, and its head. `size` is their number."""
+    name, head = linear_head(model, "A method with two extractors")
+    if size not in (0, head.in_features):
+        raise InputError(
+            f"The method joins the features of two models, but they have {size} and "
+            f"{head.in_features}. Set model.features={max(size, head.in_features)}."
+        )
+    model.set_submodule(name, nn.Identity())
+    with head_inputs(model.eval()) as features:
+        output = model(example)
+    if output.shape != features[-1].shape or not output.equal(features[-1]):
+        raise InputError(f"The method needs a model that does nothing after its head, `{name}`.")
+    return model.train(), head

@@ -1,0 +1,22 @@
+from pydantic import NonNegativeInt
+
+from fedpeel.models import Layers
+from fedpeel.strategies.base import Strategy
+from fedpeel.training.client import Client
+from fedpeel.trees import Tree
+
+
+class FedRep(Strategy):
+    """Fit a private head to the extractor, then the extractor to it (Collins et al., 2021)."""
+
+    private: Layers = ("head",)
+    head_epochs: NonNegativeInt = 1
+    """Of the head. The extractor gets `epochs`."""
+
+    needs = frozenset({"labels"})
+    uploads = "the extractor"
+
+    def train(self, client: Client) -> Tree:
+        client.fit(only=("head",), epochs=self.head_epochs)
+        client.fit(only=("extractor",))
+        return {"weights": self.weights(client.modules)}

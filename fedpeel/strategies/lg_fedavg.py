@@ -1,0 +1,30 @@
+from collections.abc import Hashable
+
+from torch import nn
+
+from fedpeel.models import Models
+from fedpeel.models.parts import head_of
+from fedpeel.strategies.base import Strategy
+
+
+class LGFedAvg(Strategy):
+    """Share the head, and keep the extractor, which may be any network (Liang et al., 2020).
+
+    The paper first trains with FedAvg. For that, start from such a run with `init`.
+    """
+
+    shared = "head"
+    needs = frozenset({"labels", "one-feature-size"})
+    refuses = frozenset({"private"})
+    uploads = "the head"
+
+    @classmethod
+    def accepts_families(cls) -> bool:
+        return True
+
+    def has_global_model(self) -> bool:
+        return False
+
+    def build(self, make: Models, variant: Hashable | None) -> dict[str, nn.Module]:
+        model = make()
+        return ({} if variant is None else {"model": model}) | {"head": head_of(model)}
