@@ -7,7 +7,7 @@ from typing import Any
 from fedpeel import client_app
 from fedpeel.engines import Engine, InlineGrid
 from fedpeel.experiment import Experiment, gather
-from fedpeel.federation.node import site
+from fedpeel.federation.node import opening
 from fedpeel.federation.resuming import experiment_to_resume
 from fedpeel.report.display import Display
 from fedpeel.runs.reader import Run
@@ -43,6 +43,6 @@ def resume(folder: PathLike, /, *, quiet: bool = False, **settings: Any) -> Run:
 
 def launch(experiment: Experiment, quiet: bool = False, resume: bool = False) -> Run:
     with Display(quiet=quiet) as display, Engine(client_app.app) as engine:
-        engine.callback(site.forget)
+        engine.callback(opening.forget)
         # The clients are described in this process, so bad input is refused before Ray starts.
         return serve(experiment, InlineGrid(client_app.app), display, engine.workers, resume)

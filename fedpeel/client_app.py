@@ -6,7 +6,7 @@ from flwr.clientapp import ClientApp
 from fedpeel.federation import wire
 from fedpeel.federation.node import handlers
 from fedpeel.federation.node.describing import describe_node
-from fedpeel.federation.protocol import Request
+from fedpeel.federation.node.introducing import introduce
 
 __all__ = ["app"]
 
@@ -15,28 +15,33 @@ app = ClientApp()
 
 @app.query()
 def describe(message: Message, context: Context) -> Message:
-    return _answer(describe_node, message)
+    return _answer(describe_node, message, context)
+
+
+@app.query("introduce")
+def introduce_site(message: Message, context: Context) -> Message:
+    return _answer(introduce, message, context)
 
 
 @app.train()
 def work(message: Message, context: Context) -> Message:
-    return _answer(handlers.work, message)
+    return _answer(handlers.work, message, context)
 
 
 @app.evaluate()
 def measure(message: Message, context: Context) -> Message:
-    return _answer(handlers.measure_post, message)
+    return _answer(handlers.measure_post, message, context)
 
 
 @app.evaluate("study")
 def study(message: Message, context: Context) -> Message:
-    return _answer(handlers.study, message)
+    return _answer(handlers.study, message, context)
 
 
 @app.evaluate("export")
 def export(message: Message, context: Context) -> Message:
-    return _answer(handlers.export, message)
+    return _answer(handlers.export, message, context)
 
 
-def _answer(handler: handlers.Handler, message: Message) -> Message:
-    return wire.reply(message, handlers.answer(handler, wire.read(message, Request)))
+def _answer(handler: handlers.Handler, message: Message, context: Context) -> Message:
+    return wire.reply(message, handlers.answer(handler, wire.read_request(message, context)))

@@ -173,8 +173,8 @@ class Experiment(Recipe):
     def with_values(self, **values: Any) -> Self:
         return self.model_copy(update=values)
 
-    def load_data(self) -> Dataset:
-        return load(self.data, self.partition_seed, unlabelled=not self.task.needs_labels)
+    def load_data(self, part: bool = False) -> Dataset:
+        return load(self.data, self.partition_seed, not self.task.needs_labels, part)
 
     def models(self, classes: int, inputs: Preparation) -> Models:
         dtype = getattr(torch, inputs.dtype)

@@ -7,19 +7,26 @@ import torch
 from torch import Tensor, nn
 
 from fedpeel.analysis.kinds import own_tensors, readers
-from fedpeel.analysis.metrics import alignment, distances, variances
+from fedpeel.analysis.metrics import Subspaces, alignment, distances, input_subspace, variances
 
 LayerValues = dict[str, dict[str, float | None]]
 """Layer name → metric → value, with the layers in execution order."""
 
 
 def layer_statistics(
-    model: nn.Module, features: Mapping[str, Tensor], labels: Tensor
+    model: nn.Module,
+    features: Mapping[str, Tensor],
+    labels: Tensor,
+    memory: Subspaces | None = None,
 ) -> LayerValues:
     """Variance and alignment of each layer's input, as a `FeatureTap` on `model` collected it."""
     values: LayerValues = {}
     for name, inputs in features.items():
-        each = (alignment(inputs, labels, weight) for weight in readers(model.get_submodule(name)))
+        known = {} if memory is None else memory
+        each = (
+            alignment(inputs, labels, weight, input_subspace(weight, known, (name, at)))
+            for at, weight in enumerate(readers(model.get_submodule(name)))
+        )
         defined = [value for value in each if value is not None]
         values[name] = variances(inputs, labels) | {
             "alignment": fmean(defined) if defined else None

@@ -1,5 +1,7 @@
 """The measures of appendix F. Each takes tensors and returns numbers, or None where undefined."""
 
+from collections.abc import Hashable
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -29,7 +31,43 @@ def variances(features: Tensor, labels: Tensor) -> dict[str, float | None]:
     }
 
 
-def alignment(features: Tensor, labels: Tensor, weight: Tensor) -> float | None:
+class Subspace:
+    """A matrix's leading left singular vectors, exactly, from the smaller Gram matrix.
+
+    A full SVD is ten times slower, and a randomised one is wrong on the flat spectra of trained
+    weights.
+    """
+
+    def __init__(self, matrix: Tensor) -> None:
+        self._matrix, self._vectors = matrix, matrix[:, :0]
+        self._tall = False
+        if matrix.isfinite().all():
+            self._matrix = matrix = matrix / matrix.abs().max().clamp(min=1e-30)
+            self._tall = matrix.shape[0] > matrix.shape[1]
+            gram = matrix.T @ matrix if self._tall else matrix @ matrix.T
+            values, vectors = torch.linalg.eigh(gram)
+            rank = int((values > values[-1] * _NOISE[matrix.dtype]).sum())
+            self._vectors = vectors.flip(1)[:, :rank]
+
+    def leading(self, most: int) -> Tensor:
+        vectors = self._vectors[:, :most]
+        return functional.normalize(self._matrix @ vectors, dim=0) if self._tall else vectors
+
+
+Subspaces = dict[Hashable, tuple[Tensor, Subspace]]
+"""Each layer's last weight and its input subspace. After aggregation, clients have the same."""
+
+
+def input_subspace(weight: Tensor, memory: Subspaces, key: Hashable) -> Subspace:
+    weight = weight.detach().float()
+    if key not in memory or not memory[key][0].equal(weight):
+        memory[key] = weight.clone(), Subspace(weight.transpose(0, 1).flatten(1))
+    return memory[key][1]
+
+
+def alignment(
+    features: Tensor, labels: Tensor, weight: Tensor, subspace: Subspace | None = None
+) -> float | None:
     """The mean cosine of the principal angles between the class means and the weight (F.2).
 
     A convolution's weight and features are unfolded along the input channels. Both bases are cut
@@ -39,8 +77,8 @@ def alignment(features: Tensor, labels: Tensor, weight: Tensor) -> float | None:
     channels = weight.shape[1]
     means, _ = _class_means(features.double(), labels)
     unfolded = means.reshape(len(means), channels, -1).transpose(0, 1).flatten(1)
-    spanned = _leading_directions(unfolded, len(means))
-    read = _leading_directions(weight.detach().float().transpose(0, 1).flatten(1), len(means))
+    spanned = Subspace(unfolded).leading(len(means))
+    read = (subspace or input_subspace(weight, {}, None)).leading(len(means))
     rank = min(spanned.shape[1], read.shape[1])
     if not 0 < rank < channels:
         return None
@@ -70,19 +108,3 @@ def _class_means(features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     members = (labels == labels.unique()[:, None]).to(features.dtype)
     counts = members.sum(1)
     return members @ features / counts[:, None], counts
-
-
-def _leading_directions(matrix: Tensor, most: int) -> Tensor:
-    """Up to `most` leading left singular vectors, exactly, from the smaller Gram matrix.
-
-    A full SVD is ten times slower, and a randomised one is wrong on the flat spectra of trained
-    weights.
-    """
-    if not matrix.isfinite().all():
-        return matrix[:, :0]
-    matrix = matrix / matrix.abs().max().clamp(min=1e-30)
-    tall = matrix.shape[0] > matrix.shape[1]
-    values, vectors = torch.linalg.eigh(matrix.T @ matrix if tall else matrix @ matrix.T)
-    rank = int((values > values[-1] * _NOISE[matrix.dtype]).sum())
-    leading: Tensor = vectors.flip(1)[:, : min(most, rank)]
-    return functional.normalize(matrix @ leading, dim=0) if tall else leading

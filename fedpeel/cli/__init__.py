@@ -195,6 +195,19 @@ def new(folder: Folder) -> None:
     write_app(folder)
 
 
+@app.command(context_settings=_FREE_FORM)
+def enrol(
+    folder: Folder,
+    words: Annotated[
+        list[str] | None, _words("[sites=[A,B]] [hosts=[NAME]] [superlink=HOST:PORT]")
+    ] = None,
+) -> None:
+    """Make a deployment's certificates and keys, and register its sites."""
+    from fedpeel.cli import enrolling
+
+    enrolling.enrol(folder, words or [])
+
+
 def _settings(words: list[str] | None) -> "Flat":
     from fedpeel.experiment import gather
     from fedpeel.settings.sources import parse_words

@@ -19,7 +19,7 @@ from fedpeel.engines import Engine, InlineGrid
 from fedpeel.errors import InputError, RunError
 from fedpeel.experiment import gather
 from fedpeel.federation.conducting import conduct
-from fedpeel.federation.node import site
+from fedpeel.federation.node import opening
 from fedpeel.federation.plan import Plan, prepare
 from fedpeel.federation.resuming import PRACTICAL, experiment_to_resume
 from fedpeel.report.display import Brief, Display
@@ -69,7 +69,7 @@ def launch(flat: Flat, quiet: bool = False) -> Comparison:
     if not (folder / INDEX).exists():
         RunFolder(folder).refuse_if_used()
     with Brief(quiet=quiet) as display, Engine(client_app.app) as engine:
-        engine.callback(site.forget)
+        engine.callback(opening.forget)
         display.say(f"{counted(len(wanted), 'run')}, in {folder}")
         plans = [_prepare(trial, display) for trial in wanted]
         members = [_member(trial, plan) for trial, plan in zip(wanted, plans, strict=True)]

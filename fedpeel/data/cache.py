@@ -5,8 +5,8 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -107,3 +107,17 @@ def _check_room(folder: Path, needed: int) -> None:
             f"The decoded data needs {quantity(needed, 'B')}, but {cache_folder()} has "
             f"{quantity(free, 'B')} free. Lower data.size or data.limit, or set FEDPEEL_CACHE."
         )
+
+
+def files_of(digest: str) -> dict[str, bytes]:
+    """A cached data set, for `adopt` on another machine."""
+    return {file.name: file.read_bytes() for file in (cache_folder() / "data" / digest).iterdir()}
+
+
+def adopt(digest: str, files: Mapping[str, bytes]) -> None:
+    (cache_folder() / "data").mkdir(parents=True, exist_ok=True)
+    with draft() as folder:
+        for name, content in files.items():
+            (folder / name).write_bytes(content)
+        with suppress(OSError):  # another worker here was first
+            folder.rename(folder.with_name(digest))

@@ -47,11 +47,11 @@ def matched(labels: Rows, names: Sequence[str], classes: Sequence[str], source: 
 
 
 def labelled(
-    listing: Listing, settings: DataSettings, unlabelled: bool, scoring: bool
+    listing: Listing, settings: DataSettings, unlabelled: bool, part: bool
 ) -> tuple[list[str], Rows, Rows]:
     """The classes, every sample's label, and the rows that can be used. Adds to the notes.
 
-    Data for `scoring` a finished model may have a single class.
+    Data that is a `part` of a larger whole may have a single class.
     """
     name = settings.name
     classes, labels = numbered(listing.labels, listing.classes)
@@ -75,11 +75,9 @@ def labelled(
     if missing.all():
         classes = []
         if not unlabelled:
-            other_way = " Or learn without them: task=simclr." * (
-                not scoring and not listing.layout
-            )
+            other_way = " Or learn without them: task=simclr." * (not part and not listing.layout)
             raise InputError(f"{name} has no labels. {listing.how_to_label}{other_way}")
-    elif not scoring and not 2 <= len(classes) <= MAX_CLASSES:
+    elif not part and not 2 <= len(classes) <= MAX_CLASSES:
         raise InputError(
             f"{name} has {len(labels):,} samples of {len(classes):,} different labels "
             f"({listed(classes, 3)}), but classifying takes 2 to {MAX_CLASSES:,}. "
@@ -93,3 +91,14 @@ def labelled(
         example = listing.ids[int(unusable.argmax())]
         listing.notes.append(f"Left out for want of a label: {what} (such as {example}).")
     return classes, labels, np.flatnonzero(~unusable & ~unwanted)
+
+
+def united(lists: Sequence[Sequence[str]]) -> list[str]:
+    """One list of classes for several. `Cat` and `cat` are one, unless a list has both."""
+    if all(own == lists[0] for own in lists):
+        return list(lists[0])
+    apart = {name for own in lists for name, n in Counter(map(str.casefold, own)).items() if n > 1}
+    first: dict[str, str] = {}
+    for name in (name for own in lists for name in own):
+        first.setdefault(name if name.casefold() in apart else name.casefold(), name)
+    return sorted(first.values(), key=natural_order)

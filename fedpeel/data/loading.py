@@ -28,12 +28,15 @@ _CACHE_FORMAT = 2
 _LOCK_SECONDS = 6 * 3600
 
 
-def load(settings: DataSettings, seed: int, unlabelled: bool = False) -> Dataset:
+def load(
+    settings: DataSettings, seed: int, unlabelled: bool = False, part: bool = False
+) -> Dataset:
     """Decode the data, unless the cache has it and its files are unchanged.
 
     With `unlabelled`, training samples that have no label are kept, and there may be no classes.
+    Data that is a `part` of a larger whole may have a single class.
     """
-    return _load(settings, seed, unlabelled, None)
+    return _load(settings, seed, unlabelled, part, None)
 
 
 def load_like(
@@ -42,7 +45,7 @@ def load_like(
     """Labelled data as a run's model takes it: with the run's preparation and its classes."""
     settings = settings.model_copy(update=dict.fromkeys(INPUT_KEYS))
     like = preparation.model_copy(update={"decimal": settings.decimal or preparation.decimal})
-    dataset = _load(settings, seed, False, like)
+    dataset = _load(settings, seed, False, True, like)
     if dataset.layout is None and dataset.preparation != preparation:
         raise InputError(
             f"The model takes {preparation.described}, "
@@ -57,7 +60,9 @@ def load_like(
     )
 
 
-def _load(settings: DataSettings, seed: int, unlabelled: bool, like: Preparation | None) -> Dataset:
+def _load(
+    settings: DataSettings, seed: int, unlabelled: bool, part: bool, like: Preparation | None
+) -> Dataset:
     try:
         source = locate(settings, like)
         channels, size = settings.channels or source.channels, settings.size or source.size
@@ -66,14 +71,24 @@ def _load(settings: DataSettings, seed: int, unlabelled: bool, like: Preparation
         source = replace(source, size=size, channels=channels)
         decisive = settings.model_dump(exclude={*DEALING_KEYS, "size", "channels"})
         sample = seed if settings.limit else None
-        request = (_CACHE_FORMAT, decisive, size, channels, sample, unlabelled, like, source.stamp)
+        request: tuple[object, ...] = (
+            _CACHE_FORMAT,
+            decisive,
+            size,
+            channels,
+            sample,
+            unlabelled,
+            like,
+            source.stamp,
+        )
+        request += ("part",) * part
         pointer = cache_folder() / "data" / f"{_digest(request)}.ref"
         pointer.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(pointer.with_suffix(".lock"), timeout=_LOCK_SECONDS):
             dataset = None if source.stamp is None else _unchanged(pointer)
             if dataset is None:
                 listing = source.listing()
-                digest = _decode(listing, source, settings, seed, unlabelled, like)
+                digest = _decode(listing, source, settings, seed, unlabelled, part)
                 linked, stamp = [*map(str, listing.linked)], _digest(stamp_of(listing.linked))
                 pointer.write_text(json.dumps([digest, linked, stamp, listing.notes]))
                 dataset = cache.open_cached(digest)
@@ -109,9 +124,9 @@ def _decode(
     settings: DataSettings,
     seed: int,
     unlabelled: bool,
-    like: Preparation | None,
+    part: bool,
 ) -> str:
-    classes, labels, usable = labelled(listing, settings, unlabelled, scoring=like is not None)
+    classes, labels, usable = labelled(listing, settings, unlabelled, part)
     chosen = np.sort(stream(seed, "limit").permutation(usable)[: settings.limit])
     nameless = [row for row in chosen if listing.domains and not listing.domains[row]]
     if 0 < len(nameless) < len(chosen):

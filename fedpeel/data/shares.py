@@ -25,13 +25,26 @@ def deal(
     else:
         shares = _partitioned(dataset, settings, partition, clients, seed)
     shares = {name: _split(dataset, shares[name], settings, seed, name) for name in sorted(shares)}
+    _require_enough(shares)
+    return shares
+
+
+def whole_share(dataset: Dataset, settings: DataSettings, seed: int, name: str) -> Share:
+    """A site's, which is what `partition=domain` would give it from the pooled data."""
+    brought = {_TRAIN, _UNSEEN, *dataset.splits.tolist()}
+    given = {SPLITS[split]: np.flatnonzero(dataset.splits == split) for split in brought}
+    share = _split(dataset, given, settings, seed, name)
+    _require_enough({name: share})
+    return share
+
+
+def _require_enough(shares: dict[str, Share]) -> None:
     small = [name for name, share in shares.items() if len(share["train"]) < MIN_TRAINING_SAMPLES]
     if small:
         raise InputError(
             f"Fewer than {MIN_TRAINING_SAMPLES} training samples are left for {listed(small)}. "
             "Use fewer clients, more data (data.limit) or another partition."
         )
-    return shares
 
 
 def _partitioned(

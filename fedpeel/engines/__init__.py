@@ -12,7 +12,7 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid
 
 from fedpeel.engines.inline import InlineGrid
-from fedpeel.experiment import Experiment
+from fedpeel.federation.plan import Plan
 
 if TYPE_CHECKING:
     from fedpeel.engines.pool import Pool
@@ -29,7 +29,8 @@ class Engine(ExitStack):
         self._pool: Pool | None = None
 
     @contextmanager
-    def workers(self, experiment: Experiment) -> Iterator[Grid]:
+    def workers(self, plan: Plan) -> Iterator[Grid]:
+        experiment = plan.experiment
         if experiment.engine == "inline":
             yield InlineGrid(self._app)
             return
@@ -38,5 +39,5 @@ class Engine(ExitStack):
         if self._pool is None:
             self.enter_context(cluster.connected(experiment.workers or 1))
             self._pool = pool.Pool(self._app)
-        with self._pool.grid(experiment) as grid:
+        with self._pool.grid(plan) as grid:
             yield grid

@@ -13,6 +13,7 @@ class LocalGrid(Grid):
     """One node that serves every client, and itself gives up on one that is overdue."""
 
     enforces_timeout = True
+    has_sites = False
 
     def get_node_ids(self) -> list[int]:
         return [wire.LOCAL_NODE]

@@ -1,11 +1,11 @@
 """Clients on Ray's actors. An actor that dies or hangs is replaced."""
 
 import math
-import os
 import queue
 import sys
+import threading
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,34 +17,18 @@ from flwr.app import Message
 from flwr.clientapp import ClientApp
 from ray.exceptions import GetTimeoutError, RayActorError, RayError, RayTaskError
 
+from fedpeel.data import cache
 from fedpeel.engines.cluster import remote_address
 from fedpeel.engines.local import LocalGrid
+from fedpeel.engines.worker import Worker
 from fedpeel.errors import RunError, describe
 from fedpeel.experiment import Experiment
 from fedpeel.federation import deadline, wire
+from fedpeel.federation.plan import Plan
 from fedpeel.settings import code, sources
 
 _ATTEMPTS = 3
 _START_SECONDS = 600
-
-
-class Worker:
-    """The actor."""
-
-    def __init__(self, home: dict[str, str], folder: str | None) -> None:
-        os.environ.update(home)  # Ray itself was started with a scratch home
-        if folder:
-            os.chdir(folder)
-
-    def equip(self, import_path: list[str], parcel: bytes) -> None:
-        sys.path += [entry for entry in import_path if entry not in sys.path]
-        self._app, live_objects = ray.cloudpickle.loads(parcel)
-        code.live_objects.update(live_objects)
-
-    @ray.method(num_returns=2)
-    def handle(self, message: Message) -> tuple[None, Message]:
-        """The first result tells that it is done, while the reply stays in the object store."""
-        return None, self._app(message, wire.local_context())
 
 
 @dataclass
@@ -60,6 +44,10 @@ class _Seat:
         self.actor, self.equipped = None, False
 
 
+class _NoRoomError(Exception):
+    pass
+
+
 class Pool:
     """Actors that last from one run to the next."""
 
@@ -69,13 +57,14 @@ class Pool:
         self._resources: dict[str, float] = {}
 
     @contextmanager
-    def grid(self, experiment: Experiment) -> Iterator["RayGrid"]:
+    def grid(self, plan: Plan) -> Iterator["RayGrid"]:
+        experiment = plan.experiment
         workers, resources = experiment.workers or 1, _resources_for(experiment)
         if (workers, resources) != (len(self._seats), self._resources):
             self._vacate()
             self._seats, self._resources = [_Seat() for _ in range(workers)], resources
         parcel = _parcel(self._app, experiment)
-        grid = RayGrid(self._seats, resources, parcel, experiment.timeout)
+        grid = RayGrid(self._seats, resources, parcel, plan)
         try:
             yield grid
         except BaseException:
@@ -94,9 +83,12 @@ class RayGrid(LocalGrid):
     """A thread for each seat feeds its actor the next message, in the order of pushing."""
 
     def __init__(
-        self, seats: list[_Seat], resources: dict[str, float], parcel: bytes, timeout: float
+        self, seats: list[_Seat], resources: dict[str, float], parcel: bytes, plan: Plan
     ) -> None:
-        self._resources, self._parcel, self._timeout = resources, parcel, timeout
+        self._resources, self._parcel, self._timeout = resources, parcel, plan.experiment.timeout
+        self.shares_disk, self._dataset = remote_address() is None, plan.roster.dataset
+        self._sources = {} if self.shares_disk else {at: Path(at).read_bytes() for at in plan.code}
+        self._seated, self._lock = len(seats), threading.Lock()
         self._free: queue.SimpleQueue[_Seat] = queue.SimpleQueue()
         for seat in seats:
             seat.equipped = False
@@ -118,6 +110,8 @@ class RayGrid(LocalGrid):
 
     def close(self) -> None:
         self.stopping = True
+        for _ in range(self._threads._max_workers):
+            self._free.put(_Seat())  # for the threads that wait for one
         self._threads.shutdown(cancel_futures=True)
 
     def _serve(self, message: Message) -> Any:
@@ -125,11 +119,13 @@ class RayGrid(LocalGrid):
         seat = self._free.get()
         try:
             for _ in range(_ATTEMPTS):
-                self._fill(seat)
+                while not self._fill(seat):
+                    seat = self._free.get()
                 try:
                     done, reply = seat.actor.handle.remote(message)
                     self._await(done, self._timeout + deadline.GRACE_SECONDS)
-                    return reply
+                    # On a cluster, the reply must not be lost with the machine that made it.
+                    return reply if self.shares_disk else ray.put(ray.get(reply))
                 except GetTimeoutError:
                     seat.vacate()
                     return wire.error_reply(
@@ -147,21 +143,30 @@ class RayGrid(LocalGrid):
         finally:
             self._free.put(seat)
 
-    def _fill(self, seat: _Seat) -> None:
+    def _fill(self, seat: _Seat) -> bool:
+        """False if the seat is given up, since the cluster has shrunk."""
         for _ in range(_ATTEMPTS):
             if self.stopping:
                 raise futures.CancelledError
             if seat.equipped:
-                return
+                return True
             if seat.actor is None:
-                local = remote_address() is None
+                local = self.shares_disk
                 home = {"HOME": str(Path.home()), "USERPROFILE": str(Path.home())} if local else {}
                 actors = ray.remote(Worker).options(**self._resources)
                 seat.actor = actors.remote(home, str(Path.cwd()) if local else None)
             try:
-                self._await(seat.actor.equip.remote(sys.path, self._parcel), _START_SECONDS)
+                equipping = seat.actor.equip.remote(sys.path, self._parcel, self._sources)
+                self._await(equipping, _START_SECONDS, self._give_up_a_surplus_seat)
+                if not (self.shares_disk or ray.get(seat.actor.has_data.remote(self._dataset))):
+                    ray.get(
+                        seat.actor.take_data.remote(self._dataset, cache.files_of(self._dataset))
+                    )
                 seat.equipped = True
-                return
+                return True
+            except _NoRoomError:
+                seat.vacate()
+                return False
             except GetTimeoutError:
                 raise RunError(
                     f"Ray found no room for a worker in {_START_SECONDS} s. Use fewer workers."
@@ -171,7 +176,20 @@ class RayGrid(LocalGrid):
                 cause = error.cause if isinstance(error, RayTaskError) else error
         raise RunError(f"A worker could not start: {describe(cause)[-300:]}")
 
-    def _await(self, result: Any, seconds: float) -> None:
+    def _give_up_a_surplus_seat(self) -> None:
+        totals = ray.cluster_resources()
+        wanted = {"CPU": self._resources["num_cpus"], "GPU": self._resources["num_gpus"]}
+        room = min(
+            (totals.get(at, 0) // wanted[at] for at in wanted if wanted[at]), default=math.inf
+        )
+        with self._lock:
+            if self._seated > max(1, room):
+                self._seated -= 1
+                raise _NoRoomError
+
+    def _await(
+        self, result: Any, seconds: float, meanwhile: Callable[[], None] | None = None
+    ) -> None:
         """`ray.get`, in short steps so that a stop is noticed."""
         steps = math.ceil(seconds)
         for _ in range(steps):
@@ -179,6 +197,8 @@ class RayGrid(LocalGrid):
                 raise futures.CancelledError
             if ray.wait([result], timeout=seconds / steps)[0]:
                 return ray.get(result)  # type: ignore[no-any-return]
+            if meanwhile:
+                meanwhile()
         raise GetTimeoutError
 
 

@@ -13,10 +13,8 @@ from flwr.serverapp import Grid
 
 from fedpeel import callbacks
 from fedpeel.errors import InputError, RunError, located
-from fedpeel.experiment import Experiment
 from fedpeel.federation import closing, tally, timetable
 from fedpeel.federation.coordinator import Coordinator
-from fedpeel.federation.courier import Courier
 from fedpeel.federation.opening import Opening
 from fedpeel.federation.plan import Plan
 from fedpeel.federation.resuming import check_continuation
@@ -28,7 +26,7 @@ from fedpeel.runs.manifest import Manifest
 from fedpeel.runs.results import RoundResult
 from fedpeel.training.hardware import pinned_threads
 
-Workers = Callable[[Experiment], AbstractContextManager[Grid]]
+Workers = Callable[[Plan], AbstractContextManager[Grid]]
 _MOST_NOTES = 20
 
 
@@ -43,13 +41,14 @@ def conduct(plan: Plan, workers: Workers, display: Display, resume: bool = False
         manifest = folder.manifest() if resume else None
         if manifest is not None:
             check_continuation(folder, manifest, plan)
-            if folder.is_finished() and timetable.is_over(experiment, manifest):
+            exported = manifest.exports.keys() == manifest.problem.clients.keys()
+            if folder.is_finished() and exported and timetable.is_over(experiment, manifest):
                 display.say("This run has finished. A higher rounds=N or patience=N extends it.")
                 return path
         elif not resume:
             folder.refuse_if_used()
         start = manifest or opening or Opening(plan)
-        notes = plan.roster.notes + timetable.caveats(experiment)
+        notes = plan.roster.notes + plan.caveats() + timetable.caveats(experiment)
         notes += start.warnings if isinstance(start, Opening) else []
         display.outline(plan.outline() | {"folder": str(path)}, notes)
         cleanup.enter_context(_recording_failure(folder))
@@ -64,10 +63,11 @@ def conduct(plan: Plan, workers: Workers, display: Display, resume: bool = False
         display.begin(first, experiment.rounds, experiment.metric)
         watchers = [callbacks.start(name, path, first, cleanup) for name in experiment.callbacks]
         clock = time.monotonic() - manifest.seconds
-        with workers(experiment) as grid:
-            coordinator = Coordinator(plan, folder, Courier(grid, experiment.timeout, display))
+        with workers(plan) as grid:
+            coordinator = Coordinator(plan, folder, manifest, grid, display)
             while not timetable.is_over(experiment, manifest):
                 manifest, result = _advance(coordinator, manifest, clock)
+                coordinator.committed = manifest
                 folder.publish(manifest, "running")
                 display.round_done(result)
                 for watch in watchers:
@@ -141,8 +141,10 @@ def _recording_failure(folder: RunFolder) -> Iterator[None]:
         advice = ""
         with suppress(OSError, RunError):
             if manifest := folder.manifest():
+                deployed = f"submit the app with resume='{folder.path}'"
+                how = deployed if manifest.at_sites else f"fedpeel resume {folder.path}"
                 advice = f"\nThe run is saved as of round {manifest.last.round}."
-                advice += f" To continue: fedpeel resume {folder.path}" * (not manifest.unresumable)
+                advice += f" To continue: {how}" * (not manifest.unresumable)
                 folder.roll_back(manifest)
                 folder.publish(manifest, "failed", message)
         if (folder.path / "errors.log").exists():

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
+from flwr.serverapp import Grid
 from torch import nn
 
 from fedpeel.errors import InputError, RunError
@@ -11,9 +12,11 @@ from fedpeel.federation.attendance import Attendance
 from fedpeel.federation.courier import Courier
 from fedpeel.federation.plan import Plan
 from fedpeel.federation.protocol import Failure, Letter, Reply, Request
+from fedpeel.federation.site_courier import SiteCourier
 from fedpeel.randomness import seeded
+from fedpeel.report.display import Display
 from fedpeel.runs.folder import RunFolder
-from fedpeel.runs.manifest import Snapshot
+from fedpeel.runs.manifest import Manifest, Snapshot
 from fedpeel.strategies.server import Server
 from fedpeel.trees import Tree, first_non_finite, leaves, pack
 
@@ -58,10 +61,21 @@ class Workspace:
 
 
 class Coordinator:
-    def __init__(self, plan: Plan, folder: RunFolder, courier: Courier) -> None:
-        self.plan, self.folder, self.display = plan, folder, courier.display
+    def __init__(
+        self, plan: Plan, folder: RunFolder, manifest: Manifest, grid: Grid, display: Display
+    ) -> None:
+        self.plan, self.folder, self.display = plan, folder, display
         self.workspace = Workspace(plan, folder)
-        self._courier, self._setup = courier, plan.setup(folder.path)
+        self.committed = manifest
+        """The last commit."""
+        timeout, shares_disk = plan.experiment.timeout, getattr(grid, "shares_disk", True)
+        self._courier = (
+            SiteCourier(grid, timeout, display, plan.roster.nodes)
+            if manifest.at_sites
+            else Courier(grid, timeout, display)
+        )
+        self._setup = plan.setup(manifest.at_sites or (str(folder.path) if shares_disk else ""))
+        self._sends_states = bool(manifest.at_sites) or not shares_disk
 
     def offers(self, server: Server, clients: Sequence[Attendance]) -> list[Tree]:
         """What the strategy sends to each client."""
@@ -91,11 +105,18 @@ class Coordinator:
                 setup=self._setup,
                 client=client.who.name,
                 state=client.state,
+                committed=self.committed.names_of(client.who.name),
                 set_aside=client.set_aside,
                 **request,
             )
-            letters.append(Letter(header, packed[identity]))
-        return zip(clients, self._courier.deliver(kind, letters, activity), strict=True)
+            named = (client.state, client.set_aside) if self._sends_states else ()
+            letters.append(Letter(header, packed[identity], files=self.folder.client_files(named)))
+        replies = self._courier.deliver(kind, letters, activity)
+        return zip(clients, map(self._shelved, replies), strict=True)
+
+    def _shelved(self, reply: Letter[Reply]) -> Letter[Reply]:
+        self.folder.take_client_files(reply.files)
+        return reply
 
     def report(self, failure: Failure, event: str) -> None:
         """Tell the user of a client's failure, or stop if it was not the client's own."""

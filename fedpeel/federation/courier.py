@@ -9,6 +9,7 @@ from flwr.serverapp import Grid
 from fedpeel.errors import RunError
 from fedpeel.federation import deadline, wire
 from fedpeel.federation.protocol import Failure, Letter, Reply, Request
+from fedpeel.randomness import seeded
 from fedpeel.report.display import Display
 
 _POLL_SECONDS = 0.02
@@ -24,13 +25,17 @@ class Courier:
     def deliver(
         self, kind: str, letters: Sequence[Letter[Request]], activity: str
     ) -> Iterator[Letter[Reply]]:
-        """Send at once, and yield a reply for each letter. Early ones wait in the Grid."""
-        nodes = self._nodes()
+        """Send at once, and yield a reply for each letter. Early ones wait in the Grid.
+
+        In simulation any node can serve any client.
+        """
+        nodes = await_nodes(self.grid, 1, self.display)
         messages = [
             wire.request(kind, nodes[position % len(nodes)], letter)
             for position, letter in enumerate(letters)
         ]
-        ids = list(self.grid.push_messages(messages))
+        with seeded("clients"):  # inline, they would draw from the server's generators
+            ids = list(self.grid.push_messages(messages))
         if len(ids) != len(messages):
             raise RunError("Flower's runtime refused a message. Its SuperLink's log says why.")
         return self._collect(ids, [letter.header.client for letter in letters], activity)
@@ -38,7 +43,9 @@ class Courier:
     def _collect(self, ids: list[str], names: list[str], activity: str) -> Iterator[Letter[Reply]]:
         for done, (message_id, name) in enumerate(zip(ids, names, strict=True)):
             self.display.progress(activity, done, len(ids))
-            yield self._await(message_id, f"{name or 'a node'} ({activity})")
+            with seeded("clients"):
+                reply = self._await(message_id, f"{name or 'a node'} ({activity})")
+            yield reply
 
     def _await(self, message_id: str, awaited: str) -> Letter[Reply]:
         # Simulated clients queue for workers, so the clock starts when a client's turn has come.
@@ -55,13 +62,16 @@ class Courier:
             time.sleep(0 if grid_keeps_time else _POLL_SECONDS)
         return wire.read_reply(replies[0])
 
-    def _nodes(self) -> list[int]:
-        """In simulation any node can serve any client. They register after the server starts."""
-        started = time.monotonic()
-        while not (nodes := sorted(self.grid.get_node_ids())):
-            waited = time.monotonic() - started
-            if waited > _NODE_SECONDS:
-                raise RunError(f"No SuperNode joined in {_NODE_SECONDS} s. Start one.")
-            self.display.waiting("a SuperNode", waited, _NODE_SECONDS)
-            time.sleep(_POLL_SECONDS)
-        return nodes
+
+def await_nodes(grid: Grid, count: int, display: Display) -> list[int]:
+    """They may register after the server has started."""
+    started = time.monotonic()
+    while len(nodes := sorted(grid.get_node_ids())) < count:
+        waited = time.monotonic() - started
+        if waited > _NODE_SECONDS:
+            raise RunError(
+                f"{len(nodes)} of {count} SuperNodes joined in {_NODE_SECONDS} s. Start the others."
+            )
+        display.waiting("SuperNodes", waited, _NODE_SECONDS)
+        time.sleep(_POLL_SECONDS if count == 1 else 1)
+    return nodes

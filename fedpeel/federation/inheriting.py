@@ -10,7 +10,7 @@ from fedpeel.errors import InputError
 from fedpeel.federation.node.site import build_modules
 from fedpeel.federation.plan import Plan
 from fedpeel.runs.folder import RunFolder
-from fedpeel.runs.store import DamageError
+from fedpeel.runs.store import as_bad_input
 from fedpeel.strategies.rules.mean import RunningMean
 from fedpeel.strategies.server import Server
 from fedpeel.training.client import Profile
@@ -27,7 +27,7 @@ class Inheritance:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._old = RunFolder(Path(str(plan.experiment.init)))
-        try:
+        with as_bad_input("init: "):
             manifest = self._old.manifest()
             if manifest is None:
                 raise InputError(f"init: {self._old.path} is not a run folder with a checkpoint.")
@@ -37,8 +37,6 @@ class Inheritance:
             for model in map(self._own_model, manifest.problem.clients):
                 for name in model.keys() - shared.keys():
                     means[name, model[name].shape].add({name: model[name]})
-        except DamageError as error:
-            raise InputError(f"init: {error}") from None
         self._common = {key: each.mean[key[0]] for key, each in means.items()}
         self._common |= {(name, tensor.shape): tensor for name, tensor in shared.items()}
         self._variants = {
@@ -70,7 +68,8 @@ class Inheritance:
         """The old models must supply the plain network, or else the strategy's form of it."""
         plan = self._plan
         plain = replace(plan.make, equip=None)(who.model).state_dict()
-        if missing := [name for name in plain if name not in self._fitting(plain, {})]:
+        fitting = self._fitting(plain, {})
+        if missing := [name for name in plain if name not in fitting]:
             built = build_modules(plan.experiment, plan.make, who)["model"].state_dict()
             if len(self._fitting(built, {})) < len(built):
                 raise InputError(
@@ -88,6 +87,8 @@ class Inheritance:
     def _own_model(self, client: str) -> Tensors:
         """A finished run's export, or else what the client keeps of its model."""
         store, manifest = self._old.clients, self._manifest
+        if manifest.at_sites and client != manifest.site:
+            return {}
         if client in manifest.exports:
             return store.load_parts(manifest.exports[client])
         kept: Tensors = (

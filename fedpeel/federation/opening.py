@@ -1,5 +1,7 @@
 """Round 0."""
 
+import re
+import secrets
 from dataclasses import replace
 from pathlib import Path
 
@@ -7,10 +9,12 @@ from fedpeel.errors import InputError, located
 from fedpeel.federation import tally, timetable
 from fedpeel.federation.coordinator import Workspace
 from fedpeel.federation.inheriting import Inheritance
+from fedpeel.federation.node.site import build_modules
 from fedpeel.federation.plan import Plan
 from fedpeel.randomness import seeded
 from fedpeel.runs.folder import RunFolder
 from fedpeel.runs.manifest import Manifest, Problem, Snapshot
+from fedpeel.training.client import Profile
 from fedpeel.training.hardware import pinned_threads
 
 
@@ -38,7 +42,12 @@ class Opening:
         server, roster = self._server, plan.roster
         folder.keep_code(plan.code)
         folder.keep_texts(server.files)
-        states = self._inheritance.first_states(server, folder) if self._inheritance else {}
+        states = {}
+        if self._inheritance:
+            states = self._inheritance.first_states(server, folder)
+        elif roster.agreement and plan.experiment.model.is_pretrained():
+            states = {who.name: _pretrained_state(plan, folder, who) for who in server.clients}
+        label = re.sub(r"\W+", "-", folder.path.name).strip("-")[:80] or "run"
         first = Workspace(plan, folder).save(server, states)
         manifest = Manifest(
             settings=plan.experiment.as_table(),
@@ -54,6 +63,13 @@ class Opening:
             unresumable=server.unresumable,
             history=timetable.history(plan.experiment, {}, first),
             notes=roster.notes + self.warnings,
+            at_sites=f"{label}-{secrets.token_hex(4)}" if roster.agreement else "",
         )
         rows = {"partition": tally.partition_rows(roster), "metrics": server.records}
         return folder.commit(manifest, {"clients": (), "layers": (), "embeddings": (), **rows})
+
+
+def _pretrained_state(plan: Plan, folder: RunFolder, who: Profile) -> str:
+    """A site fetches no weights, so it is also sent those that will never travel again."""
+    resident = plan.experiment.strategy.resident(build_modules(plan.experiment, plan.make, who))
+    return folder.clients.save({"modules": resident} if resident else {})

@@ -3,8 +3,8 @@
 import json
 import os
 from dataclasses import dataclass
-from pathlib import Path
 
+import torch
 from flwr.serverapp import Grid
 from torch import nn
 
@@ -12,8 +12,10 @@ from fedpeel.errors import InputError, RunError
 from fedpeel.experiment import Experiment
 from fedpeel.federation import wire
 from fedpeel.federation.courier import Courier
+from fedpeel.federation.enlisting import enlist
 from fedpeel.federation.node.site import build_modules
 from fedpeel.federation.protocol import Letter, Request, Roster, Setup
+from fedpeel.federation.site_courier import SiteCourier
 from fedpeel.models import Models
 from fedpeel.report.display import Display
 from fedpeel.settings import code, fingerprints, sources
@@ -52,12 +54,27 @@ class Plan:
     def server_modules(self) -> nn.ModuleDict:
         return build_modules(self.experiment, self.make, None)
 
-    def setup(self, folder: Path) -> Setup:
+    def setup(self, folder: str) -> Setup:
+        """Without a folder, the nodes have been given copies of the user's files."""
+        agreement = self.roster.agreement
+        files = self.code if folder else {}
         return Setup(
-            experiment=_for_nodes(self.experiment),
+            experiment=_for_sites(self.experiment) if agreement else _for_nodes(self.experiment),
             dataset=self.roster.dataset,
-            folder=str(folder),
-            code=tuple(self.code.items()),
+            folder=folder,
+            agreement=agreement,
+            code=tuple((wire.portable(at) if agreement else at, files[at]) for at in files),
+        )
+
+    def caveats(self) -> list[str]:
+        """Of the machine."""
+        experiment, machine = self.experiment, self.roster.machine
+        if self.roster.agreement:
+            return []
+        gpus = torch.cuda.device_count() if self.hosted else machine.gpus
+        workers = gpus if self.hosted else experiment.workers or 1
+        return hardware.caveats(
+            str(experiment.device), experiment.precision, gpus, workers, self.hosted
         )
 
     def outline(self) -> dict[str, str]:
@@ -69,31 +86,30 @@ class Plan:
         fewest, most = roster.parameters
         engine = "Flower's runtime" if self.hosted else experiment.engine
         workers = "" if self.hosted else f"{counted(experiment.workers or 1, 'worker')}, "
+        dealt = f"{len(roster.clients):,} by partition {experiment.partition.name}"
+        machine = (
+            f"{engine}: {workers}{counted(experiment.threads or 1, 'thread')} a client, "
+            f"{experiment.device}"
+        )
+        source = experiment.data.name
+        if roster.agreement:
+            source, dealt, machine = "the sites' own", listed(sorted(roster.nodes), 20), "deployed"
         return {
-            "data": f"{experiment.data.name}: {counted(len(roster.classes), 'class')}, "
+            "data": f"{source}: {counted(len(roster.classes), 'class')}, "
             f"{'×'.join(map(str, roster.preparation.shape))}, "
             + " / ".join(f"{size:,} {split}" for split, size in sizes.items() if size),
-            "clients": f"{len(roster.clients):,} by partition {experiment.partition.name}, "
-            f"{experiment.clients_a_round(len(roster.clients)):,} a round",
+            "clients": f"{dealt}, {experiment.clients_a_round(len(roster.clients)):,} a round",
             "model": f"{experiment.model.name}, {f'{fewest:,} to ' * (fewest < most)}"
             f"{counted(most, 'parameter')}",
             "strategy": f"{experiment.strategy.name}, {counted(experiment.rounds, 'round')} "
             f"of {counted(experiment.epochs, 'epoch')}",
-            "engine": f"{engine}: {workers}{counted(experiment.threads or 1, 'thread')} a client, "
-            f"{experiment.device}, {experiment.precision}",
+            "engine": f"{machine}, {experiment.precision}",
         }
 
 
 def prepare(grid: Grid, given: Experiment, display: Display, hosted: bool = False) -> Plan:
-    """Ask a node for its clients, and fit the experiment to them and to the machine."""
-    request = Letter(Request(setup=Setup(experiment=_for_nodes(given))))
-    courier = Courier(grid, _LOADING_SECONDS, display)
-    reply = next(courier.deliver(wire.DESCRIBE, [request], "loading the data")).header
-    if reply.roster is None:
-        assert reply.failure is not None
-        kind = InputError if reply.failure.kind == "input" else RunError
-        raise kind(reply.failure.message)
-    roster = reply.roster
+    """Ask who the clients are, and fit the experiment to them and to the machine."""
+    roster = _roster(grid, given, display)
     experiment = Experiment.from_table(json.loads(roster.experiment))
     experiment = _sized(experiment, roster, hosted).with_values(callbacks=given.callbacks)
     own = _references(given)
@@ -104,11 +120,34 @@ def prepare(grid: Grid, given: Experiment, display: Display, hosted: bool = Fals
     return plan
 
 
+def _roster(grid: Grid, given: Experiment, display: Display) -> Roster:
+    if wire.has_sites(grid):
+        # The model may need files that a site gets only with the agreement.
+        plain = Experiment(data=given.data, partition=given.partition, task=given.task)
+        text = _for_sites(plain.with_values(seed=given.seed, device=given.device))
+        letter = Letter(Request(setup=Setup(experiment=text)))
+        return enlist(grid, given, SiteCourier(grid, _LOADING_SECONDS, display), letter)
+    letter = Letter(Request(setup=Setup(experiment=_for_nodes(given))))
+    courier = Courier(grid, _LOADING_SECONDS, display)
+    reply = next(courier.deliver(wire.DESCRIBE, [letter], "loading the data")).header
+    if reply.roster is None:
+        assert reply.failure is not None
+        kind = InputError if reply.failure.kind == "input" else RunError
+        raise kind(reply.failure.message)
+    return reply.roster
+
+
+def _for_sites(experiment: Experiment) -> str:
+    return wire.portable(_for_nodes(experiment))
+
+
 def _for_nodes(experiment: Experiment) -> str:
     return json.dumps(experiment.with_values(callbacks=()).as_table())
 
 
 def _sized(experiment: Experiment, roster: Roster, hosted: bool) -> Experiment:
+    if roster.agreement:
+        return experiment
     if hosted:
         threads = roster.allotted_cores or hardware.choose_threads(roster.machine, 1)
         return experiment.with_values(threads=experiment.threads or threads)

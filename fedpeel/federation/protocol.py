@@ -1,6 +1,7 @@
 """What the server and a node say to each other, beside tensors."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Generic, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict
@@ -8,12 +9,25 @@ from pydantic import BaseModel, ConfigDict
 from fedpeel.analysis import LayerValues
 from fedpeel.analysis.attribution import Attribution
 from fedpeel.data import Preparation
+from fedpeel.data.fitting import Summary
 from fedpeel.runs.exhibits import Exhibit
 from fedpeel.training.hardware import Machine
 
 
 class Header(BaseModel):
     model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
+
+
+class Agreement(Header):
+    """What the sites of a deployed run have in common."""
+
+    sites: tuple[tuple[str, str], ...]
+    """Each one's name and the digest of its data, in the order of their indices."""
+    classes: tuple[str, ...]
+    domains: tuple[str, ...]
+    preparation: Preparation
+    model_files: tuple[tuple[str, str], ...] = ()
+    """The texts that describe a Hugging Face model, by file name."""
 
 
 class Setup(Header):
@@ -24,6 +38,8 @@ class Setup(Header):
     dataset: str = ""
     """The digest of the data, once it is known."""
     folder: str = ""
+    """Where clients' states lie: a path, or at a site a name. Empty: they come with each letter."""
+    agreement: Agreement | None = None
     code: tuple[tuple[str, str], ...] = ()
     """The user's source files, each with its digest."""
 
@@ -34,6 +50,8 @@ class Request(Header):
     round: int = 0
     state: str = ""
     """The stored state to start from."""
+    committed: list[str] = []
+    """The client's states that a site must not delete."""
     hook: str = ""
     continues: bool = False
     """Whether the client has already answered in this round."""
@@ -60,6 +78,20 @@ class Holding(Header):
         return sum(self.class_counts[split].values())
 
 
+class Introduction(Header):
+    """A site's answer to "who are you?". Its indices are into its own classes."""
+
+    holding: Holding
+    dataset: str
+    classes: list[str]
+    domains: list[str]
+    preparation: Preparation
+    """Of a table, with nothing fitted."""
+    summary: Summary
+    analysis: bool
+    warnings: int
+
+
 class Roster(Header):
     """A node's answer to "whom do you serve?"."""
 
@@ -79,10 +111,16 @@ class Roster(Header):
     machine: Machine
     allotted_cores: int | None
     notes: list[str]
+    agreement: Agreement | None = None
+    """Of a deployed run."""
+    nodes: dict[str, int] = {}
+    """Where each site answered from."""
 
 
 class Failure(Header):
-    kind: Literal["error", "non-finite", "rejected", "timeout", "crashed", "input", "fatal"]
+    kind: Literal[
+        "error", "non-finite", "rejected", "timeout", "crashed", "offline", "input", "fatal"
+    ]
     """`input` and `fatal` are not the client's doing, so they stop the run instead."""
     message: str
     traceback: str = ""
@@ -94,6 +132,7 @@ class Failure(Header):
 class Reply(Header):
     failure: Failure | None = None
     roster: Roster | None = None
+    introduction: Introduction | None = None
     state: str = ""
     task_loss: float | None = None
     flops: int = 0
@@ -120,3 +159,7 @@ class Letter(Generic[H]):
     """The method's own tensors, or else a study's, packed."""
     counts: bytes = b""
     """What scores are computed from, packed: by stage, split and domain."""
+    files: dict[str, bytes] = field(default_factory=dict)
+    """Stored states, for a receiver that has another disk."""
+    premises: Mapping[str, object] = field(default_factory=dict)
+    """The --node-config of the site that it has reached. It is never sent."""

@@ -8,7 +8,7 @@ from fedpeel.federation import wire
 from fedpeel.federation.plan import Plan
 from fedpeel.runs.folder import RunFolder
 from fedpeel.runs.manifest import Manifest
-from fedpeel.runs.store import DamageError
+from fedpeel.runs.store import as_bad_input
 from fedpeel.settings import fingerprints, sources
 from fedpeel.settings.sources import Flat, Locate
 
@@ -24,10 +24,8 @@ def experiment_to_resume(path: Path, changes: Flat, locate: Locate | None = None
         raise InputError(f"{path} is not a run folder: it has no experiment.toml.")
     if "out" in changes:
         raise InputError(f"A run continues in its own folder. {_instead(folder)}")
-    try:
+    with as_bad_input():
         manifest = folder.manifest()
-    except DamageError as error:
-        raise InputError(str(error)) from None
     if manifest is not None:
         _check_code(folder, manifest)
         _check_resumable(folder, manifest)
@@ -41,6 +39,9 @@ def experiment_to_resume(path: Path, changes: Flat, locate: Locate | None = None
 def check_continuation(folder: RunFolder, manifest: Manifest, plan: Plan) -> None:
     """The checks that need the data, and the folder's lock."""
     _check_resumable(folder, manifest)
+    if bool(manifest.at_sites) != bool(plan.roster.agreement):
+        where = "with `flwr run` on its sites" if manifest.at_sites else "in simulation"
+        raise InputError(f"A run goes on where it began: resume this one {where}.")
     _check_settings(folder, manifest, plan.experiment, {})
     for name, digest in manifest.objects.items():
         if plan.objects.get(name) != digest:
@@ -48,14 +49,11 @@ def check_continuation(folder: RunFolder, manifest: Manifest, plan: Plan) -> Non
                 f"{name} has changed since the run began. Undo that. {_instead(folder)}"
             )
     if plan.roster.shares != manifest.data:
-        raise InputError(
-            f"The data in {plan.experiment.data.name}, or its partition, has changed since the run "
-            f"began. Restore it. {_instead(folder)}"
-        )
-    try:
+        simulated = f"The data in {plan.experiment.data.name}, or its partition,"
+        what = "A site's name or data" if manifest.at_sites else simulated
+        raise InputError(f"{what} has changed since the run began. Restore it. {_instead(folder)}")
+    with as_bad_input():
         folder.verify(manifest)
-    except DamageError as error:
-        raise InputError(str(error)) from None
 
 
 def _check_resumable(folder: RunFolder, manifest: Manifest) -> None:

@@ -67,8 +67,11 @@ class Round:
         if self._due.evaluate:
             after = workspace.lend(end)
             self._measure(after, wire.MEASURE, "measure", self._present())
-            studied = [each for each in self._present() if each.who.name in self._studied]
-            self._measure(after, wire.STUDY, "study", [each for each in studied if each.set_aside])
+            measured = [
+                each for each in self._present() if each.set_aside and "post" in each.counts
+            ]
+            if studied := [each for each in measured if each.who.name in self._studied]:
+                self._measure(after, wire.STUDY, "study", studied)
         return end
 
     @cached_property

@@ -73,9 +73,13 @@ class ModelSettings(Named):
 
     def suited_to(self, input_shape: tuple[int, ...], pixels: bool = False) -> Self:
         name = self.name or ("small-convnet" if len(input_shape) == 3 else "mlp")
-        trained = self.weights != "none" and bool(self.weights or pretrained.is_hub_model(name))
+        trained = self.model_copy(update={"name": name}).is_pretrained()
         normalize = (pixels and trained) or None if self.normalize is None else self.normalize
         return self.model_copy(update={"name": name, "normalize": normalize})
+
+    def is_pretrained(self) -> bool:
+        from_hub = pretrained.is_hub_model(str(self.name))
+        return self.weights != "none" and bool(self.weights or from_hub)
 
     def function(self) -> Callable[..., Any]:
         name = str(self.name)

@@ -1,6 +1,7 @@
 """Weights that were trained elsewhere: torchvision's, the Hugging Face hub's, or a file's."""
 
 import inspect
+import json
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -62,6 +63,16 @@ def _hub_classifier(classes: int, trained: bool, name: str, **where: Any) -> nn.
         pixels = {}
     vars(network)["fedpeel_pixels"] = pixels.get("image_mean"), pixels.get("image_std")
     return network  # type: ignore[no-any-return]
+
+
+def hub_files(name: str) -> dict[str, str]:
+    """The texts from which a folder can build this Hugging Face model, without its weights."""
+    network: Any = opened(partial(_hub_classifier, 2, False), name.removeprefix(HUB), "model")
+    pixels = dict(zip(("image_mean", "image_std"), network.fedpeel_pixels, strict=True))
+    return {
+        "config.json": network.config.to_json_string(),
+        "preprocessor_config.json": json.dumps(pixels),
+    }
 
 
 def _at_any_size(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:

@@ -28,11 +28,11 @@ _MAX_LOG_BYTES = 5_000_000
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, durable: bool = True) -> None:
         self.path = path
         self.checkpoint = path / "checkpoint"
         self.server = Store(self.checkpoint / "server")
-        self.clients = Store(self.checkpoint / "clients")
+        self.clients = Store(self.checkpoint / "clients", durable)
         self.scratch = Store(self.checkpoint / "scratch", durable=False)
         """What a client sets aside within a round."""
         self._manifest = self.checkpoint / "manifest.json"
@@ -64,7 +64,7 @@ class RunFolder:
 
     def verify(self, manifest: Manifest) -> None:
         self.server.verify(manifest.server_names())
-        self.clients.verify(manifest.client_names())
+        self.clients.verify(() if manifest.at_sites else manifest.client_names())
         for name, (length, checksum) in manifest.tables.items():
             path, found = self._table(name), 0
             if not path.is_file():
@@ -77,8 +77,24 @@ class RunFolder:
 
     def lay_out(self, settings: Mapping[str, Any]) -> None:
         write_whole(self.path / "experiment.toml", tomli_w.dumps(settings).encode())
+        self.make_stores()
+
+    def make_stores(self) -> None:
         for store in (self.server, self.clients, self.scratch):
             store.folder.mkdir(parents=True, exist_ok=True)
+
+    def client_files(self, names: Iterable[str]) -> dict[str, bytes]:
+        """Those of the clients' states that lie here, for `take_client_files` elsewhere."""
+        return {
+            f"{store.folder.name}/{name}": store.read(name)
+            for name in names
+            for store in (self.clients, self.scratch)
+            if store.has(name)
+        }
+
+    def take_client_files(self, files: Mapping[str, bytes]) -> None:
+        for key, data in files.items():
+            (self.clients if key.startswith("clients/") else self.scratch).write(data)
 
     def keep_code(self, files: Mapping[str, str]) -> None:
         for file, digest in files.items():
@@ -93,11 +109,14 @@ class RunFolder:
         """Add the rows and make `manifest` the truth, all or nothing."""
         lengths = {name: self.append(manifest, name, rows.get(name, ())) for name in rows}
         manifest = manifest.model_copy(update={"tables": manifest.tables | lengths})
+        self.write_manifest(manifest)
+        self._sweep(manifest)
+        return manifest
+
+    def write_manifest(self, manifest: Manifest) -> None:
         self.server.sync()
         self.clients.sync()
         manifest.write(self._manifest)
-        self._sweep(manifest)
-        return manifest
 
     def append(self, manifest: Manifest, name: str, rows: Iterable[Row]) -> tuple[int, int]:
         """Write rows after the committed ones, in place of whatever is there."""

@@ -63,6 +63,10 @@ class Manifest(BaseModel):
     notes: list[str] = []
     unresumable: str = ""
     """Why the checkpoint is not enough to go on from, if it is not."""
+    at_sites: str = ""
+    """Of a deployed run: the name of the folder in which each site keeps its states."""
+    site: str = ""
+    """In that folder, whose it is. It holds that site's final model and nothing else."""
 
     def kept(self) -> Snapshot:
         """The snapshot whose models the run leaves."""
@@ -75,6 +79,10 @@ class Manifest(BaseModel):
     def client_names(self) -> set[str]:
         exported = (name for parts in self.exports.values() for name in parts)
         return {*self.last.clients.values(), *self.kept().clients.values(), *exported}
+
+    def names_of(self, client: str) -> list[str]:
+        states = (at.clients.get(client, "") for at in (self.last, self.kept()))
+        return [*states, *self.exports.get(client, ())]
 
     def write(self, path: Path) -> None:
         content = self.model_dump()

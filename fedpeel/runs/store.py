@@ -6,11 +6,12 @@ no undoing: nothing names it, and it goes at the next sweep.
 
 import hashlib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from fedpeel.errors import RunError
+from fedpeel.errors import InputError, RunError
 from fedpeel.runs.files import sync_folder, write_whole
 from fedpeel.trees import Tree, pack, unpack
 
@@ -22,6 +23,15 @@ class DamageError(RunError):
         )
 
 
+@contextmanager
+def as_bad_input(prefix: str = "") -> Iterator[None]:
+    """For damage that is found before any work."""
+    try:
+        yield
+    except DamageError as error:
+        raise InputError(f"{prefix}{error}") from None
+
+
 @dataclass(frozen=True)
 class Store:
     """The empty tree is named "" and has no file."""
@@ -30,11 +40,14 @@ class Store:
     durable: bool = True
 
     def save(self, tree: Tree) -> str:
-        if not tree:
-            return ""
-        data = pack(tree)
+        return self.write(pack(tree)) if tree else ""
+
+    def has(self, name: str) -> bool:
+        return bool(name) and self._path(name).exists()
+
+    def write(self, data: bytes) -> str:
         name = _hash(data)
-        if not self._path(name).exists():
+        if not self.has(name):
             try:
                 write_whole(self._path(name), data, self.durable)
             except OSError as error:  # never a client's fault, so it must stop the run

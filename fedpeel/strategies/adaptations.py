@@ -13,6 +13,7 @@ from fedpeel.models import head_name
 from fedpeel.settings import Catalogue, Component
 from fedpeel.training.client import Client
 from fedpeel.training.features import features_of
+from fedpeel.training.optimizers import SGD
 
 
 class Adaptation(Component):
@@ -47,7 +48,7 @@ class FineTune(Adaptation):
         head, data = _head(client.model), client.data
         features = features_of(client.model, data)[0].to(data.labels.device)
         encoded = data.with_inputs(features)
-        optimizer = torch.optim.SGD(head.parameters(), self.lr, self.momentum)
+        optimizer = SGD({self.lr: list(head.parameters())}, self.momentum)
         for _ in range(self.epochs):
             for batch in encoded.shuffled():
                 functional.cross_entropy(head(batch.inputs), batch.labels).backward()

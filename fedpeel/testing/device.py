@@ -1,4 +1,7 @@
-"""A device that computes on the CPU but, like CUDA, refuses to mix with CPU tensors."""
+"""A device that computes on the CPU but, like CUDA, refuses to mix with CPU tensors.
+
+Its tensors wrap CPU ones, and borrow the name of torch's lazy device so that autograd accepts them.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,16 +10,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-_ARITHMETIC = {"add", "radd", "sub", "rsub", "mul", "rmul", "div", "truediv"}
+_NAME = "lazy"
+_CROSSING = ("copy_", "_to_copy")
+_INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
 
 
 @contextmanager
 def stand_in_device() -> Iterator[str]:
     _start()
-    with _SinglePrecision():
-        yield "lazy"
+    with _Arrivals():  # type: ignore[no-untyped-call]
+        yield _NAME
 
 
 @cache
@@ -26,13 +32,59 @@ def _start() -> None:
     torch._lazy.ts_backend.init()
 
 
-class _SinglePrecision(TorchFunctionMode):
-    """torch's lazy device makes a double of `0.1 * loss`, as no real one does."""
+class _Away(Tensor):
+    inner: Tensor
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "").strip("_") in _ARITHMETIC and len(args) == 2:
-            tensor, number = args
-            lone = isinstance(tensor, Tensor) and tensor.device.type == "lazy" and not tensor.ndim
-            if lone and tensor.is_floating_point() and isinstance(number, float):
-                args = tensor, torch.tensor(number, dtype=tensor.dtype).to(tensor.device)
-        return func(*args, **(kwargs or {}))
+    @staticmethod
+    def __new__(cls, inner: Tensor) -> "_Away":
+        away: _Away = Tensor._make_wrapper_subclass(  # type: ignore[assignment]
+            cls,
+            inner.shape,
+            inner.stride(),
+            inner.storage_offset(),
+            dtype=inner.dtype,
+            device=_NAME,
+        )
+        away.inner = inner
+        return away
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _run(func, args, kwargs or {})
+
+    def tolist(self) -> Any:
+        return self.cpu().tolist()
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        copy = self.detach().clone().requires_grad_(self.requires_grad)
+        return torch.nn.Parameter(copy, self.requires_grad) if hasattr(self, "_is_param") else copy
+
+
+class _Arrivals(TorchDispatchMode):
+    """Also sees the calls that make a first tensor on the device."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten.lift_fresh.default and args[0].device.type == _NAME:
+            return _Away(args[0].cpu())  # what `torch.tensor` makes
+        plain = _Away not in types and "device" not in (kwargs or {})
+        return func(*args, **(kwargs or {})) if plain else _run(func, args, kwargs or {})
+
+
+def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    name = func.overloadpacket.__name__
+    tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
+    away = any(isinstance(each, _Away) for each in tensors)
+    # CUDA lets single numbers cross, and indices into its own tensors.
+    bound = [args[0], *args[2:3]] if name in _INDEXING else [] if name in _CROSSING else tensors
+    written = args[:1] if func._schema.is_mutable and name not in _CROSSING else ()
+    strangers = [each for each in bound if each.ndim] + tree_leaves(written)
+    if away and not all(isinstance(each, _Away) for each in strangers):
+        raise RuntimeError(f"{name} got tensors on two devices, {_NAME} and cpu")
+    if kwargs.get("device") is not None:
+        away, kwargs = torch.device(kwargs["device"]).type == _NAME, kwargs | {"device": "cpu"}
+    inner_args, inner_kwargs = tree_map_only(_Away, lambda each: each.inner, (args, kwargs))
+    result = func(*inner_args, **inner_kwargs)
+    if name.endswith("_") and result is not None:
+        return args[0]
+    return tree_map_only(Tensor, _Away, result) if away else result

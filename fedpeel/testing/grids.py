@@ -9,7 +9,7 @@ from flwr.app import Message
 from fedpeel import client_app
 from fedpeel.engines import InlineGrid
 from fedpeel.federation import wire
-from fedpeel.federation.node import site
+from fedpeel.federation.node import opening
 from fedpeel.federation.protocol import Failure, Letter, Reply, Request
 from fedpeel.trees import Tree, pack, unpack
 
@@ -43,9 +43,9 @@ class Unruly(InlineGrid):
         return [self.replies.pop(each) for each in message_ids]
 
     def handle(self, message: Message) -> Message:
-        site.forget()
+        opening.forget()
         first = wire.read(super().handle(message), Reply)
-        for built in site.site_for(wire.read(message, Request).header.setup)._built.values():
+        for built in opening.site_for(wire.read(message, Request).header.setup, {})._built.values():
             for tensor in built.modules.state_dict().values():
                 tensor.fill_(torch.nan if tensor.is_floating_point() else 1)
         torch.rand(7)

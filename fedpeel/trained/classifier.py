@@ -72,7 +72,7 @@ def load(folder: str | os.PathLike[str], /, client: str | None = None) -> Classi
 
 
 def classifier_of(saved: SavedRun, client: str | None) -> Classifier:
-    why_not, task = "", saved.experiment.task
+    why_not, task, client = "", saved.experiment.task, client or saved.manifest.site or None
     if not saved.classes:
         why_not = "The run had no labels, so its model gives only features: see `fedpeel probe`."
     elif not task.needs_labels and client is None and saved.experiment.strategy.shared:

@@ -14,7 +14,7 @@ from fedpeel.errors import InputError
 from fedpeel.experiment import Experiment
 from fedpeel.federation.node.site import Site, build_modules
 from fedpeel.runs.folder import RunFolder
-from fedpeel.runs.store import DamageError
+from fedpeel.runs.store import as_bad_input
 from fedpeel.settings import code, fingerprints
 from fedpeel.text import listed, suggest
 
@@ -23,7 +23,7 @@ class SavedRun:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).resolve()
         self.folder = RunFolder(self.path)
-        with _as_bad_input():
+        with as_bad_input():
             manifest = self.folder.manifest()
         if manifest is None:
             raise InputError(f"{self.path} is not a run folder: it has no checkpoint.")
@@ -37,6 +37,7 @@ class SavedRun:
     def network(self, client: str | None = None, trained: bool = True) -> nn.Module:
         """A client's final model, or else the global one, on the CPU and in eval mode."""
         clients = list(self.manifest.problem.clients)
+        client = client or self.manifest.site or None
         if client is None and (module := self._global_module(trained)) is not None:
             return module.eval()
         if client is None and len(clients) > 1:
@@ -47,6 +48,11 @@ class SavedRun:
         client = clients[0] if client is None else str(client)
         if client not in clients:
             raise InputError(f"The run has no client `{client}`. {suggest(client, clients)}")
+        if self.manifest.at_sites and client != self.manifest.site:
+            raise InputError(
+                f"{client}'s model never left its site. There, name the folder "
+                f"{self.manifest.at_sites} in its `state`."
+            )
         if client not in self.manifest.exports:
             raise InputError(
                 f"{client} has no final model, since the run did not get to make one. "
@@ -54,7 +60,7 @@ class SavedRun:
             )
         network = self._modules(client, pretrained=not trained)["model"]
         if trained:
-            with _as_bad_input():
+            with as_bad_input():
                 network.load_state_dict(
                     self.folder.clients.load_parts(self.manifest.exports[client])
                 )
@@ -63,10 +69,12 @@ class SavedRun:
     @cached_property
     def site(self) -> Site:
         """The run's data, dealt out as it was."""
+        if self.manifest.at_sites:
+            raise InputError("This needs all the run's data, and a deployed run's is at its sites.")
         with self._own_code():
             table = {**self.manifest.settings, "callbacks": [], "device": "cpu"}
             experiment = Experiment.from_table(table)
-            site = Site(experiment, experiment.load_data(), self.path)
+            site = Site.simulated(experiment, experiment.load_data(), self.folder)
         if site.digest != self.manifest.data:
             raise InputError(f"The data in {experiment.data.name} has changed since the run.")
         return site
@@ -79,7 +87,7 @@ class SavedRun:
         if strategy.shared in strategy.resident(modules):
             return None
         if trained:
-            with _as_bad_input():
+            with as_bad_input():
                 strategy.load(modules, self.folder.server.load(self.manifest.kept().weights))
         return modules[strategy.shared]
 
@@ -101,11 +109,3 @@ class SavedRun:
         copies = {file: self.folder.code_copy(file, digest) for file, digest in files.items()}
         with code.substituted(copies if stale else {}):
             yield
-
-
-@contextmanager
-def _as_bad_input() -> Iterator[None]:
-    try:
-        yield
-    except DamageError as error:
-        raise InputError(str(error)) from None

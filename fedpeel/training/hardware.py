@@ -85,3 +85,25 @@ def pinned_threads(count: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
+
+
+def caveats(device: str, precision: str, gpus: int, workers: int, hosted: bool) -> list[str]:
+    notes = []
+    used = 0 if not device.startswith("cuda") else min(gpus, workers) if device == "cuda" else 1
+    if used < gpus:
+        cure = "Leave out `device`, and use engine=ray with a worker for each."
+        if hosted:
+            cure = (
+                'Flower grants none without --federation-config "client-resources-num-gpus=0.25".'
+            )
+        notes.append(f"This run leaves {gpus - used} of {gpus} GPUs unused. {cure}")
+    if precision == "bf16" and not has_bf16(device):
+        notes.append(f"This {device} only emulates bf16, which is far slower: use precision=fp32.")
+    return notes
+
+
+def has_bf16(device: str) -> bool:
+    if device.startswith("cuda"):
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+    abilities = torch.cpu.get_capabilities()
+    return any(abilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))

@@ -1,15 +1,14 @@
 """The settings of local training."""
 
-from collections.abc import Mapping
 from typing import Annotated, Literal
 
-import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import nn
 
 from fedpeel.models import Layers
 from fedpeel.settings import Settings
 from fedpeel.training.augmentation import Augmentation
+from fedpeel.training.optimizers import SGD, Groups, Optimizer, adamw
 from fedpeel.training.schedules import SCHEDULES, Schedule
 from fedpeel.training.tasks import TASKS, Supervised, Task
 
@@ -38,11 +37,10 @@ class Recipe(Settings):
     precision: Literal["fp32", "bf16"] = "fp32"
     """Of training's forward pass. Weights and scoring stay in fp32."""
 
-    def new_optimizer(
-        self, by_rate: Mapping[float, list[nn.Parameter]], round: int
-    ) -> torch.optim.Optimizer:
-        factor = self.schedule.factor(round)
-        groups = [{"params": own, "lr": lr * factor} for lr, own in by_rate.items()]
+    def new_optimizer(self, by_rate: Groups, round: int) -> Optimizer:
+        groups: dict[float, list[nn.Parameter]] = {}
+        for lr, own in by_rate.items():
+            groups.setdefault(lr * self.schedule.factor(round), []).extend(own)
         if self.optimizer == "adamw":
-            return torch.optim.AdamW(groups, weight_decay=self.weight_decay)
-        return torch.optim.SGD(groups, momentum=self.momentum, weight_decay=self.weight_decay)
+            return adamw(groups, self.weight_decay)
+        return SGD(groups, self.momentum, self.weight_decay)

@@ -31,7 +31,7 @@ def test_clip_gives_its_own_text_embedding_and_is_asked_once(monkeypatch):
     ids = [tokenizer(text, return_tensors="pt")["input_ids"] for text in TEXTS]
     expected = torch.cat([model.get_text_features(own).pooler_output for own in ids])
     assert_close(embed("clip", TEXTS), expected)
-    monkeypatch.delattr(encoders, "_encoded")
+    monkeypatch.delattr(encoders, "_loaded")
     assert_close(embed("clip", TEXTS), expected)
 
 

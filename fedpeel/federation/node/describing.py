@@ -15,6 +15,7 @@ from fedpeel.experiment import Experiment
 from fedpeel.federation.node.site import Site
 from fedpeel.federation.protocol import Holding, Letter, Reply, Request, Roster
 from fedpeel.randomness import seeded
+from fedpeel.runs.folder import RunFolder
 from fedpeel.text import listed, suggest
 from fedpeel.training import hardware
 from fedpeel.training.batches import resident_bytes
@@ -25,35 +26,41 @@ def describe_node(letter: Letter[Request]) -> Letter[Reply]:
     given = Experiment.from_table(json.loads(letter.header.setup.experiment))
     device = hardware.choose_device(given.device)
     dataset = given.load_data()
-    experiment = _suited(given, dataset).with_values(device=device)
-    _check_fit(experiment, dataset)
-    site, activations = _first_working_layout(experiment, dataset)
+    experiment = suited(given, dataset).with_values(device=device)
+    site = Site.simulated(experiment, dataset, RunFolder(Path()))
+    return Letter(Reply(roster=roster_of(site)))
+
+
+def roster_of(site: Site) -> Roster:
+    """Refuses an experiment that cannot run there."""
+    dataset = site.dataset
+    _check_fit(site.experiment, dataset)
+    activations = _settle_layout(site)
     experiment = site.experiment.with_values(clients=site.dealt)
-    holdings = [_holding(name, share, dataset) for name, share in site.shares.items()]
     largest = max(site.profiles.values(), key=lambda who: who.samples)
     variants = [site.lend(name, 0, {}, {}).modules for name in _one_of_each(site)]
     parameters = [sum(each.numel() for each in own["model"].parameters()) for own in variants]
-    roster = Roster(
+    return Roster(
         experiment=json.dumps(experiment.as_table()),
         dataset=dataset.digest,
         shares=site.digest,
-        clients=holdings,
+        clients=[holding(name, share, dataset) for name, share in site.shares.items()],
         classes=dataset.classes,
         domains=dataset.domain_names,
-        preparation=site.dataset.preparation,
+        preparation=dataset.preparation,
         parameters=(min(parameters), max(parameters)),
         # Weights, their initial copy, gradients, momentum, and both messages packed and unpacked.
         client_bytes=8 * max(size_in_bytes(modules.state_dict()) for modules in variants)
         + 2 * activations * min(experiment.batch_size, largest.samples)
-        + resident_bytes(site.dataset, site.shares[largest.name]["train"]),
+        + resident_bytes(dataset, site.shares[largest.name]["train"]),
         machine=hardware.this_machine(),
         allotted_cores=hardware.allotted_cores(),
         notes=dataset.notes + leaks(dataset, site.shares),
     )
-    return Letter(Reply(roster=roster))
 
 
-def _suited(experiment: Experiment, dataset: data.Dataset) -> Experiment:
+def suited(experiment: Experiment, dataset: data.Dataset) -> Experiment:
+    """With the defaults that follow from the data."""
     shape = dataset.input_shape
     image = {"channels": shape[0], "size": shape[1]} if dataset.pixels else {}
     return experiment.with_values(
@@ -73,16 +80,18 @@ def _check_fit(experiment: Experiment, dataset: data.Dataset) -> None:
         raise InputError(f"task={experiment.task.name} makes views of images, and these are none.")
 
 
-def _first_working_layout(experiment: Experiment, dataset: data.Dataset) -> tuple[Site, int]:
-    """A site on which a training step works, and the bytes that it holds for each sample.
+def _settle_layout(site: Site) -> int:
+    """Find a memory layout in which a step works, and the bytes that it holds for each sample.
 
     Channels-last is faster for convolutions, but a model that calls `view` cannot run in it.
     """
-    wanted, images = experiment.channels_last, len(dataset.input_shape) == 3
+    experiment = site.experiment
+    wanted, images = experiment.channels_last, len(site.dataset.input_shape) == 3
     for channels_last in [wanted] if wanted is not None else [True] * images + [False]:
-        site = Site(experiment.with_values(channels_last=channels_last), dataset, Path())
+        site.experiment = experiment.with_values(channels_last=channels_last)
+        site.discard_modules()
         try:
-            return site, _try_a_step(site)
+            return _try_a_step(site)
         except InputError:
             raise
         except Exception as error:
@@ -140,7 +149,7 @@ def _check_shown_layer(experiment: Experiment, model: nn.Module, inputs: Tensor)
             raise InputError(f"analysis.layer: no layer `{name}` is analysed. {advice}")
 
 
-def _holding(name: str, share: data.Share, dataset: data.Dataset) -> Holding:
+def holding(name: str, share: data.Share, dataset: data.Dataset) -> Holding:
     domains = np.unique(dataset.domains[share["train"]])
     counts = {
         split: dict(np.transpose(np.unique(dataset.labels[rows], return_counts=True)).tolist())

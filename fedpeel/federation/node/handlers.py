@@ -6,6 +6,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 
@@ -14,9 +15,12 @@ from fedpeel.errors import InputError, RunError, describe, located
 from fedpeel.federation.deadline import Overdue, within
 from fedpeel.federation.node import studying
 from fedpeel.federation.node.measuring import measure
-from fedpeel.federation.node.site import Site, site_for
+from fedpeel.federation.node.opening import own_code, site_for
+from fedpeel.federation.node.premises import tidy
+from fedpeel.federation.node.site import Site
 from fedpeel.federation.protocol import Failure, Letter, Reply, Request
 from fedpeel.randomness import seeded
+from fedpeel.runs.manifest import Manifest, Problem, Snapshot
 from fedpeel.training.client import Client
 from fedpeel.training.hardware import pinned_threads
 from fedpeel.trees import Tensors, Tree, first_non_finite, moved, pack, unpack
@@ -34,6 +38,30 @@ def answer(handler: Handler, letter: Letter[Request]) -> Letter[Reply]:
         return Letter(Reply(failure=_failure(error)))
 
 
+def on_stored_state(handler: Handler) -> Handler:
+    """Shelve the states that came with the letter, and send back those that have no home here."""
+
+    def handle(letter: Letter[Request]) -> Letter[Reply]:
+        request = letter.header
+        site = site_for(request.setup, letter.premises)
+        if site.deployed and request.hook and not request.continues:
+            tidy(site.folder, request)
+        site.folder.take_client_files(letter.files)
+        reply = handler(letter)
+        if site.deployed:
+            site.folder.clients.sync()
+        if request.setup.folder:
+            return reply
+        named = {reply.header.state, reply.header.set_aside, *reply.header.export}
+        files = site.folder.client_files(named)
+        site.folder.clients.sweep()
+        site.folder.scratch.sweep()
+        return replace(reply, files=files)
+
+    return handle
+
+
+@on_stored_state
 def work(letter: Letter[Request]) -> Letter[Reply]:
     """Run one hook. `train` is a round's last, so the model is then the *pre* model."""
     request, started = letter.header, time.perf_counter()
@@ -66,6 +94,7 @@ def work(letter: Letter[Request]) -> Letter[Reply]:
         return Letter(reply, packed, pre.counts)
 
 
+@on_stored_state
 def measure_post(letter: Letter[Request]) -> Letter[Reply]:
     """Rehearse the start of the next round, measure that model, and save nothing."""
     request = letter.header
@@ -86,12 +115,14 @@ def measure_post(letter: Letter[Request]) -> Letter[Reply]:
         return Letter(Reply(layers=layers), counts=pack({"post": post.counts} | shared))
 
 
+@on_stored_state
 def study(letter: Letter[Request]) -> Letter[Reply]:
     with _workspace(letter) as (site, client):
         pre = site.folder.scratch.load(letter.header.set_aside)["model"]
         return studying.study(site, client.who.name, client.model, pre)
 
 
+@on_stored_state
 def export(letter: Letter[Request]) -> Letter[Reply]:
     """Save and score the client's *post* model. What is as it came is stored once for all."""
     with _workspace(letter) as (site, client):
@@ -100,7 +131,9 @@ def export(letter: Letter[Request]) -> Letter[Reply]:
         common = {name: own[name] for name in own if _is_as_it_came(name, own, came)}
         personal = {name: own[name] for name in own if name not in common}
         parts = [site.folder.clients.save(part) for part in (common, personal) if part]
-        asked = letter.header.illustrator == client.who.name
+        if site.deployed:
+            _leave_usable(site, letter.header, parts)
+        asked = letter.header.illustrator == client.who.name and not site.deployed
         exhibits = site.experiment.strategy.illustrate(client) if asked else []
         return Letter(Reply(export=parts, exhibits=exhibits), counts=pack({"final": final.counts}))
 
@@ -112,7 +145,7 @@ def _workspace(letter: Letter[Request]) -> Iterator[tuple[Site, Client]]:
     Unless the request asks a hook, its model is then the post model.
     """
     request = letter.header
-    site = site_for(request.setup)
+    site = site_for(request.setup, letter.premises)
     experiment, folder = site.experiment, site.folder
     stored = (folder.scratch if request.continues else folder.clients).load(request.state)
     try:
@@ -129,6 +162,27 @@ def _workspace(letter: Letter[Request]) -> Iterator[tuple[Site, Client]]:
     except BaseException:
         site.discard_modules()  # a hook that was cut short may have left more than tensors changed
         raise
+
+
+def _leave_usable(site: Site, request: Request, parts: list[str]) -> None:
+    """Make the site's folder one that `fedpeel predict`, `evaluate` and `export` can open."""
+    sizes = {name: who.samples for name, who in site.profiles.items()}
+    manifest = Manifest(
+        settings=site.experiment.as_table(),
+        problem=Problem(
+            classes=site.dataset.classes,
+            preparation=site.dataset.preparation.model_dump(mode="json"),
+            clients=sizes,
+        ),
+        data=site.digest,
+        code=own_code(request.setup),
+        last=Snapshot(round=request.round - 1),
+        exports={request.client: parts},
+        at_sites=request.setup.folder,
+        site=request.client,
+    )
+    site.folder.keep_code(manifest.code)
+    site.folder.write_manifest(manifest)
 
 
 def _lasting(site: Site, client: Client) -> Tree:

@@ -32,6 +32,7 @@ def make_ready(site: Site, name: str, model: nn.Module) -> None:
 def measure(site: Site, name: str, model: nn.Module, analyse: bool) -> Measurement:
     """One pass over each held-out split. The analysis listens in on the test split's."""
     experiment, result = site.experiment, Measurement()
+    analyse = analyse and site.may_analyse
     make_ready(site, name, model)
     for split, rows in site.shares[name].items():
         if split == "train" or not len(rows):
@@ -49,5 +50,5 @@ def measure(site: Site, name: str, model: nn.Module, analyse: bool) -> Measureme
             labels = batches.labels[: experiment.analysis.samples]
             result.features = tap.features()
             result.parameters = layer_parameters(model, result.features)
-            result.layers = layer_statistics(model, result.features, labels)
+            result.layers = layer_statistics(model, result.features, labels, site.subspaces)
     return result

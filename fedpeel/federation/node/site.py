@@ -1,52 +1,25 @@
 """What a worker keeps between messages: the data, and one set of modules for each variant."""
 
 import hashlib
-import json
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 import torch
 from torch import nn
 
 from fedpeel import data
+from fedpeel.analysis.metrics import Subspaces
 from fedpeel.data.source import Rows
-from fedpeel.errors import InputError, RunError, located
+from fedpeel.errors import InputError, located
 from fedpeel.experiment import Experiment
-from fedpeel.federation.protocol import Setup
 from fedpeel.models import Models
 from fedpeel.randomness import seeded, stream
 from fedpeel.runs.folder import RunFolder
-from fedpeel.settings import code, fingerprints
 from fedpeel.training.batches import Batches, scoring_size
 from fedpeel.training.client import Client, Profile
 from fedpeel.training.flops import FlopMeter
 from fedpeel.trees import Tree, moved
-
-_current: dict[Setup, "Site"] = {}
-
-
-def site_for(setup: Setup) -> "Site":
-    if setup not in _current:
-        forget()
-        for file in fingerprints.changed(dict(setup.code)):
-            raise RunError(
-                f"{file} has changed during the run. The run folder has a copy in code/."
-            )
-        code.forget_edited_files()
-        experiment = Experiment.from_table(json.loads(setup.experiment))
-        dataset = data.open_cached(setup.dataset) or experiment.load_data()
-        if dataset.digest != setup.dataset:
-            raise RunError(f"The data in {experiment.data.name} has changed during the run.")
-        torch.optim.SGD([torch.zeros(1)])  # the first takes seconds of imports: no client's time
-        _current[setup] = Site(experiment, dataset, Path(setup.folder))
-    return _current[setup]
-
-
-def forget() -> None:
-    _current.clear()
 
 
 def build_modules(experiment: Experiment, make: Models, who: Profile | None) -> nn.ModuleDict:
@@ -68,22 +41,39 @@ def build_modules(experiment: Experiment, make: Models, who: Profile | None) -> 
 
 
 class Site:
-    def __init__(self, experiment: Experiment, dataset: data.Dataset, folder: Path) -> None:
-        self.experiment = experiment
-        self.folder = RunFolder(folder)
+    def __init__(
+        self,
+        experiment: Experiment,
+        dataset: data.Dataset,
+        shares: dict[str, data.Share],
+        folder: RunFolder,
+        everybody: Sequence[str] = (),
+    ) -> None:
+        """In deployment `shares` has one client, and `everybody` names them all."""
+        self.experiment, self.dataset, self.shares, self.folder = (
+            experiment,
+            dataset,
+            shares,
+            folder,
+        )
         self.device = torch.device(experiment.device or "cpu")
-        self.shares = data.deal(dataset, experiment.data, experiment.partition, experiment.clients)
-        self.dealt = len(self.shares)
-        if experiment.strategy.pools_data:
-            self.shares = {"all": _pooled(self.shares, experiment.partition_seed)}
-        self.dataset = dataset.fitted_to(self.shares)
-        sizes = {name: len(share["train"]) for name, share in self.shares.items()}
+        self.make = experiment.models(len(dataset.classes), dataset.preparation)
+        self.deployed, self.may_analyse, self.dealt = bool(everybody), True, len(shares)
+        self.subspaces: Subspaces = {}
+        sizes = dict.fromkeys(everybody, 0) | {name: len(shares[name]["train"]) for name in shares}
         self.profiles = {who.name: who for who in experiment.profiles(sizes)}
         self._built: dict[Hashable, _Reusable] = {}
 
-    @cached_property
-    def make(self) -> Models:
-        return self.experiment.models(len(self.dataset.classes), self.dataset.preparation)
+    @classmethod
+    def simulated(cls, experiment: Experiment, dataset: data.Dataset, folder: RunFolder) -> "Site":
+        shares = dealt = data.deal(
+            dataset, experiment.data, experiment.partition, experiment.clients
+        )
+        if experiment.strategy.pools_data:
+            shares = {"all": _pooled(dealt, experiment.partition_seed)}
+        site = cls(experiment, dataset.fitted_to(shares), shares, folder)
+        site.dealt = len(dealt)
+        return site
 
     @property
     def digest(self) -> str:

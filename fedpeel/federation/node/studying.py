@@ -52,11 +52,9 @@ def study(site: Site, name: str, model: nn.Module, pre: Tensors) -> Letter[Reply
             if test and test.features and "tsne" in settings.studies:
                 embedded = settings.layer or next(reversed(test.features))
                 features, labels = test.features[embedded][:_POINTS], test.labels[:_POINTS]
-                embeddings[stage] = {
-                    "points": tsne(features),
-                    "labels": labels,
-                    "features": features,
-                }
+                embeddings[stage] = {"points": tsne(features), "labels": labels}
+                if not site.deployed:
+                    embeddings[stage]["features"] = features
     reply = Reply(layers=layers, attribution=attribution, embedded=embedded)
     return Letter(reply, pack(embeddings), pack(counts))
 

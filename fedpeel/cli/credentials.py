@@ -1,0 +1,124 @@
+"""A private certificate authority, and the P-384 keys by which Flower knows its nodes."""
+
+import ipaddress
+import os
+from collections.abc import Sequence
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.serialization import Encoding, PrivateFormat, PublicFormat
+from cryptography.x509.oid import ExtendedKeyUsageOID
+
+from fedpeel.errors import InputError
+
+PUBLIC_KEY = "site.key.pub"
+_ISSUER = x509.Name.from_rfc4514_string("CN=fedpeel authority")
+_OTHER_USES = (
+    "digital_signature",
+    "content_commitment",
+    "key_encipherment",
+    "data_encipherment",
+    "key_agreement",
+    "encipher_only",
+    "decipher_only",
+)
+_AUTHORITY_DAYS, _SERVER_DAYS, _RENEWAL_DAYS = 3650, 825, 90
+
+
+class Authority:
+    def __init__(self, folder: Path) -> None:
+        self._key, self._certificate = _key(folder / "ca.key"), folder / "ca.crt"
+        if not self._certificate.exists():
+            signing = x509.KeyUsage(
+                **dict.fromkeys(_OTHER_USES, False), key_cert_sign=True, crl_sign=True
+            )
+            builder = _builder(_ISSUER, self._key, _AUTHORITY_DAYS)
+            builder = builder.add_extension(x509.BasicConstraints(True, 0), critical=True)
+            self._sign(builder.add_extension(signing, critical=True), self._certificate)
+
+    def share(self, folder: Path) -> Path:
+        """Put the certificate to trust there."""
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "ca.crt").write_bytes(self._certificate.read_bytes())
+        return folder / "ca.crt"
+
+    def certify(self, folder: Path, hosts: Sequence[str]) -> bool:
+        """Give the server a certificate for these hosts and its earlier ones, if it needs one."""
+        self.share(folder)
+        path, names = folder / "server.crt", [_host(each) for each in dict.fromkeys(hosts)]
+        if path.exists():
+            old = x509.load_pem_x509_certificate(path.read_bytes())
+            known = list(old.extensions.get_extension_for_class(x509.SubjectAlternativeName).value)
+            names = [*known, *(name for name in names if name not in known)]
+            lasts = old.not_valid_after_utc > datetime.now(UTC) + timedelta(_RENEWAL_DAYS)
+            if names == known and lasts:
+                return False
+        subject = x509.Name.from_rfc4514_string("CN=fedpeel server")
+        builder = _builder(subject, _key(folder / "server.key"), _SERVER_DAYS)
+        issuer = x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key())
+        serving = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH])
+        for extension in (x509.SubjectAlternativeName(names), issuer, serving):
+            builder = builder.add_extension(extension, critical=False)
+        self._sign(builder, path)
+        return True
+
+    def admit(self, folder: Path) -> None:
+        """Give a site its keys, unless it has brought the public one."""
+        self.share(folder)
+        if not (folder / PUBLIC_KEY).exists():
+            public = _key(folder / "site.key", PrivateFormat.OpenSSH).public_key()
+            (folder / PUBLIC_KEY).write_bytes(
+                public.public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH)
+            )
+
+    def _sign(self, builder: x509.CertificateBuilder, path: Path) -> None:
+        path.write_bytes(builder.sign(self._key, hashes.SHA384()).public_bytes(Encoding.PEM))
+
+
+def _key(path: Path, form: PrivateFormat = PrivateFormat.PKCS8) -> ec.EllipticCurvePrivateKey:
+    """The one in the file, or else a new one that only its owner can read."""
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        new = ec.generate_private_key(ec.SECP384R1())
+        with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            file.write(new.private_bytes(Encoding.PEM, form, serialization.NoEncryption()))
+    pem = form is PrivateFormat.PKCS8
+    load = serialization.load_pem_private_key if pem else serialization.load_ssh_private_key
+    try:
+        key = load(path.read_bytes(), None)
+    except (ValueError, TypeError):
+        key = None
+    if not isinstance(key, ec.EllipticCurvePrivateKey):
+        raise InputError(f"{path} is not a key that `fedpeel enrol` made. Restore it from a copy.")
+    return key
+
+
+def _builder(
+    subject: x509.Name, key: ec.EllipticCurvePrivateKey, days: int
+) -> x509.CertificateBuilder:
+    now, public = datetime.now(UTC), key.public_key()
+    builder = x509.CertificateBuilder(
+        _ISSUER,
+        subject,
+        public,
+        x509.random_serial_number(),
+        now - timedelta(1),
+        now + timedelta(days),
+    )
+    return builder.add_extension(x509.SubjectKeyIdentifier.from_public_key(public), critical=False)
+
+
+def _host(name: str) -> x509.GeneralName:
+    try:
+        return x509.IPAddress(ipaddress.ip_address(name))
+    except ValueError:
+        if not (
+            name.isascii() and name.replace("-", "").replace(".", "").replace("_", "").isalnum()
+        ):
+            raise InputError(
+                f"hosts: `{name}` is no host's name or address. Leave out any scheme and port."
+            ) from None
+        return x509.DNSName(name)

@@ -1,0 +1,224 @@
+"""Sites with their own data and state, served in this process."""
+
+import shutil
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from cryptography import x509
+from kit import TOYS, bits, go_on, personal_model, play, same_tensors, weights
+from PIL import Image
+from safetensors.torch import save_file
+from sites import Sites
+from toys import network, pictures
+
+import fedpeel
+from fedpeel import InputError, RunError
+from fedpeel.federation import wire
+from fedpeel.federation.protocol import Request
+from fedpeel.models import pretrained
+from fedpeel.trees import leaves, unpack
+
+NAMES = ("east", "north", "west")
+SMALL = {"data.size": 8, "rounds": 2, "evaluate.every": 2, "analysis.every": 2}
+
+
+@pytest.fixture(scope="module")
+def images(tmp_path_factory):
+    """East lacks the first class, and west has only the last."""
+    root = tmp_path_factory.mktemp("images")
+    for row, (x, label, site) in enumerate(pictures(180)):
+        if label >= {"east": 1, "north": 0, "west": 3}[site]:
+            (folder := root / site / str(label + 1)).mkdir(parents=True, exist_ok=True)
+            pixels = (x * 40 + 128).clamp(0, 255).byte().permute(1, 2, 0).numpy()
+            Image.fromarray(pixels).save(folder / f"{row}.png")
+    return root
+
+
+@pytest.fixture
+def sites(images):
+    return Sites({name: images / name for name in NAMES})
+
+
+def model_at(site):
+    (folder,) = Path(f"state-{site}").iterdir()
+    return fedpeel.load(folder)
+
+
+@pytest.mark.parametrize(
+    "strategy",
+    [
+        "fedbn",
+        {"name": "l-dawa", "rule.warm-up": 0},
+        "fedfip",
+        "fedara",
+        {"name": "fedar", "encoder": "random", "size": 32},
+        f"{TOYS}:Census",
+    ],
+    ids=str,
+)
+def test_sites_end_with_the_bits_and_scores_of_the_simulation(strategy, sites, images):
+    deployed = sites.run_on("deployed", strategy=strategy, **SMALL)
+    simulated = play("simulated", data=images, strategy=strategy, **SMALL)
+    assert bits(deployed) == bits(simulated)
+    for table in ("layers.csv", "metrics.csv", "partition.csv"):
+        assert (deployed.path / table).read_bytes() == (simulated.path / table).read_bytes()
+    assert same_tensors(model_at("west").network.state_dict(), personal_model(simulated, "west"))
+    assert model_at("west").classes == ["1", "2", "3", "4"]
+    assert not any(reply.files for _, reply in sites.heard)
+    with pytest.raises(InputError, match="never left its site"):
+        fedpeel.load("deployed", client="west")
+
+
+def test_a_table_is_scaled_by_all_sites_together():
+    rng = np.random.default_rng(0)
+    Path("tables").mkdir()
+    for shift, (name, wards) in enumerate(zip(NAMES, ("ab", "bc", "cd"), strict=True)):
+        rows = [f"{rng.normal(shift):.3f},{wards[at % 2]},{'xy'[at % 3 > 0]}" for at in range(40)]
+        Path(f"tables/{name}.csv").write_text("\n".join(["age,ward,label", *rows]))
+    sites = Sites({name: f"tables/{name}.csv" for name in NAMES})
+    assert bits(sites.run_on("deployed", model="mlp")) == bits(
+        play("pooled", data="tables", model="mlp")
+    )
+    Path("tables/west.csv").write_text(Path("tables/west.csv").read_text().replace("ward", "unit"))
+    with pytest.raises(
+        InputError, match="east has the category `ward`, west has the category `unit`"
+    ):
+        sites.run_on("other", model="mlp")
+
+
+def test_no_features_leave_and_a_site_can_refuse_the_analysis(images):
+    sites = Sites({name: images / name for name in NAMES}, north={"analysis": False})
+    run = sites.run_on("run", **SMALL, **{"analysis.studies": ["attribution", "tsne"]})
+    assert set(run.layers.client) == {"east", "west"} >= set(run.embeddings.client) != set()
+    assert set(run.metrics.query("metric == 'restored-block'").client) == {"east", "west"}
+    assert run.clients.query("round == 2").accuracy_post.notna().all()
+    assert "north sends no layer analysis." in run.summary["notes"]
+    sent = [
+        path
+        for _, reply in sites.heard
+        if reply.payload
+        for path, _ in leaves(unpack(reply.payload))
+    ]
+    assert "pre/points" in sent
+    assert not any("features" in path for path in sent)
+
+
+def test_pretrained_weights_come_from_the_server_private_ones_too(sites, images, monkeypatch):
+    torch.manual_seed(5)
+    save_file({k: t + 0.1 for k, t in network(4, (3, 8, 8)).state_dict().items()}, "w.safetensors")
+    settings = SMALL | {"strategy": "fedbn", "model.weights": "./w.safetensors"}
+    expected, handle = bits(play("simulated", data=images, **settings)), sites.handle
+
+    def without_the_file(message):
+        with monkeypatch.context() as patch:
+            patch.delattr(pretrained, "load_weights")
+            return handle(message)
+
+    sites.handle = without_the_file
+    assert bits(sites.run_on("deployed", **settings)) == expected
+
+
+def test_a_hugging_face_model_needs_no_file_at_a_site(sites, monkeypatch):
+    from transformers import ResNetConfig, ResNetForImageClassification
+
+    config = ResNetConfig(embedding_size=4, hidden_sizes=[4], depths=[1], layer_type="basic")
+    ResNetForImageClassification(config).save_pretrained("hub")
+    run = sites.run_on("run", model="./hub", **SMALL)
+    shutil.rmtree("hub")
+    assert same_tensors(model_at("east").network.state_dict(), weights(run))
+
+
+class Unreliable(Sites):
+    """North is lost in round 2, and comes back for round 4 at another address."""
+
+    def __init__(self, data, hangs):
+        super().__init__(data)
+        self.hangs, self.lost, self.over = hangs, None, threading.Event()
+
+    def push_messages(self, messages):
+        (message,) = messages
+        request, ids = wire.read(message, Request).header, super().push_messages(messages)
+        if (request.round, request.client, request.hook) == (2, "north", "train"):
+            self.lost, self.away = ids[0], self.nodes.pop(message.metadata.dst_node_id)
+        if (request.round, request.hook) == (3, "train"):
+            self.nodes[99] = self.away
+        return ids
+
+    def pull_messages(self, message_ids):
+        if self.lost not in message_ids:
+            return super().pull_messages(message_ids)
+        if self.hangs:
+            self.over.wait()
+        return []
+
+
+@pytest.mark.parametrize("hangs", [False, True])
+def test_a_lost_site_costs_no_other_reply_and_rejoins_with_its_state(hangs, images):
+    sites = Unreliable({name: images / name for name in NAMES}, hangs)
+    settings = SMALL | {"strategy": "scaffold", "rounds": 4, "timeout": 5, "evaluate.every": 4}
+    run = sites.run_on("run", **settings | {"analysis.every": 0})
+    sites.over.set()
+    failed = run.clients.query("status != 'ok'")
+    assert [(row.round, row.client, row.status.split(":")[0]) for row in failed.itertuples()] == [
+        (2, "north", "timeout"),
+        (3, "north", "offline"),
+    ]
+    north = {
+        q.header.round: (q.header, a.header)
+        for q, a in sites.heard
+        if q.header.hook and q.header.client == "north"
+    }
+    assert north[4][0].state == north[1][1].state != north[2][1].state
+    (stored,) = Path("state-east").glob("*/checkpoint/clients")
+    assert len(list(stored.iterdir())) == 3  # the states after rounds 3 and 4, and the final model
+
+
+def test_a_stopped_server_resumes_only_on_the_same_sites(sites, images):
+    settings = SMALL | {"strategy": "fedper"}
+    sites.run_on("run", **settings)
+    with pytest.raises(InputError):
+        go_on("run", rounds=4, data=str(images))
+    with pytest.raises(InputError, match="A site's name or data has changed"):
+        Sites(dict.fromkeys(NAMES, images / "north")).go_on("run", rounds=4)
+    simulated = play("simulated", data=images, **settings | {"rounds": 4})
+    assert bits(sites.go_on("run", rounds=4)) == bits(simulated)
+
+
+def test_what_cannot_be_deployed_is_refused(sites, images, monkeypatch, capsys):
+    for key, value in (("strategy", "centralized"), ("partition", "iid")):
+        with pytest.raises(InputError, match=f"{key}={value} needs the data in one place"):
+            sites.run_on("run", **{key: value})
+    with pytest.raises(InputError, match="Two sites are named east"):
+        Sites({name: images / name for name in NAMES}, west={"name": "east"}).run_on("run")
+    with pytest.raises(InputError, match="The site's log says why") as refused:
+        Sites({"east": "patient-17"}).run_on("run")
+    assert "patient-17" in capsys.readouterr().err
+    assert "patient-17" not in str(refused.value)
+    monkeypatch.setattr("fedpeel.federation.courier._NODE_SECONDS", 0)
+    with pytest.raises(RunError, match="3 of 4 SuperNodes joined"):
+        sites.run_on("run", clients=4)
+    del sites.nodes[10]["state"]
+    with pytest.raises(InputError, match=r"`state` has no default.*--node-config"):
+        sites.run_on("run")
+
+
+def test_enrolling_again_keeps_every_key_and_adds_a_host(call):
+    def keys():
+        return {file: file.read_bytes() for file in Path("keys").rglob("*.key")}
+
+    assert call("enrol", "keys", "sites=[a,b]", "hosts=one.example")[0] == 0
+    first = keys()
+    assert {file.stat().st_mode & 0o077 for file in first} == {0}
+    assert call("enrol", "keys", "sites=[a,c]", "hosts=192.0.2.1")[0] == 0
+    assert first.items() < keys().items()
+    server, authority = (
+        x509.load_pem_x509_certificate(Path("keys", name).read_bytes())
+        for name in ("server/server.crt", "sites/c/ca.crt")
+    )
+    server.verify_directly_issued_by(authority)
+    names = server.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
+    assert {str(each.value) for each in names} >= {"one.example", "192.0.2.1"}
+    assert call("enrol", "keys", "sites=../x")[0] == call("enrol", "keys", "hosts=a:1")[0] == 2
