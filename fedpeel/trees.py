@@ -1,9 +1,11 @@
 """Nested dictionaries of tensors: all that is sent or saved. They flatten to safetensors."""
 
+import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor
@@ -11,6 +13,12 @@ from torch import Tensor
 Tensors = dict[str, Tensor]
 Tree = dict[str, Any]
 """Each value is a tensor or another Tree."""
+_DTYPES = {"BOOL": torch.bool, "BF16": torch.bfloat16, "C64": torch.complex64} | {
+    f"{kind[0].upper()}{bits}": getattr(torch, f"{kind}{bits}")
+    for kind in ("float", "int", "uint")
+    for bits in (8, 16, 32, 64)
+    if hasattr(torch, f"{kind}{bits}")
+}
 
 
 def leaves(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Tensor]]:
@@ -46,15 +54,29 @@ def pack(tree: Mapping[str, Any]) -> bytes:
 def unpack(data: bytes) -> Tree:
     """The packed tree, in sorted order so that a sum over it has one result."""
     tree: Tree = {}
-    for path, tensor in sorted(safetensors.torch.load(data).items()):
+    for path, tensor in sorted(_tensors_in(data)):
         *branches, key = path.split("/")
         node = tree
         for branch in branches:
             node = node.setdefault(branch, {})
         if key:
-            # A copy is aligned as torch aligns its own, and BLAS results can depend on that.
-            node[key] = tensor.clone()
+            node[key] = tensor
     return tree
+
+
+def _tensors_in(data: bytes) -> Iterator[tuple[str, Tensor]]:
+    """safetensors' own reader copies each tensor to memory that is not aligned as torch's is.
+
+    BLAS results can depend on that, so it would take a second copy.
+    """
+    start = 8 + int.from_bytes(data[:8], "little")
+    for path, entry in json.loads(data[8:start]).items():
+        first, last = entry["data_offsets"]
+        raw = np.frombuffer(data, np.uint8, last - first, start + first)
+        flat = torch.empty(len(raw), dtype=torch.uint8)
+        np.copyto(flat.numpy(), raw)
+        dtype = _DTYPES[entry["dtype"]]
+        yield path, (flat.view(dtype) if len(raw) else flat.to(dtype)).view(entry["shape"])
 
 
 def moved(tree: Mapping[str, Any], device: torch.device) -> Tree:
@@ -84,7 +106,7 @@ def cosine(first: Sequence[Tensor], second: Sequence[Tensor]) -> float:
 
     def dot(left: Sequence[Tensor], right: Sequence[Tensor]) -> float:
         pairs = zip(left, right, strict=True)
-        return sum(float((a.float() * b.float()).sum()) for a, b in pairs)
+        return sum(float(a.float().flatten() @ b.float().flatten()) for a, b in pairs)
 
     norms = math.sqrt(dot(first, first) * dot(second, second))
     return min(1.0, dot(first, second) / norms) if norms else 1.0

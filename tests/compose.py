@@ -122,6 +122,8 @@ class Stack:
 
     def _start(self, name, command=(), entrypoint=None, output=None):
         service, root = self.services[name], self.folder / name
+        for folder in ("work", "tmp"):
+            (root / folder).mkdir(parents=True, exist_ok=True)
         first = service.get("entrypoint") or [] if entrypoint is None else entrypoint
         words = [
             self._translated(name, word) for word in (*first, *(command or service["command"]))
@@ -131,8 +133,6 @@ class Stack:
             "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}:/usr/sbin",
             "FEDPEEL_CONTAINER": f"{self._mark}-{name}",
         }
-        for folder in ("work", "tmp"):
-            (root / folder).mkdir(parents=True, exist_ok=True)
         runs = self.path(name, "/work/runs")
         if runs != root / "work/runs" and not (root / "work/runs").is_symlink():
             (root / "work/runs").symlink_to(runs)
@@ -172,7 +172,8 @@ class Stack:
         text = text.replace("[superlink,proxy", f"[{every}")
         text = re.sub(r"\b(superlink|proxy)(?=:\d)", lambda found: hosts[found[0]], text)
         longest_first = "|".join(map(re.escape, sorted(places, key=len, reverse=True)))
-        return re.sub(rf"(?<![\w/])({longest_first})\b", lambda found: str(places[found[0]]), text)
+        inside = rf"(?<![\w/])(?!{re.escape(str(self.folder))})({longest_first})\b"
+        return re.sub(inside, lambda found: str(places[found[0]]), text)
 
     def _address(self, name, seen_from):
         number = list(self.services).index(name) + 2

@@ -65,6 +65,7 @@ def run(words: Words = None) -> None:
     from fedpeel.api import launch
     from fedpeel.experiment import Experiment
 
+    _own_the_process()
     launch(Experiment.from_flat(_settings(words)))
 
 
@@ -78,6 +79,7 @@ def resume(
     from fedpeel.federation.resuming import experiment_to_resume
     from fedpeel.settings.sources import parse_words
 
+    _own_the_process()
     launch(experiment_to_resume(folder.resolve(), parse_words(words or [])), resume=True)
 
 
@@ -93,6 +95,7 @@ def compare(words: Words = None) -> None:
     """
     from fedpeel.comparison.running import launch
 
+    _own_the_process()
     if failures := launch(_settings(words)).failures:
         raise RunError(f"{counted(len(failures), 'run')} failed, and the report has the others.")
 
@@ -219,6 +222,12 @@ def _settings(words: list[str] | None) -> "Flat":
     is_file = ("=" not in first and "." in first[1:]) or Path(first[:255]).is_file()
     file = Path(rest.pop(0)) if is_file else None
     return gather(file, parse_words(rest))
+
+
+def _own_the_process() -> None:
+    from fedpeel.training.hardware import keep_freed_memory
+
+    keep_freed_memory()
 
 
 def _interrupt(*_: object) -> None:

@@ -2,39 +2,43 @@
 
 import hashlib
 import json
+import os
 import re
-import time
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from pydantic import PositiveInt
 
 from fedpeel import client_app
 from fedpeel.api import PathLike
+from fedpeel.comparison.finishing import Job, at_once, in_turn
 from fedpeel.comparison.index import INDEX, Index, Member, Options
 from fedpeel.comparison.labels import is_part_of_problem
 from fedpeel.comparison.sweeps import Trial, trials
-from fedpeel.engines import Engine, InlineGrid
-from fedpeel.errors import InputError, RunError
+from fedpeel.engines import InlineGrid
+from fedpeel.errors import InputError
 from fedpeel.experiment import gather
-from fedpeel.federation.conducting import conduct
 from fedpeel.federation.node import opening
 from fedpeel.federation.plan import Plan, prepare
-from fedpeel.federation.resuming import PRACTICAL, experiment_to_resume
+from fedpeel.federation.resuming import PRACTICAL
 from fedpeel.report.display import Brief, Display
-from fedpeel.report.run_page import write_report
 from fedpeel.runs.files import locked
 from fedpeel.runs.folder import RunFolder
 from fedpeel.runs.reader import Run
 from fedpeel.settings import code, fingerprints, sources
 from fedpeel.settings.sources import Flat
-from fedpeel.text import counted, percent
+from fedpeel.text import counted
+from fedpeel.training import hardware
 
 
 class _Options(Options):
     run_reports: bool = True
     """Whether each run gets a report of its own, which takes a few seconds."""
+    parallel: PositiveInt | None = None
+    """Runs at once, each in a process of its own. Default: as many as fill the GPUs, else 1."""
 
 
 @dataclass(frozen=True)
@@ -68,29 +72,40 @@ def launch(flat: Flat, quiet: bool = False) -> Comparison:
     folder = Path(options.out) if options.out else _default_folder(wanted)
     if not (folder / INDEX).exists():
         RunFolder(folder).refuse_if_used()
-    with Brief(quiet=quiet) as display, Engine(client_app.app) as engine:
-        engine.callback(opening.forget)
+    with Brief(quiet=quiet) as display, ExitStack() as cleanup:
+        cleanup.callback(opening.forget)
         display.say(f"{counted(len(wanted), 'run')}, in {folder}")
         plans = [_prepare(trial, display) for trial in wanted]
+        parallel = min(len(plans), options.parallel or _room_on_gpus(plans))
+        if parallel > 1:
+            plans = [
+                _inline(trial, plan, parallel) for trial, plan in zip(wanted, plans, strict=True)
+            ]
         members = [_member(trial, plan) for trial, plan in zip(wanted, plans, strict=True)]
-        for note in plans[0].roster.notes:
+        for note in plans[0].roster.notes + plans[0].caveats() * (parallel == 1):
             display.warn(note)
-        display.say(f"engine: {plans[0].outline()['engine']}")
-        engine.enter_context(locked(folder))
+        display.say(
+            f"engine: {plans[0].outline()['engine']}"
+            + f", {parallel} runs at once" * (parallel > 1)
+        )
+        cleanup.enter_context(locked(folder))
         index = Index(target=options.target, best_round=options.best_round, runs=members)
         index.write(folder)
+        jobs = [
+            Job(
+                plan, folder / member.folder, f"[{at}/{len(wanted)}] {trial}: ", options.run_reports
+            )
+            for at, (trial, plan, member) in enumerate(zip(wanted, plans, members, strict=True), 1)
+        ]
+        outcomes = in_turn(jobs, display) if parallel == 1 else at_once(jobs, parallel, quiet)
+        cleanup.callback(outcomes.close)
         runs, failures = [], {}
-        for number, (trial, plan, member) in enumerate(zip(wanted, plans, members, strict=True), 1):
-            display.prefix = f"[{number}/{len(wanted)}] {trial}: "
-            try:
-                run = _finish(plan, folder / member.folder, engine, display)
-                if options.run_reports and not (run.path / "report.html").exists():
-                    write_report(run)
-                runs.append(run)
-            except (InputError, RunError) as error:
-                failures[member.folder] = str(error)
-                display.warn(f"{display.prefix}failed. {error}")
-        display.prefix = ""
+        for job, failure in zip(jobs, outcomes, strict=True):
+            if failure is None:
+                runs.append(Run(job.path))
+            else:
+                failures[job.path.name] = failure
+                display.warn(f"{job.title}failed. {failure}")
         display.progress("writing the report")
         index.report(folder).show(display)
     return Comparison(folder, runs, failures)
@@ -103,28 +118,17 @@ def _prepare(trial: Trial, display: Display) -> Plan:
         raise InputError(f"{trial}: {error}") from None
 
 
-def _finish(plan: Plan, path: Path, engine: Engine, display: Display) -> Run:
-    started, begun = time.monotonic(), (path / "experiment.toml").exists()
-    if RunFolder(path).is_finished():
-        outcome = "already finished"
-    else:
-        experiment = plan.experiment.with_values(out=str(path))
-        if begun:
-            # What was chosen from the machine has to stay as it was chosen then.
-            flat = sources.flatten(experiment.as_table())
-            experiment = experiment_to_resume(
-                path, {at: flat[at] for at in PRACTICAL & flat.keys()}
-            )
-        conduct(replace(plan, experiment=experiment), engine.workers, display, resume=begun)
-        outcome = f"{'resumed, ' * begun}{time.monotonic() - started:.0f} s"
-    run, experiment = Run(path), plan.experiment
-    if run.settings["rounds"] != experiment.rounds:
-        raise InputError(f"{path} was extended afterwards. Move it away to have it run anew.")
-    # Where settings are yet to be chosen, their test scores are better left unseen.
-    split = "validation" if plan.validates else "test"
-    score = percent(run.score(experiment.metric, experiment.stage, split))
-    display.say(f"{display.prefix}{split} {experiment.metric} {score} ({outcome})")
-    return run
+def _room_on_gpus(plans: list[Plan]) -> int:
+    if any(plan.experiment.device != "cuda" for plan in plans) or "RAY_ADDRESS" in os.environ:
+        return 1
+    largest = max(plan.roster.client_bytes for plan in plans)
+    return hardware.choose_workers(plans[0].roster.machine, len(plans), largest, None, on_gpu=True)
+
+
+def _inline(trial: Trial, plan: Plan, parallel: int) -> Plan:
+    threads = trial.experiment.threads or hardware.choose_threads(plan.roster.machine, parallel)
+    experiment = plan.experiment.with_values(engine="inline", workers=1, threads=threads)
+    return replace(plan, experiment=experiment)
 
 
 def _member(trial: Trial, plan: Plan) -> Member:

@@ -26,9 +26,6 @@ _QUIET = {
 _LOCAL = {
     # Despite its name, this is what makes Ray bind to loopback on every system.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    # Otherwise glibc gives each batch's tensors back to the kernel, and faults them in again.
-    "MALLOC_MMAP_THRESHOLD_": str(2**25),
-    "MALLOC_TRIM_THRESHOLD_": str(2**28),
 }
 _MAX_OBJECT_STORE_BYTES = 2 * 2**30  # replies beyond it wait on disk
 _MAX_SOCKET_PREFIX = 30  # a socket's path has about 100 characters, and Ray uses 70 of them

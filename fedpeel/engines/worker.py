@@ -1,5 +1,6 @@
 """The Ray actor that runs the ClientApp."""
 
+import gc
 import os
 import sys
 import tempfile
@@ -12,6 +13,7 @@ from flwr.app import Message
 from fedpeel.data import cache
 from fedpeel.federation import wire
 from fedpeel.settings import code
+from fedpeel.training import hardware
 
 
 class Worker:
@@ -20,6 +22,8 @@ class Worker:
         if folder:
             os.chdir(folder)
         self._copies = ExitStack()
+        hardware.keep_freed_memory()
+        gc.freeze()  # or each full collection would walk all that torch has imported
 
     def equip(self, import_path: list[str], parcel: bytes, sources: dict[str, bytes]) -> None:
         """`sources` are the user's files, for a machine that may not have them."""

@@ -33,24 +33,24 @@ def _start() -> None:
 
 
 class _Away(Tensor):
-    inner: Tensor
+    on_cpu: Tensor
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
     def __new__(cls, inner: Tensor) -> "_Away":
-        away: _Away = Tensor._make_wrapper_subclass(  # type: ignore[assignment]
+        away: _Away = Tensor._make_wrapper_subclass(
             cls,
             inner.shape,
             inner.stride(),
             inner.storage_offset(),
             dtype=inner.dtype,
-            device=_NAME,
+            device=torch.device(_NAME),
         )
-        away.inner = inner
+        away.on_cpu = inner
         return away
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return _run(func, args, kwargs or {})
 
     def tolist(self) -> Any:
@@ -83,7 +83,7 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         raise RuntimeError(f"{name} got tensors on two devices, {_NAME} and cpu")
     if kwargs.get("device") is not None:
         away, kwargs = torch.device(kwargs["device"]).type == _NAME, kwargs | {"device": "cpu"}
-    inner_args, inner_kwargs = tree_map_only(_Away, lambda each: each.inner, (args, kwargs))
+    inner_args, inner_kwargs = tree_map_only(_Away, lambda each: each.on_cpu, (args, kwargs))
     result = func(*inner_args, **inner_kwargs)
     if name.endswith("_") and result is not None:
         return args[0]

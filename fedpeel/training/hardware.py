@@ -1,5 +1,6 @@
 """What a machine offers, and how much of it a run should take."""
 
+import ctypes
 import math
 import os
 from collections.abc import Iterator
@@ -11,6 +12,8 @@ import torch
 
 from fedpeel.errors import InputError, describe
 
+ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**28)}
+"""Otherwise glibc gives each batch's tensors back to the kernel, and faults them in again."""
 _WORKER_BYTES = 700e6  # Python with torch loaded
 _CUDA_CONTEXT_BYTES = 1e9
 _CLIENTS_A_GPU = 4
@@ -74,6 +77,13 @@ def choose_workers(
 
 def choose_threads(machine: Machine, workers: int) -> int:
     return max(1, min(_MAX_THREADS, machine.cores // workers))
+
+
+def keep_freed_memory() -> None:
+    """`ALLOCATOR` for this process. It cannot be undone, so only our own processes call this."""
+    with suppress(OSError, AttributeError):
+        for option, name in ((-3, "MALLOC_MMAP_THRESHOLD_"), (-1, "MALLOC_TRIM_THRESHOLD_")):
+            ctypes.CDLL("libc.so.6").mallopt(option, int(os.environ.get(name, ALLOCATOR[name])))
 
 
 @contextmanager

@@ -3,12 +3,13 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from kit import assert_same, go_on, play, shell, tiny, words
+from kit import TINY, assert_same, bits, go_on, play, shell, tiny, words
 from scipy import stats
 from toys import Faulty, pictures
 
 import fedpeel
 from fedpeel.comparison import running
+from fedpeel.comparison.finishing import environments
 from fedpeel.report import views
 
 SWEEP = tiny(strategy=["local", "fedavg", "fedbn"], seed=[0, 1, 2])
@@ -174,3 +175,11 @@ def test_an_edited_file_that_a_setting_names_makes_a_new_run_and_domains_get_a_r
     assert not (folders[0] / "report.html").exists()
     mean = comparison.runs[0].score("domain-mean-accuracy", "post")
     assert f"{mean:.1%}" in (comparison.path / "figures/radar.svg").read_text("utf-8")
+
+
+def test_runs_at_once_end_as_runs_in_turn_and_take_the_gpus_in_turn(monkeypatch):
+    settings = TINY | {"strategy": ["fedavg", "fedper"], "rounds": 1, "run-reports": False}
+    together, apart = (fedpeel.compare(**settings, parallel=n, out=f"by-{n}") for n in (2, 1))
+    assert [bits(run) for run in together.runs] == [bits(run) for run in apart.runs] != []
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,6")
+    assert [each["CUDA_VISIBLE_DEVICES"] for each in environments(3, 2)] == ["4", "6", "4"]

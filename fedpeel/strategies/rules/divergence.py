@@ -40,7 +40,7 @@ class LayerDivergence(Mean):
             if self.renormalize:
                 delta = {name: max(0.0, value) for name, value in delta.items()}
                 scales.add({name: torch.tensor(delta[name]) for name in delta}, log_weight)
-            scaled.add(weights | {name: delta[name] * weights[name] for name in delta}, log_weight)
+            scaled.add(weights, log_weight, delta)
         new = scaled.mean
         for name, scale in scales.mean.items():
             new[name] = new[name] / scale if scale > 0 else current[name]

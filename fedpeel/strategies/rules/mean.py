@@ -23,14 +23,23 @@ class RunningMean:
         self.mean: Tensors = {}
         self._log_total = -math.inf
 
-    def add(self, tensors: Mapping[str, Tensor], log_weight: float = 0.0) -> None:
-        """Weights are logarithms, so that exp(−loss) cannot underflow."""
+    def add(
+        self,
+        tensors: Mapping[str, Tensor],
+        log_weight: float = 0.0,
+        scales: Mapping[str, float] | None = None,
+    ) -> None:
+        """Each tensor times its scale. A weight is a logarithm, so exp(−loss) cannot underflow."""
         self._log_total = float(np.logaddexp(self._log_total, log_weight))
+        share = math.exp(log_weight - self._log_total)
         for name, tensor in tensors.items():
-            if name in self.mean:
-                self.mean[name].lerp_(_as_float(tensor), math.exp(log_weight - self._log_total))
+            value, scale = _as_float(tensor), (scales or {}).get(name, 1)
+            if name not in self.mean:
+                self.mean[name] = value * scale
+            elif scale == 1:
+                self.mean[name].lerp_(value, share)
             else:
-                self.mean[name] = _as_float(tensor).clone()
+                self.mean[name].mul_(1 - share).add_(value, alpha=share * scale)
 
 
 class EntryMean:

@@ -1,0 +1,236 @@
+"""The figures of docs/speed.md. Run them one at a time, on a machine that does nothing else.
+
+python benchmarks/speed/measure.py rounds --data cifar10 [--limit 30000]
+python benchmarks/speed/measure.py resnet --data pacs
+python benchmarks/speed/measure.py analysis --data digit-five
+python benchmarks/speed/measure.py clients|aggregation|start
+"""
+
+import argparse
+import inspect
+import os
+import re
+import signal
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import timeit
+from collections import Counter
+from contextlib import suppress
+from itertools import pairwise
+from pathlib import Path
+
+import bare
+import psutil
+import torch
+
+import fedpeel
+from fedpeel.trained import SavedRun
+from fedpeel.training import hardware
+
+UNMEASURED = {"evaluate": {"every": 1000}, "analysis": {"every": 0}}
+FLOPS_AN_IMAGE = 43e6
+MEMORY = []
+"""Bytes of all processes, at the end of each timed run."""
+
+
+def timed_rounds(count, **settings):
+    """The seconds of each round after the first, and the results. The run stops before its last."""
+    moments, results = [], []
+
+    def note(result):
+        moments.append(time.perf_counter())
+        results.append(result)
+        if result.round == count:
+            everybody = [psutil.Process(), *psutil.Process().children(recursive=True)]
+            MEMORY.append(sum(each.memory_full_info().pss for each in everybody))
+            raise fedpeel.RunError("timed")
+
+    with suppress(fedpeel.RunError):
+        fedpeel.run(rounds=count + 1, callbacks=note, quiet=True, **settings)
+    assert len(moments) == count, "the run failed"
+    return [later - earlier for earlier, later in pairwise(moments)], results
+
+
+def rounds(options, scratch):
+    job = {"data": {"name": options.data, "limit": options.limit}, "model": "cnn", "clients": 20}
+    job |= {"partition": {"name": "dirichlet", "alpha": 0.1}, "epochs": 1, "batch_size": 10}
+    limit = bare.flops_limit() / FLOPS_AN_IMAGE
+    print(f"limit: {limit:.0f} images/s")
+    variants = {"training": UNMEASURED, "scores": {"analysis": {"every": 0}}, "default": {}}
+    for name, settings in variants.items():
+        (seconds,), (_, last) = timed_rounds(2, **job, momentum=0, out=scratch / name, **settings)
+        rate = sum(row["train_samples"] for row in last.clients) / seconds
+        accuracy = last.score("accuracy", "global")
+        print(f"{name}: {seconds:.1f} s, {rate:.0f} images/s, {rate / limit:.0%}, {accuracy=}")
+    site = SavedRun(scratch / "default").site
+    for index, client in enumerate(site.shares):
+        for split in ("train", "test"):
+            inputs, labels, _ = map(torch.cat, zip(*site.batches(client, split), strict=True))
+            torch.save((inputs.contiguous(), labels), scratch / f"{index}-{split}.pt")
+    torch.save(list(site.make().state_dict().values()), scratch / "weights.pt")
+    for cores in options.cores:
+        print(f"ordinary Flower app, {cores} cores a client:", *ordinary(scratch, cores))
+
+
+def ordinary(scratch, cores):
+    """Seconds and accuracy of its second round, on a SuperLink that is ended afterwards."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = str(free.getsockname()[1])
+    (scratch / "ray_bootstrap_config.yaml").write_text("{}")
+    own = {"HOME": str(scratch), "FLWR_HOME": str(scratch / port), "RAY_USAGE_STATS_ENABLED": "0"}
+    own |= {"FLWR_LOCAL_SUPERLINK_HTTP_API_PORT": port, "FLWR_TELEMETRY_ENABLED": "0"}
+    own |= {"FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1", "FLWR_DISABLE_UPDATE_CHECK": "1"}
+    federation = f"num-supernodes=20 client-resources-num-cpus={cores}"
+    command = ["flwr", "run", Path(__file__).with_name("ordinary"), "--stream"]
+    command += ["-c", f"folder='{scratch}'", "--federation-config", federation]
+    try:
+        log = subprocess.check_output(command, env=os.environ | own, text=True)
+    finally:
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                if process.environ().get("FLWR_HOME") == own["FLWR_HOME"]:
+                    process.kill()
+    return re.search(r"RESULT (\S+) (\S+)", log).groups()
+
+
+def resnet(options, scratch):
+    data = {"name": options.data, "size": 64, "train-samples": 64 * options.steps}
+    job = {"data": data, "model": "resnet18", "batch_size": 64, "epochs": 1, **UNMEASURED}
+    (seconds,), _ = timed_rounds(2, **job, out=scratch / "run")
+    print(f"fedpeel: {seconds:.1f} s a round")
+    for processes, channels_last in ((bare.CORES, True), (bare.CORES, False), (1, True)):
+        taken = bare.resnet_seconds(4, options.steps, processes, channels_last)
+        print(f"bare, {processes=}, {channels_last=}: {taken:.1f} s")
+
+
+def analysis(options, scratch):
+    """Two rounds of the layer-peeled paper's set-up, of which the second is analysed."""
+    from fedpeel.federation import tally
+    from fedpeel.federation.node import handlers
+
+    spent = Counter()
+
+    def clock(home, name):
+        real = getattr(home, name)
+
+        def clocked(*arguments):
+            started = time.perf_counter()
+            result = real(*arguments)
+            result = list(result) if inspect.isgenerator(result) else result
+            spent[name] += time.perf_counter() - started
+            return result
+
+        setattr(home, name, clocked)
+
+    for name in ("_measure_pre", "measure_post"):
+        clock(handlers, name)
+    clock(tally, "agreement_rows")
+    data = {"name": options.data, "train-samples": 500, "test-samples": 1000}
+    job = {"data": data, "model": "convnet", "batch_size": 64, "epochs": 10, "engine": "inline"}
+    started = time.perf_counter()
+    timed_rounds(2, **job, evaluate={"every": 2}, analysis={"every": 2}, out=scratch / "run")
+    total = time.perf_counter() - started
+    print(f"{total:.0f} s, of which scores and analysis {spent.total() / total:.1%}", dict(spent))
+
+
+def crowd(count: int = 4000):
+    inputs = torch.randn(count, 8, generator=torch.Generator().manual_seed(0))
+    return [(row, at % 2) for at, row in enumerate(inputs)]
+
+
+def clients(options, scratch):
+    """Clients with a private head and next to no work, so all their time is overhead."""
+    for total, a_round in ((100, 100), (1000, 10), (1000, 100)):
+        job = {"data": f"{__file__}:crowd", "strategy": "fedper", "epochs": 1, **UNMEASURED}
+        job |= {
+            "clients": total,
+            "fraction": a_round / total,
+            "out": scratch / f"{total}-{a_round}",
+        }
+        seconds, _ = timed_rounds(12, **job)
+        median = statistics.median(seconds)
+        print(
+            f"{total} clients, {a_round} a round: {median:.3f} s, "
+            f"{1000 * median / a_round:.1f} ms a client, {MEMORY[-1] / 1e6:.0f} MB"
+        )
+
+
+def aggregation(options, scratch):
+    """From 20 replies, as each library receives them, to the new weights."""
+    from flwr.app import ArrayRecord, MetricRecord, RecordDict
+    from flwr.serverapp.strategy.strategy_utils import aggregate_arrayrecords
+    from torchvision.models import resnet18
+
+    from fedpeel.strategies import rules
+    from fedpeel.trees import first_non_finite, pack, unpack
+
+    torch.set_num_threads(1)
+    current = dict(resnet18().state_dict())
+    models = [{name: tensor + at for name, tensor in current.items()} for at in range(20)]
+    packed = [pack({"weights": model}) for model in models]
+    counts = MetricRecord({"num-examples": 5})
+    records = [RecordDict({"arrays": ArrayRecord(model), "metrics": counts}) for model in models]
+    del models
+
+    def ours(rule):
+        def updates():
+            for data in packed:
+                payload = unpack(data)
+                assert first_non_finite(payload) is None
+                yield fedpeel.Update(fedpeel.Profile(0, "", 5, ""), None, payload)
+
+        return rule.combine(fedpeel.Server(9, (), torch.nn.ModuleDict(), {}), current, updates())
+
+    jobs = {
+        "Flower's FedAvg": lambda: aggregate_arrayrecords(records, "num-examples"),
+        "fedavg": lambda: ours(rules.Mean()),
+        "l-dawa": lambda: ours(rules.LayerDivergence()),
+    }
+    before = psutil.Process().memory_info().rss
+    for name, job in reversed(jobs.items()):
+        seconds = statistics.median(timeit.repeat(job, number=1, repeat=5))
+        grown = (psutil.Process().memory_info().rss - before) / len(packed[0])
+        print(f"{name}: {seconds:.2f} s, and the process has grown by {grown:.1f} models")
+
+
+def start(options, scratch):
+    command = [Path(sys.executable).with_name("fedpeel")]
+    helping = timeit.repeat(
+        lambda: subprocess.check_output([*command, "--help"]), number=1, repeat=5
+    )
+    print(f"--help: {statistics.median(helping):.2f} s")
+    (scratch / "stamp.py").write_text(
+        "import pathlib, fedpeel\nclass Stamp(fedpeel.Strategy):\n"
+        "    def gradients(self, step):\n        pathlib.Path(__file__ + '.begun').touch()\n"
+    )
+    begun = scratch / "stamp.py.begun"
+    for at, engine in enumerate(("inline", "inline", "ray")):  # the first fills the cache
+        words = [f"engine={engine}", f"strategy={scratch}/stamp.py:Stamp", f"out={scratch}/{at}"]
+        started = time.perf_counter()
+        with subprocess.Popen([*command, "run", *words], stdout=subprocess.DEVNULL) as process:
+            while not begun.exists():
+                assert process.poll() is None
+                time.sleep(0.02)
+            print(f"first step, {engine}: {time.perf_counter() - started:.1f} s")
+            process.send_signal(signal.SIGINT)
+        begun.unlink()
+
+
+if __name__ == "__main__":
+    parts = {
+        each.__name__: each for each in (rounds, resnet, analysis, clients, aggregation, start)
+    }
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("--data", default="demo")
+    parser.add_argument("--limit", type=int)
+    parser.add_argument("--steps", type=int, default=8, help="of each client in `resnet`")
+    parser.add_argument("--cores", type=int, nargs="*", default=[1, bare.CORES])
+    chosen = parser.parse_args()
+    hardware.keep_freed_memory()
+    with tempfile.TemporaryDirectory() as folder:
+        parts[chosen.part](chosen, Path(folder))

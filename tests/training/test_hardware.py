@@ -1,0 +1,68 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import load
+from torch import nn
+
+from fedpeel.analysis import layer_statistics
+from fedpeel.training import hardware
+from fedpeel.training.optimizers import SGD
+from fedpeel.trees import pack, unpack
+
+
+@pytest.mark.parametrize(("momentum", "decay"), [(0, 0), (0.9, 0.01)])
+def test_sgd_gives_torchs_bits(momentum, decay):
+    ours, theirs = (nn.Parameter(torch.arange(5.0)) for _ in range(2))
+    optimizers = (
+        SGD({0.1: [ours]}, momentum, decay),
+        torch.optim.SGD([theirs], 0.1, momentum, 0, decay),
+    )
+    for _ in range(3):
+        for parameter, optimizer in zip((ours, theirs), optimizers, strict=True):
+            optimizer.zero_grad()
+            parameter.sin().sum().backward()
+            optimizer.step()
+    assert ours.equal(theirs)
+
+
+@pytest.mark.parametrize(
+    ("device", "workers", "hosted", "said"),
+    [
+        ("cuda", 4, False, ""),
+        ("cuda", 1, False, "1 of 2 GPUs unused"),
+        ("cuda:0", 4, False, "1 of 2 GPUs unused"),
+        ("cpu", 2, True, "client-resources-num-gpus"),
+    ],
+)
+def test_an_unused_gpu_is_reported(device, workers, hosted, said):
+    notes = hardware.caveats(device, "fp32", 2, workers, hosted)
+    assert [said in note for note in notes] == [True] * bool(said)
+
+
+@pytest.mark.parametrize("native", [False, True])
+def test_emulated_bf16_is_reported(native, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": native})
+    assert len(hardware.caveats("cpu", "bf16", 0, 1, False)) == (not native)
+
+
+def test_one_models_subspaces_are_computed_once_for_all_clients(monkeypatch):
+    model, memory, sizes, eigh = nn.Sequential(nn.Linear(9, 7)), {}, [], torch.linalg.eigh
+    monkeypatch.setattr(torch.linalg, "eigh", lambda gram: sizes.append(len(gram)) or eigh(gram))
+    clients = [({"0": torch.randn(12, 9)}, torch.arange(12) % classes) for classes in (2, 3)]
+    remembered = [layer_statistics(model, *client, memory) for client in clients]
+    assert sizes.count(7) == 1
+    assert remembered == [layer_statistics(model, *client) for client in clients]
+    nn.init.normal_(model[0].weight)
+    assert layer_statistics(model, *clients[0], memory) == layer_statistics(model, *clients[0])
+
+
+@given(
+    st.lists(st.integers(0, 3), max_size=3),
+    st.sampled_from(
+        [torch.bool, torch.uint8, torch.int64, torch.half, torch.bfloat16, torch.double]
+    ),
+)
+def test_unpacking_gives_what_safetensors_reads(shape, dtype):
+    data = pack({"a": (9 * torch.rand(shape)).to(dtype), "b": torch.ones(3, dtype=torch.uint8)})
+    torch.testing.assert_close(unpack(data), load(data), rtol=0, atol=0)
