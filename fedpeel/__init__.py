@@ -8,19 +8,24 @@ from fedpeel.version import __version__ as __version__
 if TYPE_CHECKING:
     from fedpeel.api import resume, run
     from fedpeel.comparison.running import Comparison, compare
+    from fedpeel.data import Partition
     from fedpeel.errors import InputError, RunError
     from fedpeel.models import Layers, Models
     from fedpeel.runs.exhibits import Exhibit, Panel
     from fedpeel.runs.reader import Run
     from fedpeel.runs.results import RoundResult
+    from fedpeel.strategies.adaptations import Adaptation
     from fedpeel.strategies.base import Strategy
     from fedpeel.strategies.rules import Rule
     from fedpeel.strategies.server import Server, Update
     from fedpeel.trained import Classifier, load
     from fedpeel.training.client import Client, Profile, Step
+    from fedpeel.training.schedules import Schedule
+    from fedpeel.training.tasks import Task
     from fedpeel.trees import Tree
 
 __all__ = [
+    "Adaptation",
     "Classifier",
     "Client",
     "Comparison",
@@ -29,14 +34,17 @@ __all__ = [
     "Layers",
     "Models",
     "Panel",
+    "Partition",
     "Profile",
     "RoundResult",
     "Rule",
     "Run",
     "RunError",
+    "Schedule",
     "Server",
     "Step",
     "Strategy",
+    "Task",
     "Tree",
     "Update",
     "compare",
@@ -49,16 +57,20 @@ __all__ = [
 _HOMES = {
     "api": ("resume", "run"),
     "comparison.running": ("Comparison", "compare"),
+    "data": ("Partition",),
     "errors": ("InputError", "RunError"),
     "models": ("Layers", "Models"),
     "runs.exhibits": ("Exhibit", "Panel"),
     "runs.reader": ("Run",),
     "runs.results": ("RoundResult",),
+    "strategies.adaptations": ("Adaptation",),
     "strategies.base": ("Strategy",),
     "strategies.rules": ("Rule",),
     "strategies.server": ("Server", "Update"),
     "trained": ("Classifier", "load"),
     "training.client": ("Client", "Profile", "Step"),
+    "training.schedules": ("Schedule",),
+    "training.tasks": ("Task",),
     "trees": ("Tree",),
 }
 

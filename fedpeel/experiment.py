@@ -21,7 +21,7 @@ from fedpeel.errors import InputError
 from fedpeel.models import Models, ModelSettings
 from fedpeel.settings import Reference, Settings, code, sources
 from fedpeel.settings.sources import Flat, Locate
-from fedpeel.strategies import STRATEGIES, FedAvg, Strategy
+from fedpeel.strategies import STRATEGIES, Strategy
 from fedpeel.text import listed
 from fedpeel.training.client import Profile
 from fedpeel.training.recipe import Recipe
@@ -61,7 +61,7 @@ class Experiment(Recipe):
     fraction: Annotated[float, Field(gt=0, le=1)] = 1.0
     """The share of clients that trains in a round."""
     model: ModelSettings = ModelSettings()
-    strategy: Annotated[Strategy, STRATEGIES.choice] = FedAvg()
+    strategy: Annotated[Strategy, STRATEGIES.choice] = STRATEGIES.build({})
     """The federated method."""
     rounds: Annotated[int, Field(ge=1, le=MAX_ROUNDS)] = 10
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
@@ -143,7 +143,7 @@ class Experiment(Recipe):
         if learns and not self.task.needs_labels:
             raise ValueError(
                 f"{strategy.name} learns from labels, and task={self.task.name} uses none. "
-                "Choose a strategy that only combines weights, such as fedavg or l-dawa."
+                "Choose a strategy that only combines weights, such as the default."
             )
         return self
 

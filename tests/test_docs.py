@@ -1,16 +1,28 @@
-"""The manual's Python and TOML are run, and its links lead somewhere."""
+"""The manual's commands, Python and TOML are run, and its links lead somewhere."""
 
 import re
+import shlex
+import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
+import generate
+import numpy as np
 import pytest
-from kit import ROOT, TINY
+from kit import ROOT, TINY, play
+from PIL import Image
 
 import fedpeel
+from fedpeel import cli
+from fedpeel.comparison import finishing, index
+from fedpeel.comparison.running import CompareOptions
 from fedpeel.comparison.sweeps import trials
 from fedpeel.experiment import gather
+from fedpeel.report import run_page
+from fedpeel.strategies import STRATEGIES
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+INDEX = ROOT / "examples/papers/README.md"
 
 
 def blocks(language):
@@ -36,7 +48,7 @@ def test_toml_is_a_valid_experiment(block):
     assert "fedprox" in {trial.experiment.strategy.name for trial in found}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", [*PAGES, INDEX], ids=lambda page: page.stem)
 def test_links_lead_to_a_file_and_a_heading(page):
     for file, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text("utf-8")):
         target = page.parent / file if file else page
@@ -48,6 +60,102 @@ def test_links_lead_to_a_file_and_a_heading(page):
             ]
 
 
-@pytest.mark.parametrize(("name", "runs"), [("fedar", 14), ("fedara", 4)])
-def test_the_benchmarks_files_are_valid_comparisons(name, runs):
-    assert len(trials(gather(ROOT / f"benchmarks/{name}.toml", {}))) == runs
+FILES = sorted([*ROOT.glob("benchmarks/*.toml"), *ROOT.glob("examples/papers/*.toml")])
+
+
+@pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)
+def test_each_experiment_file_loads(file):
+    assert len(trials(without_options(gather(file, {})))) > 2
+
+
+def without_options(flat):
+    return {key: value for key, value in flat.items() if not CompareOptions.has_key(key)}
+
+
+def test_each_command_of_the_papers_index_loads(monkeypatch):
+    monkeypatch.chdir(INDEX.parent)
+    commands = re.findall(r"`([\w-]+\.toml [^`]*)`", INDEX.read_text("utf-8"))
+    assert len(commands) > 20
+    for command in commands:
+        assert trials(without_options(cli._settings(command.split()))), command
+
+
+@pytest.mark.parametrize("name", ["label-skew", "domain-skew"])
+def test_a_leaderboard_has_every_strategy(name):
+    found = trials(without_options(gather(ROOT / f"benchmarks/{name}.toml", {})))
+    assert {trial.experiment.strategy.name for trial in found} == STRATEGIES.entries.keys()
+
+
+def test_the_generated_tables_are_current():
+    for page, text in generate.pages().items():
+        assert page.read_text("utf-8") == text, "Run docs/generate.py."
+
+
+def commands_in(page):
+    text = "".join(re.findall(r"^```sh\n(.*?)^```", page.read_text("utf-8"), re.M | re.S))
+    lines = text.replace("\\\n", " ").splitlines()
+    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("fedpeel ")]
+
+
+@pytest.fixture(scope="module")
+def belongings(tmp_path_factory):
+    """All that the manual's commands take a reader to have."""
+    home, rng = tmp_path_factory.mktemp("reader"), np.random.default_rng(0)
+    for at in range(72):
+        (folder := home / "images" / "abc"[at % 3] / str(at % 2)).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(rng.integers(256, size=(8, 8, 3), dtype="uint8")).save(folder / f"{at}.png")
+    for name in ("new-images", "new-site"):
+        shutil.copytree(home / "images/a", home / name)
+    Image.new("RGB", (9, 9)).save(home / "photo.jpg")
+    (home / "experiment.toml").write_text("rounds = 1")
+    (home / "my.py").write_text(
+        "from fedpeel import Strategy as MyMethod\n"
+        "from fedpeel.testing.toys import network as build\n"
+        "from flwr.serverapp.strategy import FedAvg as MySubclass\n"
+    )
+    play(home / "DIR", **SHRUNK | {"data": home / "images"})
+    for name in ("runs/NAME", "runs/A", "runs/B", "runs/C"):
+        play(home / name, **SHRUNK | {"data": home / "images", "seed": ord(name[-1])})
+    return home
+
+
+SHRUNK = {"data.size": 16, "rounds": 2, "epochs": 1, "evaluate.every": 99, "analysis.every": 0}
+SHRUNK |= {"engine": "inline", "threads": 1}
+# The commands that give figures take hours as they stand, and the files that they name are loaded.
+RUN = [
+    page
+    for page in PAGES
+    if commands_in(page) and page.stem not in ("results", "speed", "leaderboards")
+]
+
+
+@pytest.mark.parametrize("page", RUN, ids=lambda page: page.stem)
+def test_commands_run(page, belongings, call, monkeypatch):
+    """Each experiment is checked as it is written, and then run at a tiny size, without figures."""
+    shutil.copytree(belongings, ".", dirs_exist_ok=True)
+    as_written = cli._settings
+
+    def shrunk(words):
+        flat = as_written(words)
+        trials(without_options(flat))
+        small = {"clients": 4} if "clients" in flat else {}
+        if flat.get("model") in ("resnet18", "htfe2"):
+            flat = {key: flat[key] for key in flat if key != "strategy.parameters"} | {
+                "model": "cnn"
+            }
+        if flat.get("strategy") == "fedar":
+            flat |= {"strategy.encoder": "random"}
+        return flat | SHRUNK | small | {"data": str(belongings / "images"), "seed": 0}
+
+    monkeypatch.setattr(cli, "_settings", shrunk)
+    for home, name in (
+        (run_page, "write_report"),
+        (finishing, "write_report"),
+        (index, "write_comparison"),
+    ):
+        monkeypatch.setattr(home, name, Mock())
+    for words in commands_in(page):
+        tiny = {"data=cifar100": "data=images", "rounds=50": "rounds=3"}
+        more = ["points=3", "samples=8"] * (words[0] == "landscape")
+        status, _, errors = call(*[tiny.get(word, word) for word in words], *more)
+        assert status == 0, (words, errors)

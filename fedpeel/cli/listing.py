@@ -20,7 +20,7 @@ from fedpeel.text import suggest
 from fedpeel.training.schedules import SCHEDULES
 from fedpeel.training.tasks import TASKS
 
-_CATALOGUES: dict[str, Catalogue[Any]] = {
+CATALOGUES: dict[str, Catalogue[Any]] = {
     "strategies": STRATEGIES,
     "rules": RULES,
     "adaptations": ADAPTATIONS,
@@ -34,20 +34,20 @@ def lines(kind: str, name: str | None) -> list[str]:
     if name is not None:
         name = sources.with_absolute_paths({"": name}, sources.beside(Path()), ())[""]
     if kind == "settings":
-        return _columns(row for row in _keys(Experiment, "") if row[0].startswith(name or ""))
+        return _columns(row for row in keys(Experiment, "") if row[0].startswith(name or ""))
     if kind == "datasets":
         about = {each: known.about for each, known in DATASETS.items()}
         if name is not None and name not in about:
             raise InputError(f"There is no data set `{name}`. {suggest(name, about)}")
         return (
-            [about[name], "", *_columns(_keys(DataSettings, "data."))] if name else _summary(about)
+            [about[name], "", *_columns(keys(DataSettings, "data."))] if name else _summary(about)
         )
     if kind == "models":
         return _model(name) if name else _summary(_docstrings(MODELS) | _torchvision_models())
-    if kind not in _CATALOGUES:
-        kinds = [*_CATALOGUES, "models", "datasets", "settings"]
+    if kind not in CATALOGUES:
+        kinds = [*CATALOGUES, "models", "datasets", "settings"]
         raise InputError(f"There is no list of `{kind}`. {suggest(kind, kinds)}")
-    catalogue = _CATALOGUES[kind]
+    catalogue = CATALOGUES[kind]
     if name is None:
         others = {name: f"Installed: {at}" for name, at in catalogue.installed().items()}
         return _summary(_docstrings(catalogue.entries) | others)
@@ -55,7 +55,7 @@ def lines(kind: str, name: str | None) -> list[str]:
         component = catalogue.find(name)
     except ValueError as error:
         raise InputError(str(error)) from None
-    return [inspect.getdoc(component) or "", "", *_columns(_keys(component, f"{catalogue.kind}."))]
+    return [inspect.getdoc(component) or "", "", *_columns(keys(component, f"{catalogue.kind}."))]
 
 
 def _torchvision_models() -> dict[str, str]:
@@ -71,7 +71,7 @@ def _model(name: str) -> list[str]:
     return [inspect.getdoc(settings.function()) or "", "", *_columns(options)]
 
 
-def _keys(
+def keys(
     settings: type[Settings], prefix: str, defaults: Settings | None = None
 ) -> Iterator[tuple[str, str, str]]:
     """Key, default and description."""
@@ -84,7 +84,7 @@ def _keys(
             about = " ".join((field.description or "").split())
             yield key, "(needed)" if field.is_required() else _written(default), about
         if isinstance(default, Settings):
-            yield from _keys(type(default), f"{key}.", default)
+            yield from keys(type(default), f"{key}.", default)
 
 
 def _written(value: Any) -> str:

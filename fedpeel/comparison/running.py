@@ -34,7 +34,7 @@ from fedpeel.text import counted
 from fedpeel.training import hardware
 
 
-class _Options(Options):
+class CompareOptions(Options):
     run_reports: bool = True
     """Whether each run gets a report of its own, which takes a few seconds."""
     parallel: PositiveInt | None = None
@@ -67,8 +67,10 @@ def compare(file: PathLike | None = None, /, *, quiet: bool = False, **settings:
 
 
 def launch(flat: Flat, quiet: bool = False) -> Comparison:
-    options = _Options.from_table({key: flat[key] for key in flat if _Options.has_key(key)})
-    wanted = trials({key: flat[key] for key in flat if not _Options.has_key(key)})
+    options = CompareOptions.from_table(
+        {key: flat[key] for key in flat if CompareOptions.has_key(key)}
+    )
+    wanted = trials({key: flat[key] for key in flat if not CompareOptions.has_key(key)})
     folder = Path(options.out) if options.out else _default_folder(wanted)
     if not (folder / INDEX).exists():
         RunFolder(folder).refuse_if_used()

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from fedpeel.analysis import LayerValues
 from fedpeel.analysis.attribution import Attribution
+from fedpeel.analysis.layers import LayerValues
 from fedpeel.federation.protocol import Failure, Letter, Reply
 from fedpeel.training.client import Profile
 from fedpeel.trees import Tree, unpack

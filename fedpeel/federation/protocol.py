@@ -6,8 +6,8 @@ from typing import Generic, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict
 
-from fedpeel.analysis import LayerValues
 from fedpeel.analysis.attribution import Attribution
+from fedpeel.analysis.layers import LayerValues
 from fedpeel.data import Preparation
 from fedpeel.data.fitting import Summary
 from fedpeel.runs.exhibits import Exhibit

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from fedpeel.analysis import tsne
+from fedpeel.analysis.embedding import tsne
 from fedpeel.federation.attendance import Attendance
 from fedpeel.federation.protocol import Roster
 from fedpeel.runs.results import STAGES, RoundResult, Scores

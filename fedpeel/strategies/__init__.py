@@ -45,6 +45,7 @@ from fedpeel.strategies.loss_weighted import LossWeighted
 from fedpeel.strategies.m_dawa import MDAWA
 from fedpeel.strategies.moon import MOON
 from fedpeel.strategies.partialfed import PartialFed
+from fedpeel.strategies.peel import Peel
 from fedpeel.strategies.pfedafm import PFedAFM
 from fedpeel.strategies.scaffold import Scaffold
 
@@ -94,6 +95,7 @@ __all__ = [
     "LossWeighted",
     "PFedAFM",
     "PartialFed",
+    "Peel",
     "Scaffold",
     "Strategy",
 ]
@@ -106,6 +108,7 @@ STRATEGIES = Strategies(
         "local": Local,
         "centralized": Centralized,
         "fedavg-ft": FedAvgFT,
+        "peel": Peel,
         "l-dawa": LDAWA,
         "m-dawa": MDAWA,
         "fedfip": FedFIP,

@@ -11,6 +11,7 @@ from torch.nn import functional
 from fedpeel.errors import InputError
 from fedpeel.models import head_name
 from fedpeel.settings import Catalogue, Component
+from fedpeel.training.batches import Batches
 from fedpeel.training.client import Client
 from fedpeel.training.features import features_of
 from fedpeel.training.optimizers import SGD
@@ -69,16 +70,21 @@ class Recalibrate(Adaptation):
                 "frozen, such as model=small-convnet."
             )
 
-    @torch.no_grad()
     def apply(self, client: Client) -> None:
-        norms = {norm: norm.momentum for norm in _batch_norms(client.model.eval())}
-        sample = client.data.shuffled(min(1, self.samples / client.data.samples))
+        self.apply_to(client.model, client.data)
+
+    @torch.no_grad()
+    def apply_to(self, model: nn.Module, data: Batches) -> None:
+        norms = {norm: norm.momentum for norm in _batch_norms(model.eval())}
+        if not norms:
+            return
+        sample = data.shuffled(min(1, self.samples / data.samples))
         seen = 0
         for batch in replace(sample, batch_size=max(64, sample.batch_size)):
             seen += len(batch.labels)
             for norm in norms:
                 norm.train().momentum = len(batch.labels) / seen  # a mean over all samples so far
-            client.model(batch.inputs)
+            model(batch.inputs)
         for norm, momentum in norms.items():
             norm.eval().momentum = momentum
 

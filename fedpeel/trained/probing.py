@@ -6,7 +6,7 @@ import numpy as np
 from torch import nn
 
 from fedpeel import data
-from fedpeel.analysis import probe_accuracy
+from fedpeel.analysis.probes import probe_accuracy
 from fedpeel.data.partitions import IID
 from fedpeel.data.source import Rows
 from fedpeel.errors import InputError

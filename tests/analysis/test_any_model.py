@@ -11,8 +11,10 @@ from torch.testing import assert_close
 from torchvision.models import VisionTransformer
 
 from fedpeel import analysis
-from fedpeel.analysis import FeatureTap, alignment, fit_probe, probe_accuracy
 from fedpeel.analysis.blocks import blocks
+from fedpeel.analysis.features import FeatureTap
+from fedpeel.analysis.metrics import alignment
+from fedpeel.analysis.probes import fit_probe, probe_accuracy
 from fedpeel.models import Models, ModelSettings
 from fedpeel.randomness import seeded
 from fedpeel.testing.toys import network, pictures

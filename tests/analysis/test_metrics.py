@@ -6,7 +6,9 @@ from hypothesis import strategies as st
 from scipy.linalg import subspace_angles
 from torch import nn
 
-from fedpeel.analysis import FeatureTap, alignment, distances, layer_statistics, variances
+from fedpeel.analysis.features import FeatureTap
+from fedpeel.analysis.layers import layer_statistics
+from fedpeel.analysis.metrics import alignment, distances, variances
 
 
 def random(*shape, seed=0):

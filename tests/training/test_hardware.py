@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load
 from torch import nn
 
-from fedpeel.analysis import layer_statistics
+from fedpeel.analysis.layers import layer_statistics
 from fedpeel.training import hardware
 from fedpeel.training.optimizers import SGD
 from fedpeel.trees import pack, unpack

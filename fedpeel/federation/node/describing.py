@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fedpeel import data
-from fedpeel.analysis import FeatureTap
+from fedpeel.analysis.features import FeatureTap
 from fedpeel.data.leaks import leaks
 from fedpeel.errors import InputError, describe, located
 from fedpeel.experiment import Experiment

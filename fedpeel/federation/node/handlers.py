@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import torch
 
-from fedpeel.analysis import layer_distances
+from fedpeel.analysis.layers import layer_distances
 from fedpeel.errors import InputError, RunError, describe, located
 from fedpeel.federation.deadline import Overdue, within
 from fedpeel.federation.node import studying
@@ -107,7 +107,8 @@ def measure_post(letter: Letter[Request]) -> Letter[Reply]:
         post = measure(site, request.client, client.model, request.analyse)
         layers = {"post": post.layers}
         if request.set_aside:
-            pre = moved(site.folder.scratch.load(request.set_aside), site.device)
+            aside = site.folder.scratch.load(request.set_aside)
+            pre = moved({key: aside[key] for key in ("features", "parameters")}, site.device)
             layers["pair"] = layer_distances(
                 post.features, post.parameters, pre["features"], pre["parameters"]
             )

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
-from fedpeel.analysis import FeatureTap, LayerValues, layer_parameters, layer_statistics
+from fedpeel.analysis.features import FeatureTap
+from fedpeel.analysis.layers import LayerValues, layer_parameters, layer_statistics
 from fedpeel.federation.node.site import Site
 from fedpeel.randomness import seeded
 from fedpeel.training import scores

@@ -8,7 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedpeel.analysis import FeatureTap, LayerValues, attribute, probe_accuracy, tsne
+from fedpeel.analysis.attribution import attribute
+from fedpeel.analysis.embedding import tsne
+from fedpeel.analysis.features import FeatureTap
+from fedpeel.analysis.layers import LayerValues
+from fedpeel.analysis.probes import probe_accuracy
 from fedpeel.data import UNLABELLED
 from fedpeel.data.source import Rows
 from fedpeel.federation.node.measuring import make_ready

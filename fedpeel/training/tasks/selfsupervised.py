@@ -6,7 +6,7 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fedpeel.analysis import fit_probe
+from fedpeel.analysis.probes import fit_probe
 from fedpeel.models import head_inputs, linear_head
 from fedpeel.training.batches import Batch, Batches
 from fedpeel.training.features import features_of
