@@ -13,7 +13,7 @@ from fedpeel.experiment import Experiment, gather
 from fedpeel.federation import wire
 from fedpeel.federation.conducting import Workers, conduct
 from fedpeel.federation.plan import prepare
-from fedpeel.federation.resuming import experiment_to_resume
+from fedpeel.federation.resuming import check_place, experiment_to_resume
 from fedpeel.report import findings
 from fedpeel.report.display import Display
 from fedpeel.runs.folder import RunFolder
@@ -33,7 +33,9 @@ def serve(
     resume: bool = False,
 ) -> Run:
     """`grid` describes the clients. It also trains them, unless `workers` gives another Grid."""
-    if experiment.out and not resume:
+    if resume:
+        check_place(RunFolder(Path(str(experiment.out))), wire.has_sites(grid))
+    elif experiment.out:
         RunFolder(Path(experiment.out)).refuse_if_used()
     plan = prepare(grid, experiment, display, hosted=workers is None)
     run = Run(conduct(plan, workers or (lambda _: nullcontext(grid)), display, resume))

@@ -21,6 +21,7 @@ from fedpeel.federation.node.site import Site
 from fedpeel.federation.protocol import Agreement, Holding, Introduction, Letter, Request, Roster
 from fedpeel.federation.site_courier import SiteCourier
 from fedpeel.models import pretrained
+from fedpeel.runs import AT_SITES
 from fedpeel.runs.folder import RunFolder
 from fedpeel.text import counted, listed, natural_order
 
@@ -102,6 +103,7 @@ def _roster(given: Experiment, sites: Mapping[str, Introduction], agreement: Agr
     experiment = suited(given, blank).with_values(device="cpu")
     tried = roster_of(Site(experiment, blank, dict.fromkeys(sites, share), RunFolder(Path())))
     table = json.loads(tried.experiment) | {"device": given.device}  # each site chooses its own
+    table["data"]["name"] = AT_SITES
     notes = [
         f"{name} has {counted(site.warnings, 'warning')} about its data, in its own log."
         for name, site in sites.items()

@@ -36,12 +36,16 @@ def experiment_to_resume(path: Path, changes: Flat, locate: Locate | None = None
     return experiment
 
 
+def check_place(folder: RunFolder, deployed: bool) -> None:
+    manifest = folder.manifest()
+    if manifest is not None and bool(manifest.at_sites) != deployed:
+        where = "with `flwr run` on its sites" if manifest.at_sites else "in simulation"
+        raise InputError(f"A run goes on where it began: resume this one {where}.")
+
+
 def check_continuation(folder: RunFolder, manifest: Manifest, plan: Plan) -> None:
     """The checks that need the data, and the folder's lock."""
     _check_resumable(folder, manifest)
-    if bool(manifest.at_sites) != bool(plan.roster.agreement):
-        where = "with `flwr run` on its sites" if manifest.at_sites else "in simulation"
-        raise InputError(f"A run goes on where it began: resume this one {where}.")
     _check_settings(folder, manifest, plan.experiment, {})
     for name, digest in manifest.objects.items():
         if plan.objects.get(name) != digest:

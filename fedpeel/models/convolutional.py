@@ -8,6 +8,7 @@ from pydantic import PositiveInt
 from torch import nn
 
 from fedpeel.errors import InputError
+from fedpeel.models.dense import with_dense_layers
 
 Shape = tuple[int, ...]
 Widths = tuple[PositiveInt, PositiveInt, PositiveInt, PositiveInt, PositiveInt]
@@ -72,14 +73,8 @@ def _plain(
         layers[f"pool{number}"] = nn.MaxPool2d(2)
         layers[f"relu{number}"] = nn.ReLU(inplace=True)
         width = wider
-    layers["flatten"] = nn.Flatten()
     width *= math.prod(((side - 4) // 2 - 4) // 2 for side in sides)
-    for number, wider in enumerate(widths, start=1):
-        layers[f"fc{number}"] = nn.Linear(width, wider)
-        layers[f"relu{number + 2}"] = nn.ReLU(inplace=True)
-        width = wider
-    layers["head"] = nn.Linear(width, num_classes)
-    return nn.Sequential(layers)
+    return with_dense_layers(layers, width, widths, num_classes)
 
 
 def image_shape(shape: Shape, smallest: int) -> Shape:

@@ -11,11 +11,18 @@ def mlp(
     num_classes: int, input_shape: tuple[int, ...], widths: tuple[PositiveInt, ...] = (128, 64)
 ) -> nn.Module:
     """Linear layers with ReLU on the flattened input. The default for anything but images."""
-    layers: OrderedDict[str, nn.Module] = OrderedDict(flatten=nn.Flatten())
-    width = math.prod(input_shape)
+    return with_dense_layers(OrderedDict(), math.prod(input_shape), widths, num_classes)
+
+
+def with_dense_layers(
+    layers: OrderedDict[str, nn.Module], width: int, widths: tuple[int, ...], num_classes: int
+) -> nn.Module:
+    """`layers`, which give `width` values, then hidden layers of `widths`, and a head."""
+    earlier = sum(isinstance(layer, nn.ReLU) for layer in layers.values())
+    layers["flatten"] = nn.Flatten()
     for number, wider in enumerate(widths, start=1):
         layers[f"fc{number}"] = nn.Linear(width, wider)
-        layers[f"relu{number}"] = nn.ReLU(inplace=True)
+        layers[f"relu{earlier + number}"] = nn.ReLU(inplace=True)
         width = wider
     layers["head"] = nn.Linear(width, num_classes)
     return nn.Sequential(layers)

@@ -12,6 +12,7 @@ from fedpeel.text import suggest
 
 Layers = tuple[str, ...]
 """Each is `head`, `extractor` (all but the head), `norm`, or a module's name (`*` allowed)."""
+NO_HEAD = "The model has no linear layer to be its head: set model.head."
 
 
 def is_norm(module: nn.Module) -> bool:
@@ -73,7 +74,7 @@ def _tensors_of(model: nn.Module, part: str, names: list[str]) -> set[str]:
     if part in ("head", "extractor"):
         head = head_name(model)
         if head is None:
-            raise InputError("The model has no linear layer to be its head: set model.head.")
+            raise InputError(NO_HEAD)
         inside = {name for name in names if not head or name.startswith(f"{head}.")}
         return inside if part == "head" else set(names) - inside
     if part == "norm":

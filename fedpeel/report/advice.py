@@ -3,6 +3,7 @@
 import shlex
 
 from fedpeel.report import views
+from fedpeel.runs import AT_SITES
 from fedpeel.runs.reader import Run
 
 _EXPLAINS = 1 / 3
@@ -39,15 +40,13 @@ def sentences(run: Run) -> list[str]:
 
 
 def _command(run: Run, culprit: str) -> list[str]:
-    strategy = run.settings.get("strategy", {})
-    private = list(strategy.get("private", ()))
-    if culprit == "norm statistics" and strategy.get("adapt", {}).get("name") == "none":
-        change = "strategy.adapt=recalibrate"
-    elif culprit and "private" in strategy and " … " not in culprit:
-        change = f"strategy.private=[{','.join([*private, culprit.removesuffix(' statistics')])}]"
-    elif run.settings.get("epochs", 1) > 1:
-        change = "epochs=1"
-    else:
+    """Only the remedies that docs/results.md has measured to help, for a model that is merged."""
+    adaptation = run.settings.get("strategy", {}).get("adapt", {}).get("name")
+    if adaptation is None:
         return []
+    mild = culprit == "norm statistics" and adaptation == "none"
+    change = "strategy.adapt=recalibrate" if mild else "strategy=peel"
+    if run.settings.get("data", {}).get("name") == AT_SITES:
+        return [f"To try next: submit the same experiment with {change}."]
     words = [str(run.path / "experiment.toml"), change, f"out={run.path}-next"]
     return [f"To try next: fedpeel run {shlex.join(words)}"]

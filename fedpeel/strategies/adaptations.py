@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from fedpeel.errors import InputError
 from fedpeel.models import head_name
+from fedpeel.models.parts import NO_HEAD
 from fedpeel.settings import Catalogue, Component
 from fedpeel.training.batches import Batches
 from fedpeel.training.client import Client
@@ -91,7 +92,7 @@ class Recalibrate(Adaptation):
 
 def _head(model: nn.Module) -> nn.Module:
     if (name := head_name(model)) is None:
-        raise InputError("The model has no linear layer to be its head: set model.head.")
+        raise InputError(NO_HEAD)
     return model.get_submodule(name)
 
 

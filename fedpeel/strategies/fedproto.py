@@ -7,13 +7,12 @@ from torch import Tensor, nn
 from fedpeel.models import Models
 from fedpeel.models.heads import PrototypeHead
 from fedpeel.strategies import prototypes
-from fedpeel.strategies.base import Strategy
 from fedpeel.strategies.server import Server, Update
 from fedpeel.training.client import Client, Profile, Step
 from fedpeel.trees import Tree
 
 
-class FedProto(Strategy):
+class FedProto(prototypes.SharesMeans):
     """Share class means of the features instead of weights (Tan et al., 2022).
 
     The loss gains λ · mean((feature − prototype of its class)²), and the nearest prototype is the
@@ -23,10 +22,6 @@ class FedProto(Strategy):
 
     lambda_: NonNegativeFloat = 0.1
     """The pull of features towards the global prototypes."""
-
-    shared = None
-    needs = frozenset({"labels", "one-feature-size"})
-    uploads = prototypes.UPLOADS
 
     def build(self, make: Models, variant: Hashable | None) -> dict[str, nn.Module]:
         return {"model": PrototypeHead.install(make())}
@@ -49,16 +44,7 @@ class FedProto(Strategy):
         gaps = torch.where(known, step.features - targets, 0)
         return super().loss(step) + self.lambda_ * gaps.square().mean()
 
-    def train(self, client: Client) -> Tree:
-        client.fit()
-        return prototypes.class_means(client)
-
-    def check(self, server: Server, sent: Tree, update: Update) -> None:
-        prototypes.check_means(update, sent["prototypes"])
-
     def aggregate(self, server: Server, updates: Iterator[Update]) -> None:
-        pooled = prototypes.PooledMeans(server.state["prototypes"])
-        for update in updates:
-            pooled.add(update)
+        pooled = prototypes.PooledMeans(server.state["prototypes"], updates)
         server.state["prototypes"] = pooled.or_else(server.state["prototypes"])
         server.state["known"] |= pooled.counts > 0

@@ -10,14 +10,13 @@ from fedpeel.language import PhraseSource, Prompted, as_toml
 from fedpeel.models import Models
 from fedpeel.models.parts import head_of
 from fedpeel.strategies import prototypes
-from fedpeel.strategies.base import Strategy
 from fedpeel.strategies.descent import descend
 from fedpeel.strategies.server import Server, Update
-from fedpeel.training.client import Client, Profile, Step
+from fedpeel.training.client import Profile, Step
 from fedpeel.trees import Tree, text_as_tensor, text_of
 
 
-class FedTSP(Strategy):
+class FedTSP(prototypes.SharesMeans):
     """Align features with prototypes that a text encoder makes of descriptions (Wu et al., 2026).
 
     A class's prototype is the mean encoding of "a photo of a {class}: {phrase}", in which trainable
@@ -39,10 +38,6 @@ class FedTSP(Strategy):
     """τ."""
     server_steps: NonNegativeInt = 10
     server_lr: NonNegativeFloat = 0.01
-
-    shared = None
-    needs = frozenset({"labels", "one-feature-size"})
-    uploads = prototypes.UPLOADS
 
     def build(self, make: Models, variant: Hashable | None) -> dict[str, nn.Module]:
         return {"head": head_of(make())} if variant is None else {"model": make()}
@@ -74,17 +69,8 @@ class FedTSP(Strategy):
         alignment = prototypes.cosine_loss(step.features, labels, texts, self.temperature)
         return super().loss(step) + self.lambda_ * alignment
 
-    def train(self, client: Client) -> Tree:
-        client.fit()
-        return prototypes.class_means(client)
-
-    def check(self, server: Server, sent: Tree, update: Update) -> None:
-        prototypes.check_means(update, sent["prototypes"])
-
     def aggregate(self, server: Server, updates: Iterator[Update]) -> None:
-        pooled = prototypes.PooledMeans(server.state["prototypes"])
-        for update in updates:
-            pooled.add(update)
+        pooled = prototypes.PooledMeans(server.state["prototypes"], updates)
         seen, encoder = pooled.counts > 0, self._encoder(server)
         images = pooled.or_else(server.state["prototypes"])[seen]
         trained = {name: each.requires_grad_() for name, each in server.state["trained"].items()}

@@ -1,6 +1,6 @@
 """Class prototypes: the mean feature of each class."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from operator import attrgetter
 
 import torch
@@ -8,9 +8,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fedpeel.models.parts import classify
-from fedpeel.strategies.server import Update
+from fedpeel.strategies.base import Strategy
+from fedpeel.strategies.server import Server, Update
 from fedpeel.training.client import Client, Step
-from fedpeel.trees import Tensors, same_shapes
+from fedpeel.trees import Tensors, Tree, same_shapes
 
 UPLOADS = "each class's mean feature and count"
 
@@ -33,6 +34,21 @@ def check_means(update: Update, like: Tensor) -> None:
     same_shapes({"means": like, "counts": like[:, 0]}, found)
 
 
+class SharesMeans(Strategy):
+    """Clients of any architecture get the server's `prototypes`, and answer with class means."""
+
+    shared = None
+    needs = frozenset({"labels", "one-feature-size"})
+    uploads = UPLOADS
+
+    def train(self, client: Client) -> Tree:
+        client.fit()
+        return class_means(client)
+
+    def check(self, server: Server, sent: Tree, update: Update) -> None:
+        check_means(update, sent["prototypes"])
+
+
 def present_means(update: Update) -> tuple[Tensor, Tensor]:
     """The means of the classes that the client has, and those classes."""
     classes = update.payload["counts"].nonzero()[:, 0]
@@ -42,8 +58,10 @@ def present_means(update: Update) -> tuple[Tensor, Tensor]:
 class PooledMeans:
     """Each class's mean over the samples of all the updates that are added."""
 
-    def __init__(self, like: Tensor) -> None:
+    def __init__(self, like: Tensor, updates: Iterable[Update] = ()) -> None:
         self._sums, self.counts = torch.zeros_like(like), torch.zeros(len(like))
+        for update in updates:
+            self.add(update)
 
     def add(self, update: Update) -> None:
         self._sums += update.payload["means"] * update.payload["counts"][:, None]

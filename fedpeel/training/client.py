@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from fedpeel.errors import InputError
 from fedpeel.models import Layers, head_inputs, is_norm, select
+from fedpeel.models.parts import NO_HEAD
 from fedpeel.randomness import seeded
 from fedpeel.training import products
 from fedpeel.training.augmentation import augment
@@ -53,7 +54,7 @@ class Step:
     def features(self) -> Tensor:
         """The input of the model's head."""
         if not self.head_inputs:
-            raise InputError("The model has no linear layer to be its head: set model.head.")
+            raise InputError(NO_HEAD)
         return self.head_inputs[-1]
 
 

@@ -13,6 +13,7 @@ from torchvision.models import VisionTransformer
 from fedpeel import analysis
 from fedpeel.analysis.blocks import blocks
 from fedpeel.analysis.features import FeatureTap
+from fedpeel.analysis.layers import layer_statistics
 from fedpeel.analysis.metrics import alignment
 from fedpeel.analysis.probes import fit_probe, probe_accuracy
 from fedpeel.models import Models, ModelSettings
@@ -75,7 +76,7 @@ def test_a_vit_has_attention_mlp_and_norm_inputs_pooled_without_the_class_token(
     each = [
         alignment(features[name], Y[:40], w) for w in block.self_attention.in_proj_weight.chunk(3)
     ]
-    found = analysis.layer_statistics(model, features, Y[:40])
+    found = layer_statistics(model, features, Y[:40])
     assert found[name]["alignment"] == pytest.approx(sum(each) / 3)
 
 

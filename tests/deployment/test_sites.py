@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from cryptography import x509
-from kit import TOYS, bits, go_on, personal_model, play, same_tensors, weights
+from kit import TOYS, bits, personal_model, play, same_tensors, weights
 from PIL import Image
 from safetensors.torch import save_file
 from sites import Sites
@@ -179,8 +179,8 @@ def test_a_lost_site_costs_no_other_reply_and_rejoins_with_its_state(hangs, imag
 def test_a_stopped_server_resumes_only_on_the_same_sites(sites, images):
     settings = SMALL | {"strategy": "fedper"}
     sites.run_on("run", **settings)
-    with pytest.raises(InputError):
-        go_on("run", rounds=4, data=str(images))
+    with pytest.raises(InputError, match="goes on where it began"):
+        fedpeel.resume("run", rounds=4)
     with pytest.raises(InputError, match="A site's name or data has changed"):
         Sites(dict.fromkeys(NAMES, images / "north")).go_on("run", rounds=4)
     simulated = play("simulated", data=images, **settings | {"rounds": 4})

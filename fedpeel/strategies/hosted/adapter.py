@@ -40,20 +40,16 @@ class Hosted(Strategy):
     privacy: bool = False
     """Treat it as Flower's differential-privacy wrappers are: unseeded noise, and no analysis."""
 
+    refuses = frozenset({"rule"})
+
     def make(self) -> Any:
         raise NotImplementedError
-
-    @classmethod
-    def has_key(cls, key: str) -> bool:
-        return super().has_key(key) and key != "rule"
 
     def promises_privacy(self) -> bool:
         return self.privacy or any(isinstance(each, _PRIVATE) for each in _nested(self.make()))
 
     def start(self, server: Server) -> None:
         trial = self.make()
-        if self.rule != Mean():
-            raise InputError(f"{self.name} combines the weights itself: leave out strategy.rule.")
         for each in _nested(trial):
             if isinstance(each, flower.FedXgbBagging | flower.FedXgbCyclic):
                 raise InputError(f"{self.name} is for XGBoost's trees, not for neural networks.")
