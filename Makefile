@@ -14,8 +14,9 @@ install: .venv/.installed
 demo: install
 	$(BIN)/fedpeel run
 
+# Three workers keep two cores busy while some tests wait for other processes.
 test: install
-	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+	$(BIN)/python -m pytest --numprocesses 3 --dist worksteal
 
 lint: install
 	$(BIN)/ruff check .

@@ -13,6 +13,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from contextlib import suppress
@@ -79,9 +80,10 @@ class Stack:
 
     def run(self, name, *command, entrypoint=None, timeout=900):
         """As `docker compose run`. It returns the exit status and the output."""
-        process = self.start(name, *command, entrypoint=entrypoint)
-        output = process.communicate(timeout=timeout)[0]
-        return process.returncode, output
+        with tempfile.TemporaryFile("w+") as output:  # a pipe would wait for its children too
+            status = self._start(name, command, entrypoint, output).wait(timeout)
+            output.seek(0)
+            return status, output.read()
 
     def start(self, name, *command, entrypoint=None):
         return self._start(name, command, entrypoint, subprocess.PIPE)
@@ -131,6 +133,7 @@ class Stack:
         settings = self._image | service.get("environment", {})
         environment = {key: self._translated(name, value) for key, value in settings.items()} | {
             "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}:/usr/sbin",
+            "PYTHONPATH": os.environ.get("PYTHONPATH", ""),
             "FEDPEEL_CONTAINER": f"{self._mark}-{name}",
         }
         runs = self.path(name, "/work/runs")

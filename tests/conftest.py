@@ -1,6 +1,7 @@
-import gc
 import os
+import runpy
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,8 +14,14 @@ settings.register_profile("quick", max_examples=60, deadline=None, derandomize=T
 settings.load_profile("quick")
 torch.set_num_threads(1)
 
-os.fsync = lambda descriptor: None  # no test can cut the power
-gc.set_threshold(50_000, 20, 100)  # a full collection over torch's objects outlasts a tiny run
+QUICK = Path(__file__).with_name("quick")
+runpy.run_path(QUICK / "sitecustomize.py")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(QUICK), os.environ.get("PYTHONPATH")]))
+
+
+def pytest_collection_modifyitems(items):
+    """The longest test goes first, so that no worker is left waiting for it."""
+    items.sort(key=lambda item: item.path.name != "test_compose.py")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -18,6 +18,17 @@ TOYS = Path(__file__).with_name("toys.py")
 TINY = playing.TINY | {"data": f"{TOYS}:pictures", "model": f"{TOYS}:network"}
 
 
+NO_FIGURES = """
+import sys, types
+from fedpeel.federation import deadline
+deadline.GRACE_SECONDS = 10
+page = sys.modules["fedpeel.report.run_page"] = types.ModuleType("run_page")
+page.write_report = lambda run: (run.path / "report.html").touch()
+"""
+"""For a process whose report is not what is tested. Drawing takes longer than a tiny run."""
+BRIEF = ("-c", f"{NO_FIGURES}from fedpeel.cli import main; main()")
+
+
 def tiny(**settings):
     return sources.override(TINY, sources.flatten(settings))
 

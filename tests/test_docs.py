@@ -14,6 +14,7 @@ from PIL import Image
 
 import fedpeel
 from fedpeel import cli
+from fedpeel.cli import examining, reporting
 from fedpeel.comparison import finishing, index
 from fedpeel.comparison.running import CompareOptions
 from fedpeel.comparison.sweeps import trials
@@ -101,8 +102,10 @@ def commands_in(page):
 def belongings(tmp_path_factory):
     """All that the manual's commands take a reader to have."""
     home, rng = tmp_path_factory.mktemp("reader"), np.random.default_rng(0)
-    for at in range(72):
-        (folder := home / "images" / "abc"[at % 3] / str(at % 2)).mkdir(parents=True, exist_ok=True)
+    for at in range(96):
+        (folder := home / "images" / "abcd"[at % 4] / str(at // 4 % 2)).mkdir(
+            parents=True, exist_ok=True
+        )
         Image.fromarray(rng.integers(256, size=(8, 8, 3), dtype="uint8")).save(folder / f"{at}.png")
     for name in ("new-images", "new-site"):
         shutil.copytree(home / "images/a", home / name)
@@ -113,7 +116,7 @@ def belongings(tmp_path_factory):
         "from fedpeel.testing.toys import network as build\n"
         "from flwr.serverapp.strategy import FedAvg as MySubclass\n"
     )
-    play(home / "DIR", **SHRUNK | {"data": home / "images"})
+    play(home / "DIR", model="small-convnet", **SHRUNK | {"data": home / "images"})
     for name in ("runs/NAME", "runs/A", "runs/B", "runs/C"):
         play(home / name, **SHRUNK | {"data": home / "images", "seed": ord(name[-1])})
     return home
@@ -149,6 +152,9 @@ def test_commands_run(page, belongings, call, monkeypatch):
 
     monkeypatch.setattr(cli, "_settings", shrunk)
     for home, name in (
+        (reporting, "write_report"),
+        (reporting, "write_comparison"),
+        (examining, "write_report"),
         (run_page, "write_report"),
         (finishing, "write_report"),
         (index, "write_comparison"),

@@ -1,11 +1,12 @@
 """The examples run outside the checkout, against the package as a wheel installs it."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from kit import ROOT, shell, words
+from kit import NO_FIGURES, ROOT, shell, words
 
 from fedpeel import Run
 
@@ -14,7 +15,7 @@ EACH_IN_ITS_OWN_FOLDER = """
 import os, runpy, sys
 from pathlib import Path
 import fedpeel
-assert fedpeel.__file__.startswith(os.environ["PYTHONPATH"]), fedpeel.__file__
+assert fedpeel.__file__.startswith(os.environ["SITE"]), fedpeel.__file__
 for file in map(Path, sys.argv[1:]):
     os.mkdir(file.stem)
     os.chdir(file.stem)
@@ -29,13 +30,17 @@ def installed(tmp_path_factory):
     pip = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check", "install"]
     offline = ["--no-deps", "--no-index", "--no-build-isolation", "--target", site]
     subprocess.run([*pip, *offline, ROOT, ROOT / "examples/plugin"], check=True)
-    return {"PYTHONPATH": str(site), "OMP_NUM_THREADS": "1"}
+    return {
+        "SITE": str(site),
+        "PYTHONPATH": f"{site}{os.pathsep}{os.environ['PYTHONPATH']}",
+        "OMP_NUM_THREADS": "1",
+    }
 
 
 @pytest.mark.parametrize("folder", ["examples", "examples/data"])
 def test_each_example_runs_and_leaves_its_result(installed, folder):
     files = sorted((ROOT / folder).glob("*.py"))
-    result = shell(EACH_IN_ITS_OWN_FOLDER, *files, command=("-c",), env=installed)
+    result = shell(NO_FIGURES + EACH_IN_ITS_OWN_FOLDER, *files, command=("-c",), env=installed)
     assert result.returncode == 0, result.stderr
     assert len(files) >= 5
     for file in files:
@@ -43,9 +48,9 @@ def test_each_example_runs_and_leaves_its_result(installed, folder):
 
 
 def test_an_installed_packages_strategy_runs_on_ray_by_its_name(installed):
-    command = (f"{installed['PYTHONPATH']}/bin/fedpeel",)
+    command = (f"{installed['SITE']}/bin/fedpeel",)
     settings = words(
-        strategy={"name": "smooth", "smoothing": 0.2}, engine="ray", rounds=1, out="run"
+        strategy={"name": "smooth", "smoothing": 0.2}, engine="ray", workers=1, rounds=1, out="run"
     )
     result = shell("run", *settings, command=command, env=installed)
     assert result.returncode == 0, result.stderr

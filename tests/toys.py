@@ -81,3 +81,11 @@ class Faulty(Scaffold):
             case "missing":
                 del update["control"]["head.bias"]
         return update
+
+
+class Doomed(Faulty):
+    """In round 2 east hangs beyond interrupting, and north kills every worker that it gets."""
+
+    def train(self, client):
+        fault = {"east": "freeze"}.get(client.who.name, "die")
+        return Faulty.train(self.model_copy(update={"fault": fault}), client)

@@ -1,5 +1,6 @@
 """The `fedpeel` command. Each subcommand imports what it needs, so that --help is instant."""
 
+import gc
 import signal
 import sys
 from pathlib import Path
@@ -245,6 +246,7 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
+    gc.set_threshold(max(50_000, gc.get_threshold()[0]))  # or it slows the import of torch
     command = typer.main.get_command(app)
     try:
         with command.make_context("fedpeel", sys.argv[1:]) as context:

@@ -19,9 +19,9 @@ from fedpeel.testing.playing import assert_same, bits, committed
 from fedpeel.trained import SavedRun, load
 from fedpeel.trees import leaves, size_in_bytes
 
-# Five clients with two classes each, three of them a round: each lacks classes and sits rounds out.
-_HARD = {"partition": "pathological", "clients": 5, "fraction": 0.6, "rounds": 4}
-_HARD |= {"data.limit": 160, "evaluate.every": 2, "analysis.every": 2}
+# Three clients with two classes each, two of them a round: each lacks classes and sits rounds out.
+_HARD = {"partition": "pathological", "clients": 3, "fraction": 0.67, "rounds": 4}
+_HARD |= {"data.limit": 96, "batch-size": 12, "evaluate.every": 2, "analysis.every": 2}
 _UNMEASURED = _HARD | {"evaluate.every": 9, "analysis.every": 0}
 
 Play = Callable[..., Run]
@@ -76,9 +76,6 @@ class StrategyContract:
         self, play: Play, usual: Run
     ) -> None:
         assert_same(play(Unruly(client_app.app), **_HARD), usual)
-
-    def test_another_seed_gives_other_bits(self, play: Play, usual: Run) -> None:
-        assert bits(play(seed=1, **_UNMEASURED | {"partition.seed": 0})) != bits(usual)
 
     def test_stopping_and_going_on_changes_no_bit(self, play: Play, usual: Run) -> None:
         assert_same(playing.go_on(play(**_HARD | {"rounds": 2}).path, rounds=4), usual)

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from kit import assert_same, finish, play, start, words
+from kit import BRIEF, assert_same, finish, play, start, words
 
 from fedpeel import Run
 
@@ -63,7 +63,12 @@ def cluster():
 def test_two_nodes_give_one_machines_result_though_one_is_lost(cluster):
     address, nodes = cluster
     environment = QUIET | {"RAY_ADDRESS": address, "HOME": str(Path("head").resolve())}
-    process = start("run", *words(**SETTINGS, engine="ray", workers=2, out="run"), env=environment)
+    process = start(
+        "run",
+        *words(**SETTINGS, engine="ray", workers=2, out="run"),
+        env=environment,
+        command=BRIEF,
+    )
     assert any("round 2/6" in line for line in process.stdout), process.stderr.read()
     os.killpg(nodes["second"].pid, signal.SIGKILL)
     result = finish(process)

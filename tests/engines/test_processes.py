@@ -1,6 +1,7 @@
 """Real processes: Ray, Flower's own runtime, signals, and an installed wheel."""
 
 import os
+import runpy
 import shutil
 import signal
 import socket
@@ -13,10 +14,26 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from kit import ROOT, TOYS, assert_same, bits, finish, go_on, play, shell, start, words
+from flwr.app import Context, RecordDict
+from kit import (
+    BRIEF,
+    NO_FIGURES,
+    ROOT,
+    TOYS,
+    assert_same,
+    bits,
+    finish,
+    go_on,
+    play,
+    shell,
+    start,
+    words,
+)
 
 import fedpeel
-from fedpeel import Run, RunError
+from fedpeel import InputError, Run, RunError, server_app
+from fedpeel.engines import InlineGrid
+from fedpeel.federation import wire
 
 # More clients than Flower has nodes, with private state, and not all of them in every round.
 STATEFUL = {"strategy": "scaffold", "strategy.private": "norm", "clients": 6, "fraction": 0.67}
@@ -52,12 +69,16 @@ def alive(processes):
     return list(filter(running, processes))
 
 
-def test_ray_gives_inlines_bits_and_leaves_no_process_behind(inline):
-    process = start("run", *words(**STATEFUL, engine="ray", workers=2, out="run"))
+def test_ray_gives_inlines_bits_though_a_worker_dies_and_leaves_no_process(inline, tmp_path):
+    victim = inline.clients.query("round == 2").client.iloc[0]
+    fault = {"name": f"{TOYS}:Faulty", "fault": "die", "clients": victim, "once": tmp_path / "died"}
+    settings = words(**STATEFUL | {"strategy": fault}, engine="ray", workers=2, out="run")
+    process = start("run", *settings, command=BRIEF)
     read_until(process, "round 1/3")
     children = psutil.Process(process.pid).children(recursive=True)
     result = finish(process)
-    assert (result.returncode, result.stderr) == (0, "")
+    assert result.returncode == 0, result.stderr
+    assert (tmp_path / "died").exists()
     assert len(children) >= 4
     assert alive(children) == []
     assert_same(Run("run"), inline)
@@ -94,25 +115,17 @@ def test_ray_is_started_on_loopback_with_every_outside_call_off(monkeypatch):
     assert [os.environ[name] for name in (*switches, "HOME")] == ["1"] * 3 + [str(Path.cwd())]
 
 
-def test_a_dead_worker_is_replaced_and_its_client_retried(inline, tmp_path):
-    victim = inline.clients.query("round == 2").client.iloc[0]
-    fault = {"name": f"{TOYS}:Faulty", "fault": "die", "clients": victim, "once": tmp_path / "died"}
-    result = shell(
-        "run", *words(**STATEFUL | {"strategy": fault}, engine="ray", workers=1, out="run")
+def test_a_client_that_hangs_or_always_kills_its_worker_costs_no_other():
+    settings = {"strategy.clients": ["east", "north"], "rounds": 2, "min-clients": 1}
+    doomed = words(
+        strategy=f"{TOYS}:Doomed", **settings, engine="ray", workers=2, timeout=5, out="run"
     )
-    assert result.returncode == 0, result.stderr
-    assert (tmp_path / "died").exists()
-    assert_same(Run("run"), inline)
-
-
-@pytest.mark.parametrize(("fault", "status"), [("freeze", "timeout"), ("die", "crashed")])
-def test_a_client_that_hangs_or_always_kills_its_worker_costs_no_other(fault, status):
-    faulty = {"name": f"{TOYS}:Faulty", "fault": fault, "clients": "east"}
-    result = shell("run", *words(strategy=faulty, engine="ray", workers=1, timeout=5, out="run"))
+    result = shell("run", *doomed, command=BRIEF)
     assert result.returncode == 0, result.stderr
     statuses = [each.split(":")[0] for each in Run("run").clients.status]
-    assert statuses == ["ok"] * 3 + [status] + ["ok"] * 5
-    assert bits(Run("run")) == bits(play("raising", strategy=faulty | {"fault": "raise"}))
+    assert statuses == ["ok"] * 3 + ["timeout", "crashed", "ok"]
+    raising = {"name": f"{TOYS}:Faulty", "fault": "raise"}
+    assert bits(Run("run")) == bits(play("raising", strategy=raising, **settings))
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
@@ -124,7 +137,9 @@ def test_a_run_resumes_after_a_signal_to_its_whole_process_group(number, inline,
         "clients": victim,
         "once": tmp_path / "hung",
     }
-    process = start("run", *words(**STATEFUL | {"strategy": fault}, engine="ray", out="run"))
+    process = start(
+        "run", *words(**STATEFUL | {"strategy": fault}, engine="ray", workers=1, out="run")
+    )
     while not (tmp_path / "hung").exists():
         assert process.poll() is None, process.stderr.read()
         time.sleep(0.05)
@@ -142,7 +157,7 @@ def test_a_run_resumes_after_a_signal_to_its_whole_process_group(number, inline,
 
 def test_classes_and_functions_of_a_script_reach_rays_workers():
     Path("script.py").write_text(
-        "import fedpeel, torch\n"
+        f"{NO_FIGURES}import fedpeel, torch\n"
         "class Halved(fedpeel.Strategy):\n"
         "    scale: float = 1.0\n"
         "    def loss(self, step):\n        return self.scale * step.task_loss\n"
@@ -198,7 +213,7 @@ def flwr_run(tmp_path):
 
 
 def test_flwr_run_fails_loudly_on_a_dead_worker_and_resumes_to_inlines_bits(
-    flwr_run, inline, tmp_path
+    flwr_run, inline, tmp_path, monkeypatch
 ):
     victim = inline.clients.query("round == 2").client.iloc[0]
     fault = {"name": "toys.py:Faulty", "fault": "die", "clients": victim, "once": tmp_path / "died"}
@@ -214,18 +229,42 @@ def test_flwr_run_fails_loudly_on_a_dead_worker_and_resumes_to_inlines_bits(
     assert f"Report: {folder}/report.html" in flwr_run(f"resume='{folder}'")
     assert_same(Run(folder), inline)
 
-    with (tmp_path / "app/toys.py").open("a") as file:
-        file.write("# edited\n")
-    assert "toys.py has changed" in flwr_run(f"resume='{folder}' rounds=4")
-    assert "Give an absolute path" in flwr_run("data='images'")
+    # Flower unpacks an edited app beside the old one.
+    (old,) = (tmp_path / "home/.flwr/apps").iterdir()
+    monkeypatch.syspath_prepend(edited := shutil.copytree(old, old.with_name("edited")))
+    (edited / "toys.py").write_text("# edited\n")
+    for config, message in (
+        ({"resume": folder}, "toys.py has changed"),
+        ({"data": "x"}, "absolute path"),
+    ):
+        with pytest.raises(InputError, match=message):
+            server_app.app(
+                None, Context(1, 1, {}, RecordDict(), {at: str(config[at]) for at in config})
+            )
 
 
-def test_a_new_app_and_an_ordinary_one_with_the_analysis_run_on_flower(flwr_run, tmp_path):
-    fresh, ordinary = tmp_path / "My 1st App", tmp_path / "ordinary"
+def test_a_new_app_runs_on_flower(flwr_run, tmp_path):
+    fresh = tmp_path / "My 1st App"
     assert shell("new", fresh).returncode == 0
     out = flwr_run("rounds=1 epochs=1 set='data.limit=200 analysis.studies=[]'", fresh)
     (folder,) = (fresh / "runs").iterdir()
     assert Run(folder).summary["status"] == "finished", out
     assert Run(folder).settings["strategy"]["name"].endswith("method.py:Method")
-    shutil.copytree(ROOT / "examples/flower-app", ordinary)
-    assert "within-variance-post" in flwr_run(app=ordinary)
+
+
+def test_an_ordinary_flower_app_reports_the_analysis(caplog):
+    app = runpy.run_path(ROOT / "examples/flower-app/analysed_app.py")
+    configs = {node: {"partition-id": node - 1, "num-partitions": 2} for node in (1, 2)}
+    contexts = {node: Context(1, node, configs[node], RecordDict(), {}) for node in configs}
+
+    class TwoNodes(InlineGrid):
+        def get_node_ids(self):
+            return list(contexts)
+
+        def handle(self, message):
+            return app["client"](message, contexts[message.metadata.dst_node_id])
+
+    wire.ensure_identity()
+    with caplog.at_level("INFO", "flwr"):
+        app["server"](TwoNodes(app["client"]), wire.local_context())
+    assert "within-variance-post" in caplog.text

@@ -135,7 +135,7 @@ def test_the_wait_for_a_first_node_ends(monkeypatch):
     grid = InlineGrid(client_app.app)
     grid.get_node_ids = list
     monkeypatch.setattr(courier, "_NODE_SECONDS", 0.1)
-    with pytest.raises(RunError, match="No SuperNode joined"):
+    with pytest.raises(RunError, match="0 of 1 SuperNodes joined"):
         play("run", grid)
 
 

@@ -13,7 +13,7 @@ from kit import TOYS, Tapped, assert_same, go_on, personal_model, play, same_ten
 from toys import pictures
 
 from fedpeel import InputError, Run, RunError
-from fedpeel.federation.node import site
+from fedpeel.federation.node import opening
 from fedpeel.runs.files import locked
 
 STATEFUL = {"strategy": "scaffold", "strategy.private": "head", "fraction": 0.67, "rounds": 2}
@@ -182,7 +182,7 @@ def test_an_edit_during_the_run_never_takes_effect():
     def edit(result, new_worker=False):
         Path("mine.py").write_text(source.format(2))
         if new_worker:
-            site.forget()
+            opening.forget()
 
     Path("mine.py").write_text(source.format(1))
     run = play("run", task={"loss": "mine.py:loss"}, callbacks=edit)

@@ -3,13 +3,15 @@ import weakref
 
 import pytest
 import torch
-from kit import TOYS, Tapped, manifest, personal_model, play, same_tensors, weights
+from kit import TOYS, Tapped, bits, manifest, personal_model, play, same_tensors, weights
 from sklearn import metrics
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from toys import Census, network, pictures
 
 import fedpeel
-from fedpeel import RunError, Strategy, analysis
+from fedpeel import RunError, Strategy
+from fedpeel.analysis.features import FeatureTap
+from fedpeel.analysis.metrics import variances
 from fedpeel.report import views
 
 TEST = pictures(90, seed=1)
@@ -40,7 +42,7 @@ def evaluated(state, domain=None, among=TEST):
     samples = [sample for sample in among if domain in (None, sample[2])]
     model, labels = network(4, (3, 8, 8)).eval(), torch.tensor([sample[1] for sample in samples])
     model.load_state_dict(state)
-    with analysis.FeatureTap(model) as tap:
+    with FeatureTap(model) as tap:
         outputs = model(torch.stack([sample[0] for sample in samples]))
     return labels, outputs, tap.features()
 
@@ -65,7 +67,7 @@ def test_pre_is_the_uploaded_model_and_post_the_aggregate_on_the_same_samples(ta
             assert row[f"accuracy_{stage}"] == pytest.approx(
                 metrics.accuracy_score(labels, outputs.argmax(1))
             )
-            within = analysis.variances(features["fc1"], labels)["within_variance"]
+            within = variances(features["fc1"], labels)["within_variance"]
             assert layers[2, request.client, "fc1", "within_variance", stage] == pytest.approx(
                 within, 1e-4
             )
@@ -204,3 +206,8 @@ def test_a_held_out_domain_is_scored_and_never_trained_on():
     labels, outputs, _ = evaluated(weights(run), "west", pictures())
     expected = metrics.accuracy_score(labels, outputs.argmax(1))
     assert run.score("accuracy", "global", "unseen") == pytest.approx(expected)
+
+
+def test_another_seed_gives_other_bits():
+    runs = [play(f"run{seed}", seed=seed, rounds=1, partition={"seed": 0}) for seed in (0, 1)]
+    assert bits(runs[0]) != bits(runs[1])

@@ -160,5 +160,5 @@ def test_a_family_serves_the_methods_that_can_take_one():
     run = play("run", strategy="fedproto", model=family, rounds=1)
     assert "fc1.weight" in personal_model(run, "east")
     assert personal_model(run, "north")["fc1.first"].shape == (13, 192)
-    with pytest.raises(InputError, match=r"fedavg needs one for all.*local.*fedproto.*fedar"):
+    with pytest.raises(InputError, match=r"fedavg needs one for all.*local.*fedar.*fedproto"):
         play("refused", model="htfe2")
