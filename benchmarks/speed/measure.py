@@ -131,6 +131,7 @@ def analysis(options, scratch):
     clock(tally, "agreement_rows")
     data = {"name": options.data, "train-samples": 500, "test-samples": 1000}
     job = {"data": data, "model": "convnet", "batch_size": 64, "epochs": 10, "engine": "inline"}
+    job |= {"partition": "iid", "clients": 2}
     started = time.perf_counter()
     timed_rounds(2, **job, evaluate={"every": 2}, analysis={"every": 2}, out=scratch / "run")
     total = time.perf_counter() - started

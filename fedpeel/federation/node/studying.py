@@ -76,9 +76,9 @@ def _probes_and_counts(
         if train and test and "probes" in studies:
             probes["probe"].append(_probed(train, test))
     for fitting, scored in _other_domains(site, name) if "other-domains" in studies else ():
-        train, other = _pass(site, model, fitting), _pass(site, model, scored)
-        if train and other:
+        if other := _pass(site, model, scored):
             counts.setdefault("other-domains", {}).update(other.counts)
+        if other and "probes" in studies and (train := _pass(site, model, fitting)):
             probes["probe_other_domains"].append(_probed(train, other))
     layers: LayerValues = {}
     for metric, each in probes.items():
