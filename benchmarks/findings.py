@@ -26,7 +26,7 @@ def variants(given):
     deep = base | {"data": photos | {"test-samples": 128}, "epochs": 3, "rounds": 3}
     deep["analysis"] = {"every": 1, "studies": []}
     table = {
-        "fedavg": base | {"analysis": {"every": 2, "studies": ["other-domains"]}},
+        "fedavg": base | {"analysis": {"every": 2, "studies": ["probes", "other-domains"]}},
         "one epoch": base | {"epochs": 1, "rounds": 30, "analysis": {"every": 10, "studies": []}},
         "more clients": base
         | {"clients": 4 * len(domains), "data": images | {"train-samples": 96}},
