@@ -6,11 +6,7 @@ name: fedpeel
 
 x-image: &image
   image: fedpeel-node
-  pull_policy: never
-  build: &build
-    context: .
-    target: node
-    args: { UID: "${FEDPEEL_UID:-1000}" }
+  pull_policy: never  # `prepare` builds it
 
 x-health: &health { interval: 10s, timeout: 5s, retries: 6, start_period: 60s }
 
@@ -37,6 +33,10 @@ services:
   # The only step that runs as root, since Docker makes a missing folder on the host root's.
   prepare:
     <<: *image
+    build: &build
+      context: .
+      target: node
+      args: { UID: "${FEDPEEL_UID:-1000}" }
     user: root
     network_mode: none
     volumes: ["./federation:/federation"]
