@@ -5,10 +5,11 @@ BIN := .venv/bin
 
 install: .venv/.installed
 
-# The only step that uses the network.
+# The only step that uses the network. pip would compile on one core, and much that is never imported.
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[dev]"
+	$(BIN)/python -m compileall -qq -j 0 -x '/(tests?|transformers/models|rllib)/' .venv/lib fedpeel || true
 	touch $@
 
 demo: install

@@ -61,12 +61,13 @@ def rounds(options, scratch):
     limit = bare.flops_limit() / FLOPS_AN_IMAGE
     print(f"limit: {limit:.0f} images/s")
     variants = {"training": UNMEASURED, "scores": {"analysis": {"every": 0}}, "default": {}}
-    for name, settings in variants.items():
+    for name in options.variants:
+        settings = variants[name]
         (seconds,), (_, last) = timed_rounds(2, **job, momentum=0, out=scratch / name, **settings)
         rate = sum(row["train_samples"] for row in last.clients) / seconds
         accuracy = last.score("accuracy", "global")
         print(f"{name}: {seconds:.1f} s, {rate:.0f} images/s, {rate / limit:.0%}, {accuracy=}")
-    site = SavedRun(scratch / "default").site
+    site = SavedRun(scratch / name).site
     for index, client in enumerate(site.shares):
         for split in ("train", "test"):
             inputs, labels, _ = map(torch.cat, zip(*site.batches(client, split), strict=True))
@@ -191,11 +192,8 @@ def aggregation(options, scratch):
         "fedavg": lambda: ours(rules.Mean()),
         "l-dawa": lambda: ours(rules.LayerDivergence()),
     }
-    before = psutil.Process().memory_info().rss
-    for name, job in reversed(jobs.items()):
-        seconds = statistics.median(timeit.repeat(job, number=1, repeat=5))
-        grown = (psutil.Process().memory_info().rss - before) / len(packed[0])
-        print(f"{name}: {seconds:.2f} s, and the process has grown by {grown:.1f} models")
+    for name, job in jobs.items():
+        print(f"{name}: {statistics.median(timeit.repeat(job, number=1, repeat=5)):.2f} s")
 
 
 def start(options, scratch):
@@ -231,6 +229,7 @@ if __name__ == "__main__":
     parser.add_argument("--limit", type=int)
     parser.add_argument("--steps", type=int, default=8, help="of each client in `resnet`")
     parser.add_argument("--cores", type=int, nargs="*", default=[1, bare.CORES])
+    parser.add_argument("--variants", nargs="+", default=["training", "scores", "default"])
     chosen = parser.parse_args()
     hardware.keep_freed_memory()
     with tempfile.TemporaryDirectory() as folder:

@@ -13,7 +13,7 @@ from fedpeel.federation import deadline, wire
 from fedpeel.federation.protocol import Failure, Letter, Reply, Request
 from fedpeel.report.display import Display
 
-_POLL_SECONDS = 0.25
+_POLL_SECONDS = 1.0  # each poll costs the SuperLink a request
 
 
 class SiteCourier:

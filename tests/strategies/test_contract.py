@@ -34,6 +34,23 @@ class Test_centralized(testing.StrategyContract):
             play(Losing("reply"))
 
 
+class Test_peel(testing.StrategyContract):
+    strategy = "peel"
+
+    def test_what_stays_with_a_client_is_in_no_message(self, usual, tapped):
+        """Its own network is a copy of what it uploaded, so only the gate is private."""
+        assert {key for _, _, up in tapped.exchanges for key in up} == {"weights", "home"}
+        assert not any("gate" in name for _, _, up in tapped.exchanges for name in up["weights"])
+
+
+def test_the_analysis_and_the_studies_keep_their_tensors_on_one_device():
+    small = {"data.limit": 32, "partition": "iid", "clients": 2, "rounds": 1}
+    with stand_in_device() as device:
+        run = play("run", device=device, analysis={"studies": ["attribution", "training"]}, **small)
+    assert set(run.layers.stage) == {"pre", "post", "pair"}
+    assert "restored-block" in set(run.metrics.metric)
+
+
 def test_the_stand_in_device_catches_a_tensor_that_is_left_on_the_cpu():
     class Careless(Strategy):
         def loss(self, step):

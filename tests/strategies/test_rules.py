@@ -2,7 +2,10 @@
 
 import math
 
+import weakref
 import pytest
+from fedpeel import Profile, Server, Update
+from fedpeel.strategies.rules import LayerDivergence, Mean
 import torch
 from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
@@ -191,3 +194,18 @@ def test_the_running_mean_is_the_weighted_mean_and_exact_where_all_agree(entries
     expected = sum(value * weight for value, weight in entries) / sum(w for _, w in entries)
     assert average.mean["own"].item() == pytest.approx(expected, abs=1e-3)
     assert average.mean["same"].equal(tensor(0.1))
+
+
+@pytest.mark.parametrize("rule", [Mean(), LayerDivergence(warm_up=0)], ids=["mean", "l-dawa"])
+def test_a_rule_that_streams_lets_go_of_each_update(rule):
+    seen, most = [], []
+
+    def updates():
+        for index in range(20):
+            weights = {"w": torch.ones(3) + index}
+            seen.append(weakref.ref(weights["w"]))
+            most.append(sum(each() is not None for each in seen))
+            yield Update(Profile(index, "", 1, ""), None, {"weights": weights})
+
+    rule.combine(Server(1, (), torch.nn.ModuleDict(), {}), {"w": torch.ones(3)}, updates())
+    assert max(most) == 2
