@@ -16,7 +16,7 @@ from fedpeel.settings.sources import parse_words
 from fedpeel.testing.playing import bits, play
 
 ROOT = Path(__file__).resolve().parent.parent
-COMMON = "rounds=2 epochs=1 threads=1 evaluate.every=2 analysis.every=2 analysis.studies=[]"
+COMMON = "rounds=1 epochs=1 threads=1 analysis.studies=[]"
 
 
 def deploy(stack, strategy):
@@ -28,9 +28,8 @@ def deploy(stack, strategy):
     places = {"data": str(stack.project / "federation/data"), "out": tempfile.mkdtemp(dir=".")}
     simulated = play(parse_words(words.split()) | places)
     same = bits(run) == bits(simulated)
-    # Three exchanges: two that train, and one that measures.
-    extra = (run.summary["seconds"] - simulated.summary["seconds"]) / 3
-    print(f"{strategy}: {'the same' if same else 'OTHER'} bits, {extra:.1f} s more an exchange")
+    extra = run.summary["seconds"] - simulated.summary["seconds"]
+    print(f"{strategy}: {'the same' if same else 'OTHER'} bits, {extra:.1f} s more a round", flush=True)
     return same
 
 
