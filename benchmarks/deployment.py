@@ -29,7 +29,10 @@ def deploy(stack, strategy):
     simulated = play(parse_words(words.split()) | places)
     same = bits(run) == bits(simulated)
     extra = run.summary["seconds"] - simulated.summary["seconds"]
-    print(f"{strategy}: {'the same' if same else 'OTHER'} bits, {extra:.1f} s more a round", flush=True)
+    print(
+        f"{strategy}: {'the same' if same else 'OTHER'} bits, {extra:.1f} s more a round",
+        flush=True,
+    )
     return same
 
 

@@ -1,11 +1,9 @@
 """Each rule against a literal transcription on tiny tensors, or against Flower's own."""
 
 import math
-
 import weakref
+
 import pytest
-from fedpeel import Profile, Server, Update
-from fedpeel.strategies.rules import LayerDivergence, Mean
 import torch
 from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
@@ -20,7 +18,7 @@ from fedpeel import Profile, Server, Update
 from fedpeel.engines import InlineGrid
 from fedpeel.federation import wire
 from fedpeel.flower import LDAWA
-from fedpeel.strategies.rules import RULES
+from fedpeel.strategies.rules import RULES, LayerDivergence, Mean
 from fedpeel.strategies.rules.mean import RunningMean
 
 CURRENT = {
