@@ -28,13 +28,16 @@ COMPONENTS = ("fedpeel.strategies", "fedpeel.strategies.rules")
 LENT = (Batch, Batches, Pool)
 """Classes that hooks are given, and that nobody has to import."""
 INTERNAL = {
-    "Batches": {"inputs", "meter", "of", "order", "pixels", "channels_last"},
+    "Batches": {
+        *("inputs", "meter", "of", "order", "pixels", "channels_last"),
+        *("batch", "counting", "rows", "sizes"),
+    },
     "Client": {"epochs_done"},
     "Models": {"settings", "seed", "freeze", "equip", "member", "pretrained"},
     "Partition": {"suited_to"},
     "Server": {"records", "warnings", "unresumable"},
     "Step": {"head_inputs"},
-    "Strategy": {"has_key", "resident"},
+    "Strategy": {"has_key", "resident", "portable_server"},
 }
 BUILT_BY_USERS = {"Exhibit", "LDAWA", "Run"}
 OPTIONS = {

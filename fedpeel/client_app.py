@@ -6,6 +6,7 @@ from flwr.clientapp import ClientApp
 from fedpeel.federation import wire
 from fedpeel.federation.node import handlers
 from fedpeel.federation.node.describing import describe_node
+from fedpeel.federation.node.failures import Handler, answer
 from fedpeel.federation.node.introducing import introduce
 
 __all__ = ["app"]
@@ -43,5 +44,5 @@ def export(message: Message, context: Context) -> Message:
     return _answer(handlers.export, message, context)
 
 
-def _answer(handler: handlers.Handler, message: Message, context: Context) -> Message:
-    return wire.reply(message, handlers.answer(handler, wire.read_request(message, context)))
+def _answer(handler: Handler, message: Message, context: Context) -> Message:
+    return wire.reply(message, answer(handler, wire.read_request(message, context)))

@@ -95,7 +95,13 @@ class Experiment(Recipe):
     device: str | None = None
     """Default: `cuda` where there is one, else `cpu`."""
     workers: Annotated[int, Field(ge=1, le=4096)] | None = None
-    """Clients that train at once. Default: chosen from the machine."""
+    """Processes that train clients. Default: chosen from the machine, and one for each GPU."""
+    streams: Annotated[int, Field(ge=1, le=32)] | None = None
+    """Clients that a worker trains at once on its GPU. Default: up to 8, as memory allows."""
+    graphs: bool = True
+    """Whether a GPU replays training steps from CUDA graphs, where that gives the same result."""
+    deterministic: bool = True
+    """Whether a GPU uses only kernels that repeat their bits. Others may be faster."""
     threads: Annotated[int, Field(ge=1, le=1024)] | None = None
     """Of each client, and of the server. Default: chosen from the machine."""
     channels_last: bool | None = None
@@ -117,7 +123,7 @@ class Experiment(Recipe):
             raise ValueError("give a count of 1 or more, or a share above 0 and up to 1.0.")
         return value
 
-    @field_validator("device", "workers", "threads", "channels_last", mode="before")
+    @field_validator("device", "workers", "streams", "threads", "channels_last", mode="before")
     @classmethod
     def _accept_auto(cls, value: Any) -> Any:
         return None if value == "auto" else value

@@ -2,7 +2,8 @@
 
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -52,9 +53,13 @@ def pack(tree: Mapping[str, Any]) -> bytes:
 
 
 def unpack(data: bytes) -> Tree:
-    """The packed tree, in sorted order so that a sum over it has one result."""
+    return nested(_tensors_in(data))
+
+
+def nested(flat: Iterable[tuple[str, Tensor]]) -> Tree:
+    """The tree that has these `leaves`, in sorted order so that a sum over it has one result."""
     tree: Tree = {}
-    for path, tensor in sorted(_tensors_in(data)):
+    for path, tensor in sorted(flat):
         *branches, key = path.split("/")
         node = tree
         for branch in branches:
@@ -62,6 +67,14 @@ def unpack(data: bytes) -> Tree:
         if key:
             node[key] = tensor
     return tree
+
+
+def copied(tree: Mapping[str, Any], device: torch.device | None = None) -> Tree:
+    """What packing and unpacking would give, in one copy. By default a tensor keeps its device."""
+    return nested(
+        (path, leaf.detach().to(device, copy=True, memory_format=torch.contiguous_format))
+        for path, leaf in leaves(tree)
+    )
 
 
 def _tensors_in(data: bytes) -> Iterator[tuple[str, Tensor]]:
@@ -101,15 +114,48 @@ def cast_like(tensor: Tensor, model: Tensor) -> Tensor:
     return (tensor.round() if counter else tensor).to(model.dtype)
 
 
-def cosine(first: Sequence[Tensor], second: Sequence[Tensor]) -> float:
-    """Between two lists of tensors, each taken as one vector. 1 if either is zero."""
+def numbers(scalars: Sequence[Tensor]) -> list[float]:
+    """Their values. Each read waits for a GPU, so those of one device are read together."""
+    if len({each.device for each in scalars}) != 1:
+        return [float(each) for each in scalars]
+    values: list[float] = torch.stack(list(scalars)).tolist()
+    return values
 
-    def dot(left: Sequence[Tensor], right: Sequence[Tensor]) -> float:
-        pairs = zip(left, right, strict=True)
-        return sum(float(a.float().flatten() @ b.float().flatten()) for a, b in pairs)
 
-    norms = math.sqrt(dot(first, first) * dot(second, second))
-    return min(1.0, dot(first, second) / norms) if norms else 1.0
+class Baseline(Tensors):
+    """Tensors that many others are compared with, so that their own norms are taken once."""
+
+    def cosines(self, tensors: Mapping[str, Tensor]) -> dict[str, float]:
+        """Of each with the tensor of its name here. 1 if either is zero."""
+        return {name: _cosine(*products) for name, products in self._products(tensors).items()}
+
+    def joint_cosine(self, tensors: Mapping[str, Tensor]) -> float:
+        """With all tensors taken as one vector."""
+        products = self._products(tensors)
+        return _cosine(*(sum(products[name][at] for name in sorted(products)) for at in range(3)))
+
+    @cached_property
+    def _squares(self) -> dict[str, float]:
+        return dict(zip(self, numbers([_dot(each, each) for each in self.values()]), strict=True))
+
+    def _products(self, tensors: Mapping[str, Tensor]) -> dict[str, tuple[float, float, float]]:
+        own = {name: tensor for name, tensor in tensors.items() if name in self}
+        dots = iter(numbers([_dot(a, b) for name, a in own.items() for b in (self[name], a)]))
+        return {name: (next(dots), next(dots), self._squares[name]) for name in own}
+
+
+def _dot(first: Tensor, second: Tensor) -> Tensor:
+    return first.float().flatten() @ second.float().flatten()
+
+
+def _cosine(product: float, first_square: float, second_square: float) -> float:
+    norms = math.sqrt(first_square * second_square)
+    return min(1.0, product / norms) if norms else 1.0
+
+
+def same_values(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
+    ours, theirs = dict(leaves(first)), dict(leaves(second))
+    return ours.keys() == theirs.keys() and all(ours[at].equal(theirs[at]) for at in ours)
 
 
 def size_in_bytes(tree: Mapping[str, Any]) -> int:
@@ -118,10 +164,11 @@ def size_in_bytes(tree: Mapping[str, Any]) -> int:
 
 def first_non_finite(tree: Mapping[str, Any]) -> str | None:
     """The path of a tensor that holds NaN or infinity, if there is one."""
-    for path, tensor in leaves(tree):
+    floating = {path: leaf.detach() for path, leaf in leaves(tree) if leaf.is_floating_point()}
+    sums = numbers([tensor.sum() for tensor in floating.values()])
+    for (path, tensor), total in zip(floating.items(), sums, strict=True):
         # A sum is the cheaper test, but finite values can overflow it.
-        suspect = tensor.is_floating_point() and not tensor.sum().isfinite()
-        if suspect and not tensor.isfinite().all():
+        if not math.isfinite(total) and not tensor.isfinite().all():
             return path
     return None
 

@@ -3,7 +3,8 @@
 python benchmarks/speed/measure.py rounds --data cifar10 [--limit 30000]
 python benchmarks/speed/measure.py resnet --data pacs
 python benchmarks/speed/measure.py analysis --data digit-five
-python benchmarks/speed/measure.py clients|aggregation|start
+python benchmarks/speed/measure.py clients|aggregation|start|busy
+python benchmarks/speed/measure.py gpu [--data cifar10 --photos office-caltech]
 """
 
 import argparse
@@ -19,40 +20,20 @@ import tempfile
 import time
 import timeit
 from collections import Counter
-from contextlib import suppress
-from itertools import pairwise
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import bare
 import psutil
 import torch
+from gpu import gpu
+from timing import UNMEASURED, timed_rounds
 
 import fedpeel
 from fedpeel.trained import SavedRun
 from fedpeel.training import hardware
 
-UNMEASURED = {"evaluate": {"every": 1000}, "analysis": {"every": 0}}
 FLOPS_AN_IMAGE = 43e6
-MEMORY = []
-"""Bytes of all processes, at the end of each timed run."""
-
-
-def timed_rounds(count, **settings):
-    """The seconds of each round after the first, and the results. The run stops before its last."""
-    moments, results = [], []
-
-    def note(result):
-        moments.append(time.perf_counter())
-        results.append(result)
-        if result.round == count:
-            everybody = [psutil.Process(), *psutil.Process().children(recursive=True)]
-            MEMORY.append(sum(each.memory_full_info().pss for each in everybody))
-            raise fedpeel.RunError("timed")
-
-    with suppress(fedpeel.RunError):
-        fedpeel.run(rounds=count + 1, callbacks=note, quiet=True, **settings)
-    assert len(moments) == count, "the run failed"
-    return [later - earlier for earlier, later in pairwise(moments)], results
 
 
 def rounds(options, scratch):
@@ -63,10 +44,10 @@ def rounds(options, scratch):
     variants = {"training": UNMEASURED, "scores": {"analysis": {"every": 0}}, "default": {}}
     for name in options.variants:
         settings = variants[name]
-        (seconds,), (_, last) = timed_rounds(2, **job, momentum=0, out=scratch / name, **settings)
-        rate = sum(row["train_samples"] for row in last.clients) / seconds
-        accuracy = last.score("accuracy", "global")
-        print(f"{name}: {seconds:.1f} s, {rate:.0f} images/s, {rate / limit:.0%}, {accuracy=}")
+        timing = timed_rounds(options.rounds, **job, momentum=0, out=scratch / name, **settings)
+        seconds = statistics.median(timing.seconds)
+        rate, accuracy = timing.samples / seconds, timing.last.score("accuracy", "global")
+        print(f"{name}: {seconds:.2f} s, {rate:.0f} images/s, {rate / limit:.0%}, {accuracy=}")
     site = SavedRun(scratch / name).site
     for index, client in enumerate(site.shares):
         for split in ("train", "test"):
@@ -101,7 +82,7 @@ def ordinary(scratch, cores):
 def resnet(options, scratch):
     data = {"name": options.data, "size": 64, "train-samples": 64 * options.steps}
     job = {"data": data, "model": "resnet18", "batch_size": 64, "epochs": 1, **UNMEASURED}
-    (seconds,), _ = timed_rounds(2, **job, out=scratch / "run")
+    seconds = statistics.median(timed_rounds(options.rounds, **job, out=scratch / "run").seconds)
     print(f"fedpeel: {seconds:.1f} s a round")
     for processes, channels_last in ((bare.CORES, True), (bare.CORES, False), (1, True)):
         taken = bare.resnet_seconds(4, options.steps, processes, channels_last)
@@ -146,54 +127,68 @@ def crowd(count: int = 4000):
 
 def clients(options, scratch):
     """Clients with a private head and next to no work, so all their time is overhead."""
-    for total, a_round in ((100, 100), (1000, 10), (1000, 100)):
+    cases = (("inline", 1000, 100), ("ray", 100, 100), ("ray", 1000, 10), ("ray", 1000, 100))
+    for engine, total, a_round in cases:
         job = {"data": f"{__file__}:crowd", "strategy": "fedper", "epochs": 1, **UNMEASURED}
         job |= {
             "clients": total,
             "fraction": a_round / total,
-            "out": scratch / f"{total}-{a_round}",
+            "engine": engine,
+            "out": scratch / f"{engine}-{total}-{a_round}",
         }
-        seconds, _ = timed_rounds(12, **job)
-        median = statistics.median(seconds)
+        timing = timed_rounds(12, **job)
+        median = statistics.median(timing.seconds)
         print(
-            f"{total} clients, {a_round} a round: {median:.3f} s, "
-            f"{1000 * median / a_round:.1f} ms a client, {MEMORY[-1] / 1e6:.0f} MB"
+            f"{engine}, {total} clients, {a_round} a round: {median:.3f} s, "
+            f"{1000 * median / a_round:.1f} ms a client, {timing.memory / 1e6:.0f} MB"
         )
 
 
 def aggregation(options, scratch):
     """From 20 replies, as each library receives them, to the new weights."""
+    import ray
     from flwr.app import ArrayRecord, MetricRecord, RecordDict
     from flwr.serverapp.strategy.strategy_utils import aggregate_arrayrecords
     from torchvision.models import resnet18
 
+    from fedpeel.engines import cluster, objects
     from fedpeel.strategies import rules
     from fedpeel.trees import first_non_finite, pack, unpack
 
     torch.set_num_threads(1)
     current = dict(resnet18().state_dict())
     models = [{name: tensor + at for name, tensor in current.items()} for at in range(20)]
-    packed = [pack({"weights": model}) for model in models]
     counts = MetricRecord({"num-examples": 5})
     records = [RecordDict({"arrays": ArrayRecord(model), "metrics": counts}) for model in models]
-    del models
 
-    def ours(rule):
+    def ours(rule, replies, read):
         def updates():
-            for data in packed:
-                payload = unpack(data)
+            for payload in map(read, replies):
                 assert first_non_finite(payload) is None
                 yield fedpeel.Update(fedpeel.Profile(0, "", 5, ""), None, payload)
 
         return rule.combine(fedpeel.Server(9, (), torch.nn.ModuleDict(), {}), current, updates())
 
-    jobs = {
-        "Flower's FedAvg": lambda: aggregate_arrayrecords(records, "num-examples"),
-        "fedavg": lambda: ours(rules.Mean()),
-        "l-dawa": lambda: ours(rules.LayerDivergence()),
-    }
-    for name, job in jobs.items():
-        print(f"{name}: {statistics.median(timeit.repeat(job, number=1, repeat=5)):.2f} s")
+    def median(function, *arguments):
+        return statistics.median(timeit.repeat(lambda: function(*arguments), number=1, repeat=7))
+
+    with cluster.connected(1):
+        trees = [{"weights": model} for model in models]
+        ways = {
+            "inline": (trees, dict),
+            "Ray's object store": (
+                [ray.put(objects.as_arrays(tree)) for tree in trees],
+                lambda reply: objects.as_tree(ray.get(reply)),
+            ),
+            "Flower's bytes": ([pack(tree) for tree in trees], unpack),
+        }
+        time.sleep(5)  # until Ray's own processes have started
+        theirs = median(aggregate_arrayrecords, records, "num-examples")
+        print(f"Flower's FedAvg: {theirs:.2f} s")
+        for way, replies in ways.items():
+            for name, rule in (("fedavg", rules.Mean()), ("l-dawa", rules.LayerDivergence())):
+                taken = median(ours, rule, *replies)
+                print(f"{name}, {way}: {taken:.2f} s, {theirs / taken:.2f}× as fast")
 
 
 def start(options, scratch):
@@ -219,13 +214,35 @@ def start(options, scratch):
         begun.unlink()
 
 
+def busy(options, scratch):
+    """The whole command of a two-round demo, alone and beside a spinning process for each core."""
+
+    def seconds(engine, spinning):
+        words = ["run", "rounds=2", f"engine={engine}", f"out={tempfile.mkdtemp(dir=scratch)}"]
+        with ExitStack() as others:
+            for _ in range(spinning):
+                process = subprocess.Popen([sys.executable, "-c", "while True: pass"])
+                others.enter_context(process)
+                others.callback(process.kill)
+            started = time.perf_counter()
+            subprocess.check_output([Path(sys.executable).with_name("fedpeel"), *words])
+            return time.perf_counter() - started
+
+    seconds("inline", 0)  # fills the caches
+    for engine in ("inline", "ray"):
+        quiet, crowded = seconds(engine, 0), seconds(engine, bare.CORES)
+        print(f"{engine}: {quiet:.1f} s quiet, {crowded:.1f} s busy, {crowded / quiet:.1f}×")
+
+
 if __name__ == "__main__":
-    parts = {
-        each.__name__: each for each in (rounds, resnet, analysis, clients, aggregation, start)
-    }
+    every = (rounds, resnet, analysis, clients, aggregation, start, busy, gpu)
+    parts = {each.__name__: each for each in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--data", default="demo")
+    parser.add_argument("--photos", help="the ResNet's data in `gpu`, with four domains")
+    parser.add_argument("--rounds", type=int, default=3, help="of which the first is not timed")
+    parser.add_argument("--stand-in", action="store_true", help="try `gpu` on a CPU, in small")
     parser.add_argument("--limit", type=int)
     parser.add_argument("--steps", type=int, default=8, help="of each client in `resnet`")
     parser.add_argument("--cores", type=int, nargs="*", default=[1, bare.CORES])

@@ -16,6 +16,7 @@ _TUNABLE = {
 _INCIDENTAL = {
     *("seed", "partition.seed", "strategy", "out", "callbacks", "timeout", "min-clients", "metric"),
     *("engine", "workers", "threads", "device", "channels-last", "stage"),
+    *("streams", "graphs", "deterministic"),
     *("evaluate.every", "analysis.every", "analysis.samples"),
 }
 

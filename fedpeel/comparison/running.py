@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import re
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -19,6 +18,7 @@ from fedpeel.comparison.index import INDEX, Index, Member, Options
 from fedpeel.comparison.labels import is_part_of_problem
 from fedpeel.comparison.sweeps import Trial, trials
 from fedpeel.engines import InlineGrid
+from fedpeel.engines.cluster import remote_address
 from fedpeel.errors import InputError
 from fedpeel.experiment import gather
 from fedpeel.federation.node import opening
@@ -115,13 +115,15 @@ def launch(flat: Flat, quiet: bool = False) -> Comparison:
 
 def _prepare(trial: Trial, display: Display) -> Plan:
     try:
-        return prepare(InlineGrid(client_app.app), trial.experiment, display)
+        plan = prepare(InlineGrid(client_app.app), trial.experiment, display)
+        plan.server_modules()  # so that no run begins if one would be refused
+        return plan
     except InputError as error:
         raise InputError(f"{trial}: {error}") from None
 
 
 def _room_on_gpus(plans: list[Plan]) -> int:
-    if any(plan.experiment.device != "cuda" for plan in plans) or "RAY_ADDRESS" in os.environ:
+    if any(plan.experiment.device != "cuda" for plan in plans) or remote_address():
         return 1
     largest = max(plan.roster.client_bytes for plan in plans)
     return hardware.choose_workers(plans[0].roster.machine, len(plans), largest, None, on_gpu=True)

@@ -1,4 +1,4 @@
-"""Clients in this process, one after another. It never imports Ray."""
+"""Clients in this process. It never imports Ray."""
 
 import uuid
 from collections.abc import Iterable
@@ -8,10 +8,17 @@ from flwr.clientapp import ClientApp
 
 from fedpeel.engines.local import LocalGrid
 from fedpeel.federation import wire
+from fedpeel.federation.node import handlers
+from fedpeel.federation.protocol import Request
 
 
 class InlineGrid(LocalGrid):
-    """A message is handled when its reply is asked for, so only one reply is ever in memory."""
+    """A message is handled when its reply is asked for, so only one reply is ever in memory.
+
+    A GPU begins to train the next few clients meanwhile, each on a stream of its own.
+    """
+
+    in_process = True
 
     def __init__(self, app: ClientApp) -> None:
         self._app = app
@@ -23,6 +30,12 @@ class InlineGrid(LocalGrid):
         return list(pushed)
 
     def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
+        for message in self._waiting.values():
+            trains = isinstance(message, wire.DirectMessage) and (
+                message.metadata.message_type == wire.WORK
+            )
+            if not (trains and handlers.work_ahead(wire.read(message, Request))):
+                break
         return [self.handle(self._waiting.pop(message_id)) for message_id in message_ids]
 
     def handle(self, message: Message) -> Message:

@@ -14,6 +14,7 @@ class LocalGrid(Grid):
 
     enforces_timeout = True
     has_sites = False
+    passes_tensors = True
 
     def get_node_ids(self) -> list[int]:
         return [wire.LOCAL_NODE]

@@ -20,12 +20,14 @@ from ray.exceptions import GetTimeoutError, RayActorError, RayError, RayTaskErro
 from fedpeel.data import cache
 from fedpeel.engines.cluster import remote_address
 from fedpeel.engines.local import LocalGrid
+from fedpeel.engines.objects import as_arrays, emptied, filled
 from fedpeel.engines.worker import Worker
 from fedpeel.errors import RunError, describe
 from fedpeel.experiment import Experiment
 from fedpeel.federation import deadline, wire
 from fedpeel.federation.plan import Plan
 from fedpeel.settings import code, sources
+from fedpeel.strategies.traits import aggregates_anywhere
 
 _ATTEMPTS = 3
 _START_SECONDS = 600
@@ -80,7 +82,7 @@ class Pool:
 
 
 class RayGrid(LocalGrid):
-    """A thread for each seat feeds its actor the next message, in the order of pushing."""
+    """A thread for each seat feeds its actor the next message, or one for each of its streams."""
 
     def __init__(
         self, seats: list[_Seat], resources: dict[str, float], parcel: bytes, plan: Plan
@@ -88,58 +90,79 @@ class RayGrid(LocalGrid):
         self._resources, self._parcel, self._timeout = resources, parcel, plan.experiment.timeout
         self.shares_disk, self._dataset = remote_address() is None, plan.roster.dataset
         self._sources = {} if self.shares_disk else {at: Path(at).read_bytes() for at in plan.code}
-        self._seated, self._lock = len(seats), threading.Lock()
+        self._seats = self._seated = len(seats)
+        self._lock = threading.Lock()
         self._free: queue.SimpleQueue[_Seat] = queue.SimpleQueue()
         for seat in seats:
             seat.equipped = False
             self._free.put(seat)
         self._threads = futures.ThreadPoolExecutor(len(seats), "fedpeel-seat")
-        self._replies: dict[str, futures.Future[Any]] = {}
+        self._replies: dict[str, tuple[futures.Future[list[Any]], int]] = {}
+        self._streams = plan.experiment.streams or 1
+        self._copies = not aggregates_anywhere(plan.experiment.strategy)
         self.stopping = False
 
-    def push_messages(self, messages: Iterable[Message]) -> list[str]:
-        pushed = {uuid.uuid4().hex: self._threads.submit(self._serve, each) for each in messages}
-        self._replies |= pushed
-        return list(pushed)
+    def push_messages(self, messages: Iterable[Any]) -> list[str]:
+        """A payload that messages share goes into the object store once."""
+        payloads = {message: emptied(message)[0] for message in messages}
+        distinct = {id(payload): payload for payload in payloads.values()}
+        stored = {key: ray.put(as_arrays(payload)) for key, payload in distinct.items()}
+        requests = {uuid.uuid4().hex: (each, stored[id(payloads[each])]) for each in payloads}
+        for ids in dealt(list(requests), self._seated, self._streams):
+            replies = self._threads.submit(self._serve, [requests[each] for each in ids])
+            self._replies |= {each: (replies, position) for position, each in enumerate(ids)}
+        return list(requests)
 
     def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
-        ids = list(message_ids)
-        done = futures.wait([self._replies[message_id] for message_id in ids], timeout=1).done
-        replies = [self._replies.pop(each).result() for each in ids if self._replies[each] in done]
-        return [reply if isinstance(reply, Message) else ray.get(reply) for reply in replies]
+        awaited = {each: self._replies[each][0] for each in message_ids}
+        done = futures.wait(awaited.values(), timeout=1).done
+        return [self._fetched(*self._replies.pop(at)) for at in awaited if awaited[at] in done]
+
+    def _fetched(self, replies: futures.Future[list[Any]], position: int) -> Message:
+        reply = replies.result()[position]
+        if isinstance(reply, Message):
+            return reply
+        return filled(*ray.get(reply), copy=self._copies)
 
     def close(self) -> None:
         self.stopping = True
-        for _ in range(self._threads._max_workers):
+        for _ in range(self._seats):
             self._free.put(_Seat())  # for the threads that wait for one
         self._threads.shutdown(cancel_futures=True)
 
-    def _serve(self, message: Message) -> Any:
+    def _serve(self, requests: list[tuple[Message, Any]]) -> list[Any]:
         """A retry is safe, since a request names the state that it starts from."""
+        for _ in range(_ATTEMPTS):
+            try:
+                return self._attempt(requests)
+            except RayError as error:
+                last = error
+            if len(requests) > 1:  # one by one, to learn whose fault it was
+                return [reply for each in requests for reply in self._serve([each])]
+            if isinstance(last, GetTimeoutError):
+                overdue = deadline.too_slow(self._timeout)
+                return [wire.error_reply(requests[0][0], wire.TIMED_OUT, overdue)]
+        if isinstance(last, ray.exceptions.OutOfMemoryError):
+            raise RunError("The machine ran out of memory. Resume with fewer workers.")
+        if not isinstance(last, RayActorError):
+            raise RunError(f"Ray failed: {describe(last)[-300:]}")
+        reason = f"its worker died {_ATTEMPTS} times, perhaps for lack of memory"
+        return [wire.error_reply(requests[0][0], wire.CRASHED, reason)]
+
+    def _attempt(self, requests: list[tuple[Message, Any]]) -> list[Any]:
+        messages, payloads = zip(*requests, strict=True)
         seat = self._free.get()
         try:
-            for _ in range(_ATTEMPTS):
-                while not self._fill(seat):
-                    seat = self._free.get()
-                try:
-                    done, reply = seat.actor.handle.remote(message)
-                    self._await(done, self._timeout + deadline.GRACE_SECONDS)
-                    # On a cluster, the reply must not be lost with the machine that made it.
-                    return reply if self.shares_disk else ray.put(ray.get(reply))
-                except GetTimeoutError:
-                    seat.vacate()
-                    return wire.error_reply(
-                        message, wire.TIMED_OUT, deadline.too_slow(self._timeout)
-                    )
-                except RayError as error:
-                    seat.vacate()
-                    last = error
-            if isinstance(last, ray.exceptions.OutOfMemoryError):
-                raise RunError("The machine ran out of memory. Resume with fewer workers.")
-            if not isinstance(last, RayActorError):
-                raise RunError(f"Ray failed: {describe(last)[-300:]}")
-            reason = f"its worker died {_ATTEMPTS} times, perhaps for lack of memory"
-            return wire.error_reply(message, wire.CRASHED, reason)
+            while not self._fill(seat):
+                seat = self._free.get()
+            handle = seat.actor.handle.options(num_returns=1 + len(requests))
+            done, *replies = handle.remote(messages, *payloads)
+            self._await(done, len(requests) * self._timeout + deadline.GRACE_SECONDS)
+            # On a cluster, a reply must not be lost with the machine that made it.
+            return replies if self.shares_disk else [ray.put(ray.get(each)) for each in replies]
+        except RayError:
+            seat.vacate()
+            raise
         finally:
             self._free.put(seat)
 
@@ -200,6 +223,12 @@ class RayGrid(LocalGrid):
             if meanwhile:
                 meanwhile()
         raise GetTimeoutError
+
+
+def dealt(ids: list[str], workers: int, streams: int) -> list[list[str]]:
+    """In groups of at most `streams`. They come largest first, so workers take them in turn."""
+    waves = (ids[at : at + workers * streams] for at in range(0, len(ids), workers * streams))
+    return [wave[at::workers] for wave in waves for at in range(min(workers, len(wave)))]
 
 
 def _resources_for(experiment: Experiment) -> dict[str, float]:

@@ -6,12 +6,14 @@ import sys
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import ray
-from flwr.app import Message
 
 from fedpeel.data import cache
-from fedpeel.federation import wire
+from fedpeel.engines.inline import InlineGrid
+from fedpeel.engines.objects import Arrays, as_arrays, emptied, filled
+from fedpeel.federation.wire import DirectMessage
 from fedpeel.settings import code
 from fedpeel.training import hardware
 
@@ -45,7 +47,8 @@ class Worker:
     def take_data(self, digest: str, files: dict[str, bytes]) -> None:
         cache.adopt(digest, files)
 
-    @ray.method(num_returns=2)
-    def handle(self, message: Message) -> tuple[None, Message]:
-        """The first result tells that it is done, while the reply stays in the object store."""
-        return None, self._app(message, wire.local_context())
+    def handle(self, messages: list[DirectMessage], *payloads: Arrays) -> tuple[Any, ...]:
+        """The first result tells that they are done, while each reply stays in the object store."""
+        whole = (filled(*each, [], copy=False) for each in zip(messages, payloads, strict=True))
+        replies: list[Any] = InlineGrid(self._app).send_and_receive(whole)
+        return None, *((reply, *map(as_arrays, emptied(reply))) for reply in replies)

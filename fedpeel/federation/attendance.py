@@ -6,7 +6,7 @@ from fedpeel.analysis.attribution import Attribution
 from fedpeel.analysis.layers import LayerValues
 from fedpeel.federation.protocol import Failure, Letter, Reply
 from fedpeel.training.client import Profile
-from fedpeel.trees import Tree, unpack
+from fedpeel.trees import Tree
 
 
 @dataclass
@@ -44,8 +44,8 @@ class Attendance:
         for stage, layers in header.layers.items():
             for layer, values in layers.items():
                 self.layers.setdefault(stage, {}).setdefault(layer, {}).update(values)
-        for stage, splits in (unpack(reply.counts) if reply.counts else {}).items():
+        for stage, splits in reply.counts.items():
             self.counts.setdefault(stage, {}).update(splits)
         self.attribution |= header.attribution
         if header.embedded:
-            self.embedded, self.embeddings = header.embedded, unpack(reply.payload)
+            self.embedded, self.embeddings = header.embedded, reply.payload

@@ -12,7 +12,7 @@ def close(coordinator: Coordinator, manifest: Manifest) -> Manifest:
     Those rows lie beyond the committed length of the table, so extending the run removes them.
     """
     folder, roster, kept = coordinator.folder, coordinator.plan.roster, manifest.kept()
-    server = coordinator.workspace.lend(kept)
+    server = coordinator.workspace.lend(kept, coordinator.load)
     clients = [
         Attendance(who, kept.clients.get(who.name, ""))
         for who in sampling.largest_first(server.clients)
@@ -30,6 +30,7 @@ def close(coordinator: Coordinator, manifest: Manifest) -> Manifest:
             exports[client.who.name] = reply.header.export
     final = tally.Tally(kept.round, roster, clients)
     manifest = folder.commit(manifest.model_copy(update={"exports": exports}), {})
+    folder.sweep(manifest)
     confusion = folder.server.load(manifest.confusion)
     matrices = tally.confusion_rows(manifest.last.round, confusion, roster.classes)
     folder.append(manifest, "metrics", [*matrices, *final.rows])

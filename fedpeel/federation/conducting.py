@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from flwr.serverapp import Grid
@@ -20,6 +21,7 @@ from fedpeel.federation.plan import Plan
 from fedpeel.federation.resuming import check_continuation
 from fedpeel.federation.rounds import Round
 from fedpeel.report.display import Display
+from fedpeel.runs.commits import Committer
 from fedpeel.runs.files import fresh_folder, locked
 from fedpeel.runs.folder import RunFolder
 from fedpeel.runs.manifest import Manifest
@@ -63,16 +65,16 @@ def conduct(plan: Plan, workers: Workers, display: Display, resume: bool = False
         display.begin(first, experiment.rounds, experiment.metric)
         watchers = [callbacks.start(name, path, first, cleanup) for name in experiment.callbacks]
         clock = time.monotonic() - manifest.seconds
-        with workers(plan) as grid:
-            coordinator = Coordinator(plan, folder, manifest, grid, display)
+        with workers(plan) as grid, Committer(folder, manifest) as committer:
+            coordinator = Coordinator(plan, folder, committer, grid, display)
             while not timetable.is_over(experiment, manifest):
                 manifest, result = _advance(coordinator, manifest, clock)
-                coordinator.committed = manifest
-                folder.publish(manifest, "running")
-                display.round_done(result)
+                # A callback may read the folder or stop the run, and a site deletes by the commit.
+                if watchers or manifest.at_sites:
+                    manifest = committer.settle(manifest)
                 for watch in watchers:
                     watch(result)
-            manifest = closing.close(coordinator, manifest)
+            manifest = closing.close(coordinator, committer.settle(manifest))
         folder.publish(manifest, "finished")
     return path
 
@@ -88,8 +90,7 @@ def _reopen(folder: RunFolder, manifest: Manifest, plan: Plan) -> Manifest:
 def _advance(
     coordinator: Coordinator, manifest: Manifest, clock: float
 ) -> tuple[Manifest, RoundResult]:
-    plan, folder = coordinator.plan, coordinator.folder
-    experiment = plan.experiment
+    plan, experiment = coordinator.plan, coordinator.plan.experiment
     round = Round(coordinator, manifest.last, timetable.measurements(experiment, manifest))
     end = round.play()
     scored = tally.Tally(round.number, plan.roster, round.clients)
@@ -99,7 +100,7 @@ def _advance(
         "last": end,
         "best": end if timetable.improves(experiment, result, manifest.best) else manifest.best,
         "history": timetable.history(experiment, manifest.history, end),
-        "confusion": folder.server.save(scored.confusion) or manifest.confusion,
+        "confusion": coordinator.keep(scored.confusion) or manifest.confusion,
         "totals": {
             name: total + sum(row[name] for row in result.clients)
             for name, total in manifest.totals.items()
@@ -121,7 +122,8 @@ def _advance(
     rows["embeddings"] = list(
         tally.embedding_rows(round.number, round.clients, plan.roster.classes)
     )
-    return folder.commit(manifest.model_copy(update=changes), rows), result
+    report = partial(coordinator.display.round_done, result)
+    return coordinator.committer.submit(manifest.model_copy(update=changes), rows, report), result
 
 
 @contextmanager

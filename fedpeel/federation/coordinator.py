@@ -1,11 +1,11 @@
 """The server's standing equipment for a run: its workspace, and its line to the clients."""
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from flwr.serverapp import Grid
-from torch import nn
 
 from fedpeel.errors import InputError, RunError
 from fedpeel.federation.attendance import Attendance
@@ -13,69 +13,38 @@ from fedpeel.federation.courier import Courier
 from fedpeel.federation.plan import Plan
 from fedpeel.federation.protocol import Failure, Letter, Reply, Request
 from fedpeel.federation.site_courier import SiteCourier
+from fedpeel.federation.workspace import Workspace
 from fedpeel.randomness import seeded
 from fedpeel.report.display import Display
+from fedpeel.runs.commits import Committer
 from fedpeel.runs.folder import RunFolder
-from fedpeel.runs.manifest import Manifest, Snapshot
 from fedpeel.strategies.server import Server
-from fedpeel.trees import Tree, first_non_finite, leaves, pack
-
-
-class Workspace:
-    """Lends a strategy its `Server` from a snapshot, and saves it as another."""
-
-    def __init__(self, plan: Plan, folder: RunFolder) -> None:
-        self._plan, self._strategy, self._store = plan, plan.experiment.strategy, folder.server
-        self.profiles = tuple(plan.profiles)
-
-    @cached_property
-    def _modules(self) -> nn.ModuleDict:
-        return self._plan.server_modules()
-
-    def lend(self, snapshot: Snapshot) -> Server:
-        """For the round after the snapshot's. It always comes from disk, as it would on resume."""
-        stored = self._store.load(snapshot.server)
-        for name, tensors in stored.get("modules", {}).items():
-            self._modules[name].load_state_dict(tensors, strict=False)
-        self._strategy.load(self._modules, self._store.load(snapshot.weights))
-        self._modules.train().zero_grad()
-        state, roster = stored.get("state", {}), self._plan.roster
-        return Server(
-            snapshot.round + 1, self.profiles, self._modules, state, roster.classes, roster.domains
-        )
-
-    def save(self, server: Server, clients: dict[str, str]) -> Snapshot:
-        weights = self._strategy.weights(server.modules)
-        if path := first_non_finite(weights):
-            raise RunError(
-                f"Training diverged: after aggregation {path} holds NaN or infinity. "
-                "Start a new run with a lower lr."
-            )
-        rest = {"modules": self._strategy.resident(server.modules), "state": server.state}
-        return Snapshot(
-            round=server.round,
-            weights=self._store.save(weights),
-            server=self._store.save(rest),
-            clients={name: state for name, state in sorted(clients.items()) if state},
-        )
+from fedpeel.strategies.traits import aggregates_anywhere
+from fedpeel.trees import Tree, copied, leaves
 
 
 class Coordinator:
     def __init__(
-        self, plan: Plan, folder: RunFolder, manifest: Manifest, grid: Grid, display: Display
+        self, plan: Plan, folder: RunFolder, committer: Committer, grid: Grid, display: Display
     ) -> None:
-        self.plan, self.folder, self.display = plan, folder, display
-        self.workspace = Workspace(plan, folder)
-        self.committed = manifest
-        """The last commit."""
-        timeout, shares_disk = plan.experiment.timeout, getattr(grid, "shares_disk", True)
+        self.plan, self.folder, self.committer, self.display = plan, folder, committer, display
+        experiment, at_sites = plan.experiment, committer.committed.at_sites
+        shares_disk = getattr(grid, "shares_disk", True)
+        inline = getattr(grid, "in_process", False) and not at_sites
+        beside_clients = inline and aggregates_anywhere(experiment.strategy)
+        self.workspace = Workspace(plan, str(experiment.device) if beside_clients else "cpu")
+        self.load = partial(committer.load, folder.server)
+        self.keep = partial(committer.keep, folder.server)
+        self.said = set(committer.committed.notes)
+        """The clients' notes that the user has heard."""
         self._courier = (
-            SiteCourier(grid, timeout, display, plan.roster.nodes)
-            if manifest.at_sites
-            else Courier(grid, timeout, display)
+            SiteCourier(grid, experiment.timeout, display, plan.roster.nodes)
+            if at_sites
+            else Courier(grid, experiment.timeout, display)
         )
-        self._setup = plan.setup(manifest.at_sites or (str(folder.path) if shares_disk else ""))
-        self._sends_states = bool(manifest.at_sites) or not shares_disk
+        setup = plan.setup(at_sites or (str(folder.path) if shares_disk else ""))
+        self._setup = setup.model_copy(update={"inline": inline})
+        self._sends_states = bool(at_sites) or not shares_disk
 
     def offers(self, server: Server, clients: Sequence[Attendance]) -> list[Tree]:
         """What the strategy sends to each client."""
@@ -94,29 +63,36 @@ class Coordinator:
         **request: Any,
     ) -> Iterator[tuple[Attendance, Letter[Reply]]]:
         """Send each client its tree now, and yield the replies in order."""
-        packed: dict[tuple[tuple[str, int, Any, Any], ...], bytes] = {}
+        copies: dict[tuple[tuple[str, int, Any, Any], ...], Tree] = {}
         letters = []
         for client, tree in zip(clients, trees, strict=True):
-            # Most methods send all clients the very same tensors, which are packed once.
+            # Most methods send all clients the very same tensors, which are copied once.
             identity = tuple((at, t.data_ptr(), t.shape, t.stride()) for at, t in leaves(tree))
-            if identity not in packed:
-                packed[identity] = pack(tree)
+            if identity not in copies:
+                copies[identity] = copied(tree)
             header = Request(
                 setup=self._setup,
                 client=client.who.name,
                 state=client.state,
-                committed=self.committed.names_of(client.who.name),
+                committed=self.committer.committed.names_of(client.who.name),
                 set_aside=client.set_aside,
                 **request,
             )
-            named = (client.state, client.set_aside) if self._sends_states else ()
-            letters.append(Letter(header, packed[identity], files=self.folder.client_files(named)))
+            named = {"state": client.state, "set_aside": client.set_aside}
+            held = {role: own for role in named if (own := self.committer.held(named[role]))}
+            files = self.folder.client_files(named.values()) if self._sends_states else {}
+            letters.append(Letter(header, copies[identity], held=held, files=files))
         replies = self._courier.deliver(kind, letters, activity)
-        return zip(clients, map(self._shelved, replies), strict=True)
+        lasts = request.get("hook") == "train"
+        return zip(clients, (self._stored(reply, lasts) for reply in replies), strict=True)
 
-    def _shelved(self, reply: Letter[Reply]) -> Letter[Reply]:
-        self.folder.take_client_files(reply.files)
-        return reply
+    def _stored(self, reply: Letter[Reply], lasts: bool) -> Letter[Reply]:
+        """Take charge of the states that came with it."""
+        folder = self.folder
+        folder.take_client_files(reply.files)
+        stores = {"state": folder.clients if lasts else folder.scratch, "set_aside": folder.scratch}
+        names = {role: self.committer.keep(stores[role], tree) for role, tree in reply.held.items()}
+        return replace(reply, header=reply.header.model_copy(update=names)) if names else reply
 
     def report(self, failure: Failure, event: str) -> None:
         """Tell the user of a client's failure, or stop if it was not the client's own."""

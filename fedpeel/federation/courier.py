@@ -1,5 +1,6 @@
 """Sending letters over any Grid, and collecting the replies in the order of sending."""
 
+import itertools
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -30,10 +31,7 @@ class Courier:
         In simulation any node can serve any client.
         """
         nodes = await_nodes(self.grid, 1, self.display)
-        messages = [
-            wire.request(kind, nodes[position % len(nodes)], letter)
-            for position, letter in enumerate(letters)
-        ]
+        messages = wire.requests(self.grid, kind, zip(itertools.cycle(nodes), letters))
         with seeded("clients"):  # inline, they would draw from the server's generators
             ids = list(self.grid.push_messages(messages))
         if len(ids) != len(messages):

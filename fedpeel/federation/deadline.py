@@ -23,16 +23,16 @@ def too_slow(timeout: float) -> str:
 
 
 @contextmanager
-def within(timeout: float) -> Iterator[None]:
+def within(timeout: float, spent: float = 0.0) -> Iterator[None]:
     """Interrupt the block where signals allow it. Elsewhere, refuse its result afterwards."""
 
     def interrupt(*_: object) -> None:
         raise Overdue(too_slow(timeout))
 
-    started = time.monotonic()
+    started = time.monotonic() - spent
     if hasattr(signal, "SIGALRM") and threading.current_thread() is threading.main_thread():
         handler = signal.signal(signal.SIGALRM, interrupt)
-        timer = signal.setitimer(signal.ITIMER_REAL, timeout)
+        timer = signal.setitimer(signal.ITIMER_REAL, max(1e-3, timeout - spent))
         try:
             yield
         finally:

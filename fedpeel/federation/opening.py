@@ -3,14 +3,13 @@
 import re
 import secrets
 from dataclasses import replace
-from pathlib import Path
 
 from fedpeel.errors import InputError, located
 from fedpeel.federation import tally, timetable
-from fedpeel.federation.coordinator import Workspace
 from fedpeel.federation.inheriting import Inheritance
 from fedpeel.federation.node.site import build_modules
 from fedpeel.federation.plan import Plan
+from fedpeel.federation.workspace import Workspace
 from fedpeel.randomness import seeded
 from fedpeel.runs.folder import RunFolder
 from fedpeel.runs.manifest import Manifest, Problem, Snapshot
@@ -24,8 +23,7 @@ class Opening:
     def __init__(self, plan: Plan) -> None:
         experiment = plan.experiment
         self._inheritance = Inheritance(plan) if experiment.init else None
-        nowhere = Workspace(plan, RunFolder(Path()))  # the empty snapshot names no file
-        self._server = replace(nowhere.lend(Snapshot()), round=0)
+        self._server = replace(Workspace(plan).lend(Snapshot(), lambda _: {}), round=0)
         if self._inheritance:
             self._inheritance.load(self._server)
         try:
@@ -42,13 +40,14 @@ class Opening:
         server, roster = self._server, plan.roster
         folder.keep_code(plan.code)
         folder.keep_texts(server.files)
+        folder.clients.sweep()  # a power cut may have damaged what an earlier start left
         states = {}
         if self._inheritance:
             states = self._inheritance.first_states(server, folder)
         elif roster.agreement and plan.experiment.model.is_pretrained():
             states = {who.name: _pretrained_state(plan, folder, who) for who in server.clients}
         label = re.sub(r"\W+", "-", folder.path.name).strip("-")[:80] or "run"
-        first = Workspace(plan, folder).save(server, states)
+        first = Workspace(plan).save(server, states, folder.server.save)
         manifest = Manifest(
             settings=plan.experiment.as_table(),
             problem=Problem(

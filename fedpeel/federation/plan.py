@@ -22,6 +22,7 @@ from fedpeel.settings import code, fingerprints, sources
 from fedpeel.text import counted, listed
 from fedpeel.training import hardware
 from fedpeel.training.client import Profile
+from fedpeel.training.streams import STREAMS
 
 _LOADING_SECONDS = 6 * 3600  # a first run decodes all the data
 
@@ -90,6 +91,7 @@ class Plan:
         machine = (
             f"{engine}: {workers}{counted(experiment.threads or 1, 'thread')} a client, "
             f"{experiment.device}"
+            + (f" with {counted(experiment.streams, 'stream')}" if experiment.streams else "")
         )
         source = experiment.data.name
         if roster.agreement:
@@ -146,6 +148,7 @@ def _for_nodes(experiment: Experiment) -> str:
 
 
 def _sized(experiment: Experiment, roster: Roster, hosted: bool) -> Experiment:
+    wanted, experiment = experiment.streams, experiment.with_values(streams=None)
     if roster.agreement:
         return experiment
     if hosted:
@@ -158,6 +161,9 @@ def _sized(experiment: Experiment, roster: Roster, hosted: bool) -> Experiment:
     )
     workers = 1 if experiment.engine == "inline" else min(workers, a_round)
     threads = experiment.threads or hardware.choose_threads(roster.machine, workers)
+    if torch.device(str(experiment.device)).type in STREAMS:
+        fitting = hardware.choose_streams(roster.machine, a_round, roster.client_bytes, workers)
+        experiment = experiment.with_values(streams=min(wanted or fitting, a_round))
     return experiment.with_values(workers=workers, threads=threads)
 
 
@@ -185,4 +191,3 @@ def _check(plan: Plan) -> None:
             f"{listed(choosing)} needs a validation split, since test data never makes a choice. "
             "Set data.validation=0.1, say."
         )
-    plan.server_modules()

@@ -12,6 +12,7 @@ from fedpeel.data import Preparation
 from fedpeel.data.fitting import Summary
 from fedpeel.runs.exhibits import Exhibit
 from fedpeel.training.hardware import Machine
+from fedpeel.trees import Tree
 
 
 class Header(BaseModel):
@@ -42,6 +43,8 @@ class Setup(Header):
     agreement: Agreement | None = None
     code: tuple[tuple[str, str], ...] = ()
     """The user's source files, each with its digest."""
+    inline: bool = False
+    """Whether the server is in the same process. It then stores what a client would."""
 
 
 class Request(Header):
@@ -147,6 +150,8 @@ class Reply(Header):
     exhibits: list[Exhibit] = []
     unmeasured: Failure | None = None
     """Why measuring failed where the training did not."""
+    notes: list[str] = []
+    """What the user should hear once in a run, however many clients say it."""
 
 
 H = TypeVar("H", bound=Header)
@@ -154,11 +159,15 @@ H = TypeVar("H", bound=Header)
 
 @dataclass(frozen=True)
 class Letter(Generic[H]):
+    """Its tensors are no views of a model, and a request's may be shared: nobody changes those."""
+
     header: H
-    payload: bytes = b""
-    """The method's own tensors, or else a study's, packed."""
-    counts: bytes = b""
-    """What scores are computed from, packed: by stage, split and domain."""
+    payload: Tree = field(default_factory=dict)
+    """The method's own tensors, or else a study's."""
+    counts: Tree = field(default_factory=dict)
+    """What scores are computed from: by stage, split and domain."""
+    held: Tree = field(default_factory=dict)
+    """Inline, the `state` and `set_aside` themselves, where they have no file."""
     files: dict[str, bytes] = field(default_factory=dict)
     """Stored states, for a receiver that has another disk."""
     premises: Mapping[str, object] = field(default_factory=dict)

@@ -12,8 +12,11 @@ from fedpeel.runs.store import as_bad_input
 from fedpeel.settings import fingerprints, sources
 from fedpeel.settings.sources import Flat, Locate
 
-PRACTICAL = {"timeout", "min-clients", "engine", "workers", "callbacks"}
-"""Keys that alter no round that succeeds."""
+PRACTICAL = {
+    *("timeout", "min-clients", "engine", "workers", "callbacks"),
+    *("streams", "graphs", "deterministic"),
+}
+"""Keys that alter no round that succeeds, beyond a GPU's rounding."""
 # A run may also end at another time. And its data may move, since the content is compared.
 _FREE = PRACTICAL | {"rounds", "patience", "out", "data", "partition.file"}
 

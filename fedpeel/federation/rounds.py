@@ -18,7 +18,7 @@ from fedpeel.randomness import seeded
 from fedpeel.runs.manifest import Snapshot
 from fedpeel.strategies.server import Extra, Hook, Server, Update
 from fedpeel.training.client import Profile
-from fedpeel.trees import Tensors, Tree, first_non_finite, size_in_bytes, unpack
+from fedpeel.trees import Baseline, Tree, first_non_finite, moved, size_in_bytes
 
 
 class Round:
@@ -53,7 +53,8 @@ class Round:
             return self._start.model_copy(update={"round": self.number})
         workspace, strategy = self._coordinator.workspace, self._experiment.strategy
         present = [client.who for client in self._present()]
-        server = replace(workspace.lend(self._start), present=present, _exchange=self._exchange)
+        server = workspace.lend(self._start, self._coordinator.load)
+        server = replace(server, present=present, _exchange=self._exchange)
         with seeded(self._experiment.seed, self.number, "round"):
             strategy.round(server)
         self._drain()
@@ -61,11 +62,11 @@ class Round:
             raise RunError(f"`round` of {strategy.name} must end by asking `train`.")
         self.records += server.records
         self.unresumable = server.unresumable
-        self.warnings = [f"round {self.number}: {text}" for text in server.warnings]
+        self.warnings += [f"round {self.number}: {text}" for text in server.warnings]
         accepted = {client.who.name: client.state for client in self._present()}
-        end = workspace.save(server, self._start.clients | accepted)
+        end = workspace.save(server, self._start.clients | accepted, self._coordinator.keep)
         if self._due.evaluate:
-            after = workspace.lend(end)
+            after = workspace.lend(end, self._coordinator.load)
             self._measure(after, wire.MEASURE, "measure", self._present())
             measured = [
                 each for each in self._present() if each.set_aside and "post" in each.counts
@@ -75,8 +76,9 @@ class Round:
         return end
 
     @cached_property
-    def _weights_at_start(self) -> Tensors:
-        return self._coordinator.folder.server.load(self._start.weights)
+    def _weights_at_start(self) -> Baseline:
+        coordinator = self._coordinator
+        return Baseline(moved(coordinator.load(self._start.weights), coordinator.workspace.device))
 
     def _present(self) -> list[Attendance]:
         return [client for client in self.clients if client.ok]
@@ -134,7 +136,10 @@ class Round:
         client.failure = header.failure
         if header.failure:
             return None
-        update = Update(client.who, header.task_loss, unpack(reply.payload))
+        self.warnings += [note for note in header.notes if note not in self._coordinator.said]
+        self._coordinator.said.update(header.notes)
+        payload = moved(reply.payload, self._coordinator.workspace.device)
+        update = Update(client.who, header.task_loss, payload)
         client.bytes_up += size_in_bytes(update.payload)
         client.flops += header.flops
         client.seconds += header.seconds

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 
+from flwr.app import Message
 from flwr.serverapp import Grid
 
 from fedpeel.errors import describe
@@ -45,24 +46,22 @@ class SiteCourier:
     ) -> Iterator[Letter[Reply]]:
         """Send at once, and yield a reply for each letter."""
         started = time.monotonic()
+        reachable = [(node, letter) for node, letter in zip(nodes, letters, strict=True) if node]
+        messages = iter(wire.requests(self._grid, kind, reachable, self._timeout))
         awaited = [
-            self._send(kind, letter, node, started + self._timeout)
-            for letter, node in zip(letters, nodes, strict=True)
+            self._send(next(messages) if node else None, started + self._timeout) for node in nodes
         ]
         names = [f"{letter.header.client or 'a site'} ({activity})" for letter in letters]
         return (self._await(awaited.pop(0), name, started) for name in names)
 
-    def _send(
-        self, kind: str, letter: Letter[Request], node: int | None, limit: float
-    ) -> Future[Letter[Reply]]:
+    def _send(self, message: Message | None, limit: float) -> Future[Letter[Reply]]:
         answer: Future[Letter[Reply]] = Future()
-        messages = [wire.request(kind, node, letter, self._timeout)] if node else []
-        ids = list(filter(None, self._grid.push_messages(messages))) if messages else []
+        ids = list(filter(None, self._grid.push_messages([message]))) if message else []
 
         def pull() -> Letter[Reply]:
             while time.monotonic() < limit:
-                for message in self._grid.pull_messages(ids):
-                    return wire.read_reply(message, from_site=True)
+                for reply in self._grid.pull_messages(ids):
+                    return wire.read_reply(reply, from_site=True)
                 time.sleep(_POLL_SECONDS)
             return self._overdue()
 

@@ -11,8 +11,9 @@ from fedpeel.federation.attendance import Attendance
 from fedpeel.federation.protocol import Roster
 from fedpeel.runs.results import STAGES, RoundResult, Scores
 from fedpeel.strategies.server import Update
+from fedpeel.training.hardware import pinned_threads
 from fedpeel.training.scores import Counts
-from fedpeel.trees import Tensors, Tree, cosine
+from fedpeel.trees import Baseline, Tree
 
 Row = dict[str, Any]
 _SCORED = ("validation", "test", "unseen", "train", "other-domains")
@@ -118,12 +119,15 @@ class Tally:
                 yield from _rows(values, depth=depth, layer=layer, **place)
 
 
-def agreement_rows(round: int, update: Update, before: Tensors) -> Iterator[Row]:
+def agreement_rows(round: int, update: Update, before: Baseline) -> Iterator[Row]:
     """δ: the cosine of each uploaded tensor with the global one that the round began with."""
-    for name, tensor in update.payload.get("weights", {}).items():
-        if name in before and tensor.is_floating_point() and tensor.shape == before[name].shape:
-            place = {"round": round, "client": update.who.name, "metric": "delta", "item": name}
-            yield place | {"value": cosine([tensor], [before[name]])}
+    alike = {
+        name: tensor
+        for name, tensor in update.payload.get("weights", {}).items()
+        if name in before and tensor.is_floating_point() and tensor.shape == before[name].shape
+    }
+    place = {"round": round, "client": update.who.name, "metric": "delta"}
+    return (place | {"item": name, "value": delta} for name, delta in before.cosines(alike).items())
 
 
 def embedding_rows(
@@ -138,7 +142,8 @@ def embedding_rows(
             client.embeddings[stage].get("features", torch.zeros(0))[:each] for client in having
         ]
         if len(having) > 1 and len({own.shape[1:] for own in features}) == 1:
-            joint = tsne(torch.cat(features))
+            with pinned_threads(1):
+                joint = tsne(torch.cat(features))
             pictures["joint"] = joint.split(list(map(len, features))) if len(joint) else []
         for picture, parts in pictures.items():
             for client, points in zip(having, parts, strict=False):

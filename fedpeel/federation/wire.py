@@ -2,14 +2,17 @@
 
 import re
 import sys
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any, Self
 
 from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Error, Message, RecordDict
 from flwr.serverapp import Grid
 from flwr.supercore.task_identity import TaskIdentity
 
 from fedpeel.federation.protocol import Failure, H, Letter, Reply, Request
+from fedpeel.trees import Tree, pack, unpack
 
 DESCRIBE, WORK, MEASURE = "query", "train", "evaluate"
 STUDY, EXPORT = "evaluate.study", "evaluate.export"
@@ -23,14 +26,43 @@ TIMED_OUT, CRASHED = 101, 102
 _TIME_TO_LIVE = 30 * 24 * 3600
 
 
-def request(kind: str, node: int, letter: Letter[Request], ttl: float = _TIME_TO_LIVE) -> Message:
+class DirectMessage(Message):
+    """For our own grids, which can pass tensors as they are. Its records are empty."""
+
+    letter: Letter[Any]
+
+    def holding(self, letter: Letter[Any]) -> Self:
+        self.letter = letter
+        return self
+
+
+def requests(
+    grid: Grid,
+    kind: str,
+    addressed: Iterable[tuple[int, Letter[Request]]],
+    ttl: float = _TIME_TO_LIVE,
+) -> list[Message]:
+    """A message for each node and letter. A payload that letters share is packed once."""
     ensure_identity()
-    return Message(_content(letter), node, kind, ttl=ttl)
+    if getattr(grid, "passes_tensors", False) and not has_sites(grid):
+        return [
+            DirectMessage(RecordDict(), node, kind, ttl=ttl).holding(letter)
+            for node, letter in addressed
+        ]
+    addressed = list(addressed)
+    distinct = {id(letter.payload): letter.payload for _, letter in addressed}
+    packed = {key: _packed(payload) for key, payload in distinct.items()}
+    return [
+        Message(_content(letter, packed[id(letter.payload)]), node, kind, ttl=ttl)
+        for node, letter in addressed
+    ]
 
 
 def reply(to: Message, letter: Letter[Reply]) -> Message:
     ensure_identity()
-    return Message(_content(letter), reply_to=to)
+    if isinstance(to, DirectMessage):
+        return DirectMessage(RecordDict(), reply_to=to).holding(letter)
+    return Message(_content(letter, _packed(letter.payload)), reply_to=to)
 
 
 def error_reply(to: Message, code: int, reason: str) -> Message:
@@ -38,11 +70,13 @@ def error_reply(to: Message, code: int, reason: str) -> Message:
 
 
 def read(message: Message, header: type[H]) -> Letter[H]:
+    if isinstance(message, DirectMessage):
+        return message.letter
     text = str(message.content.config_records["header"]["json"])
     arrays = message.content.array_records.get("tensors", ArrayRecord())
     blobs = {key: arrays[key].data for key in arrays}
-    payload, counts = blobs.pop("payload", b""), blobs.pop("counts", b"")
-    return Letter(header.model_validate_json(text), payload, counts, blobs)
+    payload, counts = (unpack(blobs.pop(at)) if at in blobs else {} for at in ("payload", "counts"))
+    return Letter(header.model_validate_json(text), payload, counts, files=blobs)
 
 
 def read_request(message: Message, context: Context) -> Letter[Request]:
@@ -99,9 +133,13 @@ def is_bundle(folder: Path) -> bool:
     return folder.parent.name == "apps" and (folder / "pyproject.toml").is_file()
 
 
-def _content(letter: Letter[H]) -> RecordDict:
+def _packed(tree: Tree) -> bytes:
+    return pack(tree) if tree else b""
+
+
+def _content(letter: Letter[H], payload: bytes) -> RecordDict:
     # One array for all tensors: in deployment each array costs two requests.
-    blobs = {"payload": letter.payload, "counts": letter.counts, **letter.files}
+    blobs = {"payload": payload, "counts": _packed(letter.counts), **letter.files}
     arrays = {
         key: Array(dtype="uint8", shape=(len(data),), stype="safetensors", data=data)
         for key, data in blobs.items()

@@ -67,7 +67,7 @@ class NoisyHead(Head):
 
     def forward(self, input: Tensor) -> Tensor:
         if self.training:
-            input = input + self.sigma(input) * torch.randn(input.shape).to(input.device)
+            input = input + self.sigma(input) * torch.randn(input.shape, device=input.device)
         return super().forward(input)
 
 

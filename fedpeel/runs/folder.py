@@ -28,7 +28,8 @@ _MAX_LOG_BYTES = 5_000_000
 
 
 class RunFolder:
-    def __init__(self, path: Path, durable: bool = True) -> None:
+    def __init__(self, path: Path, durable: bool = False) -> None:
+        """Unless clients' states are `durable` as they are written, a commit makes them so."""
         self.path = path
         self.checkpoint = path / "checkpoint"
         self.server = Store(self.checkpoint / "server")
@@ -36,6 +37,8 @@ class RunFolder:
         self.scratch = Store(self.checkpoint / "scratch", durable=False)
         """What a client sets aside within a round."""
         self._manifest = self.checkpoint / "manifest.json"
+        self._synced: set[str] = set()
+        self._published = ""
 
     def refuse_if_used(self) -> None:
         if (self.path / "experiment.toml").exists():
@@ -110,13 +113,14 @@ class RunFolder:
         lengths = {name: self.append(manifest, name, rows.get(name, ())) for name in rows}
         manifest = manifest.model_copy(update={"tables": manifest.tables | lengths})
         self.write_manifest(manifest)
-        self._sweep(manifest)
         return manifest
 
     def write_manifest(self, manifest: Manifest) -> None:
         self.server.sync()
-        self.clients.sync()
+        named = manifest.client_names()
+        self.clients.sync(named - self._synced)
         manifest.write(self._manifest)
+        self._synced = named
 
     def append(self, manifest: Manifest, name: str, rows: Iterable[Row]) -> tuple[int, int]:
         """Write rows after the committed ones, in place of whatever is there."""
@@ -133,7 +137,7 @@ class RunFolder:
         """Remove all that came after the commit."""
         for name, (length, _) in manifest.tables.items():
             os.truncate(self._table(name), length)
-        self._sweep(manifest)
+        self.sweep(manifest)
         for draft in (*self.path.glob(f"{DRAFT}*"), *self.checkpoint.glob(f"{DRAFT}*")):
             draft.unlink()
 
@@ -156,8 +160,9 @@ class RunFolder:
     def publish(self, manifest: Manifest, status: str, error: str | None = None) -> None:
         """Write model.safetensors and summary.json from the commit."""
         summary = json.dumps(_summary(manifest, status, error), indent=2)
-        if weights := manifest.kept().weights:
+        if (weights := manifest.kept().weights) not in ("", self._published):
             write_whole(self.path / "model.safetensors", self.server.read(weights), durable=False)
+            self._published = weights
         write_whole(self.path / "summary.json", summary.encode() + b"\n")
 
     def log(self, heading: str, traceback: str) -> None:
@@ -166,9 +171,10 @@ class RunFolder:
             if file.tell() < _MAX_LOG_BYTES:
                 file.write(f"{heading}\n{traceback}\n")
 
-    def _sweep(self, manifest: Manifest) -> None:
-        self.server.sweep(manifest.server_names())
-        self.clients.sweep(manifest.client_names())
+    def sweep(self, *manifests: Manifest) -> None:
+        """Delete the states that none of them names. No client may be at work meanwhile."""
+        self.server.sweep(name for each in manifests for name in each.server_names())
+        self.clients.sweep(name for each in manifests for name in each.client_names())
         self.scratch.sweep()
 
     def _table(self, name: str) -> Path:

@@ -2,8 +2,9 @@
 
 import hashlib
 import json
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from pydantic import BaseModel, ValidationError
 
@@ -12,6 +13,8 @@ from fedpeel.runs import FORMAT
 from fedpeel.runs.files import sync_folder, write_whole
 from fedpeel.runs.results import Scores
 from fedpeel.runs.store import DamageError
+
+Rename = Callable[[str], str]
 
 
 class Snapshot(BaseModel):
@@ -25,6 +28,11 @@ class Snapshot(BaseModel):
     clients: dict[str, str] = {}
     scores: Scores = {}
     """Of the latest evaluation."""
+
+    def renamed(self, new: Rename) -> Self:
+        clients = {client: new(state) for client, state in self.clients.items()}
+        changes = {"weights": new(self.weights), "server": new(self.server), "clients": clients}
+        return self.model_copy(update=changes)
 
 
 class Problem(BaseModel):
@@ -83,6 +91,16 @@ class Manifest(BaseModel):
     def names_of(self, client: str) -> list[str]:
         states = (at.clients.get(client, "") for at in (self.last, self.kept()))
         return [*states, *self.exports.get(client, ())]
+
+    def renamed(self, new: Rename) -> Self:
+        """With another name for each state that a round may have made."""
+        changes = {
+            "last": self.last.renamed(new),
+            "best": self.best and self.best.renamed(new),
+            "history": {round: new(name) for round, name in self.history.items()},
+            "confusion": new(self.confusion),
+        }
+        return self.model_copy(update=changes)
 
     def write(self, path: Path) -> None:
         content = self.model_dump()

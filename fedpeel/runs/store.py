@@ -5,6 +5,7 @@ no undoing: nothing names it, and it goes at the next sweep.
 """
 
 import hashlib
+import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -14,6 +15,8 @@ from pathlib import Path
 from fedpeel.errors import InputError, RunError
 from fedpeel.runs.files import sync_folder, write_whole
 from fedpeel.trees import Tree, pack, unpack
+
+_SUFFIX = ".safetensors"
 
 
 class DamageError(RunError):
@@ -77,19 +80,23 @@ class Store:
         for name in set(names) - {""}:
             self.read(name)
 
-    def sync(self) -> None:
+    def sync(self, names: Iterable[str] = ()) -> None:
+        """Make the folder, and those of these files that lie in it, survive a power cut."""
+        for name in () if self.durable else filter(self.has, names):
+            with self._path(name).open("rb+") as file:
+                os.fsync(file.fileno())
         sync_folder(self.folder)
 
     def sweep(self, keep: Iterable[str] = ()) -> None:
         kept = set(keep)
-        for path in self.folder.iterdir():
-            if path.stem not in kept and not path.is_dir():
-                path.unlink(missing_ok=True)
+        for entry in os.scandir(self.folder):
+            if entry.name.removesuffix(_SUFFIX) not in kept and not entry.is_dir():
+                Path(entry).unlink(missing_ok=True)
 
     def _path(self, name: str) -> Path:
         if not re.fullmatch("[0-9a-f]{32}", name):
             raise DamageError(self.folder, f"can hold no state named {name!r}")
-        return self.folder / f"{name}.safetensors"
+        return self.folder / (name + _SUFFIX)
 
 
 def _hash(data: bytes) -> str:

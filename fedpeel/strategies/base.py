@@ -39,6 +39,8 @@ class Strategy(Component):
     """Whether one client gets the samples of all."""
     uploads: ClassVar[str] = "the model"
     """What leaves a client, in words."""
+    portable_server: ClassVar[bool] = False
+    """How a built-in method declares that its own server half `traits.aggregates_anywhere`."""
 
     @classmethod
     def accepts_families(cls) -> bool:
@@ -123,6 +125,10 @@ class Strategy(Component):
 
     def gradients(self, step: Step) -> None:
         """Runs between the backward pass and the optimiser's step."""
+
+    def can_replay(self, index: int, steps: int) -> bool:
+        """Whether a GPU may replay this step of a `fit`, and so run none of its Python."""
+        return True
 
     def illustrate(self, client: Client) -> list[Exhibit]:
         """Pictures for the report, from the largest client's final model. In simulation only."""

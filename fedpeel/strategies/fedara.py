@@ -101,9 +101,11 @@ class FedARA(Strategy):
         )
         return {"weights": self.weights(client.modules)}
 
+    def can_replay(self, index: int, steps: int) -> bool:
+        return not self._is_penalised(index, steps)
+
     def gradients(self, step: Step) -> None:
-        done = step.index + 1
-        if not self.frobenius or (done % self.frobenius_every and done < step.steps):
+        if not self._is_penalised(step.index, step.steps):
             return
         weight = self.frobenius * (step.index % self.frobenius_every + 1)
         with step.client.occasional():
@@ -112,6 +114,11 @@ class FedARA(Strategy):
                     of_first, of_second = layer.norm_gradients()
                     layer.first.grad.add_(of_first, alpha=weight)
                     layer.second.grad.add_(of_second, alpha=weight)  # type: ignore[union-attr]
+
+    def _is_penalised(self, index: int, steps: int) -> bool:
+        return self.frobenius > 0 and (
+            (index + 1) % self.frobenius_every == 0 or index + 1 == steps
+        )
 
     def _anchored(self, pull: float, anchors: Tensor, step: Step) -> Tensor:
         gap = functional.mse_loss(step.features, anchors[step.batch.labels])

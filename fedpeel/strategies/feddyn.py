@@ -22,6 +22,8 @@ class FedDyn(Strategy):
     """α. At 0 the method is `fairavg`."""
     rule: AnyRule = Mean(weighting="uniform")
 
+    portable_server = True
+
     def start(self, server: Server) -> None:
         server.state["drift"] = self.trained_zeros(server.modules) if self.alpha else {}
 

@@ -87,6 +87,7 @@ class Generator(nn.Module):
 
     def forward(self, count: int) -> tuple[Tensor, Tensor]:
         """Features and their labels."""
-        labels = self.prior.cpu().multinomial(count, replacement=True)
-        inputs = [torch.randn(count, self.noise), functional.one_hot(labels, len(self.prior))]
-        return self.layers(torch.cat(inputs, 1).to(self.prior.device)), labels.to(self.prior.device)
+        labels, device = self.prior.multinomial(count, replacement=True), self.prior.device
+        one_hot = labels[:, None] == torch.arange(len(self.prior), device=device)
+        noise = torch.randn(count, self.noise, device=device)
+        return self.layers(torch.cat([noise, one_hot], 1)), labels

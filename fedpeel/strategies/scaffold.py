@@ -1,5 +1,7 @@
 from collections.abc import Iterator
 
+import torch
+
 from fedpeel.strategies.base import Strategy
 from fedpeel.strategies.server import Server, Update, noting
 from fedpeel.training.client import Client, Profile, Step
@@ -16,6 +18,7 @@ class Scaffold(Strategy):
     """
 
     uploads = "the model, and the change of its control variate"
+    portable_server = True
 
     def start(self, server: Server) -> None:
         server.state["control"] = self.trained_zeros(server.modules)
@@ -28,7 +31,7 @@ class Scaffold(Strategy):
         client.state = {
             "correction": {name: c - old[name] for name, c in client.received["control"].items()},
             "sum": self.trained_zeros(client.modules),
-            "steps": 0,
+            "steps": torch.zeros((), device=client.data.labels.device),  # a replay must count too
         }
         update = super().train(client)
         new = {name: total / client.state["steps"] for name, total in client.state["sum"].items()}

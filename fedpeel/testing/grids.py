@@ -11,7 +11,7 @@ from fedpeel.engines import InlineGrid
 from fedpeel.federation import wire
 from fedpeel.federation.node import opening
 from fedpeel.federation.protocol import Failure, Letter, Reply, Request
-from fedpeel.trees import Tree, pack, unpack
+from fedpeel.trees import Tree, same_values
 
 
 class Tapped(InlineGrid):
@@ -27,7 +27,7 @@ class Tapped(InlineGrid):
         down, up = wire.read(message, Request), wire.read(reply, Reply)
         self.replies.append(up)
         if message.metadata.message_type == wire.WORK:
-            self.exchanges.append((down.header, unpack(down.payload), unpack(up.payload)))
+            self.exchanges.append((down.header, down.payload, up.payload))
         return reply
 
 
@@ -45,13 +45,15 @@ class Unruly(InlineGrid):
     def handle(self, message: Message) -> Message:
         opening.forget()
         first = wire.read(super().handle(message), Reply)
-        for built in opening.site_for(wire.read(message, Request).header.setup, {})._built.values():
+        site = opening.site_for(wire.read(message, Request).header.setup, {})
+        for built in site.slots[0].built.values():
             for tensor in built.modules.state_dict().values():
                 tensor.fill_(torch.nan if tensor.is_floating_point() else 1)
         torch.rand(7)
         reply = super().handle(message)
         second = wire.read(reply, Reply)
-        assert (first.payload, first.header.state) == (second.payload, second.header.state)
+        assert same_values(first.payload, second.payload)
+        assert same_values(first.held, second.held)
         return reply
 
 
@@ -70,6 +72,6 @@ class Losing(InlineGrid):
             return wire.reply(message, Letter(Reply(failure=Failure(kind="error", message="gone"))))
         reply = super().handle(message)
         if lose == "reply":
-            spoiled = pack({"weights": {"head.bias": torch.tensor([torch.nan])}})
+            spoiled = {"weights": {"head.bias": torch.tensor([torch.nan])}}
             return wire.reply(message, replace(wire.read(reply, Reply), payload=spoiled))
         return reply

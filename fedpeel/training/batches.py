@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
@@ -88,7 +89,9 @@ class Batches:
     def shuffled(self, fraction: float = 1.0) -> Self:
         """A random `fraction` of the samples in random order, from torch's global generator."""
         count = max(min(2, self.samples), round(fraction * self.samples))
-        order = torch.randperm(self.samples)[:count].to(self.labels.device)
+        # From pinned memory, the copy does not wait for the steps that a GPU has yet to run.
+        order = torch.randperm(self.samples, pin_memory=self.labels.is_cuda)[:count]
+        order = order.to(self.labels.device, non_blocking=self.labels.is_cuda)
         return replace(self, order=order if self.order is None else self.order[order])
 
     def with_inputs(self, inputs: Tensor) -> Self:
@@ -102,16 +105,26 @@ class Batches:
         return whole + (rest > (self.batch_size // 2 if whole else 0))
 
     def __iter__(self) -> Iterator[Batch]:
-        batches = (self._batch(index) for index in range(len(self)))
+        batches = map(self.batch, range(len(self)))
         return batches if self.meter is None else self.meter.watching(batches, {})
 
-    def _batch(self, index: int) -> Batch:
-        start = index * self.batch_size
-        span = slice(start, None if index == len(self) - 1 else start + self.batch_size)
-        inputs, labels, domains = (
+    def sizes(self) -> list[int]:
+        whole = [self.batch_size] * (len(self) - 1)
+        return [*whole, self.samples - sum(whole)] if self.samples else []
+
+    def counting(self, size: int, known: dict[int, int]) -> AbstractContextManager[None]:
+        return self.meter.batch(size, known) if self.meter else nullcontext()
+
+    def rows(self, first: int, end: int) -> list[Tensor]:
+        """The inputs, labels and domains of these batches together, as they are stored."""
+        span = slice(first * self.batch_size, None if end >= len(self) else end * self.batch_size)
+        return [
             column[span] if self.order is None else column.index_select(0, self.order[span])
             for column in (self.inputs, self.labels, self.domains)
-        )
+        ]
+
+    def batch(self, index: int) -> Batch:
+        inputs, labels, domains = self.rows(index, index + 1)
         if self.pixels:
             inputs = inputs.permute(0, 3, 1, 2).float().div_(127.5).sub_(1)
         elif self.order is None:

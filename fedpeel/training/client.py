@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import Any, Protocol
 
 import torch
@@ -17,9 +17,11 @@ from fedpeel.randomness import seeded
 from fedpeel.training import products
 from fedpeel.training.augmentation import augment
 from fedpeel.training.batches import Batch, Batches
+from fedpeel.training.loop import Loop
 from fedpeel.training.recipe import Recipe
+from fedpeel.training.replay import Replayer
 from fedpeel.training.tasks import Objective
-from fedpeel.trees import Tree
+from fedpeel.trees import Tree, numbers
 
 
 @dataclass(frozen=True)
@@ -58,12 +60,20 @@ class Step:
         return self.head_inputs[-1]
 
 
+class _WatchedStep(Step):
+    def __getattribute__(self, name: str) -> Any:
+        if name == "index" and (replayer := self.client._replayer):
+            replayer.policy.index_is_read()
+        return super().__getattribute__(name)
+
+
 Loss = Callable[[Step], Tensor]
 
 
 class StepHooks(Protocol):
     def loss(self, step: Step) -> Tensor: ...
     def gradients(self, step: Step) -> None: ...
+    def can_replay(self, index: int, steps: int) -> bool: ...
 
 
 @dataclass(eq=False)
@@ -79,6 +89,7 @@ class Client:
     _recipe: Recipe
     _hooks: StepHooks
     _seed: int
+    _replayer: Replayer | None = None
     epochs_done: Counter[str] = field(default_factory=Counter)
     _losses: list[tuple[Tensor, int]] = field(default_factory=list)
 
@@ -96,7 +107,7 @@ class Client:
     def task_loss(self) -> float | None:
         """The mean over all samples that `fit` has trained on, or None if it has not run."""
         samples = sum(count for _, count in self._losses)
-        return sum(float(total) for total, _ in self._losses) / samples if samples else None
+        return sum(numbers([total for total, _ in self._losses])) / samples if samples else None
 
     def fit(
         self,
@@ -114,42 +125,55 @@ class Client:
         epochs the first module has had, so training another one apart does not move its bits.
         """
         trained = [self.modules[name] for name in modules]
-        recipe, device = self._recipe, self.data.labels.device
-        detour = device.type == "cpu" and products.mkl_holds_back()
+        recipe, data, run = self._recipe, self.data, self._objective
+        epochs = recipe.epochs if epochs is None else epochs
+        steps = epochs * len(data)
+
+        def backward(batch: Batch, index: int) -> Tensor:
+            batch = batch._replace(inputs=augment(batch.inputs, recipe.augment))
+            with self._precision():
+                output, task_loss = run(trained[0], batch)
+                step = kind(self, index, steps, trained[0], batch, output, task_loss, tapped[:])
+                objective = (loss or self._hooks.loss)(step)
+            objective.backward()
+            with torch.no_grad():
+                self._hooks.gradients(step)
+                if recipe.clip is not None:
+                    nn.utils.clip_grad_norm_(parameters, recipe.clip)
+            tapped.clear()
+            return task_loss.detach()
+
+        detour = data.labels.is_cpu and products.mkl_holds_back()
         with (
             _training(trained, only) as parameters,
             head_inputs(trained[0]) as tapped,
             products.through_onednn() if detour else nullcontext(),
         ):
-            optimizer = recipe.new_optimizer(self._by_rate(parameters, lr), self.round)
-            total, samples, index = torch.zeros((), device=device), 0, 0
-            flops_by_size: dict[int, int] = {}
-            epochs = recipe.epochs if epochs is None else epochs
-            steps = epochs * len(self.data)
-            for _ in range(epochs):
+            groups = self._by_rate(parameters, lr)
+            new_optimizer = partial(recipe.new_optimizer, groups)
+            loop: Loop
+            kind = Step
+            if self._replayer and self._replayer.policy.enabled:
+                rates = tuple((rate, *map(id, group)) for rate, group in groups.items())
+                loop = self._replayer.loop(
+                    None if loss else (*modules, *rates), new_optimizer, data
+                )
+                loop.begin(data.sizes() * epochs, self._hooks.can_replay)
+                kind = _WatchedStep
+            else:
+                loop = Loop(new_optimizer(), data.labels.device)
+            for done in range(epochs):
                 epoch = self.epochs_done[modules[0]]
                 self.epochs_done[modules[0]] += 1
                 with seeded(self._seed, self.round, self.who.name, "epoch", epoch):
-                    for batch in self._training_batches(flops_by_size):
-                        optimizer.zero_grad()
-                        with self._precision():
-                            step = self._forward(trained[0], batch, index, steps, tapped)
-                            objective = (loss or self._hooks.loss)(step)
-                        objective.backward()
-                        with torch.no_grad():
-                            self._hooks.gradients(step)
-                            if recipe.clip is not None:
-                                nn.utils.clip_grad_norm_(parameters, recipe.clip)
-                            total.add_(step.task_loss, alpha=len(batch.labels))
-                        optimizer.step()
-                        samples, index = samples + len(batch.labels), index + 1
-            optimizer.zero_grad()
-        self._losses.append((total, samples))
+                    loop.epoch(data.shuffled(), backward, done * len(data))
+        self._losses.append((loop.total.clone(), epochs * data.samples))
 
     def step(self, batch: Batch, module: str = "model") -> Step:
         """A forward pass outside `fit`, in whichever mode the module is."""
         with head_inputs(self.modules[module]) as tapped:
-            return self._forward(self.modules[module], batch, 0, 1, tapped)
+            output, task_loss = self._objective(self.modules[module], batch)
+        return Step(self, 0, 1, self.modules[module], batch, output, task_loss, tapped)
 
     def occasional(self) -> AbstractContextManager[None]:
         """Wraps work that only some steps do, so that its FLOPs are counted as often as it runs."""
@@ -165,24 +189,11 @@ class Client:
         own = lr if isinstance(lr, Mapping) else {}
         usual = self._recipe.lr if lr is None or isinstance(lr, Mapping) else lr
         rates = {each: own[name] for name in own for each in self.modules[name].parameters()}
+        factor = self._recipe.schedule.factor(self.round)
         groups: dict[float, list[nn.Parameter]] = {}
         for parameter in parameters:
-            groups.setdefault(rates.get(parameter, usual), []).append(parameter)
+            groups.setdefault(rates.get(parameter, usual) * factor, []).append(parameter)
         return groups
-
-    def _forward(
-        self, model: nn.Module, batch: Batch, index: int, steps: int, tapped: list[Tensor]
-    ) -> Step:
-        tapped.clear()
-        output, task_loss = self._objective(model, batch)
-        return Step(self, index, steps, model, batch, output, task_loss, list(tapped))
-
-    def _training_batches(self, flops_by_size: dict[int, int]) -> Iterator[Batch]:
-        batches = (
-            batch._replace(inputs=augment(batch.inputs, self._recipe.augment))
-            for batch in replace(self.data, meter=None).shuffled()
-        )
-        return self.data.meter.watching(batches, flops_by_size) if self.data.meter else batches
 
     def _precision(self) -> Any:
         if self._recipe.precision == "fp32":

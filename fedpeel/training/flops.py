@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
+
+from fedpeel.training.tracing import Observer
 
 if TYPE_CHECKING:
     from fedpeel.training.batches import Batch
@@ -38,44 +39,43 @@ class FlopMeter:
             self._watching.flops -= counter.flops
 
     def watching(self, batches: Iterator["Batch"], known: dict[int, int]) -> Iterator["Batch"]:
-        """Yield the batches, and count what the caller does with each. `known` is by size."""
+        """Yield the batches, and count what the caller does with each."""
         for batch in batches:
-            size = len(batch.labels)
-            if self._watching:  # a pass inside a watched step is part of that step
+            with self.batch(len(batch.labels), known):
                 yield batch
-            elif size in known:
-                before = self._regular
-                yield batch
-                self._regular = before + known[size]
-            else:
-                self._watching = counter = _Counter()
-                try:
-                    with counter:
-                        yield batch
-                finally:
-                    self._watching = None
-                    self._regular += counter.flops
-                known[size] = counter.flops
+
+    @contextmanager
+    def batch(self, size: int, known: dict[int, int]) -> Iterator[None]:
+        """Count the work on one batch. `known` is what earlier ones cost, by size."""
+        if self._watching:  # a pass inside a watched step is part of that step
+            yield
+        elif size in known:
+            before = self._regular
+            yield
+            self._regular = before + known[size]
+        else:
+            self._watching = counter = _Counter()
+            try:
+                with counter:
+                    yield
+            finally:
+                self._watching = None
+                self._regular += counter.flops
+            known[size] = counter.flops
 
 
-class _Counter(TorchDispatchMode):
+class _Counter(Observer):
     """Unlike `FlopCounterMode` it decomposes nothing, so the same kernels run with and without."""
 
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.flops = 0
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or the first step would import the compiler, which takes seconds
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
+    def observe(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         if func._overloadpacket is torch.ops.aten.convolution_backward:
             self.flops += _convolution_backward(*args)
         elif formula := flop_registry.get(func._overloadpacket):
-            self.flops += formula(*args, **(kwargs or {}), out_val=result)
-        return result
+            self.flops += formula(*args, **kwargs, out_val=result)
 
 
 def _convolution_backward(gradient: Tensor, inputs: Tensor, weight: Tensor, *others: Any) -> int:

@@ -15,8 +15,9 @@ from fedpeel.errors import InputError, describe
 ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**28)}
 """Otherwise glibc gives each batch's tensors back to the kernel, and faults them in again."""
 _WORKER_BYTES = 700e6  # Python with torch loaded
-_CUDA_CONTEXT_BYTES = 1e9
-_CLIENTS_A_GPU = 4
+_GPU_BYTES_A_WORKER = 4e9  # CUDA's context, clients' samples, and two rounds' states
+_GPU_BYTES_A_STREAM = 2e8  # cuBLAS's workspaces, and the staged samples
+_MAX_STREAMS = 8  # more add nothing
 _MAX_THREADS = 8  # a client's batches are too small to use more
 
 
@@ -70,9 +71,16 @@ def choose_workers(
         0.8 * machine.memory / (_WORKER_BYTES + client_bytes),
     ]
     if on_gpu:
-        fitting = 0.8 * machine.gpu_memory / (_CUDA_CONTEXT_BYTES + client_bytes)
-        limits.append(machine.gpus * min(_CLIENTS_A_GPU, max(1, math.floor(fitting))))
+        limits.append(machine.gpus)  # processes on one GPU would only take turns
     return max(1, math.floor(min(limits)))
+
+
+def choose_streams(machine: Machine, clients: int, client_bytes: int, workers: int) -> int:
+    """Each has its own modules, and memory for a step both within its graphs and outside them."""
+    sharing = math.ceil(workers / max(1, machine.gpus))
+    room = 0.8 * machine.gpu_memory / sharing - _GPU_BYTES_A_WORKER
+    fitting = math.floor(room / (2 * client_bytes + _GPU_BYTES_A_STREAM))
+    return max(1, min(_MAX_STREAMS, math.ceil(clients / workers), fitting))
 
 
 def choose_threads(machine: Machine, workers: int) -> int:
@@ -88,7 +96,11 @@ def keep_freed_memory() -> None:
 
 @contextmanager
 def pinned_threads(count: int) -> Iterator[None]:
-    """Sums and decompositions differ in their last bits with the number of threads."""
+    """Sums and decompositions differ in their last bits with the number of threads.
+
+    Small work takes one: more gain it nothing, and on a busy machine each of its thousands of
+    operations would wait for a thread that is not running.
+    """
     before = torch.get_num_threads()
     torch.set_num_threads(count)
     try:
@@ -103,9 +115,7 @@ def caveats(device: str, precision: str, gpus: int, workers: int, hosted: bool) 
     if used < gpus:
         cure = "Leave out `device`, and use engine=ray with a worker for each."
         if hosted:
-            cure = (
-                'Flower grants none without --federation-config "client-resources-num-gpus=0.25".'
-            )
+            cure = 'Flower grants none without --federation-config "client-resources-num-gpus=1".'
         notes.append(f"This run leaves {gpus - used} of {gpus} GPUs unused. {cure}")
     if precision == "bf16" and not has_bf16(device):
         notes.append(f"This {device} only emulates bf16, which is far slower: use precision=fp32.")

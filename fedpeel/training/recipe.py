@@ -3,12 +3,11 @@
 from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
-from torch import nn
 
 from fedpeel.models import Layers
 from fedpeel.settings import Settings
 from fedpeel.training.augmentation import Augmentation
-from fedpeel.training.optimizers import SGD, Groups, Optimizer, adamw
+from fedpeel.training.optimizers import SGD, AdamW, Groups, Optimizer
 from fedpeel.training.schedules import SCHEDULES, Schedule
 from fedpeel.training.tasks import TASKS, Supervised, Task
 
@@ -37,10 +36,7 @@ class Recipe(Settings):
     precision: Literal["fp32", "bf16"] = "fp32"
     """Of training's forward pass. Weights and scoring stay in fp32."""
 
-    def new_optimizer(self, by_rate: Groups, round: int) -> Optimizer:
-        groups: dict[float, list[nn.Parameter]] = {}
-        for lr, own in by_rate.items():
-            groups.setdefault(lr * self.schedule.factor(round), []).extend(own)
+    def new_optimizer(self, groups: Groups) -> Optimizer:
         if self.optimizer == "adamw":
-            return adamw(groups, self.weight_decay)
+            return AdamW(groups, self.weight_decay)
         return SGD(groups, self.momentum, self.weight_decay)

@@ -1,6 +1,7 @@
 """SimCLR's random views of a whole batch, on its device, with other parameters for each image."""
 
 import math
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -46,7 +47,7 @@ def recolour(images: Tensor) -> Tensor:
         cos, sin = chroma * (2 * math.pi * turn).cos(), chroma * (2 * math.pi * turn).sin()
         one, zero = torch.ones_like(cos), torch.zeros_like(cos)
         mixing = torch.stack([one, zero, zero, zero, cos, -sin, zero, sin, cos], 1).view(-1, 3, 3)
-        there, back = (torch.tensor(each, device=images.device) for each in (_YIQ, _RGB))
+        there, back = colour_matrices(images.device).unbind()
         mean, light = (light.mean(2) @ there[0])[:, None, None], back @ mixing @ there @ light
     else:
         mean = light.mean((1, 2), keepdim=True)
@@ -66,6 +67,12 @@ def blur(images: Tensor) -> Tensor:
         return (bell / bell.sum(2, keepdim=True))[:, None]
 
     return weights(images.shape[2]) @ images @ weights(images.shape[3]).transpose(2, 3)
+
+
+@cache
+def colour_matrices(device: torch.device) -> Tensor:
+    """Made once, since a captured step cannot copy from the host."""
+    return torch.tensor([_YIQ, _RGB], device=device)
 
 
 def _uniform(images: Tensor, low: float, high: float) -> Tensor:

@@ -19,7 +19,7 @@ from fedpeel import InputError, RunError
 from fedpeel.federation import wire
 from fedpeel.federation.protocol import Request
 from fedpeel.models import pretrained
-from fedpeel.trees import leaves, unpack
+from fedpeel.trees import leaves
 
 NAMES = ("east", "north", "west")
 SMALL = {"data.size": 8, "rounds": 2, "evaluate.every": 2, "analysis.every": 2}
@@ -96,12 +96,7 @@ def test_no_features_leave_and_a_site_can_refuse_the_analysis(images):
     assert set(run.metrics.query("metric == 'restored-block'").client) == {"east", "west"}
     assert run.clients.query("round == 2").accuracy_post.notna().all()
     assert "north sends no layer analysis." in run.summary["notes"]
-    sent = [
-        path
-        for _, reply in sites.heard
-        if reply.payload
-        for path, _ in leaves(unpack(reply.payload))
-    ]
+    sent = [path for _, reply in sites.heard if reply.payload for path, _ in leaves(reply.payload)]
     assert "pre/points" in sent
     assert not any("features" in path for path in sent)
 

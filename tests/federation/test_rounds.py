@@ -13,6 +13,7 @@ from fedpeel import RunError, Strategy
 from fedpeel.analysis.features import FeatureTap
 from fedpeel.analysis.metrics import variances
 from fedpeel.report import views
+from fedpeel.trees import pack
 
 TEST = pictures(90, seed=1)
 
@@ -100,7 +101,7 @@ def test_pre_statistics_come_with_the_update_and_features_never_leave(tapped):
     updates = [reply for reply in grid.replies if reply.payload]
     assert len(updates) == 6
     assert all("within_variance" in reply.header.layers["pre"]["head"] for reply in updates)
-    assert max(len(r.counts) + len(r.header.model_dump_json()) for r in grid.replies) < 10_000
+    assert max(len(pack(r.counts)) + len(r.header.model_dump_json()) for r in grid.replies) < 10_000
 
 
 def test_the_schedule_of_measurements():

@@ -37,7 +37,7 @@ def test_without_tsne_no_feature_leaves_a_client():
     play("run", grid, rounds=1, analysis={"studies": ["attribution", "probes", "training"]})
     studies = [reply for reply in grid.replies if reply.header.attribution]
     assert len(studies) == 3
-    assert all(len(reply.payload) < 20 for reply in studies)
+    assert not any(reply.payload for reply in studies)
 
 
 class Vandal(Strategy):

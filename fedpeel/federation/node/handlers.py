@@ -1,44 +1,32 @@
 """A client's steps: work on a round, measure the merged model, and export it."""
 
-import errno
 import math
-import time
-import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import torch
 
 from fedpeel.analysis.layers import layer_distances
-from fedpeel.errors import InputError, RunError, describe, located
-from fedpeel.federation.deadline import Overdue, within
+from fedpeel.errors import describe
+from fedpeel.federation.deadline import Overdue
 from fedpeel.federation.node import studying
+from fedpeel.federation.node.failures import Handler, answer
 from fedpeel.federation.node.measuring import measure
 from fedpeel.federation.node.opening import own_code, site_for
 from fedpeel.federation.node.premises import tidy
 from fedpeel.federation.node.site import Site
-from fedpeel.federation.protocol import Failure, Letter, Reply, Request
+from fedpeel.federation.node.turns import Turn
+from fedpeel.federation.protocol import Letter, Reply, Request
 from fedpeel.randomness import seeded
 from fedpeel.runs.manifest import Manifest, Problem, Snapshot
 from fedpeel.training.client import Client
-from fedpeel.training.hardware import pinned_threads
-from fedpeel.trees import Tensors, Tree, first_non_finite, moved, pack, unpack
-
-Handler = Callable[[Letter[Request]], Letter[Reply]]
+from fedpeel.training.replay import CaptureError
+from fedpeel.trees import Tensors, Tree, copied, first_non_finite, moved, numbers, same_values
 
 
-def answer(handler: Handler, letter: Letter[Request]) -> Letter[Reply]:
-    """A failure is a reply too, so that the server learns what kind it was."""
-    try:
-        return handler(letter)
-    except Overdue as overdue:
-        return Letter(Reply(failure=Failure(kind="timeout", message=str(overdue))))
-    except Exception as error:
-        return Letter(Reply(failure=_failure(error)))
-
-
-def on_stored_state(handler: Handler) -> Handler:
+def on_site(handler: Handler) -> Handler:
     """Shelve the states that came with the letter, and send back those that have no home here."""
 
     def handle(letter: Letter[Request]) -> Letter[Reply]:
@@ -47,7 +35,11 @@ def on_stored_state(handler: Handler) -> Handler:
         if site.deployed and request.hook and not request.continues:
             tidy(site.folder, request)
         site.folder.take_client_files(letter.files)
-        reply = handler(letter)
+        try:
+            reply = handler(letter)
+        except CaptureError as error:
+            site.policy.disable(str(error))
+            reply = handler(letter)
         if site.deployed:
             site.folder.clients.sync()
         if request.setup.folder:
@@ -61,108 +53,163 @@ def on_stored_state(handler: Handler) -> Handler:
     return handle
 
 
-@on_stored_state
+@on_site
 def work(letter: Letter[Request]) -> Letter[Reply]:
     """Run one hook. `train` is a round's last, so the model is then the *pre* model."""
-    request, started = letter.header, time.perf_counter()
-    with _workspace(letter) as (site, client):
-        strategy, last = site.experiment.strategy, request.hook == "train"
-        with seeded(site.experiment.seed, client.round, client.who.name, "hook", request.hook):
-            payload = getattr(strategy, request.hook)(client)
-        if not isinstance(payload, dict):
-            raise TypeError(f"`{request.hook}` must return a dict of tensors")
-        lasting = _lasting(site, client) if last else _whole(client)
-        if not math.isfinite(client.task_loss or 0):
-            raise FloatingPointError(f"the loss is {client.task_loss}")
-        # A method's `state` may hold infinity on purpose, as the start of a minimum.
-        if path := first_non_finite(payload) or first_non_finite(lasting.get("modules", {})):
-            raise FloatingPointError(f"{path} holds NaN or infinity")
-        packed = pack(payload)
-        reply = Reply(
-            state=(site.folder.clients if last else site.folder.scratch).save(lasting),
-            task_loss=client.task_loss,
-            flops=client.data.meter.total if client.data.meter else 0,
-            seconds=time.perf_counter() - started,
-        )
-        if not (last and request.evaluate):
-            return Letter(reply, packed)
-        pre = answer(lambda _: _measure_pre(site, client, request), letter)
-        if pre.header.failure and pre.header.failure.kind == "fatal":
-            return pre
-        measured = pre.header.model_dump(include={"layers", "set_aside"})
-        reply = reply.model_copy(update=measured | {"unmeasured": pre.header.failure})
-        return Letter(reply, packed, pre.counts)
+    site = site_for(letter.header.setup, letter.premises)
+    _, finish = site.started.pop(_key(letter.header), (None, None))
+    reply: Letter[Reply] = (finish or _begin(Turn(letter)))()
+    return replace(reply, header=reply.header.model_copy(update={"notes": list(site.notes)}))
 
 
-@on_stored_state
+def work_ahead(letter: Letter[Request]) -> bool:
+    """Give a GPU this request's training before `work` is asked for it. False: it has no room."""
+    with suppress(Exception):  # `work` meets it again, and tells the server
+        site, key = site_for(letter.header.setup, letter.premises), _key(letter.header)
+        if key not in site.started and len(site.started) < len(site.slots) > 1:
+            site.folder.take_client_files(letter.files)
+            turn = Turn(letter)
+            try:
+                site.started[key] = turn.slot, _begin(turn)
+            except (Exception, Overdue, CaptureError) as error:
+                site.started[key] = turn.slot, partial(_raise, error)
+        return key in site.started
+    return False
+
+
+@on_site
 def measure_post(letter: Letter[Request]) -> Letter[Reply]:
     """Rehearse the start of the next round, measure that model, and save nothing."""
-    request = letter.header
-    with _workspace(letter) as (site, client):
-        came = _weights_in(letter)
+    request, turn = letter.header, Turn(letter)
+    with turn.running():
+        site, client, came = turn.site, turn.client(), letter.payload.get("weights", {})
         own = client.model.state_dict()
-        is_global = site.experiment.strategy.shared == "model" and all(
-            _is_as_it_came(name, own, came) for name in own
+        is_global = site.experiment.strategy.shared == "model" and (
+            _as_they_came(own, came).keys() == own.keys()
         )
         post = measure(site, request.client, client.model, request.analyse)
         layers = {"post": post.layers}
         if request.set_aside:
-            aside = site.folder.scratch.load(request.set_aside)
+            aside = turn.load("set_aside", site.folder.scratch)
             pre = moved({key: aside[key] for key in ("features", "parameters")}, site.device)
             layers["pair"] = layer_distances(
                 post.features, post.parameters, pre["features"], pre["parameters"]
             )
         shared = {"global": post.counts} if is_global else _global_counts(site, client, came)
-        return Letter(Reply(layers=layers), counts=pack({"post": post.counts} | shared))
+        return Letter(Reply(layers=layers), counts=copied({"post": post.counts} | shared))
 
 
-@on_stored_state
+@on_site
 def study(letter: Letter[Request]) -> Letter[Reply]:
-    with _workspace(letter) as (site, client):
-        pre = site.folder.scratch.load(letter.header.set_aside)["model"]
+    turn = Turn(letter)
+    with turn.running():
+        site, client = turn.site, turn.client()
+        pre = turn.load("set_aside", site.folder.scratch)["model"]
         return studying.study(site, client.who.name, client.model, pre)
 
 
-@on_stored_state
+@on_site
 def export(letter: Letter[Request]) -> Letter[Reply]:
     """Save and score the client's *post* model. What is as it came is stored once for all."""
-    with _workspace(letter) as (site, client):
+    turn = Turn(letter)
+    with turn.running():
+        site, client = turn.site, turn.client()
         final = measure(site, client.who.name, client.model, analyse=False)
-        own, came = client.model.state_dict(), _weights_in(letter)
-        common = {name: own[name] for name in own if _is_as_it_came(name, own, came)}
+        own = client.model.state_dict()
+        common = _as_they_came(own, letter.payload.get("weights", {}))
         personal = {name: own[name] for name in own if name not in common}
         parts = [site.folder.clients.save(part) for part in (common, personal) if part]
         if site.deployed:
             _leave_usable(site, letter.header, parts)
         asked = letter.header.illustrator == client.who.name and not site.deployed
         exhibits = site.experiment.strategy.illustrate(client) if asked else []
-        return Letter(Reply(export=parts, exhibits=exhibits), counts=pack({"final": final.counts}))
+        reply = Reply(export=parts, exhibits=exhibits)
+        return Letter(reply, counts=copied({"final": final.counts}))
 
 
-@contextmanager
-def _workspace(letter: Letter[Request]) -> Iterator[tuple[Site, Client]]:
-    """The client in the state that the request names, with what was sent merged in.
+def _key(request: Request) -> Hashable:
+    return request.round, request.client, request.hook, request.state
 
-    Unless the request asks a hook, its model is then the post model.
-    """
-    request = letter.header
-    site = site_for(request.setup, letter.premises)
-    experiment, folder = site.experiment, site.folder
-    stored = (folder.scratch if request.continues else folder.clients).load(request.state)
+
+def _raise(error: BaseException) -> None:
+    raise error
+
+
+def _begin(turn: Turn) -> Callable[[], Letter[Reply]]:
+    """Run the hook. A GPU may still be at it when this returns, and the result waits for that."""
+    policy = turn.site.policy
+    policy.unchecked = {}
+    with turn.running(pauses=True):
+        client, payload = _run_hook(turn)
+    unchecked = policy.unchecked
+
+    def finish() -> Letter[Reply]:
+        with turn.running():
+            reply = _reply(turn, client, payload)
+        _check_replays(turn.letter, unchecked)
+        return reply
+
+    return finish
+
+
+def _run_hook(turn: Turn) -> tuple[Client, Tree]:
+    client, experiment, hook = turn.client(), turn.site.experiment, turn.request.hook
+    with seeded(experiment.seed, client.round, client.who.name, "hook", hook):
+        payload = getattr(experiment.strategy, hook)(client)
+    if not isinstance(payload, dict):
+        raise TypeError(f"`{hook}` must return a dict of tensors")
+    return client, payload
+
+
+def _reply(turn: Turn, client: Client, payload: Tree) -> Letter[Reply]:
+    site, last, task_loss = turn.site, turn.request.hook == "train", client.task_loss
+    lasting = _lasting(site, client) if last else _whole(client)
+    if not math.isfinite(task_loss or 0):
+        raise FloatingPointError(f"the loss is {task_loss}")
+    payload = copied(payload)
+    # A method's `state` may hold infinity on purpose, as the start of a minimum.
+    if path := first_non_finite(payload) or first_non_finite(lasting.get("modules", {})):
+        raise FloatingPointError(f"{path} holds NaN or infinity")
+    reply = Reply(
+        state=turn.save("state", site.folder.clients if last else site.folder.scratch, lasting),
+        task_loss=task_loss,
+        flops=client.data.meter.total if client.data.meter else 0,
+        seconds=turn.seconds,
+    )
+    if not (last and turn.request.evaluate):
+        return Letter(reply, payload, held=turn.held)
+    pre = answer(lambda _: _measure_pre(turn, client), turn.letter)
+    if pre.header.failure and pre.header.failure.kind == "fatal":
+        return pre
+    measured = pre.header.model_dump(include={"layers", "set_aside"})
+    reply = reply.model_copy(update=measured | {"unmeasured": pre.header.failure})
+    return Letter(reply, payload, pre.counts, turn.held)
+
+
+def _check_replays(letter: Letter[Request], unchecked: dict[Hashable, int]) -> None:
+    """Run the hook eagerly and with these steps replayed, and allow them if no bit differs."""
+    policy = site_for(letter.header.setup, letter.premises).policy
+    if not policy.enabled or all(policy.checked.get(at, 0) >= unchecked[at] for at in unchecked):
+        return
+
+    def outcome(replays: bool) -> Tree:
+        turn, policy.enabled = Turn(letter), replays
+        with turn.running(deterministic=True):
+            client, payload = _run_hook(turn)
+            left = _whole(client) | {
+                "payload": payload,
+                "loss": torch.tensor(client.task_loss or 0),
+            }
+            return copied(left, torch.device("cpu"))
+
+    policy.checked |= {at: max(unchecked[at], policy.checked.get(at, 0)) for at in unchecked}
     try:
-        with pinned_threads(experiment.threads or 1), within(experiment.timeout):
-            client = site.lend(request.client, request.round, stored, unpack(letter.payload))
-            if not request.continues:
-                with seeded(experiment.seed, client.round, client.who.name, "receive"):
-                    experiment.strategy.receive(client)
-                    if client.round > 1:  # before that, nothing has been aggregated
-                        experiment.strategy.adapt.apply(client)
-                    if not request.hook:
-                        experiment.strategy.personalise(client)
-            yield site, client
-    except BaseException:
-        site.discard_modules()  # a hook that was cut short may have left more than tensors changed
-        raise
+        if not same_values(outcome(replays=False), outcome(replays=True)):
+            policy.disable("gives another result when it is replayed without its Python")
+    except CaptureError as error:
+        policy.disable(str(error))
+    except (Exception, Overdue) as error:
+        policy.disable(f"fails when it is tried again ({describe(error)[:120]})")
 
 
 def _leave_usable(site: Site, request: Request, parts: list[str]) -> None:
@@ -202,13 +249,15 @@ def _whole(client: Client) -> Tree:
     }
 
 
-def _measure_pre(site: Site, client: Client, request: Request) -> Letter[Reply]:
+def _measure_pre(turn: Turn, client: Client) -> Letter[Reply]:
+    site, request = turn.site, turn.request
     pre = measure(site, client.who.name, client.model, request.analyse)
     aside = {"features": pre.features, "parameters": pre.parameters} if pre.features else {}
     if aside and client.who.name in request.studied:
         aside["model"] = client.model.state_dict()
-    reply = Reply(layers={"pre": pre.layers}, set_aside=site.folder.scratch.save(aside))
-    return Letter(reply, counts=pack({"pre": pre.counts}))
+    name = turn.save("set_aside", site.folder.scratch, aside)
+    reply = Reply(layers={"pre": pre.layers}, set_aside=name)
+    return Letter(reply, counts=copied({"pre": pre.counts}))
 
 
 def _global_counts(site: Site, client: Client, came: Tensors) -> Tree:
@@ -220,33 +269,11 @@ def _global_counts(site: Site, client: Client, came: Tensors) -> Tree:
     own = module.state_dict()
     if any(name not in came or came[name].shape != own[name].shape for name in own):
         return {}
-    strategy.load(client.modules, came)
+    strategy.load(client.modules, copied(came, site.device))
     return {"global": measure(site, client.who.name, module, analyse=False).counts}
 
 
-def _weights_in(letter: Letter[Request]) -> Tensors:
-    """Unpacked anew, since `receive` is free to change what it was given."""
-    weights: Tensors = unpack(letter.payload).get("weights", {})
-    return weights
-
-
-def _is_as_it_came(name: str, own: Tensors, came: Tensors) -> bool:
-    return name in came and torch.equal(own[name].cpu(), came[name])
-
-
-def _failure(error: Exception) -> Failure:
-    trace = "".join(traceback.format_exception(error))
-    out_of_memory = isinstance(error, MemoryError | torch.OutOfMemoryError)
-    if out_of_memory or "can't allocate memory" in str(error):
-        message = "A client ran out of memory. Lower workers, batch-size or data.size."
-        return Failure(kind="fatal", message=message, traceback=trace)
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-        message = f"A client could not use the disk: {error.strerror}. Make room."
-        return Failure(kind="fatal", message=message, traceback=trace)
-    if isinstance(error, InputError | RunError):
-        return Failure(
-            kind="input" if isinstance(error, InputError) else "fatal", message=str(error)
-        )
-    if isinstance(error, FloatingPointError):
-        return Failure(kind="non-finite", message=str(error) or describe(error))
-    return Failure(kind="error", message=located(error)[:500], traceback=trace)
+def _as_they_came(own: Tensors, came: Tensors) -> Tensors:
+    names = [name for name in own if name in came and own[name].shape == came[name].shape]
+    equal = numbers([(own[name] == came[name].to(own[name].device)).all() for name in names])
+    return {name: own[name] for name, same in zip(names, equal, strict=True) if same}

@@ -51,10 +51,8 @@ def _simulated(setup: Setup) -> Site:
     experiment = Experiment.from_table(json.loads(setup.experiment))
     dataset = data.open_cached(setup.dataset) or experiment.load_data()
     _require_unchanged(dataset, setup.dataset, experiment)
-    if experiment.optimizer != "sgd":
-        import torch._dynamo  # noqa: F401  # it takes seconds, which are no client's time
     path = setup.folder or _temporary.enter_context(tempfile.TemporaryDirectory(prefix="fedpeel-"))
-    folder = RunFolder(Path(path), durable=bool(setup.folder))
+    folder = RunFolder(Path(path))
     if not setup.folder:
         folder.make_stores()
     return Site.simulated(experiment, dataset, folder)

@@ -89,7 +89,7 @@ class Premises(Settings):
     def folder(self, setup: Setup) -> RunFolder:
         if not re.fullmatch(r"\w[\w-]*", setup.folder):
             raise RunError(f"The server names no folder for the run, but {setup.folder!r}.")
-        folder = RunFolder(Path(self.state).expanduser().resolve() / setup.folder)
+        folder = RunFolder(Path(self.state).expanduser().resolve() / setup.folder, durable=True)
         folder.make_stores()
         return folder
 

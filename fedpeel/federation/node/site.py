@@ -1,8 +1,9 @@
 """What a worker keeps between messages: the data, and one set of modules for each variant."""
 
 import hashlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,13 +14,18 @@ from fedpeel.analysis.metrics import Subspaces
 from fedpeel.data.source import Rows
 from fedpeel.errors import InputError, located
 from fedpeel.experiment import Experiment
-from fedpeel.models import Models
+from fedpeel.federation.node.slots import Slot
+from fedpeel.models import MODELS, Models
 from fedpeel.randomness import seeded, stream
 from fedpeel.runs.folder import RunFolder
-from fedpeel.training.batches import Batches, scoring_size
+from fedpeel.settings import code
+from fedpeel.strategies.traits import has_plain_step, is_built_in
+from fedpeel.training.batches import MOST_RESIDENT_BYTES, Batches, resident_bytes, scoring_size
 from fedpeel.training.client import Client, Profile
 from fedpeel.training.flops import FlopMeter
-from fedpeel.trees import Tree, moved
+from fedpeel.training.replay import ReplayPolicy
+from fedpeel.training.tasks import Supervised
+from fedpeel.trees import Tree, copied
 
 
 def build_modules(experiment: Experiment, make: Models, who: Profile | None) -> nn.ModuleDict:
@@ -62,7 +68,14 @@ class Site:
         self.subspaces: Subspaces = {}
         sizes = dict.fromkeys(everybody, 0) | {name: len(shares[name]["train"]) for name in shares}
         self.profiles = {who.name: who for who in experiment.profiles(sizes)}
-        self._built: dict[Hashable, _Reusable] = {}
+        self.policy = _replay_policy(experiment)
+        self.slots = [Slot(self.device, self.policy) for _ in range(experiment.streams or 1)]
+        self.started: dict[Hashable, tuple[Slot, Callable[[], Any]]] = {}
+        """Clients whose training a slot has begun ahead of their turn, and how to finish each."""
+        self.notes = self.policy.notes
+        """What the user should know of how this worker trains."""
+        self._uploaded: dict[tuple[str, str], Batches] = {}
+        self._room = MOST_RESIDENT_BYTES
 
     @classmethod
     def simulated(cls, experiment: Experiment, dataset: data.Dataset, folder: RunFolder) -> "Site":
@@ -88,7 +101,18 @@ class Site:
         return who.model, self.experiment.strategy.variant(who)
 
     def batches(self, name: str, split: str, size: int | None = None) -> Batches:
-        return self.batches_of(self.shares[name][split], size)
+        """A device keeps the first splits that fit, and lends copies of them."""
+        rows = self.shares[name][split]
+        if self.device.type == "cpu":
+            return self.batches_of(rows, size)
+        if (name, split) not in self._uploaded:
+            if not 0 < (needed := resident_bytes(self.dataset, rows)) <= self._room:
+                return self.batches_of(rows, size)
+            self._uploaded[name, split], self._room = self.batches_of(rows), self._room - needed
+        kept = self._uploaded[name, split]
+        inputs, labels, domains = (each.clone() for each in kept.rows(0, len(kept)))
+        size = size or kept.batch_size
+        return replace(kept, inputs=inputs, labels=labels, domains=domains, batch_size=size)
 
     def batches_of(self, rows: Rows, size: int | None = None) -> Batches:
         """Without a size, they are as large as suits a pass that does not train."""
@@ -96,31 +120,36 @@ class Site:
         channels_last = bool(self.experiment.channels_last)
         return Batches.of(self.dataset, rows, size, self.device, channels_last)
 
-    def lend(self, name: str, round: int, stored: Tree, received: Tree) -> Client:
+    def lend(
+        self, name: str, round: int, stored: Tree, received: Tree, slot: Slot | None = None
+    ) -> Client:
         """A workspace with nothing in it but initial weights and what this client has stored."""
         experiment, who = self.experiment, self.profiles[name]
-        variant = self.variant(who)
-        if variant not in self._built:
-            modules = build_modules(experiment, self.make, who).to(self.device)
-            if experiment.channels_last:
-                modules.to(memory_format=torch.channels_last)
-            self._built[variant] = _Reusable(modules)
+        reusable = (slot or self.slots[0]).reusable(self.variant(who), lambda: self._build(who))
         client = Client(
             round,
             who,
             replace(self.batches(name, "train", experiment.batch_size), meter=FlopMeter()),
-            self._built[variant].reset(stored.get("modules", {})),
-            moved(stored.get("state", {}), self.device),
-            moved(stored.get("received", {}) | received, self.device),
+            reusable.reset(stored.get("modules", {})),
+            copied(stored.get("state", {}), self.device),
+            copied(stored.get("received", {}) | received, self.device),
             experiment,
             experiment.strategy,
             experiment.seed,
+            reusable.replayer,
         )
         client.epochs_done.update({key: int(n) for key, n in stored.get("epochs", {}).items()})
         return client
 
     def discard_modules(self) -> None:
-        self._built.clear()
+        for slot in self.slots:
+            slot.built.clear()
+
+    def _build(self, who: Profile) -> nn.ModuleDict:
+        modules = build_modules(self.experiment, self.make, who).to(self.device)
+        if self.experiment.channels_last:
+            modules.to(memory_format=torch.channels_last)
+        return modules
 
 
 def _pooled(shares: dict[str, data.Share], seed: int) -> data.Share:
@@ -128,24 +157,11 @@ def _pooled(shares: dict[str, data.Share], seed: int) -> data.Share:
     return {at: stream(seed, "pooled", at).permutation(rows) for at, rows in joined.items()}
 
 
-class _Reusable:
-    """Building a model takes longer than training a small client, so one serves them all."""
-
-    def __init__(self, modules: nn.ModuleDict) -> None:
-        self.modules = modules
-        self._initial = {name: tensor.detach().clone() for name, tensor in self._tensors().items()}
-        self._trainable = {name: p.requires_grad for name, p in modules.named_parameters()}
-
-    @torch.no_grad()
-    def reset(self, stored: Tree) -> nn.ModuleDict:
-        own = {
-            f"{module}.{name}": stored[module][name] for module in stored for name in stored[module]
-        }
-        for name, tensor in self._tensors().items():
-            tensor.copy_(own.get(name, self._initial[name]))
-        for name, parameter in self.modules.named_parameters():
-            parameter.requires_grad_(self._trainable[name]).grad = None
-        return self.modules.train()
-
-    def _tensors(self) -> dict[str, torch.Tensor]:
-        return dict([*self.modules.named_parameters(), *self.modules.named_buffers()])
+def _replay_policy(experiment: Experiment) -> ReplayPolicy:
+    strategy, task = experiment.strategy, experiment.task
+    loss = task.loss if isinstance(task, Supervised) else ""
+    own_model = any(each.name not in MODELS for each in experiment.model.members().values())
+    built_in = all(map(is_built_in, (strategy, strategy.adapt, task)))
+    trusted = built_in and not own_model and not code.is_reference(loss)
+    keeps = trusted and loss != "class-weighted" and has_plain_step(strategy)
+    return ReplayPolicy(trusted, keeps, experiment.graphs)

@@ -5,7 +5,7 @@ from pydantic import NonNegativeInt
 
 from fedpeel.strategies.rules.mean import Mean, RunningMean, Weighting
 from fedpeel.strategies.server import Server, Update
-from fedpeel.trees import Tensors, cosine
+from fedpeel.trees import Baseline, Tensors, numbers
 
 _COLLAPSED = 0.25  # of a matrix's norm when the rule first saw it
 
@@ -25,14 +25,14 @@ class LayerDivergence(Mean):
     renormalize: bool = False
     """Not in the paper: clamp δ at 0 and divide by Σ a_k δ_k, so that weights cannot shrink."""
 
-    def agreement(self, current: Tensors, weights: Tensors) -> dict[str, float]:
+    def agreement(self, current: Baseline, weights: Tensors) -> dict[str, float]:
         """δ for each floating-point tensor."""
-        return {name: cosine([weights[name]], [tensor]) for name, tensor in current.items()}
+        return current.cosines(weights)
 
     def combine(self, server: Server, current: Tensors, updates: Iterable[Update]) -> Tensors:
         if server.round <= self.warm_up:
             return Mean().combine(server, current, updates)
-        floating = {name: tensor for name, tensor in current.items() if tensor.is_floating_point()}
+        floating = Baseline({name: t for name, t in current.items() if t.is_floating_point()})
         scaled, scales = RunningMean(), RunningMean()
         for update in updates:
             weights, log_weight = update.payload["weights"], self.log_weight(update)
@@ -53,8 +53,10 @@ class LayerDivergence(Mean):
     def _watch_for_collapse(self, server: Server, old: Tensors, new: Tensors) -> None:
         first = {name: tensor.norm() for name, tensor in old.items() if tensor.ndim > 1}
         norms = server.state.setdefault("rule", first)
-        for name in sorted(norms):
-            if new[name].norm() < _COLLAPSED * norms[name]:
+        names = sorted(norms)
+        collapsed = numbers([new[name].norm() < _COLLAPSED * norms[name] for name in names])
+        for name, has_collapsed in zip(names, collapsed, strict=True):
+            if has_collapsed:
                 server.warn(
                     f"{name} has shrunk to {new[name].norm() / norms.pop(name):.0%} of its norm. "
                     "Try strategy.rule.renormalize=true, or a lower lr."
@@ -64,7 +66,5 @@ class LayerDivergence(Mean):
 class ModelDivergence(LayerDivergence):
     """The same with one δ a client: the cosine over all its floating-point tensors together."""
 
-    def agreement(self, current: Tensors, weights: Tensors) -> dict[str, float]:
-        names = sorted(current)
-        delta = cosine([weights[name] for name in names], [current[name] for name in names])
-        return dict.fromkeys(names, delta)
+    def agreement(self, current: Baseline, weights: Tensors) -> dict[str, float]:
+        return dict.fromkeys(current, current.joint_cosine(weights))

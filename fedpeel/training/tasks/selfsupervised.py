@@ -10,8 +10,9 @@ from fedpeel.analysis.probes import fit_probe
 from fedpeel.models import head_inputs, linear_head
 from fedpeel.training.batches import Batch, Batches
 from fedpeel.training.features import features_of
+from fedpeel.training.hardware import pinned_threads
 from fedpeel.training.tasks.base import Objective, Task
-from fedpeel.training.views import view
+from fedpeel.training.views import colour_matrices, view
 
 _PROBE_STEPS = 50
 
@@ -49,6 +50,8 @@ class TwoViews(Task):
         )
 
     def objective(self, data: Batches) -> Objective:
+        colour_matrices(data.labels.device)
+
         def run(model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
             views = view(torch.cat([batch.inputs, batch.inputs]), data.pixels)
             with head_inputs(model) as features:
@@ -66,7 +69,8 @@ class TwoViews(Task):
                 model, replace(own, order=labelled.to(own.labels.device))
             )
             _, head = linear_head(model, self.name)
-            weight, bias = fit_probe(features, labels, head.out_features, _PROBE_STEPS)
+            with pinned_threads(1):
+                weight, bias = fit_probe(features, labels, head.out_features, _PROBE_STEPS)
             head.weight.copy_(weight)
             head.bias.copy_(bias)
 

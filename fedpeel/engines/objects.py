@@ -1,0 +1,51 @@
+"""Messages in Ray's object store, which hands NumPy's arrays over without a copy."""
+
+import warnings
+from dataclasses import replace
+from typing import Any
+
+import torch
+from flwr.app import Message
+from numpy.typing import NDArray
+
+from fedpeel.federation.wire import DirectMessage
+from fedpeel.trees import Tree, leaves, nested
+
+Arrays = list[tuple[str, torch.dtype, tuple[int, ...], NDArray[Any]]]
+"""A tree: each tensor's path, dtype and shape, and its bytes."""
+_ALIGNMENT = 64  # torch's own, on which the last bits of a BLAS result can depend
+
+
+def as_arrays(tree: Tree) -> Arrays:
+    return [
+        (path, leaf.dtype, tuple(leaf.shape), leaf.cpu().reshape(-1).view(torch.uint8).numpy())
+        for path, leaf in leaves(tree)
+    ]
+
+
+def as_tree(arrays: Arrays, copy: bool = False) -> Tree:
+    """Without `copy` its tensors may be the store's own memory, which nobody may change."""
+
+    def tensor(dtype: torch.dtype, shape: tuple[int, ...], raw: NDArray[Any]) -> torch.Tensor:
+        if not len(raw):
+            return torch.empty(shape, dtype=dtype)
+        flat = torch.from_numpy(raw)
+        if copy or flat.data_ptr() % _ALIGNMENT:
+            flat = flat.clone()
+        return flat.view(dtype).view(shape)
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        return nested((each[0], tensor(*each[1:])) for each in arrays)
+
+
+def emptied(message: DirectMessage) -> tuple[Tree, Tree]:
+    """Take the payload and the counts out of a message, since pickling would copy them."""
+    letter = message.letter
+    message.holding(replace(letter, payload={}, counts={}))
+    return letter.payload, letter.counts
+
+
+def filled(message: DirectMessage, payload: Arrays, counts: Arrays, *, copy: bool) -> Message:
+    letter = replace(message.letter, payload=as_tree(payload, copy), counts=as_tree(counts, True))
+    return message.holding(letter)

@@ -1,0 +1,31 @@
+"""What the engine may take for granted of a strategy, from whose code its hooks are."""
+
+from fedpeel.strategies.base import Strategy
+
+_SERVER_HALF = (
+    *("start", "round", "send", "check", "aggregate", "exhibits"),
+    *("kept_home", "weights", "resident", "load"),
+)
+
+
+def is_built_in(component: object) -> bool:
+    """A user's subclass of a built-in one is not."""
+    return type(component).__module__.startswith("fedpeel.")
+
+
+def aggregates_anywhere(strategy: Strategy) -> bool:
+    """Whether its server half works on any device, and neither changes nor keeps an update.
+
+    Any other is given tensors of its own, on the CPU.
+    """
+    declared = is_built_in(strategy) and strategy.portable_server
+    return is_built_in(strategy.rule) and (declared or _inherits(strategy, *_SERVER_HALF))
+
+
+def has_plain_step(strategy: Strategy) -> bool:
+    """Whether it adds nothing to the task's loss and its gradients."""
+    return _inherits(strategy, "loss", "gradients")
+
+
+def _inherits(strategy: Strategy, *hooks: str) -> bool:
+    return all(getattr(type(strategy), hook) is getattr(Strategy, hook) for hook in hooks)

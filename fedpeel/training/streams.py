@@ -1,0 +1,69 @@
+"""A GPU's stream: work that runs beside other streams', and the graphs that are captured on it."""
+
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Protocol
+
+import torch
+
+Replay = Callable[[], None]
+
+
+class Stream(Protocol):
+    def active(self) -> AbstractContextManager[None]:
+        """Queue the block's work here, after all that the process's own stream has been given."""
+
+    def join(self) -> None:
+        """Make the process's own stream wait for this one."""
+
+    def capture(self, step: Callable[[], None]) -> Replay:
+        """Run the step's Python and none of its kernels. Each call of the result runs those."""
+
+
+class CudaStream:
+    def __init__(self, device: torch.device) -> None:
+        index = torch.cuda.current_device() if device.index is None else device.index
+        self._stream = torch.cuda.Stream(index)
+        # Older versions of torch keep a replay's random offset in the generator's state, which
+        # graphs that run at the same time would overwrite for each other.
+        self._generator = torch.cuda.default_generators[index]
+        self._random_state = self._generator.clone_state()
+        self._last_graph: torch.cuda.CUDAGraph | None = None
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))
+        usual = self._generator.graphsafe_get_state()
+        self._generator.graphsafe_set_state(self._random_state)
+        try:
+            with torch.cuda.stream(self._stream):
+                yield
+        finally:
+            self._generator.graphsafe_set_state(usual)
+
+    def join(self) -> None:
+        torch.cuda.current_stream(self._stream.device).wait_stream(self._stream)
+
+    def capture(self, step: Callable[[], None]) -> Replay:
+        """`torch.cuda.graph` would also wait for the whole device, and empty its cache.
+
+        A stream's graphs run one at a time and leave nothing in their memory, so they share it.
+        """
+        graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+        pool = self._last_graph.pool() if self._last_graph else None
+        # The thread that commits may read tensors back meanwhile.
+        graph.capture_begin(pool, capture_error_mode="thread_local")
+        gc.disable()  # destroying an old graph would spoil the capture
+        try:
+            step()
+        finally:
+            if collecting:
+                gc.enable()
+            graph.capture_end()
+        self._last_graph = graph  # a pool lives only as long as some graph that uses it
+        return graph.replay
+
+
+STREAMS: dict[str, Callable[[torch.device], Stream]] = {"cuda": CudaStream}
+"""By the type of device. Any other has no streams and no graphs."""

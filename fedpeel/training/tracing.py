@@ -1,0 +1,92 @@
+"""Watching the operations of a step, to see whether a replay would do the same."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_aten = torch.ops.aten
+_INDEXING = (_aten.index, _aten.index_put, _aten.index_put_, _aten._index_put_impl_)
+_WAITING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+
+
+class Observer(TorchDispatchMode):
+    """Sees each operation below autograd, the backward pass's too, and changes none."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
+    def observe(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        raise NotImplementedError
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first step would import the compiler, which takes seconds
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        self.observe(func, args, kwargs or {}, result)
+        return result
+
+
+class Trace(Observer):
+    """The operations of one step, and the first thing in it that a graph cannot hold."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self.operations: list[Any] = []
+        self.numbers: list[Any] = []
+        """Those that Python gave the operations. A graph keeps them for good."""
+        self.obstacle = ""
+        self._on_host = device.type == "cpu"
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        before = _host_generators()
+        with self:
+            yield
+        if _host_generators() != before:
+            self.obstacle = self.obstacle or "draws random numbers in Python or NumPy"
+
+    def observe(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        given = list(flattened([*args, *kwargs.values()]))
+        if func is not _aten.detach.default:  # autograd adds some or not, by who holds a tensor
+            self.operations.append(func)
+        self.numbers += [each for each in given if isinstance(each, int | float)]
+        if not self.obstacle and (problem := self._problem(func, args, given, result)):
+            self.obstacle = f"{problem} ({func.overloadpacket.__name__})"
+
+    def _problem(self, func: Any, args: Any, given: list[Any], result: Any) -> str:
+        if func.overloadpacket in _INDEXING:
+            masked = any(each is not None and each.dtype == torch.bool for each in args[1])
+            # One value for all places needs no count of them.
+            if masked and (func.overloadpacket is _aten.index or args[2].ndim):
+                return "indexes by a mask"
+        elif _WAITING.intersection(func.tags):
+            return "reads a value back from the device"
+        tensors = [each for each in (*given, *flattened([result])) if isinstance(each, Tensor)]
+        if func is _aten.lift_fresh.default:
+            return (
+                "" if result.is_cpu and not result.ndim else "makes a tensor from Python's values"
+            )
+        if self._on_host or not (hosted := [each for each in tensors if each.is_cpu]):
+            return ""
+        # A single number on the host may go into an operation on the device.
+        copies = func.overloadpacket in (_aten._to_copy, _aten.copy_)
+        crosses = copies or len(hosted) == len(tensors) or any(each.ndim for each in hosted)
+        return "works on the CPU" if crosses else ""
+
+
+def flattened(values: Any) -> Iterator[Any]:
+    for value in values:
+        yield from flattened(value) if isinstance(value, list | tuple) else [value]
+
+
+def _host_generators() -> tuple[object, ...]:
+    _, key, *rest = np.random.get_state()
+    return random.getstate(), np.asarray(key).tobytes(), rest
