@@ -31,7 +31,7 @@ def seeded(*key: int | str) -> Iterator[None]:
     if torch.cuda.is_initialized():
         generators.append(torch.cuda.default_generators[torch.cuda.current_device()])
     torch_states = [generator.get_state() for generator in generators]
-    numpy_state, python_state = np.random.get_state(), random.getstate()
+    (kind, words, *rest), python_state = np.random.get_state(), random.getstate()
     for generator in generators:
         generator.manual_seed(seed)
     np.random.seed(seed % 2**32)
@@ -41,5 +41,5 @@ def seeded(*key: int | str) -> Iterator[None]:
     finally:
         for generator, state in zip(generators, torch_states, strict=True):
             generator.set_state(state)
-        np.random.set_state(numpy_state)
+        np.random.set_state((kind, np.asarray(words).tolist(), *rest))  # thrice as fast as an array
         random.setstate(python_state)

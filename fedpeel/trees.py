@@ -3,7 +3,6 @@
 import json
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -120,37 +119,6 @@ def numbers(scalars: Sequence[Tensor]) -> list[float]:
         return [float(each) for each in scalars]
     values: list[float] = torch.stack(list(scalars)).tolist()
     return values
-
-
-class Baseline(Tensors):
-    """Tensors that many others are compared with, so that their own norms are taken once."""
-
-    def cosines(self, tensors: Mapping[str, Tensor]) -> dict[str, float]:
-        """Of each with the tensor of its name here. 1 if either is zero."""
-        return {name: _cosine(*products) for name, products in self._products(tensors).items()}
-
-    def joint_cosine(self, tensors: Mapping[str, Tensor]) -> float:
-        """With all tensors taken as one vector."""
-        products = self._products(tensors)
-        return _cosine(*(sum(products[name][at] for name in sorted(products)) for at in range(3)))
-
-    @cached_property
-    def _squares(self) -> dict[str, float]:
-        return dict(zip(self, numbers([_dot(each, each) for each in self.values()]), strict=True))
-
-    def _products(self, tensors: Mapping[str, Tensor]) -> dict[str, tuple[float, float, float]]:
-        own = {name: tensor for name, tensor in tensors.items() if name in self}
-        dots = iter(numbers([_dot(a, b) for name, a in own.items() for b in (self[name], a)]))
-        return {name: (next(dots), next(dots), self._squares[name]) for name in own}
-
-
-def _dot(first: Tensor, second: Tensor) -> Tensor:
-    return first.float().flatten() @ second.float().flatten()
-
-
-def _cosine(product: float, first_square: float, second_square: float) -> float:
-    norms = math.sqrt(first_square * second_square)
-    return min(1.0, product / norms) if norms else 1.0
 
 
 def same_values(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:

@@ -21,6 +21,7 @@ import time
 import timeit
 from collections import Counter
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 
 import bare
@@ -169,9 +170,6 @@ def aggregation(options, scratch):
 
         return rule.combine(fedpeel.Server(9, (), torch.nn.ModuleDict(), {}), current, updates())
 
-    def median(function, *arguments):
-        return statistics.median(timeit.repeat(lambda: function(*arguments), number=1, repeat=7))
-
     with cluster.connected(1):
         trees = [{"weights": model} for model in models]
         ways = {
@@ -182,13 +180,15 @@ def aggregation(options, scratch):
             ),
             "Flower's bytes": ([pack(tree) for tree in trees], unpack),
         }
-        time.sleep(5)  # until Ray's own processes have started
-        theirs = median(aggregate_arrayrecords, records, "num-examples")
-        print(f"Flower's FedAvg: {theirs:.2f} s")
+        jobs = {"Flower's FedAvg": partial(aggregate_arrayrecords, records, "num-examples")}
         for way, replies in ways.items():
             for name, rule in (("fedavg", rules.Mean()), ("l-dawa", rules.LayerDivergence())):
-                taken = median(ours, rule, *replies)
-                print(f"{name}, {way}: {taken:.2f} s, {theirs / taken:.2f}× as fast")
+                jobs[f"{name}, {way}"] = partial(ours, rule, *replies)
+        # In turn, since a machine's speed drifts.
+        turns = [[timeit.timeit(job, number=1) for job in jobs.values()] for _ in range(9)]
+    medians = [statistics.median(each) for each in zip(*turns, strict=True)]
+    for name, taken in zip(jobs, medians, strict=True):
+        print(f"{name}: {taken:.2f} s, {medians[0] / taken:.2f}× as fast")
 
 
 def start(options, scratch):

@@ -26,6 +26,8 @@ _QUIET = {
 _LOCAL = {
     # Despite its name, this is what makes Ray bind to loopback on every system.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    # At Ray's own 15, a worker gets a thirtieth of a core that another program wants too.
+    "RAY_worker_niceness": "0",
 }
 _MAX_OBJECT_STORE_BYTES = 2 * 2**30  # replies beyond it wait on disk
 _MAX_SOCKET_PREFIX = 30  # a socket's path has about 100 characters, and Ray uses 70 of them

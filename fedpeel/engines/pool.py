@@ -4,6 +4,7 @@ import math
 import queue
 import sys
 import threading
+import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
@@ -30,6 +31,7 @@ from fedpeel.settings import code, sources
 from fedpeel.strategies.traits import aggregates_anywhere
 
 _ATTEMPTS = 3
+_SECONDS_A_CALL, _MOST_TOGETHER = 0.25, 8
 _START_SECONDS = 600
 
 
@@ -82,7 +84,7 @@ class Pool:
 
 
 class RayGrid(LocalGrid):
-    """A thread for each seat feeds its actor the next message, or one for each of its streams."""
+    """A thread for each seat feeds its actor the next few messages, in the order of pushing."""
 
     def __init__(
         self, seats: list[_Seat], resources: dict[str, float], parcel: bytes, plan: Plan
@@ -98,6 +100,8 @@ class RayGrid(LocalGrid):
             self._free.put(seat)
         self._threads = futures.ThreadPoolExecutor(len(seats), "fedpeel-seat")
         self._replies: dict[str, tuple[futures.Future[list[Any]], int]] = {}
+        self._slowest: dict[str, float] = {}
+        """Seconds a message, in the latest exchange of each kind."""
         self._streams = plan.experiment.streams or 1
         self._copies = not aggregates_anywhere(plan.experiment.strategy)
         self.stopping = False
@@ -108,7 +112,10 @@ class RayGrid(LocalGrid):
         distinct = {id(payload): payload for payload in payloads.values()}
         stored = {key: ray.put(as_arrays(payload)) for key, payload in distinct.items()}
         requests = {uuid.uuid4().hex: (each, stored[id(payloads[each])]) for each in payloads}
-        for ids in dealt(list(requests), self._seated, self._streams):
+        # A call to a worker takes about as long as a very small client, so those travel together.
+        kind = next((each.metadata.message_type for each in payloads), "")
+        together = min(_MOST_TOGETHER, int(_SECONDS_A_CALL / self._slowest.pop(kind, math.inf)))
+        for ids in dealt(list(requests), self._seated, max(self._streams, together)):
             replies = self._threads.submit(self._serve, [requests[each] for each in ids])
             self._replies |= {each: (replies, position) for position, each in enumerate(ids)}
         return list(requests)
@@ -156,10 +163,14 @@ class RayGrid(LocalGrid):
             while not self._fill(seat):
                 seat = self._free.get()
             handle = seat.actor.handle.options(num_returns=1 + len(requests))
+            kind, started = messages[0].metadata.message_type, time.perf_counter()
             done, *replies = handle.remote(messages, *payloads)
-            self._await(done, len(requests) * self._timeout + deadline.GRACE_SECONDS)
+            limit = min(len(requests), self._streams) * self._timeout
+            self._await(done, limit + deadline.GRACE_SECONDS)
+            each = (time.perf_counter() - started) / len(requests)
+            self._slowest[kind] = max(each, self._slowest.get(kind, 0))
             # On a cluster, a reply must not be lost with the machine that made it.
-            return replies if self.shares_disk else [ray.put(ray.get(each)) for each in replies]
+            return replies if self.shares_disk else [ray.put(ray.get(one)) for one in replies]
         except RayError:
             seat.vacate()
             raise
@@ -225,9 +236,9 @@ class RayGrid(LocalGrid):
         raise GetTimeoutError
 
 
-def dealt(ids: list[str], workers: int, streams: int) -> list[list[str]]:
-    """In groups of at most `streams`. They come largest first, so workers take them in turn."""
-    waves = (ids[at : at + workers * streams] for at in range(0, len(ids), workers * streams))
+def dealt(ids: list[str], workers: int, size: int) -> list[list[str]]:
+    """In groups of at most `size`. They come largest first, so workers take them in turn."""
+    waves = (ids[at : at + workers * size] for at in range(0, len(ids), workers * size))
     return [wave[at::workers] for wave in waves for at in range(min(workers, len(wave)))]
 
 

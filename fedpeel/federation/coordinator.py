@@ -19,7 +19,7 @@ from fedpeel.report.display import Display
 from fedpeel.runs.commits import Committer
 from fedpeel.runs.folder import RunFolder
 from fedpeel.strategies.server import Server
-from fedpeel.strategies.traits import aggregates_anywhere
+from fedpeel.strategies.traits import aggregates_anywhere, sends_only_weights
 from fedpeel.trees import Tree, copied, leaves
 
 
@@ -49,6 +49,8 @@ class Coordinator:
     def offers(self, server: Server, clients: Sequence[Attendance]) -> list[Tree]:
         """What the strategy sends to each client."""
         experiment, trees = self.plan.experiment, []
+        if clients and sends_only_weights(experiment.strategy):
+            return [experiment.strategy.send(server, clients[0].who)] * len(clients)
         for client in clients:
             with seeded(experiment.seed, server.round, client.who.name, "send"):
                 trees.append(experiment.strategy.send(server, client.who))

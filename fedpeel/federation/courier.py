@@ -3,6 +3,7 @@
 import itertools
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 from flwr.serverapp import Grid
@@ -32,7 +33,7 @@ class Courier:
         """
         nodes = await_nodes(self.grid, 1, self.display)
         messages = wire.requests(self.grid, kind, zip(itertools.cycle(nodes), letters))
-        with seeded("clients"):  # inline, they would draw from the server's generators
+        with self._own_randomness():
             ids = list(self.grid.push_messages(messages))
         if len(ids) != len(messages):
             raise RunError("Flower's runtime refused a message. Its SuperLink's log says why.")
@@ -41,9 +42,13 @@ class Courier:
     def _collect(self, ids: list[str], names: list[str], activity: str) -> Iterator[Letter[Reply]]:
         for done, (message_id, name) in enumerate(zip(ids, names, strict=True)):
             self.display.progress(activity, done, len(ids))
-            with seeded("clients"):
+            with self._own_randomness():
                 reply = self._await(message_id, f"{name or 'a node'} ({activity})")
             yield reply
+
+    def _own_randomness(self) -> AbstractContextManager[None]:
+        """Inline, clients would draw from the server's generators."""
+        return seeded("clients") if getattr(self.grid, "in_process", False) else nullcontext()
 
     def _await(self, message_id: str, awaited: str) -> Letter[Reply]:
         # Simulated clients queue for workers, so the clock starts when a client's turn has come.

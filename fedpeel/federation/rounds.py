@@ -16,9 +16,10 @@ from fedpeel.federation.protocol import Failure, Letter, Reply
 from fedpeel.federation.timetable import Due
 from fedpeel.randomness import seeded
 from fedpeel.runs.manifest import Snapshot
+from fedpeel.strategies.rules.cosines import Baseline
 from fedpeel.strategies.server import Extra, Hook, Server, Update
 from fedpeel.training.client import Profile
-from fedpeel.trees import Baseline, Tree, first_non_finite, moved, size_in_bytes
+from fedpeel.trees import Tree, first_non_finite, moved, size_in_bytes
 
 
 class Round:

@@ -10,10 +10,11 @@ from fedpeel.analysis.embedding import tsne
 from fedpeel.federation.attendance import Attendance
 from fedpeel.federation.protocol import Roster
 from fedpeel.runs.results import STAGES, RoundResult, Scores
+from fedpeel.strategies.rules.cosines import Baseline
 from fedpeel.strategies.server import Update
 from fedpeel.training.hardware import pinned_threads
 from fedpeel.training.scores import Counts
-from fedpeel.trees import Baseline, Tree
+from fedpeel.trees import Tree
 
 Row = dict[str, Any]
 _SCORED = ("validation", "test", "unseen", "train", "other-domains")

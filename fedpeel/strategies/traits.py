@@ -22,6 +22,11 @@ def aggregates_anywhere(strategy: Strategy) -> bool:
     return is_built_in(strategy.rule) and (declared or _inherits(strategy, *_SERVER_HALF))
 
 
+def sends_only_weights(strategy: Strategy) -> bool:
+    """And so the same to every client."""
+    return _inherits(strategy, "send", "weights", "kept_home")
+
+
 def has_plain_step(strategy: Strategy) -> bool:
     """Whether it adds nothing to the task's loss and its gradients."""
     return _inherits(strategy, "loss", "gradients")

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, Protocol
 
 import torch
@@ -17,9 +17,8 @@ from fedpeel.randomness import seeded
 from fedpeel.training import products
 from fedpeel.training.augmentation import augment
 from fedpeel.training.batches import Batch, Batches
-from fedpeel.training.loop import Loop
+from fedpeel.training.loops import Fit, Loops
 from fedpeel.training.recipe import Recipe
-from fedpeel.training.replay import Replayer
 from fedpeel.training.tasks import Objective
 from fedpeel.trees import Tree, numbers
 
@@ -62,8 +61,8 @@ class Step:
 
 class _WatchedStep(Step):
     def __getattribute__(self, name: str) -> Any:
-        if name == "index" and (replayer := self.client._replayer):
-            replayer.policy.index_is_read()
+        if name == "index":
+            self.client._loops.policy.index_is_read()
         return super().__getattribute__(name)
 
 
@@ -73,7 +72,6 @@ Loss = Callable[[Step], Tensor]
 class StepHooks(Protocol):
     def loss(self, step: Step) -> Tensor: ...
     def gradients(self, step: Step) -> None: ...
-    def can_replay(self, index: int, steps: int) -> bool: ...
 
 
 @dataclass(eq=False)
@@ -89,7 +87,7 @@ class Client:
     _recipe: Recipe
     _hooks: StepHooks
     _seed: int
-    _replayer: Replayer | None = None
+    _loops: Loops
     epochs_done: Counter[str] = field(default_factory=Counter)
     _losses: list[tuple[Tensor, int]] = field(default_factory=list)
 
@@ -127,7 +125,7 @@ class Client:
         trained = [self.modules[name] for name in modules]
         recipe, data, run = self._recipe, self.data, self._objective
         epochs = recipe.epochs if epochs is None else epochs
-        steps = epochs * len(data)
+        steps, kind = epochs * len(data), _WatchedStep if self._loops.replays else Step
 
         def backward(batch: Batch, index: int) -> Tensor:
             batch = batch._replace(inputs=augment(batch.inputs, recipe.augment))
@@ -150,18 +148,7 @@ class Client:
             products.through_onednn() if detour else nullcontext(),
         ):
             groups = self._by_rate(parameters, lr)
-            new_optimizer = partial(recipe.new_optimizer, groups)
-            loop: Loop
-            kind = Step
-            if self._replayer and self._replayer.policy.enabled:
-                rates = tuple((rate, *map(id, group)) for rate, group in groups.items())
-                loop = self._replayer.loop(
-                    None if loss else (*modules, *rates), new_optimizer, data
-                )
-                loop.begin(data.sizes() * epochs, self._hooks.can_replay)
-                kind = _WatchedStep
-            else:
-                loop = Loop(new_optimizer(), data.labels.device)
+            loop = self._loops.begin(Fit(tuple(modules), groups, data, epochs, own_loss=bool(loss)))
             for done in range(epochs):
                 epoch = self.epochs_done[modules[0]]
                 self.epochs_done[modules[0]] += 1

@@ -18,7 +18,8 @@ class FlopMeter:
     """Adds up what torch's FLOP counter knows: convolutions, matrix products and attention.
 
     Watching every operation would slow training, so a pass watches its first batch of each size
-    and counts later ones as the same. The choice never depends on what a worker did before.
+    and counts later ones as the same. Only a step that is all built in is not watched again for
+    the next client: watching changes none of its bits, and it costs the same for all.
     """
 
     def __init__(self) -> None:

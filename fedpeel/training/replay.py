@@ -14,14 +14,13 @@ from torch import Tensor
 
 from fedpeel.errors import describe
 from fedpeel.training.batches import Batch, Batches
-from fedpeel.training.loop import Backward, Loop
+from fedpeel.training.eager import Backward, EagerLoop
 from fedpeel.training.optimizers import Optimizer
 from fedpeel.training.streams import Replay, Stream
 from fedpeel.training.tracing import Trace
 
 _FEWEST_REPLAYS = 3  # a capture costs about two steps, and a check has to see several
 _MOST_GRAPHS = 16  # of one loop: each size of a last batch needs its own
-_MOST_KEPT_LOOPS = 2
 _STAGED_BYTES, _STAGED_BATCHES = 2**26, 256
 
 
@@ -75,43 +74,32 @@ class ReplayPolicy:
         self.notes += [note] * (note not in self.notes)
 
 
-@dataclass
-class Replayer:
-    """The loops of one stream and one set of modules."""
-
-    policy: ReplayPolicy
-    stream: Stream
-    _kept: dict[Hashable, "ReplayedLoop"] = field(default_factory=dict)
-
-    def loop(
-        self, key: Hashable | None, optimizer: Callable[[], Optimizer], data: Batches
-    ) -> "ReplayedLoop":
-        """Fits with the same `key` take the same steps, if the policy `keeps` any."""
-        if key is None or not self.policy.keeps:
-            return ReplayedLoop(self, optimizer(), data, lasting=False)
-        loop = self._kept.pop(key, None) or ReplayedLoop(self, optimizer(), data, lasting=True)
-        self._kept = dict([*self._kept.items(), (key, loop)][-_MOST_KEPT_LOOPS:])
-        return loop
-
-
-class ReplayedLoop(Loop):
-    def __init__(self, owner: Replayer, optimizer: Optimizer, data: Batches, lasting: bool) -> None:
-        super().__init__(optimizer, data.labels.device)
-        self._policy, self._stream, self._lasting = owner.policy, owner.stream, lasting
+class ReplayedLoop(EagerLoop):
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        data: Batches,
+        flops: dict[int, int],
+        policy: ReplayPolicy,
+        stream: Stream,
+        lasting: bool,
+    ) -> None:
+        """A `lasting` one will serve other clients too, so each of its captures pays."""
+        super().__init__(optimizer, data, flops)
+        self._policy, self._stream, self._lasting = policy, stream, lasting
         self._staged = _Staged(
             data, _STAGED_BATCHES if lasting else min(_STAGED_BATCHES, len(data))
         )
         self._traces: dict[int, Trace] = {}
         self._graphs: dict[int, Replay] = {}
         """Both by the size of the batch."""
-        self._used = False
 
-    def begin(self, sizes: list[int], can_replay: Callable[[int, int], bool]) -> None:
+    def restart(self) -> None:
+        self._optimizer.restart()
+        self.total.zero_()
+
+    def plan(self, sizes: list[int], can_replay: Callable[[int, int], bool]) -> None:
         """For a fit whose steps have batches of these sizes."""
-        if self._used:
-            self._optimizer.restart()
-            self.total.zero_()
-        self._used, self._steps = True, len(sizes)
         self._replayable = [can_replay(index, len(sizes)) for index in range(len(sizes))]
         self._left = Counter(size for at, size in enumerate(sizes) if self._replayable[at])
 
@@ -140,7 +128,7 @@ class ReplayedLoop(Loop):
         return (
             (self._lasting or self._left[size] >= _FEWEST_REPLAYS)
             and len(self._graphs) < _MOST_GRAPHS
-            and self._policy.allows(self._traces[size], self._steps)
+            and self._policy.allows(self._traces[size], len(self._replayable))
         )
 
     def _traced(self, step: Callable[[], None]) -> Trace:

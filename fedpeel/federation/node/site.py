@@ -14,7 +14,7 @@ from fedpeel.analysis.metrics import Subspaces
 from fedpeel.data.source import Rows
 from fedpeel.errors import InputError, located
 from fedpeel.experiment import Experiment
-from fedpeel.federation.node.slots import Slot
+from fedpeel.federation.node.slots import Reusable, Slot
 from fedpeel.models import MODELS, Models
 from fedpeel.randomness import seeded, stream
 from fedpeel.runs.folder import RunFolder
@@ -23,6 +23,7 @@ from fedpeel.strategies.traits import has_plain_step, is_built_in
 from fedpeel.training.batches import MOST_RESIDENT_BYTES, Batches, resident_bytes, scoring_size
 from fedpeel.training.client import Client, Profile
 from fedpeel.training.flops import FlopMeter
+from fedpeel.training.loops import Loops
 from fedpeel.training.replay import ReplayPolicy
 from fedpeel.training.tasks import Supervised
 from fedpeel.trees import Tree, copied
@@ -69,7 +70,7 @@ class Site:
         sizes = dict.fromkeys(everybody, 0) | {name: len(shares[name]["train"]) for name in shares}
         self.profiles = {who.name: who for who in experiment.profiles(sizes)}
         self.policy = _replay_policy(experiment)
-        self.slots = [Slot(self.device, self.policy) for _ in range(experiment.streams or 1)]
+        self.slots = [Slot(self.device) for _ in range(experiment.streams or 1)]
         self.started: dict[Hashable, tuple[Slot, Callable[[], Any]]] = {}
         """Clients whose training a slot has begun ahead of their turn, and how to finish each."""
         self.notes = self.policy.notes
@@ -125,7 +126,11 @@ class Site:
     ) -> Client:
         """A workspace with nothing in it but initial weights and what this client has stored."""
         experiment, who = self.experiment, self.profiles[name]
-        reusable = (slot or self.slots[0]).reusable(self.variant(who), lambda: self._build(who))
+        slot, variant = slot or self.slots[0], self.variant(who)
+        if variant not in slot.built:
+            loops = Loops(experiment, experiment.strategy.can_replay, self.policy, slot.stream)
+            slot.built[variant] = Reusable(self._build(who), loops)
+        reusable = slot.built[variant]
         client = Client(
             round,
             who,
@@ -136,7 +141,7 @@ class Site:
             experiment,
             experiment.strategy,
             experiment.seed,
-            reusable.replayer,
+            reusable.loops,
         )
         client.epochs_done.update({key: int(n) for key, n in stored.get("epochs", {}).items()})
         return client

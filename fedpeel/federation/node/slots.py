@@ -1,12 +1,12 @@
 """A worker's room for one client at a time. A GPU has several, whose work runs side by side."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import nn
 
-from fedpeel.training.replay import Replayer, ReplayPolicy
+from fedpeel.training.loops import Loops
 from fedpeel.training.streams import STREAMS
 from fedpeel.trees import Tree
 
@@ -14,33 +14,26 @@ from fedpeel.trees import Tree
 class Slot:
     """A set of modules for each variant and, on a GPU, a stream."""
 
-    def __init__(self, device: torch.device, policy: ReplayPolicy) -> None:
-        self._stream = STREAMS[device.type](device) if device.type in STREAMS else None
-        self._policy = policy
+    def __init__(self, device: torch.device) -> None:
+        self.stream = STREAMS[device.type](device) if device.type in STREAMS else None
         self.built: dict[Hashable, Reusable] = {}
-
-    def reusable(self, variant: Hashable, build: Callable[[], nn.ModuleDict]) -> "Reusable":
-        if variant not in self.built:
-            replayer = Replayer(self._policy, self._stream) if self._stream else None
-            self.built[variant] = Reusable(build(), replayer)
-        return self.built[variant]
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        with self._stream.active() if self._stream else nullcontext():
+        with self.stream.active() if self.stream else nullcontext():
             yield
 
     def join(self) -> None:
         """Before anything that it has made is used elsewhere, or freed."""
-        if self._stream:
-            self._stream.join()
+        if self.stream:
+            self.stream.join()
 
 
 class Reusable:
     """Building a model takes longer than training a small client, so one serves them all."""
 
-    def __init__(self, modules: nn.ModuleDict, replayer: Replayer | None) -> None:
-        self.modules, self.replayer = modules, replayer
+    def __init__(self, modules: nn.ModuleDict, loops: Loops) -> None:
+        self.modules, self.loops = modules, loops
         self._initial = {name: tensor.detach().clone() for name, tensor in self._tensors().items()}
         self._trainable = {name: p.requires_grad for name, p in modules.named_parameters()}
 

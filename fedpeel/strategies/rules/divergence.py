@@ -3,9 +3,10 @@ from collections.abc import Iterable
 import torch
 from pydantic import NonNegativeInt
 
+from fedpeel.strategies.rules.cosines import Baseline
 from fedpeel.strategies.rules.mean import Mean, RunningMean, Weighting
 from fedpeel.strategies.server import Server, Update
-from fedpeel.trees import Baseline, Tensors, numbers
+from fedpeel.trees import Tensors, numbers
 
 _COLLAPSED = 0.25  # of a matrix's norm when the rule first saw it
 

@@ -20,8 +20,16 @@ class RunningMean:
     """
 
     def __init__(self) -> None:
-        self.mean: Tensors = {}
+        self._held: Tensors = {}
+        self._owed: dict[str, float] = {}
+        """Factors that have yet to be applied, since each would cost a pass over its tensor."""
         self._log_total = -math.inf
+
+    @property
+    def mean(self) -> Tensors:
+        for name in list(self._owed):
+            self._settled(name)
+        return self._held
 
     def add(
         self,
@@ -34,12 +42,18 @@ class RunningMean:
         share = math.exp(log_weight - self._log_total)
         for name, tensor in tensors.items():
             value, scale = _as_float(tensor), (scales or {}).get(name, 1)
-            if name not in self.mean:
-                self.mean[name] = value * scale
+            if name not in self._held:
+                self._held[name] = value * scale
             elif scale == 1:
-                self.mean[name].lerp_(value, share)
+                self._settled(name).lerp_(value, share)
             else:
-                self.mean[name].mul_(1 - share).add_(value, alpha=share * scale)
+                self._owed[name] = self._owed.get(name, 1) * (1 - share)
+                held = self._settled(name) if self._owed[name] < 1e-6 else self._held[name]
+                held.add_(value, alpha=share * scale / self._owed.get(name, 1))
+
+    def _settled(self, name: str) -> Tensor:
+        held = self._held[name]
+        return held.mul_(self._owed.pop(name)) if name in self._owed else held
 
 
 class EntryMean:

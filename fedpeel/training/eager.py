@@ -12,12 +12,12 @@ Backward = Callable[[Batch, int], Tensor]
 """Leaves the gradients for a batch and a step's index, and returns the task's loss."""
 
 
-class Loop:
-    def __init__(self, optimizer: Optimizer, device: torch.device) -> None:
-        self.total = torch.zeros((), device=device)
+class EagerLoop:
+    def __init__(self, optimizer: Optimizer, data: Batches, flops: dict[int, int]) -> None:
+        """`flops` has a step's by the size of its batch, where they are known, and gains the rest."""
+        self.total = torch.zeros((), device=data.labels.device)
         """The task's loss, summed over the samples. It stays on the device."""
-        self._optimizer = optimizer
-        self._flops: dict[int, int] = {}
+        self._optimizer, self._flops = optimizer, flops
         optimizer.zero_grad()
 
     def epoch(self, data: Batches, backward: Backward, first: int) -> None:
