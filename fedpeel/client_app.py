@@ -4,7 +4,7 @@ from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
 from fedpeel.federation import wire
-from fedpeel.federation.node import handlers
+from fedpeel.federation.node import handlers, working
 from fedpeel.federation.node.describing import describe_node
 from fedpeel.federation.node.failures import Handler, answer
 from fedpeel.federation.node.introducing import introduce
@@ -26,7 +26,7 @@ def introduce_site(message: Message, context: Context) -> Message:
 
 @app.train()
 def work(message: Message, context: Context) -> Message:
-    return _answer(handlers.work, message, context)
+    return _answer(working.work, message, context)
 
 
 @app.evaluate()

@@ -105,7 +105,7 @@ class Experiment(Recipe):
     threads: Annotated[int, Field(ge=1, le=1024)] | None = None
     """Of each client, and of the server. Default: chosen from the machine."""
     channels_last: bool | None = None
-    """The memory layout of images. Default: true where the model can run in it."""
+    """The memory layout of images. Default: the faster for the processor and the model."""
     out: str | None = None
     """The run folder. Default: a new one under runs/."""
 

@@ -8,6 +8,7 @@ import hashlib
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -31,7 +32,9 @@ def seeded(*key: int | str) -> Iterator[None]:
     if torch.cuda.is_initialized():
         generators.append(torch.cuda.default_generators[torch.cuda.current_device()])
     torch_states = [generator.get_state() for generator in generators]
-    (kind, words, *rest), python_state = np.random.get_state(), random.getstate()
+    numpy_state: Any = list(np.random.get_state())
+    numpy_state[1] = numpy_state[1].tolist()  # which is restored thrice as fast as an array
+    python_state = random.getstate()
     for generator in generators:
         generator.manual_seed(seed)
     np.random.seed(seed % 2**32)
@@ -41,5 +44,5 @@ def seeded(*key: int | str) -> Iterator[None]:
     finally:
         for generator, state in zip(generators, torch_states, strict=True):
             generator.set_state(state)
-        np.random.set_state((kind, np.asarray(words).tolist(), *rest))  # thrice as fast as an array
+        np.random.set_state(tuple(numpy_state))
         random.setstate(python_state)

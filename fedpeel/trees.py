@@ -41,6 +41,11 @@ def leaves(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Ten
 
 def pack(tree: Mapping[str, Any]) -> bytes:
     """Equal trees give equal bytes, whatever their order, device or memory layout."""
+    return safetensors.torch.save(flat_on_cpu(tree))
+
+
+def flat_on_cpu(tree: Mapping[str, Any]) -> Tensors:
+    """As safetensors takes it."""
     flat: Tensors = {}
     storages: set[int] = set()
     for path, leaf in leaves(tree):
@@ -48,7 +53,7 @@ def pack(tree: Mapping[str, Any]) -> bytes:
         storage = tensor.untyped_storage().data_ptr()
         flat[path] = tensor.clone() if storage in storages else tensor  # tied weights
         storages.add(storage)
-    return safetensors.torch.save(flat)
+    return flat
 
 
 def unpack(data: bytes) -> Tree:

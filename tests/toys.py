@@ -14,6 +14,14 @@ from fedpeel.strategies import Scaffold
 from fedpeel.testing.toys import network, pictures  # noqa: F401
 
 
+def speck(num_classes):
+    """The fewest layers that every method can work with, for the slow stand-in device."""
+    return nn.Sequential(
+        *(nn.Conv2d(3, 4, 3, stride=2), nn.BatchNorm2d(4), nn.ReLU(), nn.Flatten()),
+        *(nn.Linear(36, 8), nn.Dropout(0.1), nn.Linear(8, num_classes)),
+    )
+
+
 class Census(Strategy):
     """Two exchanges, and another model on each client: learn the class prior, then use it."""
 

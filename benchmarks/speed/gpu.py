@@ -7,7 +7,7 @@ import statistics
 import sys
 import time
 from collections import Counter
-from contextlib import nullcontext
+from contextlib import ExitStack
 from unittest.mock import patch
 
 import numpy as np
@@ -16,7 +16,12 @@ from timing import UNMEASURED, timed_rounds
 from torch.nn import functional
 from torch.utils.data import DataLoader
 
+from fedpeel.settings import sources
+from fedpeel.strategies import STRATEGIES
+from fedpeel.testing import playing
+from fedpeel.testing.graphs import stand_in_graphs
 from fedpeel.trained import SavedRun
+from fedpeel.training import optimizers
 from fedpeel.training.streams import STREAMS
 
 _WITHOUT_DOWNLOADS = {
@@ -26,8 +31,6 @@ _WITHOUT_DOWNLOADS = {
 
 
 def gpu(options, scratch):
-    from fedpeel.testing.graphs import stand_in_graphs
-
     if not (options.stand_in or torch.cuda.is_available()):
         sys.exit("There is no GPU here. --stand-in tries this script on the CPU.")
     device, started = "cpu" if options.stand_in else "cuda", time.perf_counter()
@@ -35,7 +38,10 @@ def gpu(options, scratch):
         "A stand-in, whose times mean nothing" if options.stand_in else torch.cuda.get_device_name()
     )
     print(f"{name}, torch {torch.__version__}")
-    with stand_in_graphs() if options.stand_in else nullcontext():
+    with ExitStack() as stand_ins:
+        if options.stand_in:
+            stand_ins.enter_context(stand_in_graphs())
+            stand_ins.enter_context(patch.object(optimizers, "can_fuse", lambda _: True))
         differing = _replayed_against_eager(device, scratch)
         _speeds(options, device, scratch)
     print(f"{time.perf_counter() - started:.0f} s in all")
@@ -92,11 +98,7 @@ def _plain_loop(site, device, most=6000):
 
 
 def _replayed_against_eager(device, scratch):
-    """Two tiny rounds each way, with dropout and BatchNorm. Returns the cases that fail."""
-    from fedpeel.settings import sources
-    from fedpeel.strategies import STRATEGIES
-    from fedpeel.testing import playing
-
+    """Three tiny rounds each way, with dropout and BatchNorm. Returns the cases that fail."""
     cases = {
         name: {"strategy": {"name": name, **_WITHOUT_DOWNLOADS.get(name, {})}}
         for name in STRATEGIES.entries
@@ -107,8 +109,9 @@ def _replayed_against_eager(device, scratch):
         "precision=bf16": {"precision": "bf16"},
         "augment, clip": {"augment": ["flip", "crop", "rotate"], "clip": 1.0},
         "model=small-convnet": {"model": "small-convnet"},  # built in, so its graphs are kept
+        "model=resnet18": {"model": "resnet18"},
     }
-    tiny = {"device": device, "rounds": 2, "batch-size": 8, **sources.flatten(UNMEASURED)}
+    tiny = {"device": device, "rounds": 3, "batch-size": 8, **sources.flatten(UNMEASURED)}
     differing, counts = [], Counter()
     with patch.dict(STREAMS, {device: _counting(STREAMS[device], counts)}):
         for at, (name, own) in enumerate(cases.items()):

@@ -2,7 +2,7 @@
 
 python benchmarks/speed/measure.py rounds --data cifar10 [--limit 30000]
 python benchmarks/speed/measure.py resnet --data pacs
-python benchmarks/speed/measure.py analysis --data digit-five
+python benchmarks/speed/measure.py analysis --data cifar10 [--limit 30000]
 python benchmarks/speed/measure.py clients|aggregation|start|busy
 python benchmarks/speed/measure.py gpu [--data cifar10 --photos office-caltech]
 """
@@ -37,15 +37,20 @@ from fedpeel.training import hardware
 FLOPS_AN_IMAGE = 43e6
 
 
-def rounds(options, scratch):
+def cnn_job(options):
     job = {"data": {"name": options.data, "limit": options.limit}, "model": "cnn", "clients": 20}
     job |= {"partition": {"name": "dirichlet", "alpha": 0.1}, "epochs": 1, "batch_size": 10}
+    return job | {"momentum": 0}
+
+
+def rounds(options, scratch):
+    job = cnn_job(options)
     limit = bare.flops_limit() / FLOPS_AN_IMAGE
     print(f"limit: {limit:.0f} images/s")
     variants = {"training": UNMEASURED, "scores": {"analysis": {"every": 0}}, "default": {}}
     for name in options.variants:
         settings = variants[name]
-        timing = timed_rounds(options.rounds, **job, momentum=0, out=scratch / name, **settings)
+        timing = timed_rounds(options.rounds, **job, out=scratch / name, **settings)
         seconds = statistics.median(timing.seconds)
         rate, accuracy = timing.samples / seconds, timing.last.score("accuracy", "global")
         print(f"{name}: {seconds:.2f} s, {rate:.0f} images/s, {rate / limit:.0%}, {accuracy=}")
@@ -91,34 +96,34 @@ def resnet(options, scratch):
 
 
 def analysis(options, scratch):
-    """Two rounds of the layer-peeled paper's set-up, of which the second is analysed."""
+    """The default scoring and analysis, as a share of the time of the CNN's rounds on one thread.
+
+    It is clocked within one run, since the difference between two drowns in a machine's drift.
+    """
     from fedpeel.federation import tally
-    from fedpeel.federation.node import handlers
+    from fedpeel.federation.node import handlers, working
 
     spent = Counter()
 
-    def clock(home, name):
+    def clock(home, name, round_of):
         real = getattr(home, name)
 
         def clocked(*arguments):
             started = time.perf_counter()
             result = real(*arguments)
             result = list(result) if inspect.isgenerator(result) else result
-            spent[name] += time.perf_counter() - started
+            spent[round_of(*arguments)] += time.perf_counter() - started
             return result
 
         setattr(home, name, clocked)
 
-    for name in ("_measure_pre", "measure_post"):
-        clock(handlers, name)
-    clock(tally, "agreement_rows")
-    data = {"name": options.data, "train-samples": 500, "test-samples": 1000}
-    job = {"data": data, "model": "convnet", "batch_size": 64, "epochs": 10, "engine": "inline"}
-    job |= {"partition": "iid", "clients": 2}
-    started = time.perf_counter()
-    timed_rounds(2, **job, evaluate={"every": 2}, analysis={"every": 2}, out=scratch / "run")
-    total = time.perf_counter() - started
-    print(f"{total:.0f} s, of which scores and analysis {spent.total() / total:.1%}", dict(spent))
+    clock(working, "_measure_pre", lambda turn, _: turn.request.round)
+    clock(handlers, "measure_post", lambda letter: letter.header.round - 1)
+    clock(tally, "agreement_rows", lambda round, *_: round)
+    job = cnn_job(options) | {"engine": "inline", "threads": 1, "out": scratch / "run"}
+    timing = timed_rounds(options.rounds, **job)
+    share = sum(spent[round] for round in range(2, options.rounds + 1)) / sum(timing.seconds)
+    print(f"{statistics.mean(timing.seconds):.1f} s a round, of which measuring {share:.1%}")
 
 
 def crowd(count: int = 4000):

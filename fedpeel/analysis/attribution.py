@@ -31,7 +31,7 @@ def attribute(
     the last linear layer that runs), `norm` and `norm statistics`. The model is left as it was.
     """
     own, order = model.state_dict(), _execution_order(model, batches[0][0])
-    changed = {key for key in own if not torch.equal(own[key].cpu(), earlier[key].cpu())}
+    changed = {key for key in own if not own[key].equal(earlier[key].to(own[key].device))}
     known: dict[frozenset[str], float] = {}
 
     def accuracy(keys: Iterable[str]) -> float:

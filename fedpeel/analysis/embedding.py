@@ -9,7 +9,7 @@ import math
 import torch
 from torch import Tensor
 
-from fedpeel.analysis.metrics import Subspace
+from fedpeel.analysis.subspaces import leading_vectors
 
 _FEWEST = 5
 _PERPLEXITY, _EXAGGERATION = 30, 12.0
@@ -23,7 +23,7 @@ def tsne(features: Tensor) -> Tensor:
         return torch.zeros(0, 2)
     centred = features - features.mean(0)
     wanted = affinities(centred, min(_PERPLEXITY, (len(features) - 1) / 3)).float()
-    points, axes = torch.zeros(len(features), 2), Subspace(centred).leading(2)
+    points, axes = torch.zeros(len(features), 2), leading_vectors(centred, 2)
     points[:, : axes.shape[1]] = 1e-4 * math.sqrt(len(points)) * axes
     points = _descend(points, _EXAGGERATION * wanted, _EARLY_STEPS, momentum=0.5)
     points = _descend(points, wanted, _LATE_STEPS, momentum=0.8)

@@ -6,8 +6,9 @@ from statistics import fmean
 import torch
 from torch import Tensor, nn
 
+from fedpeel.analysis import metrics
 from fedpeel.analysis.kinds import own_tensors, readers
-from fedpeel.analysis.metrics import Subspaces, alignment, distances, input_subspace, variances
+from fedpeel.analysis.subspaces import Subspaces, input_subspace
 
 LayerValues = dict[str, dict[str, float | None]]
 """Layer name → metric → value, with the layers in execution order."""
@@ -20,15 +21,17 @@ def layer_statistics(
     memory: Subspaces | None = None,
 ) -> LayerValues:
     """Variance and alignment of each layer's input, as a `FeatureTap` on `model` collected it."""
-    values: LayerValues = {}
-    for name, inputs in features.items():
-        known = {} if memory is None else memory
+    known, members = {} if memory is None else memory, metrics.members_of(labels)
+    found = [each for inputs in features.values() for each in metrics.moments(inputs, members)]
+    read_back, values = iter(_on_cpu(found)), LayerValues()
+    for name in features:
+        means, traces = next(read_back), next(read_back)
         each = (
-            alignment(inputs, labels, weight, input_subspace(weight, known, (name, at)))
+            metrics.mean_cosine(means, input_subspace(weight, len(means), known, (name, at)))
             for at, weight in enumerate(readers(model.get_submodule(name)))
         )
         defined = [value for value in each if value is not None]
-        values[name] = variances(inputs, labels) | {
+        values[name] = metrics.variance_shares(traces.tolist(), len(means)) | {
             "alignment": fmean(defined) if defined else None
         }
     return values
@@ -50,15 +53,28 @@ def layer_distances(
     other_parameters: Mapping[str, Tensor],
 ) -> LayerValues:
     """How far each layer's input and parameters are from another model's, on the same samples."""
-    values: LayerValues = {}
-    for name, inputs in features.items():
-        if name not in other_features:
-            continue
-        pairs = {
-            "feature": distances(inputs, other_features[name]),
-            "parameter": distances(parameters[name][None], other_parameters[name][None]),
-        }
-        values[name] = {
-            f"{kind}_{metric}": value for kind in pairs for metric, value in pairs[kind].items()
-        }
-    return values
+    found = {
+        name: torch.cat(
+            [
+                metrics.distance_values(inputs, other_features[name]),
+                metrics.distance_values(parameters[name][None], other_parameters[name][None]),
+            ]
+        )
+        for name, inputs in features.items()
+        if name in other_features
+    }
+    names = [f"{kind}_{each}" for kind in ("feature", "parameter") for each in metrics.DISTANCES]
+    return {
+        layer: dict(zip(names, values.tolist(), strict=True))
+        for layer, values in zip(found, _on_cpu(list(found.values())), strict=True)
+    }
+
+
+def _on_cpu(tensors: list[Tensor]) -> list[Tensor]:
+    """In one transfer, since each waits for a GPU."""
+    if not tensors or tensors[0].is_cpu:
+        return tensors
+    parts = (
+        torch.cat([each.flatten() for each in tensors]).cpu().split([t.numel() for t in tensors])
+    )
+    return [part.view(each.shape) for part, each in zip(parts, tensors, strict=True)]

@@ -1,13 +1,17 @@
-"""The measures of appendix F. Each takes tensors and returns numbers, or None where undefined."""
+"""The measures of appendix F. Each takes tensors and returns numbers, or None where undefined.
 
-from collections.abc import Hashable
+The passes over all samples are apart from the rest and return tensors, so that a GPU can do them
+for every layer before anything is read back.
+"""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-# Eigenvalues of a Gram matrix below this share of the largest are rounding error.
-_NOISE = {torch.float32: 1e-5, torch.float64: 1e-12}
+from fedpeel.analysis.subspaces import input_subspace, leading_vectors
+
+DISTANCES = ("normalized_l1", "mse", "l1", "cosine_distance")
 
 
 def variances(features: Tensor, labels: Tensor) -> dict[str, float | None]:
@@ -16,14 +20,30 @@ def variances(features: Tensor, labels: Tensor) -> dict[str, float | None]:
     Classes weigh N_c / N. That is the paper's definition when they are balanced, and keeps
     Σ_T = Σ_W + Σ_B when they are not.
     """
-    centred = features.double() - features.double().mean(0)
-    means, counts = _class_means(centred, labels)
-    total = float(centred.square().sum()) / len(labels)
-    between = float((counts * means.square().sum(1)).sum()) / len(labels)
+    means, traces = moments(features, members_of(labels))
+    return variance_shares(traces.tolist(), len(means))
+
+
+def members_of(labels: Tensor) -> Tensor:
+    """Classes that are present × samples: 1 where the sample is of that class."""
+    return labels.eq(labels.unique()[:, None]).double()
+
+
+def moments(features: Tensor, members: Tensor) -> tuple[Tensor, Tensor]:
+    """The class means, and the traces of Σ_W, Σ_B and Σ_T."""
+    features, counts = features.double(), members.sum(1, keepdim=True)
+    centre = features.mean(0)
+    centred = features - centre
+    means = members @ centred / counts
     # Not total − between, whose rounding error would pass for a change where this is 0.
-    own_means = means[(labels[:, None] > labels.unique()).sum(1)]
-    within = float((centred - own_means).square().sum()) / len(labels)
-    defined = len(counts) > 1 and total > 0
+    gaps = means.index_select(0, members.argmax(0)).sub_(centred)
+    sums = [_square(gaps), _square(means * counts.sqrt()), _square(centred)]
+    return members @ features / counts, torch.stack(sums) / len(features)
+
+
+def variance_shares(traces: Sequence[float], classes: int) -> dict[str, float | None]:
+    within, between, total = traces
+    defined = classes > 1 and total > 0
     return {
         "within_variance": min(1.0, within / total) if defined else None,
         "between_variance": min(1.0, between / total) if defined else None,
@@ -31,54 +51,22 @@ def variances(features: Tensor, labels: Tensor) -> dict[str, float | None]:
     }
 
 
-class Subspace:
-    """A matrix's leading left singular vectors, exactly, from the smaller Gram matrix.
-
-    A full SVD is ten times slower, and a randomised one is wrong on the flat spectra of trained
-    weights.
-    """
-
-    def __init__(self, matrix: Tensor) -> None:
-        self._matrix, self._vectors = matrix, matrix[:, :0]
-        self._tall = False
-        if matrix.isfinite().all():
-            self._matrix = matrix = matrix / matrix.abs().max().clamp(min=1e-30)
-            self._tall = matrix.shape[0] > matrix.shape[1]
-            gram = matrix.T @ matrix if self._tall else matrix @ matrix.T
-            values, vectors = torch.linalg.eigh(gram)
-            rank = int((values > values[-1] * _NOISE[matrix.dtype]).sum())
-            self._vectors = vectors.flip(1)[:, :rank]
-
-    def leading(self, most: int) -> Tensor:
-        vectors = self._vectors[:, :most]
-        return functional.normalize(self._matrix @ vectors, dim=0) if self._tall else vectors
-
-
-Subspaces = dict[Hashable, tuple[Tensor, Subspace]]
-"""Each layer's last weight and its input subspace. After aggregation, clients have the same."""
-
-
-def input_subspace(weight: Tensor, memory: Subspaces, key: Hashable) -> Subspace:
-    weight = weight.detach().float()
-    if key not in memory or not memory[key][0].equal(weight):
-        memory[key] = weight.clone(), Subspace(weight.transpose(0, 1).flatten(1))
-    return memory[key][1]
-
-
-def alignment(
-    features: Tensor, labels: Tensor, weight: Tensor, subspace: Subspace | None = None
-) -> float | None:
+def alignment(features: Tensor, labels: Tensor, weight: Tensor) -> float | None:
     """The mean cosine of the principal angles between the class means and the weight (F.2).
 
     A convolution's weight and features are unfolded along the input channels. Both bases are cut
     to q = min(classes present, rank of the means, rank of the weight). With no more than q input
     channels they span the whole space and the answer says nothing, so it is None.
     """
-    channels = weight.shape[1]
-    means, _ = _class_means(features.double(), labels)
+    means, _ = moments(features, members_of(labels))
+    return mean_cosine(means.cpu(), input_subspace(weight, len(means), {}, None))
+
+
+def mean_cosine(means: Tensor, read: Tensor) -> float | None:
+    """`alignment`, from the class means and the weight's input subspace."""
+    channels = len(read)
     unfolded = means.reshape(len(means), channels, -1).transpose(0, 1).flatten(1)
-    spanned = Subspace(unfolded).leading(len(means))
-    read = (subspace or input_subspace(weight, {}, None)).leading(len(means))
+    spanned = leading_vectors(unfolded, len(means))
     rank = min(spanned.shape[1], read.shape[1])
     if not 0 < rank < channels:
         return None
@@ -91,20 +79,24 @@ def distances(first: Tensor, second: Tensor) -> dict[str, float]:
 
     The cosine is given as a distance, 1 − cos. In the normalised L1, 0/0 counts as 0.
     """
-    gap = (first - second).abs()
-    scale = first.abs() + second.abs()
+    return dict(zip(DISTANCES, distance_values(first, second).tolist(), strict=True))
+
+
+def distance_values(first: Tensor, second: Tensor) -> Tensor:
+    gap, sizes = (first - second).abs_(), (first.abs(), second.abs())
+    one_is_zero = (sizes[0].amax(1) == 0) != (sizes[1].amax(1) == 0)
+    norms = [each.norm(dim=1, keepdim=True).clamp(min=1e-30) for each in (first, second)]
     # Half the squared distance of unit vectors is 1 − cos, without its cancellation.
-    chords = functional.normalize(first, eps=1e-30) - functional.normalize(second, eps=1e-30)
-    one_is_zero = first.any(1) != second.any(1)
-    return {
-        "normalized_l1": float(torch.where(scale > 0, gap / scale, 0).mean()),
-        "mse": float(gap.square().mean()),
-        "l1": float(gap.mean()),
-        "cosine_distance": float(torch.where(one_is_zero, 1, chords.square().sum(1) / 2).mean()),
-    }
+    chords = (first / norms[0]).sub_(second / norms[1])
+    scale = sizes[0].add_(sizes[1]).clamp_(min=torch.finfo(gap.dtype).tiny)
+    values = [
+        torch.div(gap, scale, out=scale).mean(),
+        gap.square().mean(),
+        gap.mean(),
+        torch.where(one_is_zero, 1, chords.square_().sum(1) / 2).mean(),
+    ]
+    return torch.stack(values)
 
 
-def _class_means(features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    members = (labels == labels.unique()[:, None]).to(features.dtype)
-    counts = members.sum(1)
-    return members @ features / counts[:, None], counts
+def _square(tensor: Tensor) -> Tensor:
+    return tensor.flatten() @ tensor.flatten()

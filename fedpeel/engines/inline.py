@@ -8,7 +8,7 @@ from flwr.clientapp import ClientApp
 
 from fedpeel.engines.local import LocalGrid
 from fedpeel.federation import wire
-from fedpeel.federation.node import handlers
+from fedpeel.federation.node import working
 from fedpeel.federation.protocol import Request
 
 
@@ -34,7 +34,7 @@ class InlineGrid(LocalGrid):
             trains = isinstance(message, wire.DirectMessage) and (
                 message.metadata.message_type == wire.WORK
             )
-            if not (trains and handlers.work_ahead(wire.read(message, Request))):
+            if not (trains and working.work_ahead(wire.read(message, Request))):
                 break
         return [self.handle(self._waiting.pop(message_id)) for message_id in message_ids]
 

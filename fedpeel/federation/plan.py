@@ -2,7 +2,7 @@
 
 import json
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from flwr.serverapp import Grid
@@ -155,14 +155,17 @@ def _sized(experiment: Experiment, roster: Roster, hosted: bool) -> Experiment:
         threads = roster.allotted_cores or hardware.choose_threads(roster.machine, 1)
         return experiment.with_values(threads=experiment.threads or threads)
     a_round = experiment.clients_a_round(len(roster.clients))
-    on_gpu = str(experiment.device).startswith("cuda")
+    device = torch.device(str(experiment.device))
+    machine = roster.machine if device.index is None else replace(roster.machine, gpus=1)
     workers = experiment.workers or hardware.choose_workers(
-        roster.machine, a_round, roster.client_bytes, experiment.threads, on_gpu
+        machine, a_round, roster.client_bytes, experiment.threads, device.type == "cuda"
     )
     workers = 1 if experiment.engine == "inline" else min(workers, a_round)
-    threads = experiment.threads or hardware.choose_threads(roster.machine, workers)
-    if torch.device(str(experiment.device)).type in STREAMS:
-        fitting = hardware.choose_streams(roster.machine, a_round, roster.client_bytes, workers)
+    threads = experiment.threads or hardware.choose_threads(
+        roster.machine, workers, roster.step_bytes
+    )
+    if device.type in STREAMS:
+        fitting = hardware.choose_streams(machine, a_round, roster.client_bytes, workers)
         experiment = experiment.with_values(streams=min(wanted or fitting, a_round))
     return experiment.with_values(workers=workers, threads=threads)
 

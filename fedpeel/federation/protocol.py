@@ -111,6 +111,8 @@ class Roster(Header):
     """Of the smallest client's model and of the largest."""
     client_bytes: int
     """The memory that training a client takes, roughly."""
+    step_bytes: int
+    """Of that, the weights and one batch's activations."""
     machine: Machine
     allotted_cores: int | None
     notes: list[str]

@@ -15,18 +15,28 @@ DRAFT = ".draft-"
 LOCK = ".lock"
 
 
-def write_whole(path: Path, data: bytes, durable: bool = True) -> None:
-    """A reader finds the old content or the new. `durable` content also survives a power cut."""
-    draft = path.with_name(DRAFT + uuid.uuid4().hex)
+@contextmanager
+def draft_in(folder: Path) -> Iterator[Path]:
+    """A file to fill and then rename, so that a reader finds the old content or the new."""
+    draft = folder / (DRAFT + uuid.uuid4().hex)
     try:
-        with draft.open("wb") as file:
-            file.write(data)
-            if durable:
-                file.flush()
-                os.fsync(file.fileno())
-        draft.replace(path)
+        yield draft
     finally:
         draft.unlink(missing_ok=True)
+
+
+def write_whole(path: Path, data: bytes, durable: bool = True) -> None:
+    """`durable` content also survives a power cut."""
+    with draft_in(path.parent) as draft:
+        draft.write_bytes(data)
+        if durable:
+            sync_file(draft)
+        draft.replace(path)
+
+
+def sync_file(path: Path) -> None:
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
 
 
 def sync_folder(folder: Path) -> None:

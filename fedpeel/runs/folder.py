@@ -161,7 +161,7 @@ class RunFolder:
         """Write model.safetensors and summary.json from the commit."""
         summary = json.dumps(_summary(manifest, status, error), indent=2)
         if (weights := manifest.kept().weights) not in ("", self._published):
-            write_whole(self.path / "model.safetensors", self.server.read(weights), durable=False)
+            self.server.copy(weights, self.path / "model.safetensors")
             self._published = weights
         write_whole(self.path / "summary.json", summary.encode() + b"\n")
 
@@ -204,5 +204,8 @@ def _summary(manifest: Manifest, status: str, error: str | None) -> dict[str, An
 
 @cache
 def _versions() -> dict[str, str]:
-    libraries = {name: metadata.version(name) for name in ("flwr", "ray", "torch", "numpy")}
-    return {"fedpeel": __version__, "python": platform.python_version()} | libraries
+    versions = {"fedpeel": __version__, "python": platform.python_version()}
+    for name in ("flwr", "ray", "torch", "numpy"):
+        with suppress(metadata.PackageNotFoundError):  # engine=inline works without Ray
+            versions[name] = metadata.version(name)
+    return versions

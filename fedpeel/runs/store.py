@@ -7,16 +7,22 @@ no undoing: nothing names it, and it goes at the next sweep.
 import hashlib
 import os
 import re
+import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from mmap import ACCESS_READ, mmap
 from pathlib import Path
 
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+
 from fedpeel.errors import InputError, RunError
-from fedpeel.runs.files import sync_folder, write_whole
-from fedpeel.trees import Tree, pack, unpack
+from fedpeel.runs.files import draft_in, sync_file, sync_folder, write_whole
+from fedpeel.trees import Tree, flat_on_cpu, pack, size_in_bytes, unpack
 
 _SUFFIX = ".safetensors"
+_LARGE_BYTES = 2**21
 
 
 class DamageError(RunError):
@@ -43,7 +49,19 @@ class Store:
     durable: bool = True
 
     def save(self, tree: Tree) -> str:
-        return self.write(pack(tree)) if tree else ""
+        if size_in_bytes(tree) < _LARGE_BYTES:
+            return self.write(pack(tree)) if tree else ""
+        # Packing would copy it twice, and hold up the training in this process's other thread.
+        with self._writing(), draft_in(self.folder) as draft:
+            save_file(flat_on_cpu(tree), draft)
+            draft.chmod(self.folder.stat().st_mode & 0o666)  # it is made for its owner alone
+            with draft.open("rb") as file, mmap(file.fileno(), 0, access=ACCESS_READ) as data:
+                name = _hash(data)
+            if not self.has(name):
+                if self.durable:
+                    sync_file(draft)
+                draft.replace(self._path(name))
+        return name
 
     def has(self, name: str) -> bool:
         return bool(name) and self._path(name).exists()
@@ -51,13 +69,14 @@ class Store:
     def write(self, data: bytes) -> str:
         name = _hash(data)
         if not self.has(name):
-            try:
+            with self._writing():
                 write_whole(self._path(name), data, self.durable)
-            except OSError as error:  # never a client's fault, so it must stop the run
-                raise RunError(
-                    f"Could not write to {self.folder}: {error.strerror}. Make room there."
-                ) from None
         return name
+
+    def copy(self, name: str, path: Path) -> None:
+        with draft_in(path.parent) as draft:
+            shutil.copyfile(self._path(name), draft)
+            draft.replace(path)
 
     def load(self, name: str) -> Tree:
         return unpack(self.read(name)) if name else {}
@@ -83,8 +102,7 @@ class Store:
     def sync(self, names: Iterable[str] = ()) -> None:
         """Make the folder, and those of these files that lie in it, survive a power cut."""
         for name in () if self.durable else filter(self.has, names):
-            with self._path(name).open("rb+") as file:
-                os.fsync(file.fileno())
+            sync_file(self._path(name))
         sync_folder(self.folder)
 
     def sweep(self, keep: Iterable[str] = ()) -> None:
@@ -93,11 +111,19 @@ class Store:
             if entry.name.removesuffix(_SUFFIX) not in kept and not entry.is_dir():
                 Path(entry).unlink(missing_ok=True)
 
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, SafetensorError) as error:  # never a client's fault, so it stops the run
+            cause = error.strerror if isinstance(error, OSError) else error
+            raise RunError(f"Could not write to {self.folder}: {cause}. Make room there.") from None
+
     def _path(self, name: str) -> Path:
         if not re.fullmatch("[0-9a-f]{32}", name):
             raise DamageError(self.folder, f"can hold no state named {name!r}")
         return self.folder / (name + _SUFFIX)
 
 
-def _hash(data: bytes) -> str:
+def _hash(data: bytes | mmap) -> str:
     return hashlib.sha256(data).hexdigest()[:32]

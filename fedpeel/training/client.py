@@ -148,7 +148,8 @@ class Client:
             products.through_onednn() if detour else nullcontext(),
         ):
             groups = self._by_rate(parameters, lr)
-            loop = self._loops.begin(Fit(tuple(modules), groups, data, epochs, own_loss=bool(loss)))
+            named = dict(zip(modules, trained, strict=True))
+            loop = self._loops.begin(Fit(named, groups, data, epochs, backward, bool(loss)))
             for done in range(epochs):
                 epoch = self.epochs_done[modules[0]]
                 self.epochs_done[modules[0]] += 1

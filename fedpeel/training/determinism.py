@@ -1,6 +1,5 @@
 """The same bits from the same seed on a GPU, whose fastest kernels add in any order."""
 
-import os
 import re
 import warnings
 from collections.abc import Iterator
@@ -15,7 +14,6 @@ _WARNING = r"(.+?) (does not have a deterministic implementation|defaults to a n
 @contextmanager
 def deterministic_kernels(notes: list[str]) -> Iterator[None]:
     """An operation that has none still runs, and is named in `notes`."""
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # read before cuBLAS starts
     cudnn, filling = torch.backends.cudnn, torch.utils.deterministic
     mode, timing = torch.get_deterministic_debug_mode(), cudnn.benchmark
     fills, show = filling.fill_uninitialized_memory, warnings.showwarning  # type: ignore[attr-defined]

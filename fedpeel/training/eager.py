@@ -14,7 +14,7 @@ Backward = Callable[[Batch, int], Tensor]
 
 class EagerLoop:
     def __init__(self, optimizer: Optimizer, data: Batches, flops: dict[int, int]) -> None:
-        """`flops` has a step's by the size of its batch, where they are known, and gains the rest."""
+        """`flops` has a step's by the size of its batch, and gains those that it lacks."""
         self.total = torch.zeros((), device=data.labels.device)
         """The task's loss, summed over the samples. It stays on the device."""
         self._optimizer, self._flops = optimizer, flops

@@ -18,8 +18,7 @@ class FlopMeter:
     """Adds up what torch's FLOP counter knows: convolutions, matrix products and attention.
 
     Watching every operation would slow training, so a pass watches its first batch of each size
-    and counts later ones as the same. Only a step that is all built in is not watched again for
-    the next client: watching changes none of its bits, and it costs the same for all.
+    and counts later ones as the same.
     """
 
     def __init__(self) -> None:
@@ -66,7 +65,7 @@ class FlopMeter:
 
 
 class _Counter(Observer):
-    """Unlike `FlopCounterMode` it decomposes nothing, so the same kernels run with and without."""
+    """Unlike `FlopCounterMode` it decomposes nothing, so the step stays the same."""
 
     def __init__(self) -> None:
         super().__init__()

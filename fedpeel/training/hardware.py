@@ -3,9 +3,11 @@
 import ctypes
 import math
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -19,6 +21,8 @@ _GPU_BYTES_A_WORKER = 4e9  # CUDA's context, clients' samples, and two rounds' s
 _GPU_BYTES_A_STREAM = 2e8  # cuBLAS's workspaces, and the staged samples
 _MAX_STREAMS = 8  # more add nothing
 _MAX_THREADS = 8  # a client's batches are too small to use more
+_SMALL_STEP_BYTES = 2**19
+_MANY_FILTER_WEIGHTS = 2**23
 
 
 @dataclass(frozen=True)
@@ -83,8 +87,28 @@ def choose_streams(machine: Machine, clients: int, client_bytes: int, workers: i
     return max(1, min(_MAX_STREAMS, math.ceil(clients / workers), fitting))
 
 
-def choose_threads(machine: Machine, workers: int) -> int:
-    return max(1, min(_MAX_THREADS, machine.cores // workers))
+def choose_threads(machine: Machine, workers: int, step_bytes: float = math.inf) -> int:
+    most = 1 if step_bytes < _SMALL_STEP_BYTES else _MAX_THREADS
+    return max(1, min(most, machine.cores // workers))
+
+
+@cache
+def processor() -> tuple[str, str]:
+    """Its maker, where Linux tells, and the widest instructions that torch uses on it."""
+    maker = None
+    with suppress(OSError), Path("/proc/cpuinfo").open() as description:
+        maker = re.search("AMD|Intel", description.read(200))
+    return maker[0] if maker else "", torch.backends.cpu.get_cpu_capability()
+
+
+def suits_channels_last(device: torch.device, filter_weights: Callable[[], int]) -> bool:
+    """It loses in one measured case: a ResNet's many filters, on an Intel processor with AVX-512.
+
+    This is a rule and not a trial of both, whose outcome, and so a run's bits, would vary.
+    """
+    if device.type != "cpu" or processor() != ("Intel", "AVX512"):
+        return True
+    return filter_weights() < _MANY_FILTER_WEIGHTS
 
 
 def keep_freed_memory() -> None:

@@ -6,27 +6,20 @@ The choice follows from the processor alone, so a run and its resume make the sa
 
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from functools import cache
-from pathlib import Path
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fedpeel.training.hardware import processor
+
 _LEAST_WORK = 2**20  # multiplications, below which the detour costs more than it saves
 
 
-@cache
 def mkl_holds_back() -> bool:
-    backends = torch.backends
-    if backends.mkl.is_available() and backends.mkldnn.is_available():
-        with suppress(OSError), Path("/proc/cpuinfo").open() as processor:
-            return (
-                "AuthenticAMD" in processor.read(200)
-                and backends.cpu.get_cpu_capability() == "AVX512"
-            )
-    return False
+    both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+    return bool(both) and processor() == ("AMD", "AVX512")
 
 
 @contextmanager

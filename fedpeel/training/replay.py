@@ -1,8 +1,7 @@
 """The steps of one `fit`, replayed from graphs.
 
 Launching a step's kernels from Python can take ten times as long as a GPU needs to run them. So
-the first step of each size runs as usual and is watched, the next is captured, and the others are
-replays.
+a step of each size runs as usual and is watched, the next is captured, and the others are replays.
 """
 
 from collections import Counter
@@ -39,6 +38,8 @@ class ReplayPolicy:
     """Whether all of a step's code is built in. If not, each kind of step needs a check first."""
     keeps: bool
     """Whether a step also reads only the modules and the batch: its graph serves any client."""
+    declares: bool
+    """Whether the method is built in, so that `can_replay` names every step of its own kind."""
     enabled: bool = True
     checked: dict[Hashable, int] = field(default_factory=dict)
     """By a step's operations: the longest `fit` in which its replays gave the eager result."""
@@ -49,7 +50,7 @@ class ReplayPolicy:
 
     def index_is_read(self) -> None:
         """By a hook, which may then do something else in each step."""
-        if self.tracing and not self.trusted:
+        if self.tracing and not self.declares:
             self.tracing.obstacle = self.tracing.obstacle or "reads `step.index`"
 
     def allows(self, trace: Trace, steps: int) -> bool:
@@ -80,6 +81,7 @@ class ReplayedLoop(EagerLoop):
         optimizer: Optimizer,
         data: Batches,
         flops: dict[int, int],
+        traces: dict[int, Trace],
         policy: ReplayPolicy,
         stream: Stream,
         lasting: bool,
@@ -90,7 +92,7 @@ class ReplayedLoop(EagerLoop):
         self._staged = _Staged(
             data, _STAGED_BATCHES if lasting else min(_STAGED_BATCHES, len(data))
         )
-        self._traces: dict[int, Trace] = {}
+        self._traces = traces
         self._graphs: dict[int, Replay] = {}
         """Both by the size of the batch."""
 
@@ -141,16 +143,15 @@ class ReplayedLoop(EagerLoop):
         return trace
 
     def _captured(self, step: Callable[[], None], first: Trace) -> Replay:
-        def compared() -> None:
+        def compare() -> None:
             again = self._traced(step)
-            if again.obstacle or (again.operations, again.numbers) != (
-                first.operations,
-                first.numbers,
-            ):
+            if again.obstacle or not again.repeats(first):
                 raise CaptureError(again.obstacle or "differs from the one before it")
 
         try:
-            return self._stream.capture(step if self._policy.trusted else compared)
+            if not self._policy.trusted:
+                self._stream.capture(compare)  # and dropped: watching can change the kernels
+            return self._stream.capture(step)
         except Exception as error:
             raise CaptureError(f"cannot be captured ({describe(error)[:120]})") from None
 

@@ -1,6 +1,7 @@
 """A GPU's stream: work that runs beside other streams', and the graphs that are captured on it."""
 
 import gc
+import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Protocol
@@ -23,6 +24,8 @@ class Stream(Protocol):
 
 class CudaStream:
     def __init__(self, device: torch.device) -> None:
+        # cuBLAS repeats its bits across streams only with this, which it reads as it starts.
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         index = torch.cuda.current_device() if device.index is None else device.index
         self._stream = torch.cuda.Stream(index)
         # Older versions of torch keep a replay's random offset in the generator's state, which

@@ -16,7 +16,11 @@ _WAITING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
 class Observer(TorchDispatchMode):
-    """Sees each operation below autograd, the backward pass's too, and changes none."""
+    """Sees each operation below autograd, the backward pass's too.
+
+    It changes none, but under it autograd adds gradients out of place. On maps of one pixel that
+    can give other strides, so other kernels and other last bits.
+    """
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -52,6 +56,9 @@ class Trace(Observer):
             yield
         if _host_generators() != before:
             self.obstacle = self.obstacle or "draws random numbers in Python or NumPy"
+
+    def repeats(self, other: "Trace") -> bool:
+        return (self.operations, self.numbers) == (other.operations, other.numbers)
 
     def observe(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         given = list(flattened([*args, *kwargs.values()]))

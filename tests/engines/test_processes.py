@@ -110,9 +110,28 @@ def test_ray_is_started_on_loopback_with_every_outside_call_off(monkeypatch):
     assert [seen[name] for name in switches] == ["0"] * 3
     assert (seen["address"], seen["_node_ip_address"]) == ("local", "127.0.0.1")
     assert not seen["include_dashboard"]
+    assert seen["RAY_worker_niceness"] == "0"
     assert not seen["asks_the_cloud"]
     assert not seen["bootstrap"].parent.exists()
     assert [os.environ[name] for name in (*switches, "HOME")] == ["1"] * 3 + [str(Path.cwd())]
+
+
+def test_a_ray_worker_replays_several_clients_at_once_and_may_die_among_them(tmp_path):
+    """The strategy's file gives every process that imports it the stand-in for CUDA's graphs."""
+    Path("streamed.py").write_text(
+        f"{TOYS.read_text()}\nfrom fedpeel.testing.graphs import stand_in_graphs\n"
+        "standing_in = stand_in_graphs()\ncounts = standing_in.__enter__()\n"
+        "class Counted(Faulty):\n    def train(self, client):\n"
+        "        update = super().train(client)\n"
+        f"        Path({str(tmp_path)!r}, f'replays-{{counts[\"replays\"] > 0}}').touch()\n"
+        "        return update\n"
+    )
+    fault = {"name": "streamed.py:Counted", "fault": "die", "once": tmp_path / "died"}
+    settings = words(strategy=fault, engine="ray", workers=1, streams=3, batch_size=8, out="run")
+    result = shell("run", *settings, command=BRIEF)
+    assert "with 3 streams" in result.stdout, result.stderr
+    assert {"died", "replays-True"} <= {file.name for file in tmp_path.iterdir()}
+    assert_same(Run("run"), play("inline", strategy="scaffold", batch_size=8))
 
 
 def test_a_client_that_hangs_or_always_kills_its_worker_costs_no_other():

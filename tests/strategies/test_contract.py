@@ -7,6 +7,7 @@ from kit import TOYS, play
 from fedpeel import RunError, Strategy, testing
 from fedpeel.strategies import STRATEGIES
 from fedpeel.testing.device import stand_in_device
+from fedpeel.testing.graphs import stand_in_graphs
 from fedpeel.testing.grids import Losing
 
 CASES = {name: name for name in STRATEGIES.entries} | {
@@ -41,6 +42,18 @@ class Test_peel(testing.StrategyContract):
         """Its own network is a copy of what it uploaded, so only the gate is private."""
         assert {key for _, _, up in tapped.exchanges for key in up} == {"weights", "home"}
         assert not any("gate" in name for _, _, up in tapped.exchanges for name in up["weights"])
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_every_step_can_be_replayed_on_a_device(name):
+    """The model is not built in, so the run itself checks each kind of step against eager ones."""
+    small = {"data.limit": 14, "partition": "iid", "clients": 1, "rounds": 2, "batch-size": 2}
+    small |= {"evaluate.every": 2, "analysis.every": 0, "model": f"{TOYS}:speck"}
+    small |= {"data.limit": 28, "clients": 2} if name == "flower" else {}  # it waits for two
+    with stand_in_device() as device, stand_in_graphs(device) as counts:
+        run = play("run", strategy=CASES[name], device=device, **small)
+    assert (set(run.clients.status), run.summary["notes"]) == ({"ok"}, [])
+    assert counts["replays"] >= 6
 
 
 def test_the_analysis_and_the_studies_keep_their_tensors_on_one_device():

@@ -2,10 +2,13 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from kit import assert_same, go_on, play
 from safetensors.torch import load
 from torch import nn
 
+from fedpeel import client_app
 from fedpeel.analysis.layers import layer_statistics
+from fedpeel.testing.grids import Unruly
 from fedpeel.training import hardware
 from fedpeel.training.optimizers import SGD
 from fedpeel.trees import pack, unpack
@@ -44,6 +47,38 @@ def test_an_unused_gpu_is_reported(device, workers, hosted, said):
 def test_emulated_bf16_is_reported(native, monkeypatch):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": native})
     assert len(hardware.caveats("cpu", "bf16", 0, 1, False)) == (not native)
+
+
+@pytest.mark.parametrize(
+    ("processor", "model", "expected"),
+    [
+        (("Intel", "AVX512"), "resnet18", False),
+        (("Intel", "AVX512"), "small-convnet", True),
+        (("AMD", "AVX512"), "resnet18", True),
+    ],
+)
+def test_the_layout_follows_processor_and_model_and_a_resume_keeps_it(
+    processor, model, expected, monkeypatch
+):
+    monkeypatch.setattr(hardware, "processor", lambda: processor)
+    brief = {"data.limit": 16, "partition": "iid", "clients": 1, "analysis.every": 0}
+    assert play("run", model=model, rounds=1, **brief).settings["channels-last"] == expected
+    monkeypatch.setattr(hardware, "suits_channels_last", lambda *_: not expected)
+    assert go_on("run", rounds=2).settings["channels-last"] == expected
+
+
+@pytest.mark.parametrize(("step_bytes", "threads"), [(1e5, 1), (1e7, 4)])
+def test_a_small_step_takes_one_thread(step_bytes, threads):
+    assert hardware.choose_threads(hardware.Machine(4, 1e10), 1, step_bytes) == threads
+
+
+@pytest.mark.parametrize(
+    ("model", "task"), [("mobilenet-v2", "supervised"), ("small-convnet", "simclr")]
+)
+def test_a_worker_that_remembers_a_steps_flops_gives_a_new_workers_bits(model, task):
+    """At this size, MobileNet's gradients have other last bits in a step that is watched."""
+    settings = {"model": model, "task": task, "rounds": 1, "data.limit": 48, "analysis.every": 0}
+    assert_same(play("new", Unruly(client_app.app), **settings), play("used", **settings))
 
 
 def test_one_models_subspaces_are_computed_once_for_all_clients(monkeypatch):

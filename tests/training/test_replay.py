@@ -13,7 +13,7 @@ from toys import Census, Faulty
 
 from fedpeel import Strategy
 from fedpeel.engines.pool import dealt
-from fedpeel.federation.node import handlers
+from fedpeel.federation.node import working
 from fedpeel.strategies import FedARA, FedProx
 from fedpeel.testing import graphs
 from fedpeel.testing.device import stand_in_device
@@ -84,7 +84,7 @@ def test_fused_adamw_is_replayed_and_starts_afresh_for_each_client(monkeypatch):
 @pytest.mark.parametrize(
     ("strategy", "captures", "replays"),
     [
-        ("fedavg", 2, 6 * 7 - 2),  # one graph for each size, and one eager step before it
+        ("fedavg", 2, 6 * 7),  # one graph for each size of batch
         ("fedprox", 6, 6 * 5),  # one for each fit, which leaves its first and last steps eager
     ],
 )
@@ -224,7 +224,7 @@ def test_what_python_decides_in_a_step_is_never_frozen_and_is_named_once(strateg
 
 
 def test_the_check_is_what_saves_a_hook_that_counts(monkeypatch):
-    monkeypatch.setattr(handlers, "same_values", lambda *_: True)
+    monkeypatch.setattr(working, "same_values", lambda *_: True)
     with pytest.raises(AssertionError):
         both_ways(strategy=CountsInState)
 

@@ -40,6 +40,9 @@ def roster_of(site: Site) -> Roster:
     largest = max(site.profiles.values(), key=lambda who: who.samples)
     variants = [site.lend(name, 0, {}, {}).modules for name in _one_of_each(site)]
     parameters = [sum(each.numel() for each in own["model"].parameters()) for own in variants]
+    weights = max(size_in_bytes(modules.state_dict()) for modules in variants)
+    activations *= min(experiment.batch_size, largest.samples)
+    largest_share = site.shares[largest.name]["train"]
     return Roster(
         experiment=json.dumps(experiment.as_table()),
         dataset=dataset.digest,
@@ -50,9 +53,8 @@ def roster_of(site: Site) -> Roster:
         preparation=dataset.preparation,
         parameters=(min(parameters), max(parameters)),
         # Weights, their initial copy, gradients, momentum, and both messages packed and unpacked.
-        client_bytes=8 * max(size_in_bytes(modules.state_dict()) for modules in variants)
-        + 2 * activations * min(experiment.batch_size, largest.samples)
-        + resident_bytes(dataset, site.shares[largest.name]["train"]),
+        client_bytes=8 * weights + 2 * activations + resident_bytes(dataset, largest_share),
+        step_bytes=weights + activations,
         machine=hardware.this_machine(),
         allotted_cores=hardware.allotted_cores(),
         notes=dataset.notes + leaks(dataset, site.shares),
@@ -83,11 +85,14 @@ def _check_fit(experiment: Experiment, dataset: data.Dataset) -> None:
 def _settle_layout(site: Site) -> int:
     """Find a memory layout in which a step works, and the bytes that it holds for each sample.
 
-    Channels-last is faster for convolutions, but a model that calls `view` cannot run in it.
+    Channels-last is mostly the faster, but a model that calls `view` cannot run in it.
     """
     experiment = site.experiment
     wanted, images = experiment.channels_last, len(site.dataset.input_shape) == 3
-    for channels_last in [wanted] if wanted is not None else [True] * images + [False]:
+    layouts = [wanted] if wanted is not None else [True] * images + [False]
+    if len(layouts) > 1 and not hardware.suits_channels_last(site.device, lambda: _filters(site)):
+        layouts.reverse()
+    for channels_last in layouts:
         site.experiment = experiment.with_values(channels_last=channels_last)
         site.discard_modules()
         try:
@@ -102,6 +107,12 @@ def _settle_layout(site: Site) -> int:
     elif wanted:
         cure = " Try channels-last=false."
     raise InputError(f"A trial step of training failed: {located(failure)}.{cure}")
+
+
+def _filters(site: Site) -> int:
+    """The weights of the convolutions, in the model that has most."""
+    models = (site.lend(name, 0, {}, {}).model for name in _one_of_each(site))
+    return max(sum(p.numel() for p in model.parameters() if p.ndim == 4) for model in models)
 
 
 def _one_of_each(site: Site) -> list[str]:

@@ -1,6 +1,6 @@
 """Scoring and analysing a model on a client's held-out samples."""
 
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 
 import torch
@@ -11,7 +11,10 @@ from fedpeel.analysis.layers import LayerValues, layer_parameters, layer_statist
 from fedpeel.federation.node.site import Site
 from fedpeel.randomness import seeded
 from fedpeel.training import scores
+from fedpeel.training.hardware import pinned_threads
 from fedpeel.trees import Tensors, Tree
+
+_LARGE_LAYER = 2**21  # parameters
 
 
 @dataclass
@@ -46,10 +49,18 @@ def measure(site: Site, name: str, model: nn.Module, analyse: bool) -> Measureme
             outputs = torch.cat([model(batch.inputs) for batch in batches]).cpu()
         if outputs.isnan().any():
             raise FloatingPointError("the model's outputs hold NaN")
-        result.counts[split] = scores.count(outputs, batches.labels, batches.domains)
+        with pinned_threads(1):
+            result.counts[split] = scores.count(outputs, batches.labels, batches.domains)
         if tap is not None:
             labels = batches.labels[: experiment.analysis.samples]
             result.features = tap.features()
             result.parameters = layer_parameters(model, result.features)
-            result.layers = layer_statistics(model, result.features, labels, site.subspaces)
+            with threads_for(result.parameters):
+                result.layers = layer_statistics(model, result.features, labels, site.subspaces)
     return result
+
+
+def threads_for(parameters: Tensors) -> AbstractContextManager[None]:
+    """For the analysis of these layers, which is small work unless one of them is large."""
+    small = all(each.numel() < _LARGE_LAYER for each in parameters.values())
+    return pinned_threads(1) if small else nullcontext()

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from fedpeel import data
-from fedpeel.analysis.metrics import Subspaces
+from fedpeel.analysis.subspaces import Subspaces
 from fedpeel.data.source import Rows
 from fedpeel.errors import InputError, located
 from fedpeel.experiment import Experiment
@@ -169,4 +169,4 @@ def _replay_policy(experiment: Experiment) -> ReplayPolicy:
     built_in = all(map(is_built_in, (strategy, strategy.adapt, task)))
     trusted = built_in and not own_model and not code.is_reference(loss)
     keeps = trusted and loss != "class-weighted" and has_plain_step(strategy)
-    return ReplayPolicy(trusted, keeps, experiment.graphs)
+    return ReplayPolicy(trusted, keeps, is_built_in(strategy), experiment.graphs)

@@ -3,17 +3,48 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 
 from fedpeel.federation.deadline import within
+from fedpeel.federation.node.failures import Handler
 from fedpeel.federation.node.opening import site_for
+from fedpeel.federation.node.premises import tidy
 from fedpeel.federation.node.slots import Slot
-from fedpeel.federation.protocol import Letter, Request
+from fedpeel.federation.protocol import Letter, Reply, Request
 from fedpeel.randomness import seeded
 from fedpeel.runs.store import Store
 from fedpeel.training.client import Client
 from fedpeel.training.determinism import deterministic_kernels
 from fedpeel.training.hardware import pinned_threads
+from fedpeel.training.replay import CaptureError
 from fedpeel.trees import Tree, copied
+
+
+def on_site(handler: Handler) -> Handler:
+    """Shelve the states that came with the letter, and send back those that have no home here."""
+
+    def handle(letter: Letter[Request]) -> Letter[Reply]:
+        request = letter.header
+        site = site_for(request.setup, letter.premises)
+        if site.deployed and request.hook and not request.continues:
+            tidy(site.folder, request)
+        site.folder.take_client_files(letter.files)
+        try:
+            reply = handler(letter)
+        except CaptureError as error:
+            site.policy.disable(str(error))
+            reply = handler(letter)
+        if site.deployed:
+            site.folder.clients.sync()
+        if request.setup.folder:
+            return reply
+        named = {reply.header.state, reply.header.set_aside, *reply.header.export}
+        files = site.folder.client_files(named)
+        site.folder.clients.sweep()
+        site.folder.scratch.sweep()
+        return replace(reply, files=files)
+
+    return handle
 
 
 class Turn:

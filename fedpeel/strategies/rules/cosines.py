@@ -27,7 +27,9 @@ class Baseline(Tensors):
 
     @cached_property
     def _squares(self) -> dict[str, float]:
-        return dict(zip(self, numbers([each.dot(each) for each in self._flat.values()]), strict=True))
+        return dict(
+            zip(self, numbers([each.dot(each) for each in self._flat.values()]), strict=True)
+        )
 
     def _products(self, tensors: Mapping[str, Tensor]) -> dict[str, tuple[float, float, float]]:
         """a·b, a·a and b·b."""
