@@ -16,6 +16,7 @@ from timing import UNMEASURED, timed_rounds
 from torch.nn import functional
 from torch.utils.data import DataLoader
 
+import fedpeel
 from fedpeel.settings import sources
 from fedpeel.strategies import STRATEGIES
 from fedpeel.testing import playing
@@ -28,6 +29,13 @@ _WITHOUT_DOWNLOADS = {
     "fedar": {"encoder": "random", "size": 32},
     "fedtsp": {"encoder": "random"},
 }
+
+
+class Waiting(fedpeel.Strategy):
+    """CUDA refuses to capture this, and no trace shows why."""
+
+    def gradients(self, step):
+        torch.get_device_module(step.output.device).synchronize()
 
 
 def gpu(options, scratch):
@@ -44,6 +52,10 @@ def gpu(options, scratch):
             stand_ins.enter_context(patch.object(optimizers, "can_fuse", lambda _: True))
         differing = _replayed_against_eager(device, scratch)
         _speeds(options, device, scratch)
+        # Last, since it could leave CUDA unusable.
+        eager, recovered = _both_ways({"strategy": Waiting}, device, scratch / "waiting")
+        differing += ["a capture that fails"] * (not _same(eager, recovered))
+        print("a capture that fails:", *recovered.summary["notes"])
     print(f"{time.perf_counter() - started:.0f} s in all")
     if differing:
         sys.exit(f"Not replayed, or not to the eager loop's bits: {', '.join(differing)}")
@@ -111,21 +123,28 @@ def _replayed_against_eager(device, scratch):
         "model=small-convnet": {"model": "small-convnet"},  # built in, so its graphs are kept
         "model=resnet18": {"model": "resnet18"},
     }
-    tiny = {"device": device, "rounds": 3, "batch-size": 8, **sources.flatten(UNMEASURED)}
     differing, counts = [], Counter()
     with patch.dict(STREAMS, {device: _counting(STREAMS[device], counts)}):
         for at, (name, own) in enumerate(cases.items()):
-            flat, counts["replays"] = sources.override(playing.TINY | tiny, sources.flatten(own)), 0
-            eager, replayed = (
-                playing.play(flat | way | {"out": str(scratch / f"{at}-{way['graphs']}")})
-                for way in ({"graphs": False, "streams": 1}, {"graphs": True, "streams": 3})
-            )
-            same = playing.bits(eager) == playing.bits(replayed)
+            counts.clear()
+            eager, replayed = _both_ways(own, device, scratch / str(at))
+            same = _same(eager, replayed)
             print(f"{name}: {counts['replays']} replays, {'the same' if same else 'OTHER'} weights")
-            differing += [name] * bool(
-                replayed.summary["notes"] or not (same and counts["replays"])
-            )
+            if replayed.summary["notes"] or not (same and counts["replays"]):
+                print(*replayed.summary["notes"], sep="\n")
+                differing.append(name)
     return differing
+
+
+def _both_ways(settings, device, out):
+    tiny = {"device": device, "rounds": 3, "batch-size": 8, **sources.flatten(UNMEASURED)}
+    flat = sources.override(playing.TINY | tiny, sources.flatten(settings))
+    ways = {"graphs": False, "streams": 1}, {"graphs": True, "streams": 3}
+    return [playing.play(flat | way | {"out": f"{out}-{way['graphs']}"}) for way in ways]
+
+
+def _same(first, second):
+    return playing.bits(first) == playing.bits(second)
 
 
 def _counting(new_stream, counts):

@@ -63,9 +63,18 @@ class CudaStream:
         finally:
             if collecting:
                 gc.enable()
-            graph.capture_end()
+            self._end(graph)
         self._last_graph = graph  # a pool lives only as long as some graph that uses it
         return graph.replay
+
+    def _end(self, graph: torch.cuda.CUDAGraph) -> None:
+        try:
+            graph.capture_end()
+        except Exception:
+            # Older versions then leave the state marked as capturing, and refuse every later draw.
+            self._random_state = self._generator.clone_state()
+            self._generator.graphsafe_set_state(self._random_state)
+            raise
 
 
 STREAMS: dict[str, Callable[[torch.device], Stream]] = {"cuda": CudaStream}

@@ -52,7 +52,7 @@ def roster_of(site: Site) -> Roster:
         domains=dataset.domain_names,
         preparation=dataset.preparation,
         parameters=(min(parameters), max(parameters)),
-        # Weights, their initial copy, gradients, momentum, and both messages packed and unpacked.
+        # Weights, their initial copy, gradients, momentum, and two copies of each message.
         client_bytes=8 * weights + 2 * activations + resident_bytes(dataset, largest_share),
         step_bytes=weights + activations,
         machine=hardware.this_machine(),
