@@ -1,5 +1,6 @@
 """Letters to sites, any of which may be slow, gone, or back under another address."""
 
+import itertools
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,6 +16,8 @@ from fedpeel.federation.protocol import Failure, Letter, Reply, Request
 from fedpeel.report.display import Display
 
 _POLL_SECONDS = 1.0  # each poll costs the SuperLink a request
+_POLLS_A_CHECK = 10
+_RESTARTED = "its node restarted before it answered"
 
 
 class SiteCourier:
@@ -48,20 +51,26 @@ class SiteCourier:
         started = time.monotonic()
         reachable = [(node, letter) for node, letter in zip(nodes, letters, strict=True) if node]
         messages = iter(wire.requests(self._grid, kind, reachable, self._timeout))
-        awaited = [
-            self._send(next(messages) if node else None, started + self._timeout) for node in nodes
-        ]
+        activated, limit = self._activations(), started + self._timeout
+        awaited = [self._send(next(messages) if node else None, activated, limit) for node in nodes]
         names = [f"{letter.header.client or 'a site'} ({activity})" for letter in letters]
         return (self._await(awaited.pop(0), name, started) for name in names)
 
-    def _send(self, message: Message | None, limit: float) -> Future[Letter[Reply]]:
+    def _send(
+        self, message: Message | None, activated: Mapping[int, str], limit: float
+    ) -> Future[Letter[Reply]]:
         answer: Future[Letter[Reply]] = Future()
         ids = list(filter(None, self._grid.push_messages([message]))) if message else []
+        node = message.metadata.dst_node_id if message else 0
 
         def pull() -> Letter[Reply]:
-            while time.monotonic() < limit:
+            for poll in itertools.takewhile(lambda _: time.monotonic() < limit, itertools.count()):
+                # Flower reports a dead node only to a pull that falls before its restart.
+                since = self._activations().get(node) if poll % _POLLS_A_CHECK == 1 else None
                 for reply in self._grid.pull_messages(ids):
                     return wire.read_reply(reply, from_site=True)
+                if since and since != activated.get(node, since):
+                    return _failed(Failure(kind="crashed", message=_RESTARTED))
                 time.sleep(_POLL_SECONDS)
             return self._overdue()
 
@@ -78,6 +87,10 @@ class SiteCourier:
             with suppress(TimeoutError):
                 answer.result(min(1, self._timeout - waited))
         return answer.result() if answer.done() else self._overdue()
+
+    def _activations(self) -> dict[int, str]:
+        """When each connected node last came online."""
+        return {node.node_id: node.last_activated_at for node in self._grid.get_nodes()}
 
     def _overdue(self) -> Letter[Reply]:
         return _failed(Failure(kind="timeout", message=deadline.too_slow(self._timeout)))

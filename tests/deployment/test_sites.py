@@ -3,6 +3,7 @@
 import shutil
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -169,6 +170,37 @@ def test_a_lost_site_costs_no_other_reply_and_rejoins_with_its_state(hangs, imag
     assert north[4][0].state == north[1][1].state != north[2][1].state
     (stored,) = Path("state-east").glob("*/checkpoint/clients")
     assert len(list(stored.iterdir())) == 3  # the states after rounds 3 and 4, and the final model
+
+
+class Restarting(Sites):
+    """North dies in round 2, and is back at the same address before the next poll."""
+
+    lost, activated = None, "first"
+
+    def get_nodes(self):
+        times = {"north": self.activated}
+        return [
+            SimpleNamespace(node_id=node, last_activated_at=times.get(config["name"], "first"))
+            for node, config in self.nodes.items()
+        ]
+
+    def push_messages(self, messages):
+        request, ids = wire.read(messages[0], Request).header, super().push_messages(messages)
+        if (request.round, request.client, request.hook) == (2, "north", "train"):
+            self.lost, self.activated = ids[0], "second"
+        return ids
+
+    def pull_messages(self, message_ids):
+        return [] if self.lost in message_ids else super().pull_messages(message_ids)
+
+
+def test_a_site_that_restarts_unnoticed_by_flower_is_not_awaited_until_the_timeout(images):
+    sites = Restarting({name: images / name for name in NAMES})
+    run = sites.run_on("run", **SMALL | {"rounds": 3, "timeout": 60, "analysis.every": 0})
+    failed = run.clients.query("status != 'ok'")
+    assert [(row.round, row.client, row.status) for row in failed.itertuples()] == [
+        (2, "north", "crashed: its node restarted before it answered")
+    ]
 
 
 def test_a_stopped_server_resumes_only_on_the_same_sites(sites, images):
