@@ -13,7 +13,7 @@ from pathlib import Path
 
 from fedpeel import Run
 from fedpeel.settings.sources import parse_words
-from fedpeel.testing.playing import bits, play
+from fedpeel.testing.harness import bits, play
 
 ROOT = Path(__file__).resolve().parent.parent
 COMMON = "rounds=1 epochs=1 threads=1 analysis.studies=[]"

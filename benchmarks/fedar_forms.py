@@ -9,8 +9,8 @@ from typing import Literal
 from torch import nn
 
 import fedpeel
-from fedpeel.models.guided import GuidedHead, _last_map
 from fedpeel.strategies import FedAR
+from fedpeel.strategies.prototypes.guided import GuidedHead, _last_map
 
 FORMS = ("pooled", "linear", "nonlinear", "normalised")
 

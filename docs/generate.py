@@ -10,12 +10,12 @@ from pathlib import Path
 import typer
 
 from fedpeel import cli
-from fedpeel.cli import enrolling, examining, listing, using
-from fedpeel.comparison.running import CompareOptions
+from fedpeel.cli.commands import enrol, evaluate, export, landscape, listing, predict, probe
+from fedpeel.client.context import ClientContext
+from fedpeel.comparison.runner import CompareOptions
 from fedpeel.data import DATASETS
 from fedpeel.data.partitions import Pool
 from fedpeel.experiment import Experiment
-from fedpeel.federation.node.premises import Premises
 from fedpeel.models import MODELS, ModelSettings
 from fedpeel.runs.tables import COLUMNS
 from fedpeel.settings import Settings
@@ -25,7 +25,7 @@ from fedpeel.training.batches import Batch, Batches
 DOCS = Path(__file__).parent
 MODULES = ("fedpeel", "fedpeel.analysis", "fedpeel.flower", "fedpeel.testing")
 COMPONENTS = ("fedpeel.strategies", "fedpeel.strategies.rules")
-LENT = (Batch, Batches, Pool)
+GIVEN = (Batch, Batches, Pool)
 """Classes that hooks are given, and that nobody has to import."""
 INTERNAL = {
     "Batches": {
@@ -39,15 +39,19 @@ INTERNAL = {
     "Step": {"head_inputs"},
     "Strategy": {"has_key", "resident", "portable_server"},
 }
+TYPES = {
+    "fedpeel.Layers": "A tuple that names parts of a model: `head`, `norm`, or a module.",
+    "fedpeel.Tree": "A dict of tensors and further such dicts: all that can be sent or saved.",
+}
 BUILT_BY_USERS = {"Exhibit", "LDAWA", "Run"}
 OPTIONS = {
     "compare": CompareOptions,
-    "enrol": enrolling.EnrolOptions,
-    "evaluate": using.EvaluateOptions,
-    "export": using.ExportOptions,
-    "landscape": examining.LandscapeOptions,
-    "predict": using.PredictOptions,
-    "probe": examining.ProbeOptions,
+    "enrol": enrol.EnrolOptions,
+    "evaluate": evaluate.EvaluateOptions,
+    "export": export.ExportOptions,
+    "landscape": landscape.LandscapeOptions,
+    "predict": predict.PredictOptions,
+    "probe": probe.ProbeOptions,
 }
 
 
@@ -74,7 +78,7 @@ def members(cls):
 
 def python_names():
     """Each name with its arguments, its summary and its members."""
-    things = {cls.__name__: cls for cls in LENT}
+    things = {cls.__name__: cls for cls in GIVEN}
     for module in map(importlib.import_module, MODULES):
         things |= {f"{module.__name__}.{name}": getattr(module, name) for name in module.__all__}
     for name, thing in sorted(things.items(), key=lambda item: (item[0].count(".") or 9, item[0])):
@@ -82,7 +86,7 @@ def python_names():
         called = inspect.isfunction(thing) or (is_class and thing.__name__ in BUILT_BY_USERS)
         if called and not hasattr(thing, "model_fields"):
             name += arguments(thing)
-        about = (thing.__doc__ or "").partition("\n")[0] if is_class or called else "A type."
+        about = (thing.__doc__ or "").partition("\n")[0] if is_class or called else TYPES[name]
         yield (
             name,
             "" if about.startswith(f"{thing.__name__}(") else about,
@@ -116,7 +120,7 @@ def surface():
         options = ModelSettings.from_table({"name": name}).options()
         yield from (f"model={name} {key}".strip() for key in ["", *options])
     yield from (f"data={name}" for name in DATASETS)
-    yield from (f"node-config {key}" for key in ["name", *keys(Premises)] if key)
+    yield from (f"node-config {key}" for key in ["name", *keys(ClientContext)] if key)
     app = tomllib.loads((DOCS.parent / "pyproject.toml").read_text())["tool"]["flwr"]["app"]
     yield from (f"run-config {key}" for key in app["config"])
     yield from (f"column {table}.csv {name}" for table in COLUMNS for name in COLUMNS[table])

@@ -7,11 +7,11 @@ from fedpeel.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from fedpeel.api import resume, run
-    from fedpeel.comparison.running import Comparison, compare
+    from fedpeel.comparison.runner import Comparison, compare
     from fedpeel.data import Partition
     from fedpeel.errors import InputError, RunError
     from fedpeel.models import Layers, Models
-    from fedpeel.runs.exhibits import Exhibit, Panel
+    from fedpeel.runs.attachments import Exhibit, Panel
     from fedpeel.runs.reader import Run
     from fedpeel.runs.results import RoundResult
     from fedpeel.strategies.adaptations import Adaptation
@@ -25,42 +25,19 @@ if TYPE_CHECKING:
     from fedpeel.trees import Tree
 
 __all__ = [
-    "Adaptation",
-    "Classifier",
-    "Client",
-    "Comparison",
-    "Exhibit",
-    "InputError",
-    "Layers",
-    "Models",
-    "Panel",
-    "Partition",
-    "Profile",
-    "RoundResult",
-    "Rule",
-    "Run",
-    "RunError",
-    "Schedule",
-    "Server",
-    "Step",
-    "Strategy",
-    "Task",
-    "Tree",
-    "Update",
-    "compare",
-    "load",
-    "resume",
-    "run",
-]
+    "Adaptation", "Classifier", "Client", "Comparison", "Exhibit", "InputError", "Layers", "Models",
+    "Panel", "Partition", "Profile", "RoundResult", "Rule", "Run", "RunError", "Schedule", "Server",
+    "Step", "Strategy", "Task", "Tree", "Update", "compare", "load", "resume", "run",
+]  # fmt: skip
 
 # Imported on first use, so that `fedpeel --help` does not wait for torch.
 _HOMES = {
     "api": ("resume", "run"),
-    "comparison.running": ("Comparison", "compare"),
+    "comparison.runner": ("Comparison", "compare"),
     "data": ("Partition",),
     "errors": ("InputError", "RunError"),
     "models": ("Layers", "Models"),
-    "runs.exhibits": ("Exhibit", "Panel"),
+    "runs.attachments": ("Exhibit", "Panel"),
     "runs.reader": ("Run",),
     "runs.results": ("RoundResult",),
     "strategies.adaptations": ("Adaptation",),

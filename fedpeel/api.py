@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from fedpeel import client_app
+from fedpeel.client.runtime import forget_runtime
 from fedpeel.engines import Engine, InlineGrid
 from fedpeel.experiment import Experiment, gather
-from fedpeel.federation.node import opening
-from fedpeel.federation.resuming import experiment_to_resume
 from fedpeel.report.display import Display
 from fedpeel.runs.reader import Run
+from fedpeel.server.resume import experiment_to_resume
 from fedpeel.server_app import serve
 from fedpeel.settings import code, sources
 
@@ -43,6 +43,6 @@ def resume(folder: PathLike, /, *, quiet: bool = False, **settings: Any) -> Run:
 
 def launch(experiment: Experiment, quiet: bool = False, resume: bool = False) -> Run:
     with Display(quiet=quiet) as display, Engine(client_app.app) as engine:
-        engine.callback(opening.forget)
+        engine.callback(forget_runtime)
         # The clients are described in this process, so bad input is refused before Ray starts.
         return serve(experiment, InlineGrid(client_app.app), display, engine.workers, resume)

@@ -1,6 +1,7 @@
 """Every setting of an experiment. A key is the same in TOML, on the command line and in Python."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -13,12 +14,14 @@ from pydantic import (
     field_validator,
     model_validator,
 )
+from torch import nn
 
 from fedpeel import callbacks as round_callbacks
 from fedpeel.data import DATASETS, PARTITIONS, Dataset, DataSettings, Partition, Preparation, load
 from fedpeel.data.partitions import Automatic
-from fedpeel.errors import InputError
+from fedpeel.errors import InputError, located
 from fedpeel.models import Models, ModelSettings
+from fedpeel.randomness import seeded
 from fedpeel.settings import Reference, Settings, code, sources
 from fedpeel.settings.sources import Flat, Locate
 from fedpeel.strategies import STRATEGIES, Strategy
@@ -26,6 +29,7 @@ from fedpeel.text import listed
 from fedpeel.training.client import Profile
 from fedpeel.training.recipe import Recipe
 from fedpeel.training.scores import Metric
+from fedpeel.transport.codecs import Codec
 
 MAX_CLIENTS = 100_000
 MAX_ROUNDS = 1_000_000
@@ -64,7 +68,9 @@ class Experiment(Recipe):
     strategy: Annotated[Strategy, STRATEGIES.choice] = STRATEGIES.build({})
     """The federated method."""
     rounds: Annotated[int, Field(ge=1, le=MAX_ROUNDS)] = 10
+    """Rounds of local training and aggregation, in all."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    """Decides the initial weights, the sampling, the batches and, by default, the partition."""
     init: str | None = None
     """A run folder whose models this run starts from."""
 
@@ -91,7 +97,7 @@ class Experiment(Recipe):
     """The chance that a sampled client is absent from a round."""
 
     engine: Literal["ray", "inline"] = "ray"
-    """`inline` runs every client in this process, for debuggers and tests."""
+    """`inline` runs every client in this process. It is the default where Ray is missing."""
     device: str | None = None
     """Default: `cuda` where there is one, else `cpu`."""
     workers: Annotated[int, Field(ge=1, le=4096)] | None = None
@@ -176,6 +182,10 @@ class Experiment(Recipe):
     def partition_seed(self) -> int:
         return self.seed if self.partition.seed is None else self.partition.seed
 
+    @property
+    def codec(self) -> Codec:
+        return Codec()
+
     def with_values(self, **values: Any) -> Self:
         return self.model_copy(update=values)
 
@@ -188,6 +198,25 @@ class Experiment(Recipe):
         return Models(
             self.model, classes or 2, inputs.shape, self.seed, dtype, self.freeze, self.task.equip
         )
+
+    def build_modules(self, make: Models, who: Profile | None) -> nn.ModuleDict:
+        """A client's, or else the server's."""
+        strategy, make = self.strategy, replace(make, member=who.model if who else None)
+        try:
+            variant = strategy.variant(who) if who else None
+            with seeded(self.seed, "build"):
+                modules = nn.ModuleDict(strategy.build(make, variant))
+            for name in filter(None, [strategy.shared, None if variant is None else "model"]):
+                if name not in modules:
+                    raise ValueError(f"it must return a module named `{name}`")
+            strategy.weights(modules)
+        except InputError:
+            raise
+        except Exception as error:
+            raise InputError(
+                f"strategy={strategy.name}: `build` failed: {located(error)}"
+            ) from None
+        return modules
 
     def profiles(self, samples: Mapping[str, int]) -> list[Profile]:
         """From each client's name and number of training samples."""

@@ -67,10 +67,8 @@ class LDAWA(FedAvg):
         return metrics[self.weighted_by_key]
 
     def _update(self, reply: Message) -> Update:
-        (arrays,), (metrics,) = (
-            reply.content.array_records.values(),
-            reply.content.metric_records.values(),
-        )
+        (arrays,) = reply.content.array_records.values()
+        (metrics,) = reply.content.metric_records.values()
         who = Profile(0, f"node {reply.metadata.src_node_id}", self._samples(reply), "")
         loss: Any = metrics.get(self.loss_key)
         return Update(who, loss, {"weights": dict(arrays.to_torch_state_dict())})

@@ -10,15 +10,15 @@ from flwr.serverapp import Grid, ServerApp
 
 from fedpeel.errors import InputError, RunError
 from fedpeel.experiment import Experiment, gather
-from fedpeel.federation import wire
-from fedpeel.federation.conducting import Workers, conduct
-from fedpeel.federation.plan import prepare
-from fedpeel.federation.resuming import check_place, experiment_to_resume
 from fedpeel.report import findings
 from fedpeel.report.display import Display
 from fedpeel.runs.folder import RunFolder
 from fedpeel.runs.reader import Run
+from fedpeel.server.plan import prepare
+from fedpeel.server.resume import check_place, experiment_to_resume
+from fedpeel.server.run import Workers, run_rounds
 from fedpeel.settings import code, sources
+from fedpeel.transport import flower
 
 __all__ = ["app"]
 
@@ -34,11 +34,11 @@ def serve(
 ) -> Run:
     """`grid` describes the clients. It also trains them, unless `workers` gives another Grid."""
     if resume:
-        check_place(RunFolder(Path(str(experiment.out))), wire.has_sites(grid))
+        check_place(RunFolder(Path(str(experiment.out))), flower.has_sites(grid))
     elif experiment.out:
         RunFolder(Path(experiment.out)).refuse_if_used()
     plan = prepare(grid, experiment, display, hosted=workers is None)
-    run = Run(conduct(plan, workers or (lambda _: nullcontext(grid)), display, resume))
+    run = Run(run_rounds(plan, workers or (lambda _: nullcontext(grid)), display, resume))
     display.progress("writing the report")
     from fedpeel.report.run_page import write_report
 
@@ -73,7 +73,7 @@ def _from_run_config(config: Mapping[str, object]) -> tuple[Experiment, bool]:
     if folder:
         return experiment_to_resume(_absolute(folder), changes, _in_bundle), True
     flat = gather(_in_bundle(file) if file else None, changes, _in_bundle)
-    bundle = wire.bundle_folder()
+    bundle = flower.bundle_folder()
     for key in ("data", "init", "out"):  # relative to an experiment file that came with the app
         path = Path(str(flat.get(key, "")))
         if bundle and path.is_relative_to(bundle.resolve()) and not code.is_reference(str(path)):
@@ -83,7 +83,7 @@ def _from_run_config(config: Mapping[str, object]) -> tuple[Experiment, bool]:
 
 def _in_bundle(path: str) -> Path:
     """A relative path can only mean a file that came with the app."""
-    bundle = wire.bundle_folder()
+    bundle = flower.bundle_folder()
     if bundle and not Path(path).is_absolute() and (bundle / path).is_file():
         return (bundle / path).resolve()
     return _absolute(path)

@@ -49,3 +49,9 @@ def quantity(value: float, unit: str) -> str:
 
 def percent(score: float | None) -> str:
     return "–" if score is None or score != score else f"{100 * score:.1f}%"
+
+
+def score_text(metric: str, score: float | None) -> str:
+    """The built-in scores are shares. A task's own may be anything."""
+    share = metric.endswith(("accuracy", "macro-f1", "auroc"))
+    return percent(score) if share or score is None else f"{score:.4g}"

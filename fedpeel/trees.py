@@ -1,24 +1,18 @@
 """Nested dictionaries of tensors: all that is sent or saved. They flatten to safetensors."""
 
-import json
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor
 
+from fedpeel.precision import WITHOUT_FLOAT64
+
 Tensors = dict[str, Tensor]
 Tree = dict[str, Any]
 """Each value is a tensor or another Tree."""
-_DTYPES = {"BOOL": torch.bool, "BF16": torch.bfloat16, "C64": torch.complex64} | {
-    f"{kind[0].upper()}{bits}": getattr(torch, f"{kind}{bits}")
-    for kind in ("float", "int", "uint")
-    for bits in (8, 16, 32, 64)
-    if hasattr(torch, f"{kind}{bits}")
-}
 
 
 def leaves(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Tensor]]:
@@ -57,7 +51,8 @@ def flat_on_cpu(tree: Mapping[str, Any]) -> Tensors:
 
 
 def unpack(data: bytes) -> Tree:
-    return nested(_tensors_in(data))
+    """The clones are aligned as torch's tensors are, on which a BLAS result's last bits depend."""
+    return nested((path, each.clone()) for path, each in safetensors.torch.load(data).items())
 
 
 def nested(flat: Iterable[tuple[str, Tensor]]) -> Tree:
@@ -76,31 +71,26 @@ def nested(flat: Iterable[tuple[str, Tensor]]) -> Tree:
 def copied(tree: Mapping[str, Any], device: torch.device | None = None) -> Tree:
     """What packing and unpacking would give, in one copy. By default a tensor keeps its device."""
     return nested(
-        (path, leaf.detach().to(device, copy=True, memory_format=torch.contiguous_format))
+        (
+            path,
+            leaf.detach().to(
+                _place(leaf, device), copy=True, memory_format=torch.contiguous_format
+            ),
+        )
         for path, leaf in leaves(tree)
     )
 
 
-def _tensors_in(data: bytes) -> Iterator[tuple[str, Tensor]]:
-    """safetensors' own reader copies each tensor to memory that is not aligned as torch's is.
-
-    BLAS results can depend on that, so it would take a second copy.
-    """
-    start = 8 + int.from_bytes(data[:8], "little")
-    for path, entry in json.loads(data[8:start]).items():
-        first, last = entry["data_offsets"]
-        raw = np.frombuffer(data, np.uint8, last - first, start + first)
-        flat = torch.empty(len(raw), dtype=torch.uint8)
-        np.copyto(flat.numpy(), raw)
-        dtype = _DTYPES[entry["dtype"]]
-        yield path, (flat.view(dtype) if len(raw) else flat.to(dtype)).view(entry["shape"])
-
-
 def moved(tree: Mapping[str, Any], device: torch.device) -> Tree:
     return {
-        key: value.to(device) if isinstance(value, Tensor) else moved(value, device)
+        key: value.to(_place(value, device)) if isinstance(value, Tensor) else moved(value, device)
         for key, value in tree.items()
     }
+
+
+def _place(tensor: Tensor, device: torch.device | None) -> torch.device | None:
+    lacking = device and device.type in WITHOUT_FLOAT64 and tensor.dtype == torch.float64
+    return None if lacking else device
 
 
 def text_as_tensor(text: str) -> Tensor:

@@ -6,13 +6,19 @@ from pathlib import Path
 import pytest
 import torch
 from hypothesis import settings
+from threadpoolctl import threadpool_limits
 
 from fedpeel import cli
 from fedpeel.engines import cluster
+from fedpeel.training import hardware
 
 settings.register_profile("quick", max_examples=60, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
+# With more tests at work than there are cores, a thread that spins while it waits holds up others.
 torch.set_num_threads(1)
+threadpool_limits(1, "blas")
+os.environ |= hardware.ALLOCATOR | {"OPENBLAS_NUM_THREADS": "1", "OMP_WAIT_POLICY": "passive"}
+hardware.keep_freed_memory()
 
 QUICK = Path(__file__).with_name("quick")
 runpy.run_path(QUICK / "sitecustomize.py")

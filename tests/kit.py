@@ -9,19 +9,19 @@ from pathlib import Path
 from safetensors.torch import load_file
 
 from fedpeel.settings import sources
-from fedpeel.testing import playing
+from fedpeel.testing import harness
 from fedpeel.testing.grids import Tapped  # noqa: F401
-from fedpeel.testing.playing import assert_same, bits, go_on  # noqa: F401
+from fedpeel.testing.harness import assert_same, bits, go_on  # noqa: F401
 
 ROOT = Path(__file__).parent.parent
 TOYS = Path(__file__).with_name("toys.py")
-TINY = playing.TINY | {"data": f"{TOYS}:pictures", "model": f"{TOYS}:network"}
+TINY = harness.TINY | {"data": f"{TOYS}:pictures", "model": f"{TOYS}:network"}
 
 
 NO_FIGURES = """
 import sys, types
-from fedpeel.federation import deadline
-deadline.GRACE_SECONDS = 10
+from fedpeel.transport import timeout
+timeout.GRACE_SECONDS = 10
 page = sys.modules["fedpeel.report.run_page"] = types.ModuleType("run_page")
 page.write_report = lambda run: (run.path / "report.html").touch()
 """
@@ -38,7 +38,7 @@ def words(**settings):
 
 
 def play(out, grid=None, **settings):
-    return playing.play(tiny(out=str(out), **settings), grid)
+    return harness.play(tiny(out=str(out), **settings), grid)
 
 
 def manifest(run):

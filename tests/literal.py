@@ -11,7 +11,6 @@ from torch.testing import assert_close
 
 from fedpeel.data import Preparation
 from fedpeel.experiment import Experiment
-from fedpeel.federation.node.site import build_modules
 
 LR = 0.1
 SIZES = {"a": 6, "b": 12}
@@ -108,7 +107,7 @@ def built(strategy, client=False, model=Small):
     """The modules that the server, or a client, starts from."""
     experiment = Experiment.from_flat(tiny(strategy=strategy, model=model))
     make = experiment.models(3, Preparation(kind="array", shape=(3,)))
-    return build_modules(experiment, make, experiment.profiles(SIZES)[0] if client else None)
+    return experiment.build_modules(make, experiment.profiles(SIZES)[0] if client else None)
 
 
 def assert_models(result, expected):

@@ -8,15 +8,15 @@ from flwr.app import Context, RecordDict
 from kit import tiny
 
 from fedpeel import Run, client_app
+from fedpeel.client.runtime import forget_runtime
 from fedpeel.engines import InlineGrid
 from fedpeel.experiment import Experiment, gather
-from fedpeel.federation import wire
-from fedpeel.federation.conducting import conduct
-from fedpeel.federation.node import opening
-from fedpeel.federation.plan import prepare
-from fedpeel.federation.protocol import Reply, Request
-from fedpeel.federation.resuming import experiment_to_resume
 from fedpeel.report.display import Display
+from fedpeel.server.plan import prepare
+from fedpeel.server.resume import experiment_to_resume
+from fedpeel.server.run import run_rounds
+from fedpeel.transport import flower
+from fedpeel.transport.messages import Reply, Request
 
 
 class Sites(InlineGrid):
@@ -34,7 +34,7 @@ class Sites(InlineGrid):
             | configs.get(name, {})
             for node, name in enumerate(reversed(data), start=10)
         }
-        self.heard, self._replies = [], {}
+        self.exchanges, self._replies = [], {}
 
     def get_node_ids(self):
         return list(self.nodes)
@@ -48,20 +48,20 @@ class Sites(InlineGrid):
         return [self._replies.pop(each) for each in message_ids]
 
     def handle(self, message):
-        opening.forget()
+        forget_runtime()
         node = message.metadata.dst_node_id
         reply = self._app(message, Context(1, node, self.nodes[node], RecordDict(), {}))
-        self.heard.append((wire.read(message, Request), wire.read(reply, Reply)))
+        self.exchanges.append((flower.read(message, Request), flower.read(reply, Reply)))
         return reply
 
     def run_on(self, out, **settings):
         flat = tiny(out=out, **settings) | {"data": "nowhere"}
-        return self._conduct(Experiment.from_flat(gather(None, flat)), resume=False)
+        return self._run(Experiment.from_flat(gather(None, flat)), resume=False)
 
     def go_on(self, folder, **settings):
-        return self._conduct(experiment_to_resume(Path(folder).resolve(), settings), resume=True)
+        return self._run(experiment_to_resume(Path(folder).resolve(), settings), resume=True)
 
-    def _conduct(self, experiment, resume):
+    def _run(self, experiment, resume):
         display = Display(quiet=True)
         plan = prepare(self, experiment, display, hosted=True)
-        return Run(conduct(plan, lambda _: nullcontext(self), display, resume))
+        return Run(run_rounds(plan, lambda _: nullcontext(self), display, resume))

@@ -14,11 +14,11 @@ from PIL import Image
 
 import fedpeel
 from fedpeel import cli
-from fedpeel.cli import examining, reporting
-from fedpeel.comparison import finishing, index
-from fedpeel.comparison.running import CompareOptions
+from fedpeel.cli.commands import listing, probe, report
+from fedpeel.comparison import index, jobs
+from fedpeel.comparison.runner import CompareOptions
 from fedpeel.comparison.sweeps import trials
-from fedpeel.experiment import gather
+from fedpeel.experiment import Experiment, gather
 from fedpeel.report import run_page
 from fedpeel.strategies import STRATEGIES
 
@@ -92,6 +92,11 @@ def test_the_generated_tables_are_current():
         assert page.read_text("utf-8") == text, "Run docs/generate.py."
 
 
+def test_every_public_name_and_key_has_a_description():
+    assert [name for name, about, _ in generate.python_names() if not about] == []
+    assert [key for key, _, about in listing.keys(Experiment, "") if not about] == []
+
+
 def commands_in(page):
     text = "".join(re.findall(r"^```sh\n(.*?)^```", page.read_text("utf-8"), re.M | re.S))
     lines = text.replace("\\\n", " ").splitlines()
@@ -152,11 +157,11 @@ def test_commands_run(page, belongings, call, monkeypatch):
 
     monkeypatch.setattr(cli, "_settings", shrunk)
     for home, name in (
-        (reporting, "write_report"),
-        (reporting, "write_comparison"),
-        (examining, "write_report"),
+        (report, "write_report"),
+        (report, "write_comparison"),
+        (probe, "write_report"),
         (run_page, "write_report"),
-        (finishing, "write_report"),
+        (jobs, "write_report"),
         (index, "write_comparison"),
     ):
         monkeypatch.setattr(home, name, Mock())

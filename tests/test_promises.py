@@ -1,7 +1,9 @@
 """What users rely on from one release to the next: the public names, and stored runs."""
 
+import importlib
 import re
 import shutil
+import tomllib
 from pathlib import Path
 
 import generate
@@ -13,6 +15,7 @@ from kit import ROOT, weights
 import fedpeel
 
 PROMISED = (ROOT / "tests/promised.txt").read_text("utf-8").splitlines()
+EXPORTED = tomllib.loads((ROOT / "tests/exported.toml").read_text("utf-8"))
 
 
 def keeps(now, promised):
@@ -31,6 +34,13 @@ def test_no_public_name_argument_key_or_flag_has_gone():
     now = set(generate.surface())
     assert [line for line in set(PROMISED) - now if not any(keeps(at, line) for at in now)] == []
     assert now <= set(PROMISED), "Something new is public: run docs/generate.py."
+
+
+@pytest.mark.parametrize("module", EXPORTED)
+def test_every_exported_name_stays_at_its_path(module):
+    found = importlib.import_module(module)
+    assert set(EXPORTED[module].split()) <= set(found.__all__)
+    assert all(hasattr(found, name) for name in found.__all__)
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,8 @@ import sys
 import time
 from collections import Counter
 from contextlib import ExitStack
+from pathlib import Path
+from runpy import run_path
 from unittest.mock import patch
 
 import numpy as np
@@ -19,8 +21,7 @@ from torch.utils.data import DataLoader
 import fedpeel
 from fedpeel.settings import sources
 from fedpeel.strategies import STRATEGIES
-from fedpeel.testing import playing
-from fedpeel.testing.graphs import stand_in_graphs
+from fedpeel.testing import harness
 from fedpeel.trained import SavedRun
 from fedpeel.training import optimizers
 from fedpeel.training.streams import STREAMS
@@ -48,7 +49,8 @@ def gpu(options, scratch):
     print(f"{name}, torch {torch.__version__}")
     with ExitStack() as stand_ins:
         if options.stand_in:
-            stand_ins.enter_context(stand_in_graphs())
+            graphs = run_path(str(Path(__file__).parents[2] / "tests/graphs.py"))
+            stand_ins.enter_context(graphs["stand_in_graphs"]())
             stand_ins.enter_context(patch.object(optimizers, "can_fuse", lambda _: True))
         differing = _replayed_against_eager(device, scratch)
         _speeds(options, device, scratch)
@@ -89,14 +91,14 @@ def _made_up(scratch, side, count):
     return str(file)
 
 
-def _plain_loop(site, device, most=6000):
+def _plain_loop(runtime, device, most=6000):
     """Images a second, in its second epoch."""
-    batches = (batch for name in site.shares for batch in site.batches(name, "train"))
+    batches = (batch for name in runtime.shares for batch in runtime.batches(name, "train"))
     rows = []
     while len(rows) < most and (batch := next(batches, None)):
         rows += zip(batch.inputs.contiguous(), batch.labels, strict=True)
-    loader = DataLoader(rows, site.experiment.batch_size, shuffle=True, drop_last=True)
-    model = site.make().to(device)
+    loader = DataLoader(rows, runtime.experiment.batch_size, shuffle=True, drop_last=True)
+    model = runtime.make().to(device)
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
     for _ in range(2):
         started = time.perf_counter()
@@ -138,13 +140,13 @@ def _replayed_against_eager(device, scratch):
 
 def _both_ways(settings, device, out):
     tiny = {"device": device, "rounds": 3, "batch-size": 8, **sources.flatten(UNMEASURED)}
-    flat = sources.override(playing.TINY | tiny, sources.flatten(settings))
+    flat = sources.override(harness.TINY | tiny, sources.flatten(settings))
     ways = {"graphs": False, "streams": 1}, {"graphs": True, "streams": 3}
-    return [playing.play(flat | way | {"out": f"{out}-{way['graphs']}"}) for way in ways]
+    return [harness.play(flat | way | {"out": f"{out}-{way['graphs']}"}) for way in ways]
 
 
 def _same(first, second):
-    return playing.bits(first) == playing.bits(second)
+    return harness.bits(first) == harness.bits(second)
 
 
 def _counting(new_stream, counts):

@@ -3,7 +3,7 @@
 python benchmarks/speed/measure.py rounds --data cifar10 [--limit 30000]
 python benchmarks/speed/measure.py resnet --data pacs
 python benchmarks/speed/measure.py analysis --data cifar10 [--limit 30000]
-python benchmarks/speed/measure.py clients|aggregation|start|busy
+python benchmarks/speed/measure.py clients|aggregation|table|start|busy
 python benchmarks/speed/measure.py gpu [--data cifar10 --photos office-caltech]
 """
 
@@ -25,12 +25,15 @@ from functools import partial
 from pathlib import Path
 
 import bare
+import numpy as np
+import pandas as pd
 import psutil
 import torch
 from gpu import gpu
 from timing import UNMEASURED, timed_rounds
 
 import fedpeel
+from fedpeel.data import DataSettings, load
 from fedpeel.trained import SavedRun
 from fedpeel.training import hardware
 
@@ -54,12 +57,12 @@ def rounds(options, scratch):
         seconds = statistics.median(timing.seconds)
         rate, accuracy = timing.samples / seconds, timing.last.score("accuracy", "global")
         print(f"{name}: {seconds:.2f} s, {rate:.0f} images/s, {rate / limit:.0%}, {accuracy=}")
-    site = SavedRun(scratch / name).site
-    for index, client in enumerate(site.shares):
+    runtime = SavedRun(scratch / name).site
+    for index, client in enumerate(runtime.shares):
         for split in ("train", "test"):
-            inputs, labels, _ = map(torch.cat, zip(*site.batches(client, split), strict=True))
+            inputs, labels, _ = map(torch.cat, zip(*runtime.batches(client, split), strict=True))
             torch.save((inputs.contiguous(), labels), scratch / f"{index}-{split}.pt")
-    torch.save(list(site.make().state_dict().values()), scratch / "weights.pt")
+    torch.save(list(runtime.make().state_dict().values()), scratch / "weights.pt")
     for cores in options.cores:
         print(f"ordinary Flower app, {cores} cores a client:", *ordinary(scratch, cores))
 
@@ -100,8 +103,9 @@ def analysis(options, scratch):
 
     It is clocked within one run, since the difference between two drowns in a machine's drift.
     """
-    from fedpeel.federation import tally
-    from fedpeel.federation.node import handlers, working
+    from fedpeel.client import evaluation, handlers
+    from fedpeel.server import metrics
+    from fedpeel.transport.messages import EVALUATE
 
     spent = Counter()
 
@@ -117,9 +121,9 @@ def analysis(options, scratch):
 
         setattr(home, name, clocked)
 
-    clock(working, "_measure_pre", lambda turn, _: turn.request.round)
-    clock(handlers, "measure_post", lambda letter: letter.header.round - 1)
-    clock(tally, "agreement_rows", lambda round, *_: round)
+    clock(evaluation, "evaluate_pre", lambda call, *_: call.request.round)
+    clock(handlers, "_answer", lambda kind, sent: sent.header.round - 1 if kind == EVALUATE else 0)
+    clock(metrics, "agreement_rows", lambda round, *_: round)
     job = cnn_job(options) | {"engine": "inline", "threads": 1, "out": scratch / "run"}
     timing = timed_rounds(options.rounds, **job)
     share = sum(spent[round] for round in range(2, options.rounds + 1)) / sum(timing.seconds)
@@ -196,6 +200,18 @@ def aggregation(options, scratch):
         print(f"{name}: {taken:.2f} s, {medians[0] / taken:.2f}× as fast")
 
 
+def table(options, scratch):
+    """The first reading of a CSV of 8 numbers and 2 categories, and the next from the cache."""
+    os.environ["FEDPEEL_CACHE"], rng = str(scratch), np.random.default_rng(0)
+    for rows in (100, 20_000, 200_000):  # the first pays for the imports
+        columns = {f"x{at}": rng.normal(50, 20, rows).round(at % 4 + 1) for at in range(8)}
+        columns |= {name: rng.choice(list("abcdef"), rows) for name in ("ward", "unit", "label")}
+        pd.DataFrame(columns).to_csv(file := scratch / f"{rows}.csv", index=False)
+        reading = partial(load, DataSettings(name=str(file)), 0)
+        first, again = timeit.repeat(reading, "gc.enable()", time.process_time, 2, 1)
+        print(f"{rows:,} rows: {first:.2f} s, and {again:.3f} s from the cache")
+
+
 def start(options, scratch):
     command = [Path(sys.executable).with_name("fedpeel")]
     helping = timeit.repeat(
@@ -240,7 +256,7 @@ def busy(options, scratch):
 
 
 if __name__ == "__main__":
-    every = (rounds, resnet, analysis, clients, aggregation, start, busy, gpu)
+    every = (rounds, resnet, analysis, clients, aggregation, table, start, busy, gpu)
     parts = {each.__name__: each for each in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)

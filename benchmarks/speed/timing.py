@@ -9,9 +9,9 @@ import psutil
 
 import fedpeel
 from fedpeel import client_app
+from fedpeel.client.runtime import forget_runtime
 from fedpeel.engines import Engine, InlineGrid
 from fedpeel.experiment import Experiment, gather
-from fedpeel.federation.node import opening
 from fedpeel.report.display import Display
 from fedpeel.server_app import serve
 from fedpeel.settings import sources
@@ -57,7 +57,7 @@ def timed_rounds(count, **settings):
 
     flat = gather(None, sources.flatten(settings | {"rounds": count + 2}))
     with Engine(client_app.app) as engine, suppress(fedpeel.RunError):
-        engine.callback(opening.forget)
+        engine.callback(forget_runtime)
         grid, display = InlineGrid(client_app.app), Clock(quiet=True)
         serve(Experiment.from_flat(flat), grid, display, engine.workers)
     assert len(timing.moments) == count, f"the run in {settings['out']} failed"

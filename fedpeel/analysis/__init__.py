@@ -5,6 +5,6 @@ of the Coin: Unveiling the Downsides of Model Aggregation in Federated Learning 
 Perspective", appendix F.
 """
 
-from fedpeel.analysis.comparing import LayerTable, compare
+from fedpeel.analysis.model_pair import LayerTable, compare
 
 __all__ = ["LayerTable", "compare"]

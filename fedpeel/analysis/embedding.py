@@ -55,10 +55,8 @@ def _descend(points: Tensor, wanted: Tensor, steps: int, momentum: float) -> Ten
     kernel, forces = torch.empty_like(wanted), torch.empty_like(wanted)
     for _ in range(steps):
         norms = points.square().sum(1, keepdim=True)
-        left, right = (
-            torch.cat([points, ones, norms + 1], 1),
-            torch.cat([-2 * points, norms, ones], 1),
-        )
+        left = torch.cat([points, ones, norms + 1], 1)
+        right = torch.cat([-2 * points, norms, ones], 1)
         torch.mm(left, right.T, out=kernel).reciprocal_().fill_diagonal_(0)
         torch.add(wanted, kernel, alpha=-1 / float(kernel.sum()), out=forces).mul_(kernel)
         sums = (left.T[:3] @ forces).T

@@ -9,29 +9,24 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fedpeel.analysis.subspaces import input_subspace, leading_vectors
+from fedpeel.analysis.subspaces import leading_vectors
+from fedpeel.precision import as_float64
 
 DISTANCES = ("normalized_l1", "mse", "l1", "cosine_distance")
 
 
-def variances(features: Tensor, labels: Tensor) -> dict[str, float | None]:
-    """tr Σ_W / tr Σ_T, tr Σ_B / tr Σ_T and tr Σ_T (eq. 3 to 7), without forming a covariance.
+def members_of(labels: Tensor) -> Tensor:
+    """Classes that are present × samples: 1 where the sample is of that class."""
+    return as_float64(labels.eq(labels.unique()[:, None]))
+
+
+def moments(features: Tensor, members: Tensor) -> tuple[Tensor, Tensor]:
+    """The class means, and the traces of Σ_W, Σ_B and Σ_T (eq. 3 to 7), without any covariance.
 
     Classes weigh N_c / N. That is the paper's definition when they are balanced, and keeps
     Σ_T = Σ_W + Σ_B when they are not.
     """
-    means, traces = moments(features, members_of(labels))
-    return variance_shares(traces.tolist(), len(means))
-
-
-def members_of(labels: Tensor) -> Tensor:
-    """Classes that are present × samples: 1 where the sample is of that class."""
-    return labels.eq(labels.unique()[:, None]).double()
-
-
-def moments(features: Tensor, members: Tensor) -> tuple[Tensor, Tensor]:
-    """The class means, and the traces of Σ_W, Σ_B and Σ_T."""
-    features, counts = features.double(), members.sum(1, keepdim=True)
+    features, counts = as_float64(features), members.sum(1, keepdim=True)
     centre = features.mean(0)
     centred = features - centre
     means = members @ centred / counts
@@ -51,19 +46,13 @@ def variance_shares(traces: Sequence[float], classes: int) -> dict[str, float | 
     }
 
 
-def alignment(features: Tensor, labels: Tensor, weight: Tensor) -> float | None:
-    """The mean cosine of the principal angles between the class means and the weight (F.2).
+def mean_cosine(means: Tensor, read: Tensor) -> float | None:
+    """Alignment (F.2): the principal angles between the class means and a weight's input subspace.
 
     A convolution's weight and features are unfolded along the input channels. Both bases are cut
     to q = min(classes present, rank of the means, rank of the weight). With no more than q input
     channels they span the whole space and the answer says nothing, so it is None.
     """
-    means, _ = moments(features, members_of(labels))
-    return mean_cosine(means.cpu(), input_subspace(weight, len(means), {}, None))
-
-
-def mean_cosine(means: Tensor, read: Tensor) -> float | None:
-    """`alignment`, from the class means and the weight's input subspace."""
     channels = len(read)
     unfolded = means.reshape(len(means), channels, -1).transpose(0, 1).flatten(1)
     spanned = leading_vectors(unfolded, len(means))
@@ -74,15 +63,11 @@ def mean_cosine(means: Tensor, read: Tensor) -> float | None:
     return float(cosines.clamp(max=1).mean())
 
 
-def distances(first: Tensor, second: Tensor) -> dict[str, float]:
-    """Eq. 8 to 11 between two samples × features matrices. Each is exactly 0 when they are equal.
+def distance_values(first: Tensor, second: Tensor) -> Tensor:
+    """`DISTANCES` (eq. 8 to 11) of two samples × features matrices, exactly 0 when they are equal.
 
     The cosine is given as a distance, 1 − cos. In the normalised L1, 0/0 counts as 0.
     """
-    return dict(zip(DISTANCES, distance_values(first, second).tolist(), strict=True))
-
-
-def distance_values(first: Tensor, second: Tensor) -> Tensor:
     gap, sizes = (first - second).abs_(), (first.abs(), second.abs())
     one_is_zero = (sizes[0].amax(1) == 0) != (sizes[1].amax(1) == 0)
     norms = [each.norm(dim=1, keepdim=True).clamp(min=1e-30) for each in (first, second)]

@@ -1,6 +1,7 @@
 """The `fedpeel` command. Each subcommand imports what it needs, so that --help is instant."""
 
 import gc
+import importlib
 import signal
 import sys
 from pathlib import Path
@@ -71,13 +72,10 @@ def run(words: Words = None) -> None:
 
 
 @app.command(context_settings=_FREE_FORM)
-def resume(
-    folder: Folder,
-    words: Annotated[list[str] | None, _words("[rounds=N]")] = None,
-) -> None:
+def resume(folder: Folder, words: Annotated[list[str] | None, _words("[rounds=N]")] = None) -> None:
     """Continue a stopped run, or extend a finished one."""
     from fedpeel.api import launch
-    from fedpeel.federation.resuming import experiment_to_resume
+    from fedpeel.server.resume import experiment_to_resume
     from fedpeel.settings.sources import parse_words
 
     _own_the_process()
@@ -94,7 +92,7 @@ def compare(words: Words = None) -> None:
     fedpeel compare strategy=local,fedavg,fedbn seed=0,1,2
     fedpeel compare strategy=fedavg,fedprox strategy.mu=0.01,0.1 data.validation=0.2
     """
-    from fedpeel.comparison.running import launch
+    from fedpeel.comparison.runner import launch
 
     _own_the_process()
     if failures := launch(_settings(words)).failures:
@@ -107,7 +105,7 @@ def report(words: Annotated[list[str], _words("DIR [DIR ...] [key=value ...]")])
 
     A comparison takes the keys out, target and best-round.
     """
-    from fedpeel.cli.reporting import report_on
+    from fedpeel.cli.commands.report import report_on
 
     report_on(words)
 
@@ -118,7 +116,7 @@ def list_(
     name: Annotated[str | None, _words("[NAME]")] = None,
 ) -> None:
     """List what there is. With a name, show its settings."""
-    from fedpeel.cli.listing import lines
+    from fedpeel.cli.commands.listing import lines
 
     print("\n".join(lines(kind, name)))
 
@@ -129,87 +127,54 @@ def data(words: Words = None) -> None:
 
     With out=FILE.json, also save the partition. partition=FILE.json uses it again.
     """
-    from fedpeel.cli.inspecting import show_data
+    from fedpeel.cli.commands.data import show_data
 
     show_data(_settings(words))
 
 
-@app.command(context_settings=_FREE_FORM)
-def predict(
-    folder: Folder,
-    words: Annotated[list[str] | None, _words("INPUT ... [client=NAME] [out=FILE.csv]")] = None,
-) -> None:
-    """Classify files with a run's model, as CSV with each class's probability."""
-    from fedpeel.cli import using
+def _on_a_folder(name: str, usage: str, about: str) -> None:
+    def command(folder: Folder, words: Annotated[list[str] | None, _words(usage)] = None) -> None:
+        getattr(importlib.import_module(f"fedpeel.cli.commands.{name}"), name)(folder, words or [])
 
-    using.predict(folder, words or [])
+    app.command(name, help=about, context_settings=_FREE_FORM)(command)
 
 
-@app.command(context_settings=_FREE_FORM)
-def evaluate(
-    folder: Folder,
-    words: Annotated[list[str] | None, _words("data=PATH [client=NAME] [split=all]")] = None,
-) -> None:
-    """Score a run's model on other data."""
-    from fedpeel.cli import using
-
-    using.evaluate(folder, words or [])
-
-
-@app.command(context_settings=_FREE_FORM)
-def export(
-    folder: Folder,
-    words: Annotated[list[str] | None, _words("[client=NAME] [out=FILE.onnx]")] = None,
-) -> None:
-    """Save a run's model as ONNX, with its preprocessing and class names."""
-    from fedpeel.cli import using
-
-    using.export(folder, words or [])
-
-
-@app.command(context_settings=_FREE_FORM)
-def probe(
-    folder: Folder,
-    words: Annotated[
-        list[str] | None,
-        _words("[data=PATH] [labels=[1,0.1,0.01]] [client=NAME] [per-client=true]"),
-    ] = None,
-) -> None:
-    """Fit linear probes to a run's features, beside the untrained network's."""
-    from fedpeel.cli import examining
-
-    examining.probe(folder, words or [])
-
-
-@app.command(context_settings=_FREE_FORM)
-def landscape(
-    folder: Folder, words: Annotated[list[str] | None, _words("[points=15] [samples=512]")] = None
-) -> None:
-    """Draw the loss around the global model's path. The run needs history=1."""
-    from fedpeel.cli import examining
-
-    examining.draw_landscape(folder, words or [])
+_on_a_folder(
+    "predict",
+    "INPUT ... [client=NAME] [out=FILE.csv]",
+    "Classify files with a run's model, as CSV with each class's probability.",
+)
+_on_a_folder(
+    "evaluate", "data=PATH [client=NAME] [split=all]", "Score a run's model on other data."
+)
+_on_a_folder(
+    "export",
+    "[client=NAME] [out=FILE.onnx]",
+    "Save a run's model as ONNX, with its preprocessing and class names.",
+)
+_on_a_folder(
+    "probe",
+    "[data=PATH] [labels=[1,0.1,0.01]] [client=NAME] [per-client=true]",
+    "Fit linear probes to a run's features, beside the untrained network's.",
+)
+_on_a_folder(
+    "landscape",
+    "[points=15] [samples=512]",
+    "Draw the loss around the global model's path. The run needs history=1.",
+)
+_on_a_folder(
+    "enrol",
+    "[sites=[A,B]] [hosts=[NAME]] [superlink=HOST:PORT]",
+    "Make a deployment's certificates and keys, and register its sites.",
+)
 
 
 @app.command()
 def new(folder: Folder) -> None:
     """Write a small Flower app with a strategy of your own to start from."""
-    from fedpeel.cli.starting import write_app
+    from fedpeel.cli.commands.new import write_app
 
     write_app(folder)
-
-
-@app.command(context_settings=_FREE_FORM)
-def enrol(
-    folder: Folder,
-    words: Annotated[
-        list[str] | None, _words("[sites=[A,B]] [hosts=[NAME]] [superlink=HOST:PORT]")
-    ] = None,
-) -> None:
-    """Make a deployment's certificates and keys, and register its sites."""
-    from fedpeel.cli import enrolling
-
-    enrolling.enrol(folder, words or [])
 
 
 def _settings(words: list[str] | None) -> "Flat":

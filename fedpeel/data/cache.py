@@ -53,7 +53,7 @@ def draft() -> Iterator[Path]:
 
 def write_inputs(folder: Path, samples: Iterable[tuple[str, NDArray[Any]]], most: int) -> Rows:
     """Write named samples, of which only one is ever in memory, and return their hashes."""
-    hashes, count = np.zeros(most, np.int64), 0
+    hashes, count = bytearray(), 0
     with (folder / "inputs.npy").open("wb") as file:
         for name, sample in samples:
             if count == 0:
@@ -67,14 +67,13 @@ def write_inputs(folder: Path, samples: Iterable[tuple[str, NDArray[Any]]], most
                 )
             data = sample.tobytes()
             file.write(data)
-            digest = hashlib.sha256(kind + data).digest()
-            hashes[count] = int.from_bytes(digest[:8], "big", signed=True)
+            hashes += hashlib.sha256(kind + data).digest()[:8]
             count += 1
         if count:
             _write_header(file, first, count)  # NumPy pads it to one length for any count
         file.flush()
         os.fsync(file.fileno())
-    return hashes[:count]
+    return np.frombuffer(hashes, ">i8").astype(np.int64)
 
 
 def store(folder: Path, columns: dict[str, Rows], facts: dict[str, Any]) -> str:

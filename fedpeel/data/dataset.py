@@ -7,7 +7,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from fedpeel.data import fitting
+from fedpeel.data import statistics
 from fedpeel.data.preparation import Preparation
 from fedpeel.data.source import Rows, Share
 from fedpeel.data.tables.records import Categories, Encoder
@@ -64,18 +64,18 @@ class Dataset:
             return Preparation(kind="image", shape=self.input_shape)
         return Preparation(kind="array", shape=self.input_shape, dtype=self.inputs.dtype.name)
 
-    def summary(self, rows: Rows) -> fitting.Summary:
-        """All that `fitting.merge` needs to know of a client with these training rows."""
+    def summary(self, rows: Rows) -> statistics.Summary:
+        """All that `statistics.merge` needs to know of a client with these training rows."""
         if self.layout is None:
             return {}
-        return fitting.summarise(self.layout, self.inputs, self.categories, rows)
+        return statistics.summarise(self.layout, self.inputs, self.categories, rows)
 
     def fitted_to(self, shares: Mapping[str, Share]) -> "Dataset":
         """With whatever its preparation learns from these clients' training rows, if unfitted."""
         if self.layout is None or self.fitted:
             return self
         summaries = {name: self.summary(share["train"]) for name, share in shares.items()}
-        return replace(self, fitted=fitting.merge(self.layout, summaries))
+        return replace(self, fitted=statistics.merge(self.layout, summaries))
 
     def take(self, rows: Rows) -> NDArray[Any]:
         """The inputs of these rows, prepared. Only they are read from the disk."""

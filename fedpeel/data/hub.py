@@ -8,8 +8,8 @@ from typing import Any
 from fedpeel.data.preparation import Preparation
 from fedpeel.data.settings import DataSettings
 from fedpeel.data.source import Listing, Source, split_named, stamp_of
-from fedpeel.data.tables.listing import Part, listing_of
-from fedpeel.data.tables.table import CHUNK_ROWS, Table
+from fedpeel.data.tables.samples import Part, listing_of
+from fedpeel.data.tables.table import Table
 from fedpeel.errors import InputError, describe
 from fedpeel.text import listed
 
@@ -78,7 +78,7 @@ def _fetched(settings: DataSettings) -> dict[str, Any]:
 def _table(name: str, split: Any) -> Table:
     from fedpeel.data.tables.arrow import arrow_table
 
-    def batches(columns: list[str]) -> Any:
-        return split.select_columns(columns).with_format("arrow").iter(CHUNK_ROWS)
+    def batches(columns: list[str], rows: int) -> Any:
+        return split.select_columns(columns).with_format("arrow").iter(rows)
 
     return arrow_table(name, split.features.arrow_schema, batches)

@@ -16,16 +16,8 @@ SUFFIXES = {
     *(".ppm", ".tif", ".tiff", ".webp"),
 }
 MAX_PIXELS = 150_000_000
-_FORMATS = (
-    "BMP",
-    "GIF",
-    "JPEG",
-    "PNG",
-    "PPM",
-    "TIFF",
-    "WEBP",
-    *["AVIF"] * ("avif" in features.modules),
-)
+_FORMATS = ("BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
+_FORMATS_HERE = (*_FORMATS, *["AVIF"] * ("avif" in features.modules))
 _TOO_LARGE = f"has more than the limit of {MAX_PIXELS:,} pixels. Shrink it, or cut it into tiles."
 
 
@@ -38,7 +30,7 @@ def decode(
             return _pixels(ImageOps.exif_transpose(image), size, channels)
         with warnings.catch_warnings(action="ignore"):
             file = io.BytesIO(image) if isinstance(image, bytes) else image
-            with Image.open(file, formats=_FORMATS) as opened:
+            with Image.open(file, formats=_FORMATS_HERE) as opened:
                 if opened.width * opened.height > MAX_PIXELS:
                     raise Image.DecompressionBombError
                 # No `draft`: a JPEG has to give the same pixels as a file and as a PIL image.

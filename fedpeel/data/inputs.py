@@ -14,13 +14,13 @@ from fedpeel.data import arrays, folders, images
 from fedpeel.data.preparation import Preparation
 from fedpeel.data.settings import DataSettings
 from fedpeel.data.tables import formats
-from fedpeel.data.tables.charsets import TextFile
 from fedpeel.data.tables.pictures import file_name, picture, pictures
 from fedpeel.data.tables.records import Encoder, Recorder
 from fedpeel.data.tables.remarks import missing_note, unknown_note
 from fedpeel.data.tables.roles import expected_names, roles_in
 from fedpeel.data.tables.table import Table, of_mappings
 from fedpeel.errors import InputError
+from fedpeel.settings.files import TextFile
 from fedpeel.text import listed
 
 _AT_ONCE = 128

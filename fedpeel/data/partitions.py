@@ -27,6 +27,8 @@ class Pool:
 
 
 class Partition(Component):
+    """A way of dealing samples out to clients, such as a non-IID one."""
+
     seed: NonNegativeInt | None = None
     """Decides the sample, the partition and the splits. Default: the experiment's `seed`."""
     leaves_some_out: ClassVar[bool] = False

@@ -12,7 +12,7 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid
 
 from fedpeel.engines.inline import InlineGrid
-from fedpeel.federation.plan import Plan
+from fedpeel.server.plan import Plan
 
 if TYPE_CHECKING:
     from fedpeel.engines.pool import Pool

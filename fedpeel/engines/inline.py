@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from flwr.app import Message
 from flwr.clientapp import ClientApp
 
+from fedpeel.client import handlers
 from fedpeel.engines.local import LocalGrid
-from fedpeel.federation import wire
-from fedpeel.federation.node import working
-from fedpeel.federation.protocol import Request
+from fedpeel.transport import flower
+from fedpeel.transport.messages import TRAIN, Request
 
 
 class InlineGrid(LocalGrid):
@@ -31,12 +31,12 @@ class InlineGrid(LocalGrid):
 
     def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
         for message in self._waiting.values():
-            trains = isinstance(message, wire.DirectMessage) and (
-                message.metadata.message_type == wire.WORK
+            trains = isinstance(message, flower.DirectMessage) and (
+                message.metadata.message_type == TRAIN
             )
-            if not (trains and working.work_ahead(wire.read(message, Request))):
+            if not (trains and handlers.train_ahead(flower.read(message, Request))):
                 break
         return [self.handle(self._waiting.pop(message_id)) for message_id in message_ids]
 
     def handle(self, message: Message) -> Message:
-        return self._app(message, wire.local_context())
+        return self._app(message, flower.local_context())

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 from flwr.app import Message
 from flwr.serverapp import Grid
 
-from fedpeel.federation import wire
+from fedpeel.transport import flower
 
 
 class LocalGrid(Grid):
@@ -17,7 +17,7 @@ class LocalGrid(Grid):
     passes_tensors = True
 
     def get_node_ids(self) -> list[int]:
-        return [wire.LOCAL_NODE]
+        return [flower.LOCAL_NODE]
 
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None

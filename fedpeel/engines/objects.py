@@ -8,7 +8,7 @@ import torch
 from flwr.app import Message
 from numpy.typing import NDArray
 
-from fedpeel.federation.wire import DirectMessage
+from fedpeel.transport.flower import DirectMessage
 from fedpeel.trees import Tree, leaves, nested
 
 Arrays = list[tuple[str, torch.dtype, tuple[int, ...], NDArray[Any]]]
@@ -40,12 +40,12 @@ def as_tree(arrays: Arrays, copy: bool = False) -> Tree:
 
 
 def emptied(message: DirectMessage) -> tuple[Tree, Tree]:
-    """Take the payload and the counts out of a message, since pickling would copy them."""
-    letter = message.letter
-    message.holding(replace(letter, payload={}, counts={}))
-    return letter.payload, letter.counts
+    """Take the payload and the statistics out of a message, since pickling would copy them."""
+    ours = message.ours
+    message.holding(replace(ours, payload={}, statistics={}))
+    return ours.payload, ours.statistics
 
 
-def filled(message: DirectMessage, payload: Arrays, counts: Arrays, *, copy: bool) -> Message:
-    letter = replace(message.letter, payload=as_tree(payload, copy), counts=as_tree(counts, True))
-    return message.holding(letter)
+def filled(message: DirectMessage, payload: Arrays, statistics: Arrays, *, copy: bool) -> Message:
+    trees = {"payload": as_tree(payload, copy), "statistics": as_tree(statistics, True)}
+    return message.holding(replace(message.ours, **trees))

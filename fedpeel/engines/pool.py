@@ -25,10 +25,10 @@ from fedpeel.engines.objects import as_arrays, emptied, filled
 from fedpeel.engines.worker import Worker
 from fedpeel.errors import RunError, describe
 from fedpeel.experiment import Experiment
-from fedpeel.federation import deadline, wire
-from fedpeel.federation.plan import Plan
+from fedpeel.server.plan import Plan
 from fedpeel.settings import code, sources
 from fedpeel.strategies.traits import aggregates_anywhere
+from fedpeel.transport import flower, timeout
 
 _ATTEMPTS = 3
 _SECONDS_A_CALL, _MOST_TOGETHER = 0.25, 8
@@ -36,16 +36,16 @@ _START_SECONDS = 600
 
 
 @dataclass
-class _Seat:
+class _ActorSlot:
     """A place for an actor, which is filled when there is work for it."""
 
     actor: Any = None
-    equipped: bool = False
+    configured: bool = False
 
-    def vacate(self) -> None:
+    def kill(self) -> None:
         if self.actor is not None:
             ray.kill(self.actor)
-        self.actor, self.equipped = None, False
+        self.actor, self.configured = None, False
 
 
 class _NoRoomError(Exception):
@@ -57,48 +57,48 @@ class Pool:
 
     def __init__(self, app: ClientApp) -> None:
         self._app = app
-        self._seats: list[_Seat] = []
+        self._slots: list[_ActorSlot] = []
         self._resources: dict[str, float] = {}
 
     @contextmanager
     def grid(self, plan: Plan) -> Iterator["RayGrid"]:
         experiment = plan.experiment
         workers, resources = experiment.workers or 1, _resources_for(experiment)
-        if (workers, resources) != (len(self._seats), self._resources):
-            self._vacate()
-            self._seats, self._resources = [_Seat() for _ in range(workers)], resources
-        parcel = _parcel(self._app, experiment)
-        grid = RayGrid(self._seats, resources, parcel, plan)
+        if (workers, resources) != (len(self._slots), self._resources):
+            self._kill_actors()
+            self._slots, self._resources = [_ActorSlot() for _ in range(workers)], resources
+        pickled = _pickled(self._app, experiment)
+        grid = RayGrid(self._slots, resources, pickled, plan)
         try:
             yield grid
         except BaseException:
             grid.stopping = True
-            self._vacate()  # they may be in the middle of a client
+            self._kill_actors()  # they may be in the middle of a client
             raise
         finally:
             grid.close()
 
-    def _vacate(self) -> None:
-        for seat in self._seats:
-            seat.vacate()
+    def _kill_actors(self) -> None:
+        for slot in self._slots:
+            slot.kill()
 
 
 class RayGrid(LocalGrid):
-    """A thread for each seat feeds its actor the next few messages, in the order of pushing."""
+    """A thread for each slot feeds its actor the next few messages, in the order of pushing."""
 
     def __init__(
-        self, seats: list[_Seat], resources: dict[str, float], parcel: bytes, plan: Plan
+        self, slots: list[_ActorSlot], resources: dict[str, float], pickled: bytes, plan: Plan
     ) -> None:
-        self._resources, self._parcel, self._timeout = resources, parcel, plan.experiment.timeout
-        self.shares_disk, self._dataset = remote_address() is None, plan.roster.dataset
+        self._resources, self._pickled, self._timeout = resources, pickled, plan.experiment.timeout
+        self.shares_disk, self._dataset = remote_address() is None, plan.population.dataset
         self._sources = {} if self.shares_disk else {at: Path(at).read_bytes() for at in plan.code}
-        self._seats = self._seated = len(seats)
+        self._slots = self._usable = len(slots)
         self._lock = threading.Lock()
-        self._free: queue.SimpleQueue[_Seat] = queue.SimpleQueue()
-        for seat in seats:
-            seat.equipped = False
-            self._free.put(seat)
-        self._threads = futures.ThreadPoolExecutor(len(seats), "fedpeel-seat")
+        self._free: queue.SimpleQueue[_ActorSlot] = queue.SimpleQueue()
+        for slot in slots:
+            slot.configured = False
+            self._free.put(slot)
+        self._threads = futures.ThreadPoolExecutor(len(slots), "fedpeel-slot")
         self._replies: dict[str, tuple[futures.Future[list[Any]], int]] = {}
         self._slowest: dict[str, float] = {}
         """Seconds a message, in the latest exchange of each kind."""
@@ -115,7 +115,7 @@ class RayGrid(LocalGrid):
         # A call to a worker takes about as long as a very small client, so those travel together.
         kind = next((each.metadata.message_type for each in payloads), "")
         together = min(_MOST_TOGETHER, int(_SECONDS_A_CALL / self._slowest.pop(kind, math.inf)))
-        for ids in dealt(list(requests), self._seated, max(self._streams, together)):
+        for ids in dealt(list(requests), self._usable, max(self._streams, together)):
             replies = self._threads.submit(self._serve, [requests[each] for each in ids])
             self._replies |= {each: (replies, position) for position, each in enumerate(ids)}
         return list(requests)
@@ -133,8 +133,8 @@ class RayGrid(LocalGrid):
 
     def close(self) -> None:
         self.stopping = True
-        for _ in range(self._seats):
-            self._free.put(_Seat())  # for the threads that wait for one
+        for _ in range(self._slots):
+            self._free.put(_ActorSlot())  # for the threads that wait for one
         self._threads.shutdown(cancel_futures=True)
 
     def _serve(self, requests: list[tuple[Message, Any]]) -> list[Any]:
@@ -147,78 +147,78 @@ class RayGrid(LocalGrid):
             if len(requests) > 1:  # one by one, to learn whose fault it was
                 return [reply for each in requests for reply in self._serve([each])]
             if isinstance(last, GetTimeoutError):
-                overdue = deadline.too_slow(self._timeout)
-                return [wire.error_reply(requests[0][0], wire.TIMED_OUT, overdue)]
+                overdue = timeout.too_slow(self._timeout)
+                return [flower.error_reply(requests[0][0], flower.TIMED_OUT, overdue)]
         if isinstance(last, ray.exceptions.OutOfMemoryError):
             raise RunError("The machine ran out of memory. Resume with fewer workers.")
         if not isinstance(last, RayActorError):
             raise RunError(f"Ray failed: {describe(last)[-300:]}")
         reason = f"its worker died {_ATTEMPTS} times, perhaps for lack of memory"
-        return [wire.error_reply(requests[0][0], wire.CRASHED, reason)]
+        return [flower.error_reply(requests[0][0], flower.CRASHED, reason)]
 
     def _attempt(self, requests: list[tuple[Message, Any]]) -> list[Any]:
         messages, payloads = zip(*requests, strict=True)
-        seat = self._free.get()
+        slot = self._free.get()
         try:
-            while not self._fill(seat):
-                seat = self._free.get()
-            handle = seat.actor.handle.options(num_returns=1 + len(requests))
+            while not self._start(slot):
+                slot = self._free.get()
+            handle = slot.actor.handle.options(num_returns=1 + len(requests))
             kind, started = messages[0].metadata.message_type, time.perf_counter()
             done, *replies = handle.remote(messages, *payloads)
             limit = min(len(requests), self._streams) * self._timeout
-            self._await(done, limit + deadline.GRACE_SECONDS)
+            self._await(done, limit + timeout.GRACE_SECONDS)
             each = (time.perf_counter() - started) / len(requests)
             self._slowest[kind] = max(each, self._slowest.get(kind, 0))
             # On a cluster, a reply must not be lost with the machine that made it.
             return replies if self.shares_disk else [ray.put(ray.get(one)) for one in replies]
         except RayError:
-            seat.vacate()
+            slot.kill()
             raise
         finally:
-            self._free.put(seat)
+            self._free.put(slot)
 
-    def _fill(self, seat: _Seat) -> bool:
-        """False if the seat is given up, since the cluster has shrunk."""
+    def _start(self, slot: _ActorSlot) -> bool:
+        """False if the slot is given up, since the cluster has shrunk."""
         for _ in range(_ATTEMPTS):
             if self.stopping:
                 raise futures.CancelledError
-            if seat.equipped:
+            if slot.configured:
                 return True
-            if seat.actor is None:
+            if slot.actor is None:
                 local = self.shares_disk
                 home = {"HOME": str(Path.home()), "USERPROFILE": str(Path.home())} if local else {}
                 actors = ray.remote(Worker).options(**self._resources)
-                seat.actor = actors.remote(home, str(Path.cwd()) if local else None)
+                slot.actor = actors.remote(home, str(Path.cwd()) if local else None)
             try:
-                equipping = seat.actor.equip.remote(sys.path, self._parcel, self._sources)
-                self._await(equipping, _START_SECONDS, self._give_up_a_surplus_seat)
-                if not (self.shares_disk or ray.get(seat.actor.has_data.remote(self._dataset))):
+                configuring = slot.actor.configure.remote(sys.path, self._pickled, self._sources)
+                self._await(configuring, _START_SECONDS, self._give_up_a_surplus_slot)
+                if not (self.shares_disk or ray.get(slot.actor.has_data.remote(self._dataset))):
                     ray.get(
-                        seat.actor.take_data.remote(self._dataset, cache.files_of(self._dataset))
+                        slot.actor.take_data.remote(self._dataset, cache.files_of(self._dataset))
                     )
-                seat.equipped = True
+                slot.configured = True
                 return True
             except _NoRoomError:
-                seat.vacate()
+                slot.kill()
                 return False
             except GetTimeoutError:
                 raise RunError(
                     f"Ray found no room for a worker in {_START_SECONDS} s. Use fewer workers."
                 ) from None
             except RayError as error:
-                seat.vacate()
+                slot.kill()
                 cause = error.cause if isinstance(error, RayTaskError) else error
         raise RunError(f"A worker could not start: {describe(cause)[-300:]}")
 
-    def _give_up_a_surplus_seat(self) -> None:
+    def _give_up_a_surplus_slot(self) -> None:
         totals = ray.cluster_resources()
         wanted = {"CPU": self._resources["num_cpus"], "GPU": self._resources["num_gpus"]}
         room = min(
             (totals.get(at, 0) // wanted[at] for at in wanted if wanted[at]), default=math.inf
         )
         with self._lock:
-            if self._seated > max(1, room):
-                self._seated -= 1
+            if self._usable > max(1, room):
+                self._usable -= 1
                 raise _NoRoomError
 
     def _await(
@@ -252,7 +252,7 @@ def _resources_for(experiment: Experiment) -> dict[str, float]:
     }
 
 
-def _parcel(app: ClientApp, experiment: Experiment) -> bytes:
+def _pickled(app: ClientApp, experiment: Experiment) -> bytes:
     """The app, and those classes and functions of the experiment that were given in Python."""
     named = set(map(str, sources.flatten(experiment.as_table()).values()))
     live_objects = {name: thing for name, thing in code.live_objects.items() if name in named}

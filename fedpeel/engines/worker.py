@@ -13,9 +13,9 @@ import ray
 from fedpeel.data import cache
 from fedpeel.engines.inline import InlineGrid
 from fedpeel.engines.objects import Arrays, as_arrays, emptied, filled
-from fedpeel.federation.wire import DirectMessage
 from fedpeel.settings import code
 from fedpeel.training import hardware
+from fedpeel.transport.flower import DirectMessage
 
 
 class Worker:
@@ -27,7 +27,7 @@ class Worker:
         hardware.keep_freed_memory()
         gc.freeze()  # or each full collection would walk all that torch has imported
 
-    def equip(self, import_path: list[str], parcel: bytes, sources: dict[str, bytes]) -> None:
+    def configure(self, import_path: list[str], pickled: bytes, sources: dict[str, bytes]) -> None:
         """`sources` are the user's files, for a machine that may not have them."""
         sys.path += [entry for entry in import_path if entry not in sys.path]
         self._copies.close()
@@ -38,7 +38,7 @@ class Worker:
                 copy.parent.mkdir(parents=True, exist_ok=True)
                 copy.write_bytes(sources[file])
             self._copies.enter_context(code.substituted(copies))
-        self._app, live_objects = ray.cloudpickle.loads(parcel)
+        self._app, live_objects = ray.cloudpickle.loads(pickled)
         code.live_objects.update(live_objects)
 
     def has_data(self, digest: str) -> bool:

@@ -2,7 +2,7 @@
 
 from fedpeel.language.encoders import RANDOM, embed
 from fedpeel.language.phrases import PhraseSource, as_toml
-from fedpeel.language.prompting import Prompted
+from fedpeel.language.prompts import Prompted
 from fedpeel.language.space import semantic_space
 
 __all__ = ["RANDOM", "PhraseSource", "Prompted", "as_toml", "embed", "semantic_space"]

@@ -98,10 +98,8 @@ def _local(timeout: float, name: str, **where: Any) -> Ask:
 def _remote(url: str, model: str, timeout: float, question: str) -> str:
     import httpx
 
-    key, address = (
-        os.environ.get(KEY, "").strip(),
-        url.rstrip("/").removesuffix("/chat/completions"),
-    )
+    key = os.environ.get(KEY, "").strip()
+    address = url.rstrip("/").removesuffix("/chat/completions")
     if not (key.isascii() and key.isprintable()):
         raise InputError(f"${KEY} holds characters that no key has. Copy it again.")
     body, deadline = b"", time.monotonic() + timeout

@@ -10,11 +10,10 @@ from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap
 from matplotlib.patches import Patch
 
-from fedpeel.report import drawing
-from fedpeel.report.drawing import COLOURS, Picture
+from fedpeel.report import plots
+from fedpeel.report.plots import COLOURS, Picture
 from fedpeel.report.table import Table
-from fedpeel.runs.attachments import Landscape, Probe
-from fedpeel.runs.exhibits import Exhibit, Panel
+from fedpeel.runs.attachments import Exhibit, Landscape, Panel, Probe
 from fedpeel.runs.reader import Run
 from fedpeel.text import percent
 
@@ -62,7 +61,7 @@ def _exhibit(exhibit: Exhibit, name: str) -> Picture:
         colours = [_KINDS[0], COLOURS[0]] if count == 2 else np.resize(_KINDS, count).tolist()
         look = {"cmap": ListedColormap(colours), "vmin": -0.5, "vmax": count - 0.5}
     if panels[0].behind:
-        figure, all_axes = drawing.grid(2, len(panels), min(2.5, 8 / len(panels)))
+        figure, all_axes = plots.grid(2, len(panels), min(2.5, 8 / len(panels)))
         for axes, panel in zip(all_axes, panels * 2, strict=True):
             image = np.moveaxis(np.array(panel.behind), 0, -1)
             image = (image - image.min()) / (np.ptp(image) or 1)
@@ -78,14 +77,14 @@ def _exhibit(exhibit: Exhibit, name: str) -> Picture:
     else:
         columns = min(3, len(panels))
         height = min(6.5, 2.2 + 0.2 * len(panels[0].values)) if columns == 1 else 1.7
-        figure, all_axes = drawing.grid(math.ceil(len(panels) / columns), columns, height)
+        figure, all_axes = plots.grid(math.ceil(len(panels) / columns), columns, height)
         for axes, panel in zip(all_axes, panels, strict=False):
             drawn = _matrix(axes, panel, look, most_rows=25 if columns == 1 else 6)
             axes.set(xlabel=exhibit.across, ylabel=exhibit.down)
         for axes in all_axes[len(panels) :]:
             axes.set_axis_off()
     if exhibit.legend:
-        drawing.legend_below(figure, [Patch(color=each) for each in colours], exhibit.legend)
+        plots.legend_below(figure, [Patch(color=each) for each in colours], exhibit.legend)
     else:
         figure.colorbar(drawn, ax=all_axes, label=exhibit.unit)
     thinned = f" {len(panels)} of its {len(exhibit.panels)} panels are shown."
@@ -97,16 +96,16 @@ def _exhibit(exhibit: Exhibit, name: str) -> Picture:
 def _matrix(axes: Axes, panel: Panel, look: dict[str, Any], most_rows: int) -> Any:
     drawn = axes.imshow(panel.values, aspect="auto", interpolation="none", **look)
     axes.grid(visible=False)
-    axes.set_title(drawing.shortened(panel.title, 36))
+    axes.set_title(plots.shortened(panel.title, 36))
     if panel.rows:
-        drawing.label_ticks(axes.yaxis, panel.rows, most=most_rows)
+        plots.label_ticks(axes.yaxis, panel.rows, most=most_rows)
     if panel.columns:
-        drawing.label_ticks(axes.xaxis, panel.columns, slanted=True)
+        plots.label_ticks(axes.xaxis, panel.columns, slanted=True)
     return drawn
 
 
 def _landscape(landscape: Landscape) -> Picture:
-    figure, (axes,) = drawing.panels(1, 4.6)
+    figure, (axes,) = plots.panels(1, 4.6)
     loss = np.ma.masked_invalid(np.array(landscape.loss, dtype=float))
     # By quantiles, since the loss can rise by orders of magnitude at the edges.
     levels = np.unique(np.quantile(loss.compressed(), np.linspace(0, 1, 14)))

@@ -8,8 +8,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
-from fedpeel.report import drawing, views
-from fedpeel.report.drawing import Picture
+from fedpeel.report import plots, views
+from fedpeel.report.plots import Picture
 from fedpeel.report.standings import Standing
 from fedpeel.text import quantity
 
@@ -22,12 +22,12 @@ def pictures(standings: Sequence[Standing], suffix: str) -> list[Picture]:
     drawers = {"curves": _curves, "pareto": _pareto, "domains": _domains}
     drawers |= {"radar": _radar, "layers": _layers}
     condition, result = standings[0].condition, []
-    with drawing.style():
-        keys = [Line2D([], [], **drawing.series_style(index)) for index in range(len(standings))]
+    with plots.style():
+        keys = [Line2D([], [], **plots.series_style(index)) for index in range(len(standings))]
         for name, draw in drawers.items():
             if drawn := draw(standings):
                 figure, title, caption = drawn
-                drawing.legend_below(figure, keys, [each.label for each in standings])
+                plots.legend_below(figure, keys, [each.label for each in standings])
                 title = f"{title}: {condition}" if condition else title
                 result.append(Picture.of(figure, name + suffix, title, caption))
     return result
@@ -35,18 +35,18 @@ def pictures(standings: Sequence[Standing], suffix: str) -> list[Picture]:
 
 def _curves(standings: Sequence[Standing]) -> Drawn:
     metric = standings[0].metric
-    figure, all_axes = drawing.panels(2, 3.8)
+    figure, all_axes = plots.panels(2, 3.8)
     all_axes[1].sharey(all_axes[0])
     for index, standing in enumerate(standings):
         scores = 100 * pd.concat([views.pooled(run, metric) for run in standing.runs])
         by_round = scores.reindex(columns=["pre", "post"]).groupby("round")
-        mean, deviation, look = by_round.mean(), by_round.std(), drawing.series_style(index)
+        mean, deviation, look = by_round.mean(), by_round.std(), plots.series_style(index)
         for axes, stage in zip(all_axes, mean, strict=True):
             axes.plot(mean[stage], markevery=max(1, len(mean) // 15), **look)
             low, high = mean[stage] - deviation[stage], mean[stage] + deviation[stage]
             axes.fill_between(mean.index, low, high, color=look["color"], alpha=0.12, lw=0)
             axes.set_title(stage)
-            drawing.count_rounds(axes)
+            plots.count_rounds(axes)
     all_axes[0].set_ylabel(f"test {metric} (%)")
     caption = (
         "After local training (pre) and once the aggregate has arrived (post). Bands are one "
@@ -57,7 +57,7 @@ def _curves(standings: Sequence[Standing]) -> Drawn:
 
 def _pareto(standings: Sequence[Standing]) -> Drawn:
     first = standings[0]
-    figure, all_axes = drawing.panels(2, 3.6)
+    figure, all_axes = plots.panels(2, 3.6)
     scores = [100 * pd.Series(each.scores(each.stage), dtype=float) for each in standings]
     costs = zip(*(each.cost() for each in standings), strict=True)
     labels = {"B": "traffic, both ways", "FLOP": "training"}
@@ -66,7 +66,7 @@ def _pareto(standings: Sequence[Standing]) -> Drawn:
         front = np.fmax.accumulate([-score for _, score in points])
         axes.step([cost for cost, _ in points], front, where="post", color="#999", lw=1, ls="--")
         for index, (cost, score) in enumerate(zip(spent, scores, strict=True)):
-            look = drawing.series_style(index)
+            look = plots.series_style(index)
             axes.errorbar(cost, score.mean(), np.nan_to_num(score.std()), ms=7, capsize=3, **look)
         reach = max(spent) or 1
         axes.set(xlabel=labels[unit], xlim=(-0.05 * reach, 1.1 * reach))
@@ -104,8 +104,8 @@ def _radar(standings: Sequence[Standing]) -> Drawn:
     axes = figure.add_subplot(projection="polar", theta_offset=np.pi / 2, theta_direction=-1)
     angles = np.linspace(0, 2 * np.pi, len(best) + 1)
     for index, own in enumerate(shares):
-        axes.plot(angles, [*own, own[0]], **drawing.series_style(index))
-    names = [f"{drawing.shortened(at)}\n{top:.1f}%" for at, top in zip(means, best, strict=True)]
+        axes.plot(angles, [*own, own[0]], **plots.series_style(index))
+    names = [f"{plots.shortened(at)}\n{top:.1f}%" for at, top in zip(means, best, strict=True)]
     axes.set_xticks(angles[:-1], names)
     axes.tick_params(axis="x", pad=16)
     lowest = np.nanmin(shares)
@@ -122,13 +122,13 @@ def _domains(standings: Sequence[Standing]) -> Drawn:
     first, (by_domain, domains) = standings[0], _by_domain(standings)
     if len(domains) < 2:
         return None
-    figure, (axes,) = drawing.panels(1, 3.6)
+    figure, (axes,) = plots.panels(1, 3.6)
     for index, scores in enumerate(by_domain):
         moments = scores.groupby(level=0).agg(["mean", "std"]).reindex(domains)
         places = np.arange(len(domains)) + 0.5 * ((index + 0.5) / len(standings) - 0.5)
-        look = drawing.series_style(index)
+        look = plots.series_style(index)
         axes.errorbar(places, moments["mean"], moments["std"].fillna(0), ls="", ms=6, **look)
-    drawing.label_ticks(axes.xaxis, domains, slanted=len(domains) > 6)
+    plots.label_ticks(axes.xaxis, domains, slanted=len(domains) > 6)
     axes.set(ylabel=f"{first.stage} {first.metric} (%)", xlim=(-0.5, len(domains) - 0.5))
     return figure, "Scores by domain", "The last round, with one standard deviation over seeds."
 
@@ -143,15 +143,15 @@ def _layers(standings: Sequence[Standing]) -> Drawn:
     names = layers.groupby("depth").layer.first()
     if names.empty:
         return None
-    figure, all_axes = drawing.panels(len(shown), 3.7)
+    figure, all_axes = plots.panels(len(shown), 3.7)
     for axes, (metric, column, label) in zip(all_axes, shown, strict=True):
         for index, standing in enumerate(standings):
             frames = [
                 views.last_round(views.before_and_after(run, metric)) for run in standing.runs
             ]
             mean = pd.concat(frames)[column].groupby("depth").mean().reindex(names.index)
-            axes.plot(mean.to_numpy(), **drawing.series_style(index))
-        drawing.label_ticks(axes.xaxis, list(names), slanted=True)
+            axes.plot(mean.to_numpy(), **plots.series_style(index))
+        plots.label_ticks(axes.xaxis, list(names), slanted=True)
         axes.set_ylabel(label)
     caption = (
         "The input of each layer in the last round, as a mean over clients and seeds. A method "

@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from fedpeel.report import views
-from fedpeel.report.drawing import COLOURS, abbreviated
+from fedpeel.report.plots import COLOURS, abbreviated
 from fedpeel.runs.reader import Run
 from fedpeel.text import natural_order
 

@@ -2,8 +2,8 @@
 
 from matplotlib.ticker import LogFormatter, MaxNLocator
 
-from fedpeel.report import drawing, views
-from fedpeel.report.drawing import COLOURS, Picture
+from fedpeel.report import plots, views
+from fedpeel.report.plots import COLOURS, Picture
 from fedpeel.runs.reader import Run
 
 
@@ -17,9 +17,9 @@ def by_depth(run: Run) -> Picture | None:
     values = {metric: frame for metric, frame in values.items() if not frame.empty}
     if not values:
         return None
-    figure, all_axes = drawing.panels(len(values), 3.4)
+    figure, all_axes = plots.panels(len(values), 3.4)
     for axes, (metric, frame) in zip(all_axes, values.items(), strict=True):
-        drawing.pre_and_post(axes, frame[views.stages(run)])
+        plots.pre_and_post(axes, frame[views.stages(run)])
         axes.set_ylabel(titles[metric])
         if metric == "total_variance" and (frame.post > 0).all():
             axes.set_yscale("log")
@@ -42,11 +42,11 @@ def change(run: Run) -> Picture | None:
     moved = moved.reindex(columns=["feature_normalized_l1", "parameter_normalized_l1"])
     if moved.empty:
         return None
-    figure, (left, right) = drawing.panels(2)
+    figure, (left, right) = plots.panels(2)
     for index, metric in enumerate(("within_variance", "alignment")):
         relative = views.last_round(views.before_and_after(run, metric)).change
         if not relative.empty:
-            label, look = metric.replace("_", "-class "), drawing.series_style(index + 2)
+            label, look = metric.replace("_", "-class "), plots.series_style(index + 2)
             left.plot(relative.reindex(moved.index).to_numpy(), label=label, **look)
     left.set_ylabel("relative change (%)")
     for column, label, line, colour in zip(
@@ -55,7 +55,7 @@ def change(run: Run) -> Picture | None:
         right.plot(moved[column].to_numpy(), line, color=colour, label=label)
     right.set_ylabel("normalised L1 distance")
     for axes in (left, right):
-        drawing.label_ticks(axes.xaxis, moved.index.get_level_values("layer"), slanted=True)
+        plots.label_ticks(axes.xaxis, moved.index.get_level_values("layer"), slanted=True)
         axes.set_ylim(bottom=0)
         if axes.lines:
             axes.legend()
@@ -74,8 +74,8 @@ def heat_map(run: Run) -> Picture | None:
     if relative.index.get_level_values("round").nunique() < 2:
         return None
     table = relative.unstack("round").droplevel("depth")
-    figure, (axes,) = drawing.panels(1, drawing.height_for(table))
-    drawing.heat_map(axes, table, "relative change (%)")
+    figure, (axes,) = plots.panels(1, plots.height_for(table))
+    plots.heat_map(axes, table, "relative change (%)")
     axes.set_xlabel("round")
     return Picture.of(
         figure,
@@ -100,9 +100,9 @@ def agreement(run: Run) -> Picture | None:
         by_layer = by_layer.reindex(depths.sort_values().index).dropna(how="all")
     if by_layer.empty:
         return None
-    figure, all_axes = drawing.panels(2, max(map(drawing.height_for, (by_layer, by_client))))
+    figure, all_axes = plots.panels(2, max(map(plots.height_for, (by_layer, by_client))))
     for axes, table in zip(all_axes, (by_layer, by_client), strict=True):
-        drawing.heat_map(axes, table, "1 − δ")
+        plots.heat_map(axes, table, "1 − δ")
         axes.set_xlabel("round")
     return Picture.of(
         figure,
@@ -118,7 +118,7 @@ def correlation(run: Run) -> Picture | None:
     points = views.degradation_and_loss(run)
     if (strength := views.correlation(points)) is None:
         return None
-    figure, (axes,) = drawing.panels(1)
+    figure, (axes,) = plots.panels(1)
     rounds = points.index.get_level_values("round")
     dots = axes.scatter(points.change, points.lost, c=rounds, s=16, rasterized=len(points) > 2000)
     figure.colorbar(dots, ax=axes, label="round", ticks=MaxNLocator(integer=True))

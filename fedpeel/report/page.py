@@ -11,8 +11,8 @@ from pathlib import Path
 import jinja2
 
 from fedpeel.errors import RunError
-from fedpeel.report.drawing import Picture
 from fedpeel.report.explorer import Explorer
+from fedpeel.report.plots import Picture
 from fedpeel.report.table import Table
 from fedpeel.runs.files import write_whole
 

@@ -3,8 +3,8 @@
 import numpy as np
 from matplotlib.ticker import FuncFormatter
 
-from fedpeel.report import drawing, views
-from fedpeel.report.drawing import COLOURS, STAGE_COLOURS, Picture
+from fedpeel.report import plots, views
+from fedpeel.report.plots import COLOURS, STAGE_COLOURS, Picture
 from fedpeel.runs.reader import Run
 from fedpeel.text import natural_order, quantity
 
@@ -15,7 +15,7 @@ def scores(run: Run) -> Picture | None:
     loss = run.metrics[(run.metrics.metric == "loss") & (run.metrics.split == "train")]
     if loss.empty:
         return None
-    figure, all_axes = drawing.panels(1 if tested.empty else 2)
+    figure, all_axes = plots.panels(1 if tested.empty else 2)
     left, size = all_axes[0], 4 if len(tested) <= 50 else 2
     if "global" in tested and tested["global"].equals(tested.get("post")):
         tested = tested.drop(columns="global")
@@ -37,7 +37,7 @@ def scores(run: Run) -> Picture | None:
     all_axes[-1].plot(loss["round"], loss.value, "o-", color="#444", ms=size / 2)
     all_axes[-1].set_ylabel("training loss")
     for axes in all_axes:
-        drawing.count_rounds(axes)
+        plots.count_rounds(axes)
     caption = (
         "Pre is each client's model after local training, and post is its model once the aggregate "
         "has reached it. Both are scored on the same held-out samples, so each fall from pre to "
@@ -54,15 +54,13 @@ def confusion(run: Run) -> Picture | None:
     if not stages:
         return None
     classes = sorted({*cells["class"], *cells["item"]}, key=natural_order)
-    figure, all_axes = drawing.panels(len(stages), 3.9)
+    figure, all_axes = plots.panels(len(stages), 3.9)
     for axes, stage in zip(all_axes, stages, strict=True):
         table = cells[cells.stage == stage].pivot_table(
             index="class", columns="item", values="value"
         )
         table = table.reindex(index=classes, columns=classes).fillna(0)
-        drawing.heat_map(
-            axes, 100 * table.div(table.sum(axis=1), axis=0), "% of the class", "Blues"
-        )
+        plots.heat_map(axes, 100 * table.div(table.sum(axis=1), axis=0), "% of the class", "Blues")
         axes.images[0].set_clim(0, 100)
         axes.set(title=stage, xlabel="predicted", ylabel="true")
     return Picture.of(
@@ -80,8 +78,8 @@ def partition(run: Run) -> Picture | None:
     rows = rows.assign(**{"class": rows["class"].replace("", "(no label)")})
     table = rows.pivot_table(index="client", columns="class", values="samples", fill_value=0)
     table = table[sorted(table.columns, key=natural_order)]
-    figure, (axes,) = drawing.panels(1, drawing.height_for(table))
-    drawing.heat_map(axes, table, "training samples", "Blues")
+    figure, (axes,) = plots.panels(1, plots.height_for(table))
+    plots.heat_map(axes, table, "training samples", "Blues")
     axes.set_xlabel("class")
     return Picture.of(
         figure, "partition", "Who holds what", "Each client's training samples, by class."
@@ -91,19 +89,19 @@ def partition(run: Run) -> Picture | None:
 def cost(run: Run) -> Picture | None:
     if run.clients.empty:
         return None
-    figure, (left, right) = drawing.panels(2, 3.0)
+    figure, (left, right) = plots.panels(2, 3.0)
     sent = run.clients.groupby("round")[["bytes_up", "bytes_down"]].sum().cumsum()
     for index, (column, line) in enumerate(zip(sent, ("-", "--"), strict=True)):
-        look = drawing.series_style(index + 2)
+        look = plots.series_style(index + 2)
         look["markevery"] = 1 + len(sent) // 15
         left.plot(sent[column], ls=line, label=column.removeprefix("bytes_"), **look)
     left.yaxis.set_major_formatter(FuncFormatter(lambda value, _: quantity(value, "B")))
     left.set(ylabel="traffic so far", ylim=(0, 1.05 * sent.max(axis=None) or 10))
     left.legend()
-    drawing.count_rounds(left)
+    plots.count_rounds(left)
     seconds = run.clients[run.clients.status == "ok"].groupby("client").seconds.mean()
     right.bar(range(len(seconds)), seconds, color=COLOURS[5])
-    drawing.label_ticks(right.xaxis, list(seconds.index), slanted=True)
+    plots.label_ticks(right.xaxis, list(seconds.index), slanted=True)
     right.set_ylabel("seconds a round")
     return Picture.of(
         figure,

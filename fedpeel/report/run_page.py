@@ -7,20 +7,20 @@ import tomli_w
 
 from fedpeel.report import (
     attached,
-    drawing,
     findings,
     layer_figures,
+    plots,
     run_figures,
     study_figures,
     views,
 )
-from fedpeel.report.drawing import Picture
 from fedpeel.report.explorer import Explorer, explorer
 from fedpeel.report.page import Page
+from fedpeel.report.plots import Picture
 from fedpeel.report.table import Table
 from fedpeel.runs.reader import Run
 from fedpeel.runs.results import STAGES
-from fedpeel.text import counted, percent
+from fedpeel.text import counted, percent, score_text
 
 
 def write_report(run: Run) -> Path:
@@ -66,7 +66,7 @@ def _figures(run: Run) -> list[Picture | Table | Explorer]:
         layer_figures.agreement,
     ]
     last = [run_figures.confusion, run_figures.partition, run_figures.cost]
-    with drawing.style():
+    with plots.style():
         drawn: list[Any] = [draw(run) for draw in first]
         drawn += [*attached.sections(run), *(draw(run) for draw in last)]
     return list(filter(None, drawn))
@@ -74,7 +74,9 @@ def _figures(run: Run) -> list[Picture | Table | Explorer]:
 
 def _scores(run: Run) -> Table:
     headline = views.metric_of(run)
-    metrics = ["accuracy", "balanced-accuracy", "macro-f1", "auroc"]
+    found = run.summary["scores"].values()
+    named = {metric: None for split in found for stage in split.values() for metric in stage}
+    metrics = [each for each in named if not each.startswith(("worst-client-", "domain-"))]
     metrics += [f"{kind}-{headline}" for kind in ("worst-client", "domain-mean", "domain-std")]
     scores = {
         (split, metric): [run.score(metric, stage, split) for stage in STAGES]
@@ -84,7 +86,11 @@ def _scores(run: Run) -> Table:
     return Table(
         "All scores",
         ["split", "score", *STAGES],
-        [[*key, *map(percent, row)] for key, row in scores.items() if row != [None] * len(row)],
+        [
+            [*key, *(score_text(key[1], each) for each in row)]
+            for key, row in scores.items()
+            if row != [None] * len(row)
+        ],
         "At the last evaluation, pooled over the clients that trained in that round. A dash means "
         "undefined: there is no global model where a part of it is private. The splits train "
         "and other-domains cover only the clients and samples that were studied.",

@@ -5,8 +5,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from fedpeel.report import drawing, views
-from fedpeel.report.drawing import COLOURS, STAGE_COLOURS, Picture
+from fedpeel.report import plots, views
+from fedpeel.report.plots import COLOURS, STAGE_COLOURS, Picture
 from fedpeel.runs.reader import Run
 from fedpeel.text import natural_order
 
@@ -19,7 +19,7 @@ def attribution(run: Run) -> Picture | None:
         return None
     blocks, prefixes = (100 * views.restored(run, kind) for kind in ("block", "prefix"))
     post, pre = parts.pop("nothing"), parts.pop("everything")
-    figure, (left, right) = drawing.panels(2, max(2.9, 1.3 + 0.2 * (len(blocks) + len(parts))))
+    figure, (left, right) = plots.panels(2, max(2.9, 1.3 + 0.2 * (len(blocks) + len(parts))))
     alone = pd.concat([blocks, parts.drop("head") if "head" in blocks else parts])
     colours = [COLOURS[5]] * len(blocks) + [COLOURS[2]] * (len(alone) - len(blocks))
     left.barh(range(len(alone)), alone - post, left=post, color=colours)
@@ -30,11 +30,11 @@ def attribution(run: Run) -> Picture | None:
     ):
         for stage, value, line in (("pre", pre, "-"), ("post", post, "--")):
             axes.axvline(value, color=STAGE_COLOURS[stage], ls=line, label=stage)
-        axes.set_yticks(range(len(shown)), drawing.abbreviated(list(shown.index)))
+        axes.set_yticks(range(len(shown)), plots.abbreviated(list(shown.index)))
         axes.set(title=f"Putting back {title}", xlabel="test accuracy (%)")
         axes.invert_yaxis()
         axes.use_sticky_edges = False
-    drawing.legend_below(figure, *left.get_legend_handles_labels())
+    plots.legend_below(figure, *left.get_legend_handles_labels())
     return Picture.of(
         figure,
         "attribution",
@@ -52,9 +52,9 @@ def probes(run: Run) -> Picture | None:
     values = {metric: frame for metric, frame in values.items() if not frame.empty}
     if not values:
         return None
-    figure, all_axes = drawing.panels(len(values))
+    figure, all_axes = plots.panels(len(values))
     for axes, (metric, frame) in zip(all_axes, values.items(), strict=True):
-        drawing.pre_and_post(axes, 100 * frame[views.stages(run)])
+        plots.pre_and_post(axes, 100 * frame[views.stages(run)])
         axes.set(title=f"On {titles[metric]}", ylabel="probe accuracy (%)")
     all_axes[0].legend()
     return Picture.of(
@@ -72,11 +72,11 @@ def own_embeddings(run: Run) -> Picture | None:
     clients = sorted(points.client.unique(), key=natural_order)[:_MOST_COLUMNS]
     if not clients:
         return None
-    figure, all_axes = drawing.grid(len(stages), len(clients), 2.2 if len(clients) > 2 else 3)
+    figure, all_axes = plots.grid(len(stages), len(clients), 2.2 if len(clients) > 2 else 3)
     cells = [(stage, client) for stage in stages for client in clients]
     for axes, (stage, client) in zip(all_axes, cells, strict=True):
         _scatter(axes, points[(points.stage == stage) & (points.client == client)], "class", points)
-        axes.set_title(drawing.shortened(client) + f", {stage}" * (len(stages) > 1))
+        axes.set_title(plots.shortened(client) + f", {stage}" * (len(stages) > 1))
     _legend(figure, points["class"])
     return Picture.of(
         figure,
@@ -92,13 +92,13 @@ def joint_embedding(run: Run) -> Picture | None:
     points, stages = _points(run, "joint"), views.stages(run)
     if points.empty:
         return None
-    figure, all_axes = drawing.grid(2, len(stages), 3)
+    figure, all_axes = plots.grid(2, len(stages), 3)
     cells = [(column, stage) for column in ("class", "client") for stage in stages]
     for axes, (column, stage) in zip(all_axes, cells, strict=True):
         _scatter(axes, points[points.stage == stage], column, points)
         axes.set_title(f"{stage}, by {column}")
         if stage == stages[-1] and len(names := _names(points[column])) <= _MOST_NAMED_CLASSES:
-            labels = list(map(drawing.shortened, names))
+            labels = list(map(plots.shortened, names))
             axes.legend(
                 _keys(names),
                 labels,
@@ -128,15 +128,15 @@ def _names(column: "pd.Series[str]") -> list[str]:
 def _scatter(axes: Axes, points: pd.DataFrame, column: str, every: pd.DataFrame) -> None:
     for index, name in enumerate(_names(every[column])):
         if len(own := points[points[column] == name]):
-            axes.plot(own.x, own.y, ls="", ms=3, mew=0, **drawing.series_style(index))
+            axes.plot(own.x, own.y, ls="", ms=3, mew=0, **plots.series_style(index))
     axes.set(xticks=[], yticks=[])
     axes.spines[:].set(visible=True, color="#ccc")
 
 
 def _keys(names: list[str]) -> list[Line2D]:
-    return [Line2D([], [], ls="", **drawing.series_style(at)) for at in range(len(names))]
+    return [Line2D([], [], ls="", **plots.series_style(at)) for at in range(len(names))]
 
 
 def _legend(figure: Figure, column: "pd.Series[str]") -> None:
     if len(names := _names(column)) <= _MOST_NAMED_CLASSES:
-        drawing.legend_below(figure, _keys(names), names)
+        plots.legend_below(figure, _keys(names), names)

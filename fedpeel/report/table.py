@@ -1,8 +1,13 @@
 """A table of text, as the terminal, Markdown and LaTeX show it."""
 
+import io
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+
+import rich.table
+from rich.console import Console
+from rich.text import Text
 
 from fedpeel.text import printable
 
@@ -37,18 +42,14 @@ class Table:
 
     def plain(self) -> str:
         """`*` stands for bold."""
-        lines = [
-            [printable(cell) + "*" * isinstance(cell, Strong) for cell in row]
-            for row in (self.header, *self.rows)
-        ]
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        return "\n".join(
-            "  ".join(
-                cell.ljust(width) if column < self.text_columns else cell.rjust(width)
-                for column, (cell, width) in enumerate(zip(line, widths, strict=True))
-            ).rstrip()
-            for line in lines
-        )
+        table = rich.table.Table(box=None, pad_edge=False, show_header=False)
+        for at in range(len(self.header)):
+            table.add_column(justify="left" if at < self.text_columns else "right")
+        for row in (self.header, *self.rows):
+            table.add_row(*(Text(printable(cell) + "*" * isinstance(cell, Strong)) for cell in row))
+        console = Console(file=(text := io.StringIO()), width=10_000, force_jupyter=False)
+        console.print(table)
+        return "\n".join(map(str.rstrip, text.getvalue().splitlines()))
 
     def markdown(self) -> str:
         def cell(text: str) -> str:

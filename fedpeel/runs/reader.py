@@ -107,6 +107,7 @@ class Run:
                 usecols=columns,
                 dtype=dict.fromkeys(texts, "str"),
                 keep_default_na=False,
+                float_precision="round_trip",
                 na_values={column: [""] for column in numbers},
             )
             frame[numbers] = frame[numbers].apply(pd.to_numeric)

@@ -11,6 +11,8 @@ STAGES = ("pre", "post", "global")
 
 @dataclass(frozen=True)
 class RoundResult:
+    """A round's scores and rows, as a callback gets them."""
+
     round: int
     loss: float | None
     """The task's training loss, as a mean over the samples of the clients that trained."""

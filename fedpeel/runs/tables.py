@@ -12,20 +12,9 @@ Row = Mapping[str, Any]
 
 COLUMNS = {
     "clients": (
-        "round",
-        "client",
-        "domain",
-        "status",
-        "train_samples",
-        "test_samples",
-        "loss",
-        "accuracy_pre",
-        "accuracy_post",
-        "accuracy_global",
-        "bytes_up",
-        "bytes_down",
-        "flops",
-        "seconds",
+        *("round", "client", "domain", "status", "train_samples", "test_samples", "loss"),
+        *("accuracy_pre", "accuracy_post", "accuracy_global"),
+        *("bytes_up", "bytes_down", "flops", "seconds"),
     ),
     "layers": ("round", "client", "depth", "layer", "metric", "stage", "value"),
     "metrics": ("round", "client", "split", "stage", "metric", "domain", "class", "item", "value"),
@@ -33,16 +22,8 @@ COLUMNS = {
     "partition": ("client", "split", "class", "samples"),
 }
 TEXT_COLUMNS = {
-    "client",
-    "domain",
-    "status",
-    "layer",
-    "metric",
-    "stage",
-    "split",
-    "class",
-    "item",
-    "picture",
+    *("client", "domain", "status", "layer", "metric"),
+    *("stage", "split", "class", "item", "picture"),
 }
 
 # A spreadsheet would run a cell that starts with one of these as a formula. The apostrophe is

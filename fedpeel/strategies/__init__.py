@@ -1,104 +1,62 @@
 """Federated methods: one file each, holding its client half and its server half."""
 
+from fedpeel.strategies.aggregation.euc import EUC
+from fedpeel.strategies.aggregation.fairavg import FairAvg
+from fedpeel.strategies.aggregation.fedheal import FedHEAL
+from fedpeel.strategies.aggregation.fedu import FedU
+from fedpeel.strategies.aggregation.fedyogi import FedYogi
+from fedpeel.strategies.aggregation.l_dawa import LDAWA
+from fedpeel.strategies.aggregation.loss_weighted import LossWeighted
+from fedpeel.strategies.aggregation.m_dawa import MDAWA
 from fedpeel.strategies.base import Strategy
+from fedpeel.strategies.baselines.centralized import Centralized
+from fedpeel.strategies.baselines.fedavg import FedAvg
+from fedpeel.strategies.baselines.fedavg_ft import FedAvgFT
+from fedpeel.strategies.baselines.local import Local
 from fedpeel.strategies.catalogue import Strategies
-from fedpeel.strategies.centralized import Centralized
-from fedpeel.strategies.dapperfl import DapperFL
-from fedpeel.strategies.ditto import Ditto
-from fedpeel.strategies.euc import EUC
-from fedpeel.strategies.fairavg import FairAvg
-from fedpeel.strategies.fdse import FDSE
-from fedpeel.strategies.fedala import FedALA
-from fedpeel.strategies.fedar import FedAR
-from fedpeel.strategies.fedara import FedARA
-from fedpeel.strategies.fedas import FedAS
-from fedpeel.strategies.fedavg import FedAvg
-from fedpeel.strategies.fedavg_ft import FedAvgFT
-from fedpeel.strategies.fedbabu import FedBABU
-from fedpeel.strategies.fedbn import FedBN
-from fedpeel.strategies.feddistill import FedDistill
-from fedpeel.strategies.feddyn import FedDyn
-from fedpeel.strategies.fedfa import FedFA
-from fedpeel.strategies.fedfip import FedFIP
-from fedpeel.strategies.fedgen import FedGen
-from fedpeel.strategies.fedgh import FedGH
-from fedpeel.strategies.fedheal import FedHEAL
-from fedpeel.strategies.fedkd import FedKD
-from fedpeel.strategies.fedlsa import FedLSA
-from fedpeel.strategies.fedmrl import FedMRL
-from fedpeel.strategies.fedper import FedPer
-from fedpeel.strategies.fedproto import FedProto
-from fedpeel.strategies.fedprox import FedProx
-from fedpeel.strategies.fedrep import FedRep
-from fedpeel.strategies.fedsa import FedSA
-from fedpeel.strategies.fedspu import FedSPU
-from fedpeel.strategies.fedsr import FedSR
-from fedpeel.strategies.fedtgp import FedTGP
-from fedpeel.strategies.fedtsp import FedTSP
-from fedpeel.strategies.fedu import FedU
-from fedpeel.strategies.fedyogi import FedYogi
-from fedpeel.strategies.fml import FML
-from fedpeel.strategies.l_dawa import LDAWA
-from fedpeel.strategies.lg_fedavg import LGFedAvg
-from fedpeel.strategies.local import Local
-from fedpeel.strategies.loss_weighted import LossWeighted
-from fedpeel.strategies.m_dawa import MDAWA
-from fedpeel.strategies.moon import MOON
-from fedpeel.strategies.partialfed import PartialFed
-from fedpeel.strategies.peel import Peel
-from fedpeel.strategies.pfedafm import PFedAFM
-from fedpeel.strategies.scaffold import Scaffold
+from fedpeel.strategies.distillation.feddistill import FedDistill
+from fedpeel.strategies.distillation.fedgen import FedGen
+from fedpeel.strategies.distillation.fedkd import FedKD
+from fedpeel.strategies.distillation.fedmrl import FedMRL
+from fedpeel.strategies.distillation.fml import FML
+from fedpeel.strategies.distillation.pfedafm import PFedAFM
+from fedpeel.strategies.domains.fdse import FDSE
+from fedpeel.strategies.domains.fedsr import FedSR
+from fedpeel.strategies.drift.feddyn import FedDyn
+from fedpeel.strategies.drift.fedprox import FedProx
+from fedpeel.strategies.drift.moon import MOON
+from fedpeel.strategies.drift.scaffold import Scaffold
+from fedpeel.strategies.personalization.ditto import Ditto
+from fedpeel.strategies.personalization.fedala import FedALA
+from fedpeel.strategies.personalization.fedas import FedAS
+from fedpeel.strategies.personalization.fedbabu import FedBABU
+from fedpeel.strategies.personalization.fedbn import FedBN
+from fedpeel.strategies.personalization.fedper import FedPer
+from fedpeel.strategies.personalization.fedrep import FedRep
+from fedpeel.strategies.personalization.lg_fedavg import LGFedAvg
+from fedpeel.strategies.personalization.partialfed import PartialFed
+from fedpeel.strategies.personalization.peel import Peel
+from fedpeel.strategies.prototypes.fedar import FedAR
+from fedpeel.strategies.prototypes.fedfa import FedFA
+from fedpeel.strategies.prototypes.fedgh import FedGH
+from fedpeel.strategies.prototypes.fedlsa import FedLSA
+from fedpeel.strategies.prototypes.fedproto import FedProto
+from fedpeel.strategies.prototypes.fedsa import FedSA
+from fedpeel.strategies.prototypes.fedtgp import FedTGP
+from fedpeel.strategies.prototypes.fedtsp import FedTSP
+from fedpeel.strategies.submodels.dapperfl import DapperFL
+from fedpeel.strategies.submodels.fedara import FedARA
+from fedpeel.strategies.submodels.fedfip import FedFIP
+from fedpeel.strategies.submodels.fedspu import FedSPU
 
 __all__ = [
-    "EUC",
-    "FDSE",
-    "FML",
-    "LDAWA",
-    "MDAWA",
-    "MOON",
-    "STRATEGIES",
-    "Centralized",
-    "DapperFL",
-    "Ditto",
-    "FairAvg",
-    "FedALA",
-    "FedAR",
-    "FedARA",
-    "FedAS",
-    "FedAvg",
-    "FedAvgFT",
-    "FedBABU",
-    "FedBN",
-    "FedDistill",
-    "FedDyn",
-    "FedFA",
-    "FedFIP",
-    "FedGH",
-    "FedGen",
-    "FedHEAL",
-    "FedKD",
-    "FedLSA",
-    "FedMRL",
-    "FedPer",
-    "FedProto",
-    "FedProx",
-    "FedRep",
-    "FedSA",
-    "FedSPU",
-    "FedSR",
-    "FedTGP",
-    "FedTSP",
-    "FedU",
-    "FedYogi",
-    "LGFedAvg",
-    "Local",
-    "LossWeighted",
-    "PFedAFM",
-    "PartialFed",
-    "Peel",
-    "Scaffold",
-    "Strategy",
-]
+    "EUC", "FDSE", "FML", "LDAWA", "MDAWA", "MOON", "STRATEGIES", "Centralized", "DapperFL",
+    "Ditto", "FairAvg", "FedALA", "FedAR", "FedARA", "FedAS", "FedAvg", "FedAvgFT", "FedBABU",
+    "FedBN", "FedDistill", "FedDyn", "FedFA", "FedFIP", "FedGH", "FedGen", "FedHEAL", "FedKD",
+    "FedLSA", "FedMRL", "FedPer", "FedProto", "FedProx", "FedRep", "FedSA", "FedSPU", "FedSR",
+    "FedTGP", "FedTSP", "FedU", "FedYogi", "LGFedAvg", "Local", "LossWeighted", "PFedAFM",
+    "PartialFed", "Peel", "Scaffold", "Strategy",
+]  # fmt: skip
 
 STRATEGIES = Strategies(
     "strategy",

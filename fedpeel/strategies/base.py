@@ -8,7 +8,7 @@ from pydantic import model_validator
 from torch import Tensor, nn
 
 from fedpeel.models import Layers, Models, select
-from fedpeel.runs.exhibits import Exhibit
+from fedpeel.runs.attachments import Exhibit
 from fedpeel.settings import Component
 from fedpeel.strategies.adaptations import Adaptation, AnyAdaptation
 from fedpeel.strategies.rules import AnyRule, Mean
@@ -20,7 +20,7 @@ from fedpeel.trees import Tensors, Tree, cast_like, same_shapes
 class Strategy(Component):
     """Frozen settings and a few hooks. With no override it is FedAvg.
 
-    A hook may change the `Server` or `Client` that it is lent, and nothing else. What lasts from
+    A hook may change the `Server` or `Client` that it is given, and nothing else. What lasts from
     round to round is `state`, the server's modules, and a client's tensors that do not travel.
     """
 

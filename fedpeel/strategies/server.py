@@ -1,4 +1,4 @@
-"""The workspace that a strategy's server half is lent."""
+"""The server as a strategy sees it."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -33,6 +33,8 @@ def noting(updates: Iterable[Update], note: Callable[[Update], object]) -> Itera
 
 @dataclass(eq=False)
 class Server:
+    """What a strategy's server hooks work on: modules, state, and a way to ask the clients."""
+
     round: int
     clients: Sequence[Profile]
     """All of them, whether or not they take part in this round."""

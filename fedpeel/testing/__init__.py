@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 __all__ = ["StrategyContract"]
 
 if pytest := sys.modules.get("pytest"):
-    pytest.register_assert_rewrite("fedpeel.testing.contract", "fedpeel.testing.playing")
+    pytest.register_assert_rewrite("fedpeel.testing.contract", "fedpeel.testing.harness")
 
 
 def __getattr__(name: str) -> Any:

@@ -8,14 +8,15 @@ import torch
 
 from fedpeel import client_app
 from fedpeel.engines import InlineGrid
-from fedpeel.runs.folder import RunFolder
 from fedpeel.runs.reader import Run
 from fedpeel.settings import sources
 from fedpeel.strategies import STRATEGIES
-from fedpeel.testing import playing
+from fedpeel.testing import harness
 from fedpeel.testing.device import stand_in_device
-from fedpeel.testing.grids import Losing, Tapped, Unruly
-from fedpeel.testing.playing import assert_same, bits, committed
+from fedpeel.testing.grids import Lossy, Reordering, Tapped
+from fedpeel.testing.harness import assert_same, bits, committed
+from fedpeel.testing.privacy import found_in
+from fedpeel.text import listed
 from fedpeel.trained import SavedRun, load
 from fedpeel.trees import leaves, size_in_bytes
 
@@ -41,10 +42,10 @@ class StrategyContract:
     @classmethod
     def play(cls, tmp_path_factory: pytest.TempPathFactory) -> Iterator[Play]:
         def run(grid: InlineGrid | None = None, **changes: Any) -> Run:
-            flat = playing.TINY | {"out": str(tmp_path_factory.mktemp("run"))}
+            flat = harness.TINY | {"out": str(tmp_path_factory.mktemp("run"))}
             for table in ({"strategy": cls.strategy}, cls.settings, changes):
                 flat = sources.override(flat, sources.flatten(table))
-            return playing.play(flat, grid)
+            return harness.play(flat, grid)
 
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("FEDPEEL_CACHE", str(tmp_path_factory.getbasetemp() / "fedpeel-cache"))
@@ -75,10 +76,10 @@ class StrategyContract:
     def test_order_repetition_and_reused_workers_change_no_bit(
         self, play: Play, usual: Run
     ) -> None:
-        assert_same(play(Unruly(client_app.app), **_HARD), usual)
+        assert_same(play(Reordering(client_app.app), **_HARD), usual)
 
     def test_stopping_and_going_on_changes_no_bit(self, play: Play, usual: Run) -> None:
-        assert_same(playing.go_on(play(**_HARD | {"rounds": 2}).path, rounds=4), usual)
+        assert_same(harness.go_on(play(**_HARD | {"rounds": 2}).path, rounds=4), usual)
 
     def test_measuring_changes_no_bit(self, play: Play, usual: Run) -> None:
         run = play(**_UNMEASURED)
@@ -87,25 +88,31 @@ class StrategyContract:
         assert set(run.clients.dropna(subset="accuracy_pre")["round"]) == {4}
 
     def test_a_rejected_reply_leaves_no_trace(self, play: Play, usual: Run) -> None:
-        rejected, unasked = (play(Losing(what), **_UNMEASURED) for what in ("reply", "request"))
+        rejected, unasked = (play(Lossy(what), **_UNMEASURED) for what in ("reply", "request"))
         assert bits(rejected) == bits(unasked) != bits(usual)
         assert rejected.clients.status.str.startswith("non-finite").sum() == 1
 
     def test_what_stays_with_a_client_is_in_no_message(self, usual: Run, tapped: Tapped) -> None:
         strategy = STRATEGIES.build(usual.settings["strategy"])
-        store, states = RunFolder(usual.path).clients, committed(usual).last.clients.values()
-        kept = [leaf for name in states for leaf in leaves(store.load(name).get("modules", {}))]
-        sent = [
-            leaf for _, down, up in tapped.exchanges for leaf in leaves({"down": down, "up": up})
-        ]
-        assert kept or (strategy.shared == "model" and not strategy.private)
-        # By name, under any heading; and by value for matrices, which cannot be equal by chance.
-        names = {path.split("/")[-1] for path, _ in kept if path.startswith(f"{strategy.shared}/")}
-        assert not names & {path.split("/")[-1] for path, _ in sent}
-        matrices = {
-            t.numpy().tobytes() for path, t in kept if path.endswith("weight") and t.ndim > 1
-        }
-        assert not matrices & {tensor.numpy().tobytes() for _, tensor in sent}
+        down = [leaf for _, sent, _ in tapped.exchanges for leaf in leaves(sent)]
+        up = [leaf for reply in tapped.replies for leaf in leaves(reply.payload)]
+        assert tapped.private or (strategy.shared == "model" and not strategy.private)
+        own = [path for path, _ in tapped.private if path.startswith(f"modules/{strategy.shared}/")]
+        assert not {at.split("/")[-1] for at in own} & {at.split("/")[-1] for at, _ in down + up}
+
+        def is_declared(path: str) -> bool:
+            part, key, *_ = path.split("/")
+            return part == "state" and key.replace("_", " ").rstrip("s") in strategy.uploads
+
+        secrets = [(path, tensor) for path, tensor in tapped.private if not is_declared(path)]
+        runtime = SavedRun(usual.path).site
+        for name, share in runtime.shares.items():
+            batches = (batch for split in share for batch in runtime.batches(name, split))
+            secrets += [(f"a sample of {name}", x) for batch in batches for x in batch.inputs]
+        found = found_in(tapped.replies, secrets, [tensor for _, tensor in down])
+        assert not found, (
+            f"Sent: {listed(found)}. If a `state` key is to travel, name it in `uploads`."
+        )
 
     def test_the_bytes_recorded_are_those_that_travelled(self, usual: Run, tapped: Tapped) -> None:
         assert usual.summary["bytes_down"] == sum(

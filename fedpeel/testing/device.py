@@ -3,15 +3,16 @@
 Its tensors wrap CPU ones, and borrow the name of torch's lazy device so that autograd accepts them.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from fedpeel.precision import WITHOUT_FLOAT64
+from fedpeel.training.tracing import Observer, flattened
 
 _NAME = "lazy"
 _CROSSING = ("copy_", "_to_copy")
@@ -21,7 +22,7 @@ _INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
 @contextmanager
 def stand_in_device() -> Iterator[str]:
     _start()
-    with _Arrivals():  # type: ignore[no-untyped-call]
+    with _Arrivals():
         yield _NAME
 
 
@@ -61,7 +62,7 @@ class _Away(Tensor):
         return torch.nn.Parameter(copy, self.requires_grad) if hasattr(self, "_is_param") else copy
 
 
-class _Arrivals(TorchDispatchMode):
+class _Arrivals(Observer):
     """Also sees the calls that make a first tensor on the device."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -73,18 +74,27 @@ class _Arrivals(TorchDispatchMode):
 
 def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     name = func.overloadpacket.__name__
-    tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
+    tensors = [each for each in flattened([*args, *kwargs.values()]) if isinstance(each, Tensor)]
     away = any(isinstance(each, _Away) for each in tensors)
     # CUDA lets single numbers cross, and indices into its own tensors.
     bound = [args[0], *args[2:3]] if name in _INDEXING else [] if name in _CROSSING else tensors
     written = args[:1] if func._schema.is_mutable and name not in _CROSSING else ()
-    strangers = [each for each in bound if each.ndim] + tree_leaves(written)
+    strangers = [each for each in bound if each.ndim] + list(flattened(written))
     if away and not all(isinstance(each, _Away) for each in strangers):
         raise RuntimeError(f"{name} got tensors on two devices, {_NAME} and cpu")
     if kwargs.get("device") is not None:
         away, kwargs = torch.device(kwargs["device"]).type == _NAME, kwargs | {"device": "cpu"}
-    inner_args, inner_kwargs = tree_map_only(_Away, lambda each: each.on_cpu, (args, kwargs))
-    result = func(*inner_args, **inner_kwargs)
+    inner = mapped(lambda each: getattr(each, "on_cpu", each), [args, [*kwargs.values()]])
+    result = func(*inner[0], **dict(zip(kwargs, inner[1], strict=True)))
+    if away and _NAME in WITHOUT_FLOAT64 and getattr(result, "dtype", None) == torch.float64:
+        raise TypeError(f"{name} asks {_NAME} for float64")
     if name.endswith("_") and result is not None:
         return args[0]
-    return tree_map_only(Tensor, _Away, result) if away else result
+    return mapped(_Away, result) if away else result
+
+
+def mapped(change: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """With each tensor in it changed. torch's pytree would take as long as the operation."""
+    if isinstance(value, list | tuple):
+        return type(value)([mapped(change, each) for each in value])
+    return change(value) if isinstance(value, Tensor) else value

@@ -4,74 +4,91 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 import torch
-from flwr.app import Message
+from flwr.app import Message as FlowerMessage
+from torch import Tensor
 
 from fedpeel import client_app
+from fedpeel.client.runtime import forget_runtime, runtime_for
 from fedpeel.engines import InlineGrid
-from fedpeel.federation import wire
-from fedpeel.federation.node import opening
-from fedpeel.federation.protocol import Failure, Letter, Reply, Request
-from fedpeel.trees import Tree, same_values
+from fedpeel.transport import flower
+from fedpeel.transport.messages import TRAIN, Message, Reply, Request, failed
+from fedpeel.trees import Tree, leaves, moved, same_values
 
 
 class Tapped(InlineGrid):
-    """Keeps each training exchange as (request, what went down, what came up)."""
+    """Keeps every reply, and each training exchange as (request, what went down, what came up)."""
 
     def __init__(self) -> None:
         super().__init__(client_app.app)
         self.exchanges: list[tuple[Request, Tree, Tree]] = []
-        self.replies: list[Letter[Reply]] = []
+        self.replies: list[Message[Reply]] = []
+        self.private: list[tuple[str, Tensor]] = []
+        """What clients kept after each round, but for copies of tensors that travel anyway."""
 
-    def handle(self, message: Message) -> Message:
+    def handle(self, message: FlowerMessage) -> FlowerMessage:
         reply = super().handle(message)
-        down, up = wire.read(message, Request), wire.read(reply, Reply)
+        down, up = flower.read(message, Request), flower.read(reply, Reply)
         self.replies.append(up)
-        if message.metadata.message_type == wire.WORK:
+        if message.metadata.message_type == TRAIN:
             self.exchanges.append((down.header, down.payload, up.payload))
+        if down.header.hook == "train" and (kept := up.states.get("state")):
+            runtime = runtime_for(down.header.setup, {})
+            built = runtime.slots[0].built[runtime.variant(runtime.profiles[down.header.client])]
+            shared = [
+                each.cpu() for each in runtime.experiment.strategy.weights(built.modules).values()
+            ]
+            own = leaves(moved(kept, torch.device("cpu")))
+            self.private += [(at, t) for at, t in own if not _is_among(t, shared)]
         return reply
 
 
-class Unruly(InlineGrid):
+def _is_among(tensor: Tensor, others: list[Tensor]) -> bool:
+    """Up to rounding: a bias before BatchNorm hardly moves, in whichever copy."""
+    alike = (each for each in others if (each.shape, each.dtype) == (tensor.shape, tensor.dtype))
+    return any(each.allclose(tensor, atol=1e-6) for each in alike)
+
+
+class Reordering(InlineGrid):
     """Handles each batch of messages backwards and twice: on a new worker, then on a used one."""
 
-    def push_messages(self, messages: Iterable[Message]) -> list[str]:
+    def push_messages(self, messages: Iterable[FlowerMessage]) -> list[str]:
         ids = super().push_messages(messages)
         self.replies = {each: self.handle(self._waiting.pop(each)) for each in reversed(ids)}
         return ids
 
-    def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
+    def pull_messages(self, message_ids: Iterable[str]) -> list[FlowerMessage]:
         return [self.replies.pop(each) for each in message_ids]
 
-    def handle(self, message: Message) -> Message:
-        opening.forget()
-        first = wire.read(super().handle(message), Reply)
-        site = opening.site_for(wire.read(message, Request).header.setup, {})
-        for built in site.slots[0].built.values():
+    def handle(self, message: FlowerMessage) -> FlowerMessage:
+        forget_runtime()
+        first = flower.read(super().handle(message), Reply)
+        runtime = runtime_for(flower.read(message, Request).header.setup, {})
+        for built in runtime.slots[0].built.values():
             for tensor in built.modules.state_dict().values():
                 tensor.fill_(torch.nan if tensor.is_floating_point() else 1)
         torch.rand(7)
         reply = super().handle(message)
-        second = wire.read(reply, Reply)
+        second = flower.read(reply, Reply)
         assert same_values(first.payload, second.payload)
-        assert same_values(first.held, second.held)
+        assert same_values(first.states, second.states)
         return reply
 
 
-class Losing(InlineGrid):
+class Lossy(InlineGrid):
     """Loses the first `train` of round 3: its request, or else the content of its reply."""
 
     def __init__(self, lose: str) -> None:
         super().__init__(client_app.app)
         self.lose: str | None = lose
 
-    def handle(self, message: Message) -> Message:
-        request = wire.read(message, Request).header
+    def handle(self, message: FlowerMessage) -> FlowerMessage:
+        request = flower.read(message, Request).header
         lose = self.lose if (request.round, request.hook) == (3, "train") else None
         self.lose = None if lose else self.lose
         if lose == "request":
-            return wire.reply(message, Letter(Reply(failure=Failure(kind="error", message="gone"))))
+            return flower.reply(message, failed("error", "gone"))
         reply = super().handle(message)
         if lose == "reply":
             spoiled = {"weights": {"head.bias": torch.tensor([torch.nan])}}
-            return wire.reply(message, replace(wire.read(reply, Reply), payload=spoiled))
+            return flower.reply(message, replace(flower.read(reply, Reply), payload=spoiled))
         return reply

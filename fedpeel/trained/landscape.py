@@ -70,9 +70,9 @@ def _around(coordinates: Tensor, points: int) -> list[float]:
 
 
 def _loss(saved: SavedRun, network: nn.Module, samples: int) -> tuple[Callable[[], float], int]:
-    site = saved.site
-    rows = np.concatenate([share["train"] for share in site.shares.values()])
-    data = site.batches_of(stream("landscape").permutation(rows)[:samples])
+    runtime = saved.site
+    rows = np.concatenate([share["train"] for share in runtime.shares.values()])
+    data = runtime.batches_of(stream("landscape").permutation(rows)[:samples])
     objective = saved.experiment.task.objective(data)
     for layer in network.modules():
         if isinstance(layer, nn.modules.batchnorm._BatchNorm):

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from torch import nn
 
+from fedpeel.client.runtime import ClientRuntime
 from fedpeel.data import Preparation
 from fedpeel.errors import InputError
 from fedpeel.experiment import Experiment
-from fedpeel.federation.node.site import Site, build_modules
 from fedpeel.runs.folder import RunFolder
 from fedpeel.runs.store import as_bad_input
 from fedpeel.settings import code, fingerprints
@@ -67,17 +67,17 @@ class SavedRun:
         return network.eval()
 
     @cached_property
-    def site(self) -> Site:
+    def site(self) -> ClientRuntime:
         """The run's data, dealt out as it was."""
         if self.manifest.at_sites:
             raise InputError("This needs all the run's data, and a deployed run's is at its sites.")
         with self._own_code():
             table = {**self.manifest.settings, "callbacks": [], "device": "cpu"}
             experiment = Experiment.from_table(table)
-            site = Site.simulated(experiment, experiment.load_data(), self.folder)
-        if site.digest != self.manifest.data:
+            runtime = ClientRuntime.simulated(experiment, experiment.load_data(), self.folder)
+        if runtime.digest != self.manifest.data:
             raise InputError(f"The data in {experiment.data.name} has changed since the run.")
-        return site
+        return runtime
 
     def _global_module(self, trained: bool = True) -> nn.Module | None:
         strategy = self.experiment.strategy
@@ -98,7 +98,7 @@ class SavedRun:
             experiment.models(len(self.classes), self.preparation), pretrained=pretrained
         )
         with self._own_code():
-            return build_modules(experiment, make, None if client is None else profiles[client])
+            return experiment.build_modules(make, None if client is None else profiles[client])
 
     @contextmanager
     def _own_code(self) -> Iterator[None]:

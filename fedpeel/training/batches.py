@@ -18,6 +18,8 @@ _VALUES_A_BATCH = 2**19
 
 
 class Batch(NamedTuple):
+    """Prepared inputs, with each sample's class index and domain index."""
+
     inputs: Tensor
     labels: Tensor
     domains: Tensor

@@ -1,4 +1,4 @@
-"""The workspace that a strategy's client half is lent, and the one local training loop."""
+"""A client as a strategy sees it, and the one local training loop."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -76,6 +76,8 @@ class StepHooks(Protocol):
 
 @dataclass(eq=False)
 class Client:
+    """What a strategy's client hooks work on: its data, modules and state, and what it received."""
+
     round: int
     who: Profile
     data: Batches

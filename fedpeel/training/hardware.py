@@ -16,6 +16,7 @@ from fedpeel.errors import InputError, describe
 
 ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**28)}
 """Otherwise glibc gives each batch's tensors back to the kernel, and faults them in again."""
+_CPU_INFO = Path("/proc/cpuinfo")
 _WORKER_BYTES = 700e6  # Python with torch loaded
 _GPU_BYTES_A_WORKER = 4e9  # CUDA's context, clients' samples, and two rounds' states
 _GPU_BYTES_A_STREAM = 2e8  # cuBLAS's workspaces, and the staged samples
@@ -35,7 +36,8 @@ class Machine:
     """Of the smallest GPU."""
 
 
-def this_machine() -> Machine:
+def this_machine(device: str = "cpu") -> Machine:
+    """Only a run on CUDA asks about GPUs: with an old driver, asking fails."""
     import joblib
     import psutil
 
@@ -43,7 +45,8 @@ def this_machine() -> Machine:
     for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
         with suppress(OSError, ValueError):
             memory = min(memory, int(Path(limit).read_text()))
-    gpus = [torch.cuda.get_device_properties(at) for at in range(torch.cuda.device_count())]
+    count = torch.cuda.device_count() if device.startswith("cuda") else 0
+    gpus = [torch.cuda.get_device_properties(at) for at in range(count)]
     smallest = min((gpu.total_memory for gpu in gpus), default=0)
     return Machine(joblib.cpu_count(), memory, len(gpus), smallest)
 
@@ -96,7 +99,7 @@ def choose_threads(machine: Machine, workers: int, step_bytes: float = math.inf)
 def processor() -> tuple[str, str]:
     """Its maker, where Linux tells, and the widest instructions that torch uses on it."""
     maker = None
-    with suppress(OSError), Path("/proc/cpuinfo").open() as description:
+    with suppress(OSError), _CPU_INFO.open() as description:
         maker = re.search("AMD|Intel", description.read(200))
     return maker[0] if maker else "", torch.backends.cpu.get_cpu_capability()
 
@@ -149,5 +152,6 @@ def caveats(device: str, precision: str, gpus: int, workers: int, hosted: bool) 
 def has_bf16(device: str) -> bool:
     if device.startswith("cuda"):
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
-    abilities = torch.cpu.get_capabilities()
-    return any(abilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+    with suppress(OSError):
+        return bool(re.search(r"\b(avx512_|amx_)?bf16\b", _CPU_INFO.read_text()))
+    return True  # only Linux tells

@@ -1,7 +1,7 @@
 """Matrix products through oneDNN, on processors where torch's usual library holds back.
 
 On an AMD EPYC with AVX-512, MKL multiplies at half oneDNN's speed. Elsewhere nothing changes.
-The choice follows from the processor alone, so a run and its resume make the same one.
+The choice follows from the processor and torch alone, so a run and its resume make the same one.
 """
 
 import warnings
@@ -14,12 +14,14 @@ from torch import Tensor
 
 from fedpeel.training.hardware import processor
 
+_TESTED_ON = ("2.6.", "2.14.")  # torch has no public way to these kernels
 _LEAST_WORK = 2**20  # multiplications, below which the detour costs more than it saves
 
 
 def mkl_holds_back() -> bool:
     both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
-    return bool(both) and processor() == ("AMD", "AVX512")
+    tested = torch.__version__.startswith(_TESTED_ON)
+    return bool(both) and tested and processor() == ("AMD", "AVX512")
 
 
 @contextmanager

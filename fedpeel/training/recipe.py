@@ -18,6 +18,7 @@ class Recipe(Settings):
     epochs: Annotated[int, Field(ge=1, le=100_000)] = 3
     """Passes over a client's data in a round."""
     batch_size: PositiveInt = 32
+    """Samples in a training step. A remainder of up to half a batch joins the last one."""
     optimizer: Literal["sgd", "adamw"] = "sgd"
     """It starts afresh in every round."""
     lr: Annotated[float, Field(ge=0, le=1e30)] = 0.01
@@ -25,6 +26,7 @@ class Recipe(Settings):
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.5
     """Of SGD."""
     weight_decay: NonNegativeFloat = 0.0
+    """The L2 penalty of SGD, or the decoupled one of AdamW."""
     schedule: Annotated[Schedule, SCHEDULES.choice] = Schedule()
     """How `lr` changes over rounds."""
     clip: PositiveFloat | None = None

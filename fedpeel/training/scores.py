@@ -1,13 +1,14 @@
-"""Scores from counts. A client sends a confusion matrix and histograms, never a prediction."""
+"""Scores from statistics that add up over clients, so that no client sends a prediction."""
 
-from dataclasses import dataclass
-from typing import Literal, Self
+from collections.abc import Callable, Iterable
+from typing import Literal
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
+from fedpeel.training.batches import Batch, Batches
+from fedpeel.training.hardware import pinned_threads
 from fedpeel.trees import Tensors, Tree
 
 Metric = Literal["accuracy", "balanced-accuracy", "macro-f1", "auroc"]
@@ -17,20 +18,58 @@ _BINS = 1024
 _REACH = 5.0
 
 
-def count(outputs: Tensor, labels: Tensor, domains: Tensor) -> Tree:
-    """The non-zero cells of each domain's confusion matrix and histograms, keyed by its index."""
-    outputs, labels, domains = outputs.cpu().double(), labels.cpu(), domains.cpu()
-    classes = torch.arange(outputs.shape[1])
-    confusion = labels * len(classes) + outputs.argmax(1)
-    position = (_log_odds(outputs).asinh() / _REACH).nan_to_num(0).clamp(-1, 1)
-    bins = ((position + 1) / 2 * (_BINS - 1)).round().long()
-    histogram = (classes * 2 + (labels[:, None] == classes)) * _BINS + bins
-    return {
-        str(domain): {
-            "confusion": torch.stack(confusion[domains == domain].unique(return_counts=True)).int(),
-            "histogram": torch.stack(histogram[domains == domain].unique(return_counts=True)).int(),
+def by_domain(
+    statistics: Callable[[Tensor, Batch], Tensors], outputs: Tensor, batches: Batches
+) -> Tree:
+    """Each domain's sums under its index, as they travel: only the cells that are not zero."""
+    totals: dict[int, Tensors] = {}
+    with pinned_threads(1):
+        for output, batch in zip(outputs.split(batches.sizes()), batches, strict=True):
+            for domain in (domains := batch.domains.unique().tolist()):
+                rows = batch.domains == domain if len(domains) > 1 else slice(None)
+                own = statistics(output[rows], Batch(*(column[rows] for column in batch)))
+                own = {name: tensor.cpu() for name, tensor in own.items()}
+                own["samples"] = torch.tensor(len(batch.labels[rows]))
+                totals[domain] = added([totals.get(domain, {}), own])
+        return {
+            str(domain): {name: _sparse(tensor) for name, tensor in total.items()}
+            for domain, total in totals.items()
         }
-        for domain in domains.unique().tolist()
+
+
+def _sparse(tensor: Tensor) -> Tensors:
+    cells = tensor.flatten().nonzero()[:, 0]
+    shape = torch.tensor(tensor.shape, dtype=torch.int64)
+    return {"shape": shape, "cells": cells.int(), "values": tensor.flatten()[cells]}
+
+
+def dense(sent: Tree) -> Tensors:
+    """One domain's statistics, from what `by_domain` gave."""
+    return {
+        name: each["values"]
+        .new_zeros(each["shape"].tolist())
+        .put_(each["cells"].long(), each["values"])
+        for name, each in sent.items()
+    }
+
+
+def added(parts: Iterable[Tensors]) -> Tensors:
+    total: Tensors = {}
+    for part in parts:
+        total |= {name: total[name] + part[name] if name in total else part[name] for name in part}
+    return total
+
+
+def class_statistics(output: Tensor, labels: Tensor) -> Tensors:
+    """True × predicted class, and class × (other samples, its own) × bin of that class's score."""
+    output, labels, count = output.cpu().double(), labels.cpu(), output.shape[1]
+    classes, confusion = torch.arange(count), labels * count + output.argmax(1)
+    position = (_log_odds(output).asinh() / _REACH).nan_to_num(0).clamp(-1, 1)
+    bins = ((position + 1) / 2 * (_BINS - 1)).round().long()
+    cells = (classes * 2 + (labels[:, None] == classes)) * _BINS + bins
+    return {
+        "confusion": confusion.bincount(minlength=count**2).view(count, count),
+        "histogram": cells.flatten().bincount(minlength=count * 2 * _BINS).view(count, 2, _BINS),
     }
 
 
@@ -42,49 +81,30 @@ def _log_odds(outputs: Tensor) -> Tensor:
     return log_p - torch.log1p(-log_p.exp()).scatter(1, top, others)
 
 
-@dataclass(frozen=True)
-class Counts:
-    confusion: NDArray[np.int64]
-    """True class × predicted class."""
-    histogram: NDArray[np.int64]
-    """Class × (other samples, its own) × bin of that class's score."""
+def class_metrics(total: Tensors) -> dict[str, float | None]:
+    """Macro-F1 is over the classes that occur or are predicted, as in scikit-learn."""
+    confusion = total["confusion"].numpy()
+    right, either = confusion.diagonal(), confusion.sum(0) + confusion.sum(1)
+    return {
+        "accuracy": float(right.sum() / confusion.sum()),
+        "balanced-accuracy": float(np.mean(list(recalls(total).values()))),
+        "macro-f1": float(np.mean(2 * right[either > 0] / either[either > 0])),
+        "auroc": _auroc(total),
+    }
 
-    @classmethod
-    def of(cls, cells: Tensors, num_classes: int) -> Self:
-        def dense(name: str, *shape: int) -> NDArray[np.int64]:
-            array = np.zeros(shape, np.int64)
-            where, counts = cells[name].numpy()
-            array.flat[where] = counts
-            return array
 
-        return cls(
-            dense("confusion", num_classes, num_classes), dense("histogram", num_classes, 2, _BINS)
-        )
+def recalls(total: Tensors) -> dict[int, float]:
+    """For the classes that occur."""
+    confusion = total["confusion"].numpy()
+    sizes = confusion.sum(1)
+    return {int(at): float(confusion[at, at] / sizes[at]) for at in np.flatnonzero(sizes)}
 
-    def __add__(self, other: "Counts") -> "Counts":
-        return Counts(self.confusion + other.confusion, self.histogram + other.histogram)
 
-    def recalls(self) -> dict[int, float]:
-        """For the classes that occur."""
-        sizes = self.confusion.sum(1)
-        return {int(at): float(self.confusion[at, at] / sizes[at]) for at in np.flatnonzero(sizes)}
-
-    def scores(self) -> dict[str, float | None]:
-        """Macro-F1 is over the classes that occur or are predicted, as in scikit-learn."""
-        right = self.confusion.diagonal()
-        either = self.confusion.sum(0) + self.confusion.sum(1)
-        return {
-            "accuracy": float(right.sum() / self.confusion.sum()),
-            "balanced-accuracy": float(np.mean(list(self.recalls().values()))),
-            "macro-f1": float(np.mean(2 * right[either > 0] / either[either > 0])),
-            "auroc": self._auroc(),
-        }
-
-    def _auroc(self) -> float | None:
-        """One class against the rest, averaged over those that occur. Undefined for one class."""
-        occurring = self.confusion.any(1)
-        if occurring.sum() < 2:
-            return None
-        others, own = self.histogram[occurring].astype(np.float64).transpose(1, 0, 2)
-        beaten = others.cumsum(1) - others / 2
-        return float(np.mean((own * beaten).sum(1) / (own.sum(1) * others.sum(1))))
+def _auroc(total: Tensors) -> float | None:
+    """One class against the rest, averaged over those that occur. Undefined for one class."""
+    occurring = total["confusion"].numpy().any(1)
+    if occurring.sum() < 2:
+        return None
+    others, own = total["histogram"].numpy()[occurring].astype(np.float64).transpose(1, 0, 2)
+    beaten = others.cumsum(1) - others / 2
+    return float(np.mean((own * beaten).sum(1) / (own.sum(1) * others.sum(1))))

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from measures import alignment
 from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
@@ -14,7 +15,6 @@ from fedpeel import analysis
 from fedpeel.analysis.blocks import blocks
 from fedpeel.analysis.features import FeatureTap
 from fedpeel.analysis.layers import layer_statistics
-from fedpeel.analysis.metrics import alignment
 from fedpeel.analysis.probes import fit_probe, probe_accuracy
 from fedpeel.models import Models, ModelSettings
 from fedpeel.randomness import seeded

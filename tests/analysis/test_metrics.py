@@ -3,12 +3,12 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from measures import alignment, distances, variances
 from scipy.linalg import subspace_angles
 from torch import nn
 
 from fedpeel.analysis.features import FeatureTap
 from fedpeel.analysis.layers import layer_statistics
-from fedpeel.analysis.metrics import alignment, distances, variances
 
 
 def random(*shape, seed=0):

@@ -8,8 +8,8 @@ from scipy import stats
 from toys import Faulty, pictures
 
 import fedpeel
-from fedpeel.comparison import finishing
-from fedpeel.comparison.finishing import environments
+from fedpeel.comparison import jobs
+from fedpeel.comparison.jobs import environments
 from fedpeel.report import views
 
 SWEEP = tiny(strategy=["local", "fedavg", "fedbn"], seed=[0, 1, 2])
@@ -17,13 +17,13 @@ SWEEP = tiny(strategy=["local", "fedavg", "fedbn"], seed=[0, 1, 2])
 
 @pytest.fixture(autouse=True)
 def without_a_page_for_each_run(monkeypatch):
-    monkeypatch.setattr(finishing, "write_report", lambda run: None)
+    monkeypatch.setattr(jobs, "write_report", lambda run: None)
 
 
 @pytest.fixture(scope="module")
 def compared(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(finishing, "write_report", lambda run: None)
+        patch.setattr(jobs, "write_report", lambda run: None)
         return fedpeel.compare(out=tmp_path_factory.mktemp("compared"), best_round=True, **SWEEP)
 
 

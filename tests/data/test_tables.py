@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from fedpeel import InputError
-from fedpeel.data import SPLITS, DataSettings, Preparation, fitting, load
+from fedpeel.data import SPLITS, DataSettings, Preparation, load, statistics
 from fedpeel.data.tables import cells
+from fedpeel.data.tables.columns import Cells
 from fedpeel.data.tables.formats import open_table
 
 CLEAN = """\
@@ -105,13 +106,47 @@ def test_every_way_of_saving_a_table_gives_the_same_inputs(name):
         ("x,site,label\n1,n,a\n2,,b\n", "line 3 has no `site`"),
         ("id,label\n1,a\n2,b\n", r"no column to learn from, only id \(an identifier\)"),
         ("x,y\n" + "".join(f"1,{n}.5\n" for n in range(30)), "measurements, not classes"),
-        ("x,label\nхорошо,a\n".encode("cp1251"), "data.encoding"),
-        ("x,label\né,a\n".encode() + b"\xe9,b\n", "data.encoding"),
+        (b"x,label\n\x81,a\n", "not valid cp1252.*data.encoding"),
     ],
 )
 def test_what_is_wrong_or_ambiguous_is_named(content, message):
     with pytest.raises(InputError, match=message):
         loaded(saved(content))
+
+
+@pytest.mark.parametrize("start", ["хорошо".encode("cp1251"), "é".encode() + b"\xe9", b"a"])
+def test_what_is_not_utf_8_is_read_as_windows_1252_with_a_warning(start):
+    data = loaded(saved(b"x,label\n" + start + b",a\n" + b"u,b\n" * 60_000 + b"u,caf\xe9"))
+    assert "café" in data.classes
+    assert any("Windows-1252" in note and "data.encoding" in note for note in data.notes)
+
+
+def test_plain_ascii_gets_no_warning_and_a_byte_order_mark_overrules_the_setting():
+    assert loaded(frame()).notes == []
+    data = fitted(saved(WAYS["marked.csv"]), encoding="cp1251")
+    assert data.preparation.columns[1].categories == ("köln", "paris", "zürich")
+
+
+@given(
+    st.lists(st.text("0123456789.,-", max_size=9) | st.sampled_from(["NA", "(2)", "1e3", "a"]))
+    | st.lists(st.floats() | st.none())
+    | st.lists(st.integers(-(2**70), 2**70))
+)
+def test_a_column_reads_as_each_of_its_cells_does(values):
+    column = Cells(values)
+    present, numbers = column.readings
+    found = [
+        tuple(None if math.isnan(each) else each for each in numbers[code])
+        if present[code]
+        else None
+        for code in column.codes
+    ]
+    assert found == [cells.readings(value) for value in values]
+
+
+def test_a_fault_far_down_a_table_is_named_by_its_line():
+    with pytest.raises(InputError, match="line 20002: `few` is not a number"):
+        loaded(saved("x,label\n" + "1,a\n2,b\n" * 10_000 + "few,a\n"))
 
 
 def test_settings_settle_what_a_file_leaves_open():
@@ -141,12 +176,12 @@ def test_merged_summaries_are_the_pooled_statistics_in_any_order(clients):
     summaries = {}
     for name, own in enumerate(clients):
         records = np.array([([value],) for value in own], [("values", "f8", (1,))])
-        summaries[str(name)] = fitting.summarise(layout, records, {}, np.arange(len(own)))
-    merged = fitting.merge(layout, summaries)
+        summaries[str(name)] = statistics.summarise(layout, records, {}, np.arange(len(own)))
+    merged = statistics.merge(layout, summaries)
     pooled, (column,) = np.concatenate(clients), merged.columns
     assert column.mean == pytest.approx(pooled.mean(), abs=1e-5)
     assert column.scale == pytest.approx(pooled.std(), rel=1e-4)
-    assert fitting.merge(layout, dict(reversed(summaries.items()))) == merged
+    assert statistics.merge(layout, dict(reversed(summaries.items()))) == merged
 
 
 @pytest.mark.parametrize(

@@ -17,9 +17,9 @@ from toys import network, pictures
 
 import fedpeel
 from fedpeel import InputError, RunError
-from fedpeel.federation import wire
-from fedpeel.federation.protocol import Request
 from fedpeel.models import pretrained
+from fedpeel.transport import flower
+from fedpeel.transport.messages import Request
 from fedpeel.trees import leaves
 
 NAMES = ("east", "north", "west")
@@ -68,7 +68,7 @@ def test_sites_end_with_the_bits_and_scores_of_the_simulation(strategy, sites, i
         assert (deployed.path / table).read_bytes() == (simulated.path / table).read_bytes()
     assert same_tensors(model_at("west").network.state_dict(), personal_model(simulated, "west"))
     assert model_at("west").classes == ["1", "2", "3", "4"]
-    assert not any(reply.files for _, reply in sites.heard)
+    assert not any(reply.files for _, reply in sites.exchanges)
     with pytest.raises(InputError, match="never left its site"):
         fedpeel.load("deployed", client="west")
 
@@ -97,7 +97,9 @@ def test_no_features_leave_and_a_site_can_refuse_the_analysis(images):
     assert set(run.metrics.query("metric == 'restored-block'").client) == {"east", "west"}
     assert run.clients.query("round == 2").accuracy_post.notna().all()
     assert "north sends no layer analysis." in run.summary["notes"]
-    sent = [path for _, reply in sites.heard if reply.payload for path, _ in leaves(reply.payload)]
+    sent = [
+        path for _, reply in sites.exchanges if reply.payload for path, _ in leaves(reply.payload)
+    ]
     assert "pre/points" in sent
     assert not any("features" in path for path in sent)
 
@@ -136,7 +138,7 @@ class Unreliable(Sites):
 
     def push_messages(self, messages):
         (message,) = messages
-        request, ids = wire.read(message, Request).header, super().push_messages(messages)
+        request, ids = flower.read(message, Request).header, super().push_messages(messages)
         if (request.round, request.client, request.hook) == (2, "north", "train"):
             self.lost, self.away = ids[0], self.nodes.pop(message.metadata.dst_node_id)
         if (request.round, request.hook) == (3, "train"):
@@ -164,7 +166,7 @@ def test_a_lost_site_costs_no_other_reply_and_rejoins_with_its_state(hangs, imag
     ]
     north = {
         q.header.round: (q.header, a.header)
-        for q, a in sites.heard
+        for q, a in sites.exchanges
         if q.header.hook and q.header.client == "north"
     }
     assert north[4][0].state == north[1][1].state != north[2][1].state
@@ -185,7 +187,7 @@ class Restarting(Sites):
         ]
 
     def push_messages(self, messages):
-        request, ids = wire.read(messages[0], Request).header, super().push_messages(messages)
+        request, ids = flower.read(messages[0], Request).header, super().push_messages(messages)
         if (request.round, request.client, request.hook) == (2, "north", "train"):
             self.lost, self.activated = ids[0], "second"
         return ids
@@ -224,7 +226,7 @@ def test_what_cannot_be_deployed_is_refused(sites, images, monkeypatch, capsys):
         Sites({"east": "patient-17"}).run_on("run")
     assert "patient-17" in capsys.readouterr().err
     assert "patient-17" not in str(refused.value)
-    monkeypatch.setattr("fedpeel.federation.courier._NODE_SECONDS", 0)
+    monkeypatch.setattr("fedpeel.transport.simulated._NODE_SECONDS", 0)
     with pytest.raises(RunError, match="3 of 4 SuperNodes joined"):
         sites.run_on("run", clients=4)
     del sites.nodes[10]["state"]

@@ -33,7 +33,7 @@ from kit import (
 import fedpeel
 from fedpeel import InputError, Run, RunError, server_app
 from fedpeel.engines import InlineGrid
-from fedpeel.federation import wire
+from fedpeel.transport import flower
 
 # More clients than Flower has nodes, with private state, and not all of them in every round.
 STATEFUL = {"strategy": "scaffold", "strategy.private": "norm", "clients": 6, "fraction": 0.67}
@@ -119,7 +119,7 @@ def test_ray_is_started_on_loopback_with_every_outside_call_off(monkeypatch):
 def test_a_ray_worker_replays_several_clients_at_once_and_may_die_among_them(tmp_path):
     """The strategy's file gives every process that imports it the stand-in for CUDA's graphs."""
     Path("streamed.py").write_text(
-        f"{TOYS.read_text()}\nfrom fedpeel.testing.graphs import stand_in_graphs\n"
+        f"{TOYS.read_text()}\n{TOYS.with_name('graphs.py').read_text()}\n"
         "standing_in = stand_in_graphs()\ncounts = standing_in.__enter__()\n"
         "class Counted(Faulty):\n    def train(self, client):\n"
         "        update = super().train(client)\n"
@@ -283,7 +283,7 @@ def test_an_ordinary_flower_app_reports_the_analysis(caplog):
         def handle(self, message):
             return app["client"](message, contexts[message.metadata.dst_node_id])
 
-    wire.ensure_identity()
+    flower.ensure_identity()
     with caplog.at_level("INFO", "flwr"):
-        app["server"](TwoNodes(app["client"]), wire.local_context())
+        app["server"](TwoNodes(app["client"]), flower.local_context())
     assert "within-variance-post" in caplog.text

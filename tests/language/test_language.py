@@ -29,7 +29,8 @@ def empty_cache(tmp_path, monkeypatch):
 def test_clip_gives_its_own_text_embedding_and_is_asked_once(monkeypatch):
     model, tokenizer = save_clip("clip")
     ids = [tokenizer(text, return_tensors="pt")["input_ids"] for text in TEXTS]
-    expected = torch.cat([model.get_text_features(own).pooler_output for own in ids])
+    outputs = map(model.get_text_features, ids)  # tensors before transformers 5
+    expected = torch.cat([getattr(each, "pooler_output", each) for each in outputs])
     assert_close(embed("clip", TEXTS), expected)
     monkeypatch.delattr(encoders, "_loaded")
     assert_close(embed("clip", TEXTS), expected)

@@ -15,7 +15,7 @@ from toys import Faulty, pictures
 import fedpeel
 from fedpeel import InputError, Run, RunError
 from fedpeel.report import findings
-from fedpeel.report.drawing import abbreviated
+from fedpeel.report.plots import abbreviated
 from fedpeel.report.run_page import write_report
 from fedpeel.report.table import Table
 from fedpeel.runs import tables

@@ -1,14 +1,16 @@
 """The contract suite, over the whole registry."""
 
+from typing import ClassVar
+
 import pytest
 import torch
+from graphs import stand_in_graphs
 from kit import TOYS, play
 
-from fedpeel import RunError, Strategy, testing
+from fedpeel import Layers, RunError, Strategy, precision, testing
 from fedpeel.strategies import STRATEGIES
 from fedpeel.testing.device import stand_in_device
-from fedpeel.testing.graphs import stand_in_graphs
-from fedpeel.testing.grids import Losing
+from fedpeel.testing.grids import Lossy, Tapped
 
 CASES = {name: name for name in STRATEGIES.entries} | {
     "census": f"{TOYS}:Census",
@@ -17,6 +19,7 @@ CASES = {name: name for name in STRATEGIES.entries} | {
     "fedtgp": {"name": "fedtgp", "server-epochs": 20},
     "fedgen": {"name": "fedgen", "server-steps": 10},
     "fedlsa": {"name": "fedlsa", "server-steps": 20},
+    "fedavg-ft": {"name": "fedavg-ft", "adapt": {"name": "fine-tune", "epochs": 2}},
     "fedbabu": {"name": "fedbabu", "tuning-epochs": 1},
     "recalibrate": {"name": "fedavg", "adapt": "recalibrate"},
     "flower": {"name": "flwr.serverapp.strategy:FedAdam", "eta": 0.05, "private": "norm"},
@@ -27,24 +30,101 @@ for name, strategy in CASES.items():
     globals()[title] = type(title, (testing.StrategyContract,), {"strategy": strategy})
 
 
+class Test_fdse(testing.StrategyContract):
+    strategy = "fdse"
+    settings: ClassVar = {"lr": 0.1}  # it has twice the layers
+
+
 class Test_centralized(testing.StrategyContract):
     strategy = "centralized"
 
     def test_a_rejected_reply_leaves_no_trace(self, play):
         with pytest.raises(RunError, match="usable answers from 0 of 1 clients"):
-            play(Losing("reply"))
+            play(Lossy("reply"))
 
 
-class Test_peel(testing.StrategyContract):
-    strategy = "peel"
+LEAKS = {
+    "renamed": lambda c: c.model.head.weight,
+    "a vector": lambda c: c.model.head.bias,
+    "transposed": lambda c: c.model.head.weight.T,
+    "among other values": lambda c: torch.cat([torch.randn(5), c.model.head.weight.flatten()]),
+    "scaled and rounded": lambda c: (3 * c.model.head.weight + 1).half(),
+    "state": lambda c: c.state["secret"],
+    "last round's state": lambda c: c.state["earlier"],
+    "a sample": lambda c: next(iter(c.data)).inputs[0],
+    "samples as pixels": lambda c: (next(iter(c.data)).inputs * 20 + 128).round().byte(),
+}
 
-    def test_what_stays_with_a_client_is_in_no_message(self, usual, tapped):
-        """Its own network is a copy of what it uploaded, so only the gate is private."""
-        assert {key for _, _, up in tapped.exchanges for key in up} == {"weights", "home"}
-        assert not any("gate" in name for _, _, up in tapped.exchanges for name in up["weights"])
+
+class Leaking(Strategy):
+    private: Layers = ("head",)
+    leak: str = ""
+    hook: str = "train"
+
+    def round(self, server):
+        server.ask(self.first)
+        super().round(server)
+
+    def first(self, client):
+        client.state |= {"earlier": client.state.get("secret", torch.zeros(8))}
+        client.state |= {"secret": torch.rand(8)}
+        return {"note": LEAKS[self.leak](client)} if self.hook == "first" else {}
+
+    def train(self, client):
+        update = super().train(client)
+        client.state.pop("earlier") if self.leak != "last round's state" else None
+        if self.hook == "weights":
+            update["weights"]["fc1.weight"].view(-1)[:48] = LEAKS[self.leak](client).flatten().data
+        elif self.hook == "train" and self.leak:
+            update["note"] = LEAKS[self.leak](client)
+        return update
+
+
+def check_privacy(strategy):
+    tapped = Tapped()
+    run = play(
+        "run", tapped, strategy=strategy, rounds=2, **{"data.limit": 48, "analysis.every": 0}
+    )
+    testing.StrategyContract().test_what_stays_with_a_client_is_in_no_message(run, tapped)
+
+
+@pytest.mark.parametrize(
+    ("leak", "hook"),
+    [*((leak, "train") for leak in LEAKS), ("a sample", "first"), ("renamed", "weights")],
+)
+def test_the_privacy_check_catches_a_strategy_that_leaks(leak, hook):
+    what = (
+        "a sample of" if "sample" in leak else "state/" if "state" in leak else "modules/model/head"
+    )
+    with pytest.raises(AssertionError, match=f"Sent: {what}"):
+        check_privacy(Leaking(leak=leak, hook=hook))
+
+
+class Declaring(Leaking):
+    uploads = "the model, and a secret"
+
+
+@pytest.mark.parametrize("strategy", [Leaking(), Declaring(leak="state")])
+def test_the_privacy_check_passes_what_is_kept_or_declared(strategy):
+    check_privacy(strategy)
+
+
+@pytest.fixture
+def no_float64():
+    """The stand-in device then refuses it, as Apple's does."""
+    precision.WITHOUT_FLOAT64.add("lazy")
+    yield
+    precision.WITHOUT_FLOAT64.remove("lazy")
+
+
+@pytest.mark.usefixtures("no_float64")
+def test_the_stand_in_device_can_refuse_float64():
+    with stand_in_device() as device, pytest.raises(TypeError, match="float64"):
+        torch.ones(2, device=device).double()
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.usefixtures("no_float64")
 def test_every_step_can_be_replayed_on_a_device(name):
     """The model is not built in, so the run itself checks each kind of step against eager ones."""
     small = {"data.limit": 14, "partition": "iid", "clients": 1, "rounds": 2, "batch-size": 2}
@@ -56,6 +136,7 @@ def test_every_step_can_be_replayed_on_a_device(name):
     assert counts["replays"] >= 6
 
 
+@pytest.mark.usefixtures("no_float64")
 def test_the_analysis_and_the_studies_keep_their_tensors_on_one_device():
     small = {"data.limit": 32, "partition": "iid", "clients": 2, "rounds": 1}
     with stand_in_device() as device:

@@ -27,7 +27,7 @@ from torch.testing import assert_close
 
 from fedpeel import InputError, Step
 from fedpeel.strategies import FedSR
-from fedpeel.strategies.fdse import consensus
+from fedpeel.strategies.domains.fdse import consensus
 from fedpeel.training.batches import Batch
 
 

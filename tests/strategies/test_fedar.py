@@ -12,8 +12,8 @@ from torch.testing import assert_close
 import fedpeel
 from fedpeel import InputError
 from fedpeel.models import Models, ModelSettings
-from fedpeel.models.guided import _last_map
 from fedpeel.report.run_page import write_report
+from fedpeel.strategies.prototypes.guided import _last_map
 from fedpeel.trained import SavedRun
 from fedpeel.trees import leaves
 
@@ -45,7 +45,7 @@ def test_modulation_and_the_attribute_loss_each_change_the_result(change):
 
 def test_the_loss_is_its_literal_transcription():
     saved = SavedRun(fedar("run", settings={"rounds": 1}, lambda_=3, alpha=0.3).path)
-    client = saved.site.lend(
+    client = saved.site.restore(
         "east", 1, {"modules": {"model": saved.network("east").state_dict()}}, {}
     )
     model, batch = client.model.eval(), next(iter(client.data))

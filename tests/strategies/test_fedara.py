@@ -6,8 +6,9 @@ from torch.nn.functional import cross_entropy
 from torch.testing import assert_close
 
 from fedpeel import InputError
-from fedpeel.models import Models, ModelSettings, budgets, lowrank, select
+from fedpeel.models import Models, ModelSettings, lowrank, select
 from fedpeel.randomness import seeded
+from fedpeel.strategies.submodels import budgets
 from fedpeel.trees import size_in_bytes
 
 

@@ -8,8 +8,8 @@ from toys import network
 
 from fedpeel import InputError
 from fedpeel.models import Models, ModelSettings
-from fedpeel.models.pruning import MASK, Pruner
 from fedpeel.report.run_page import write_report
+from fedpeel.strategies.submodels.pruning import MASK, Pruner
 from fedpeel.trained import SavedRun
 
 MIXED = {"partition": "mixed", "clients": 3, "rounds": 2}

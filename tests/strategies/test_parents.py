@@ -10,8 +10,8 @@ from kit import personal_model, play, same_tensors
 from torch import nn
 
 from fedpeel import Rule
-from fedpeel.models.heads import SphereHead
 from fedpeel.strategies import FedAvg
+from fedpeel.strategies.parts.heads import SphereHead
 from fedpeel.testing.toys import network
 
 

@@ -6,7 +6,7 @@ from torch.distributions import MultivariateNormal
 from torch.testing import assert_close
 
 import fedpeel
-from fedpeel.models.gated import Gate
+from fedpeel.strategies.personalization.gated import Gate
 
 
 def test_a_prediction_mixes_the_pre_and_the_global_model_by_the_odds_of_home():

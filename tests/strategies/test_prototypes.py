@@ -33,8 +33,8 @@ from fedpeel import Step
 from fedpeel.language import embed
 from fedpeel.runs.folder import RunFolder
 from fedpeel.strategies import FedGen
-from fedpeel.strategies.fedgen import Generator
-from fedpeel.testing.playing import committed
+from fedpeel.strategies.distillation.fedgen import Generator
+from fedpeel.testing.harness import committed
 from fedpeel.training.batches import Batch
 
 
@@ -60,9 +60,10 @@ def test_feddistill_learns_from_the_others_alone():
     own = {name: descend(START, alone(name)) for name in SIZES}
     told = {name: class_means(scores(own[name], name).softmax(1), name) for name in SIZES}
     for name, other in ("ab", "ba"):
+        labels = Y[name].tolist()
 
-        def loss(w, name=name, teacher=told[other]):
-            rows = zip(scores(w, name).log_softmax(1), Y[name].tolist(), strict=True)
+        def loss(w, name=name, teacher=told[other], labels=labels):
+            rows = zip(scores(w, name).log_softmax(1), labels, strict=True)
             distilled = sum(-(teacher[y] * row).sum() for row, y in rows if y in teacher)
             return task_loss(w, name) + 2 * distilled / SIZES[name]
 
@@ -111,9 +112,11 @@ def test_fedsa():
         for name in SIZES:
             margin = max(sum(nearest(list(anchors))) / 3, local.get(name, 0))
 
-            def loss(w, name=name, a=anchors, margin=margin):
+            labels = Y[name].tolist()
+
+            def loss(w, name=name, a=anchors, margin=margin, labels=labels):
                 z = features(w, name)
-                rows = zip(z, Y[name].tolist(), strict=True)
+                rows = zip(z, labels, strict=True)
                 contrast = sum(with_margin(point, y, a, margin) for point, y in rows) / len(z)
                 calibration = cross_entropy(head(w, a), torch.arange(3))
                 pull = ((z - a[Y[name]]) ** 2).mean()

@@ -16,10 +16,10 @@ from torch.testing import assert_close
 
 from fedpeel import Profile, Server, Update
 from fedpeel.engines import InlineGrid
-from fedpeel.federation import wire
 from fedpeel.flower import LDAWA
 from fedpeel.strategies.rules import RULES, LayerDivergence, Mean
 from fedpeel.strategies.rules.mean import RunningMean
+from fedpeel.transport import flower
 
 CURRENT = {
     "a.weight": tensor([[1.0, 0.0]]),
@@ -135,7 +135,7 @@ def in_flower(strategy, start, train, rounds):
         metrics = MetricRecord({"num-examples": SAMPLES[at], "train_loss": LOSSES[at]})
         return Message(RecordDict({"arrays": arrays, "metrics": metrics}), reply_to=message)
 
-    wire.ensure_identity()
+    flower.ensure_identity()
     result = strategy.start(ThreeNodes(app), ArrayRecord(start), num_rounds=rounds)
     return dict(result.arrays.to_torch_state_dict())
 

@@ -89,9 +89,11 @@ def test_a_personal_model_exports(call, strategy):
 @pytest.mark.parametrize("strategy", ["fedavg", "ditto", "fedfip"])
 def test_the_global_model_scores_what_was_recorded(strategy):
     run = play("run", strategy=strategy)
-    model, site = fedpeel.load("run"), SavedRun("run").site
+    model, runtime = fedpeel.load("run"), SavedRun("run").site
     right = [
-        model(x).argmax(1) == y for name in site.shares for x, y, _ in site.batches(name, "test")
+        model(x).argmax(1) == y
+        for name in runtime.shares
+        for x, y, _ in runtime.batches(name, "test")
     ]
     assert float(torch.cat(right).double().mean()) == pytest.approx(run.accuracy["global"])
 
@@ -155,9 +157,9 @@ def test_the_landscape_has_the_true_loss_and_the_true_path(call):
     from scipy.interpolate import RegularGridInterpolator
 
     surface = RegularGridInterpolator((found.down, found.across), np.array(found.loss))
-    site = SavedRun("run").site
-    rows = np.concatenate([share["train"] for share in site.shares.values()])
-    ((x, y, _),) = site.batches_of(rows, 1000)
+    runtime = SavedRun("run").site
+    rows = np.concatenate([share["train"] for share in runtime.shares.values()])
+    ((x, y, _),) = runtime.batches_of(rows, 1000)
     for place, folder in zip(found.path[1:], ("run2", "run4"), strict=True):
         loss = torch.nn.functional.cross_entropy(fedpeel.load(folder)(x), y)
         assert surface(place[::-1]) == pytest.approx(loss.item(), rel=0.03)

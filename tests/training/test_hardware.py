@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 import torch
 from hypothesis import given
@@ -8,7 +10,7 @@ from torch import nn
 
 from fedpeel import client_app
 from fedpeel.analysis.layers import layer_statistics
-from fedpeel.testing.grids import Unruly
+from fedpeel.testing.grids import Reordering
 from fedpeel.training import hardware
 from fedpeel.training.optimizers import SGD
 from fedpeel.trees import pack, unpack
@@ -45,7 +47,8 @@ def test_an_unused_gpu_is_reported(device, workers, hosted, said):
 
 @pytest.mark.parametrize("native", [False, True])
 def test_emulated_bf16_is_reported(native, monkeypatch):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": native})
+    Path("cpuinfo").write_text("flags : avx2 avx512f" + " avx512_bf16" * native)
+    monkeypatch.setattr(hardware, "_CPU_INFO", Path("cpuinfo"))
     assert len(hardware.caveats("cpu", "bf16", 0, 1, False)) == (not native)
 
 
@@ -78,7 +81,7 @@ def test_a_small_step_takes_one_thread(step_bytes, threads):
 def test_a_worker_that_remembers_a_steps_flops_gives_a_new_workers_bits(model, task):
     """At this size, MobileNet's gradients have other last bits in a step that is watched."""
     settings = {"model": model, "task": task, "rounds": 1, "data.limit": 48, "analysis.every": 0}
-    assert_same(play("new", Unruly(client_app.app), **settings), play("used", **settings))
+    assert_same(play("new", Reordering(client_app.app), **settings), play("used", **settings))
 
 
 def test_one_models_subspaces_are_computed_once_for_all_clients(monkeypatch):
@@ -101,3 +104,12 @@ def test_one_models_subspaces_are_computed_once_for_all_clients(monkeypatch):
 def test_unpacking_gives_what_safetensors_reads(shape, dtype):
     data = pack({"a": (9 * torch.rand(shape)).to(dtype), "b": torch.ones(3, dtype=torch.uint8)})
     torch.testing.assert_close(unpack(data), load(data), rtol=0, atol=0)
+
+
+def test_a_run_on_the_cpu_does_not_touch_cuda(monkeypatch):
+    def old_driver(*_):
+        raise RuntimeError("The NVIDIA driver on your system is too old")
+
+    for name in ("device_count", "get_device_properties", "current_device", "_lazy_init"):
+        monkeypatch.setattr(torch.cuda, name, old_driver)
+    assert play("run", device="cpu", rounds=1).summary["status"] == "finished"

@@ -2,9 +2,11 @@
 
 import random
 
+import graphs
 import numpy as np
 import pytest
 import torch
+from graphs import stand_in_graphs
 from hypothesis import given
 from hypothesis import strategies as st
 from kit import Tapped, assert_same, bits, go_on, play
@@ -12,12 +14,10 @@ from torch import nn
 from toys import Census, Faulty
 
 from fedpeel import Strategy
+from fedpeel.client import replay_check
 from fedpeel.engines.pool import dealt
-from fedpeel.federation.node import working
 from fedpeel.strategies import FedARA, FedProx
-from fedpeel.testing import graphs
 from fedpeel.testing.device import stand_in_device
-from fedpeel.testing.graphs import stand_in_graphs
 from fedpeel.training import batches, optimizers, replay
 
 # Three clients of 60 samples: seven batches of 8, of which the last has 12.
@@ -224,7 +224,7 @@ def test_what_python_decides_in_a_step_is_never_frozen_and_is_named_once(strateg
 
 
 def test_the_check_is_what_saves_a_hook_that_counts(monkeypatch):
-    monkeypatch.setattr(working, "same_values", lambda *_: True)
+    monkeypatch.setattr(replay_check, "same_values", lambda *_: True)
     with pytest.raises(AssertionError):
         both_ways(strategy=CountsInState)
 

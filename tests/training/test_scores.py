@@ -5,13 +5,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn import metrics
 
-from fedpeel.training.scores import Counts, count
+from fedpeel.training import scores as scoring
+from fedpeel.training.batches import Batches
+from fedpeel.training.tasks import Supervised
+
+
+def count(outputs, labels, domains):
+    batches = Batches(outputs, labels, domains, outputs.shape[1], 64)
+    return scoring.by_domain(Supervised().statistics, outputs, batches)
 
 
 def counted(outputs, labels, domains=None):
-    cells = count(outputs, labels, torch.zeros_like(labels) if domains is None else domains)
-    parts = [Counts.of(each, outputs.shape[1]) for each in cells.values()]
-    return sum(parts[1:], parts[0])
+    sent = count(outputs, labels, torch.zeros_like(labels) if domains is None else domains)
+    return scoring.added(map(scoring.dense, sent.values()))
 
 
 @pytest.mark.filterwarnings("ignore:y_pred contains classes")
@@ -25,7 +31,7 @@ def test_scores_agree_with_scikit_learn(seed, classes, scale, one_missing):
     outputs *= scale
     counts = counted(outputs, labels, torch.arange(300) % 3)
     predicted, p, present = outputs.argmax(1), outputs.double().softmax(1), labels.unique().tolist()
-    scores = counts.scores()
+    scores = scoring.class_metrics(counts)
     assert scores["accuracy"] == pytest.approx(metrics.accuracy_score(labels, predicted))
     balanced = metrics.balanced_accuracy_score(labels, predicted)
     assert scores["balanced-accuracy"] == pytest.approx(balanced)
@@ -33,18 +39,18 @@ def test_scores_agree_with_scikit_learn(seed, classes, scale, one_missing):
     auroc = np.mean([metrics.roc_auc_score(labels == c, p[:, c]) for c in present])
     assert scores["auroc"] == pytest.approx(auroc, abs=0.002 if scale >= 1 else 0.01)
     recalls = metrics.recall_score(labels, predicted, labels=present, average=None)
-    assert counts.recalls() == pytest.approx(dict(zip(present, recalls, strict=True)))
+    assert scoring.recalls(counts) == pytest.approx(dict(zip(present, recalls, strict=True)))
     matrix = metrics.confusion_matrix(labels, predicted, labels=range(outputs.shape[1]))
-    assert (counts.confusion == matrix).all()
+    assert (counts["confusion"].numpy() == matrix).all()
 
 
 def test_auroc_still_ranks_where_softmax_has_saturated():
     outputs = torch.tensor([[0.0, 45], [0, 50], [0, 60], [0, 65]])
-    assert counted(outputs, torch.tensor([0, 0, 1, 1])).scores()["auroc"] == 1
+    assert scoring.class_metrics(counted(outputs, torch.tensor([0, 0, 1, 1])))["auroc"] == 1
 
 
 def test_auroc_is_undefined_for_one_class():
-    assert counted(torch.eye(3), torch.tensor([1, 1, 1])).scores()["auroc"] is None
+    assert scoring.class_metrics(counted(torch.eye(3), torch.tensor([1, 1, 1])))["auroc"] is None
 
 
 def test_counts_say_nothing_of_which_sample_was_which():

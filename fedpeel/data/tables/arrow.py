@@ -10,15 +10,16 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from fedpeel.data.tables import cells
-from fedpeel.data.tables.table import CHUNK_ROWS, Chunk, Table
+from fedpeel.data.tables.columns import Cells
+from fedpeel.data.tables.table import CHUNK_ROWS, MANY_ROWS, Chunk, Table
 from fedpeel.errors import InputError
 
 
 def parquet_table(path: Path) -> Table:
-    def batches(names: list[str]) -> Iterator[Any]:
+    def batches(names: list[str], rows: int) -> Iterator[Any]:
         # Without a buffer, a whole row group is read at once, and that may be the whole file.
         with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-            yield from file.iter_batches(CHUNK_ROWS, columns=names)
+            yield from file.iter_batches(rows, columns=names)
 
     try:
         return arrow_table(str(path), pq.read_schema(path), batches)
@@ -26,13 +27,18 @@ def parquet_table(path: Path) -> Table:
         raise InputError(f"{path} is not a whole Parquet file. Copy it again.") from None
 
 
-def arrow_table(name: str, schema: Any, batches: Callable[[list[str]], Iterable[Any]]) -> Table:
+def arrow_table(
+    name: str, schema: Any, batches: Callable[[list[str], int], Iterable[Any]]
+) -> Table:
     def read(columns: dict[str, int]) -> Iterator[Chunk]:
         names, start = {key: schema.names[at] for key, at in columns.items()}, 1
+        wanted = list(names.values()) or schema.names[:1]
+        kinds = [schema.field(own).type for own in wanted]
+        large = any(pa.types.is_nested(kind) or "binary" in str(kind) for kind in kinds)
         try:
-            for batch in batches(list(names.values()) or schema.names[:1]):
+            for batch in batches(wanted, CHUNK_ROWS if large else MANY_ROWS):
                 places = range(start, start + batch.num_rows)
-                yield Chunk(places, {key: batch[own].to_pylist() for key, own in names.items()})
+                yield Chunk(places, {key: Cells(batch[own]) for key, own in names.items()})
                 start = places.stop
         except (pa.ArrowException, OSError) as error:
             raise InputError(f"{name} is damaged ({error}). Copy it again.") from None

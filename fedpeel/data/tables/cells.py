@@ -5,7 +5,6 @@ import numbers
 import re
 import unicodedata
 from decimal import Decimal
-from functools import lru_cache
 from typing import Any
 
 _NO_LABEL = {
@@ -17,8 +16,7 @@ _MISSING = _NO_LABEL | {
     *("inf", "-inf", "+inf", "infinity", "-infinity"),
 }
 _NARROW = {wide: wide - 0xFEE0 for wide in range(0xFF01, 0xFF5F)} | {0xA0: 0x20}
-_TOO_LARGE = 1e30  # a fill value, whose square would swamp every statistic
-_PLAIN = re.compile(r"-?[0-9]+(\.([0-9]{1,2}|[0-9]{4,}))?")
+TOO_LARGE = 1e30  # a fill value, whose square would swamp every statistic
 _NUMBER = re.compile(
     r"[-+]?(([0-9]+|[1-9][0-9]{0,2}([, '][0-9]{3})+|[1-9][0-9]?(,[0-9]{2})+,[0-9]{3})(\.[0-9]*)?"
     r"|\.[0-9]+)(e[-+]?[0-9]+)?"
@@ -84,19 +82,10 @@ def is_date(cell: Any) -> bool:
 
 def readings(cell: Any) -> Readings | None:
     """None for a missing value, and (None, None) for one that is no number."""
-    if isinstance(cell, str):
-        return _readings(cell)
     if isinstance(cell, numbers.Real | Decimal):
         number: Any = cell
-        usable = number == number and abs(number) < _TOO_LARGE
+        usable = number == number and abs(number) < TOO_LARGE
         return (float(number), float(number)) if usable else None
-    return _readings(written(cell))
-
-
-@lru_cache(maxsize=4096)
-def _readings(cell: str) -> Readings | None:
-    if len(cell) < 30 and (plain := _PLAIN.fullmatch(cell)):
-        return float(cell), None if plain[1] else float(cell)
     text = unicodedata.normalize("NFKC", written(cell)).lower()
     if text in _MISSING:
         return None
@@ -106,7 +95,7 @@ def _readings(cell: str) -> Readings | None:
     if negative := re.fullmatch(r"\((.+)\)|(.+)-", text):  # as accountants write it
         text = "-" + (negative[1] or negative[2]).strip()
     point, comma = _number(text), _number(text.translate(_SWAPPED))
-    return None if max(abs(point or 0), abs(comma or 0)) >= _TOO_LARGE else (point, comma)
+    return None if max(abs(point or 0), abs(comma or 0)) >= TOO_LARGE else (point, comma)
 
 
 def _number(text: str) -> float | None:

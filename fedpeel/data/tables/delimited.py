@@ -8,13 +8,14 @@ from contextlib import suppress
 from itertools import islice
 
 from fedpeel.data.tables import cells
-from fedpeel.data.tables.charsets import TextFile
-from fedpeel.data.tables.table import Table, in_chunks
+from fedpeel.data.tables.table import Table, read_once
 from fedpeel.errors import InputError
+from fedpeel.settings.files import TextFile
 from fedpeel.text import counted
 
 _SEPARATORS = ",;\t|"
 _TOTAL = re.compile(r"(grand )?(totals?|sum|summe|gesamt):?\s*", re.I)
+_NO_ROW = re.compile(r"|```\w*|sep=.?|\x1a")
 _SAMPLE_ROWS = 200
 _MOST_TITLE_ROWS = 30
 _MOST_CELL_CHARACTERS = 10_000_000
@@ -47,26 +48,21 @@ def delimited_table(file: TextFile, expected: Collection[str]) -> Table:
     notes += [f"Passed over in {file.path.name}: the units in line {units}."] * bool(units)
 
     def body() -> Iterator[Row]:
+        above, width = max(start, units), len(header)
         for line, row in _without_total(_rows(file, separator, quoted), file.path.name, notes):
-            if line <= max(start, units) or (row[: len(header)] == header and len(header) > 1):
+            if line <= above or ((cut := row[:width]) == header and width > 1):
                 continue
-            if len(row) < len(header) and row[0].startswith("#"):
+            if len(row) < width and row[0].startswith("#"):
                 continue
-            if len(row) < len(header) or "".join(row[len(header) :]).strip():
+            if len(row) != width and (len(row) < width or "".join(row[width:]).strip()):
                 raise InputError(
                     f"{file.path}, line {line} has {counted(len(row), 'cell')}, but the header in "
                     f"line {start} has {len(header)}. Mend or remove the line, and put quotes "
                     f"around any cell that holds {separator!r}."
                 )
-            yield line, row
+            yield line, cut
 
-    return Table(
-        str(file.path),
-        header,
-        lambda columns: in_chunks(body(), columns),
-        separator=separator,
-        notes=notes,
-    )
+    return Table(str(file.path), header, read_once(body()), separator=separator, notes=notes)
 
 
 def _rows(file: TextFile, separator: str, quoted: bool, strict: bool = True) -> Iterator[Row]:
@@ -81,8 +77,7 @@ def _rows(file: TextFile, separator: str, quoted: bool, strict: bool = True) -> 
     line = 1
     try:
         for row in reader:
-            joined = "".join(row).strip()
-            if joined and not re.fullmatch(r"```\w*|sep=.?|\x1a", joined):
+            if not _NO_ROW.fullmatch("".join(row).strip()):
                 yield line, row
             line = reader.line_num + 1
     except csv.Error:
@@ -161,8 +156,8 @@ def _without_total(rows: Iterator[Row], name: str, notes: list[str]) -> Iterator
             held = line, row
         else:
             yield line, row
-    if held and (note := f"Passed over in {name}: the total in line {held[0]}.") not in notes:
-        notes.append(note)
+    if held:
+        notes.append(f"Passed over in {name}: the total in line {held[0]}.")
 
 
 def _is_number(cell: str) -> bool:

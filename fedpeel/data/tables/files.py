@@ -7,8 +7,8 @@ from fedpeel.data.preparation import Preparation
 from fedpeel.data.settings import DataSettings
 from fedpeel.data.source import Listing, Source, split_named, stamp_of
 from fedpeel.data.tables import cells, formats
-from fedpeel.data.tables.listing import Part, listing_of
 from fedpeel.data.tables.roles import expected_names, roles_in
+from fedpeel.data.tables.samples import Part, listing_of
 from fedpeel.errors import InputError
 
 _SHARD = re.compile(r"(\d+-of-|(part|shard|chunk|batch|data)[-_ ]?)\d+.*|^\d+$", re.I)

@@ -3,10 +3,10 @@
 from collections.abc import Collection
 from pathlib import Path
 
-from fedpeel.data.tables.charsets import TextFile
 from fedpeel.data.tables.delimited import delimited_table
 from fedpeel.data.tables.jsonlines import json_table
 from fedpeel.data.tables.table import Table
+from fedpeel.settings.files import TextFile
 
 PARQUET = (".parquet", ".pq")
 _JSON = (".jsonl", ".ndjson", ".json")

@@ -3,15 +3,16 @@
 import math
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedpeel.data.preparation import Decimal, Preparation
+from fedpeel.data.preparation import Preparation
 from fedpeel.data.tables import cells
 from fedpeel.data.tables.survey import DECIMALS, Survey, decimal_marks, survey
-from fedpeel.data.tables.table import Chunk, Table
+from fedpeel.data.tables.table import CHUNK_ROWS, Chunk, Table
 from fedpeel.errors import InputError
 
 Categories = dict[str, list[str]]
@@ -49,16 +50,22 @@ class Recorder:
         numeric = [name for name in names if name not in self.categories]
         marks = decimal_marks(table, surveys, numeric, self.layout.decimal)
         for chunk in table.chunks([*names, *text]):
-            records = np.zeros(len(chunk.places), self._dtype)
+            values = np.zeros((len(chunk.places), len(names)))
             for at, name in enumerate(names):
-                records["values"][:, at] = (
-                    _numbers(chunk.cells[name], marks[name])
+                column = chunk.cells[name]
+                values[:, at] = (
+                    column.readings[1][column.codes, DECIMALS.index(marks[name])]
                     if name in marks
-                    else [self._code(name, cell) for cell in chunk.cells[name]]
+                    else column.map(partial(self._code, name))
                 )
-            if self.layout.words:
-                records["words"] = count_words(_texts(table, chunk, text), self.layout.words)
-            yield chunk.places, records
+            texts = _texts(table, chunk, text) if text else []
+            for first in range(0, len(values), CHUNK_ROWS):  # a record with words is large
+                rows = slice(first, first + CHUNK_ROWS)
+                records = np.zeros(len(values[rows]), self._dtype)
+                records["values"] = values[rows]
+                if self.layout.words:
+                    records["words"] = count_words(texts[rows], self.layout.words)
+                yield chunk.places[rows], records
 
     def _code(self, column: str, cell: Any) -> float:
         if (value := cells.category(cell)) is None:
@@ -116,11 +123,6 @@ def count_words(texts: Sequence[str], buckets: int) -> NDArray[np.uint8]:
         norm=None,
     )
     return np.asarray(hasher.transform(texts).minimum(_MOST_REPEATS).astype(np.uint8).toarray())
-
-
-def _numbers(values: Sequence[Any], mark: Decimal) -> list[float | None]:
-    position = DECIMALS.index(mark)
-    return [each[position] if each else math.nan for each in map(cells.readings, values)]
 
 
 def _texts(table: Table, chunk: Chunk, columns: Sequence[str]) -> list[str]:

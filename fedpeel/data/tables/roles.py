@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from fedpeel.data.settings import DataSettings
 from fedpeel.data.source import split_named
 from fedpeel.data.tables import cells
 from fedpeel.data.tables.pictures import file_name
-from fedpeel.data.tables.table import Table
+from fedpeel.data.tables.table import CHUNK_ROWS, Table
 from fedpeel.errors import InputError
 
 USUAL_NAMES = {
@@ -105,7 +106,14 @@ def _first(table: Table, columns: list[str]) -> dict[str, Any]:
     chunk = next(table.chunks(columns), None)
     found = chunk.cells.items() if chunk else ()
     return {
-        column: next((cell for cell in own if isinstance(cell, str | bytes | dict) and cell), None)
+        column: next(
+            (
+                cell
+                for cell in islice(own, CHUNK_ROWS)
+                if isinstance(cell, str | bytes | dict) and cell
+            ),
+            None,
+        )
         for column, own in found
     }
 

@@ -1,12 +1,17 @@
 """One pass over a table's columns, to learn what they hold and how their numbers are written."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from fedpeel.data.preparation import Decimal
 from fedpeel.data.tables import cells
+from fedpeel.data.tables.columns import Cells
 from fedpeel.data.tables.table import Table
 from fedpeel.errors import InputError
 
@@ -38,46 +43,48 @@ class Survey:
     only: dict[Decimal, Example] = field(default_factory=dict)
     """A number that can be read with this decimal mark alone."""
 
-    def add(self, place: int, cell: Any) -> None:
-        if (readings := cells.readings(cell)) is None:
-            self.missing += 1
-            return
-        point, comma = readings
-        value = comma if point is None else point
-        if len(self.first) < MAX_CATEGORIES:
-            self.first.append(cells.category(cell) if value is None else value)
-        if len(self.distinct) <= MAX_CATEGORIES:
-            self.distinct.add(cells.category(cell) or "")
-        if value is None:
-            self._add_other(place, cell)
-            return
-        self.numbers += 1
-        if value < self.low:
-            self.low = value
-        if value > self.high:
-            self.high = value
-        if point is None or comma is None:
-            self.only.setdefault("comma" if point is None else "point", (place, cell))
-        elif point != comma:
-            self.either = self.either or (place, cell)
+    def add(self, places: Sequence[int], column: Cells) -> None:
+        (present, readings), counts = column.readings, np.bincount(column.codes)
+        point, comma = ~np.isnan(readings.T)
+        values, numeric = np.where(point, *readings.T), point | comma
 
-    def _add_other(self, place: int, cell: Any) -> None:
-        self.no_number = self.no_number or (place, cells.written(cell))
-        if cells.is_nested(cell):
-            self.nested += 1
-        elif cells.is_date(cell):
-            self.dates += 1
-        else:
-            self.others += 1
-            self.spaces += cells.written(cell).count(" ")
+        def example(which: NDArray[np.bool_]) -> Example | None:
+            for row in np.flatnonzero(which[column.codes])[:1]:
+                return places[row], cells.written(*column.distinct(column.codes[[row]]))
+            return None
+
+        self.missing += int(counts[~present].sum())
+        self.numbers += int(counts[numeric].sum())
+        self.low = values[numeric].min(initial=self.low)
+        self.high = values[numeric].max(initial=self.high)
+        early = column.codes[present[column.codes]][: MAX_CATEGORIES - len(self.first)]
+        for code, cell in zip(early, column.distinct(early), strict=True):
+            self.first.append(float(values[code]) if numeric[code] else cells.category(cell))
+        if len(self.distinct) <= MAX_CATEGORIES:
+            names = map(cells.category, column.distinct(np.flatnonzero(present)))
+            for name in takewhile(lambda _: len(self.distinct) <= MAX_CATEGORIES, names):
+                self.distinct.add(name or "")
+        self.no_number = self.no_number or example(present & ~numeric)
+        self.either = self.either or example(point & comma & np.not_equal(*readings.T))
+        for mark, alone in zip(DECIMALS, (point & ~comma, comma & ~point), strict=True):
+            if mark not in self.only and (found := example(alone)):
+                self.only[mark] = found
+        others = np.flatnonzero(present & ~numeric)
+        for cell, count in zip(column.distinct(others), counts[others].tolist(), strict=True):
+            if cells.is_nested(cell):
+                self.nested += count
+            elif cells.is_date(cell):
+                self.dates += count
+            else:
+                self.others += count
+                self.spaces += count * cells.written(cell).count(" ")
 
 
 def survey(table: Table, columns: Iterable[str]) -> dict[str, Survey]:
     surveys = {column: Survey() for column in columns}
     for chunk in table.chunks(surveys) if surveys else ():
         for column, found in surveys.items():
-            for place, cell in zip(chunk.places, chunk.cells[column], strict=True):
-                found.add(place, cell)
+            found.add(chunk.places, chunk.cells[column])
     return surveys
 
 

@@ -2,23 +2,27 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import islice
+from itertools import chain, islice, repeat, tee
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from fedpeel.data.tables import cells
+from fedpeel.data.tables.columns import Cells
 from fedpeel.errors import InputError
 from fedpeel.text import suggest
 
 CHUNK_ROWS = 512
+"""Of the first chunk, and of any that may hold images."""
+MANY_ROWS = 16_384
 
 
 class Chunk(NamedTuple):
     places: Sequence[int]
     """Each row's line, or its number from 1 in a format without lines."""
-    cells: dict[str, Sequence[Any]]
+    cells: dict[str, Cells]
 
 
 @dataclass(eq=False)
@@ -58,21 +62,32 @@ class Table:
         for chunk in self.read({column: self.columns[column] for column in columns}):
             for column in chunk.cells.keys() & self.class_names.keys():
                 names = dict(enumerate(self.class_names[column]))
-                chunk.cells[column] = [names.get(cell) for cell in chunk.cells[column]]
+                chunk.cells[column] = Cells(chunk.cells[column].map(names.get))
             yield chunk
 
     def at(self, place: int) -> str:
         return f"{self.name}, {self.unit} {place}"
 
 
-def in_chunks(rows: Iterable[tuple[int, Any]], columns: dict[str, int]) -> Iterator[Chunk]:
-    """From each row's place and cells."""
-    remaining = iter(rows)
-    while some := list(islice(remaining, CHUNK_ROWS)):
-        yield Chunk(
-            [place for place, _ in some],
-            {column: [row[at] for _, row in some] for column, at in columns.items()},
-        )
+def read_once(rows: Iterator[tuple[int, Any]]) -> Callable[[dict[str, int]], Iterator[Chunk]]:
+    """A `Table.read`, from the places and cells of rows of one width. They are parsed as needed."""
+
+    def parsed() -> Iterator[tuple[Sequence[int], list[Cells]]]:
+        for size in chain([CHUNK_ROWS], repeat(MANY_ROWS)):
+            places, flat = [], []  # a list for each row would keep the garbage collector busy
+            for place, row in islice(rows, size):
+                places.append(place)
+                flat += row
+            if not places:
+                return
+            width = len(flat) // len(places)
+            yield places, [Cells(flat[at::width]) for at in range(width)]
+
+    (kept,) = tee(parsed(), 1)
+    return lambda columns: (
+        Chunk(places, {name: every[at] for name, at in columns.items()})
+        for places, every in copy(kept)
+    )
 
 
 def of_mappings(
@@ -88,7 +103,5 @@ def of_mappings(
             raise InputError(f"{name}, {unit} {place} has two keys of one name. Rename one.")
         return [by_key.get(key) for key in header]
 
-    def read(columns: dict[str, int]) -> Iterator[Chunk]:
-        return in_chunks(((place, cells_of(place, row)) for place, row in rows()), columns)
-
+    read = read_once((place, cells_of(place, row)) for place, row in rows())
     return Table(name, list(header.values()), read, unit)

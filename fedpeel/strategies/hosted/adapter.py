@@ -16,7 +16,7 @@ from torch import Tensor
 from fedpeel.errors import InputError, RunError
 from fedpeel.strategies.base import Strategy
 from fedpeel.strategies.hosted import attributes, messages
-from fedpeel.strategies.penalties import squared_distance
+from fedpeel.strategies.parts.penalties import squared_distance
 from fedpeel.strategies.rules import Mean
 from fedpeel.strategies.server import Server, Update
 from fedpeel.training.client import Client, Profile, Step

@@ -12,15 +12,8 @@ from fedpeel.strategies.rules.mean import Mean
 from fedpeel.strategies.rules.yogi import Yogi
 
 __all__ = [
-    "RULES",
-    "AnyRule",
-    "Discrepancy",
-    "LayerDivergence",
-    "Mean",
-    "ModelDivergence",
-    "Rule",
-    "Yogi",
-]
+    "RULES", "AnyRule", "Discrepancy", "LayerDivergence", "Mean", "ModelDivergence", "Rule", "Yogi",
+]  # fmt: skip
 
 RULES: Catalogue[Rule] = Catalogue(
     "strategy.rule",

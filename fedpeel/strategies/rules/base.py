@@ -6,6 +6,8 @@ from fedpeel.trees import Tensors
 
 
 class Rule(Component):
+    """How the server combines the clients' shared tensors."""
+
     def combine(self, server: Server, current: Tensors, updates: Iterable[Update]) -> Tensors:
         """The new shared tensors, from each update's `payload["weights"]`.
 

@@ -5,6 +5,7 @@ from typing import Annotated
 import torch
 from pydantic import Field, PositiveInt
 
+from fedpeel.precision import as_float64
 from fedpeel.strategies.rules.mean import Mean, RunningMean
 from fedpeel.strategies.server import Server, Update
 from fedpeel.trees import Tensors
@@ -32,8 +33,7 @@ class Discrepancy(Mean):
 
         def mean_square_from_current(weights: Tensors) -> Tensors:
             return {
-                layer: torch.cat([(weights[n] - current[n]).flatten() for n in names])
-                .double()
+                layer: as_float64(torch.cat([(weights[n] - current[n]).flatten() for n in names]))
                 .square()
                 .mean()
                 for layer, names in layers.items()

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedpeel.precision import as_float64
 from fedpeel.strategies.rules.base import Rule
 from fedpeel.strategies.server import Server, Update
 from fedpeel.trees import Tensors
@@ -72,7 +73,7 @@ class EntryMean:
 
 def _as_float(tensor: Tensor) -> Tensor:
     narrow = tensor.is_floating_point() and tensor.dtype != torch.float64
-    return tensor.float() if narrow else tensor.double()
+    return tensor.float() if narrow else as_float64(tensor)
 
 
 class Mean(Rule):

@@ -24,10 +24,8 @@ class Yogi(Mean):
     """Lower is more adaptive."""
 
     def combine(self, server: Server, current: Tensors, updates: Iterable[Update]) -> Tensors:
-        new, moments = (
-            super().combine(server, current, updates),
-            server.state.setdefault("rule", {}),
-        )
+        new = super().combine(server, current, updates)
+        moments = server.state.setdefault("rule", {})
         buffers = {name for each in server.modules.values() for name, _ in each.named_buffers()}
         for name in new.keys() - buffers:
             change = new[name] - current[name]

@@ -4,15 +4,21 @@ from typing import ClassVar
 from torch import Tensor, nn
 
 from fedpeel.settings import Component
+from fedpeel.training import scores
 from fedpeel.training.batches import Batch, Batches
+from fedpeel.trees import Tensors
 
 Objective = Callable[[nn.Module, Batch], tuple[Tensor, Tensor]]
 """Runs a model on a batch, and gives its output and the task's loss."""
 
 
 class Task(Component):
+    """What a model learns from a batch, and how it is scored."""
+
     needs_labels: ClassVar[bool] = True
     needs_images: ClassVar[bool] = False
+    has_classes: ClassVar[bool] = True
+    """Whether outputs are class scores. If not, no measure that needs classes is taken."""
 
     def equip(self, model: nn.Module) -> None:
         """Add to a new model whatever the task trains beside it."""
@@ -23,3 +29,11 @@ class Task(Component):
     def objective(self, data: Batches) -> Objective:
         """The objective for a client with this training data."""
         raise NotImplementedError
+
+    def statistics(self, output: Tensor, batch: Batch) -> Tensors:
+        """Sums over a held-out batch. They are added up over batches and clients."""
+        return scores.class_statistics(output, batch.labels)
+
+    def metrics(self, total: Tensors) -> dict[str, float | None]:
+        """Scores by name, from the sums of `statistics` and their number of `samples`."""
+        return scores.class_metrics(total)

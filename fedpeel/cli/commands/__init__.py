@@ -1,0 +1,1 @@
+"""A module for each subcommand that is more than one call."""

@@ -1,0 +1,53 @@
+"""`fedpeel evaluate`."""
+
+from itertools import starmap
+from pathlib import Path
+from typing import Literal
+
+from fedpeel import data
+from fedpeel.cli.options import ModelOptions, options_from
+from fedpeel.data import DataSettings
+from fedpeel.errors import InputError
+from fedpeel.report.display import Display
+from fedpeel.report.table import Table
+from fedpeel.text import counted, percent, score_text
+from fedpeel.trained import SavedRun
+from fedpeel.trained.classifier import classifier_of
+from fedpeel.trained.evaluate import rows_in, statistics_by_domain
+from fedpeel.training.scores import recalls
+
+
+class EvaluateOptions(ModelOptions):
+    data: DataSettings
+    split: Literal["train", "validation", "test", "all"] | None = None
+
+
+def evaluate(folder: Path, words: list[str]) -> None:
+    if not any(word.startswith("data=") for word in words):
+        raise InputError("Name the data to score on: fedpeel evaluate DIR data=PATH")
+    options, saved = options_from(words, EvaluateOptions), SavedRun(folder)
+    classifier = classifier_of(saved, options.client)
+    # New files of the same kind have their label in the same column.
+    known = options.data.name in data.DATASETS
+    label = options.data.label or (None if known else saved.experiment.data.label)
+    with Display() as display:
+        display.progress("loading the data")
+        settings = options.data.model_copy(update={"label": label})
+        dataset = data.load_like(settings, saved.preparation, saved.classes)
+        split, rows = rows_in(dataset, options.split)
+        task = saved.experiment.task
+        total, domains = statistics_by_domain(classifier, task, dataset, rows)
+        which = counted(len(rows), "sample" if split == "all" else f"{split} sample")
+        facts = {"model": options.client or "global", "data": f"{settings.name}: {which}"}
+        display.outline(facts, dataset.notes)
+        scores = [
+            [name, f"{sums['samples']:,}", *starmap(score_text, task.metrics(sums).items())]
+            for name, sums in [("all", total), *domains.items()]
+        ]
+        display.say("\n" + Table("", ["domain", "samples", *task.metrics(total)], scores).plain())
+        if "confusion" in total:
+            by_class = [
+                [saved.classes[at], f"{total['confusion'][at].sum():,}", percent(recall)]
+                for at, recall in recalls(total).items()
+            ]
+            display.say("\n" + Table("", ["class", "samples", "recall"], by_class).plain())

@@ -1,0 +1,22 @@
+"""`fedpeel export`."""
+
+import re
+from pathlib import Path
+
+from fedpeel.cli.options import ModelOptions, options_from
+from fedpeel.report.display import Display
+from fedpeel.trained import SavedRun
+from fedpeel.trained.classifier import classifier_of
+from fedpeel.trained.export import export as export_onnx
+
+
+class ExportOptions(ModelOptions):
+    out: str | None = None
+
+
+def export(folder: Path, words: list[str]) -> None:
+    options = options_from(words, ExportOptions)
+    name = re.sub(r"[^\w.-]+", "-", "-".join(filter(None, ["model", options.client])))
+    path = Path(options.out or folder / f"{name}.onnx")
+    gap = export_onnx(classifier_of(SavedRun(folder), options.client), path)
+    Display().say(f"Saved: {path}\nonnxruntime's probabilities are within {gap:.1g} of torch's.")

@@ -1,0 +1,1 @@
+"""The client's half: a request in, a reply out."""

@@ -1,0 +1,126 @@
+"""One request on a worker: its slot, its limits, and the states that it reads and leaves."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+import torch
+
+from fedpeel.client.runtime import runtime_for
+from fedpeel.client.slots import Slot
+from fedpeel.randomness import seeded
+from fedpeel.runs.store import Store
+from fedpeel.training.client import Client
+from fedpeel.training.determinism import deterministic_kernels
+from fedpeel.training.hardware import pinned_threads
+from fedpeel.transport.messages import Message, Request
+from fedpeel.transport.timeout import within
+from fedpeel.trees import Tree, copied
+
+
+class ClientCall:
+    """It may pause while a GPU trains, so that others can begin."""
+
+    def __init__(self, message: Message[Request]) -> None:
+        self.message, self.request = message, message.header
+        self.runtime = runtime_for(self.request.setup, message.node_config)
+        self.slot = self._claim_a_slot()
+        self.states: Tree = {}
+        """For the reply."""
+        self.codec_state: Tree = {}
+        self._spent, self._resumed = 0.0, 0.0
+
+    @property
+    def seconds(self) -> float:
+        """So far, without the pauses."""
+        return self._spent + time.perf_counter() - self._resumed
+
+    @contextmanager
+    def running(self, pauses: bool = False, deterministic: bool = False) -> Iterator[None]:
+        """Unless it then `pauses`, what the block has made can be used anywhere."""
+        runtime, experiment = self.runtime, self.runtime.experiment
+        exact = (deterministic or experiment.deterministic) and runtime.device.type != "cpu"
+        notes = runtime.notes if experiment.deterministic else []
+        self._resumed = time.perf_counter()
+        try:
+            with (
+                pinned_threads(experiment.threads or 1),
+                within(experiment.timeout, self._spent),
+                deterministic_kernels(notes) if exact else nullcontext(),
+                self.slot.active(),
+            ):
+                yield
+        except BaseException:
+            pauses = False
+            self.slot.built.clear()  # a hook that was cut short may have changed more than tensors
+            raise
+        finally:
+            self._spent = self.seconds
+            if not pauses:
+                self.slot.join()
+
+    def client(self) -> Client:
+        """In the state that the request names, with what was sent merged in.
+
+        Unless the request asks a hook, its model is then the post model.
+        """
+        request = self.request
+        folder = self.runtime.folder
+        strategy = self.runtime.experiment.strategy
+        stored = self.load("state", folder.scratch if request.continues else folder.clients)
+        sent, self.codec_state = self.message.payload, stored.get("codec", {})
+        client = self.runtime.restore(request.client, request.round, stored, sent, self.slot)
+        if not request.continues:
+            with seeded(self.runtime.experiment.seed, client.round, client.who.name, "receive"):
+                strategy.receive(client)
+                if client.round > 1:  # before that, nothing has been aggregated
+                    strategy.adapt.apply(client)
+                if not request.hook:
+                    strategy.personalise(client)
+        return client
+
+    def run_hook(self) -> tuple[Client, Tree]:
+        """The client as the strategy's hook leaves it, and the hook's answer."""
+        client, experiment, hook = self.client(), self.runtime.experiment, self.request.hook
+        with seeded(experiment.seed, client.round, client.who.name, "hook", hook):
+            payload = getattr(experiment.strategy, hook)(client)
+        if not isinstance(payload, dict):
+            raise TypeError(f"`{hook}` must return a dict of tensors")
+        return client, payload
+
+    def lasting_state(self, client: Client) -> Tree:
+        """For its next round: `state`, and every tensor that does not travel."""
+        modules = self.runtime.experiment.strategy.resident(client.modules)
+        parts = {"modules": modules, "state": client.state, "codec": self.codec_state}
+        return {key: tree for key, tree in parts.items() if tree}
+
+    def whole_state(self, client: Client) -> Tree:
+        """All that the next exchange of this round needs in order to go on from here."""
+        return {
+            "modules": {name: module.state_dict() for name, module in client.modules.items()},
+            "state": client.state,
+            "codec": self.codec_state,
+            "received": client.received,
+            "epochs": {name: torch.tensor(count) for name, count in client.epochs_done.items()},
+        }
+
+    def load(self, role: str, store: Store) -> Tree:
+        """The request's `state` or `pre_state`, which is not to be changed."""
+        return self.message.states.get(role) or store.load(getattr(self.request, role))
+
+    def save(self, role: str, store: Store, tree: Tree) -> str:
+        """The name for the reply. Inline it has none yet: the server takes the tree itself."""
+        if not self.request.setup.inline:
+            return store.save(tree)
+        self.states[role] = copied(tree)
+        return ""
+
+    def _claim_a_slot(self) -> Slot:
+        """If all are taken, a client that began early has to begin again."""
+        started = self.runtime.started
+        taken = [slot for slot, _ in started.values()]
+        if free := [slot for slot in self.runtime.slots if slot not in taken]:
+            return free[0]
+        slot, _ = started.popitem()[1]
+        slot.join()
+        return slot

@@ -1,0 +1,114 @@
+"""Scoring and analysing a model on a client's held-out samples."""
+
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import nn
+
+from fedpeel.analysis.features import FeatureTap
+from fedpeel.analysis.layers import LayerValues, layer_distances, layer_parameters, layer_statistics
+from fedpeel.client.call import ClientCall
+from fedpeel.client.runtime import ClientRuntime
+from fedpeel.randomness import seeded
+from fedpeel.training import scores
+from fedpeel.training.client import Client
+from fedpeel.training.hardware import pinned_threads
+from fedpeel.transport.messages import Message, Reply
+from fedpeel.trees import Tensors, Tree, copied, moved, numbers
+
+_LARGE_LAYER = 2**21  # parameters
+
+
+@dataclass
+class Measurement:
+    statistics: Tree = field(default_factory=dict)
+    """By split and domain."""
+    features: Tensors = field(default_factory=dict)
+    parameters: Tensors = field(default_factory=dict)
+    layers: LayerValues = field(default_factory=dict)
+
+
+def evaluate_pre(call: ClientCall, client: Client, reply: Message[Reply]) -> Message[Reply]:
+    """Add the trained model's measurements to its reply, and keep what the distances need."""
+    runtime, request = call.runtime, call.request
+    pre = measure(runtime, client.who.name, client.model, request.analyse)
+    kept = {"features": pre.features, "parameters": pre.parameters} if pre.features else {}
+    if kept and client.who.name in request.studied:
+        kept["model"] = client.model.state_dict()
+    name = call.save("pre_state", runtime.folder.scratch, kept)
+    header = reply.header.model_copy(update={"layers": {"pre": pre.layers}, "pre_state": name})
+    return replace(reply, header=header, statistics=copied({"pre": pre.statistics}))
+
+
+def evaluate_post(call: ClientCall, client: Client) -> Message[Reply]:
+    """Measure the model that the client's next round would begin with, and save nothing."""
+    runtime, came = call.runtime, call.message.payload.get("weights", {})
+    own, shared = client.model.state_dict(), runtime.experiment.strategy.shared
+    is_global = shared == "model" and unchanged(own, came).keys() == own.keys()
+    post = measure(runtime, client.who.name, client.model, call.request.analyse)
+    layers, statistics = {"post": post.layers}, {"post": post.statistics}
+    if call.request.pre_state:
+        kept = call.load("pre_state", runtime.folder.scratch)
+        pre = moved({key: kept[key] for key in ("features", "parameters")}, runtime.device)
+        with threads_for(post.parameters):
+            layers["pair"] = layer_distances(post.features, post.parameters, *pre.values())
+    statistics |= {"global": post.statistics} if is_global else _global(runtime, client, came)
+    return Message(Reply(layers=layers), statistics=copied(statistics))
+
+
+@torch.no_grad()
+def make_ready(runtime: ClientRuntime, name: str, model: nn.Module) -> None:
+    with seeded(runtime.experiment.seed, name, "ready"):
+        runtime.experiment.task.ready_to_score(model.eval(), lambda: runtime.batches(name, "train"))
+
+
+@torch.no_grad()
+def measure(runtime: ClientRuntime, name: str, model: nn.Module, analyse: bool) -> Measurement:
+    """One pass over each held-out split. The analysis listens in on the test split's."""
+    experiment, result = runtime.experiment, Measurement()
+    analyse, samples = analyse and runtime.may_analyse, experiment.analysis.samples
+    make_ready(runtime, name, model)
+    for split, rows in runtime.shares[name].items():
+        if split == "train" or not len(rows):
+            continue
+        batches = runtime.batches(name, split)
+        tap = FeatureTap(model, samples) if analyse and split == "test" else None
+        with seeded(experiment.seed, name, "measure"), tap or nullcontext():
+            outputs = torch.cat([model(batch.inputs) for batch in batches])
+        if outputs.isnan().any():
+            raise FloatingPointError("the model's outputs hold NaN")
+        result.statistics[split] = scores.by_domain(experiment.task.statistics, outputs, batches)
+        if tap is not None:
+            result.features = tap.features()
+            result.parameters = layer_parameters(model, result.features)
+            if experiment.task.has_classes:
+                with threads_for(result.parameters):
+                    labels, subspaces = batches.labels[:samples], runtime.subspaces
+                    result.layers = layer_statistics(model, result.features, labels, subspaces)
+    return result
+
+
+def threads_for(parameters: Tensors) -> AbstractContextManager[None]:
+    """For the analysis of these layers, which is small work unless one of them is large."""
+    small = all(each.numel() < _LARGE_LAYER for each in parameters.values())
+    return pinned_threads(1) if small else nullcontext()
+
+
+def _global(runtime: ClientRuntime, client: Client, came: Tensors) -> Tree:
+    """The global model is the shared module, if all of it travels."""
+    strategy = runtime.experiment.strategy
+    if strategy.shared is None or not strategy.has_global_model():
+        return {}
+    module = client.modules[strategy.shared]
+    own = module.state_dict()
+    if any(name not in came or came[name].shape != own[name].shape for name in own):
+        return {}
+    strategy.load(client.modules, copied(came, runtime.device))
+    return {"global": measure(runtime, client.who.name, module, analyse=False).statistics}
+
+
+def unchanged(own: Tensors, came: Tensors) -> Tensors:
+    names = [name for name in own if name in came and own[name].shape == came[name].shape]
+    equal = numbers([(own[name] == came[name].to(own[name].device)).all() for name in names])
+    return {name: own[name] for name, same in zip(names, equal, strict=True) if same}

@@ -1,0 +1,46 @@
+"""A client's final model, after the last round."""
+
+from fedpeel.client.call import ClientCall
+from fedpeel.client.evaluation import measure, unchanged
+from fedpeel.client.runtime import ClientRuntime, own_code
+from fedpeel.runs.manifest import Manifest, Problem, Snapshot
+from fedpeel.training.client import Client
+from fedpeel.transport.messages import Message, Reply, Request
+from fedpeel.trees import copied
+
+
+def export(call: ClientCall, client: Client) -> Message[Reply]:
+    """Save and score the client's *post* model. What is as it came is stored once for all."""
+    runtime, own = call.runtime, client.model.state_dict()
+    final = measure(runtime, client.who.name, client.model, analyse=False)
+    common = unchanged(own, call.message.payload.get("weights", {}))
+    personal = {name: own[name] for name in own if name not in common}
+    parts = [runtime.folder.clients.save(part) for part in (common, personal) if part]
+    if runtime.deployed:
+        _leave_usable(runtime, call.request, parts)
+    asked = call.request.illustrator == client.who.name and not runtime.deployed
+    reply = Reply(
+        export=parts, exhibits=runtime.experiment.strategy.illustrate(client) if asked else []
+    )
+    return Message(reply, statistics=copied({"final": final.statistics}))
+
+
+def _leave_usable(runtime: ClientRuntime, request: Request, parts: list[str]) -> None:
+    """Make the site's folder one that `fedpeel predict`, `evaluate` and `export` can open."""
+    sizes = {name: who.samples for name, who in runtime.profiles.items()}
+    manifest = Manifest(
+        settings=runtime.experiment.as_table(),
+        problem=Problem(
+            classes=runtime.dataset.classes,
+            preparation=runtime.dataset.preparation.model_dump(mode="json"),
+            clients=sizes,
+        ),
+        data=runtime.digest,
+        code=own_code(request.setup),
+        last=Snapshot(round=request.round - 1),
+        exports={request.client: parts},
+        at_sites=request.setup.folder,
+        site=request.client,
+    )
+    runtime.folder.keep_code(manifest.code)
+    runtime.folder.write_manifest(manifest)

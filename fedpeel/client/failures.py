@@ -1,0 +1,30 @@
+"""From what a client raised to the failure that the server is told of."""
+
+import errno
+import traceback
+
+import torch
+
+from fedpeel.errors import InputError, RunError, describe, located
+from fedpeel.transport.messages import Failure
+from fedpeel.transport.timeout import ClientTimeout
+
+
+def failure_of(error: Exception | ClientTimeout) -> Failure:
+    if isinstance(error, ClientTimeout):
+        return Failure(kind="timeout", message=str(error))
+    trace = "".join(traceback.format_exception(error))
+    out_of_memory = isinstance(error, MemoryError | torch.OutOfMemoryError)
+    if out_of_memory or "can't allocate memory" in str(error):
+        message = "A client ran out of memory. Lower workers, batch-size or data.size."
+        return Failure(kind="fatal", message=message, traceback=trace)
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        message = f"A client could not use the disk: {error.strerror}. Make room."
+        return Failure(kind="fatal", message=message, traceback=trace)
+    if isinstance(error, InputError | RunError):
+        return Failure(
+            kind="input" if isinstance(error, InputError) else "fatal", message=str(error)
+        )
+    if isinstance(error, FloatingPointError):
+        return Failure(kind="non-finite", message=str(error) or describe(error))
+    return Failure(kind="error", message=located(error)[:500], traceback=trace)

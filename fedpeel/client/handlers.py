@@ -1,0 +1,150 @@
+"""Answering a request, and above all one to train."""
+
+import math
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+from fedpeel.client import evaluation, preflight, studies
+from fedpeel.client.call import ClientCall
+from fedpeel.client.context import tidy
+from fedpeel.client.export import export
+from fedpeel.client.failures import failure_of
+from fedpeel.client.replay_check import check_replays
+from fedpeel.client.runtime import runtime_for
+from fedpeel.randomness import seeded
+from fedpeel.training.client import Client
+from fedpeel.training.replay import CaptureError
+from fedpeel.transport import messages
+from fedpeel.transport.messages import Message, Reply, Request
+from fedpeel.transport.timeout import ClientTimeout
+from fedpeel.trees import Tree, copied, first_non_finite
+
+_PREFLIGHT = {
+    messages.DESCRIBE: preflight.describe_clients,
+    messages.REGISTER: preflight.describe_site,
+}
+_POST = {
+    messages.EVALUATE: evaluation.evaluate_post,
+    messages.STUDY: studies.study,
+    messages.EXPORT: export,
+}
+
+
+def handle(kind: str, message: Message[Request]) -> Message[Reply]:
+    """A failure is a reply too, so that the server learns what kind it was."""
+    try:
+        return _PREFLIGHT[kind](message) if kind in _PREFLIGHT else _with_states(kind, message)
+    except (Exception, ClientTimeout) as error:
+        return Message(Reply(failure=failure_of(error)))
+
+
+def train(message: Message[Request]) -> Message[Reply]:
+    """Run one hook. `train` is a round's last, so the model is then the *pre* model."""
+    runtime = runtime_for(message.header.setup, message.node_config)
+    _, finish = runtime.started.pop(_key(message.header), (None, None))
+    reply: Message[Reply] = (finish or _begin(ClientCall(message)))()
+    return replace(reply, header=reply.header.model_copy(update={"notes": list(runtime.notes)}))
+
+
+def train_ahead(message: Message[Request]) -> bool:
+    """Give a GPU this request's training before `train` is asked for it. False: it has no room."""
+    with suppress(Exception):  # `train` meets it again, and tells the server
+        runtime, key = runtime_for(message.header.setup, message.node_config), _key(message.header)
+        if key not in runtime.started and len(runtime.started) < len(runtime.slots) > 1:
+            runtime.folder.take_client_files(message.files)
+            call = ClientCall(message)
+            try:
+                runtime.started[key] = call.slot, _begin(call)
+            except (Exception, ClientTimeout, CaptureError) as error:
+                runtime.started[key] = call.slot, partial(_raise, error)
+        return key in runtime.started
+    return False
+
+
+def _begin(call: ClientCall) -> Callable[[], Message[Reply]]:
+    """Run the hook. A GPU may still be at it when this returns, and the result waits for that."""
+    policy = call.runtime.policy
+    policy.unchecked = {}
+    with call.running(pauses=True):
+        client, payload = call.run_hook()
+    unchecked = policy.unchecked
+
+    def finish() -> Message[Reply]:
+        with call.running():
+            reply = _reply(call, client, payload)
+        check_replays(call.message, policy, unchecked)
+        return reply
+
+    return finish
+
+
+def _reply(call: ClientCall, client: Client, payload: Tree) -> Message[Reply]:
+    """Check and encode the update, save the state, and measure the pre model."""
+    folder, experiment = call.runtime.folder, call.runtime.experiment
+    last, task_loss, payload = call.request.hook == "train", client.task_loss, copied(payload)
+    if not math.isfinite(task_loss or 0):
+        raise FloatingPointError(f"the loss is {task_loss}")
+    if path := first_non_finite(payload):
+        raise FloatingPointError(f"{path} holds NaN or infinity")
+    if last:
+        call.codec_state = copied(call.codec_state, call.runtime.device)
+        with seeded(experiment.seed, client.round, client.who.name, "encode"):
+            payload = experiment.codec.encode(payload, client.received, call.codec_state)
+    state = call.lasting_state(client) if last else call.whole_state(client)
+    # A method's `state` may hold infinity on purpose, as the start of a minimum.
+    if path := first_non_finite(state.get("modules", {})):
+        raise FloatingPointError(f"{path} holds NaN or infinity")
+    header = Reply(
+        state=call.save("state", folder.clients if last else folder.scratch, state),
+        task_loss=task_loss,
+        flops=client.data.meter.total if client.data.meter else 0,
+        seconds=call.seconds,
+    )
+    reply = Message(header, payload, states=call.states)
+    if not (last and call.request.evaluate):
+        return reply
+    try:
+        return evaluation.evaluate_pre(call, client, reply)
+    except (Exception, ClientTimeout) as error:
+        if (failure := failure_of(error)).kind == "fatal":
+            raise
+        return replace(reply, header=header.model_copy(update={"unmeasured": failure}))
+
+
+def _with_states(kind: str, message: Message[Request]) -> Message[Reply]:
+    """Store the states that came with the request, and send back those that cannot stay here."""
+    request, runtime = message.header, runtime_for(message.header.setup, message.node_config)
+    folder = runtime.folder
+    if runtime.deployed and request.hook and not request.continues:
+        tidy(folder, request)
+    folder.take_client_files(message.files)
+    try:
+        reply = _answer(kind, message)
+    except CaptureError as error:
+        runtime.policy.disable(str(error))
+        reply = _answer(kind, message)
+    if runtime.deployed:
+        folder.clients.sync()
+    if request.setup.folder:
+        return reply
+    files = folder.client_files({reply.header.state, reply.header.pre_state, *reply.header.export})
+    folder.clients.sweep()
+    folder.scratch.sweep()
+    return replace(reply, files=files)
+
+
+def _answer(kind: str, message: Message[Request]) -> Message[Reply]:
+    if kind == messages.TRAIN:
+        return train(message)
+    with (call := ClientCall(message)).running():
+        return _POST[kind](call, call.client())
+
+
+def _key(request: Request) -> Hashable:
+    return request.round, request.client, request.hook, request.state
+
+
+def _raise(error: BaseException) -> None:
+    raise error

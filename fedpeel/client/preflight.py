@@ -1,0 +1,198 @@
+"""A node's first answer: its clients, and proof that the experiment can run on them."""
+
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedpeel import data
+from fedpeel.analysis.features import FeatureTap
+from fedpeel.client.context import ClientContext
+from fedpeel.client.runtime import ClientRuntime
+from fedpeel.data.leaks import leaks
+from fedpeel.data.shares import whole_share
+from fedpeel.errors import InputError, describe, located
+from fedpeel.experiment import Experiment
+from fedpeel.randomness import seeded
+from fedpeel.runs.folder import RunFolder
+from fedpeel.text import listed, suggest
+from fedpeel.training import hardware
+from fedpeel.training.batches import resident_bytes
+from fedpeel.transport.messages import ClientInfo, Message, Population, Registration, Reply, Request
+from fedpeel.trees import size_in_bytes
+
+
+def describe_clients(message: Message[Request]) -> Message[Reply]:
+    given = Experiment.from_table(json.loads(message.header.setup.experiment))
+    device = hardware.choose_device(given.device)
+    dataset = given.load_data()
+    experiment = suited(given, dataset).with_values(device=device)
+    runtime = ClientRuntime.simulated(experiment, dataset, RunFolder(Path()))
+    return Message(Reply(population=population_of(runtime)))
+
+
+def describe_site(message: Message[Request]) -> Message[Reply]:
+    """What the server has to know of data that it never opens."""
+    context = ClientContext.of(message.node_config)
+    experiment, name = context.experiment(message.header.setup), context.name
+    dataset = context.load_data(experiment)
+    share = whole_share(dataset, experiment.data, experiment.partition_seed, name)
+    warnings = dataset.notes + leaks(dataset, {name: share})
+    for warning in warnings:
+        print(f"warning: {warning}", file=sys.stderr)
+    own = client_info(name, share, dataset)
+    registration = Registration(
+        info=own if dataset.has_domains else own.model_copy(update={"domain": name}),
+        dataset=dataset.digest,
+        classes=dataset.classes,
+        domains=context.domains(dataset),
+        preparation=dataset.layout or dataset.preparation,
+        summary=dataset.summary(share["train"]),
+        analysis=context.analysis,
+        warnings=len(warnings),
+    )
+    return Message(Reply(registration=registration))
+
+
+def population_of(runtime: ClientRuntime) -> Population:
+    """Refuses an experiment that cannot run there."""
+    dataset = runtime.dataset
+    _check_fit(runtime.experiment, dataset)
+    activations = _settle_layout(runtime)
+    experiment = runtime.experiment.with_values(clients=runtime.dealt)
+    largest = max(runtime.profiles.values(), key=lambda who: who.samples)
+    variants = [runtime.restore(name, 0, {}, {}).modules for name in _one_of_each(runtime)]
+    parameters = [sum(each.numel() for each in own["model"].parameters()) for own in variants]
+    weights = max(size_in_bytes(modules.state_dict()) for modules in variants)
+    activations *= min(experiment.batch_size, largest.samples)
+    largest_share = runtime.shares[largest.name]["train"]
+    return Population(
+        experiment=json.dumps(experiment.as_table()),
+        dataset=dataset.digest,
+        shares=runtime.digest,
+        clients=[client_info(name, share, dataset) for name, share in runtime.shares.items()],
+        classes=dataset.classes,
+        domains=dataset.domain_names,
+        preparation=dataset.preparation,
+        parameters=(min(parameters), max(parameters)),
+        # Weights, their initial copy, gradients, momentum, and two copies of each message.
+        client_bytes=8 * weights + 2 * activations + resident_bytes(dataset, largest_share),
+        step_bytes=weights + activations,
+        machine=hardware.this_machine(runtime.device.type),
+        allotted_cores=hardware.allotted_cores(),
+        notes=dataset.notes + leaks(dataset, runtime.shares),
+    )
+
+
+def suited(experiment: Experiment, dataset: data.Dataset) -> Experiment:
+    """With the defaults that follow from the data."""
+    shape = dataset.input_shape
+    image = {"channels": shape[0], "size": shape[1]} if dataset.pixels else {}
+    return experiment.with_values(
+        data=experiment.data.model_copy(update=image),
+        partition=experiment.partition.suited_to(dataset.has_domains, experiment.seed),
+        model=experiment.model.suited_to(shape, dataset.pixels),
+        schedule=experiment.schedule.fitted_to(experiment.rounds),
+    )
+
+
+def _check_fit(experiment: Experiment, dataset: data.Dataset) -> None:
+    if "domains" in experiment.strategy.needs and not dataset.has_domains:
+        raise InputError(f"{experiment.strategy.name} needs data with domains: set data.domain.")
+    if experiment.augment and len(dataset.input_shape) != 3:
+        raise InputError("`augment` applies to images only: leave it out.")
+    if experiment.task.needs_images and len(dataset.input_shape) != 3:
+        raise InputError(f"task={experiment.task.name} makes views of images, and these are none.")
+
+
+def _settle_layout(runtime: ClientRuntime) -> int:
+    """Find a memory layout in which a step works, and the bytes that it holds for each sample.
+
+    Channels-last is mostly the faster, but a model that calls `view` cannot run in it.
+    """
+    experiment = runtime.experiment
+    wanted, images = experiment.channels_last, len(runtime.dataset.input_shape) == 3
+    layouts = [wanted] if wanted is not None else [True] * images + [False]
+    if len(layouts) > 1 and not hardware.suits_channels_last(
+        runtime.device, lambda: _filters(runtime)
+    ):
+        layouts.reverse()
+    for channels_last in layouts:
+        runtime.experiment = experiment.with_values(channels_last=channels_last)
+        runtime.discard_modules()
+        try:
+            return _try_a_step(runtime)
+        except InputError:
+            raise
+        except Exception as error:
+            failure = error
+    cure = ""
+    if experiment.batch_size == 1 and "more than 1 value" in describe(failure):
+        cure = " BatchNorm needs a batch-size of 2 or more."
+    elif wanted:
+        cure = " Try channels-last=false."
+    raise InputError(f"A trial step of training failed: {located(failure)}.{cure}")
+
+
+def _filters(runtime: ClientRuntime) -> int:
+    """The weights of the convolutions, in the model that has most."""
+    models = (runtime.restore(name, 0, {}, {}).model for name in _one_of_each(runtime))
+    return max(sum(p.numel() for p in model.parameters() if p.ndim == 4) for model in models)
+
+
+def _one_of_each(runtime: ClientRuntime) -> list[str]:
+    """A client for each set of modules."""
+    return list({runtime.variant(who): who.name for who in runtime.profiles.values()}.values())
+
+
+def _try_a_step(runtime: ClientRuntime) -> int:
+    experiment = runtime.experiment
+    held: list[int] = []
+    widths: set[int] = set()
+
+    def weigh(tensor: Tensor) -> Tensor:
+        if tensor.shape[:1] in (batch.labels.shape, (2 * len(batch.labels),)):  # or two views
+            held[-1] += tensor.numel() * tensor.element_size() // len(batch.labels)
+        return tensor
+
+    for name in _one_of_each(runtime):
+        held.append(0)
+        client = runtime.restore(name, 0, {}, {})
+        if not any(parameter.requires_grad for parameter in client.modules.parameters()):
+            raise InputError("Nothing is left to train: `freeze` fewer layers.")
+        batch = next(iter(runtime.batches(name, "train", min(2, experiment.batch_size))))
+        with seeded("trial"), torch.autograd.graph.saved_tensors_hooks(weigh, lambda kept: kept):
+            step = client.step(batch)
+            step.task_loss.backward()
+        _check_shown_layer(experiment, client.model, batch.inputs)
+        experiment.strategy.adapt.check(client.model)
+        widths.update(features.shape[1] for features in step.head_inputs)
+    if "one-feature-size" in experiment.strategy.needs and len(widths) > 1:
+        raise InputError(
+            f"{experiment.strategy.name} compares features across clients, but the models have "
+            f"{listed(map(str, sorted(widths)))} of them. Set model.features={max(widths)}."
+        )
+    return max(held)
+
+
+@torch.no_grad()
+def _check_shown_layer(experiment: Experiment, model: nn.Module, inputs: Tensor) -> None:
+    if name := experiment.analysis.layer:
+        with FeatureTap(model) as tap:
+            model.eval()(inputs)
+        if name not in tap.features():
+            advice = suggest(name, tap.features())
+            raise InputError(f"analysis.layer: no layer `{name}` is analysed. {advice}")
+
+
+def client_info(name: str, share: data.Share, dataset: data.Dataset) -> ClientInfo:
+    domains = np.unique(dataset.domains[share["train"]])
+    counts = {
+        split: dict(np.transpose(np.unique(dataset.labels[rows], return_counts=True)).tolist())
+        for split, rows in share.items()
+    }
+    domain = dataset.domain_names[domains[0]] if len(domains) == 1 else ""
+    return ClientInfo(name=name, domain=domain, class_counts=counts)

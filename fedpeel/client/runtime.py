@@ -1,0 +1,224 @@
+"""What a worker keeps between messages: the data, and one set of modules for each variant."""
+
+import hashlib
+import json
+import tempfile
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import nn
+
+from fedpeel import data
+from fedpeel.analysis.subspaces import Subspaces
+from fedpeel.client.context import ClientContext
+from fedpeel.client.slots import Reusable, Slot
+from fedpeel.data.shares import whole_share
+from fedpeel.data.source import Rows
+from fedpeel.errors import RunError
+from fedpeel.experiment import Experiment
+from fedpeel.models import MODELS
+from fedpeel.randomness import stream
+from fedpeel.runs.folder import RunFolder
+from fedpeel.settings import code, fingerprints
+from fedpeel.strategies.traits import has_plain_step, is_built_in
+from fedpeel.training.batches import MOST_RESIDENT_BYTES, Batches, resident_bytes, scoring_size
+from fedpeel.training.client import Client, Profile
+from fedpeel.training.flops import FlopMeter
+from fedpeel.training.loops import Loops
+from fedpeel.training.replay import ReplayPolicy
+from fedpeel.training.tasks import Supervised
+from fedpeel.transport import flower
+from fedpeel.transport.messages import Setup
+from fedpeel.trees import Tree, copied
+
+
+class ClientRuntime:
+    def __init__(
+        self,
+        experiment: Experiment,
+        dataset: data.Dataset,
+        shares: dict[str, data.Share],
+        folder: RunFolder,
+        everybody: Sequence[str] = (),
+    ) -> None:
+        """In deployment `shares` has one client, and `everybody` names them all."""
+        self.experiment = experiment
+        self.dataset = dataset
+        self.shares = shares
+        self.folder = folder
+        self.device = torch.device(experiment.device or "cpu")
+        self.make = experiment.models(len(dataset.classes), dataset.preparation)
+        self.deployed, self.may_analyse, self.dealt = bool(everybody), True, len(shares)
+        self.subspaces: Subspaces = {}
+        sizes = dict.fromkeys(everybody, 0) | {name: len(shares[name]["train"]) for name in shares}
+        self.profiles = {who.name: who for who in experiment.profiles(sizes)}
+        self.policy = _replay_policy(experiment)
+        self.slots = [Slot(self.device) for _ in range(experiment.streams or 1)]
+        self.started: dict[Hashable, tuple[Slot, Callable[[], Any]]] = {}
+        """Clients whose training a slot has begun ahead of their turn, and how to finish each."""
+        self.notes = self.policy.notes
+        """What the user should know of how this worker trains."""
+        self._uploaded: dict[tuple[str, str], Batches] = {}
+        self._room = MOST_RESIDENT_BYTES
+
+    @classmethod
+    def simulated(cls, experiment: Experiment, dataset: data.Dataset, folder: RunFolder) -> Self:
+        shares = dealt = data.deal(
+            dataset, experiment.data, experiment.partition, experiment.clients
+        )
+        if experiment.strategy.pools_data:
+            shares = {"all": _pooled(dealt, experiment.partition_seed)}
+        runtime = cls(experiment, dataset.fitted_to(shares), shares, folder)
+        runtime.dealt = len(dealt)
+        return runtime
+
+    @property
+    def digest(self) -> str:
+        """Of the samples, and of who holds which."""
+        digest = hashlib.sha256(self.dataset.digest.encode())
+        for name, share in self.shares.items():
+            for split, rows in share.items():
+                digest.update(f"{name}/{split}".encode() + rows.tobytes())
+        return digest.hexdigest()
+
+    def variant(self, who: Profile) -> Hashable:
+        return who.model, self.experiment.strategy.variant(who)
+
+    def batches(self, name: str, split: str, size: int | None = None) -> Batches:
+        """A device keeps the first splits that fit, and gives out copies of them."""
+        rows = self.shares[name][split]
+        if self.device.type == "cpu":
+            return self.batches_of(rows, size)
+        if (name, split) not in self._uploaded:
+            if not 0 < (needed := resident_bytes(self.dataset, rows)) <= self._room:
+                return self.batches_of(rows, size)
+            self._uploaded[name, split], self._room = self.batches_of(rows), self._room - needed
+        kept = self._uploaded[name, split]
+        inputs, labels, domains = (each.clone() for each in kept.rows(0, len(kept)))
+        size = size or kept.batch_size
+        return replace(kept, inputs=inputs, labels=labels, domains=domains, batch_size=size)
+
+    def batches_of(self, rows: Rows, size: int | None = None) -> Batches:
+        """Without a size, they are as large as suits a pass that does not train."""
+        size = size or max(self.experiment.batch_size, scoring_size(self.dataset))
+        channels_last = bool(self.experiment.channels_last)
+        return Batches.of(self.dataset, rows, size, self.device, channels_last)
+
+    def restore(
+        self, name: str, round: int, stored: Tree, received: Tree, slot: Slot | None = None
+    ) -> Client:
+        """The client, with nothing in its modules but initial weights and what it has stored."""
+        experiment, who = self.experiment, self.profiles[name]
+        slot, variant = slot or self.slots[0], self.variant(who)
+        if variant not in slot.built:
+            loops = Loops(experiment, experiment.strategy.can_replay, self.policy, slot.stream)
+            slot.built[variant] = Reusable(self._build(who), loops)
+        reusable = slot.built[variant]
+        client = Client(
+            round,
+            who,
+            replace(self.batches(name, "train", experiment.batch_size), meter=FlopMeter()),
+            reusable.reset(stored.get("modules", {})),
+            copied(stored.get("state", {}), self.device),
+            copied(stored.get("received", {}) | received, self.device),
+            experiment,
+            experiment.strategy,
+            experiment.seed,
+            reusable.loops,
+        )
+        client.epochs_done.update({key: int(n) for key, n in stored.get("epochs", {}).items()})
+        return client
+
+    def discard_modules(self) -> None:
+        for slot in self.slots:
+            slot.built.clear()
+
+    def _build(self, who: Profile) -> nn.ModuleDict:
+        modules = self.experiment.build_modules(self.make, who).to(self.device)
+        if self.experiment.channels_last:
+            modules.to(memory_format=torch.channels_last)
+        return modules
+
+
+_current: dict[tuple[Setup, str], ClientRuntime] = {}
+_temporary = ExitStack()
+
+
+def runtime_for(setup: Setup, config: Mapping[str, object]) -> ClientRuntime:
+    """`config` is a deployed node's. The last one is kept for the next request."""
+    key = setup, repr(config)
+    if key not in _current:
+        forget_runtime()
+        for file in fingerprints.changed(own_code(setup)):
+            raise RunError(
+                f"{file} has changed during the run. The run folder has a copy in code/."
+            )
+        code.forget_edited_files()
+        _current[key] = (
+            _deployed(setup, ClientContext.of(config)) if setup.agreement else _simulated(setup)
+        )
+    return _current[key]
+
+
+def forget_runtime() -> None:
+    _current.clear()
+    _temporary.close()
+
+
+def own_code(setup: Setup) -> dict[str, str]:
+    return {flower.localised(file): digest for file, digest in setup.code}
+
+
+def _simulated(setup: Setup) -> ClientRuntime:
+    experiment = Experiment.from_table(json.loads(setup.experiment))
+    dataset = data.open_cached(setup.dataset) or experiment.load_data()
+    _require_unchanged(dataset, setup.dataset, experiment)
+    path = setup.folder or _temporary.enter_context(tempfile.TemporaryDirectory(prefix="fedpeel-"))
+    folder = RunFolder(Path(path))
+    if not setup.folder:
+        folder.make_stores()
+    return ClientRuntime.simulated(experiment, dataset, folder)
+
+
+def _deployed(setup: Setup, context: ClientContext) -> ClientRuntime:
+    assert setup.agreement is not None
+    experiment = context.experiment(setup)
+    name = context.name
+    digests = dict(setup.agreement.sites)
+    if name not in digests:
+        raise RunError(f"The run began without a site named {name}.")
+    dataset = data.open_cached(digests[name]) or context.load_data(experiment)
+    _require_unchanged(dataset, digests[name], experiment)
+    dataset = context.as_agreed(dataset, setup.agreement)
+    share = whole_share(dataset, experiment.data, experiment.partition_seed, name)
+    runtime = ClientRuntime(
+        experiment, dataset, {name: share}, context.folder(setup), list(digests)
+    )
+    runtime.make = replace(runtime.make, pretrained=False)  # the server sends such weights
+    runtime.may_analyse = context.analysis
+    return runtime
+
+
+def _require_unchanged(dataset: data.Dataset, digest: str, experiment: Experiment) -> None:
+    if dataset.digest != digest:
+        raise RunError(f"The data in {experiment.data.name} has changed during the run.")
+
+
+def _pooled(shares: dict[str, data.Share], seed: int) -> data.Share:
+    joined = {at: np.concatenate([share[at] for share in shares.values()]) for at in data.SPLITS}
+    return {at: stream(seed, "pooled", at).permutation(rows) for at, rows in joined.items()}
+
+
+def _replay_policy(experiment: Experiment) -> ReplayPolicy:
+    strategy, task = experiment.strategy, experiment.task
+    loss = task.loss if isinstance(task, Supervised) else ""
+    own_model = any(each.name not in MODELS for each in experiment.model.members().values())
+    built_in = all(map(is_built_in, (strategy, strategy.adapt, task)))
+    trusted = built_in and not own_model and not code.is_reference(loss)
+    keeps = trusted and loss != "class-weighted" and has_plain_step(strategy)
+    return ReplayPolicy(trusted, keeps, is_built_in(strategy), experiment.graphs)

@@ -1,0 +1,153 @@
+"""The costlier analyses of a client's pre and post models."""
+
+from collections.abc import Iterator
+from statistics import fmean
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedpeel.analysis.attribution import attribute
+from fedpeel.analysis.embedding import tsne
+from fedpeel.analysis.features import FeatureTap
+from fedpeel.analysis.layers import LayerValues
+from fedpeel.analysis.probes import probe_accuracies
+from fedpeel.client.call import ClientCall
+from fedpeel.client.evaluation import make_ready
+from fedpeel.client.runtime import ClientRuntime
+from fedpeel.data import UNLABELLED
+from fedpeel.data.source import Rows
+from fedpeel.models import head_name
+from fedpeel.randomness import seeded, stream
+from fedpeel.training import scores
+from fedpeel.training.client import Client
+from fedpeel.training.hardware import pinned_threads
+from fedpeel.transport.messages import Message, Reply
+from fedpeel.trees import Tensors, Tree, copied
+
+_PROBE_STEPS = 50
+_POINTS = 200
+_MOST_DOMAINS = 8
+
+
+class _Pass(NamedTuple):
+    features: Tensors
+    labels: Tensor
+    statistics: Tree
+
+
+_Pair = tuple[_Pass, _Pass]
+"""To fit a probe on, and to score it on."""
+_Probes = dict[tuple[str, int], dict[str, _Pair]]
+"""By metric and domain, and by stage."""
+
+
+@torch.no_grad()
+def study(call: ClientCall, client: Client) -> Message[Reply]:
+    """The client's model is the post model. It is left with the pre model's tensors."""
+    runtime, name, model = call.runtime, client.who.name, client.model
+    settings, task, share = (
+        runtime.experiment.analysis,
+        runtime.experiment.task,
+        runtime.shares[name],
+    )
+    pre = call.load("pre_state", runtime.folder.scratch)["model"]
+    make_ready(runtime, name, model)
+    attribution, embedded = {}, ""
+    statistics: Tree = {}
+    embeddings: Tree = {}
+    probes: _Probes = {}
+    with seeded(runtime.experiment.seed, name, "study"):
+        # Without labels in training, the head is a probe that fits only its own model.
+        if "attribution" in settings.studies and task.needs_labels and task.has_classes:
+            batches = list(runtime.batches_of(share["test"][: settings.samples]))
+            attribution = attribute(model, pre, batches, head_name(model))
+        for stage in ("post", "pre"):
+            if stage == "pre":
+                model.load_state_dict(pre)
+            test = _pass(runtime, model, share["test"])
+            pairs, statistics[stage] = _passes(runtime, name, model, test)
+            for key, pair in pairs.items():
+                probes.setdefault(key, {})[stage] = pair
+            if test and test.features and "tsne" in settings.studies:
+                embedded = settings.layer or next(reversed(test.features))
+                features, labels = test.features[embedded][:_POINTS], test.labels[:_POINTS]
+                with pinned_threads(1):
+                    embeddings[stage] = {"points": tsne(features), "labels": labels}
+                if not runtime.deployed:
+                    embeddings[stage]["features"] = features
+    layers = _probed(probes) if task.has_classes else {}
+    reply = Reply(layers=layers, attribution=attribution, embedded=embedded)
+    return Message(reply, copied(embeddings), copied(statistics))
+
+
+def _passes(
+    runtime: ClientRuntime, name: str, model: nn.Module, test: _Pass | None
+) -> tuple[dict[tuple[str, int], _Pair], Tree]:
+    """What to fit and score probes on, by metric and domain, and the statistics."""
+    studies = runtime.experiment.analysis.studies
+    pairs, statistics = {}, Tree()
+    if {"probes", "training"} & set(studies):
+        train = _pass(runtime, model, runtime.shares[name]["train"])
+        if train and "training" in studies:
+            statistics["train"] = train.statistics
+        if train and test and "probes" in studies:
+            pairs["probe", 0] = train, test
+    others = _other_domains(runtime, name) if "other-domains" in studies else ()
+    for domain, (fitting, scored) in enumerate(others):
+        if other := _pass(runtime, model, scored):
+            statistics.setdefault("other-domains", {}).update(other.statistics)
+        if other and "probes" in studies and (train := _pass(runtime, model, fitting)):
+            pairs["probe_other_domains", domain] = train, other
+    return pairs, statistics
+
+
+def _pass(runtime: ClientRuntime, model: nn.Module, rows: Rows) -> _Pass | None:
+    rows = rows[runtime.dataset.labels[rows] != UNLABELLED][: runtime.experiment.analysis.samples]
+    if not len(rows):
+        return None
+    batches = runtime.batches_of(rows)
+    with FeatureTap(model) as tap:
+        outputs = torch.cat([model(batch.inputs) for batch in batches])
+    features = {layer: fed.cpu() for layer, fed in tap.features().items()}
+    statistics = scores.by_domain(runtime.experiment.task.statistics, outputs, batches)
+    return _Pass(features, batches.labels.cpu(), statistics)
+
+
+def _probed(probes: _Probes) -> dict[str, LayerValues]:
+    """By stage. All layers of both stages have the same samples, and so are fitted together."""
+    found: dict[tuple[str, str, str], list[float]] = {}
+    for (metric, _), stages in probes.items():
+        features = {
+            (stage, layer, metric): (train.features[layer], fed)
+            for stage, (train, test) in stages.items()
+            for layer, fed in test.features.items()
+            if layer in train.features
+        }
+        labels, truth = (each.labels for each in stages["post"])
+        with pinned_threads(1):
+            accuracies = probe_accuracies(list(features.values()), labels, truth, _PROBE_STEPS)
+        for key, accuracy in zip(features, accuracies, strict=True):
+            found.setdefault(key, []).append(accuracy)
+    layers: dict[str, LayerValues] = {}
+    for (stage, layer, metric), each in found.items():
+        layers.setdefault(stage, {}).setdefault(layer, {})[metric] = fmean(each)
+    return layers
+
+
+def _other_domains(runtime: ClientRuntime, name: str) -> Iterator[tuple[Rows, Rows]]:
+    """Others' training and test rows, by each domain that this client lacks, or else as one."""
+    others = [share for client, share in runtime.shares.items() if client != name]
+    if not others:
+        return
+    rng = stream(runtime.experiment.partition_seed, "other domains")
+    domains = runtime.dataset.domains
+    train, test = (
+        rng.permutation(np.concatenate([s[at] for s in others])) for at in ("train", "test")
+    )
+    foreign = np.setdiff1d(domains[test], domains[runtime.shares[name]["train"]])[:_MOST_DOMAINS]
+    for domain in foreign:
+        yield train[domains[train] == domain], test[domains[test] == domain]
+    if not len(foreign):
+        yield train, test

@@ -1,0 +1,112 @@
+"""Bringing a comparison's runs to their end, one after another or several at once."""
+
+import os
+import queue
+import time
+from collections.abc import Generator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from fedpeel import client_app
+from fedpeel.engines import Engine
+from fedpeel.errors import InputError, RunError
+from fedpeel.report.display import Brief, Display
+from fedpeel.report.run_page import write_report
+from fedpeel.runs.folder import RunFolder
+from fedpeel.runs.reader import Run
+from fedpeel.server.plan import Plan
+from fedpeel.server.resume import PRACTICAL, experiment_to_resume
+from fedpeel.server.run import run_rounds
+from fedpeel.settings import code, sources
+from fedpeel.text import percent
+from fedpeel.training import hardware
+
+
+@dataclass(frozen=True)
+class Job:
+    plan: Plan
+    path: Path
+    title: str
+    report: bool
+
+
+def in_turn(jobs: Sequence[Job], display: Display) -> Generator[str | None]:
+    """For each job, why it failed, or None."""
+    with Engine(client_app.app) as engine:
+        for job in jobs:
+            yield _attempt(job, engine, display)
+
+
+def at_once(jobs: Sequence[Job], count: int, quiet: bool) -> Generator[str | None]:
+    """The same from `count` processes, which run their clients inline and take the GPUs in turn."""
+    from joblib.externals import loky
+
+    free: queue.SimpleQueue[Any] = queue.SimpleQueue()
+
+    def attempt(job: Job) -> str | None:
+        process = free.get()
+        try:
+            failure: str | None = process.submit(_alone, job, code.live_objects, quiet).result()
+        except loky.BrokenProcessPool:
+            failure = "Its process died, perhaps for lack of memory. Lower `parallel`."
+        finally:
+            free.put(process)
+        return failure
+
+    with ThreadPoolExecutor(count) as threads, ExitStack() as processes:
+        for environment in environments(count, jobs[0].plan.population.machine.gpus):
+            free.put(process := loky.ProcessPoolExecutor(1, env=environment))
+            processes.callback(process.shutdown, kill_workers=True)
+        processes.callback(threads.shutdown, wait=False, cancel_futures=True)
+        yield from threads.map(attempt, jobs)
+
+
+def environments(count: int, gpus: int) -> list[dict[str, str]]:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(gpus)))
+    own = [{"CUDA_VISIBLE_DEVICES": name} for name in visible.split(",")[:gpus]] or [{}]
+    return [hardware.ALLOCATOR | own[at % len(own)] for at in range(count)]
+
+
+def _alone(job: Job, live_objects: dict[str, Any], quiet: bool) -> str | None:
+    code.live_objects.update(live_objects)
+    return _attempt(job, Engine(client_app.app), Brief(quiet=quiet, live=False))
+
+
+def _attempt(job: Job, engine: Engine, display: Display) -> str | None:
+    display.prefix = job.title
+    try:
+        run = _finish(job.plan, job.path, engine, display)
+        if job.report and not (run.path / "report.html").exists():
+            write_report(run)
+    except (InputError, RunError) as error:
+        return str(error)
+    finally:
+        display.prefix = ""
+    return None
+
+
+def _finish(plan: Plan, path: Path, engine: Engine, display: Display) -> Run:
+    started, begun = time.monotonic(), (path / "experiment.toml").exists()
+    if RunFolder(path).is_finished():
+        outcome = "already finished"
+    else:
+        experiment = plan.experiment.with_values(out=str(path))
+        if begun:
+            # What was chosen from the machine has to stay as it was chosen then.
+            flat = sources.flatten(experiment.as_table())
+            experiment = experiment_to_resume(
+                path, {at: flat[at] for at in PRACTICAL & flat.keys()}
+            )
+        run_rounds(replace(plan, experiment=experiment), engine.workers, display, resume=begun)
+        outcome = f"{'resumed, ' * begun}{time.monotonic() - started:.0f} s"
+    run, experiment = Run(path), plan.experiment
+    if run.settings["rounds"] != experiment.rounds:
+        raise InputError(f"{path} was extended afterwards. Move it away to have it run anew.")
+    # Where settings are yet to be chosen, their test scores are better left unseen.
+    split = "validation" if plan.validates else "test"
+    score = percent(run.score(experiment.metric, experiment.stage, split))
+    display.say(f"{display.prefix}{split} {experiment.metric} {score} ({outcome})")
+    return run

@@ -1,0 +1,178 @@
+"""Running a comparison. Started again, it does only what is left."""
+
+import hashlib
+import json
+import re
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from pydantic import PositiveInt
+
+from fedpeel import client_app
+from fedpeel.api import PathLike
+from fedpeel.client.runtime import forget_runtime
+from fedpeel.comparison.index import INDEX, Index, Member, Options
+from fedpeel.comparison.jobs import Job, at_once, in_turn
+from fedpeel.comparison.labels import is_part_of_problem
+from fedpeel.comparison.sweeps import Trial, trials
+from fedpeel.engines import InlineGrid
+from fedpeel.engines.cluster import remote_address
+from fedpeel.errors import InputError
+from fedpeel.experiment import gather
+from fedpeel.report.display import Brief, Display
+from fedpeel.runs.files import locked
+from fedpeel.runs.folder import RunFolder
+from fedpeel.runs.reader import Run
+from fedpeel.server.plan import Plan, prepare
+from fedpeel.server.resume import PRACTICAL
+from fedpeel.settings import code, fingerprints, sources
+from fedpeel.settings.sources import Flat
+from fedpeel.text import counted
+from fedpeel.training import hardware
+
+
+class CompareOptions(Options):
+    run_reports: bool = True
+    """Whether each run gets a report of its own, which takes a few seconds."""
+    parallel: PositiveInt | None = None
+    """Runs at once, each in a process of its own. Default: as many as fill the GPUs, else 1."""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The runs of `fedpeel.compare`, and their table."""
+
+    path: Path
+    runs: list[Run]
+    """Those that finished."""
+    failures: dict[str, str]
+    """Why each of the others did not."""
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """table.csv: a row for each method."""
+        return pd.read_csv(self.path / "table.csv")
+
+
+def compare(file: PathLike | None = None, /, *, quiet: bool = False, **settings: Any) -> Comparison:
+    """Run every combination of the listed values, and write one report.
+
+        fedpeel.compare(strategy=["fedavg", "fedbn"], seed=[0, 1, 2])
+
+    A run that fails does not stop the others: see `failures`.
+    """
+    code.refuse_while_importing()
+    return launch(gather(Path(file) if file else None, sources.flatten(settings)), quiet)
+
+
+def launch(flat: Flat, quiet: bool = False) -> Comparison:
+    options = CompareOptions.from_table(
+        {key: flat[key] for key in flat if CompareOptions.has_key(key)}
+    )
+    wanted = trials({key: flat[key] for key in flat if not CompareOptions.has_key(key)})
+    folder = Path(options.out) if options.out else _default_folder(wanted)
+    if not (folder / INDEX).exists():
+        RunFolder(folder).refuse_if_used()
+    with Brief(quiet=quiet) as display, ExitStack() as cleanup:
+        cleanup.callback(forget_runtime)
+        display.say(f"{counted(len(wanted), 'run')}, in {folder}")
+        plans = [_prepare(trial, display) for trial in wanted]
+        parallel = min(len(plans), options.parallel or _room_on_gpus(plans))
+        if parallel > 1:
+            plans = [
+                _inline(trial, plan, parallel) for trial, plan in zip(wanted, plans, strict=True)
+            ]
+        members = [_member(trial, plan) for trial, plan in zip(wanted, plans, strict=True)]
+        for note in plans[0].population.notes + plans[0].caveats() * (parallel == 1):
+            display.warn(note)
+        display.say(
+            f"engine: {plans[0].outline()['engine']}"
+            + f", {parallel} runs at once" * (parallel > 1)
+        )
+        cleanup.enter_context(locked(folder))
+        index = Index(target=options.target, best_round=options.best_round, runs=members)
+        index.write(folder)
+        jobs = [
+            Job(
+                plan, folder / member.folder, f"[{at}/{len(wanted)}] {trial}: ", options.run_reports
+            )
+            for at, (trial, plan, member) in enumerate(zip(wanted, plans, members, strict=True), 1)
+        ]
+        outcomes = in_turn(jobs, display) if parallel == 1 else at_once(jobs, parallel, quiet)
+        cleanup.callback(outcomes.close)
+        runs, failures = [], {}
+        for job, failure in zip(jobs, outcomes, strict=True):
+            if failure is None:
+                runs.append(Run(job.path))
+            else:
+                failures[job.path.name] = failure
+                display.warn(f"{job.title}failed. {failure}")
+        display.progress("writing the report")
+        index.report(folder).show(display)
+    return Comparison(folder, runs, failures)
+
+
+def _prepare(trial: Trial, display: Display) -> Plan:
+    try:
+        plan = prepare(InlineGrid(client_app.app), trial.experiment, display)
+        plan.server_modules()  # so that no run begins if one would be refused
+        return plan
+    except InputError as error:
+        raise InputError(f"{trial}: {error}") from None
+
+
+def _room_on_gpus(plans: list[Plan]) -> int:
+    if any(plan.experiment.device != "cuda" for plan in plans) or remote_address():
+        return 1
+    largest = max(plan.population.client_bytes for plan in plans)
+    return hardware.choose_workers(
+        plans[0].population.machine, len(plans), largest, None, on_gpu=True
+    )
+
+
+def _inline(trial: Trial, plan: Plan, parallel: int) -> Plan:
+    threads = trial.experiment.threads or hardware.choose_threads(plan.population.machine, parallel)
+    experiment = plan.experiment.with_values(engine="inline", workers=1, threads=threads)
+    return replace(plan, experiment=experiment)
+
+
+def _member(trial: Trial, plan: Plan) -> Member:
+    """A run's folder is named by all that decides its result, so a change makes a new run."""
+    flat = sources.flatten(trial.experiment.as_table())
+    decisive = {key: flat[key] for key in flat.keys() - PRACTICAL}
+    stem = _slug(plan.experiment.strategy.name.rpartition(":")[2])
+    named = (value for key, value in decisive.items() if key.startswith(("strategy.", "model.")))
+    files = (
+        Path(each) for each in named if isinstance(each, str) and Path(each[:200]).is_absolute()
+    )
+    others = {str(file): fingerprints.of_file(file) for file in files if file.is_file()}
+    content = _hash(decisive, plan.population.shares, plan.code | others, plan.objects)
+    return Member(
+        folder=f"{stem}-seed{plan.experiment.seed}-{content}",
+        method=trial.method,
+        settings=trial.settings,
+        condition=trial.condition,
+        rounds=plan.experiment.rounds,
+    )
+
+
+def _default_folder(wanted: list[Trial]) -> Path:
+    """The same command finds its folder again, and so does one with more methods or seeds."""
+    problems = []
+    for trial in wanted:
+        flat = sources.flatten(trial.experiment.as_table())
+        problems.append({key: flat[key] for key in flat if is_part_of_problem(key)})
+    data = _slug(Path(wanted[0].experiment.data.name).name)
+    distinct = sorted({_hash(problem) for problem in problems})
+    return Path("runs").resolve() / f"compare-{data}-{_hash(distinct)}"
+
+
+def _slug(name: str) -> str:
+    return re.sub("[^a-z0-9]+", "-", name.lower()).strip("-")[:40] or "own"
+
+
+def _hash(*facts: object) -> str:
+    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:10]

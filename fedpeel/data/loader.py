@@ -1,0 +1,179 @@
+"""From the `data` setting to a decoded data set."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock, Timeout
+from numpy.typing import NDArray
+
+from fedpeel.data import cache, images
+from fedpeel.data.cache import cache_folder
+from fedpeel.data.dataset import Dataset
+from fedpeel.data.labels import labelled, matched, numbered
+from fedpeel.data.preparation import Preparation
+from fedpeel.data.resolver import locate
+from fedpeel.data.settings import DEALING_KEYS, INPUT_KEYS, DataSettings
+from fedpeel.data.source import SPLITS, Listing, Rows, Source, stamp_of
+from fedpeel.data.tables.remarks import unknown_note
+from fedpeel.errors import InputError
+from fedpeel.randomness import stream
+from fedpeel.text import counted, listed, printable
+
+_CACHE_FORMAT = 2
+_LOCK_SECONDS = 6 * 3600
+
+
+def load(
+    settings: DataSettings, seed: int, unlabelled: bool = False, part: bool = False
+) -> Dataset:
+    """Decode the data, unless the cache has it and its files are unchanged.
+
+    With `unlabelled`, training samples that have no label are kept, and there may be no classes.
+    Data that is a `part` of a larger whole may have a single class.
+    """
+    return _load(settings, seed, unlabelled, part, None)
+
+
+def load_like(
+    settings: DataSettings, preparation: Preparation, classes: Sequence[str], seed: int = 0
+) -> Dataset:
+    """Labelled data as a run's model takes it: with the run's preparation and its classes."""
+    settings = settings.model_copy(update=dict.fromkeys(INPUT_KEYS))
+    like = preparation.model_copy(update={"decimal": settings.decimal or preparation.decimal})
+    dataset = _load(settings, seed, False, True, like)
+    if dataset.layout is None and dataset.preparation != preparation:
+        raise InputError(
+            f"The model takes {preparation.described}, "
+            f"but {settings.name} has {dataset.preparation.described}."
+        )
+    return replace(
+        dataset,
+        labels=matched(dataset.labels, dataset.classes, classes, settings.name),
+        classes=list(classes),
+        fitted=preparation,
+        notes=dataset.notes + unknown_note(preparation, dataset.categories),
+    )
+
+
+def _load(
+    settings: DataSettings, seed: int, unlabelled: bool, part: bool, like: Preparation | None
+) -> Dataset:
+    try:
+        source = locate(settings, like)
+        channels, size = settings.channels or source.channels, settings.size or source.size
+        if like and like.kind == "image":
+            channels, size = like.shape[:2]
+        source = replace(source, size=size, channels=channels)
+        decisive = settings.model_dump(exclude={*DEALING_KEYS, "size", "channels"})
+        sample = seed if settings.limit else None
+        request = (_CACHE_FORMAT, decisive, size, channels, sample, unlabelled, like, source.stamp)
+        pointer = cache_folder() / "data" / f"{_digest((*request, *['part'] * part))}.ref"
+        pointer.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(pointer.with_suffix(".lock"), timeout=_LOCK_SECONDS):
+            dataset = None if source.stamp is None else _unchanged(pointer)
+            if dataset is None:
+                listing = source.listing()
+                digest = _decode(listing, source, settings, seed, unlabelled, part)
+                linked, stamp = [*map(str, listing.linked)], _digest(stamp_of(listing.linked))
+                pointer.write_text(json.dumps([digest, linked, stamp, listing.notes]))
+                dataset = cache.open_cached(digest)
+    except Timeout as error:
+        raise InputError(f"Another process has held {error.lock_file} for hours: end it.") from None
+    except OSError as error:
+        place = Path(error.filename or cache_folder())
+        cure = " Set FEDPEEL_CACHE to another folder." * place.is_relative_to(cache_folder())
+        raise InputError(f"Could not use {place}: {error.strerror}.{cure}") from None
+    assert dataset is not None
+    if not dataset.pixels:
+        settings.refuse(("size", "channels", "broken"), f"{settings.name}, which has no images")
+    return dataset
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:32]
+
+
+def _unchanged(pointer: Path) -> Dataset | None:
+    """Files of one content share a cached data set, but each has its own notes."""
+    try:
+        digest, linked, stamp, notes = json.loads(pointer.read_text())
+    except (FileNotFoundError, ValueError):
+        return None
+    dataset = cache.open_cached(digest) if _digest(stamp_of(map(Path, linked))) == stamp else None
+    return replace(dataset, notes=notes) if dataset else None
+
+
+def _decode(
+    listing: Listing,
+    source: Source,
+    settings: DataSettings,
+    seed: int,
+    unlabelled: bool,
+    part: bool,
+) -> str:
+    classes, labels, usable = labelled(listing, settings, unlabelled, part)
+    chosen = np.sort(stream(seed, "limit").permutation(usable)[: settings.limit])
+    nameless = [row for row in chosen if listing.domains and not listing.domains[row]]
+    if 0 < len(nameless) < len(chosen):
+        raise InputError(
+            f"In {settings.name}, {listing.ids[nameless[0]]} has no domain, unlike the other "
+            "samples. Give it one."
+        )
+    with cache.draft() as folder:
+        broken: list[int] = []
+        samples = _samples(listing, chosen, source, settings, broken)
+        hashes = cache.write_inputs(folder, samples, len(chosen))
+        rows = chosen[~np.isin(chosen, broken)]
+        if not len(rows):
+            raise InputError(
+                f"No image in {settings.name} can be read. To see why, leave out data.broken."
+            )
+        if broken:
+            names = listed((listing.ids[row] for row in broken), 20)
+            listing.notes.append(f"Skipped {counted(len(broken), 'broken image')}: {names}.")
+        domain_names, domains = numbered(
+            [listing.domains[r] if listing.domains else "" for r in rows]
+        )
+        columns = {
+            "labels": labels[rows],
+            "domains": domains,
+            "groups": numbered(listing.groups)[1][rows] if listing.groups else rows,
+            "splits": numbered(listing.splits, SPLITS)[1][rows],
+            "hashes": hashes,
+        }
+        facts: dict[str, Any] = {
+            "pixels": listing.pixels,
+            "ids": [listing.ids[row] for row in rows.tolist()],
+            "classes": [printable(name) for name in classes],
+            "domain_names": [printable(name) for name in domain_names],
+            "notes": listing.notes,
+        }
+        if listing.layout:
+            facts |= {"layout": listing.layout.model_dump(), "categories": listing.categories}
+        return cache.store(folder, columns, facts)
+
+
+def _samples(
+    listing: Listing, rows: Rows, source: Source, settings: DataSettings, broken: list[int]
+) -> Iterator[tuple[str, NDArray[Any]]]:
+    """Each sample's name and content. Adds the rows that it skips to `broken`."""
+    sample: Any
+    for row, sample in zip(rows.tolist(), listing.read(rows), strict=True):
+        if listing.pixels:
+            own = isinstance(sample, Path)
+            name = str(sample) if own else f"{settings.name} {listing.ids[row]}"
+            try:
+                sample = images.decode(sample, name, source.size, source.channels)
+            except InputError as error:
+                if settings.broken != "skip":
+                    raise InputError(
+                        f"{error} Or leave such images out: data.broken=skip."
+                    ) from None
+                broken.append(row)
+                continue
+        yield listing.ids[row], sample

@@ -1,0 +1,217 @@
+"""The samples of one or more tables."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, count
+from pathlib import Path
+from typing import Any, TypeVar
+
+from fedpeel.data.preparation import Preparation
+from fedpeel.data.settings import DataSettings
+from fedpeel.data.source import Listing, Rows, groups_from_names, split_named
+from fedpeel.data.tables import cells, features
+from fedpeel.data.tables.columns import Cells
+from fedpeel.data.tables.pictures import file_name, picture, pictures
+from fedpeel.data.tables.records import Recorder
+from fedpeel.data.tables.remarks import missing_note, unified
+from fedpeel.data.tables.roles import Roles, roles_in
+from fedpeel.data.tables.survey import survey
+from fedpeel.data.tables.table import Chunk, Table
+from fedpeel.errors import InputError
+from fedpeel.text import listed
+
+_MOST_FRACTIONAL_LABELS = 20
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Part:
+    table: Table
+    split: str | None
+    site: str = ""
+    """The domain, where no column gives one."""
+
+
+def listing_of(parts: Sequence[Part], settings: DataSettings, like: Preparation | None) -> Listing:
+    empty = [part.table.name for part in parts if next(part.table.chunks([]), None) is None]
+    if len(empty) == len(parts):
+        raise InputError(f"{empty[0]} has no rows below its header.")
+    parts = [part for part in parts if part.table.name not in empty]
+    roles = {part.table: roles_in(part.table, settings, like) for part in parts}
+    main = next((part.table for part in parts if part.split == "train"), parts[0].table)
+    for role in ("domain", "image", "text", "group"):
+        lacking = [table for table, own in roles.items() if not getattr(own, role)]
+        if 0 < len(lacking) < len(parts):
+            raise InputError(
+                f"{lacking[0].name} lacks a column for the {role}, unlike the other tables there. "
+                "Make them alike, or move it away."
+            )
+    listing = _described(parts, roles, main, settings)
+    listing.notes += [note for table in roles for note in table.notes]
+    listing.notes += [f"Tables without rows: {listed(empty)}."] * bool(empty)
+    if roles[main].image:
+        settings.refuse(("text", "features", "categorical", "words"), "a table of images")
+        listing.read = _image_reader(roles, listing.linked)
+    elif like and not like.tabular:
+        raise InputError(f"The model takes {like.described}, but {main.name} has none.")
+    else:
+        _add_records(listing, roles, main, settings, like)
+    return listing
+
+
+def _described(
+    parts: Sequence[Part], roles: dict[Table, Roles], main: Table, settings: DataSettings
+) -> Listing:
+    """Everything but the inputs."""
+    labels: list[str | None] = []
+    splits: list[str] = []
+    domains: list[str] = []
+    groups: list[str] = []
+    for part in parts:
+        table, own = part.table, roles[part.table]
+        needed = (own.domain, own.group, own.split)
+        columns = list(filter(None, (own.label, *needed)))
+        for chunk in table.chunks(columns):
+            named = {name: _names(table, chunk, name, name in needed) for name in columns}
+            rows = len(chunk.places)
+            found: list[Any] = [part.split or "train"] * rows
+            if own.split:
+                found = Cells(named[own.split]).map(split_named)
+            if None in found:
+                raise InputError(
+                    f"{table.at(chunk.places[found.index(None)])}: `{own.split}` must be train, "
+                    "val or test. Correct it, or name the column in data.drop."
+                )
+            splits += found
+            labels += Cells(named[own.label]).map(cells.label) if own.label else [None] * rows
+            domains += named[own.domain] if own.domain else [part.site] * rows
+            groups += named[own.group] if own.group else []
+    numbers = {split: count() for split in set(splits)}
+    ids = [f"{split}:{next(numbers[split])}" for split in splits]
+    if settings.group and not groups:
+        groups = _groups_from_images(roles, main, settings.group)
+    classes = main.class_names.get(roles[main].label or "")
+    _check_labels(main, roles[main].label, set(filter(None, labels)))
+    labels, class_notes = (labels, []) if classes else unified(labels, "class")
+    domains, domain_notes = unified(domains, "domain")
+    return Listing(
+        ids,
+        labels,
+        splits,
+        read=lambda rows: iter(()),
+        domains=domains if any(domains) else None,
+        groups=groups or None,
+        classes=classes,
+        notes=class_notes + domain_notes,
+        how_to_label="Name their column with data.label: "
+        f"there are {listed(map(main.spelled, main.columns), 12)}.",
+    )
+
+
+def _names(table: Table, chunk: Chunk, column: str, needed: bool) -> list[str]:
+    names = chunk.cells[column].map(
+        lambda cell: None if cells.is_nested(cell) else cells.name(cell)
+    )
+    if None in names:
+        place = table.at(chunk.places[names.index(None)])
+        raise InputError(f"{place}: `{column}` must hold one value a row, not several.")
+    if needed and "" in names:
+        place = table.at(chunk.places[names.index("")])
+        raise InputError(f"{place} has no `{column}`. Fill it in.")
+    return names
+
+
+def _check_labels(table: Table, column: str | None, labels: set[str]) -> None:
+    values = [max(filter(None, cells.readings(label) or ()), default=0.0) for label in labels]
+    if sum(not value.is_integer() for value in values) > _MOST_FRACTIONAL_LABELS:
+        raise InputError(
+            f"`{column}` of {table.name} holds measurements, not classes, and fedpeel classifies. "
+            "Name another column with data.label, or sort the values into classes."
+        )
+
+
+def _groups_from_images(roles: dict[Table, Roles], main: Table, pattern: str) -> list[str]:
+    if not roles[main].image:
+        main.named(pattern, "data.group")
+    names = [
+        file_name(cell)
+        for table, own in roles.items()
+        for _, cell in pictures(table, own.image or "")
+    ]
+    return groups_from_names(names, pattern, f"Or name a column: {listed(main.header)}.")
+
+
+def _image_reader(
+    roles: dict[Table, Roles], linked: list[Path]
+) -> Callable[[Rows], Iterator[bytes | Path]]:
+    def read(rows: Rows) -> Iterator[bytes | Path]:
+        every = (
+            (table, cell)
+            for table, own in roles.items()
+            for _, cell in pictures(table, own.image or "")
+        )
+        for table, cell in _picked(every, rows):
+            image = picture(table, cell)
+            if isinstance(image, Path):
+                linked.append(image)
+            yield image
+
+    return read
+
+
+def _add_records(
+    listing: Listing,
+    roles: dict[Table, Roles],
+    main: Table,
+    settings: DataSettings,
+    like: Preparation | None,
+) -> None:
+    if like:
+        recorder = Recorder(like)
+        surveys = {table: recorder.survey(table) for table in roles}
+        texts = {table: own.text for table, own in roles.items()}
+    else:
+        names = features.candidates(main, roles[main], settings)
+        surveys = {
+            table: survey(table, [n for n in names if n in table.columns]) for table in roles
+        }
+        by_column = {name: [own[name] for own in surveys.values() if name in own] for name in names}
+        layout, notes = features.layout(main, roles[main], by_column, settings)
+        listing.notes += notes
+        recorder, why = Recorder(layout), f"Unlike {main.name}"
+        for table in roles:
+            for column in layout.columns:
+                table.named(column.name, why)
+        texts = {
+            table: own.text or tuple(table.named(name, why) for name in layout.text)
+            for table, own in roles.items()
+        }
+    listing.notes += missing_note(recorder.layout, surveys.values())
+
+    def read(rows: Rows) -> Iterator[Any]:
+        chunks = (
+            records
+            for table in roles
+            for _, records in recorder.records(table, surveys[table], texts[table])
+        )
+        wordless = 0
+        for record in _picked(chain.from_iterable(chunks), rows):
+            wordless += bool(recorder.layout.words) and not record["words"].any()
+            yield record
+        listing.notes += [f"Rows whose text has no words: {wordless:,}."] * bool(wordless)
+
+    listing.read, listing.pixels = read, False
+    listing.layout, listing.categories = recorder.layout, recorder.categories
+
+
+def _picked(every: Iterator[T], rows: Rows) -> Iterator[T]:
+    wanted = iter(rows.tolist())
+    row = next(wanted, None)
+    for at, item in enumerate(every):
+        if row is None:
+            return
+        if at == row:
+            yield item
+            row = next(wanted, None)
+    if row is not None:
+        raise InputError("A table changed while it was being read. Start again.")

@@ -1,0 +1,150 @@
+"""One look for all figures."""
+
+import io
+import math
+import re
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import matplotlib as mpl
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
+from matplotlib.ticker import MaxNLocator
+
+# Okabe and Ito's colours, which stay apart under every common colour blindness, and three more.
+COLOURS = (
+    *("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"),
+    *("#999999", "#882255", "#332288"),
+)
+STAGE_COLOURS = dict(zip(("pre", "post", "global"), COLOURS, strict=False))
+_MARKERS = "osD^vPX"
+_MOST_TICKS, _LONG = 25, 24
+_NUMBERED = re.compile(r"^(.*?)(\d*)$", re.S)
+_STYLE: dict[Any, Any] = {
+    "axes.axisbelow": True,
+    "axes.grid": True,
+    "axes.spines.right": False,
+    "axes.spines.top": False,
+    "axes.titlesize": "medium",
+    "font.family": "sans-serif",
+    "font.size": 9,
+    "grid.color": "#e8e8e8",
+    "legend.frameon": False,
+    "lines.markersize": 4,
+    "svg.fonttype": "none",  # text stays text, in any script
+    "svg.hashsalt": "fedpeel",
+    "text.parse_math": False,  # a name with $ in it is not a formula
+    "text.usetex": False,
+}
+
+
+@dataclass(frozen=True)
+class Picture:
+    name: str
+    title: str
+    caption: str
+    svg: bytes
+
+    @classmethod
+    def of(cls, figure: Figure, name: str, title: str, caption: str) -> "Picture":
+        file = io.BytesIO()
+        figure.savefig(file, format="svg", metadata={"Date": None, "Creator": None})
+        return cls(name, title, caption, file.getvalue())
+
+
+@contextmanager
+def style() -> Iterator[None]:
+    with mpl.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # the reader's fonts draw them
+        yield
+
+
+def panels(count: int, height: float = 3.2) -> tuple[Figure, list[Axes]]:
+    figure = Figure(figsize=(9, height), layout=ConstrainedLayoutEngine(wspace=0.06))
+    return figure, list(figure.subplots(1, count, squeeze=False)[0])
+
+
+def grid(rows: int, columns: int, height: float) -> tuple[Figure, list[Axes]]:
+    """`height` is that of a row."""
+    figure = Figure(figsize=(9, rows * height + 0.4), layout="constrained")
+    return figure, list(figure.subplots(rows, columns, squeeze=False).flat)
+
+
+def height_for(table: pd.DataFrame) -> float:
+    return min(5.5, 1.6 + 0.2 * len(table))
+
+
+def pre_and_post(axes: Axes, by_layer: pd.DataFrame) -> None:
+    for stage, line in (("pre", "o-"), ("post", "s--")):
+        if stage in by_layer:
+            size = 4 if len(by_layer) < 30 else 2
+            axes.plot(
+                by_layer[stage].to_numpy(), line, color=STAGE_COLOURS[stage], label=stage, ms=size
+            )
+    label_ticks(axes.xaxis, by_layer.index.get_level_values("layer"), slanted=True)
+
+
+def series_style(index: int) -> dict[str, Any]:
+    return {"color": COLOURS[index % len(COLOURS)], "marker": _MARKERS[index % len(_MARKERS)]}
+
+
+def label_ticks(
+    axis: Any, names: Sequence[object], slanted: bool = False, most: int = _MOST_TICKS
+) -> None:
+    """Name positions 0, 1, ..., skipping some where there are too many to read."""
+    # Slanted names need more room, which the panels of a row have to share.
+    most = 32 // axis.axes.get_gridspec().ncols if slanted else most
+    places = range(len(names) - 1, -1, -max(1, math.ceil(len(names) / most)))[::-1]
+    labels = abbreviated(list(map(str, names)))[places.start :: places.step]
+    slant = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if slanted else {}
+    axis.set_ticks(places, labels, **slant)
+
+
+def abbreviated(names: list[str]) -> list[str]:
+    """Long dotted names lose the words that most of them have, and keep their numbers."""
+    if not any(len(name) > _LONG and "." in name for name in names):
+        return list(map(shortened, names))
+    parts = [[_NUMBERED.findall(part)[0] for part in name.split(".")] for name in names]
+    uses = Counter(word for own in parts for word in {word for word, _ in own})
+    kept = (
+        [number if uses[word] > 0.6 * len(names) else word + number for word, number in own]
+        for own in parts
+    )
+    brief = [".".join(filter(None, own)) or name for own, name in zip(kept, names, strict=True)]
+    return list(map(shortened, brief if len(set(brief)) == len(set(names)) else names))
+
+
+def shortened(name: str, most: int = 24) -> str:
+    return name if len(name) <= most else f"{name[: most // 2]}…{name[1 - most // 2 :]}"
+
+
+def count_rounds(axes: Axes) -> None:
+    axes.set_xlabel("round")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+
+
+def legend_below(figure: Figure, handles: Sequence[Any], names: Sequence[str]) -> None:
+    # Given outright, since matplotlib would pass over a name that starts with an underscore.
+    labels = [shortened(name, 48) for name in names]
+    columns = max(1, min(10, 110 // (8 + max(map(len, labels)))))
+    figure.legend(handles, labels, loc="outside lower center", ncols=columns)
+
+
+def heat_map(axes: Axes, values: pd.DataFrame, unit: str, colours: str = "viridis") -> None:
+    image = axes.imshow(values, aspect="auto", cmap=colours, vmin=0, interpolation="none")
+    axes.grid(visible=False)
+    if max(values.shape) <= _MOST_TICKS:  # lines between the cells
+        rows, columns = values.shape
+        axes.hlines(np.arange(1, rows) - 0.5, -0.5, columns - 0.5, color="white", lw=1)
+        axes.vlines(np.arange(1, columns) - 0.5, -0.5, rows - 0.5, color="white", lw=1)
+    long_names = any(len(str(name)) > 3 for name in values.columns)
+    label_ticks(axes.xaxis, list(values.columns), slanted=long_names)
+    label_ticks(axes.yaxis, list(values.index))
+    axes.figure.colorbar(image, ax=axes, label=unit)

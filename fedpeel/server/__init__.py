@@ -1,0 +1,1 @@
+"""The server's half of a run: rounds, sampling, metrics and commits."""

@@ -1,0 +1,107 @@
+"""Sending requests to a run's clients, with the names of their states, and taking the replies."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from flwr.serverapp import Grid
+
+from fedpeel.errors import InputError, RunError
+from fedpeel.randomness import seeded
+from fedpeel.report.display import Display
+from fedpeel.runs.commits import Committer
+from fedpeel.runs.folder import RunFolder
+from fedpeel.server.participant import Participant
+from fedpeel.server.plan import Plan
+from fedpeel.server.runtime import ServerRuntime
+from fedpeel.strategies.server import Server
+from fedpeel.strategies.traits import aggregates_anywhere, sends_only_weights
+from fedpeel.transport.deployed import DeployedTransport
+from fedpeel.transport.messages import Failure, Message, Reply, Request
+from fedpeel.transport.simulated import SimulatedTransport
+from fedpeel.trees import Tree, copied, leaves
+
+
+class Coordinator:
+    def __init__(
+        self, plan: Plan, folder: RunFolder, committer: Committer, grid: Grid, display: Display
+    ) -> None:
+        self.plan, self.folder, self.committer, self.display = plan, folder, committer, display
+        experiment, at_sites = plan.experiment, committer.committed.at_sites
+        shares_disk = getattr(grid, "shares_disk", True)
+        inline = getattr(grid, "in_process", False) and not at_sites
+        beside_clients = inline and aggregates_anywhere(experiment.strategy)
+        self.runtime = ServerRuntime(plan, str(experiment.device) if beside_clients else "cpu")
+        self.load = partial(committer.load, folder.server)
+        self.keep = partial(committer.keep, folder.server)
+        self.said = set(committer.committed.notes)
+        """The clients' notes that the user has seen."""
+        self._transport = (
+            DeployedTransport(grid, experiment.timeout, display, plan.population.nodes)
+            if at_sites
+            else SimulatedTransport(grid, experiment.timeout, display)
+        )
+        setup = plan.setup(at_sites or (str(folder.path) if shares_disk else ""))
+        self._setup = setup.model_copy(update={"inline": inline})
+        self._sends_states = bool(at_sites) or not shares_disk
+
+    def payloads(self, server: Server, clients: Sequence[Participant]) -> list[Tree]:
+        """What the strategy sends to each client."""
+        experiment, trees = self.plan.experiment, []
+        if clients and sends_only_weights(experiment.strategy):
+            return [experiment.strategy.send(server, clients[0].who)] * len(clients)
+        for client in clients:
+            with seeded(experiment.seed, server.round, client.who.name, "send"):
+                trees.append(experiment.strategy.send(server, client.who))
+        return trees
+
+    def ask(
+        self,
+        kind: str,
+        activity: str,
+        clients: Sequence[Participant],
+        trees: Sequence[Tree],
+        **request: Any,
+    ) -> Iterator[tuple[Participant, Message[Reply]]]:
+        """Send each client its tree now, and yield the replies in order."""
+        copies: dict[tuple[tuple[str, int, Any, Any], ...], Tree] = {}
+        messages = []
+        for client, tree in zip(clients, trees, strict=True):
+            # Most methods send all clients the very same tensors, which are copied once.
+            identity = tuple((at, t.data_ptr(), t.shape, t.stride()) for at, t in leaves(tree))
+            if identity not in copies:
+                copies[identity] = copied(tree)
+            header = Request(
+                setup=self._setup,
+                client=client.who.name,
+                state=client.state,
+                committed=self.committer.committed.names_of(client.who.name),
+                pre_state=client.pre_state,
+                **request,
+            )
+            named = {"state": client.state, "pre_state": client.pre_state}
+            held = {role: own for role in named if (own := self.committer.held(named[role]))}
+            files = self.folder.client_files(named.values()) if self._sends_states else {}
+            messages.append(Message(header, copies[identity], states=held, files=files))
+        replies = self._transport.deliver(kind, messages, activity)
+        lasts = request.get("hook") == "train"
+        return zip(clients, (self._stored(reply, lasts) for reply in replies), strict=True)
+
+    def _stored(self, reply: Message[Reply], lasts: bool) -> Message[Reply]:
+        """Take charge of the states that came with it."""
+        folder = self.folder
+        folder.take_client_files(reply.files)
+        stores = {"state": folder.clients if lasts else folder.scratch, "pre_state": folder.scratch}
+        names = {
+            role: self.committer.keep(stores[role], tree) for role, tree in reply.states.items()
+        }
+        return replace(reply, header=reply.header.model_copy(update=names)) if names else reply
+
+    def report(self, failure: Failure, event: str) -> None:
+        """Tell the user of a client's failure, or stop if it was not the client's own."""
+        if failure.traceback:
+            self.folder.log(event, failure.traceback)
+        if failure.kind in ("input", "fatal"):
+            raise (InputError if failure.kind == "input" else RunError)(failure.message)
+        self.display.warn(f"{event} ({failure})")

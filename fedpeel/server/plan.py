@@ -1,0 +1,206 @@
+"""Everything that is settled, and everything that can be refused, before round 1."""
+
+import importlib.util
+import json
+import os
+from dataclasses import dataclass, replace
+
+import torch
+from flwr.serverapp import Grid
+from torch import nn
+
+from fedpeel.errors import InputError, RunError
+from fedpeel.experiment import Experiment
+from fedpeel.models import Models
+from fedpeel.report.display import Display
+from fedpeel.server.registration import register
+from fedpeel.settings import code, fingerprints, sources
+from fedpeel.text import counted, listed
+from fedpeel.training import hardware
+from fedpeel.training.client import Profile
+from fedpeel.training.streams import STREAMS
+from fedpeel.transport import flower
+from fedpeel.transport.deployed import DeployedTransport
+from fedpeel.transport.messages import DESCRIBE, Message, Population, Request, Setup
+from fedpeel.transport.simulated import SimulatedTransport
+
+_LOADING_SECONDS = 6 * 3600  # a first run decodes all the data
+
+
+@dataclass(frozen=True)
+class Plan:
+    experiment: Experiment
+    """With every default filled in."""
+    population: Population
+    code: dict[str, str]
+    """The SHA-256 of each of the user's source files."""
+    objects: dict[str, str]
+    """The same for code that was given in Python and has no file to be imported from."""
+    hosted: bool
+    """Whether Flower's runtime supplies the workers."""
+
+    @property
+    def profiles(self) -> list[Profile]:
+        sizes = {client.name: client.samples("train") for client in self.population.clients}
+        return self.experiment.profiles(sizes)
+
+    @property
+    def make(self) -> Models:
+        return self.experiment.models(len(self.population.classes), self.population.preparation)
+
+    @property
+    def validates(self) -> bool:
+        return any(client.samples("validation") for client in self.population.clients)
+
+    def server_modules(self) -> nn.ModuleDict:
+        return self.experiment.build_modules(self.make, None)
+
+    def setup(self, folder: str) -> Setup:
+        """Without a folder, the nodes have been given copies of the user's files."""
+        agreement = self.population.agreement
+        files = self.code if folder else {}
+        return Setup(
+            experiment=_for_sites(self.experiment) if agreement else _for_nodes(self.experiment),
+            dataset=self.population.dataset,
+            folder=folder,
+            agreement=agreement,
+            code=tuple((flower.portable(at) if agreement else at, files[at]) for at in files),
+        )
+
+    def caveats(self) -> list[str]:
+        """Of the machine."""
+        experiment, gpus = self.experiment, self.population.machine.gpus
+        if self.population.agreement:
+            return []
+        workers = gpus if self.hosted else experiment.workers or 1
+        return hardware.caveats(
+            str(experiment.device), experiment.precision, gpus, workers, self.hosted
+        )
+
+    def outline(self) -> dict[str, str]:
+        experiment, population = self.experiment, self.population
+        sizes = {
+            split: sum(client.samples(split) for client in population.clients)
+            for split in population.clients[0].class_counts
+        }
+        fewest, most = population.parameters
+        engine = "Flower's runtime" if self.hosted else experiment.engine
+        workers = "" if self.hosted else f"{counted(experiment.workers or 1, 'worker')}, "
+        dealt = f"{len(population.clients):,} by partition {experiment.partition.name}"
+        machine = (
+            f"{engine}: {workers}{counted(experiment.threads or 1, 'thread')} a client, "
+            f"{experiment.device}"
+            + (f" with {counted(experiment.streams, 'stream')}" if experiment.streams else "")
+        )
+        source = experiment.data.name
+        if population.agreement:
+            source = "the sites' own"
+            dealt = listed(sorted(population.nodes), 20)
+            machine = "deployed"
+        return {
+            "data": f"{source}: {counted(len(population.classes), 'class')}, "
+            f"{'×'.join(map(str, population.preparation.shape))}, "
+            + " / ".join(f"{size:,} {split}" for split, size in sizes.items() if size),
+            "clients": f"{dealt}, {experiment.clients_a_round(len(population.clients)):,} a round",
+            "model": f"{experiment.model.name}, {f'{fewest:,} to ' * (fewest < most)}"
+            f"{counted(most, 'parameter')}",
+            "strategy": f"{experiment.strategy.name}, {counted(experiment.rounds, 'round')} "
+            f"of {counted(experiment.epochs, 'epoch')}",
+            "engine": f"{machine}, {experiment.precision}",
+        }
+
+
+def prepare(grid: Grid, given: Experiment, display: Display, hosted: bool = False) -> Plan:
+    """Ask who the clients are, and fit the experiment to them and to the machine."""
+    population = _population(grid, given, display)
+    experiment = Experiment.from_table(json.loads(population.experiment))
+    if hosted and given.device != "cpu":  # Flower hides the GPUs that it does not grant
+        machine = replace(population.machine, gpus=torch.cuda.device_count())
+        population = population.model_copy(update={"machine": machine})
+    if not hosted and experiment.engine == "ray" and not importlib.util.find_spec("ray"):
+        if "engine" in given.model_fields_set:
+            raise InputError("engine=ray needs Ray: pip install ray, or use engine=inline.")
+        note = "Ray is not installed, so clients train one after another, as with engine=inline."
+        population = population.model_copy(update={"notes": [*population.notes, note]})
+        experiment = experiment.with_values(engine="inline")
+    experiment = _sized(experiment, population, hosted).with_values(callbacks=given.callbacks)
+    own = _references(given)
+    plan = Plan(
+        experiment, population, fingerprints.of_files(own), fingerprints.of_objects(own), hosted
+    )
+    _check(plan)
+    return plan
+
+
+def _population(grid: Grid, given: Experiment, display: Display) -> Population:
+    if flower.has_sites(grid):
+        # The model may need files that a site gets only with the agreement.
+        plain = Experiment(data=given.data, partition=given.partition, task=given.task)
+        text = _for_sites(plain.with_values(seed=given.seed, device=given.device))
+        message = Message(Request(setup=Setup(experiment=text)))
+        return register(grid, given, DeployedTransport(grid, _LOADING_SECONDS, display), message)
+    message = Message(Request(setup=Setup(experiment=_for_nodes(given))))
+    transport = SimulatedTransport(grid, _LOADING_SECONDS, display)
+    reply = next(transport.deliver(DESCRIBE, [message], "loading the data")).header
+    if reply.population is None:
+        assert reply.failure is not None
+        kind = InputError if reply.failure.kind == "input" else RunError
+        raise kind(reply.failure.message)
+    return reply.population
+
+
+def _for_sites(experiment: Experiment) -> str:
+    return flower.portable(_for_nodes(experiment))
+
+
+def _for_nodes(experiment: Experiment) -> str:
+    return json.dumps(experiment.with_values(callbacks=()).as_table())
+
+
+def _sized(experiment: Experiment, population: Population, hosted: bool) -> Experiment:
+    wanted, experiment = experiment.streams, experiment.with_values(streams=None)
+    if population.agreement:
+        return experiment
+    if hosted:
+        threads = population.allotted_cores or hardware.choose_threads(population.machine, 1)
+        return experiment.with_values(threads=experiment.threads or threads)
+    a_round = experiment.clients_a_round(len(population.clients))
+    device = torch.device(str(experiment.device))
+    machine = population.machine if device.index is None else replace(population.machine, gpus=1)
+    workers = experiment.workers or hardware.choose_workers(
+        machine, a_round, population.client_bytes, experiment.threads, device.type == "cuda"
+    )
+    workers = 1 if experiment.engine == "inline" else min(workers, a_round)
+    threads = experiment.threads or hardware.choose_threads(
+        population.machine, workers, population.step_bytes
+    )
+    if device.type in STREAMS:
+        fitting = hardware.choose_streams(machine, a_round, population.client_bytes, workers)
+        experiment = experiment.with_values(streams=min(wanted or fitting, a_round))
+    return experiment.with_values(workers=workers, threads=threads)
+
+
+def _references(experiment: Experiment) -> list[str]:
+    """To the user's code. Callbacks only watch, so they may change."""
+    values = sources.flatten(experiment.with_values(callbacks=()).as_table()).values()
+    items = (item for value in values for item in (value if isinstance(value, list) else [value]))
+    texts = [item for item in items if isinstance(item, str)]
+    return [text for text in texts if code.is_reference(text) and not os.path.lexists(text)]
+
+
+def _check(plan: Plan) -> None:
+    experiment, clients = plan.experiment, plan.population.clients
+    a_round = experiment.clients_a_round(len(clients))
+    if isinstance(experiment.min_clients, int) and experiment.min_clients > a_round:
+        raise InputError(
+            f"min-clients={experiment.min_clients} is more than the {a_round} clients of a round. "
+            "Lower it, or raise clients or fraction."
+        )
+    choosing = ["patience"] * bool(experiment.patience) + ["keep=best"] * (
+        experiment.keep == "best"
+    )
+    if choosing and not plan.validates:
+        raise InputError(
+            f"{listed(choosing)} needs a validation split, since test data never makes a choice. "
+            "Set data.validation=0.1, say."
+        )

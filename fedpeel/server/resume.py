@@ -1,0 +1,111 @@
+"""What may differ between a run and its continuation, and what is refused."""
+
+from pathlib import Path
+
+from fedpeel.errors import InputError
+from fedpeel.experiment import Experiment, gather
+from fedpeel.runs.folder import RunFolder
+from fedpeel.runs.manifest import Manifest
+from fedpeel.runs.store import as_bad_input
+from fedpeel.server.plan import Plan
+from fedpeel.settings import fingerprints, sources
+from fedpeel.settings.sources import Flat, Locate
+from fedpeel.transport import flower
+
+PRACTICAL = {
+    *("timeout", "min-clients", "engine", "workers", "callbacks"),
+    *("streams", "graphs", "deterministic"),
+}
+"""Keys that alter no round that succeeds, beyond a GPU's rounding."""
+# A run may also end at another time. And its data may move, since the content is compared.
+_FREE = PRACTICAL | {"rounds", "patience", "out", "data", "partition.file"}
+
+
+def experiment_to_resume(path: Path, changes: Flat, locate: Locate | None = None) -> Experiment:
+    folder = RunFolder(path)
+    if not (path / "experiment.toml").is_file():
+        raise InputError(f"{path} is not a run folder: it has no experiment.toml.")
+    if "out" in changes:
+        raise InputError(f"A run continues in its own folder. {_instead(folder)}")
+    with as_bad_input():
+        manifest = folder.manifest()
+    if manifest is not None:
+        _check_code(folder, manifest)
+        _check_resumable(folder, manifest)
+    flat = gather(path / "experiment.toml", changes, locate) | {"out": str(path)}
+    experiment = Experiment.from_flat(flat)
+    if manifest is not None:
+        _check_settings(folder, manifest, experiment, flat)
+    return experiment
+
+
+def check_place(folder: RunFolder, deployed: bool) -> None:
+    manifest = folder.manifest()
+    if manifest is not None and bool(manifest.at_sites) != deployed:
+        where = "with `flwr run` on its sites" if manifest.at_sites else "in simulation"
+        raise InputError(f"A run goes on where it began: resume this one {where}.")
+
+
+def check_continuation(folder: RunFolder, manifest: Manifest, plan: Plan) -> None:
+    """The checks that need the data, and the folder's lock."""
+    _check_resumable(folder, manifest)
+    _check_settings(folder, manifest, plan.experiment, {})
+    for name, digest in manifest.objects.items():
+        if plan.objects.get(name) != digest:
+            raise InputError(
+                f"{name} has changed since the run began. Undo that. {_instead(folder)}"
+            )
+    if plan.population.shares != manifest.data:
+        simulated = f"The data in {plan.experiment.data.name}, or its partition,"
+        what = "A site's name or data" if manifest.at_sites else simulated
+        raise InputError(f"{what} has changed since the run began. Restore it. {_instead(folder)}")
+    with as_bad_input():
+        folder.verify(manifest)
+
+
+def _check_resumable(folder: RunFolder, manifest: Manifest) -> None:
+    if manifest.unresumable:
+        raise InputError(
+            f"This run cannot be resumed: {manifest.unresumable}. Repeat it. {_instead(folder)}"
+        )
+
+
+def _check_settings(
+    folder: RunFolder, manifest: Manifest, experiment: Experiment, given: Flat
+) -> None:
+    before, now = sources.flatten(manifest.settings), sources.flatten(experiment.as_table())
+    # What the user named comes first: it is the cause of any other difference.
+    for key in sorted((before | now).keys() - _FREE, key=lambda k: (k not in given, k)):
+        if before.get(key) != now.get(key):
+            raise InputError(
+                f"`{key}` was {before.get(key, 'not set')} and is now {now.get(key, 'not set')}, "
+                f"which would alter the result. Set it back. {_instead(folder)}"
+            )
+    if experiment.rounds < manifest.last.round:
+        raise InputError(
+            f"rounds={experiment.rounds}, but the run has already done {manifest.last.round}. "
+            "`rounds` is the total: give a higher one."
+        )
+
+
+def _check_code(folder: RunFolder, manifest: Manifest) -> None:
+    """Before any of it is imported."""
+    for name, digest in manifest.code.items():
+        for file in fingerprints.changed(
+            {name: digest, str(_as_submitted_now(Path(name))): digest}
+        ):
+            problem = "has changed since the run began" if file.is_file() else "is gone"
+            raise InputError(
+                f"{file} {problem}. The run's copy of it is {folder.code_copy(name, digest)}: "
+                f"put that back. {_instead(folder)}"
+            )
+
+
+def _as_submitted_now(file: Path) -> Path:
+    """Flower unpacks a changed app into a new folder, and leaves the old one as it was."""
+    old, new = next(filter(flower.is_bundle, file.parents), None), flower.bundle_folder()
+    return new / file.relative_to(old) if old and new else file
+
+
+def _instead(folder: RunFolder) -> str:
+    return f"Or start a new run from this one's models, with init={folder.path}"

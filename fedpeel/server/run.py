@@ -1,0 +1,191 @@
+"""A run from its first commit to its report."""
+
+import math
+import re
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from flwr.serverapp import Grid
+
+from fedpeel import callbacks
+from fedpeel.errors import InputError, RunError, located
+from fedpeel.report.display import Display
+from fedpeel.runs.commits import Committer
+from fedpeel.runs.files import fresh_folder, locked
+from fedpeel.runs.folder import RunFolder
+from fedpeel.runs.manifest import Manifest
+from fedpeel.runs.results import RoundResult
+from fedpeel.server import metrics, sampling, schedule
+from fedpeel.server.coordinator import Coordinator
+from fedpeel.server.participant import Participant
+from fedpeel.server.plan import Plan
+from fedpeel.server.resume import check_continuation
+from fedpeel.server.round import Round
+from fedpeel.server.start import Start
+from fedpeel.training.hardware import pinned_threads
+from fedpeel.transport.messages import EXPORT
+
+Workers = Callable[[Plan], AbstractContextManager[Grid]]
+_MOST_NOTES = 20
+
+
+def run_rounds(plan: Plan, workers: Workers, display: Display, resume: bool = False) -> Path:
+    """Run the rounds that are left, and return the run folder."""
+    fresh = None if resume else Start(plan)
+    label = re.sub(r"\W+", "-", plan.experiment.strategy.name.rpartition(":")[2]).lower()
+    path = Path(plan.experiment.out or fresh_folder(Path("runs").resolve(), label))
+    plan = replace(plan, experiment=plan.experiment.with_values(out=str(path)))
+    experiment, folder = plan.experiment, RunFolder(path)
+    with locked(path), pinned_threads(experiment.threads or 1), ExitStack() as cleanup:
+        manifest = folder.manifest() if resume else None
+        if manifest is not None:
+            check_continuation(folder, manifest, plan)
+            exported = manifest.exports.keys() == manifest.problem.clients.keys()
+            if folder.is_finished() and exported and schedule.is_over(experiment, manifest):
+                display.say("This run has finished. A higher rounds=N or patience=N extends it.")
+                return path
+        elif not resume:
+            folder.refuse_if_used()
+        start = manifest or fresh or Start(plan)
+        notes = plan.population.notes + plan.caveats() + schedule.caveats(experiment)
+        notes += start.warnings if isinstance(start, Start) else []
+        display.outline(plan.outline() | {"folder": str(path)}, notes)
+        cleanup.enter_context(_recording_failure(folder))
+        folder.lay_out(experiment.as_table())
+        manifest = (
+            start.commit(plan, folder) if isinstance(start, Start) else _reopen(folder, start, plan)
+        )
+        folder.publish(manifest, "running")
+        first = manifest.last.round + 1
+        display.begin(first, experiment.rounds, experiment.metric)
+        watchers = [callbacks.start(name, path, first, cleanup) for name in experiment.callbacks]
+        clock = time.monotonic() - manifest.seconds
+        with workers(plan) as grid, Committer(folder, manifest) as committer:
+            coordinator = Coordinator(plan, folder, committer, grid, display)
+            while not schedule.is_over(experiment, manifest):
+                manifest, result = _advance(coordinator, manifest, clock)
+                # A callback may read the folder or stop the run, and a site deletes by the commit.
+                if watchers or manifest.at_sites:
+                    manifest = committer.settle(manifest)
+                for watch in watchers:
+                    watch(result)
+            manifest = _export(coordinator, committer.settle(manifest))
+        folder.publish(manifest, "finished")
+    return path
+
+
+def _reopen(folder: RunFolder, manifest: Manifest, plan: Plan) -> Manifest:
+    folder.publish(manifest, "running")
+    folder.remove_report()
+    folder.roll_back(manifest)
+    changes = {"settings": plan.experiment.as_table(), "exports": {}}
+    return folder.commit(manifest.model_copy(update=changes), {})
+
+
+def _advance(
+    coordinator: Coordinator, manifest: Manifest, clock: float
+) -> tuple[Manifest, RoundResult]:
+    plan, experiment = coordinator.plan, coordinator.plan.experiment
+    round = Round(coordinator, manifest.last, schedule.measurements(experiment, manifest))
+    end = round.run()
+    scored = metrics.RoundMetrics(round.number, experiment.task, plan.population, round.clients)
+    result = scored.result(experiment.lr * experiment.schedule.factor(round.number), round.records)
+    end = end.model_copy(update={"scores": result.scores or manifest.last.scores})
+    changes = {
+        "last": end,
+        "best": end if schedule.improves(experiment, result, manifest.best) else manifest.best,
+        "history": schedule.history(experiment, manifest.history, end),
+        "confusion": coordinator.keep(scored.confusion) or manifest.confusion,
+        "totals": {
+            name: total + sum(row[name] for row in result.clients)
+            for name, total in manifest.totals.items()
+        },
+        "unresumable": round.unresumable or manifest.unresumable,
+        "seconds": time.monotonic() - clock,
+        "notes": [*manifest.notes, *round.warnings][:_MOST_NOTES],
+    }
+    for warning in round.warnings:
+        coordinator.display.warn(warning)
+    # A guess scores log(classes), and a loss can grow far beyond that long before it is NaN.
+    task, classes = experiment.task, len(plan.population.classes)
+    if task.needs_labels and task.has_classes and (result.loss or 0) > 20 * math.log(classes):
+        coordinator.display.warn(
+            f"round {round.number}: the loss is {result.loss:.3g}, so training seems to diverge. "
+            f"Try a lower lr than {experiment.lr:g}."
+        )
+    rows = {"clients": result.clients, "layers": result.layers, "metrics": result.metrics}
+    rows["embeddings"] = list(
+        metrics.embedding_rows(round.number, round.clients, plan.population.classes)
+    )
+    report = partial(coordinator.display.round_done, result)
+    return coordinator.committer.submit(manifest.model_copy(update=changes), rows, report), result
+
+
+def _export(coordinator: Coordinator, manifest: Manifest) -> Manifest:
+    """Export the clients' models, and add their scores and the confusion matrices to metrics.csv.
+
+    Those rows lie beyond the committed length of the table, so extending the run removes them.
+    """
+    folder, population, kept = coordinator.folder, coordinator.plan.population, manifest.kept()
+    server = coordinator.runtime.restore(kept, coordinator.load)
+    clients = [
+        Participant(who, kept.clients.get(who.name, ""))
+        for who in sampling.largest_first(server.clients)
+    ]
+    payloads, exports = coordinator.payloads(server, clients), {}
+    exhibits = list(coordinator.plan.experiment.strategy.exhibits(server))
+    request = {"round": server.round, "illustrator": clients[0].who.name}
+    for client, reply in coordinator.ask(EXPORT, "export", clients, payloads, **request):
+        client.add_measurements(reply)
+        exhibits += reply.header.exhibits
+        if reply.header.failure:
+            coordinator.report(reply.header.failure, f"{client.who.name} has no final model")
+        else:
+            exports[client.who.name] = reply.header.export
+    final = metrics.RoundMetrics(kept.round, coordinator.plan.experiment.task, population, clients)
+    manifest = folder.commit(manifest.model_copy(update={"exports": exports}), {})
+    folder.sweep(manifest)
+    confusion = folder.server.load(manifest.confusion)
+    matrices = metrics.confusion_rows(manifest.last.round, confusion, population.classes)
+    folder.append(manifest, "metrics", [*matrices, *final.rows])
+    if exhibits:
+        folder.attach("exhibits", exhibits)
+    return manifest
+
+
+@contextmanager
+def _recording_failure(folder: RunFolder) -> Iterator[None]:
+    """Leave the folder at its last commit, marked as failed, and say how to go on."""
+    try:
+        yield
+    except BaseException as error:
+        if not isinstance(error, Exception):
+            message = "Interrupted."
+        elif isinstance(error, OSError):
+            message = f"Could not use {error.filename or folder.path}: {error.strerror or error}."
+        else:
+            message = str(error) if isinstance(error, InputError | RunError) else located(error)
+        if isinstance(error, Exception) and not isinstance(error, InputError | RunError):
+            folder.log("The server stopped", traceback.format_exc())
+        advice = ""
+        with suppress(OSError, RunError):
+            if manifest := folder.manifest():
+                deployed = f"submit the app with resume='{folder.path}'"
+                how = deployed if manifest.at_sites else f"fedpeel resume {folder.path}"
+                advice = f"\nThe run is saved as of round {manifest.last.round}."
+                advice += f" To continue: {how}" * (not manifest.unresumable)
+                folder.roll_back(manifest)
+                folder.publish(manifest, "failed", message)
+        if (folder.path / "errors.log").exists():
+            advice += f"\nTracebacks: {folder.path / 'errors.log'}"
+        if not isinstance(error, Exception):
+            error.add_note(advice.strip())
+            raise
+        raise (InputError if isinstance(error, InputError) else RunError)(
+            message + advice
+        ) from error

@@ -1,0 +1,59 @@
+"""When a run measures, which round is its best, and when it ends."""
+
+from typing import NamedTuple
+
+from fedpeel.experiment import Experiment
+from fedpeel.runs.manifest import Manifest, Snapshot
+from fedpeel.runs.results import RoundResult
+from fedpeel.training.schedules import Cosine
+
+
+class RoundSchedule(NamedTuple):
+    """Each implies those before it."""
+
+    evaluate: bool
+    analyse: bool
+    study: bool
+
+
+def measurements(experiment: Experiment, manifest: Manifest) -> RoundSchedule:
+    """Of the next round."""
+    round, analysis = manifest.last.round + 1, experiment.analysis
+    may_be_last = round == experiment.rounds or _patience_is_spent(experiment, manifest, round)
+
+    def due(every: int) -> bool:
+        return may_be_last or (every > 0 and round % every == 0)
+
+    analyse = analysis.every > 0 and due(analysis.every)
+    study = analyse and bool(analysis.studies) and due(analysis.study_every)
+    return RoundSchedule(analyse or due(experiment.evaluate.every), analyse, study)
+
+
+def improves(experiment: Experiment, result: RoundResult, best: Snapshot | None) -> bool:
+    """Only the validation split has a say. Of equal rounds the first is the best."""
+    score = result.score(experiment.metric, experiment.stage, "validation")
+    if score is None or best is None:
+        return score is not None
+    return score > (best.scores["validation"][experiment.stage][experiment.metric] or 0)
+
+
+def history(experiment: Experiment, earlier: dict[str, str], end: Snapshot) -> dict[str, str]:
+    due = experiment.history and end.weights and end.round % experiment.history == 0
+    return earlier | {str(end.round): end.weights} if due else earlier
+
+
+def is_over(experiment: Experiment, manifest: Manifest) -> bool:
+    done = manifest.last.round
+    return done >= experiment.rounds or _patience_is_spent(experiment, manifest, done)
+
+
+def caveats(experiment: Experiment) -> list[str]:
+    schedule = experiment.schedule
+    if isinstance(schedule, Cosine) and (schedule.rounds or 0) < experiment.rounds:
+        return [f"The cosine schedule ends in round {schedule.rounds}: lr then stays at its floor."]
+    return []
+
+
+def _patience_is_spent(experiment: Experiment, manifest: Manifest, round: int) -> bool:
+    best, patience = manifest.best, experiment.patience
+    return best is not None and patience is not None and round - best.round >= patience

@@ -1,0 +1,1 @@
+"""FedAvg, and training alone or on pooled data."""

@@ -1,0 +1,1 @@
+"""Methods that share knowledge through outputs or a second model."""

@@ -1,0 +1,91 @@
+from collections.abc import Hashable, Iterator
+from dataclasses import replace
+from typing import Annotated
+
+import torch
+from pydantic import Field, NonNegativeFloat
+from torch import Tensor, nn
+from torch.nn import functional
+
+from fedpeel.models import Models, lowrank
+from fedpeel.models.parts import head_of
+from fedpeel.strategies.distillation.helper_model import HelperModelStrategy
+from fedpeel.strategies.parts.penalties import distillation
+from fedpeel.strategies.server import Server, Update
+from fedpeel.training.client import Client, Profile, Step
+from fedpeel.trees import Tensors, Tree, cast_like
+
+
+class FedKD(HelperModelStrategy):
+    """Mutual distillation with a helper whose updates travel as truncated SVDs (Wu et al., 2022).
+
+    Both models' losses gain (KL + mean((h − W h_helper)²)) / (CE + CE_helper), where the divisor is
+    a constant that we keep above 0.1. As in the paper it is a round's change that is factorised,
+    both ways (HtFLlib factorises the weights). A client that missed the last round gets the whole
+    helper.
+    """
+
+    distil: NonNegativeFloat = 1.0
+    """The weight of both added terms."""
+    helper_lr: NonNegativeFloat = 0.01
+    energy: Annotated[float, Field(gt=0, le=1)] = 0.95
+    """The share of a change's squared singular values that is kept."""
+
+    uploads = "low-rank factors of a helper model's change"
+
+    def has_global_model(self) -> bool:
+        return False
+
+    def build(self, make: Models, variant: Hashable | None) -> dict[str, nn.Module]:
+        modules = super().build(make, variant)
+        if variant is not None:
+            sizes = (head_of(modules[name]).in_features for name in ("helper", "model"))
+            modules["bridge"] = nn.Linear(next(sizes), next(sizes), bias=False)
+        return modules
+
+    def send(self, server: Server, to: Profile) -> Tree:
+        if str(to.index) in server.state.get("informed", {}):
+            return {"change": server.state["change"]}
+        return super().send(server, to)
+
+    def receive(self, client: Client) -> None:
+        came = client.received
+        base = came["weights"] if "weights" in came else _plus(client.state["base"], came["change"])
+        client.state["base"] = base
+        self.load(client.modules, base)
+
+    def train(self, client: Client) -> Tree:
+        client.fit(["model", "helper", "bridge"], lr={"helper": self.helper_lr})
+        return {"change": self._change(self.weights(client.modules), client.state["base"])}
+
+    def loss(self, step: Step) -> Tensor:
+        helper = step.client.step(step.batch, "helper")
+        task = step.task_loss + helper.task_loss
+        hidden = functional.mse_loss(step.features, step.client.modules["bridge"](helper.features))
+        mutual = distillation(step.output, helper.output) + distillation(helper.output, step.output)
+        return task + self.distil * (mutual + hidden) / task.detach().clamp(min=0.1)
+
+    def check(self, server: Server, sent: Tree, update: Update) -> None:
+        _plus(self.weights(server.modules), update.payload["change"])
+
+    def aggregate(self, server: Server, updates: Iterator[Update]) -> None:
+        current, informed = self.weights(server.modules), {}
+
+        def whole(update: Update) -> Update:
+            informed[str(update.who.index)] = torch.tensor(True)
+            return replace(update, payload={"weights": _plus(current, update.payload["change"])})
+
+        new = self.rule.combine(server, current, map(whole, updates))
+        server.state |= {"change": self._change(current | new, current), "informed": informed}
+        self.load(server.modules, _plus(current, server.state["change"]))
+
+    def _change(self, new: Tensors, old: Tensors) -> Tree:
+        changes = {name: (cast_like(new[name], old[name]) - old[name]).cpu() for name in old}
+        return {name: lowrank.compress(change, self.energy) for name, change in changes.items()}
+
+
+def _plus(weights: Tensors, changes: Tree) -> Tensors:
+    return {
+        name: old + lowrank.expand(changes[name]).reshape(old.shape)
+        for name, old in weights.items()
+    }

@@ -1,0 +1,1 @@
+"""Methods for clients whose data are of different domains."""

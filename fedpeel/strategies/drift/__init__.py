@@ -1,0 +1,1 @@
+"""Methods that limit client drift on non-IID data."""

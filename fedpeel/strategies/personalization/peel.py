@@ -1,0 +1,89 @@
+from collections.abc import Hashable, Iterator
+
+from torch import nn
+
+from fedpeel.models import Models
+from fedpeel.strategies.adaptations import Recalibrate
+from fedpeel.strategies.base import Strategy
+from fedpeel.strategies.personalization.gated import Gate, Gated
+from fedpeel.strategies.server import Server, Update, noting
+from fedpeel.training.client import Client, Profile
+from fedpeel.trees import Tree, same_shapes
+
+
+class Peel(Strategy):
+    """Answer samples from home with the pre model, and all others with the aggregate.
+
+    Training is FedAvg's. A client also keeps its model as it was before aggregation, and a gate
+    weighs the two for each sample, by how much more its statistics look like the client's own than
+    like the other clients'. So no layer is chosen to be private, and a prediction costs two passes.
+    """
+
+    prior: float = 2.0
+    """The log-odds that a sample is from home, before it is seen."""
+    recalibrate: bool = True
+    """Estimate the kept model's BatchNorm statistics anew, if it has any (AdaBN)."""
+
+    shared = "common"
+    needs = frozenset({"labels"})
+    refuses = frozenset({"private"})
+    uploads = "the model, and the mean and spread of its samples' statistics at home"
+
+    def build(self, make: Models, variant: Hashable | None) -> dict[str, nn.Module]:
+        common, gate = make(), Gate(make.input_shape)
+        if variant is None:
+            return {"common": common, "gate": gate}
+        return {"model": Gated(make(), common, gate), "common": common}
+
+    def send(self, server: Server, to: Profile) -> Tree:
+        total, own = server.state.get("total"), server.state.get("homes", {}).get(str(to.index))
+        if not (total and own and (others := len(server.state["homes"]) - 1)):
+            return super().send(server, to)
+        return super().send(server, to) | {
+            "away": {at: (total[at] - own[at]) / others for at in own}
+        }
+
+    def receive(self, client: Client) -> None:
+        super().receive(client)
+        model = _gated(client)
+        if "home" not in client.state:  # it has not trained yet
+            model.own.load_state_dict(model.common.state_dict())
+        elif "away" in client.received:
+            model.gate.fit(client.state["home"], client.received["away"], self.prior)
+
+    def train(self, client: Client) -> Tree:
+        model = _gated(client)
+        client.fit(["common"])
+        model.own.load_state_dict(model.common.state_dict())
+        update = {"weights": self.weights(client.modules)}
+        if "home" in client.state:
+            return update
+        sums = [model.gate.sums(batch.inputs) for batch in client.data]
+        home = {at: sum(each[at] for each in sums) / client.data.samples for at in sums[0]}
+        client.state["home"] = home
+        return update | {"home": home}
+
+    def personalise(self, client: Client) -> None:
+        if self.recalibrate:
+            Recalibrate().apply_to(_gated(client).own, client.data)
+
+    def check(self, server: Server, sent: Tree, update: Update) -> None:
+        super().check(server, sent, update)
+        if "home" in update.payload:
+            gate = server.modules["gate"]
+            assert isinstance(gate, Gate)
+            same_shapes(gate.blank(), update.payload["home"])
+
+    def aggregate(self, server: Server, updates: Iterator[Update]) -> None:
+        def note_home(update: Update) -> None:
+            if home := update.payload.get("home"):
+                server.state.setdefault("homes", {})[str(update.who.index)] = home
+                total = server.state.get("total", {})
+                server.state["total"] = {at: total.get(at, 0) + home[at] for at in home}
+
+        super().aggregate(server, noting(updates, note_home))
+
+
+def _gated(client: Client) -> Gated:
+    assert isinstance(client.model, Gated)
+    return client.model

@@ -1,0 +1,134 @@
+import math
+from collections.abc import Hashable, Iterator
+from typing import Annotated
+
+import torch
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from torch import Tensor, nn
+from torch.nn import functional
+
+from fedpeel.language import PhraseSource, as_toml, semantic_space
+from fedpeel.models import Models, head_name
+from fedpeel.runs.attachments import Exhibit, Panel
+from fedpeel.strategies.base import Strategy
+from fedpeel.strategies.prototypes.guided import GuidedHead
+from fedpeel.strategies.server import Server, Update
+from fedpeel.training.client import Client, Profile, Step
+from fedpeel.trees import Tree, text_as_tensor, text_of
+
+
+class FedAR(Strategy):
+    """Train any architectures against one semantic space, which the server builds from words.
+
+    A client gets class vectors T, attribute prototypes A and their association Ω once, and sends
+    nothing. It minimises CE(cos(f, T) / τ) + λ · BCE(each attribute's mean score at its best
+    positions, Ω[y]), and the attributes also modulate its last feature map. The server's half is
+    the paper's. The client's equations are a reconstruction.
+    """
+
+    encoder: str = "openai/clip-vit-base-patch32"
+    """The text encoder: a Hugging Face name or a folder. `random` gives meaningless vectors."""
+    prompt: Annotated[str, Field(pattern=r"\{\}")] = "a photo of a {}"
+    """What is encoded for a class, whose name replaces the braces."""
+    phrases: PhraseSource = PhraseSource()
+    attributes: PositiveInt | None = None
+    """P. Default: half the number of classes, and at least 16."""
+    size: PositiveInt = 512
+    """Of the space. An encoder's vectors are padded to it, or cut to their principal axes."""
+    temperature: PositiveFloat = 0.07
+    """τ."""
+    alpha: Annotated[float, Field(gt=0, le=1)] = 0.2
+    """α: the share of positions over which an attribute is scored."""
+    lambda_: NonNegativeFloat = 1.0
+    """The weight of the attribute loss."""
+    modulate: bool = True
+    """Whether attributes weigh the positions of the feature map."""
+    examples: NonNegativeInt = 6
+    """Training images that the report shows under their modulation map. 0: none."""
+
+    shared = None
+    needs = frozenset({"labels"})
+    uploads = "nothing"
+
+    def build(self, make: Models, variant: Hashable | None) -> dict[str, nn.Module]:
+        if variant is None:
+            return {}
+        model, sizes = make(), (self._attributes(make.num_classes), self.size, self.temperature)
+        GuidedHead.install(model, make.example(), *sizes).modulates = self.modulate
+        return {"model": model}
+
+    def start(self, server: Server) -> None:
+        phrases, origin = self.phrases.of(server.classes)
+        prompts = [self.prompt.replace("{}", name.replace("_", " ")) for name in server.classes]
+        count = self._attributes(len(prompts))
+        space, names = semantic_space(self.encoder, prompts, phrases, count, self.size)
+        server.files["phrases.toml"] = as_toml(phrases, origin)
+        server.state["space"], server.state["names"] = space, text_as_tensor("\n".join(names))
+        server.state["informed"] = torch.zeros(len(server.clients), dtype=torch.bool)
+
+    def send(self, server: Server, to: Profile) -> Tree:
+        return {} if server.state["informed"][to.index] else {"space": server.state["space"]}
+
+    def aggregate(self, server: Server, updates: Iterator[Update]) -> None:
+        for update in updates:
+            server.state["informed"][update.who.index] = True
+
+    def exhibits(self, server: Server) -> list[Exhibit]:
+        panel = Panel(
+            values=server.state["space"]["associations"].float(),
+            rows=list(server.classes),
+            columns=text_of(server.state["names"]).split("\n"),
+        )
+        return [
+            Exhibit(
+                title="Which class has which attribute",
+                caption="An attribute is a cluster of phrases, named here by its most typical one. "
+                "A class has it if one of its own phrases fell in the cluster. Classes with equal "
+                "rows are not told apart by attributes: raise strategy.attributes.",
+                panels=[panel],
+                legend=["does not have it", "has it"],
+            )
+        ]
+
+    def receive(self, client: Client) -> None:
+        _head(client.model).load_state_dict(client.received.get("space", {}), strict=False)
+
+    def train(self, client: Client) -> Tree:
+        with _head(client.model).watched():
+            return super().train(client)
+
+    def loss(self, step: Step) -> Tensor:
+        head = _head(step.model)
+        scores = head.last_correlations.flatten(2)
+        best = scores.topk(math.ceil(round(self.alpha * scores.shape[2], 9))).values.mean(2)
+        wanted = head.associations[step.batch.labels].to(best.dtype)
+        attributes = functional.binary_cross_entropy_with_logits(best, wanted)
+        return super().loss(step) + self.lambda_ * attributes
+
+    @torch.no_grad()
+    def illustrate(self, client: Client) -> list[Exhibit]:
+        if not (self.examples and self.modulate):
+            return []
+        images, head = next(iter(client.data)).inputs[: self.examples], _head(client.model)
+        with head.watched():
+            client.model.eval()(images)
+            maps = head.modulation(head.last_correlations)[:, 0]
+        small = functional.adaptive_avg_pool2d(images.cpu(), min(64, *images.shape[2:]))
+        return [
+            Exhibit(
+                title="Where the attributes make the model look",
+                caption=f"The modulation map of {client.who.name} over some of its training "
+                "images. Its mean is 1, and a map that is 1 everywhere does nothing.",
+                panels=[Panel(values=m, behind=x) for m, x in zip(maps, small, strict=True)],
+                unit="modulation",
+            )
+        ]
+
+    def _attributes(self, classes: int) -> int:
+        return self.attributes or max(16, classes // 2)
+
+
+def _head(model: nn.Module) -> GuidedHead:
+    head = model.get_submodule(head_name(model) or "")
+    assert isinstance(head, GuidedHead)
+    return head

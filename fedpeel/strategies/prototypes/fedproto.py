@@ -1,0 +1,50 @@
+from collections.abc import Hashable, Iterator
+
+import torch
+from pydantic import NonNegativeFloat
+from torch import Tensor, nn
+
+from fedpeel.models import Models
+from fedpeel.strategies.parts import prototypes
+from fedpeel.strategies.parts.heads import PrototypeHead
+from fedpeel.strategies.server import Server, Update
+from fedpeel.training.client import Client, Profile, Step
+from fedpeel.trees import Tree
+
+
+class FedProto(prototypes.SharesMeans):
+    """Share class means of the features instead of weights (Tan et al., 2022).
+
+    The loss gains λ · mean((feature − prototype of its class)²), and the nearest prototype is the
+    prediction. A client's means are those of its trained model (PFLlib gathers them during
+    training), and the server weighs them by samples. A class that nobody sends keeps its prototype.
+    """
+
+    lambda_: NonNegativeFloat = 0.1
+    """The pull of features towards the global prototypes."""
+
+    def build(self, make: Models, variant: Hashable | None) -> dict[str, nn.Module]:
+        return {"model": PrototypeHead.install(make())}
+
+    def start(self, server: Server) -> None:
+        head = PrototypeHead.of(server.modules["model"])
+        server.state = {"prototypes": head.prototypes, "known": head.known}
+
+    def send(self, server: Server, to: Profile) -> Tree:
+        return server.state
+
+    def receive(self, client: Client) -> None:
+        head = PrototypeHead.of(client.model)
+        head.prototypes.copy_(client.received["prototypes"])
+        head.known.copy_(client.received["known"])
+
+    def loss(self, step: Step) -> Tensor:
+        received, labels = step.client.received, step.batch.labels
+        targets, known = received["prototypes"][labels], received["known"][labels, None]
+        gaps = torch.where(known, step.features - targets, 0)
+        return super().loss(step) + self.lambda_ * gaps.square().mean()
+
+    def aggregate(self, server: Server, updates: Iterator[Update]) -> None:
+        pooled = prototypes.PooledMeans(server.state["prototypes"], updates)
+        server.state["prototypes"] = pooled.or_else(server.state["prototypes"])
+        server.state["known"] |= pooled.counts > 0

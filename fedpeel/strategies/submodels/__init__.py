@@ -1,0 +1,1 @@
+"""Methods in which a client trains a pruned or low-rank model."""

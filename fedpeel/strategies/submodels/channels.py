@@ -1,0 +1,165 @@
+"""Which channels of a network are one and the same, and which tensor entries belong to them."""
+
+import math
+import operator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.fx.passes.shape_prop import ShapeProp
+
+from fedpeel.errors import InputError, describe
+from fedpeel.models.parts import head_name
+
+_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+_JOINS = {operator.add, operator.iadd, operator.sub, operator.mul, torch.add, "add", "add_"}
+# What treats channels apart and leaves a zero channel at zero, by the start of its name.
+_HARMLESS = (
+    *("relu", "leakyrelu", "gelu", "silu", "elu", "selu", "mish", "hardswish", "tanh", "hardtanh"),
+    *(
+        "maxpool",
+        "avgpool",
+        "adaptivemaxpool",
+        "adaptiveavgpool",
+        "mean",
+        "upsample",
+        "interpolate",
+    ),
+    *("dropout", "identity", "contiguous", "clone", "flatten", "view", "reshape", "squeeze"),
+)
+
+
+@dataclass(eq=False)
+class Group:
+    """Channels that are kept or pruned together, such as all that a skip connection adds up."""
+
+    size: int
+    filters: list[str] = field(default_factory=list)
+    """The layers that make them. The first names the group."""
+    norms: list[str] = field(default_factory=list)
+    readers: list[str] = field(default_factory=list)
+    outlets: list[str] = field(default_factory=list)
+    """The modules whose output must be zeroed in order to switch a channel off."""
+    fixed: bool = False
+    """The network's input and output cannot be pruned."""
+    obstacle: str = ""
+
+
+def channel_groups(model: nn.Module, example: Tensor) -> list[Group]:
+    """The groups that can be pruned, in execution order. Refuses a model that it cannot follow."""
+    try:
+        traced = fx.symbolic_trace(model.eval())
+        with torch.no_grad():
+            ShapeProp(traced).propagate(example)
+    except Exception as error:
+        raise InputError(
+            f"The model cannot be pruned: torch.fx cannot trace it ({describe(error)[:200]}). "
+            "Its forward must not branch on the data."
+        ) from None
+    finally:
+        model.train()
+    walk = _Walk(model)
+    for node in traced.graph.nodes:
+        walk.visit(node)
+    groups = [
+        each for each in dict.fromkeys(walk.groups.values()) if each.filters and not each.fixed
+    ]
+    for group in groups:
+        if group.obstacle:
+            raise InputError(
+                f"The model cannot be pruned: the channels of `{group.filters[0]}` pass through "
+                f"{group.obstacle}. Convolutions, linear layers, BatchNorm, pooling, ReLU and its "
+                "kin, and skip connections can be followed: try model=resnet18."
+            )
+    if not groups:
+        raise InputError("The model cannot be pruned: it has no layer but its head.")
+    return groups
+
+
+class _Walk:
+    def __init__(self, model: nn.Module) -> None:
+        self._model, self._head = model, head_name(model)
+        self._called: set[str] = set()
+        self.groups: dict[fx.Node, Group] = {}
+
+    def visit(self, node: fx.Node) -> None:
+        inputs = [each for each in node.all_input_nodes if each in self.groups]
+        if node.op == "output" or not (shape := _shape(node)):
+            return
+        module = self._module(node)
+        kind = type(module).__name__ if module else getattr(node.target, "__name__", node.target)
+        before = _shape(inputs[0]) if inputs else ()
+        stateful = isinstance(module, _LAYERS + _NORMS)
+        again = stateful and node.target in self._called
+        if stateful:
+            self._called.add(str(node.target))
+        if (
+            inputs
+            and not again
+            and (group := self._follow(node, module, str(kind), before, inputs))
+        ):
+            self.groups[node] = group
+            return
+        place = f"`{node.target if module else node.name}` ({kind}{', used twice' * again})"
+        for each in inputs:
+            self.groups[each].obstacle = self.groups[each].obstacle or place
+        self.groups[node] = Group(shape[1] if len(shape) > 1 else 0, fixed=True)
+        if again:  # its first use made channels that this one cannot follow
+            for earlier, group in self.groups.items():
+                group.obstacle = place if earlier.target == node.target else group.obstacle
+
+    def _follow(
+        self, node: fx.Node, module: Any, kind: str, before: tuple[int, ...], inputs: list[fx.Node]
+    ) -> Group | None:
+        name, shape, group = str(node.target), _shape(node), self.groups[inputs[0]]
+        if isinstance(module, _LAYERS):
+            parts = getattr(module, "groups", 1)
+            if (
+                len(shape) != module.weight.ndim
+                or parts not in (1, shape[1])
+                or parts not in (1, before[1])
+            ):
+                return None
+            if parts == 1:
+                group.readers.append(name)
+                group = Group(shape[1], fixed=name == self._head)
+            group.filters.append(name)
+            if not all(isinstance(self._module(user), _NORMS) for user in node.users):
+                group.outlets.append(name)
+            return group
+        if isinstance(module, _NORMS):
+            group.norms.append(name)
+            group.outlets.append(name)
+            return group if shape[1] == group.size or group.fixed else None
+        if node.target in _JOINS and len(inputs) == 2:
+            return self._joined(group, self.groups[inputs[1]])
+        flattened = shape[1:] == (math.prod(before[1:]),)
+        harmless = (
+            kind.lower().replace("_", "").startswith(_HARMLESS) or node.target is operator.mul
+        )
+        return (
+            group
+            if harmless and len(inputs) == 1 and (flattened or shape[:2] == before[:2])
+            else None
+        )
+
+    def _joined(self, first: Group, second: Group) -> Group | None:
+        if first.size != second.size:
+            return None
+        first, second = sorted((first, second), key=list(self.groups.values()).index)
+        if first is not second:
+            for members in ("filters", "norms", "readers", "outlets"):
+                getattr(first, members).extend(getattr(second, members))
+            first.fixed = first.fixed or second.fixed
+            first.obstacle = first.obstacle or second.obstacle
+            self.groups = {node: first if at is second else at for node, at in self.groups.items()}
+        return first
+
+    def _module(self, node: fx.Node) -> nn.Module | None:
+        return self._model.get_submodule(str(node.target)) if node.op == "call_module" else None
+
+
+def _shape(node: fx.Node) -> tuple[int, ...]:
+    return tuple(getattr(node.meta.get("tensor_meta"), "shape", ()))

@@ -1,0 +1,79 @@
+from collections.abc import Hashable, Iterator
+from dataclasses import replace
+from typing import Annotated
+
+import torch
+from pydantic import Field, NonNegativeFloat
+from torch import Tensor, nn
+
+from fedpeel.models import Models
+from fedpeel.strategies.base import Strategy
+from fedpeel.strategies.server import Server, Update
+from fedpeel.strategies.submodels.pruning import Pruner, without_mask
+from fedpeel.training.client import Client, Step
+from fedpeel.trees import Tree, same_shapes
+
+_Share = Annotated[float, Field(ge=0, lt=1)]
+
+
+class DapperFL(Strategy):
+    """Prune each client's model after fusing it with the global one (Jia et al., 2024).
+
+    A client trains for an epoch, takes α of the global model back, and prunes the channels of least
+    ℓ1 norm. It trains for the other epochs, at least one, with γ · ‖features‖² (the authors' code
+    leaves the norm unsquared). The server fills in what was pruned from the last global model.
+    Channels are masked and not removed, so less is uploaded but no less is computed.
+    """
+
+    pruned: Annotated[tuple[_Share, ...], Field(min_length=1)] = (0, 0.2, 0.4, 0.6, 0.8)
+    """Shares of each layer's channels, which the clients take in turn."""
+    alpha: _Share = 0.9
+    """α in round 1."""
+    alpha_decay: _Share = 0.2
+    """The share of α that goes in each round."""
+    least_alpha: _Share = 0.1
+    gamma: NonNegativeFloat = 0.01
+
+    needs = frozenset({"labels"})
+    uploads = "the channels that it has not pruned"
+
+    def build(self, make: Models, variant: Hashable | None) -> dict[str, nn.Module]:
+        return {"model": Pruner(make(), make.example()).model}
+
+    def train(self, client: Client) -> Tree:
+        client.fit(epochs=1)
+        pruner, came = Pruner.of(client.model), client.received["weights"]
+        alpha = max(self.alpha * (1 - self.alpha_decay) ** (client.round - 1), self.least_alpha)
+        own = {name: t for name, t in self.weights(client.modules).items() if t.is_floating_point()}
+        self.load(client.modules, {name: own[name].lerp(came[name], alpha) for name in own})
+        filters = client.model.state_dict()
+        norms = [
+            torch.cat([filters[f"{name}.weight"].flatten(1) for name in group.filters], 1)
+            .abs()
+            .sum(1)
+            for group in pruner.groups
+        ]
+        keep = 1 - self.pruned[client.who.index % len(self.pruned)]
+        mask = pruner.strongest(torch.cat(norms).cpu(), keep)
+        pruner.mask.copy_(mask)
+        client.fit(loss=self._regularised, epochs=max(1, client.epochs - 1))
+        weights = without_mask(self.weights(client.modules))
+        return {"weights": pruner.packed(weights, mask), "mask": mask}
+
+    def check(self, server: Server, sent: Tree, update: Update) -> None:
+        pruner, mask = Pruner.of(server.modules["model"]), update.payload["mask"]
+        expected = pruner.packed(without_mask(sent["weights"]), mask)
+        same_shapes({"weights": expected, "mask": pruner.mask}, update.payload)
+
+    def aggregate(self, server: Server, updates: Iterator[Update]) -> None:
+        pruner = Pruner.of(server.modules["model"])
+        current = without_mask(self.weights(server.modules))
+
+        def recovered(update: Update) -> Update:
+            whole = pruner.unpacked(update.payload["weights"], current, update.payload["mask"])
+            return replace(update, payload={"weights": whole})
+
+        self.load(server.modules, self.rule.combine(server, current, map(recovered, updates)))
+
+    def _regularised(self, step: Step) -> Tensor:
+        return self.loss(step) + self.gamma * step.features.square().sum(1).mean()

@@ -1,0 +1,154 @@
+from collections.abc import Hashable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Self
+
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from torch import Tensor, nn
+from torch.nn import functional
+
+from fedpeel.models import Layers, Models, lowrank
+from fedpeel.models.families import Ratio
+from fedpeel.strategies.base import Strategy
+from fedpeel.strategies.parts.prototypes import class_means
+from fedpeel.strategies.server import Server, Update
+from fedpeel.strategies.submodels import budgets
+from fedpeel.training.client import Client, Profile, Step
+from fedpeel.trees import Tree
+
+_PAPER_RATIOS = (1.0, 0.5, 0.35, 0.25, 0.15)
+
+
+class FedARA(Strategy):
+    """Low-rank copies of one extractor for unequal devices, aligned by anchors.
+
+    A client gets the truncated SVD of each layer and trains the factors, which the server
+    multiplies back and averages. The loss gains λ_t · mean((feature − anchor of its class)²) and
+    β · Σ‖UVᵀ‖²_F. An anchor is a class's mean feature under the extractor as received, and never
+    leaves the client. The loss and its weights follow a third party's account of the paper.
+    """
+
+    ratios: tuple[Ratio, ...] = _PAPER_RATIOS
+    """Shares of full rank, which the clients take in turn."""
+    parameters: tuple[PositiveFloat, ...] = ()
+    """In place of `ratios`: budgets of parameters. Each gets the highest ratio that fits."""
+    flops: tuple[PositiveFloat, ...] = ()
+    """In place of `ratios`: budgets of FLOPs for one sample's forward pass."""
+    whole: Layers = ()
+    """Layers that are never factorised, besides the first convolution and the head."""
+    lambda_: NonNegativeFloat = 2.0
+    """The pull towards the anchors. The paper has 5 for CIFAR-100, and 10 at equal ranks."""
+    warm_up: NonNegativeInt = 10
+    """The rounds over which λ_t rises linearly to λ."""
+    frobenius: NonNegativeFloat = 1e-3
+    """β."""
+    frobenius_every: PositiveInt = 100
+    """Its gradient is applied once in so many steps, scaled to match. 1 is exact, and slow."""
+    private: Layers = ("head",)
+
+    needs = frozenset({"labels"})
+    uploads = "low-rank factors of the extractor"
+
+    @model_validator(mode="after")
+    def _check_one_choice(self) -> Self:
+        given = [self.ratios != _PAPER_RATIOS, bool(self.parameters), bool(self.flops)]
+        if sum(given) > 1 or not self.ratios:
+            raise ValueError("give one of `ratios`, `parameters` and `flops`.")
+        return self
+
+    def variant(self, who: Profile) -> int:
+        return who.index % len(self.parameters or self.flops or self.ratios)
+
+    def build(self, make: Models, variant: Hashable | None) -> dict[str, nn.Module]:
+        model = make()
+        if isinstance(variant, int):
+            ranks = lowrank.ranks(model, self._ratio(model, make, variant), self.whole)
+            return {"model": lowrank.factorise(model, ranks)}
+        # On the server's model, where `send` finds them.
+        variants = range(len(self.parameters or self.flops or self.ratios))
+        vars(model)["ratios"] = [self._ratio(model, make, each) for each in variants]
+        return {"model": model}
+
+    def start(self, server: Server) -> None:
+        for who in server.clients:
+            server.record("rank-ratio", self._ratios(server)[self.variant(who)], who)
+        self._decompose(server)
+
+    def send(self, server: Server, to: Profile) -> Tree:
+        weights = self.weights(server.modules)
+        for name, rank in self._ranks(server, self._ratios(server)[self.variant(to)]).items():
+            factors = server.state["factors"][name]
+            weights[f"{name}.first"] = factors["first"][:rank]
+            weights[f"{name}.second"] = factors["second"][:, :rank]
+            del weights[f"{name}.weight"]
+        return {"weights": weights}
+
+    def aggregate(self, server: Server, updates: Iterator[Update]) -> None:
+        def multiplied(update: Update) -> Update:
+            weights = dict(update.payload["weights"])
+            for name in server.state["factors"]:
+                if f"{name}.first" in weights:
+                    factors = weights.pop(f"{name}.first"), weights.pop(f"{name}.second")
+                    weights[f"{name}.weight"] = lowrank.product(*factors)
+            return replace(update, payload={"weights": weights})
+
+        super().aggregate(server, map(multiplied, updates))
+        self._decompose(server)
+
+    def train(self, client: Client) -> Tree:
+        pull = self.lambda_ * min(1, client.round / max(1, self.warm_up))
+        client.fit(
+            loss=partial(self._anchored, pull, class_means(client)["means"]) if pull else None
+        )
+        return {"weights": self.weights(client.modules)}
+
+    def can_replay(self, index: int, steps: int) -> bool:
+        return not self._is_penalised(index, steps)
+
+    def gradients(self, step: Step) -> None:
+        if not self._is_penalised(step.index, step.steps):
+            return
+        weight = self.frobenius * (step.index % self.frobenius_every + 1)
+        with step.client.occasional():
+            for layer in step.model.modules():
+                if isinstance(layer, lowrank.LowRank) and layer.first.grad is not None:
+                    of_first, of_second = layer.norm_gradients()
+                    layer.first.grad.add_(of_first, alpha=weight)
+                    layer.second.grad.add_(of_second, alpha=weight)  # type: ignore[union-attr]
+
+    def _is_penalised(self, index: int, steps: int) -> bool:
+        return self.frobenius > 0 and (
+            (index + 1) % self.frobenius_every == 0 or index + 1 == steps
+        )
+
+    def _anchored(self, pull: float, anchors: Tensor, step: Step) -> Tensor:
+        gap = functional.mse_loss(step.features, anchors[step.batch.labels])
+        return self.loss(step) + pull * gap
+
+    def _ratio(self, model: nn.Module, make: Models, variant: int) -> float:
+        if not (self.parameters or self.flops):
+            return self.ratios[variant]
+        cost = partial(budgets.flops, sample=make.example(1)) if self.flops else budgets.parameters
+        budget = (self.parameters or self.flops)[variant]
+        return budgets.highest_ratio(model, self.whole, cost, budget)
+
+    def _ratios(self, server: Server) -> list[float]:
+        ratios: list[float] = vars(server.modules["model"])["ratios"]
+        return ratios
+
+    def _ranks(self, server: Server, ratio: float) -> dict[str, int]:
+        shared = self.weights(server.modules)
+        ranks = lowrank.ranks(server.modules["model"], ratio, self.whole)
+        return {name: rank for name, rank in ranks.items() if f"{name}.weight" in shared}
+
+    def _decompose(self, server: Server) -> None:
+        """One SVD a layer serves every rank."""
+        highest: dict[str, int] = {}
+        for ratio in sorted(self._ratios(server)):
+            highest |= self._ranks(server, ratio)
+        weights, server.state["factors"] = self.weights(server.modules), {}
+        for name, rank in highest.items():
+            if not weights[f"{name}.weight"].isfinite().all():
+                return  # the engine reports that training has diverged
+            first, second = lowrank.split(weights[f"{name}.weight"])
+            server.state["factors"][name] = {"first": first[:rank], "second": second[:, :rank]}

@@ -1,0 +1,169 @@
+from collections.abc import Hashable, Iterator
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Annotated
+
+import torch
+from pydantic import Field, NonNegativeFloat, PositiveInt
+from torch import Tensor, nn
+from torch.nn import functional
+
+from fedpeel.models import Models
+from fedpeel.runs.attachments import Exhibit, Panel
+from fedpeel.strategies.base import Strategy
+from fedpeel.strategies.server import Server, Update
+from fedpeel.strategies.submodels import fisher
+from fedpeel.strategies.submodels.pruning import Pruner, without_mask
+from fedpeel.training.client import Client, Step
+from fedpeel.trees import Tensors, Tree, same_shapes
+
+
+class FedFIP(Strategy):
+    """Share the channels that Fisher information says matter, across the clients' domains.
+
+    Clients first report each channel's importance. The server keeps every layer's top ρ, and a
+    client switches back on those above φ, which stay with it. The loss gains λ · −log softmax_d
+    cos(V, p_d), between a domain's signature V on the batch and the server's prototypes. Only the
+    order of these steps is the paper's: the equations are a reconstruction.
+    """
+
+    keep: Annotated[float, Field(gt=0, le=1)] = 0.5
+    """ρ: the share of each layer's channels that all clients have."""
+    phi: NonNegativeFloat = 1.0
+    """φ: the importance above which a client keeps a pruned channel. A layer's mean is 1."""
+    mu: Annotated[float, Field(ge=0, lt=1)] = 0.5
+    """μ: the share of a domain's prototype that lasts from round to round."""
+    lambda_: NonNegativeFloat = 0.01
+    """The weight of the contrastive term. Above 0, a step costs about twice the FLOPs."""
+    samples: PositiveInt = 64
+    """The most samples of each domain that a client estimates importance on."""
+
+    needs = frozenset({"labels"})
+    uploads = "each channel's importance, by domain too, and the shared channels"
+
+    def build(self, make: Models, variant: Hashable | None) -> dict[str, nn.Module]:
+        return {"model": Pruner(make(), make.example()).model}
+
+    def start(self, server: Server) -> None:
+        channels = len(_pruner(server).mask)
+        server.state["prototypes"] = torch.zeros(len(server.domains), channels)
+        server.state["rounds"] = {}
+
+    def round(self, server: Server) -> None:
+        pruner, reports = _pruner(server), list(server.ask(self.importance))
+        importance = torch.stack([report.payload["importance"] for report in reports])
+        samples = torch.tensor([float(report.who.samples) for report in reports])
+        pruner.mask.copy_(pruner.strongest(samples @ importance, self.keep))
+        self._move_prototypes(server, reports)
+        anybody_has = pruner.mask | (importance > self.phi).any(0)
+        server.state["rounds"][str(server.round)] = pruner.mask.byte() + anybody_has
+        extra = {"mask": pruner.mask, "prototypes": server.state["prototypes"]}
+        self.aggregate(server, server.ask(self.train, extra))
+
+    def check(self, server: Server, sent: Tree, update: Update) -> None:
+        expected = _pruner(server).packed(self._uploadable(server.modules), sent["mask"])
+        same_shapes(expected, update.payload["weights"])
+
+    def aggregate(self, server: Server, updates: Iterator[Update]) -> None:
+        pruner, current = _pruner(server), self._uploadable(server.modules)
+        shared = pruner.entries(current, pruner.mask)
+
+        def scattered(update: Update) -> Update:
+            whole = pruner.unpacked(update.payload["weights"], current, pruner.mask)
+            return replace(update, payload={"weights": whole})
+
+        new = self.rule.combine(server, current, map(scattered, updates))
+        self.load(
+            server.modules, {name: new[name].where(shared[name], current[name]) for name in new}
+        )
+
+    def exhibits(self, server: Server) -> list[Exhibit]:
+        pruner, rounds = _pruner(server), sorted(server.state["rounds"], key=int)
+        if not rounds:
+            return []
+        roles = pruner.split(torch.stack([server.state["rounds"][each] for each in rounds]))
+        panels = [
+            Panel(values=values, title=group.filters[0], rows=rounds)
+            for group, values in zip(pruner.groups, roles, strict=True)
+        ]
+        caption = (
+            "Each column is a channel of the layer named. A shared one is trained by all and "
+            "averaged. A private one is outside the global mask, but switched on by at least one "
+            "client, which keeps it. Layers that a skip connection joins go by the first's name."
+        )
+        return [
+            Exhibit(
+                title="Shared, private and pruned channels",
+                caption=caption,
+                panels=panels,
+                across="channel",
+                down="round",
+                legend=["pruned", "private", "shared"],
+            )
+        ]
+
+    def receive(self, client: Client) -> None:
+        """The global model under its mask, with this client's own channels put back."""
+        super().receive(client)
+        if own := client.state.get("own"):
+            pruner, weights = Pruner.of(client.model), self._uploadable(client.modules)
+            shared, had = (pruner.entries(weights, mask) for mask in (pruner.mask, own["mask"]))
+            for name, tensor in weights.items():
+                private = (had[name] & ~shared[name]).to(tensor.device)
+                tensor.copy_(own["weights"][name].where(private, tensor))
+            pruner.mask.copy_(pruner.mask | own["private"])
+
+    def importance(self, client: Client) -> Tree:
+        pruner = Pruner.of(client.model)
+        pruner.mask.fill_(True)  # or a pruned channel would have no importance, and never return
+        found = fisher.by_domain(client, self.samples)
+        counts = {domain: (client.data.domains == domain).sum() for domain in found}
+        weighted = torch.stack([counts[domain] * found[domain][0] for domain in found])
+        client.state["importance"] = pruner.normalised(weighted.sum(0) / client.data.samples)
+        domains = {
+            str(domain): {"signature": pruner.normalised(gates), "samples": counts[domain]}
+            for domain, (_, gates) in found.items()
+        }
+        return {"importance": client.state["importance"], "domains": domains}
+
+    def train(self, client: Client) -> Tree:
+        pruner, mask = Pruner.of(client.model), client.received["mask"]
+        private = (client.state["importance"] > self.phi) & ~mask
+        pruner.mask.copy_(mask | private)
+        contrasts = self.lambda_ > 0 and len(client.received["prototypes"]) > 1
+        with pruner.sensing() if contrasts else nullcontext():
+            client.fit(loss=self._contrasted if contrasts else None)
+        weights = self._uploadable(client.modules)
+        own = {"weights": weights, "mask": pruner.mask, "private": private}
+        client.state = {"own": own} if private.any() else {}
+        return {"weights": pruner.packed(weights, mask)}
+
+    def _contrasted(self, step: Step) -> Tensor:
+        pruner, received = Pruner.of(step.model), step.client.received
+        prototypes, count = received["prototypes"], len(step.batch.labels)
+        (slopes,) = torch.autograd.grad(step.task_loss * count, pruner.gates, create_graph=True)
+        same = torch.eye(len(prototypes), device=prototypes.device)
+        members = same.index_select(1, step.batch.domains)
+        signatures = pruner.normalised(members @ slopes.square()) * received["mask"]
+        cosines = functional.normalize(signatures) @ functional.normalize(prototypes).T
+        contrast = -cosines.masked_fill(prototypes.sum(1) == 0, -1e9).log_softmax(1)
+        own = (contrast * same).sum(1)
+        return self.loss(step) + self.lambda_ * (members.sum(1) * own).sum() / count
+
+    def _move_prototypes(self, server: Server, reports: list[Update]) -> None:
+        prototypes, mask = server.state["prototypes"], _pruner(server).mask
+        sums, counts = torch.zeros_like(prototypes), torch.zeros(len(prototypes), 1)
+        for report in reports:
+            for domain, told in report.payload["domains"].items():
+                signature = functional.normalize(told["signature"] * mask, p=1, dim=0)
+                sums[int(domain)] += told["samples"] * signature
+                counts[int(domain)] += told["samples"]
+        moved = self.mu * prototypes + (1 - self.mu) * sums / counts.clamp(min=1)
+        server.state["prototypes"] = moved.where(counts > 0, prototypes)
+
+    def _uploadable(self, modules: nn.ModuleDict) -> Tensors:
+        return without_mask(self.weights(modules))
+
+
+def _pruner(server: Server) -> Pruner:
+    return Pruner.of(server.modules["model"])

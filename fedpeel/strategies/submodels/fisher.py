@@ -1,0 +1,77 @@
+"""The Fisher information of channels, from each sample's own gradient."""
+
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from fedpeel.strategies.submodels.pruning import Pruner
+from fedpeel.training.batches import Batch
+from fedpeel.training.client import Client
+
+_BATCH = 16  # one layer's gradients are held for this many samples at once
+
+
+def by_domain(client: Client, most: int) -> dict[int, tuple[Tensor, Tensor]]:
+    """For each domain, the mean squared gradient of every channel's filter and of its gate.
+
+    It is taken in eval mode, where samples do not mix, on up to `most` random ones a domain.
+    """
+    client.model.eval()
+    order = torch.randperm(client.data.samples)
+    domains, result = client.data.domains.cpu()[order], {}
+    for domain in domains.unique().tolist():
+        rows = order[domains == domain][:most].to(client.data.labels.device)
+        sums = [
+            _summed(client, batch) for batch in replace(client.data, order=rows, batch_size=_BATCH)
+        ]
+        filters, gates = (torch.stack(each).sum(0) / len(rows) for each in zip(*sums, strict=True))
+        result[domain] = filters, gates
+    return result
+
+
+def _summed(client: Client, batch: Batch) -> tuple[Tensor, Tensor]:
+    pruner = Pruner.of(client.model)
+    layers = {name: client.model.get_submodule(name) for g in pruner.groups for name in g.filters}
+    inputs: dict[str, Tensor] = {}
+    nudges: dict[str, Tensor] = {}
+
+    def tap(name: str, _: nn.Module, arguments: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        # The gradient of an added zero is the output's, even if an in-place activation follows.
+        inputs[name] = arguments[0].detach()
+        nudges[name] = torch.zeros_like(output, requires_grad=True)
+        return output + nudges[name]
+
+    with ExitStack() as hooks, pruner.sensing():
+        for name, layer in layers.items():
+            hooks.enter_context(layer.register_forward_hook(partial(tap, name), prepend=True))
+        loss = client.step(batch).task_loss * len(batch.labels)
+        gates, *gradients = torch.autograd.grad(
+            loss, [pruner.gates, *map(nudges.__getitem__, layers)]
+        )
+    squares = {
+        name: _squared_norms(layers[name], inputs[name], gradient)
+        for name, gradient in zip(layers, gradients, strict=True)
+    }
+    filters = [torch.stack([squares[name] for name in g.filters]).sum(0) for g in pruner.groups]
+    return torch.cat(filters), gates.square().sum(0)
+
+
+def _squared_norms(layer: Any, inputs: Tensor, gradient: Tensor) -> Tensor:
+    """Σ over samples of ‖∂L_n/∂w_j‖², for each filter j."""
+    if isinstance(layer, nn.Linear):
+        return inputs.square().sum(1) @ gradient.square()
+    mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
+    inputs = functional.pad(inputs, layer._reversed_padding_repeated_twice, mode)
+    # With each sample as a group of its own, one backward pass keeps their gradients apart.
+    count, shape = len(inputs), layer.weight.shape
+    copies = layer.weight.new_zeros(count * shape[0], *shape[1:], requires_grad=True)
+    convolve = getattr(functional, f"conv{inputs.ndim - 2}d")
+    geometry = layer.stride, 0, layer.dilation, count * layer.groups
+    outputs = convolve(inputs.flatten(0, 1)[None], copies, None, *geometry)
+    (each,) = torch.autograd.grad(outputs, copies, gradient.flatten(0, 1)[None])
+    return torch.sum(each.reshape(count, shape[0], -1).square(), (0, 2))

@@ -1,0 +1,123 @@
+"""Switching a network's channels off. A mask is one vector over the channels of all its groups."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from itertools import accumulate, pairwise
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from fedpeel.strategies.submodels.channels import channel_groups
+from fedpeel.trees import Tensors
+
+MASK = "channel_mask"
+"""The model's buffer that says which channels are on."""
+
+
+class Channels:
+    """Installs itself on a model, and knows which of its tensors' entries a mask covers."""
+
+    def __init__(self, model: nn.Module, example: Tensor) -> None:
+        self.model, self.groups = model, channel_groups(model, example)
+        bounds = [0, *accumulate(group.size for group in self.groups)]
+        self._spans = [slice(*pair) for pair in pairwise(bounds)]
+        self.count = bounds[-1]
+        vars(model)["fedpeel_channels"] = self
+
+    @classmethod
+    def of(cls, model: nn.Module) -> Self:
+        installed: Self = vars(model)["fedpeel_channels"]
+        return installed
+
+    def split(self, vector: Tensor) -> list[Tensor]:
+        return [vector[..., span] for span in self._spans]
+
+    def normalised(self, vector: Tensor) -> Tensor:
+        """Scaled to a mean of 1 in each group. A group of zeros stays so."""
+        parts = self.split(vector)
+        return torch.cat([part / (part.mean(-1, keepdim=True) + 1e-18) for part in parts], -1)
+
+    def strongest(self, importance: Tensor, share: float) -> Tensor:
+        """The mask of each group's top `share`, and at least one. The first of equals wins."""
+        places = (
+            part.argsort(descending=True, stable=True).argsort() for part in self.split(importance)
+        )
+        return torch.cat([place < max(1, round(share * len(place))) for place in places])
+
+    def entries(self, tensors: Mapping[str, Tensor], mask: Tensor) -> Tensors:
+        """For each tensor, where its entries join channels that are all in `mask`."""
+        rows: Tensors = {}
+        columns: Tensors = {}
+        for group, kept in zip(self.groups, self.split(mask.cpu()), strict=True):
+            rows |= dict.fromkeys(group.filters + group.norms, kept)
+            columns |= dict.fromkeys(group.readers, kept)
+        result = {}
+        for name, tensor in tensors.items():
+            layer, chosen = name.rpartition(".")[0], torch.ones(tensor.shape, dtype=torch.bool)
+            if layer in rows and tensor.ndim > 0:
+                chosen[~rows[layer]] = False
+            if layer in columns and tensor.ndim > 1:
+                # A flattened map gives a linear layer several columns for each channel.
+                each = tensor.shape[1] // len(columns[layer])
+                chosen[:, ~columns[layer].repeat_interleave(each)] = False
+            result[name] = chosen
+        return result
+
+    def packed(self, tensors: Mapping[str, Tensor], mask: Tensor) -> Tensors:
+        """Those entries alone, as a vector for each tensor."""
+        return {name: tensors[name].cpu()[at] for name, at in self.entries(tensors, mask).items()}
+
+    def unpacked(self, packed: Tensors, onto: Mapping[str, Tensor], mask: Tensor) -> Tensors:
+        """`onto`, with those entries replaced."""
+        return {
+            name: onto[name].cpu().masked_scatter(at, packed[name].cpu())
+            for name, at in self.entries(onto, mask).items()
+        }
+
+
+class Pruner(Channels):
+    """Also multiplies each outlet's output by its part of the model's own mask."""
+
+    def __init__(self, model: nn.Module, example: Tensor) -> None:
+        super().__init__(model, example)
+        self._gates: Tensor | None = None
+        self._sensing = False
+        model.register_buffer(MASK, torch.ones(self.count, dtype=torch.bool))
+        model.register_forward_pre_hook(self._open_gates)
+        for index, group in enumerate(self.groups):
+            for name in group.outlets:
+                model.get_submodule(name).register_forward_hook(partial(Pruner._gate, self, index))
+
+    @property
+    def mask(self) -> Tensor:
+        return self.model.get_buffer(MASK)
+
+    @contextmanager
+    def sensing(self) -> Iterator[None]:
+        """Give every forward pass a gate for each sample and channel, to be differentiated."""
+        self._sensing = True
+        try:
+            yield
+        finally:
+            self._sensing, self._gates = False, None
+
+    @property
+    def gates(self) -> Tensor:
+        """Samples × channels, of the last forward pass under `sensing`."""
+        assert self._gates is not None
+        return self._gates
+
+    def _open_gates(self, model: nn.Module, inputs: tuple[Any, ...]) -> None:
+        if self._sensing:
+            self._gates = self.mask.float().repeat(len(inputs[0]), 1).requires_grad_()
+
+    def _gate(self, index: int, module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+        gates = self.mask[None] if self._gates is None else self._gates
+        own = gates[:, self._spans[index]].to(output.dtype)
+        return output * own.reshape(*own.shape, *[1] * (output.ndim - 2))
+
+
+def without_mask(tensors: Mapping[str, Tensor]) -> Tensors:
+    return {name: tensor for name, tensor in tensors.items() if name != MASK}

@@ -1,0 +1,57 @@
+"""Searching what clients sent for what should have stayed with them."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fedpeel.transport.messages import Message, Reply
+from fedpeel.trees import leaves
+
+_FEWEST_VALUES, _FEWEST_TO_CORRELATE = 4, 16
+
+
+def found_in(
+    replies: Iterable[Message[Reply]], secrets: Iterable[tuple[str, Tensor]], known: list[Tensor]
+) -> list[str]:
+    """The names of the secrets that a reply holds. The server has sent what is `known`.
+
+    One is found by most of its values, in any order and under any names. Outside `weights`, which
+    may well be near a private model, it is also found when it is scaled, shifted or rounded.
+    """
+    sent = [part for reply in replies for part in _parts(reply) if part[1].numel()]
+    values, public = _values(tensor for _, tensor in sent), _values(known)
+    others = [tensor for path, tensor in sent if not path.startswith("payload/weights/")]
+    rows: dict[int, Tensor] = {}
+    found = set()
+    for name, secret in secrets:
+        own, size = _values([secret]) - public, secret.numel()
+        if len(own) < _FEWEST_VALUES:
+            continue
+        if size not in rows:
+            alike = [each.reshape(-1, size).float() for each in others if each.numel() % size == 0]
+            rows[size] = _standard(torch.cat([torch.zeros(1, size), *alike]))
+        correlation = (rows[size] @ _standard(secret.reshape(1, size).float())[0]).abs().max()
+        resembled = len(own) >= _FEWEST_TO_CORRELATE and correlation > 0.9999
+        if resembled or 2 * len(own & values) > len(own):
+            found.add(name)
+    return sorted(found)
+
+
+def _parts(reply: Message[Reply]) -> Iterator[tuple[str, Tensor]]:
+    """All that a deployed site would send. It sends no `states`, and is asked for no pictures."""
+    yield from leaves({"payload": reply.payload, "statistics": reply.statistics})
+    numbers = re.findall(r"\d+\.\d+", reply.header.model_dump_json(exclude={"exhibits"}))
+    yield "header", torch.tensor([float(number) for number in numbers])
+
+
+def _values(tensors: Iterable[Tensor]) -> set[float]:
+    """Their magnitudes, without round numbers such as counts and initial values."""
+    every = torch.cat([torch.zeros(0), *(each.flatten().float().abs() for each in tensors)])
+    return set(every[(every * 256).frac() > 0].tolist())
+
+
+def _standard(rows: Tensor) -> Tensor:
+    return functional.normalize(rows - rows.mean(1, keepdim=True))

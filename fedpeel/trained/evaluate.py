@@ -1,0 +1,40 @@
+"""Scoring a classifier on labelled data."""
+
+import numpy as np
+import torch
+
+from fedpeel import data
+from fedpeel.data.source import Rows
+from fedpeel.errors import InputError
+from fedpeel.trained.classifier import Classifier
+from fedpeel.training import scores
+from fedpeel.training.batches import Batches, scoring_size
+from fedpeel.training.tasks import Task
+from fedpeel.trees import Tensors
+
+
+def batches_of(dataset: data.Dataset, rows: Rows) -> Batches:
+    return Batches.of(dataset, rows, scoring_size(dataset), torch.device("cpu"), False)
+
+
+def rows_in(dataset: data.Dataset, split: str | None) -> tuple[str, Rows]:
+    """Unless a split is named, the test split if there is one, and else all samples."""
+    having = [name for at, name in enumerate(data.SPLITS) if (dataset.splits == at).any()]
+    split = split or ("test" if "test" in having else "all")
+    if split == "all":
+        return split, np.arange(len(dataset.labels))
+    if split not in having:
+        raise InputError(f"The data has no {split} split. Leave out `split`.")
+    return split, np.flatnonzero(dataset.splits == data.SPLITS.index(split))
+
+
+@torch.no_grad()
+def statistics_by_domain(
+    classifier: Classifier, task: Task, dataset: data.Dataset, rows: Rows
+) -> tuple[Tensors, dict[str, Tensors]]:
+    """Of all rows, and of each domain where there are several."""
+    batches = batches_of(dataset, rows)
+    outputs = torch.cat([classifier(batch.inputs) for batch in batches])
+    sent = scores.by_domain(task.statistics, outputs, batches)
+    sums = {dataset.domain_names[int(at)]: scores.dense(sent[at]) for at in sorted(sent, key=int)}
+    return scores.added(sums.values()), sums if len(sums) > 1 else {}

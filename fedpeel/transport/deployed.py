@@ -1,0 +1,120 @@
+"""Delivering messages to sites, any of which may be slow, gone, or back under another address."""
+
+import itertools
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+
+from flwr.app import Message as FlowerMessage
+from flwr.serverapp import Grid
+
+from fedpeel.errors import describe
+from fedpeel.transport import flower
+from fedpeel.transport.messages import REGISTER, Message, Progress, Reply, Request, failed
+from fedpeel.transport.timeout import too_slow
+
+_POLL_SECONDS = 1.0  # each poll costs the SuperLink a request
+_POLLS_A_CHECK = 10
+
+
+class DeployedTransport:
+    """All sites work at once, so one deadline covers an exchange."""
+
+    def __init__(
+        self, grid: Grid, timeout: float, progress: Progress, nodes: Mapping[str, int] | None = None
+    ) -> None:
+        self.progress, self._grid, self._timeout = progress, grid, timeout
+        self._nodes = dict(nodes or {})
+        self._asked = set(self._nodes.values())
+
+    def deliver(
+        self, kind: str, requests: Sequence[Message[Request]], activity: str
+    ) -> Iterator[Message[Reply]]:
+        online = set(self._grid.get_node_ids())
+        if requests and not online.issuperset(self._nodes.values()):
+            self._find_restarted(online, requests[0].header)
+        nodes = [self._nodes[request.header.client] for request in requests]
+        replies = self.send_to(
+            kind, requests, [at if at in online else None for at in nodes], activity
+        )
+        return map(_as_the_sites_own, replies)
+
+    def send_to(
+        self,
+        kind: str,
+        requests: Sequence[Message[Request]],
+        nodes: Sequence[int | None],
+        activity: str,
+    ) -> Iterator[Message[Reply]]:
+        """Send at once, and yield a reply for each."""
+        started = time.monotonic()
+        reachable = [(node, each) for node, each in zip(nodes, requests, strict=True) if node]
+        messages = iter(flower.requests(self._grid, kind, reachable, self._timeout))
+        activated, limit = self._activations(), started + self._timeout
+        awaited = [self._send(next(messages) if node else None, activated, limit) for node in nodes]
+        names = [f"{request.header.client or 'a site'} ({activity})" for request in requests]
+        return (self._await(awaited.pop(0), name, started) for name in names)
+
+    def _send(
+        self, message: FlowerMessage | None, activated: Mapping[int, str], limit: float
+    ) -> Future[Message[Reply]]:
+        answer: Future[Message[Reply]] = Future()
+
+        def pull(node: int, ids: list[str]) -> None:
+            try:
+                answer.set_result(self._poll(node, ids, activated.get(node), limit))
+            except Exception as error:
+                answer.set_result(failed("crashed", describe(error)[:400]))
+
+        if message and (ids := list(filter(None, self._grid.push_messages([message])))):
+            # A pull blocks for minutes on the reply of a node that died while it was uploading.
+            node = message.metadata.dst_node_id
+            threading.Thread(target=pull, args=(node, ids), daemon=True).start()
+        else:
+            answer.set_result(failed("offline", "its node is not connected"))
+        return answer
+
+    def _poll(self, node: int, ids: list[str], since: str | None, limit: float) -> Message[Reply]:
+        for poll in itertools.takewhile(lambda _: time.monotonic() < limit, itertools.count()):
+            # Flower reports a dead node only to a pull that falls before its restart.
+            now = self._activations().get(node) if poll % _POLLS_A_CHECK == 1 else None
+            for reply in self._grid.pull_messages(ids):
+                return flower.read_reply(reply, from_site=True)
+            if since and now and now != since:
+                return failed("crashed", "its node restarted before it answered")
+            time.sleep(_POLL_SECONDS)
+        return failed("timeout", too_slow(self._timeout))
+
+    def _await(self, answer: Future[Message[Reply]], name: str, started: float) -> Message[Reply]:
+        while not answer.done() and (waited := time.monotonic() - started) < self._timeout:
+            self.progress.waiting(name, waited, self._timeout)
+            with suppress(TimeoutError):
+                answer.result(min(1, self._timeout - waited))
+        return answer.result() if answer.done() else failed("timeout", too_slow(self._timeout))
+
+    def _activations(self) -> dict[int, str]:
+        """When each connected node last came online."""
+        return {node.node_id: node.last_activated_at for node in self._grid.get_nodes()}
+
+    def _find_restarted(self, online: set[int], like: Request) -> None:
+        """Without node authentication, a site that restarts has a new address."""
+        nodes = sorted(online - self._asked)
+        self._asked.update(nodes)
+        requests = [Message(Request(setup=like.setup))] * len(nodes)
+        for node, reply in zip(
+            nodes, self.send_to(REGISTER, requests, nodes, "joining"), strict=True
+        ):
+            if (told := reply.header.registration) is None:
+                continue
+            if self._nodes.get(told.info.name, node) not in online:
+                self._nodes[told.info.name] = node
+
+
+def _as_the_sites_own(reply: Message[Reply]) -> Message[Reply]:
+    """What would stop a simulation, such as a full disk, only leaves one site out."""
+    failure = reply.header.failure
+    if failure and failure.kind in ("input", "fatal"):
+        return failed("error", failure.message, failure.traceback)
+    return Message(reply.header, reply.payload, reply.statistics)

@@ -1,0 +1,194 @@
+"""What the server and a client send each other: a typed header, and trees of tensors."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Generic, Literal, Protocol, TypeVar
+
+from pydantic import BaseModel, ConfigDict
+
+from fedpeel.analysis.attribution import Attribution
+from fedpeel.analysis.layers import LayerValues
+from fedpeel.data import Preparation
+from fedpeel.data.statistics import Summary
+from fedpeel.runs.attachments import Exhibit
+from fedpeel.training.hardware import Machine
+from fedpeel.trees import Tree
+
+# The kinds of request, as Flower's message types.
+DESCRIBE, REGISTER, TRAIN = "query", "query.register", "train"
+EVALUATE, STUDY, EXPORT = "evaluate", "evaluate.study", "evaluate.export"
+
+
+class Header(BaseModel):
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
+
+
+class Agreement(Header):
+    """What the sites of a deployed run have in common."""
+
+    sites: tuple[tuple[str, str], ...]
+    """Each one's name and the digest of its data, in the order of their indices."""
+    classes: tuple[str, ...]
+    domains: tuple[str, ...]
+    preparation: Preparation
+    model_files: tuple[tuple[str, str], ...] = ()
+    """The texts that describe a Hugging Face model, by file name."""
+
+
+class Setup(Header):
+    """All that a node needs in order to serve any client of a run."""
+
+    experiment: str
+    """As JSON."""
+    dataset: str = ""
+    """The digest of the data, once it is known."""
+    folder: str = ""
+    """Where clients' states lie: a path, or at a site a name. Empty: they come in messages."""
+    agreement: Agreement | None = None
+    code: tuple[tuple[str, str], ...] = ()
+    """The user's source files, each with its digest."""
+    inline: bool = False
+    """Whether the server is in the same process. It then stores what a client would."""
+
+
+class Request(Header):
+    setup: Setup
+    client: str = ""
+    round: int = 0
+    state: str = ""
+    """The stored state to start from."""
+    committed: list[str] = []
+    """The client's states that a site must not delete."""
+    hook: str = ""
+    continues: bool = False
+    """Whether the client has already answered in this round."""
+    evaluate: bool = False
+    analyse: bool = False
+    studied: list[str] = []
+    """The clients that are to keep their whole pre model for the studies."""
+    illustrator: str = ""
+    """The client that is asked for pictures along with its final model."""
+    pre_state: str = ""
+    """The pre model's features and parameters, for the distances."""
+
+
+class ClientInfo(Header):
+    """A client, as its node describes it."""
+
+    name: str
+    domain: str
+    """Empty unless all its training samples are of one."""
+    class_counts: dict[str, dict[int, int]]
+    """By split and class index. Samples without a label count under −1."""
+
+    def samples(self, split: str) -> int:
+        return sum(self.class_counts[split].values())
+
+
+class Registration(Header):
+    """What a site tells the server before a run. Its indices are into its own classes."""
+
+    info: ClientInfo
+    dataset: str
+    classes: list[str]
+    domains: list[str]
+    preparation: Preparation
+    """Of a table, with nothing fitted."""
+    summary: Summary
+    analysis: bool
+    warnings: int
+
+
+class Population(Header):
+    """All clients of a run, and the experiment as it was fitted to their data."""
+
+    experiment: str
+    """With the defaults that depend on the data and the node filled in."""
+    dataset: str
+    shares: str
+    """A digest of who holds which sample."""
+    clients: list[ClientInfo]
+    classes: list[str]
+    domains: list[str]
+    preparation: Preparation
+    parameters: tuple[int, int]
+    """Of the smallest client's model and of the largest."""
+    client_bytes: int
+    """The memory that training a client takes, roughly."""
+    step_bytes: int
+    """Of that, the weights and one batch's activations."""
+    machine: Machine
+    allotted_cores: int | None
+    notes: list[str]
+    agreement: Agreement | None = None
+    """Of a deployed run."""
+    nodes: dict[str, int] = {}
+    """Where each site answered from."""
+
+
+FailureKind = Literal[
+    "error", "non-finite", "rejected", "timeout", "crashed", "offline", "input", "fatal"
+]
+
+
+class Failure(Header):
+    kind: FailureKind
+    """`input` and `fatal` are not the client's doing, so they stop the run instead."""
+    message: str
+    traceback: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.kind}: {self.message}"
+
+
+class Reply(Header):
+    failure: Failure | None = None
+    population: Population | None = None
+    registration: Registration | None = None
+    state: str = ""
+    task_loss: float | None = None
+    flops: int = 0
+    seconds: float = 0.0
+    layers: dict[str, LayerValues] = {}
+    """By stage."""
+    pre_state: str = ""
+    attribution: Attribution = {}
+    embedded: str = ""
+    """The layer whose t-SNE a study's payload holds."""
+    export: list[str] = []
+    exhibits: list[Exhibit] = []
+    unmeasured: Failure | None = None
+    """Why measuring failed where the training did not."""
+    notes: list[str] = []
+    """What the user should see once in a run, however many clients say it."""
+
+
+H = TypeVar("H", bound=Header)
+
+
+@dataclass(frozen=True)
+class Message(Generic[H]):
+    """Its tensors are no views of a model, and a request's may be shared: nobody changes those."""
+
+    header: H
+    payload: Tree = field(default_factory=dict)
+    """The method's own tensors, or else a study's."""
+    statistics: Tree = field(default_factory=dict)
+    """What the task's scores are computed from: by stage, split and domain."""
+    states: Tree = field(default_factory=dict)
+    """Inline, the `state` and `pre_state` themselves, where they have no file."""
+    files: dict[str, bytes] = field(default_factory=dict)
+    """Stored states, for a receiver that has another disk."""
+    node_config: Mapping[str, object] = field(default_factory=dict)
+    """The --node-config of the site that it has reached. It is never sent."""
+
+
+def failed(kind: FailureKind, message: str, traceback: str = "") -> Message[Reply]:
+    return Message(Reply(failure=Failure(kind=kind, message=message, traceback=traceback)))
+
+
+class Progress(Protocol):
+    """What a transport calls while it waits."""
+
+    def progress(self, activity: str, done: int, total: int) -> None: ...
+    def waiting(self, awaited: str, waited: float, limit: float) -> None: ...

@@ -1,0 +1,96 @@
+"""Graphs without a GPU: a step's operations are recorded once, and replayed without its Python.
+
+As with CUDA's, capturing changes no tensor, and a replay reads and writes the very memory that the
+capture saw. Whatever Python decided meanwhile stays decided.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+
+from fedpeel.testing.device import mapped
+from fedpeel.training.streams import STREAMS, Replay
+from fedpeel.training.tracing import Observer, flattened
+
+
+@contextmanager
+def stand_in_graphs(device: str = "cpu") -> Iterator[Counter[str]]:
+    """Gives that device streams and graphs, and counts the `captures` and the `replays`."""
+    counts: Counter[str] = Counter()
+    with patch.dict(STREAMS, {device: lambda _: _Stream(counts)}):
+        yield counts
+
+
+class _Stream:
+    def __init__(self, counts: Counter[str]) -> None:
+        self._counts = counts
+
+    def active(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def join(self) -> None:
+        pass
+
+    def capture(self, step: Callable[[], None]) -> Replay:
+        recorder = _Recorder()
+        try:
+            with torch.random.fork_rng([]), recorder:
+                step()
+        finally:
+            recorder.undo()
+        self._counts["captures"] += 1
+
+        def replay() -> None:
+            self._counts["replays"] += 1
+            recorder.replay()
+
+        return replay
+
+
+class _Recorder(Observer):
+    def __init__(self) -> None:
+        super().__init__()
+        self._calls: list[tuple[Any, Any, Any, Any]] = []
+        self._before: dict[int, tuple[Any, Any]] = {}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.Tag.data_dependent_output in func.tags:
+            raise RuntimeError("operation not permitted when stream is capturing")
+        for each in flattened([*args, *(kwargs or {}).values()]):
+            if (
+                isinstance(each, Tensor)
+                and (memory := _memory(each)).data_ptr() not in self._before
+            ):
+                self._before[memory.data_ptr()] = memory, memory.clone()
+        # Aliases, since the step may go on to reshape a tensor in place.
+        given = (
+            mapped(Tensor.detach, args),
+            {at: mapped(Tensor.detach, kwargs[at]) for at in kwargs or {}},
+        )
+        result = func(*args, **(kwargs or {}))
+        if not (func.is_view or torch.Tag.inplace_view in func.tags):
+            self._calls.append((func, *given, mapped(Tensor.detach, result)))
+        return result
+
+    def undo(self) -> None:
+        for memory, content in self._before.values():
+            memory.copy_(content)
+        self._before.clear()
+
+    @torch.no_grad()
+    def replay(self) -> None:
+        for func, args, kwargs, kept in self._calls:
+            result = func(*args, **kwargs)
+            for old, new in zip(flattened([kept]), flattened([result]), strict=True):
+                if isinstance(old, Tensor) and _memory(old).data_ptr() != _memory(new).data_ptr():
+                    _memory(old).copy_(_memory(new))
+
+
+def _memory(tensor: Tensor) -> Any:
+    """Of the stand-in device's tensors too."""
+    return getattr(tensor, "on_cpu", tensor).untyped_storage()

@@ -1,0 +1,162 @@
+"""Clients that fail, and runs that must then either be right or stop."""
+
+import pytest
+from kit import Tapped, assert_same, bits, go_on, play
+from toys import Faulty
+
+from fedpeel import Run, RunError, Strategy, client_app
+from fedpeel.engines import InlineGrid
+from fedpeel.report.display import Display
+from fedpeel.transport import flower, simulated, timeout
+from fedpeel.transport.messages import EVALUATE, TRAIN, Request
+
+EVERYBODY = ("east", "north", "west")
+
+
+@pytest.fixture(scope="module")
+def without_north(tmp_path_factory):
+    return play(tmp_path_factory.mktemp("run"), strategy=Faulty(fault="raise"))
+
+
+@pytest.mark.parametrize(
+    ("fault", "status"),
+    [
+        ("raise", "error: ValueError: the scanner is on fire (toys.py, line"),
+        ("nan", "non-finite: weights/head.bias holds NaN"),
+        ("shape", "rejected: head.bias has shape (1,), not (4,)"),
+        ("missing", "rejected: head.bias is missing"),
+        ("hang", "timeout: no answer within timeout=4 s"),
+    ],
+)
+def test_a_failing_client_is_left_out_and_recorded(fault, status, without_north, capsys):
+    run = play("run", strategy=Faulty(fault=fault), timeout=4)
+    (row,) = run.clients[run.clients.status != "ok"].itertuples()
+    assert (row.round, row.client) == (2, "north")
+    assert row.status.startswith(status)
+    assert bits(run) == bits(without_north)
+    assert "round 2: north is left out" in capsys.readouterr().out
+
+
+def test_a_clients_traceback_is_kept_in_the_run_folder(without_north):
+    assert 'raise ValueError("the scanner' in (without_north.path / "errors.log").read_text()
+
+
+def test_below_the_minimum_the_run_stops_and_goes_on_unharmed(tmp_path):
+    flaky = Faulty(fault="raise", once=str(tmp_path / "happened"))
+    with pytest.raises(RunError, match=r"2 of 3 clients.*north: error: .*scanner is on fire"):
+        play("run", strategy=flaky, min_clients=3)
+    assert (Run("run").summary["status"], Run("run").summary["rounds"]) == ("failed", 1)
+    assert_same(go_on("run"), play("unbroken", strategy=flaky))
+
+
+def test_a_run_cannot_succeed_with_every_client_failing():
+    class Forgiving(Faulty):
+        def aggregate(self, server, updates):
+            try:
+                list(updates)
+            except Exception:
+                return
+
+    with pytest.raises(RunError, match="0 of 3 clients"):
+        play("run", strategy=Forgiving(fault="raise", clients=EVERYBODY))
+
+
+def test_a_diverging_run_names_the_learning_rate():
+    with pytest.raises(RunError, match=r"diverged.*lower lr than 1e\+12"):
+        play("run", model="mlp", lr=1e12)
+
+
+def test_a_loss_that_explodes_without_overflowing_is_warned_of(capsys):
+    play("run", lr=200, rounds=1)
+    assert "seems to diverge. Try a lower lr" in capsys.readouterr().out
+
+
+def test_lack_of_memory_stops_the_run_instead_of_changing_its_result():
+    with pytest.raises(RunError, match=r"out of memory.*batch-size"):
+        play("run", strategy=Faulty(fault="memory"))
+
+
+def test_a_state_that_has_vanished_is_an_error_and_not_a_fresh_start(tmp_path):
+    def vandalise(result):
+        for file in (tmp_path / "run/checkpoint/clients").iterdir():
+            file.unlink()
+
+    with pytest.raises(RunError, match=r"damaged.*is missing"):
+        play("run", strategy="fedper", callbacks=vandalise)
+
+
+def test_an_error_in_the_servers_half_names_its_line():
+    class Broken(Strategy):
+        def aggregate(self, server, updates):
+            server.state["count"] += 1
+
+    with pytest.raises(RunError, match=r"KeyError: 'count' \(test_failures.py, line \d+\)"):
+        play("run", strategy=Broken)
+
+
+@pytest.fixture
+def no_grace(monkeypatch):
+    monkeypatch.setattr(timeout, "GRACE_SECONDS", 0)
+
+
+class Withholding(InlineGrid):
+    """Like Flower's grids, it keeps no time. One kind of message to north is never answered."""
+
+    enforces_timeout = False
+
+    def __init__(self, kind):
+        super().__init__(client_app.app)
+        self.kind = kind
+
+    def pull_messages(self, message_ids):
+        (message,) = (self._waiting[each] for each in message_ids)
+        to_north = flower.read(message, Request).header.client == "north"
+        withheld = to_north and message.metadata.message_type == self.kind
+        return [] if withheld else super().pull_messages(message_ids)
+
+
+def test_the_wait_for_a_silent_node_ends_and_says_whom_it_is_for(monkeypatch, no_grace):
+    awaited = set()
+    monkeypatch.setattr(Display, "waiting", lambda _, name, *times: awaited.add(name))
+    run = play("run", Withholding(TRAIN), timeout=3, rounds=1)
+    assert list(run.clients.status) == ["ok", "timeout: no answer within timeout=3 s", "ok"]
+    assert awaited == {"north (round 1: train)"}
+
+
+def test_a_failed_measurement_leaves_empty_cells_and_changes_nothing_else(no_grace):
+    run, usual = play("run", Withholding(EVALUATE), timeout=3), play("usual")
+    assert bits(run) == bits(usual)
+    assert set(run.clients.status) == {"ok"}
+    assert set(run.clients[run.clients.accuracy_post.isna()].client) == {"north"}
+    others = usual.clients.query("round == 3 and client != 'north'")
+    assert run.accuracy["pre"] == pytest.approx(others.accuracy_pre.mean())
+
+
+def test_the_wait_for_a_first_node_ends(monkeypatch):
+    grid = InlineGrid(client_app.app)
+    grid.get_node_ids = list
+    monkeypatch.setattr(simulated, "_NODE_SECONDS", 0.1)
+    with pytest.raises(RunError, match="0 of 1 SuperNodes joined"):
+        play("run", grid)
+
+
+def test_dropout_is_seeded_and_absent_clients_are_never_asked():
+    settings = {"client_dropout": 0.4, "clients": 6, "rounds": 10, "analysis.every": 0}
+    grid = Tapped()
+    run = play("first", grid, **settings)
+    assert 12 < (run.clients.status == "dropout").sum() < 36
+    present = run.clients[run.clients.status == "ok"]
+    asked = {(request.round, request.client) for request, _, _ in grid.exchanges}
+    assert asked == set(zip(present["round"], present.client, strict=True))
+    assert list(play("other", strategy="local", **settings).clients.status) == list(
+        run.clients.status
+    )
+
+
+def test_a_round_from_which_everybody_drops_out_changes_nothing():
+    run = play("run", client_dropout=0.999, rounds=2)
+    assert set(run.clients.status) == {"dropout"}
+    assert run.accuracy == {"pre": None, "post": None, "global": None}
+    assert bits(run) == bits(play("shorter", client_dropout=0.999, rounds=1))
+    with pytest.raises(RunError, match="dropout"):
+        play("strict", client_dropout=0.999, min_clients=1)
