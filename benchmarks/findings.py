@@ -45,7 +45,7 @@ def variants(given):
     return table
 
 
-def at(depth, metric="within_variance", column="change"):
+def at(depth, metric="within_variance", column="size"):
     """A mean over the analysed rounds and the clients, at the first (0) or last (-1) layer."""
     return lambda run: (
         views.before_and_after(run, metric)[column].groupby("depth").mean().iloc[depth]

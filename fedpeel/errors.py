@@ -2,6 +2,8 @@
 
 import sysconfig
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 __all__ = ["InputError", "RunError", "describe", "located"]
@@ -17,6 +19,8 @@ class RunError(RuntimeError):
 
 def describe(error: BaseException) -> str:
     """An exception as one line, without its type where the message is ours."""
+    if isinstance(error, SystemExit):
+        return f"sys.exit({error.code!r}) was called before the work was done"
     message = " ".join(str(error).split())
     if isinstance(error, InputError | RunError):
         return message
@@ -34,3 +38,12 @@ def located(error: BaseException) -> str:
     ]
     place = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
     return describe(error) + place
+
+
+@contextmanager
+def failing_on_exit() -> Iterator[None]:
+    """Or a user's hook could end an unfinished run with status 0."""
+    try:
+        yield
+    except SystemExit as error:
+        raise RunError(located(error)) from None

@@ -20,7 +20,8 @@ from fedpeel import callbacks as round_callbacks
 from fedpeel.data import DATASETS, PARTITIONS, Dataset, DataSettings, Partition, Preparation, load
 from fedpeel.data.partitions import Automatic
 from fedpeel.errors import InputError, located
-from fedpeel.models import Models, ModelSettings
+from fedpeel.models import Layers, Models, ModelSettings
+from fedpeel.models.origins import OriginTracker
 from fedpeel.randomness import seeded
 from fedpeel.settings import Reference, Settings, code, sources
 from fedpeel.settings.sources import Flat, Locate
@@ -29,6 +30,7 @@ from fedpeel.text import listed
 from fedpeel.training.client import Profile
 from fedpeel.training.recipe import Recipe
 from fedpeel.training.scores import Metric
+from fedpeel.training.tasks import Supervised
 from fedpeel.transport.codecs import Codec
 
 MAX_CLIENTS = 100_000
@@ -39,6 +41,8 @@ Study = Literal["attribution", "probes", "tsne", "training", "other-domains"]
 class EvaluateSettings(Settings):
     every: PositiveInt = 1
     """Rounds between evaluations. The last round and every analysed one are evaluated too."""
+    all_clients: bool | None = None
+    """Score also those that sat a round out. The last round and validation always do."""
 
 
 class AnalysisSettings(Settings):
@@ -52,6 +56,8 @@ class AnalysisSettings(Settings):
     """Rounds between them, among the analysed ones. 0: only the last round."""
     clients: PositiveInt = 8
     """The most clients that they cover: the largest of the round."""
+    layers: Layers | None = None
+    """The parts of the model whose layers are analysed. Default: all."""
     layer: str | None = None
     """The layer whose input t-SNE shows. Default: the last."""
 
@@ -183,6 +189,10 @@ class Experiment(Recipe):
         return self.seed if self.partition.seed is None else self.partition.seed
 
     @property
+    def leaves_clients_out(self) -> bool:
+        return self.fraction < 1 or self.client_dropout > 0
+
+    @property
     def codec(self) -> Codec:
         return Codec()
 
@@ -195,13 +205,15 @@ class Experiment(Recipe):
     def models(self, classes: int, inputs: Preparation) -> Models:
         dtype = getattr(torch, inputs.dtype)
         # Data without labels has no classes, but a classifier cannot be built with none.
-        return Models(
+        make = Models(
             self.model, classes or 2, inputs.shape, self.seed, dtype, self.freeze, self.task.equip
         )
+        return replace(make, needs_scores=type(self.task).objective is Supervised.objective)
 
     def build_modules(self, make: Models, who: Profile | None) -> nn.ModuleDict:
         """A client's, or else the server's."""
-        strategy, make = self.strategy, replace(make, member=who.model if who else None)
+        strategy, tracker = self.strategy, OriginTracker()
+        make = replace(make, member=who.model if who else None, made=(*make.made, tracker))
         try:
             variant = strategy.variant(who) if who else None
             with seeded(self.seed, "build"):
@@ -209,6 +221,8 @@ class Experiment(Recipe):
             for name in filter(None, [strategy.shared, None if variant is None else "model"]):
                 if name not in modules:
                     raise ValueError(f"it must return a module named `{name}`")
+            for module in (modules, *modules.values()):
+                tracker.mark(module)
             strategy.weights(modules)
         except InputError:
             raise

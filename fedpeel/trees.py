@@ -116,6 +116,12 @@ def numbers(scalars: Sequence[Tensor]) -> list[float]:
     return values
 
 
+def unchanged(own: Mapping[str, Tensor], came: Mapping[str, Tensor]) -> Tensors:
+    names = [name for name in own if name in came and own[name].shape == came[name].shape]
+    equal = numbers([(own[name] == came[name].to(own[name].device)).all() for name in names])
+    return {name: own[name] for name, same in zip(names, equal, strict=True) if same}
+
+
 def same_values(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
     ours, theirs = dict(leaves(first)), dict(leaves(second))
     return ours.keys() == theirs.keys() and all(ours[at].equal(theirs[at]) for at in ours)

@@ -1,16 +1,18 @@
 """Where a loss of accuracy comes from: put earlier layers back, and see how much of it returns."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fedpeel.analysis.blocks import blocks
-from fedpeel.analysis.kinds import NORMS
-from fedpeel.analysis.outputs import logits_of
+from fedpeel.analysis.kinds import NORMS, is_inside, side_branches
+from fedpeel.analysis.paired import Discordant
 
 Attribution = dict[str, dict[str, float]]
 """The accuracy with one `block`, a `prefix` up to a block, or a `part` put back, by name."""
@@ -18,56 +20,91 @@ Attribution = dict[str, dict[str, float]]
 _FEWEST_BLOCKS, _MOST_BLOCKS = 8, 20
 
 
+@dataclass(frozen=True)
+class Restorations:
+    """Counts that add up over clients, from which any two restorations can be compared."""
+
+    names: list[tuple[str, str]]
+    """Each one's kind and name. The first puts `nothing` back."""
+    both_right: list[list[int]]
+    """For each two of them, the samples that are right under both."""
+    samples: int
+    inside: list[tuple[int, int]]
+    """The pairs of which the second puts back all that the first does."""
+
+    def between(self, first: int, second: int) -> Discordant:
+        right, both = self.both_right, self.both_right[first][second]
+        return Discordant(right[second][second] - both, right[first][first] - both, self.samples)
+
+    def accuracies(self) -> Attribution:
+        found: Attribution = {}
+        for at, (kind, name) in enumerate(self.names):
+            found.setdefault(kind, {})[name] = self.both_right[at][at] / self.samples
+        return found
+
+
 @torch.no_grad()
 def attribute(
     model: nn.Module,
     earlier: Mapping[str, Tensor],
-    batches: Sequence[Sequence[Tensor]],
+    right: Callable[[], Tensor],
     head: str | None = None,
-) -> Attribution:
+) -> Restorations:
     """Score `model`, in the mode that it is in, with groups of its tensors taken from `earlier`.
 
-    A batch begins with inputs and labels. The parts are `nothing`, `everything`, `head` (default:
-    the last linear layer that runs), `norm` and `norm statistics`. The model is left as it was.
+    `right` runs the model, and tells which samples it gets right. The default `head` is the last
+    linear layer that runs. The model is left as it was.
     """
-    own, order = model.state_dict(), _execution_order(model, batches[0][0])
+    own, known = model.state_dict(), dict[frozenset[str], Tensor]()
     changed = {key for key in own if not own[key].equal(earlier[key].to(own[key].device))}
-    known: dict[frozenset[str], float] = {}
-
-    def accuracy(keys: Iterable[str]) -> float:
-        chosen = frozenset(changed.intersection(keys))
-        if chosen not in known:
-            with _replaced(own, {key: earlier[key] for key in chosen}):
-                right = [logits_of(model(x)).argmax(1) == labels for x, labels, *_ in batches]
-                known[chosen] = float(torch.cat(right).cpu().double().mean())
-        return known[chosen]
-
-    cut = blocks(model, _FEWEST_BLOCKS, _MOST_BLOCKS, order)
-    groups = list(cut.values())
-    return {
-        "part": {name: accuracy(keys) for name, keys in _parts(model, order, head).items()},
-        "block": {name: accuracy(keys) for name, keys in cut.items()},
-        "prefix": {
-            name: accuracy(key for keys in groups[: at + 1] for key in keys)
-            for at, name in enumerate(cut)
-        },
-    }
+    with _execution_order(model) as order:
+        known[frozenset()] = right().cpu()
+    groups = _groups(model, order, head)
+    restored = [frozenset(changed.intersection(keys)) for keys in groups.values()]
+    for keys in restored:
+        if keys not in known:
+            with _replaced(own, {key: earlier[key] for key in keys}):
+                known[keys] = right().cpu()
+    table = torch.stack([known[keys] for keys in restored]).double()
+    inside = [
+        (first, second)
+        for first, keys in enumerate(restored)
+        for second, others in enumerate(restored)
+        if first != second and keys <= others
+    ]
+    return Restorations(list(groups), (table @ table.T).long().tolist(), table.shape[1], inside)
 
 
-def _parts(model: nn.Module, order: list[str], head: str | None) -> dict[str, list[str]]:
-    keys, modules = list(model.state_dict()), dict(model.named_modules())
-    linear = [name for name in order if isinstance(modules[name], nn.Linear)]
-    head = head or next(reversed(linear), None)
+def _groups(
+    model: nn.Module, order: list[str], head: str | None
+) -> dict[tuple[str, str], Iterable[str]]:
+    """Blocks lie on the way from the input to the head. All else is a part."""
+    every, modules = list(model.state_dict()), dict(model.named_modules())
+    sides = side_branches(model)
+    keys = [key for key in every if "." in key and not is_inside(key, sides)]
+    linear = [n for n in order if isinstance(modules[n], nn.Linear) and not is_inside(n, sides)]
+    head = head if head and not is_inside(head, sides) else next(reversed(linear), None)
     norm = [key for key in keys if isinstance(modules.get(key.rpartition(".")[0]), NORMS)]
     parts = {
         "head": [key for key in keys if key.startswith(f"{head}.")],
         "norm": norm,
         "norm statistics": [key for key in norm if ".running_" in key],
+        **{side: [key for key in every if is_inside(key, [side])] for side in sides},
+        **{key: [key] for key in every if "." not in key},
     }
-    return {"nothing": [], **{name: own for name, own in parts.items() if own}, "everything": keys}
+    parts = {
+        "nothing": [],
+        **{name: own for name, own in parts.items() if own},
+        "everything": every,
+    }
+    cut = blocks(model, _FEWEST_BLOCKS, _MOST_BLOCKS, order, keys)
+    prefixes = dict(zip(cut, accumulate(cut.values()), strict=True))
+    kinds = {"part": parts, "block": cut, "prefix": prefixes}
+    return {(kind, name): own for kind, named in kinds.items() for name, own in named.items()}
 
 
-def _execution_order(model: nn.Module, example: Tensor) -> list[str]:
+@contextmanager
+def _execution_order(model: nn.Module) -> Iterator[list[str]]:
     order: list[str] = []
 
     def note(name: str, module: nn.Module, *_: Any) -> None:
@@ -78,8 +115,7 @@ def _execution_order(model: nn.Module, example: Tensor) -> list[str]:
     with ExitStack() as hooks:
         for name, module in model.named_modules():
             hooks.enter_context(module.register_forward_pre_hook(partial(note, name)))
-        model(example)
-    return order
+        yield order
 
 
 @contextmanager

@@ -9,15 +9,19 @@ from fedpeel.analysis.kinds import NORMS
 
 
 def blocks(
-    model: nn.Module, fewest: int, most: int, order: Sequence[str] = ()
+    model: nn.Module,
+    fewest: int,
+    most: int,
+    order: Sequence[str] = (),
+    keys: Sequence[str] | None = None,
 ) -> dict[str, list[str]]:
     """The state-dict names in each block, at the outermost level of modules that gives `fewest`.
 
     A normalisation layer joins the block before it. `order` lists the modules as they run, and
-    those that it lacks follow as they are defined.
+    those that it lacks follow as they are defined. `keys` narrows the names.
     """
     owned: dict[str, list[str]] = {}
-    for key in model.state_dict():
+    for key in model.state_dict() if keys is None else keys:
         owned.setdefault(key.rpartition(".")[0], []).append(key)
     loose, position = owned.pop("", []), {name: at for at, name in enumerate(dict.fromkeys(order))}
     owners = sorted(owned, key=lambda name: position.get(name, len(position)))
@@ -32,8 +36,8 @@ def blocks(
     result: dict[str, list[str]] = {}
     for start in range(0, len(names), size):
         run = names[start : start + size]
-        keys = [key for name in run for owner in found[name] for key in owned[owner]]
-        result[" … ".join(dict.fromkeys((run[0], run[-1])))] = loose * (start == 0) + keys
+        own = [key for name in run for owner in found[name] for key in owned[owner]]
+        result[" … ".join(dict.fromkeys((run[0], run[-1])))] = loose * (start == 0) + own
     return result
 
 

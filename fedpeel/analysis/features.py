@@ -1,5 +1,6 @@
 """Collecting the input of every layer."""
 
+from collections.abc import Collection
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, Self
@@ -7,8 +8,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
-from fedpeel.analysis.kinds import CONVOLUTIONS, kind, layers_of
+from fedpeel.analysis.kinds import CONVOLUTIONS, is_inside, kind, layers_of, side_branches
 
 _POOLS = {
     3: functional.adaptive_avg_pool1d,
@@ -20,17 +22,33 @@ _POOLS = {
 class FeatureTap:
     """Keeps each layer's pooled input for the first `samples` samples that pass through a model.
 
-    The layers are convolutions, linear layers, attention, and LayerNorm over tokens, in execution
-    order. One that sees the raw input is left out, and so is one that is not fed a row for every
-    sample. One that is called twice counts once, at its first call.
+    The layers are convolutions, linear and recurrent layers, attention, and LayerNorm over tokens,
+    in execution order. One that sees the raw input is left out, and so is one that is not fed a
+    row for every sample. One that is called twice counts once, at its first call. With `chosen`,
+    only those count that hold one of these tensors.
 
         with FeatureTap(model) as tap:
             model(inputs)
         tap.features()
     """
 
-    def __init__(self, model: nn.Module, samples: int | None = None) -> None:
+    def __init__(
+        self, model: nn.Module, samples: int | None = None, chosen: Collection[str] | None = None
+    ) -> None:
         self._model, self._samples = model, samples
+        sides = side_branches(model)
+        self._modules = {
+            name: module
+            for name, module in model.named_modules()
+            if name and not is_inside(name, sides)
+        }
+        self._layers = {
+            name: module
+            for name, module in layers_of(model).items()
+            if (name in self._modules if chosen is None else _holds(name, chosen))
+        }
+        self._modules |= self._layers
+        self._first: set[str] = set()
         self._chunks: dict[str, list[Tensor]] = {}
         self._called: set[str] = set()
         self._raw, self._batch, self._wanted, self._seen = True, 0, 0, 0
@@ -47,11 +65,11 @@ class FeatureTap:
     def __enter__(self) -> Self:
         hook = self._hooks.enter_context
         hook(self._model.register_forward_pre_hook(self._begin, with_kwargs=True))
-        for name, module in layers_of(self._model).items():
+        for name, module in self._layers.items():
             hook(module.register_forward_pre_hook(partial(self._keep, name), with_kwargs=True))
-        for module in self._model.modules():
-            if module is not self._model and list(module.parameters(recurse=False)):
-                hook(module.register_forward_hook(self._mark_processed))
+        for name, module in self._modules.items():
+            if list(module.parameters(recurse=False)):
+                hook(module.register_forward_hook(partial(self._mark_processed, name)))
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -65,6 +83,16 @@ class FeatureTap:
             if sum(map(len, chunks)) == self._seen
         }
 
+    def left_out(self) -> list[str]:
+        """The modules with a weight matrix that have no features, but for the first that runs."""
+        covered = [*self.features(), *self._first]
+        return [
+            name
+            for name, module in self._modules.items()
+            if any(each.ndim > 1 for each in module.parameters(recurse=False))
+            and not (is_inside(name, covered) or list(module.children()))
+        ]
+
     def _begin(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         first = _first_tensor(args, kwargs)
         self._raw, self._batch = True, 0 if first is None else len(first)
@@ -72,7 +100,8 @@ class FeatureTap:
         self._seen += self._wanted
         self._called.clear()
 
-    def _mark_processed(self, *_: object) -> None:
+    def _mark_processed(self, name: str, *_: object) -> None:
+        self._first.update([name] * self._raw)
         self._raw = False
 
     def _keep(
@@ -82,7 +111,10 @@ class FeatureTap:
         self._called.add(name)
         if self._raw or again or not self._wanted or inputs is None or inputs.is_nested:
             return
-        if module in self._time_first and inputs.ndim == 3:
+        if args and isinstance(args[0], PackedSequence):
+            padded, lengths = pad_packed_sequence(args[0], batch_first=True)
+            inputs = padded.sum(1) / lengths[:, None].to(padded.device)
+        elif module in self._time_first and inputs.ndim == 3:
             inputs = inputs.transpose(0, 1)
         if len(inputs) != self._batch or (isinstance(module, nn.LayerNorm) and inputs.ndim != 3):
             return
@@ -90,7 +122,7 @@ class FeatureTap:
         self._chunks.setdefault(name, []).append(pooled)
 
     def _pooled(self, layer: nn.Module, inputs: Tensor) -> Tensor:
-        """Maps are averaged to 2×2 and flattened channel by channel; tokens are averaged."""
+        """Maps are averaged to 2×2 and flattened channel by channel; sequences are averaged."""
         if issubclass(kind(layer), CONVOLUTIONS):
             pooled: Tensor = _POOLS[inputs.ndim](inputs, 2)
             return pooled.flatten(1)
@@ -99,4 +131,10 @@ class FeatureTap:
 
 
 def _first_tensor(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
-    return next((each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)), None)
+    given = (*args, *kwargs.values())
+    values = (each.data if isinstance(each, PackedSequence) else each for each in given)
+    return next((each for each in values if isinstance(each, Tensor)), None)
+
+
+def _holds(layer: str, tensors: Collection[str]) -> bool:
+    return any(is_inside(name, [layer]) for name in tensors)

@@ -1,18 +1,29 @@
 """What counts as a layer, and which weights read its input."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, nn
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 NORMS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
-_LAYERS = (nn.Linear, *CONVOLUTIONS, nn.MultiheadAttention, nn.LayerNorm)
+RECURRENT = (nn.RNNBase, nn.RNNCellBase)
+_LAYERS = (nn.Linear, *CONVOLUTIONS, *RECURRENT, nn.MultiheadAttention, nn.LayerNorm)
 _ATTENTION_PARTS = (("query", "key", "value"), ("q_proj", "k_proj", "v_proj"))
 
 
 def kind(module: nn.Module) -> type:
     """A module of your own is a layer if it has a `weight`, and that layer's class `stands_for`."""
     return getattr(module, "stands_for", type(module))
+
+
+def side_branches(model: nn.Module) -> tuple[str, ...]:
+    """The modules that a model declares to run beside its main network, and not before or after."""
+    return getattr(model, "side_branches", ())
+
+
+def is_inside(name: str, modules: Iterable[str]) -> bool:
+    return f"{name}.".startswith(tuple(f"{module}." for module in modules))
 
 
 def layers_of(model: nn.Module) -> dict[str, nn.Module]:
@@ -36,13 +47,15 @@ def readers(layer: Any) -> list[Tensor]:
     if isinstance(layer, nn.MultiheadAttention):
         fused = layer.in_proj_weight
         return [layer.q_proj_weight] if fused is None else list(fused.chunk(3))
+    if isinstance(layer, RECURRENT):
+        return [getattr(layer, "weight_ih_l0" if isinstance(layer, nn.RNNBase) else "weight_ih")]
     if issubclass(kind(layer), nn.LayerNorm) or getattr(layer, "groups", 1) != 1:
         return []  # a grouped convolution has no one input subspace
     return [part.weight for part in _attention_parts(layer) or [layer]]
 
 
 def own_tensors(layer: Any) -> list[Tensor]:
-    if isinstance(layer, nn.MultiheadAttention):
+    if isinstance(layer, (nn.MultiheadAttention, *RECURRENT)):
         return list(layer.parameters(recurse=False))
     parts = _attention_parts(layer) or [layer]
     tensors = (getattr(part, name, None) for part in parts for name in ("weight", "bias"))

@@ -1,18 +1,22 @@
 """Two models side by side, in one call."""
 
+import math
 import os
-from collections.abc import Iterable, Iterator, Mapping
+import warnings
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
+from fedpeel.analysis import causes
 from fedpeel.analysis.attribution import Attribution, attribute
 from fedpeel.analysis.features import FeatureTap
-from fedpeel.analysis.layers import layer_distances, layer_parameters, layer_statistics
-from fedpeel.analysis.outputs import logits_of
+from fedpeel.analysis.layers import LayerValues, layer_distances, layer_parameters, layer_statistics
+from fedpeel.analysis.loaders import Batch, classes_of, predictions, sample_of
+from fedpeel.analysis.paired import Discordant
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -33,14 +37,22 @@ class LayerTable:
     frame: "pd.DataFrame"
     """A row for each layer, from input to head, and a column for each measure."""
     accuracy: dict[str, float]
-    """`pre` and `post`."""
+    """`pre` and `post`. NaN where the labels are no classes."""
     attribution: Attribution
     """Empty unless it was asked for."""
+    interval: tuple[float, float] | None = None
+    """The 95% interval of post − pre accuracy, paired by sample."""
+    causes: list[str] = field(default_factory=list)
+    """With `attribution`: the part that recovers most of a loss, and any that are level with it."""
 
     def __str__(self) -> str:
         shown = self.frame[[column for pair in _PANELS.values() for column in pair]]
-        scores = " → ".join(f"{self.accuracy[stage]:.1%}" for stage in _STAGES)
-        return f"{shown.round(3).to_string()}\naccuracy: {scores}"
+        lines = [shown.round(3).to_string()]
+        if self.interval:
+            scores = " → ".join(f"{self.accuracy[stage]:.1%}" for stage in _STAGES)
+            low, high = (f"{100 * each:+.1f}" for each in self.interval)
+            lines.append(f"accuracy: {scores} (95% interval of the change: {low} to {high} points)")
+        return "\n".join(lines)
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
         """Draw the main measures by depth. The path's suffix, such as .pdf, picks the format."""
@@ -71,9 +83,9 @@ def compare(
     samples: int = 512,
     attribution: bool = False,
 ) -> LayerTable:
-    """Measure two models of one architecture on the first `samples` of a loader's (x, label) pairs.
+    """Measure two models of one architecture on `samples` drawn from a loader's (x, label) pairs.
 
-    Both run in eval mode on the device that `post` is on, and are left as they were. With
+    Both run in eval mode, each on its own device, and are left as they were. With
     `attribution`, groups of `pre`'s layers are also put into `post`, and the result is scored.
     """
     import pandas as pd
@@ -82,46 +94,71 @@ def compare(
         raise ValueError("Both models are the same object: copy.deepcopy it before it changes.")
     if _shapes(pre) != _shapes(post):
         raise ValueError("The models differ in their tensors' names or shapes.")
-    device = next(iter(post.state_dict().values())).device
-    models, kept, truths = {"pre": pre, "post": post}, [], []
-    right = dict.fromkeys(_STAGES, 0)
-    with _evaluating(pre), _evaluating(post), FeatureTap(pre) as first, FeatureTap(post) as second:
-        for inputs, labels in _batches(loader, samples, device):
-            for stage, model in models.items():
-                right[stage] += int((logits_of(model(inputs.clone())).argmax(1) == labels).sum())
-            truths.append(labels)
-            kept += [(inputs, labels)] * attribution
-    features = {"pre": first.features(), "post": second.features()}
+    models, batches = {"pre": pre, "post": post}, sample_of(loader, samples)
+    outputs, features = {}, {}
+    for stage, model in models.items():
+        with _evaluating(model), FeatureTap(model) as tap:
+            outputs[stage] = [batch.through(model) for batch in batches]
+        features[stage] = {layer: fed.cpu() for layer, fed in tap.features().items()}
     if not features["post"]:
         raise ValueError("Nothing to measure: it takes samples, and a model of two layers or more.")
-    labels = torch.cat(truths)
+    if missing := tap.left_out():
+        warnings.warn(f"These layers are not analysed: {', '.join(missing)}.", stacklevel=3)
+    labels = _classes(batches, outputs["post"])
+    parameters = {
+        at: {name: each.cpu() for name, each in layer_parameters(models[at], features[at]).items()}
+        for at in _STAGES
+    }
     columns = [
-        pd.DataFrame(layer_statistics(models[at], features[at], labels)).T.add_suffix(f"_{at}")
+        pd.DataFrame(_statistics(models[at], features[at], labels)).T.add_suffix(f"_{at}")
         for at in _STAGES
     ]
-    sides = ((features[at], layer_parameters(models[at], features[at])) for at in _STAGES)
-    columns.append(pd.DataFrame(layer_distances(*next(sides), *next(sides))).T)
-    with _evaluating(post):
-        restored = attribute(post, pre.state_dict(), kept) if attribution else {}
+    sides = (each[at] for at in _STAGES for each in (features, parameters))
+    columns.append(pd.DataFrame(layer_distances(*sides)).T)
     frame = pd.concat(columns, axis=1).astype(float).rename_axis("layer")
-    return LayerTable(frame, {at: right[at] / len(labels) for at in _STAGES}, restored)
+    if labels is None:
+        return LayerTable(frame, dict.fromkeys(_STAGES, math.nan), {})
+
+    def right(scores: Iterable[Tensor]) -> Tensor:
+        return predictions(torch.cat(list(scores))) == labels
+
+    before, after = (right(outputs[at]) for at in _STAGES)
+    change = Discordant(int((after > before).sum()), int((after < before).sum()), len(labels))
+    accuracy = {"pre": int(before.sum()) / len(labels), "post": int(after.sum()) / len(labels)}
+    if not attribution:
+        return LayerTable(frame, accuracy, {}, change.interval())
+    with _evaluating(post):
+        found = attribute(post, pre.state_dict(), lambda: right(b.through(post) for b in batches))
+    named = [found.names[at][1] for at in causes.largest(found)]
+    return LayerTable(frame, accuracy, found.accuracies(), change.interval(), named)
+
+
+def _classes(batches: list[Batch], outputs: list[Tensor]) -> Tensor | None:
+    pairs = zip(batches, outputs, strict=True)
+    shapes = {(batch.labels.shape[1:], own.shape[1:]) for batch, own in pairs}
+    labels = torch.cat([batch.labels for batch in batches]) if len(shapes) == 1 else None
+    if labels is None or (classes := classes_of(labels, outputs[0])) is None:
+        warnings.warn(
+            "The labels are not one class for each sample, among the model's scores. So there is "
+            "no accuracy, and no measure that needs classes.",
+            stacklevel=4,
+        )
+        return None
+    return classes
+
+
+def _statistics(
+    model: nn.Module, features: dict[str, Tensor], labels: Tensor | None
+) -> LayerValues:
+    if labels is not None:
+        return layer_statistics(model, features, labels)
+    one_class = torch.zeros(len(next(iter(features.values()))))
+    values = layer_statistics(model, features, one_class)
+    return {layer: own | {"alignment": None} for layer, own in values.items()}
 
 
 def _shapes(model: nn.Module) -> dict[str, torch.Size]:
     return {name: tensor.shape for name, tensor in model.state_dict().items()}
-
-
-def _batches(
-    loader: Iterable[Any], most: int, device: torch.device
-) -> Iterator[tuple[Tensor, Tensor]]:
-    for batch in loader:
-        if isinstance(batch, Mapping) and "label" in batch and len(batch) == 2:
-            batch = *(batch[key] for key in batch if key != "label"), batch["label"]
-        if not isinstance(batch, tuple | list) or len(batch) < 2:
-            raise ValueError("A batch must be (inputs, labels), or a dict of inputs and `label`.")
-        yield batch[0][:most].to(device), batch[1][:most].to(device)
-        if (most := most - len(batch[1])) <= 0:
-            return
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from fedpeel.errors import InputError, RunError
+from fedpeel.errors import InputError, RunError, failing_on_exit
 from fedpeel.text import counted, printable
 from fedpeel.version import __version__
 
@@ -103,7 +103,7 @@ def compare(words: Words = None) -> None:
 def report(words: Annotated[list[str], _words("DIR [DIR ...] [key=value ...]")]) -> None:
     """Rebuild a report, or compare finished runs.
 
-    A comparison takes the keys out, target and best-round.
+    A comparison takes the keys out, target, across and best-round.
     """
     from fedpeel.cli.commands.report import report_on
 
@@ -214,7 +214,7 @@ def main() -> None:
     gc.set_threshold(max(50_000, gc.get_threshold()[0]))  # or it slows the import of torch
     command = typer.main.get_command(app)
     try:
-        with command.make_context("fedpeel", sys.argv[1:]) as context:
+        with command.make_context("fedpeel", sys.argv[1:]) as context, failing_on_exit():
             command.invoke(context)
     except click.exceptions.Exit as finished:
         sys.exit(finished.exit_code)

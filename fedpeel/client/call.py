@@ -8,14 +8,16 @@ import torch
 
 from fedpeel.client.runtime import runtime_for
 from fedpeel.client.slots import Slot
+from fedpeel.errors import InputError
 from fedpeel.randomness import seeded
 from fedpeel.runs.store import Store
+from fedpeel.strategies.base import implied, shared_frozen
 from fedpeel.training.client import Client
 from fedpeel.training.determinism import deterministic_kernels
 from fedpeel.training.hardware import pinned_threads
 from fedpeel.transport.messages import Message, Request
 from fedpeel.transport.timeout import within
-from fedpeel.trees import Tree, copied
+from fedpeel.trees import Tensors, Tree, copied
 
 
 class ClientCall:
@@ -70,6 +72,9 @@ class ClientCall:
         stored = self.load("state", folder.scratch if request.continues else folder.clients)
         sent, self.codec_state = self.message.payload, stored.get("codec", {})
         client = self.runtime.restore(request.client, request.round, stored, sent, self.slot)
+        if request.left_out:
+            frozen = shared_frozen(strategy, client.modules)
+            client.received["weights"] |= copied({name: frozen[name] for name in request.left_out})
         if not request.continues:
             with seeded(self.runtime.experiment.seed, client.round, client.who.name, "receive"):
                 strategy.receive(client)
@@ -96,13 +101,29 @@ class ClientCall:
 
     def whole_state(self, client: Client) -> Tree:
         """All that the next exchange of this round needs in order to go on from here."""
+        strategy = self.runtime.experiment.strategy
+        modules = {name: module.state_dict() for name, module in client.modules.items()}
+        for name in shared_frozen(strategy, client.modules):
+            del modules[str(strategy.shared)][name]
         return {
-            "modules": {name: module.state_dict() for name, module in client.modules.items()},
+            "modules": modules,
             "state": client.state,
             "codec": self.codec_state,
             "received": client.received,
             "epochs": {name: torch.tensor(count) for name, count in client.epochs_done.items()},
         }
+
+    def shared_as_sent(self, client: Client) -> Tensors:
+        """With those that needed no sending."""
+        came: Tensors = self.message.payload.get("weights", {})
+        return implied(self.runtime.experiment.strategy, client.modules) | came
+
+    def check_frozen(self, client: Client) -> None:
+        if name := self.slot.built[self.runtime.variant(client.who)].changed_frozen():
+            raise InputError(
+                f"{name} is frozen, but training has changed it. Frozen weights never travel. Make "
+                "it a buffer, or leave it trainable and hold it with client.fit(only=...)."
+            )
 
     def load(self, role: str, store: Store) -> Tree:
         """The request's `state` or `pre_state`, which is not to be changed."""

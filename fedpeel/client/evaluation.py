@@ -4,10 +4,10 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from fedpeel.analysis.features import FeatureTap
 from fedpeel.analysis.layers import LayerValues, layer_distances, layer_parameters, layer_statistics
+from fedpeel.analysis.paired import Discordant
 from fedpeel.client.call import ClientCall
 from fedpeel.client.runtime import ClientRuntime
 from fedpeel.randomness import seeded
@@ -15,7 +15,7 @@ from fedpeel.training import scores
 from fedpeel.training.client import Client
 from fedpeel.training.hardware import pinned_threads
 from fedpeel.transport.messages import Message, Reply
-from fedpeel.trees import Tensors, Tree, copied, moved, numbers
+from fedpeel.trees import Tensors, Tree, copied, moved, unchanged
 
 _LARGE_LAYER = 2**21  # parameters
 
@@ -27,15 +27,19 @@ class Measurement:
     features: Tensors = field(default_factory=dict)
     parameters: Tensors = field(default_factory=dict)
     layers: LayerValues = field(default_factory=dict)
+    right: Tensor | None = None
+    """For each test sample, whether its class was predicted. It stays with the client."""
 
 
 def evaluate_pre(call: ClientCall, client: Client, reply: Message[Reply]) -> Message[Reply]:
-    """Add the trained model's measurements to its reply, and keep what the distances need."""
+    """Add the trained model's measurements to its reply, and keep what post is set against."""
     runtime, request = call.runtime, call.request
     pre = measure(runtime, client.who.name, client.model, request.analyse)
-    kept = {"features": pre.features, "parameters": pre.parameters} if pre.features else {}
+    kept: Tree = {"features": pre.features, "parameters": pre.parameters} if pre.features else {}
     if kept and client.who.name in request.studied:
         kept["model"] = client.model.state_dict()
+    if pre.right is not None:
+        kept["right"] = pre.right
     name = call.save("pre_state", runtime.folder.scratch, kept)
     header = reply.header.model_copy(update={"layers": {"pre": pre.layers}, "pre_state": name})
     return replace(reply, header=header, statistics=copied({"pre": pre.statistics}))
@@ -43,18 +47,21 @@ def evaluate_pre(call: ClientCall, client: Client, reply: Message[Reply]) -> Mes
 
 def evaluate_post(call: ClientCall, client: Client) -> Message[Reply]:
     """Measure the model that the client's next round would begin with, and save nothing."""
-    runtime, came = call.runtime, call.message.payload.get("weights", {})
+    runtime, came = call.runtime, call.shared_as_sent(client)
     own, shared = client.model.state_dict(), runtime.experiment.strategy.shared
     is_global = shared == "model" and unchanged(own, came).keys() == own.keys()
-    post = measure(runtime, client.who.name, client.model, call.request.analyse)
-    layers, statistics = {"post": post.layers}, {"post": post.statistics}
-    if call.request.pre_state:
-        kept = call.load("pre_state", runtime.folder.scratch)
+    kept = call.load("pre_state", runtime.folder.scratch)
+    post = measure(runtime, client.who.name, client.model, analyse="features" in kept)
+    layers, statistics, discordant = {"post": post.layers}, {"post": post.statistics}, None
+    if "features" in kept:
         pre = moved({key: kept[key] for key in ("features", "parameters")}, runtime.device)
         with threads_for(post.parameters):
             layers["pair"] = layer_distances(post.features, post.parameters, *pre.values())
-    statistics |= {"global": post.statistics} if is_global else _global(runtime, client, came)
-    return Message(Reply(layers=layers), statistics=copied(statistics))
+    if "right" in kept and post.right is not None:
+        gained, lost = post.right > kept["right"], post.right < kept["right"]
+        discordant = Discordant(int(gained.sum()), int(lost.sum()), len(gained))
+    statistics |= {"global": post.statistics} if is_global else _global(call, client, came)
+    return Message(Reply(layers=layers, discordant=discordant), statistics=copied(statistics))
 
 
 @torch.no_grad()
@@ -73,12 +80,14 @@ def measure(runtime: ClientRuntime, name: str, model: nn.Module, analyse: bool) 
         if split == "train" or not len(rows):
             continue
         batches = runtime.batches(name, split)
-        tap = FeatureTap(model, samples) if analyse and split == "test" else None
+        tap = runtime.tap(model) if analyse and split == "test" else None
         with seeded(experiment.seed, name, "measure"), tap or nullcontext():
             outputs = torch.cat([model(batch.inputs) for batch in batches])
         if outputs.isnan().any():
             raise FloatingPointError("the model's outputs hold NaN")
         result.statistics[split] = scores.by_domain(experiment.task.statistics, outputs, batches)
+        if split == "test" and experiment.task.has_classes:
+            result.right = (outputs.argmax(1) == batches.labels).cpu()
         if tap is not None:
             result.features = tap.features()
             result.parameters = layer_parameters(model, result.features)
@@ -95,20 +104,14 @@ def threads_for(parameters: Tensors) -> AbstractContextManager[None]:
     return pinned_threads(1) if small else nullcontext()
 
 
-def _global(runtime: ClientRuntime, client: Client, came: Tensors) -> Tree:
+def _global(call: ClientCall, client: Client, came: Tensors) -> Tree:
     """The global model is the shared module, if all of it travels."""
-    strategy = runtime.experiment.strategy
+    runtime, strategy = call.runtime, call.runtime.experiment.strategy
     if strategy.shared is None or not strategy.has_global_model():
         return {}
     module = client.modules[strategy.shared]
     own = module.state_dict()
     if any(name not in came or came[name].shape != own[name].shape for name in own):
         return {}
-    strategy.load(client.modules, copied(came, runtime.device))
+    strategy.load(client.modules, copied(call.message.payload.get("weights", {}), runtime.device))
     return {"global": measure(runtime, client.who.name, module, analyse=False).statistics}
-
-
-def unchanged(own: Tensors, came: Tensors) -> Tensors:
-    names = [name for name in own if name in came and own[name].shape == came[name].shape]
-    equal = numbers([(own[name] == came[name].to(own[name].device)).all() for name in names])
-    return {name: own[name] for name, same in zip(names, equal, strict=True) if same}

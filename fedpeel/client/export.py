@@ -1,19 +1,19 @@
 """A client's final model, after the last round."""
 
 from fedpeel.client.call import ClientCall
-from fedpeel.client.evaluation import measure, unchanged
+from fedpeel.client.evaluation import measure
 from fedpeel.client.runtime import ClientRuntime, own_code
 from fedpeel.runs.manifest import Manifest, Problem, Snapshot
 from fedpeel.training.client import Client
 from fedpeel.transport.messages import Message, Reply, Request
-from fedpeel.trees import copied
+from fedpeel.trees import copied, unchanged
 
 
 def export(call: ClientCall, client: Client) -> Message[Reply]:
     """Save and score the client's *post* model. What is as it came is stored once for all."""
     runtime, own = call.runtime, client.model.state_dict()
     final = measure(runtime, client.who.name, client.model, analyse=False)
-    common = unchanged(own, call.message.payload.get("weights", {}))
+    common = unchanged(own, call.shared_as_sent(client))
     personal = {name: own[name] for name in own if name not in common}
     parts = [runtime.folder.clients.save(part) for part in (common, personal) if part]
     if runtime.deployed:

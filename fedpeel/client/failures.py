@@ -10,9 +10,11 @@ from fedpeel.transport.messages import Failure
 from fedpeel.transport.timeout import ClientTimeout
 
 
-def failure_of(error: Exception | ClientTimeout) -> Failure:
+def failure_of(error: Exception | ClientTimeout | SystemExit) -> Failure:
     if isinstance(error, ClientTimeout):
         return Failure(kind="timeout", message=str(error))
+    if isinstance(error, SystemExit):
+        return Failure(kind="fatal", message=located(error))
     trace = "".join(traceback.format_exception(error))
     out_of_memory = isinstance(error, MemoryError | torch.OutOfMemoryError)
     if out_of_memory or "can't allocate memory" in str(error):

@@ -13,7 +13,10 @@ from fedpeel.client.export import export
 from fedpeel.client.failures import failure_of
 from fedpeel.client.replay_check import check_replays
 from fedpeel.client.runtime import runtime_for
+from fedpeel.models.origins import without
 from fedpeel.randomness import seeded
+from fedpeel.strategies.base import shared_frozen
+from fedpeel.text import listed
 from fedpeel.training.client import Client
 from fedpeel.training.replay import CaptureError
 from fedpeel.transport import messages
@@ -36,7 +39,7 @@ def handle(kind: str, message: Message[Request]) -> Message[Reply]:
     """A failure is a reply too, so that the server learns what kind it was."""
     try:
         return _PREFLIGHT[kind](message) if kind in _PREFLIGHT else _with_states(kind, message)
-    except (Exception, ClientTimeout) as error:
+    except (Exception, ClientTimeout, SystemExit) as error:
         return Message(Reply(failure=failure_of(error)))
 
 
@@ -57,7 +60,7 @@ def train_ahead(message: Message[Request]) -> bool:
             call = ClientCall(message)
             try:
                 runtime.started[key] = call.slot, _begin(call)
-            except (Exception, ClientTimeout, CaptureError) as error:
+            except (Exception, ClientTimeout, CaptureError, SystemExit) as error:
                 runtime.started[key] = call.slot, partial(_raise, error)
         return key in runtime.started
     return False
@@ -83,11 +86,13 @@ def _begin(call: ClientCall) -> Callable[[], Message[Reply]]:
 def _reply(call: ClientCall, client: Client, payload: Tree) -> Message[Reply]:
     """Check and encode the update, save the state, and measure the pre model."""
     folder, experiment = call.runtime.folder, call.runtime.experiment
+    payload, left_out = without(shared_frozen(experiment.strategy, client.modules), payload)
     last, task_loss, payload = call.request.hook == "train", client.task_loss, copied(payload)
     if not math.isfinite(task_loss or 0):
         raise FloatingPointError(f"the loss is {task_loss}")
     if path := first_non_finite(payload):
         raise FloatingPointError(f"{path} holds NaN or infinity")
+    call.check_frozen(client)
     if last:
         call.codec_state = copied(call.codec_state, call.runtime.device)
         with seeded(experiment.seed, client.round, client.who.name, "encode"):
@@ -96,10 +101,14 @@ def _reply(call: ClientCall, client: Client, payload: Tree) -> Message[Reply]:
     # A method's `state` may hold infinity on purpose, as the start of a minimum.
     if path := first_non_finite(state.get("modules", {})):
         raise FloatingPointError(f"{path} holds NaN or infinity")
+    meter = client.data.meter
+    if meter and meter.uncounted:
+        call.runtime.note(f"The FLOPs leave out {listed(sorted(meter.uncounted))}.")
     header = Reply(
         state=call.save("state", folder.clients if last else folder.scratch, state),
+        left_out=left_out,
         task_loss=task_loss,
-        flops=client.data.meter.total if client.data.meter else 0,
+        flops=meter.total if meter else 0,
         seconds=call.seconds,
     )
     reply = Message(header, payload, states=call.states)
@@ -130,7 +139,7 @@ def _with_states(kind: str, message: Message[Request]) -> Message[Reply]:
     if request.setup.folder:
         return reply
     files = folder.client_files({reply.header.state, reply.header.pre_state, *reply.header.export})
-    folder.clients.sweep()
+    folder.clients.sweep([request.setup.frozen])
     folder.scratch.sweep()
     return replace(reply, files=files)
 

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from fedpeel import data
-from fedpeel.analysis.features import FeatureTap
 from fedpeel.client.context import ClientContext
+from fedpeel.client.model_checks import check_model
 from fedpeel.client.runtime import ClientRuntime
 from fedpeel.data.leaks import leaks
 from fedpeel.data.shares import whole_share
 from fedpeel.errors import InputError, describe, located
 from fedpeel.experiment import Experiment
+from fedpeel.models.outputs import notes_on
 from fedpeel.randomness import seeded
 from fedpeel.runs.folder import RunFolder
 from fedpeel.text import listed, suggest
@@ -83,7 +84,7 @@ def population_of(runtime: ClientRuntime) -> Population:
         step_bytes=weights + activations,
         machine=hardware.this_machine(runtime.device.type),
         allotted_cores=hardware.allotted_cores(),
-        notes=dataset.notes + leaks(dataset, runtime.shares),
+        notes=dataset.notes + leaks(dataset, runtime.shares) + runtime.notes,
     )
 
 
@@ -161,14 +162,15 @@ def _try_a_step(runtime: ClientRuntime) -> int:
     for name in _one_of_each(runtime):
         held.append(0)
         client = runtime.restore(name, 0, {}, {})
-        if not any(parameter.requires_grad for parameter in client.modules.parameters()):
-            raise InputError("Nothing is left to train: `freeze` fewer layers.")
+        check_model(runtime, client)
         batch = next(iter(runtime.batches(name, "train", min(2, experiment.batch_size))))
         with seeded("trial"), torch.autograd.graph.saved_tensors_hooks(weigh, lambda kept: kept):
             step = client.step(batch)
             step.task_loss.backward()
-        _check_shown_layer(experiment, client.model, batch.inputs)
+        _check_analysis(runtime, client.model, batch.inputs)
         experiment.strategy.adapt.check(client.model)
+        for note in notes_on(client.model):
+            runtime.note(note)
         widths.update(features.shape[1] for features in step.head_inputs)
     if "one-feature-size" in experiment.strategy.needs and len(widths) > 1:
         raise InputError(
@@ -179,13 +181,25 @@ def _try_a_step(runtime: ClientRuntime) -> int:
 
 
 @torch.no_grad()
-def _check_shown_layer(experiment: Experiment, model: nn.Module, inputs: Tensor) -> None:
-    if name := experiment.analysis.layer:
-        with FeatureTap(model) as tap:
-            model.eval()(inputs)
-        if name not in tap.features():
-            advice = suggest(name, tap.features())
-            raise InputError(f"analysis.layer: no layer `{name}` is analysed. {advice}")
+def _check_analysis(runtime: ClientRuntime, model: nn.Module, inputs: Tensor) -> None:
+    analysis = runtime.experiment.analysis
+    if not analysis.every:
+        return
+    with runtime.tap(model) as tap:
+        model.eval()(inputs)
+    if analysis.layers and not tap.features():
+        raise InputError(
+            f"analysis.layers={listed(analysis.layers)} has no layer that can be analysed. The "
+            "first is left out, since its input is the data. Name later ones."
+        )
+    if analysis.layer and analysis.layer not in tap.features():
+        advice = suggest(analysis.layer, tap.features())
+        raise InputError(f"analysis.layer: no layer `{analysis.layer}` is analysed. {advice}")
+    if not analysis.layers and (missing := tap.left_out()):
+        runtime.note(
+            f"The layer analysis leaves out {listed(missing)}. It covers convolutions, attention, "
+            "and linear and recurrent layers that are called with a row for each sample."
+        )
 
 
 def client_info(name: str, share: data.Share, dataset: data.Dataset) -> ClientInfo:

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from fedpeel import data
+from fedpeel.analysis.features import FeatureTap
 from fedpeel.analysis.subspaces import Subspaces
 from fedpeel.client.context import ClientContext
 from fedpeel.client.slots import Reusable, Slot
@@ -21,11 +22,12 @@ from fedpeel.data.shares import whole_share
 from fedpeel.data.source import Rows
 from fedpeel.errors import RunError
 from fedpeel.experiment import Experiment
-from fedpeel.models import MODELS
+from fedpeel.models import MODELS, select
 from fedpeel.randomness import stream
 from fedpeel.runs.folder import RunFolder
 from fedpeel.settings import code, fingerprints
-from fedpeel.strategies.traits import has_plain_step, is_built_in
+from fedpeel.strategies.base import is_built_in
+from fedpeel.strategies.traits import has_plain_step
 from fedpeel.training.batches import MOST_RESIDENT_BYTES, Batches, resident_bytes, scoring_size
 from fedpeel.training.client import Client, Profile
 from fedpeel.training.flops import FlopMeter
@@ -54,6 +56,8 @@ class ClientRuntime:
         self.device = torch.device(experiment.device or "cpu")
         self.make = experiment.models(len(dataset.classes), dataset.preparation)
         self.deployed, self.may_analyse, self.dealt = bool(everybody), True, len(shares)
+        self.frozen = ""
+        """The stored tensors that replace those which the shared module is built with."""
         self.subspaces: Subspaces = {}
         sizes = dict.fromkeys(everybody, 0) | {name: len(shares[name]["train"]) for name in shares}
         self.profiles = {who.name: who for who in experiment.profiles(sizes)}
@@ -86,6 +90,9 @@ class ClientRuntime:
                 digest.update(f"{name}/{split}".encode() + rows.tobytes())
         return digest.hexdigest()
 
+    def note(self, text: str) -> None:
+        self.notes += [text] * (text not in self.notes)
+
     def variant(self, who: Profile) -> Hashable:
         return who.model, self.experiment.strategy.variant(who)
 
@@ -108,6 +115,12 @@ class ClientRuntime:
         size = size or max(self.experiment.batch_size, scoring_size(self.dataset))
         channels_last = bool(self.experiment.channels_last)
         return Batches.of(self.dataset, rows, size, self.device, channels_last)
+
+    def tap(self, model: nn.Module) -> FeatureTap:
+        """On the layers that the experiment analyses."""
+        analysis = self.experiment.analysis
+        chosen = select(model, analysis.layers) if analysis.layers else None
+        return FeatureTap(model, analysis.samples, chosen)
 
     def restore(
         self, name: str, round: int, stored: Tree, received: Tree, slot: Slot | None = None
@@ -140,6 +153,8 @@ class ClientRuntime:
 
     def _build(self, who: Profile) -> nn.ModuleDict:
         modules = self.experiment.build_modules(self.make, who).to(self.device)
+        if self.frozen:
+            self.experiment.strategy.load(modules, self.folder.clients.load(self.frozen))
         if self.experiment.channels_last:
             modules.to(memory_format=torch.channels_last)
         return modules
@@ -147,6 +162,8 @@ class ClientRuntime:
 
 _current: dict[tuple[Setup, str], ClientRuntime] = {}
 _temporary = ExitStack()
+preloaded: dict[str, bytes] = {}
+"""Stored files that a worker without the run folder was given when it started."""
 
 
 def runtime_for(setup: Setup, config: Mapping[str, object]) -> ClientRuntime:
@@ -162,6 +179,7 @@ def runtime_for(setup: Setup, config: Mapping[str, object]) -> ClientRuntime:
         _current[key] = (
             _deployed(setup, ClientContext.of(config)) if setup.agreement else _simulated(setup)
         )
+        _current[key].frozen = setup.frozen
     return _current[key]
 
 
@@ -182,6 +200,7 @@ def _simulated(setup: Setup) -> ClientRuntime:
     folder = RunFolder(Path(path))
     if not setup.folder:
         folder.make_stores()
+        folder.take_client_files(preloaded)
     return ClientRuntime.simulated(experiment, dataset, folder)
 
 

@@ -6,9 +6,10 @@ from contextlib import contextmanager, nullcontext
 import torch
 from torch import nn
 
+from fedpeel.models.origins import Origins
 from fedpeel.training.loops import Loops
 from fedpeel.training.streams import STREAMS
-from fedpeel.trees import Tree
+from fedpeel.trees import Tree, unchanged
 
 
 class Slot:
@@ -35,6 +36,7 @@ class Reusable:
     def __init__(self, modules: nn.ModuleDict, loops: Loops) -> None:
         self.modules, self.loops = modules, loops
         self._initial = {name: tensor.detach().clone() for name, tensor in self._tensors().items()}
+        self._start = self._initial
         self._trainable = {name: p.requires_grad for name, p in modules.named_parameters()}
 
     @torch.no_grad()
@@ -42,11 +44,20 @@ class Reusable:
         own = {
             f"{module}.{name}": stored[module][name] for module in stored for name in stored[module]
         }
+        self._start = self._initial | own
         for name, tensor in self._tensors().items():
-            tensor.copy_(own.get(name, self._initial[name]))
+            tensor.copy_(self._start[name])
         for name, parameter in self.modules.named_parameters():
             parameter.requires_grad_(self._trainable[name]).grad = None
         return self.modules.train()
+
+    def changed_frozen(self) -> str | None:
+        """A frozen parameter that is not as `reset` left it."""
+        if not (frozen := Origins.of(self.modules).frozen):
+            return None
+        own = {name: each for name, each in self.modules.named_parameters() if name in frozen}
+        changed = own.keys() - unchanged(own, self._start)
+        return min(changed).partition(".")[2] if changed else None
 
     def _tensors(self) -> dict[str, torch.Tensor]:
         return dict([*self.modules.named_parameters(), *self.modules.named_buffers()])

@@ -1,6 +1,7 @@
 """The costlier analyses of a client's pre and post models."""
 
 from collections.abc import Iterator
+from functools import partial
 from statistics import fmean
 from typing import NamedTuple
 
@@ -10,7 +11,6 @@ from torch import Tensor, nn
 
 from fedpeel.analysis.attribution import attribute
 from fedpeel.analysis.embedding import tsne
-from fedpeel.analysis.features import FeatureTap
 from fedpeel.analysis.layers import LayerValues
 from fedpeel.analysis.probes import probe_accuracies
 from fedpeel.client.call import ClientCall
@@ -21,6 +21,7 @@ from fedpeel.data.source import Rows
 from fedpeel.models import head_name
 from fedpeel.randomness import seeded, stream
 from fedpeel.training import scores
+from fedpeel.training.batches import Batch
 from fedpeel.training.client import Client
 from fedpeel.training.hardware import pinned_threads
 from fedpeel.transport.messages import Message, Reply
@@ -52,9 +53,11 @@ def study(call: ClientCall, client: Client) -> Message[Reply]:
         runtime.experiment.task,
         runtime.shares[name],
     )
-    pre = call.load("pre_state", runtime.folder.scratch)["model"]
+    pre = call.load("pre_state", runtime.folder.scratch).get("model")
+    if pre is None:  # the site sends no analysis
+        return Message(Reply())
     make_ready(runtime, name, model)
-    attribution, embedded = {}, ""
+    restorations, embedded = None, ""
     statistics: Tree = {}
     embeddings: Tree = {}
     probes: _Probes = {}
@@ -62,7 +65,7 @@ def study(call: ClientCall, client: Client) -> Message[Reply]:
         # Without labels in training, the head is a probe that fits only its own model.
         if "attribution" in settings.studies and task.needs_labels and task.has_classes:
             batches = list(runtime.batches_of(share["test"][: settings.samples]))
-            attribution = attribute(model, pre, batches, head_name(model))
+            restorations = attribute(model, pre, partial(_right, model, batches), head_name(model))
         for stage in ("post", "pre"):
             if stage == "pre":
                 model.load_state_dict(pre)
@@ -78,8 +81,12 @@ def study(call: ClientCall, client: Client) -> Message[Reply]:
                 if not runtime.deployed:
                     embeddings[stage]["features"] = features
     layers = _probed(probes) if task.has_classes else {}
-    reply = Reply(layers=layers, attribution=attribution, embedded=embedded)
+    reply = Reply(layers=layers, restorations=restorations, embedded=embedded)
     return Message(reply, copied(embeddings), copied(statistics))
+
+
+def _right(model: nn.Module, batches: list[Batch]) -> Tensor:
+    return torch.cat([model(batch.inputs).argmax(1) == batch.labels for batch in batches])
 
 
 def _passes(
@@ -108,7 +115,7 @@ def _pass(runtime: ClientRuntime, model: nn.Module, rows: Rows) -> _Pass | None:
     if not len(rows):
         return None
     batches = runtime.batches_of(rows)
-    with FeatureTap(model) as tap:
+    with runtime.tap(model) as tap:
         outputs = torch.cat([model(batch.inputs) for batch in batches])
     features = {layer: fed.cpu() for layer, fed in tap.features().items()}
     statistics = scores.by_domain(runtime.experiment.task.statistics, outputs, batches)

@@ -24,6 +24,8 @@ class Options(Settings):
     """The score, from 0 to 1, that "rounds to it" counts towards."""
     best_round: bool = False
     """Add each run's best round on the test split, which flatters every method."""
+    across: str | None = None
+    """A swept key whose values are to be the table's columns."""
 
 
 class Member(BaseModel):
@@ -38,6 +40,7 @@ class Index(BaseModel):
     format: int = FORMAT
     target: float | None
     best_round: bool
+    across: str | None = None
     runs: list[Member]
 
     @classmethod
@@ -67,4 +70,6 @@ class Index(BaseModel):
                 warnings.append(f"The run {member.folder} is left out. {reason}")
         if not entries:
             raise RunError(f"No run in {folder} has finished. {warnings[0] if warnings else ''}")
-        return write_comparison(folder, entries, self.target, self.best_round, warnings)
+        return write_comparison(
+            folder, entries, self.target, self.best_round, warnings, self.across
+        )

@@ -2,17 +2,19 @@
 
 import os
 import queue
+import threading
 import time
 from collections.abc import Generator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from pickle import PicklingError
+from typing import Any, Self
 
 from fedpeel import client_app
 from fedpeel.engines import Engine
 from fedpeel.errors import InputError, RunError
+from fedpeel.experiment import Experiment
 from fedpeel.report.display import Brief, Display
 from fedpeel.report.run_page import write_report
 from fedpeel.runs.folder import RunFolder
@@ -23,6 +25,8 @@ from fedpeel.server.run import run_rounds
 from fedpeel.settings import code, sources
 from fedpeel.text import percent
 from fedpeel.training import hardware
+
+_ATTEMPTS = 2
 
 
 @dataclass(frozen=True)
@@ -47,21 +51,38 @@ def at_once(jobs: Sequence[Job], count: int, quiet: bool) -> Generator[str | Non
     free: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
     def attempt(job: Job) -> str | None:
-        process = free.get()
+        environment, process = free.get()
         try:
-            failure: str | None = process.submit(_alone, job, code.live_objects, quiet).result()
-        except loky.BrokenProcessPool:
-            failure = "Its process died, perhaps for lack of memory. Lower `parallel`."
+            for _ in range(_ATTEMPTS):  # the second resumes the run
+                try:
+                    return process.submit(_alone, _Portable.of(job), quiet).result()  # type: ignore[no-any-return]
+                except loky.BrokenProcessPool:
+                    process = start(environment)
+                except PicklingError:
+                    return "Your classes and functions cannot be sent to a process. Use parallel=1."
+            return "Its process died twice, perhaps for lack of memory. Lower `parallel`."
         finally:
-            free.put(process)
-        return failure
+            free.put((environment, process))
 
-    with ThreadPoolExecutor(count) as threads, ExitStack() as processes:
-        for environment in environments(count, jobs[0].plan.population.machine.gpus):
-            free.put(process := loky.ProcessPoolExecutor(1, env=environment))
-            processes.callback(process.shutdown, kill_workers=True)
-        processes.callback(threads.shutdown, wait=False, cancel_futures=True)
-        yield from threads.map(attempt, jobs)
+    def start(environment: dict[str, str]) -> Any:
+        with starting:
+            if stopped.is_set():
+                raise CancelledError
+            started.append(process := loky.ProcessPoolExecutor(1, env=environment))
+        return process
+
+    started, starting, stopped = list[Any](), threading.Lock(), threading.Event()
+    with ThreadPoolExecutor(count) as threads:
+        try:
+            for environment in environments(count, jobs[0].plan.population.machine.gpus):
+                free.put((environment, start(environment)))
+            yield from threads.map(attempt, jobs)
+        finally:
+            with starting:
+                stopped.set()
+            threads.shutdown(wait=False, cancel_futures=True)
+            for process in started:
+                process.shutdown(kill_workers=True)
 
 
 def environments(count: int, gpus: int) -> list[dict[str, str]]:
@@ -70,8 +91,28 @@ def environments(count: int, gpus: int) -> list[dict[str, str]]:
     return [hardware.ALLOCATOR | own[at % len(own)] for at in range(count)]
 
 
-def _alone(job: Job, live_objects: dict[str, Any], quiet: bool) -> str | None:
-    code.live_objects.update(live_objects)
+@dataclass(frozen=True)
+class _Portable:
+    """A job with its experiment as a table: a class from a user's file cannot be unpickled."""
+
+    job: Job
+    table: dict[str, Any]
+    live_objects: dict[str, Any]
+
+    @classmethod
+    def of(cls, job: Job) -> Self:
+        table = job.plan.experiment.as_table()
+        blank = replace(job, plan=replace(job.plan, experiment=Experiment()))
+        return cls(blank, table, code.live_objects_in(sources.flatten(table).values()))
+
+
+def _alone(given: _Portable, quiet: bool) -> str | None:
+    code.live_objects.update(given.live_objects)
+    try:
+        plan = replace(given.job.plan, experiment=Experiment.from_table(given.table))
+    except InputError as error:
+        return str(error)
+    job = replace(given.job, plan=plan)
     return _attempt(job, Engine(client_app.app), Brief(quiet=quiet, live=False))
 
 

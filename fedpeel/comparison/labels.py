@@ -17,7 +17,8 @@ _INCIDENTAL = {
     *("seed", "partition.seed", "strategy", "out", "callbacks", "timeout", "min-clients", "metric"),
     *("engine", "workers", "threads", "device", "channels-last", "stage"),
     *("streams", "graphs", "deterministic"),
-    *("evaluate.every", "analysis.every", "analysis.samples"),
+    *("evaluate.every", "analysis.every", "analysis.samples", "analysis.layers"),
+    "evaluate.all-clients",
 }
 
 

@@ -23,15 +23,20 @@ from fedpeel.engines.cluster import remote_address
 from fedpeel.errors import InputError
 from fedpeel.experiment import gather
 from fedpeel.report.display import Brief, Display
+from fedpeel.report.standings import word_for
 from fedpeel.runs.files import locked
 from fedpeel.runs.folder import RunFolder
 from fedpeel.runs.reader import Run
-from fedpeel.server.plan import Plan, prepare
+from fedpeel.server.plan import Plan, prepare, references
 from fedpeel.server.resume import PRACTICAL
 from fedpeel.settings import code, fingerprints, sources
+from fedpeel.settings.dependencies import digest_of
 from fedpeel.settings.sources import Flat
 from fedpeel.text import counted
 from fedpeel.training import hardware
+
+_CORRECTIONS = "1"
+"""Of results with these settings, so that a run from before one is not handed back."""
 
 
 class CompareOptions(Options):
@@ -73,6 +78,8 @@ def launch(flat: Flat, quiet: bool = False) -> Comparison:
         {key: flat[key] for key in flat if CompareOptions.has_key(key)}
     )
     wanted = trials({key: flat[key] for key in flat if not CompareOptions.has_key(key)})
+    if options.across:
+        word_for(options.across, (f"{each.condition} {each.settings}".strip() for each in wanted))
     folder = Path(options.out) if options.out else _default_folder(wanted)
     if not (folder / INDEX).exists():
         RunFolder(folder).refuse_if_used()
@@ -93,7 +100,12 @@ def launch(flat: Flat, quiet: bool = False) -> Comparison:
             + f", {parallel} runs at once" * (parallel > 1)
         )
         cleanup.enter_context(locked(folder))
-        index = Index(target=options.target, best_round=options.best_round, runs=members)
+        index = Index(
+            target=options.target,
+            best_round=options.best_round,
+            across=options.across,
+            runs=members,
+        )
         index.write(folder)
         jobs = [
             Job(
@@ -119,7 +131,11 @@ def _prepare(trial: Trial, display: Display) -> Plan:
     try:
         plan = prepare(InlineGrid(client_app.app), trial.experiment, display)
         plan.server_modules()  # so that no run begins if one would be refused
-        return plan
+        if plan.experiment.evaluate.all_clients is not None:
+            return plan
+        # The table's rounds to a target come from the curves.
+        evaluate = plan.experiment.evaluate.model_copy(update={"all_clients": True})
+        return replace(plan, experiment=plan.experiment.with_values(evaluate=evaluate))
     except InputError as error:
         raise InputError(f"{trial}: {error}") from None
 
@@ -149,6 +165,14 @@ def _member(trial: Trial, plan: Plan) -> Member:
         Path(each) for each in named if isinstance(each, str) and Path(each[:200]).is_absolute()
     )
     others = {str(file): fingerprints.of_file(file) for file in files if file.is_file()}
+    experiment = trial.experiment
+    # What a function gives as `data` is in `shares`.
+    own = [each for each in references(experiment) if each != experiment.data.name]
+    others |= {"values": digest_of(own)} if own else {}
+    if experiment.leaves_clients_out or experiment.freeze or experiment.init:
+        others["corrections"] = _CORRECTIONS
+    if experiment.init:
+        others["init"] = fingerprints.of_file(Path(experiment.init, "checkpoint/manifest.json"))
     content = _hash(decisive, plan.population.shares, plan.code | others, plan.objects)
     return Member(
         folder=f"{stem}-seed{plan.experiment.seed}-{content}",

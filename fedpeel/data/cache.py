@@ -7,6 +7,7 @@ import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import IO, Any
 
@@ -20,6 +21,7 @@ from fedpeel.errors import InputError
 from fedpeel.text import quantity
 
 _COLUMNS = ("labels", "domains", "groups", "splits", "hashes")
+_intact: set[tuple[Path, int]] = set()
 
 
 def cache_folder() -> Path:
@@ -28,17 +30,32 @@ def cache_folder() -> Path:
 
 
 def open_cached(digest: str) -> Dataset | None:
-    """The data set with this content, if the cache has it whole."""
+    """The data set with this content, if the cache has it. Only `checked` reads its samples."""
     folder = cache_folder() / "data" / digest
     try:
         facts = json.loads((folder / "facts.json").read_text())
         inputs = np.load(folder / "inputs.npy", mmap_mode="r", allow_pickle=False)
         columns = np.load(folder / "columns.npy", allow_pickle=False)
-    except (OSError, ValueError, EOFError):
+        if _digest(columns, facts) != digest:
+            return None
+    except Exception:  # NumPy parses a damaged header as Python
         return None
     if "layout" in facts:
         facts["layout"] = Preparation.model_validate(facts["layout"])
     return Dataset(digest, inputs, **dict(zip(_COLUMNS, columns, strict=True)), **facts)
+
+
+def checked(digest: str) -> Dataset | None:
+    """The same, if every sample has the hash that it was stored with."""
+    if (dataset := open_cached(digest)) is None:
+        return None
+    path = cache_folder() / "data" / digest / "inputs.npy"
+    if (stamp := (path, path.stat().st_ctime_ns)) not in _intact:
+        found = b"".join(map(_hash_of, np.asarray(dataset.inputs)))
+        if found != dataset.hashes.astype(">i8").tobytes():
+            return None
+        _intact.add(stamp)
+    return dataset
 
 
 @contextmanager
@@ -57,7 +74,7 @@ def write_inputs(folder: Path, samples: Iterable[tuple[str, NDArray[Any]]], most
     with (folder / "inputs.npy").open("wb") as file:
         for name, sample in samples:
             if count == 0:
-                first_name, first, kind = name, sample, f"{sample.dtype}{sample.shape}".encode()
+                first_name, first = name, sample
                 _check_room(folder, first.nbytes * most)
                 _write_header(file, first, most)
             if (sample.shape, sample.dtype) != (first.shape, first.dtype):
@@ -65,9 +82,8 @@ def write_inputs(folder: Path, samples: Iterable[tuple[str, NDArray[Any]]], most
                     f"Sample {name} is {sample.dtype} {sample.shape}, but {first_name} is "
                     f"{first.dtype} {first.shape}. Give all samples one shape and type."
                 )
-            data = sample.tobytes()
-            file.write(data)
-            hashes += hashlib.sha256(kind + data).digest()[:8]
+            file.write(sample.tobytes())
+            hashes += _hash_of(sample)
             count += 1
         if count:
             _write_header(file, first, count)  # NumPy pads it to one length for any count
@@ -82,15 +98,28 @@ def store(folder: Path, columns: dict[str, Rows], facts: dict[str, Any]) -> str:
     table = np.stack([columns[name] for name in _COLUMNS])
     np.save(folder / "columns.npy", table)
     (folder / "facts.json").write_text(json.dumps(facts))
-    content = json.dumps({key: value for key, value in facts.items() if key != "notes"})
-    digest = hashlib.sha256(table.tobytes() + content.encode()).hexdigest()[:32]
-    if open_cached(digest) is None:
+    digest = _digest(table, facts)
+    if checked(digest) is None:
         shutil.rmtree(root / digest, ignore_errors=True)
         folder.chmod(root.stat().st_mode)
         folder.rename(root / digest)
     else:
         (folder / "facts.json").replace(root / digest / "facts.json")
     return digest
+
+
+def _digest(columns: Rows, facts: dict[str, Any]) -> str:
+    content = json.dumps({key: value for key, value in facts.items() if key != "notes"})
+    return hashlib.sha256(columns.tobytes() + content.encode()).hexdigest()[:32]
+
+
+def _hash_of(sample: NDArray[Any]) -> bytes:
+    return hashlib.sha256(_kind(sample.dtype, sample.shape) + sample.tobytes()).digest()[:8]
+
+
+@cache
+def _kind(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
+    return f"{dtype}{shape}".encode()
 
 
 def _write_header(file: IO[bytes], sample: NDArray[Any], count: int) -> None:
@@ -118,5 +147,7 @@ def adopt(digest: str, files: Mapping[str, bytes]) -> None:
     with draft() as folder:
         for name, content in files.items():
             (folder / name).write_bytes(content)
+        if checked(digest) is None:
+            shutil.rmtree(folder.with_name(digest), ignore_errors=True)
         with suppress(OSError):  # another worker here was first
             folder.rename(folder.with_name(digest))

@@ -102,9 +102,9 @@ def _unchanged(pointer: Path) -> Dataset | None:
     """Files of one content share a cached data set, but each has its own notes."""
     try:
         digest, linked, stamp, notes = json.loads(pointer.read_text())
-    except (FileNotFoundError, ValueError):
+    except (FileNotFoundError, ValueError, TypeError):
         return None
-    dataset = cache.open_cached(digest) if _digest(stamp_of(map(Path, linked))) == stamp else None
+    dataset = cache.checked(digest) if _digest(stamp_of(map(Path, linked))) == stamp else None
     return replace(dataset, notes=notes) if dataset else None
 
 

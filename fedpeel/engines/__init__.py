@@ -27,6 +27,7 @@ class Engine(ExitStack):
         super().__init__()
         self._app = app
         self._pool: Pool | None = None
+        self._cluster = self.enter_context(ExitStack())
 
     @contextmanager
     def workers(self, plan: Plan) -> Iterator[Grid]:
@@ -36,8 +37,9 @@ class Engine(ExitStack):
             return
         from fedpeel.engines import cluster, pool
 
-        if self._pool is None:
-            self.enter_context(cluster.connected(experiment.workers or 1))
-            self._pool = pool.Pool(self._app)
+        if self._pool is None or not self._pool.is_alive():
+            self._cluster.close()
+            is_alive = self._cluster.enter_context(cluster.connected(experiment.workers or 1))
+            self._pool = pool.Pool(self._app, is_alive)
         with self._pool.grid(plan) as grid:
             yield grid

@@ -3,9 +3,10 @@
 import logging
 import os
 import signal
+import sys
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,11 @@ _LOCAL = {
     # At Ray's own 15, a worker gets a thirtieth of a core that another program wants too.
     "RAY_worker_niceness": "0",
 }
+_AGENTS = ("Agent", f"{os.sep}agent.py", f"{os.sep}agent{os.sep}main.py")
+_ENDING = (
+    "One of Ray's own processes has died, and Ray is ending. The finished rounds are saved, and "
+    "`fedpeel resume` goes on from them."
+)
 _MAX_OBJECT_STORE_BYTES = 2 * 2**30  # replies beyond it wait on disk
 _MAX_SOCKET_PREFIX = 30  # a socket's path has about 100 characters, and Ray uses 70 of them
 
@@ -39,15 +45,18 @@ def remote_address() -> str | None:
 
 
 @contextmanager
-def connected(workers: int) -> Iterator[None]:
-    """Join the cluster that RAY_ADDRESS names, or else start a private one."""
+def connected(workers: int) -> Iterator[Callable[[], bool]]:
+    """Join the cluster that RAY_ADDRESS names, or else start a private one.
+
+    It gives a function that tells whether a private one is still alive.
+    """
     address = remote_address()
     with ExitStack() as stack:
         stack.enter_context(_environment(_QUIET if address else _QUIET | _LOCAL))
         import ray
 
         if ray.is_initialized():  # the caller's own, to be left running
-            yield
+            yield lambda: True
             return
         options: dict[str, Any] = {"address": address, "logging_level": logging.ERROR}
         start: dict[str, str] = {}
@@ -64,7 +73,43 @@ def connected(workers: int) -> Iterator[None]:
             raise RunError(
                 f"Ray did not start ({describe(error)[:300]}). engine=inline runs without it."
             ) from None
-        yield
+        yield (lambda: True) if address else stack.enter_context(_watched(_daemons(known)))
+
+
+@contextmanager
+def _watched(daemons: list[psutil.Process]) -> Iterator[Callable[[], bool]]:
+    """The raylet ends when one of its agents does, and Ray may then end this process at once."""
+    agents, over = [], threading.Event()
+    for child in (child for daemon in daemons for child in daemon.children()):
+        with suppress(psutil.Error):
+            agents += [child] * any(part.endswith(_AGENTS) for part in child.cmdline()[:3])
+
+    def watch() -> None:
+        while not over.wait(0.05):
+            if not all(map(_is_alive, daemons + agents)):
+                print(f"warning: {_ENDING}", file=sys.stderr, flush=True)
+                return
+
+    (watcher := threading.Thread(target=watch, daemon=True)).start()
+    try:
+        yield watcher.is_alive
+    finally:
+        over.set()
+        watcher.join()
+
+
+def _daemons(known: set[psutil.Process]) -> list[psutil.Process]:
+    found = []
+    for child in set(psutil.Process().children(recursive=True)) - known:
+        with suppress(psutil.Error):
+            found += [child] * (child.name() in ("raylet", "gcs_server"))
+    return found
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 def _local_options(workers: int, scratch: Path) -> dict[str, Any]:
@@ -95,12 +140,10 @@ def _shut_down(known: set[psutil.Process] | None) -> None:
     """Ray's agents and workers outlive `shutdown` by a moment, so end those that it started."""
     import ray
 
-    children = set() if known is None else set(psutil.Process().children(recursive=True)) - known
     started = []
-    for child in children:
+    for daemon in [] if known is None else _daemons(known):
         with suppress(psutil.Error):
-            if child.name() in ("raylet", "gcs_server"):
-                started += [child, *child.children(recursive=True)]
+            started += [daemon, *daemon.children(recursive=True)]
     ray.shutdown()
     for process in started:
         with suppress(psutil.Error):

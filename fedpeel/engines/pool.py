@@ -25,6 +25,7 @@ from fedpeel.engines.objects import as_arrays, emptied, filled
 from fedpeel.engines.worker import Worker
 from fedpeel.errors import RunError, describe
 from fedpeel.experiment import Experiment
+from fedpeel.runs.folder import RunFolder
 from fedpeel.server.plan import Plan
 from fedpeel.settings import code, sources
 from fedpeel.strategies.traits import aggregates_anywhere
@@ -55,8 +56,8 @@ class _NoRoomError(Exception):
 class Pool:
     """Actors that last from one run to the next."""
 
-    def __init__(self, app: ClientApp) -> None:
-        self._app = app
+    def __init__(self, app: ClientApp, is_alive: Callable[[], bool]) -> None:
+        self._app, self.is_alive = app, is_alive
         self._slots: list[_ActorSlot] = []
         self._resources: dict[str, float] = {}
 
@@ -69,6 +70,7 @@ class Pool:
             self._slots, self._resources = [_ActorSlot() for _ in range(workers)], resources
         pickled = _pickled(self._app, experiment)
         grid = RayGrid(self._slots, resources, pickled, plan)
+        grid.is_alive = self.is_alive
         try:
             yield grid
         except BaseException:
@@ -92,6 +94,8 @@ class RayGrid(LocalGrid):
         self._resources, self._pickled, self._timeout = resources, pickled, plan.experiment.timeout
         self.shares_disk, self._dataset = remote_address() is None, plan.population.dataset
         self._sources = {} if self.shares_disk else {at: Path(at).read_bytes() for at in plan.code}
+        folder = RunFolder(Path(str(plan.experiment.out)))
+        self._frozen = {} if self.shares_disk else folder.client_files([plan.frozen])
         self._slots = self._usable = len(slots)
         self._lock = threading.Lock()
         self._free: queue.SimpleQueue[_ActorSlot] = queue.SimpleQueue()
@@ -105,6 +109,7 @@ class RayGrid(LocalGrid):
         self._streams = plan.experiment.streams or 1
         self._copies = not aggregates_anywhere(plan.experiment.strategy)
         self.stopping = False
+        self.is_alive: Callable[[], bool] = lambda: True
 
     def push_messages(self, messages: Iterable[Any]) -> list[str]:
         """A payload that messages share goes into the object store once."""
@@ -123,6 +128,11 @@ class RayGrid(LocalGrid):
     def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
         awaited = {each: self._replies[each][0] for each in message_ids}
         done = futures.wait(awaited.values(), timeout=1).done
+        if not self.is_alive():
+            raise RunError(
+                "Ray's own processes have died, perhaps for lack of memory. If that happens again, "
+                "lower workers, or use engine=inline."
+            )
         return [self._fetched(*self._replies.pop(at)) for at in awaited if awaited[at] in done]
 
     def _fetched(self, replies: futures.Future[list[Any]], position: int) -> Message:
@@ -190,7 +200,8 @@ class RayGrid(LocalGrid):
                 actors = ray.remote(Worker).options(**self._resources)
                 slot.actor = actors.remote(home, str(Path.cwd()) if local else None)
             try:
-                configuring = slot.actor.configure.remote(sys.path, self._pickled, self._sources)
+                given = sys.path, self._pickled, self._sources, self._frozen
+                configuring = slot.actor.configure.remote(*given)
                 self._await(configuring, _START_SECONDS, self._give_up_a_surplus_slot)
                 if not (self.shares_disk or ray.get(slot.actor.has_data.remote(self._dataset))):
                     ray.get(
@@ -254,8 +265,8 @@ def _resources_for(experiment: Experiment) -> dict[str, float]:
 
 def _pickled(app: ClientApp, experiment: Experiment) -> bytes:
     """The app, and those classes and functions of the experiment that were given in Python."""
-    named = set(map(str, sources.flatten(experiment.as_table()).values()))
-    live_objects = {name: thing for name, thing in code.live_objects.items() if name in named}
+    settings = sources.flatten(experiment.with_values(callbacks=()).as_table())
+    live_objects = code.live_objects_in(settings.values())
     try:
         return bytes(ray.cloudpickle.dumps((app, live_objects)))
     except Exception as error:

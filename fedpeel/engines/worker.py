@@ -10,12 +10,15 @@ from typing import Any
 
 import ray
 
+from fedpeel.client import runtime
 from fedpeel.data import cache
 from fedpeel.engines.inline import InlineGrid
 from fedpeel.engines.objects import Arrays, as_arrays, emptied, filled
 from fedpeel.settings import code
 from fedpeel.training import hardware
 from fedpeel.transport.flower import DirectMessage
+
+Files = dict[str, bytes]
 
 
 class Worker:
@@ -27,8 +30,12 @@ class Worker:
         hardware.keep_freed_memory()
         gc.freeze()  # or each full collection would walk all that torch has imported
 
-    def configure(self, import_path: list[str], pickled: bytes, sources: dict[str, bytes]) -> None:
-        """`sources` are the user's files, for a machine that may not have them."""
+    def configure(
+        self, import_path: list[str], pickled: bytes, sources: Files, frozen: Files
+    ) -> None:
+        """The user's files and the frozen weights are for a machine that may not have them."""
+        runtime.preloaded.clear()
+        runtime.preloaded.update(frozen)
         sys.path += [entry for entry in import_path if entry not in sys.path]
         self._copies.close()
         if sources:
@@ -42,9 +49,9 @@ class Worker:
         code.live_objects.update(live_objects)
 
     def has_data(self, digest: str) -> bool:
-        return cache.open_cached(digest) is not None
+        return cache.checked(digest) is not None
 
-    def take_data(self, digest: str, files: dict[str, bytes]) -> None:
+    def take_data(self, digest: str, files: Files) -> None:
         cache.adopt(digest, files)
 
     def handle(self, messages: list[DirectMessage], *payloads: Arrays) -> tuple[Any, ...]:

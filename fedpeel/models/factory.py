@@ -13,6 +13,7 @@ from fedpeel.analysis.outputs import logits_of
 from fedpeel.errors import InputError, describe
 from fedpeel.models import lowrank, pretrained
 from fedpeel.models.choice import SUPPLIED, ModelSettings
+from fedpeel.models.outputs import expect_scores
 from fedpeel.models.parts import Layers, linear_head, mark_head, select
 from fedpeel.randomness import seeded
 from fedpeel.text import suggest
@@ -34,6 +35,10 @@ class Models:
     """Of a family, the one that the client in question has. Default: the first."""
     pretrained: bool = True
     """False where the weights are about to be replaced, so that none are fetched."""
+    needs_scores: bool = False
+    """Whether the task applies a softmax to the output."""
+    made: tuple[Callable[[nn.Module], object], ...] = ()
+    """These are shown each network before a strategy gets it."""
 
     def __call__(self, model: str | None = None) -> nn.Module:
         """The network that `model` names, or else the client's own."""
@@ -69,6 +74,8 @@ class Models:
         frozen = select(network, self.freeze)
         for name, parameter in network.named_parameters():
             parameter.requires_grad_(parameter.requires_grad and name not in frozen)
+        for look in self.made:
+            look(network)
         return network
 
     def smallest(self) -> nn.Module:
@@ -93,7 +100,7 @@ class Models:
         handles = [
             module.register_forward_hook(partial(lambda name, *_: called.append(name), name))
             for name, module in modules.items()
-            if isinstance(module, nn.Linear)
+            if isinstance(module, nn.Linear | nn.Sigmoid)
         ]
         try:
             with torch.no_grad():
@@ -112,7 +119,10 @@ class Models:
                 f"classes, but for 2 samples it returned {found}. "
                 "Let its function declare `num_classes`."
             )
-        mark_head(network, settings.head or next(reversed(called), None))
+        linear = [name for name in called if isinstance(modules[name], nn.Linear)]
+        mark_head(network, settings.head or next(reversed(linear), None))
+        if self.needs_scores:
+            expect_scores(network, output, modules[called[-1]] if called else None)
         network.train()
 
 

@@ -19,6 +19,24 @@ def is_norm(module: nn.Module) -> bool:
     return isinstance(module, NORMS)
 
 
+def is_frozen_norm(module: nn.Module) -> bool:
+    """Its running statistics are then frozen too."""
+    own = list(module.parameters()) if is_norm(module) else []
+    return bool(own) and not any(parameter.requires_grad for parameter in own)
+
+
+def ties(model: nn.Module) -> list[list[str]]:
+    """The state-dict names of each tensor that has several."""
+    names: dict[int, list[str]] = {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        names.setdefault(id(tensor), []).append(name)
+    return [own for own in names.values() if len(own) > 1]
+
+
+def with_ties(model: nn.Module, names: set[str]) -> set[str]:
+    return names.union(*(own for own in ties(model) if names.intersection(own))) if names else names
+
+
 def head_name(model: nn.Module) -> str | None:
     """The classifier: the module that `Models` marked as such, or else the last linear layer."""
     linear = (name for name, module in model.named_modules() if isinstance(module, nn.Linear))
@@ -52,7 +70,10 @@ def head_inputs(model: nn.Module) -> Iterator[list[Tensor]]:
 
 
 def select(model: nn.Module, layers: Layers) -> set[str]:
-    """The state-dict names of the chosen parts. Naming a part that is not there is an error."""
+    """The state-dict names of the chosen parts. Naming a part that is not there is an error.
+
+    A tied tensor is chosen under all its names. One that the head has is not the extractor's.
+    """
     names = list(model.state_dict()) if layers else []
     chosen: set[str] = set()
     for part in layers:
@@ -67,7 +88,7 @@ def select(model: nn.Module, layers: Layers) -> set[str]:
             valid = ["head", "extractor", "norm", *filter(None, modules)]
             raise InputError(f"The model has no layer `{part}`. {suggest(part, valid)}")
         chosen |= found
-    return chosen
+    return with_ties(model, chosen)
 
 
 def _tensors_of(model: nn.Module, part: str, names: list[str]) -> set[str]:
@@ -76,7 +97,7 @@ def _tensors_of(model: nn.Module, part: str, names: list[str]) -> set[str]:
         if head is None:
             raise InputError(NO_HEAD)
         inside = {name for name in names if not head or name.startswith(f"{head}.")}
-        return inside if part == "head" else set(names) - inside
+        return inside if part == "head" else set(names) - with_ties(model, inside)
     if part == "norm":
         norms = tuple(f"{name}." for name, module in model.named_modules() if is_norm(module))
         return {name for name in names if name.startswith(norms)}

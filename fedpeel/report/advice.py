@@ -5,8 +5,8 @@ import shlex
 from fedpeel.report import views
 from fedpeel.runs import AT_SITES
 from fedpeel.runs.reader import Run
+from fedpeel.text import listed, points
 
-_EXPLAINS = 1 / 3
 _NAMES = {
     "head": "the head",
     "norm": "the normalisation layers",
@@ -15,28 +15,30 @@ _NAMES = {
 
 
 def sentences(run: Run) -> list[str]:
-    parts = views.restored(run, "part")
-    if parts.empty or (gap := parts["everything"] - parts["nothing"]) <= 0:
+    gains = {kind: views.gains(run, kind) for kind in ("part", "block")}
+    if gains["part"].empty or (loss := gains["part"].loc["everything"]).low <= 0:
         return []
-    post, spanning = parts["nothing"], parts.drop(["nothing", "everything"])
-    gains = {**(views.restored(run, "block") - post), **(spanning - post)}
-    if not gains:
-        return []
-    best = max(gains, key=lambda name: gains[name])
-    if gains.get("norm statistics", -1) >= 0.9 * gains[best] > 0:
-        best = "norm statistics"  # its remedy is the mildest
-    if gains[best] >= _EXPLAINS * gap:
+    causes = views.causes(run)
+    names = [
+        _NAMES.get(name, f"the block {name}" if kind == "block" else name) for kind, name in causes
+    ]
+    recovered = [gains[kind].loc[name] for kind, name in causes]
+    intervals = [f"{points(at.low)} to {points(at.high)}" for at in recovered]
+    lost = f"the {points(loss.gain)} points lost on the studied samples"
+    if not causes:
+        found = f"No one cause stands apart: no part clearly recovers a third of {lost}."
+    elif len(causes) == 1:
         found = (
-            f"The largest single cause is {_NAMES.get(best, f'the block {best}')}: putting that "
-            f"back recovers {100 * gains[best]:.1f} of {100 * gap:.1f} points."
+            f"The largest single cause is {names[0]}: putting that back recovers "
+            f"{points(recovered[0].gain)} of {lost} (95% interval: {intervals[0]})."
         )
     else:
-        found, best = f"No single part recovers a third of the {100 * gap:.1f} points lost.", ""
-    prefixes = views.restored(run, "prefix")
-    enough = prefixes[prefixes - post >= 0.8 * gap]
-    if len(enough) and enough.index[0] not in (prefixes.index[-1], best):
-        found += f" The blocks up to {enough.index[0]} together recover four fifths."
-    return [found, *_command(run, best)]
+        each = map("{} {} ({})".format, names, (points(at.gain) for at in recovered), intervals)
+        found = (
+            f"No one cause stands apart. Of {lost}, these recover most when put back, with 95% "
+            f"intervals: {listed(each, 4)}."
+        )
+    return [found, *_command(run, causes[0][1] if len(causes) == 1 else "")]
 
 
 def _command(run: Run, culprit: str) -> list[str]:

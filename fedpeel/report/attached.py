@@ -56,7 +56,8 @@ def probe_table(probes: Sequence[Probe]) -> Table:
 def _exhibit(exhibit: Exhibit, name: str) -> Picture:
     panels = exhibit.panels[:: math.ceil(len(exhibit.panels) / _MOST_PANELS)]
     values = np.concatenate([np.ravel(panel.values) for panel in panels])
-    look: dict[str, Any] = {"cmap": "viridis", "vmin": values.min(), "vmax": values.max()}
+    low, high = exhibit.limits or (values.min(), values.max())
+    look: dict[str, Any] = {"cmap": "viridis", "vmin": low, "vmax": high}
     if count := len(exhibit.legend):
         colours = [_KINDS[0], COLOURS[0]] if count == 2 else np.resize(_KINDS, count).tolist()
         look = {"cmap": ListedColormap(colours), "vmin": -0.5, "vmax": count - 0.5}
@@ -97,6 +98,11 @@ def _matrix(axes: Axes, panel: Panel, look: dict[str, Any], most_rows: int) -> A
     drawn = axes.imshow(panel.values, aspect="auto", interpolation="none", **look)
     axes.grid(visible=False)
     axes.set_title(plots.shortened(panel.title, 36))
+    shades = np.asarray(drawn.norm(np.array(panel.values)))
+    for row, texts in enumerate(panel.labels if len(panel.labels) <= most_rows else ()):
+        for column, text in enumerate(texts):
+            ink = "white" if shades[row, column] < 0.5 else "black"
+            axes.text(column, row, text, ha="center", va="center", color=ink)
     if panel.rows:
         plots.label_ticks(axes.yaxis, panel.rows, most=most_rows)
     if panel.columns:

@@ -9,6 +9,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from fedpeel.report import plots, views
+from fedpeel.report.paper_tables import domain_scores
 from fedpeel.report.plots import Picture
 from fedpeel.report.standings import Standing
 from fedpeel.text import quantity
@@ -52,6 +53,11 @@ def _curves(standings: Sequence[Standing]) -> Drawn:
         "After local training (pre) and once the aggregate has arrived (post). Bands are one "
         "standard deviation over seeds."
     )
+    runs = [run for each in standings for run in each.runs]
+    for stage in ("pre", "post"):
+        shares = pd.concat([views.coverage(run)[stage] / views.tested_clients(run) for run in runs])
+        if (shares < 1).any():
+            caption += f" {stage.capitalize()} covers as few as {shares.min():.0%} of the clients."
     return figure, "Scores by round", caption
 
 
@@ -59,7 +65,8 @@ def _pareto(standings: Sequence[Standing]) -> Drawn:
     first = standings[0]
     figure, all_axes = plots.panels(2, 3.6)
     scores = [100 * pd.Series(each.scores(each.stage), dtype=float) for each in standings]
-    costs = zip(*(each.cost() for each in standings), strict=True)
+    totals = [each.cost() for each in standings]
+    costs = [at.bytes_up + at.bytes_down for at in totals], [at.flops for at in totals]
     labels = {"B": "traffic, both ways", "FLOP": "training"}
     for axes, spent, unit in zip(all_axes, costs, labels, strict=True):
         points = sorted((cost, -score.mean()) for cost, score in zip(spent, scores, strict=True))
@@ -83,10 +90,7 @@ def _pareto(standings: Sequence[Standing]) -> Drawn:
 def _by_domain(standings: Sequence[Standing]) -> tuple[list["pd.Series[float]"], list[str]]:
     """Each standing's scores, one for each seed and domain, and the domains' names."""
     by_domain = [
-        100
-        * pd.concat([views.latest_by(run, "domain", each.metric) for run in each.runs]).reindex(
-            columns=[each.stage]
-        )[each.stage]
+        100 * domain_scores(each).melt(var_name="domain").set_index("domain").value
         for each in standings
     ]
     return by_domain, list(dict.fromkeys(name for scores in by_domain for name in scores.index))
@@ -139,7 +143,7 @@ def _layers(standings: Sequence[Standing]) -> Drawn:
         ("within_variance", "change", "its change at aggregation (%)"),
         ("alignment", "change", "change of alignment (%)"),
     ]
-    layers = pd.concat([views.by_depth(each.runs[0])[["depth", "layer"]] for each in standings])
+    layers = pd.concat([views.by_block(each.runs[0])[["depth", "layer"]] for each in standings])
     names = layers.groupby("depth").layer.first()
     if names.empty:
         return None
@@ -147,7 +151,8 @@ def _layers(standings: Sequence[Standing]) -> Drawn:
     for axes, (metric, column, label) in zip(all_axes, shown, strict=True):
         for index, standing in enumerate(standings):
             frames = [
-                views.last_round(views.before_and_after(run, metric)) for run in standing.runs
+                views.last_round(views.before_and_after(run, metric, blocks=True))
+                for run in standing.runs
             ]
             mean = pd.concat(frames)[column].groupby("depth").mean().reindex(names.index)
             axes.plot(mean.to_numpy(), **plots.series_style(index))
@@ -155,6 +160,7 @@ def _layers(standings: Sequence[Standing]) -> Drawn:
         axes.set_ylabel(label)
     caption = (
         "The input of each layer in the last round, as a mean over clients and seeds. A method "
-        "that aggregation does not disturb lies at zero in the two panels on the right."
+        "that aggregation does not disturb lies at zero in the two panels on the right. Damage "
+        "is a rise of the variance, or a fall of the alignment."
     )
     return figure, "What aggregation does to each layer", caption

@@ -1,11 +1,11 @@
 """The report and the tables of a comparison."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from fedpeel.errors import RunError
-from fedpeel.report import comparison_figures, standings, views
+from fedpeel.report import comparison_figures, paper_tables, standings, views
 from fedpeel.report.display import Display
 from fedpeel.report.findings import baseline_advice
 from fedpeel.report.leaderboard import Leaderboard, choices_table, spread
@@ -35,13 +35,17 @@ def write_comparison(
     target: float | None = None,
     best_round: bool = False,
     warnings: Sequence[str] = (),
+    across: str | None = None,
 ) -> Written:
-    first = entries[0].run
+    first, runs = entries[0].run, [entry.run for entry in entries]
+    entries = standings.set_across(entries, across) if across else entries
     candidates = standings.group(
         entries, views.metric_of(first), str(first.settings.get("stage", "post"))
     )
     board = Leaderboard(standings.choose(candidates), target, best_round)
-    main, choices = [board.scores(), board.costs()], choices_table(candidates, board.standings)
+    domains = map(paper_tables.by_domain, board.conditions.values())
+    every = [paper_tables.by_setting(board, bool(across)), board.scores(), *domains, board.costs()]
+    main, choices = list(filter(None, every)), choices_table(candidates, board.standings)
     several = len(board.conditions) > 1
     pictures = [
         picture
@@ -54,11 +58,11 @@ def write_comparison(
             "There is no validation split, so every setting is listed and none is chosen. Picking "
             "one by these test scores would flatter it: set data.validation."
         )
-    findings += filter(None, [baseline_advice(entry.run for entry in entries)])
+    findings += filter(None, [*_caveats(board), baseline_advice(runs)])
     data = listed(dict.fromkeys(views.name_of(entry.run, "data") for entry in entries))
     page = Page(
         title=f"{counted(len({entry.method for entry in entries}), 'method')} on {data}",
-        subtitle=f"{counted(len(entries), 'run')}, each in a folder of its own",
+        subtitle=f"{counted(len(runs), 'run')}, each in a folder of its own",
         findings=findings,
         warnings=[*warnings, *first.summary["notes"]],
         sections=[*main, *[choices] * bool(choices.rows), *pictures, board.other_scores()],
@@ -71,6 +75,26 @@ def write_comparison(
     except OSError as error:
         raise RunError(f"Could not write the tables in {folder}: {error.strerror}.") from None
     return Written(report, main, findings)
+
+
+def _caveats(board: Leaderboard) -> Iterator[str]:
+    beaten, warming, partial = [], [], []
+    for each, record in zip(board.in_order(), board.records, strict=True):
+        name = f"{each.condition} {each.label}".strip()
+        score, baseline = record[f"{each.stage}_mean"], record["largest_class_mean"]
+        if None not in (score, baseline) and score <= baseline + 1e-9:
+            beaten.append(name)
+        if any(views.warm_up(run) == run.summary["rounds"] for run in each.runs):
+            warming.append(name)
+        covered = ((views.coverage(run)[each.stage].tail(1), run) for run in each.runs)
+        if any((0 < last.sum() < views.tested_clients(run)) for last, run in covered):
+            partial.append(name)
+    for names, caveat in (
+        (beaten, "No better than answering with each client's largest class"),
+        (warming, "Still in the rule's warm-up, and so the same as FedAvg"),
+        (partial, "Scored on only some of the clients"),
+    ):
+        yield f"{caveat}: {listed(names)}." * bool(names)
 
 
 def _verdict(board: Leaderboard, condition: str) -> str:

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
-from fedpeel.runs.results import STAGES, RoundResult
+from fedpeel.runs.results import POST_OF_TRAINED, STAGES, RoundResult
 from fedpeel.text import percent, printable
 
 _REMINDER_SECONDS = 60
@@ -34,7 +34,7 @@ class Display:
             disable=quiet or not live or not self._console.is_terminal,
         )
         self._task = self._bar.add_task("starting", total=None, count="")
-        self._rounds, self._metric, self._reminders = 0, "accuracy", 0
+        self._rounds, self._metric, self._clients, self._reminders = 0, "accuracy", 0, 0
         self.prefix = ""
 
     def __enter__(self) -> Self:
@@ -62,8 +62,8 @@ class Display:
         for note in notes:
             self.warn(note)
 
-    def begin(self, first: int, rounds: int, metric: str) -> None:
-        self._rounds, self._metric = rounds, metric
+    def begin(self, first: int, rounds: int, metric: str, clients: int) -> None:
+        self._rounds, self._metric, self._clients = rounds, metric, clients
         if 1 < first <= rounds:
             self.say(f"Continuing with round {first}.")
         self.say()
@@ -88,12 +88,28 @@ class Display:
         parts = [f"round {result.round:>{len(str(self._rounds))}}/{self._rounds}"]
         if result.loss is not None:
             parts.append(f"loss {result.loss:.3f}")
-        scores = {stage: result.score(self._metric, stage) for stage in STAGES}
-        if shown := [f"{at} {percent(score)}" for at, score in scores.items() if score is not None]:
-            parts.append(f"{self._metric}: {'  '.join(shown)}")
+        if shown := self._scores(result):
+            parts.append(f"{self._metric}: {shown}")
         if left_out := sum(row["status"] != "ok" for row in result.clients):
             parts.append(f"{left_out} of {len(result.clients)} clients left out")
         self.say("   ".join(parts))
+
+    def _scores(self, result: RoundResult) -> str:
+        """Stages that cover the same clients stand together."""
+        groups: dict[int, list[str]] = {}
+        for stage in (STAGES[0], POST_OF_TRAINED, *STAGES[1:]):
+            if (score := result.score(self._metric, stage)) is not None:
+                name = "post" if stage == POST_OF_TRAINED else stage
+                groups.setdefault(result.scored_clients[stage], []).append(
+                    f"{name} {percent(score)}"
+                )
+        if groups.keys() == {self._clients}:
+            return "  ".join(groups[self._clients])
+        return "; ".join(
+            f"{'  '.join(scores)} on {'all' if count == self._clients else f'{count:,} of'} "
+            f"{self._clients:,} clients"
+            for count, scores in groups.items()
+        )
 
     def conclude(self, findings: Iterable[str], report: Path) -> None:
         self.say()
@@ -111,7 +127,7 @@ class Brief(Display):
     def outline(self, facts: Mapping[str, str], notes: Iterable[str]) -> None:
         pass
 
-    def begin(self, first: int, rounds: int, metric: str) -> None:
+    def begin(self, first: int, rounds: int, metric: str, clients: int) -> None:
         self.progress("starting the workers")
 
     def round_done(self, result: RoundResult) -> None:

@@ -62,7 +62,8 @@ def explorer(run: Run) -> Explorer | None:
         data["measures"] = list(run.layers[run.layers.stage != "pair"].metric.unique())
     caption = (
         "Pick a round, a client and a measure, and hover over a mark for its value. What a client "
-        "put back, and its t-SNE, are there for the rounds and clients that were studied."
+        "put back, and its t-SNE, are there for the rounds and clients that were studied. "
+        '"All" is those that trained in the round.'
     )
     thinned = f" {len(rounds)} of the {len(every)} analysed rounds are offered: layers.csv has all."
     return Explorer(data, caption + thinned * (rounds != every))
@@ -84,7 +85,7 @@ def _layers(rows: pd.DataFrame) -> dict[str, Any]:
 def _accuracies(run: Run) -> dict[str, dict[str, list[Any]]]:
     columns = {"accuracy_pre": "pre", "accuracy_post": "post"}
     scored = run.clients.rename(columns=columns).dropna(subset="post").set_index("round")
-    frames = {_ALL: views.pooled(run, "accuracy").reindex(columns=["pre", "post"])}
+    frames = {_ALL: views.paired(views.pooled(run, "accuracy"))}
     frames |= dict(list(scored.groupby("client")))
     return {
         client: {

@@ -1,16 +1,15 @@
 """What aggregation did in a run, in a few sentences."""
 
-import math
 from collections.abc import Iterable
 
-from fedpeel.report import advice, views
+from fedpeel.report import advice, headline, views
 from fedpeel.runs.reader import Run
 from fedpeel.text import counted, percent, quantity
 
 
 def of(run: Run) -> list[str]:
-    causes = advice.sentences(run) if _is_a_clear_loss(run) else []
-    sentences = [_score(run), _hardest_hit(run), _depth(run), *causes, _elsewhere(run)]
+    sentences = [*headline.sentences(run), _hardest_hit(run), _depth(run)]
+    sentences += [*advice.sentences(run), _elsewhere(run)]
     sentences += [_unseen(run), _best(run), _probed(run), _cost(run), baseline_advice([run])]
     return [sentence for sentence in sentences if sentence]
 
@@ -19,42 +18,6 @@ def baseline_advice(runs: Iterable[Run]) -> str:
     if any(run.summary["bytes_up"] == run.summary["bytes_down"] == 0 for run in runs):
         return ""
     return "Clients that train alone often do as well: set strategy=local beside this."
-
-
-def _score(run: Run) -> str:
-    metric = views.metric_of(run)
-    pre, post = run.score(metric, "pre"), run.score(metric, "post")
-    if pre is None or post is None:
-        unlabelled = bool((run.partition["class"] == "").all())
-        cure = " The data has no labels: `fedpeel probe` scores the model on data that has."
-        return f"No round has a test {metric}.{cure * unlabelled}"
-    sizes = views.pooled(run, "samples").post
-    where = f"round {sizes.index[-1]}, {counted(int(sizes.iloc[-1]), 'test sample')}"
-    if views.aggregates_nothing(run):
-        return (
-            f"The {metric} is {percent(post)} ({where}). The method aggregates nothing, so pre "
-            "and post are the same model."
-        )
-    if pre == post:
-        return f"The {metric} is {percent(post)} before and after aggregation ({where})."
-    sentence = (
-        f"Aggregation {'lowered' if post < pre else 'raised'} {metric} from {percent(pre)} to "
-        f"{percent(post)}, by {abs(post - pre) * 100:.1f} points ({where})."
-    )
-    doubtful = metric == "accuracy" and abs(post - pre) < _noise(run)
-    return sentence + " With so few samples, that may be noise." * doubtful
-
-
-def _noise(run: Run) -> float:
-    """Two standard errors of a difference of accuracies. Pairing would only make it smaller."""
-    scores = (run.score("accuracy", stage) or 0 for stage in ("pre", "post"))
-    variance = sum(score * (1 - score) for score in scores)
-    return 2 * math.sqrt(max(0, variance) / views.pooled(run, "samples").post.iloc[-1])
-
-
-def _is_a_clear_loss(run: Run) -> bool:
-    pre, post = run.score("accuracy", "pre"), run.score("accuracy", "post")
-    return pre is not None and post is not None and pre - post > _noise(run)
 
 
 def _elsewhere(run: Run) -> str:
@@ -83,7 +46,7 @@ def _hardest_hit(run: Run) -> str:
         return ""
     client = loss.idxmax()
     return (
-        f"{int((loss > 0).sum())} of {len(loss)} clients lost by it, {client} the most: "
+        f"{int((loss > 0).sum())} of {len(loss)} clients lost by aggregation, {client} the most: "
         f"{percent(scores.pre[client])} to {percent(scores.post[client])}."
     )
 
@@ -98,8 +61,8 @@ def _depth(run: Run) -> str:
         return ""
     first, last = change.index[0][1], change.index[-1][1]
     return (
-        f"It changed the within-class variance by {change.iloc[0]:.1f}% at the first layer "
-        f"({first}) and by {change.iloc[-1]:.1f}% at the last ({last})."
+        f"It changed the within-class variance by {change.iloc[0]:+z.1f}% at the first layer "
+        f"({first}) and by {change.iloc[-1]:+z.1f}% at the last ({last}). A rise is damage."
     )
 
 

@@ -1,10 +1,13 @@
 """The layer measures of one run. Each figure is left out where there is nothing to put in it."""
 
+import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.ticker import LogFormatter, MaxNLocator
 
 from fedpeel.report import plots, views
 from fedpeel.report.plots import COLOURS, Picture
 from fedpeel.runs.reader import Run
+from fedpeel.text import listed
 
 
 def by_depth(run: Run) -> Picture | None:
@@ -13,7 +16,7 @@ def by_depth(run: Run) -> Picture | None:
         "alignment": "alignment with the weight",
         "total_variance": "total variance",
     }
-    values = {metric: views.last_round(views.before_and_after(run, metric)) for metric in titles}
+    values = {metric: _last(run, metric) for metric in titles}
     values = {metric: frame for metric, frame in values.items() if not frame.empty}
     if not values:
         return None
@@ -33,22 +36,23 @@ def by_depth(run: Run) -> Picture | None:
         "The input of each layer in the last analysed round, as a mean over clients. Good features "
         "gather by class, so their within-class variance falls with depth (the between-class share "
         "is one minus it). Alignment is 1 when a layer reads exactly the directions in which the "
-        "class means lie.",
+        "class means lie." + _scope(run),
     )
 
 
 def change(run: Run) -> Picture | None:
-    moved = views.last_round(views.distances(run))
+    moved = views.last_round(views.distances(run, blocks=True))
     moved = moved.reindex(columns=["feature_normalized_l1", "parameter_normalized_l1"])
     if moved.empty:
         return None
     figure, (left, right) = plots.panels(2)
     for index, metric in enumerate(("within_variance", "alignment")):
-        relative = views.last_round(views.before_and_after(run, metric)).change
+        relative = _last(run, metric).change
         if not relative.empty:
             label, look = metric.replace("_", "-class "), plots.series_style(index + 2)
             left.plot(relative.reindex(moved.index).to_numpy(), label=label, **look)
     left.set_ylabel("relative change (%)")
+    left.axhline(0, color="#444", lw=0.8)
     for column, label, line, colour in zip(
         moved, ("features", "parameters"), ("o-", "s--"), (COLOURS[6], COLOURS[4]), strict=True
     ):
@@ -56,32 +60,35 @@ def change(run: Run) -> Picture | None:
     right.set_ylabel("normalised L1 distance")
     for axes in (left, right):
         plots.label_ticks(axes.xaxis, moved.index.get_level_values("layer"), slanted=True)
-        axes.set_ylim(bottom=0)
-        if axes.lines:
+        if axes.get_legend_handles_labels()[0]:
             axes.legend()
+    right.set_ylim(bottom=0)
     return Picture.of(
         figure,
         "change",
         "How the change grows with depth",
-        "Left: |post − pre| / (|pre| + |post|). Right: how far aggregation moved each layer's "
+        "Left: (post − pre) / (|pre| + |post|). Damage is a rise of the within-class variance or a "
+        "fall of the alignment, and the opposite is a gain. Right: how far aggregation moved "
+        "each layer's "
         "input and its parameters. Features that move ever further while the parameters do not are "
         "the sign of Cumulative Feature Degradation: each layer passes its damage on to the next.",
     )
 
 
 def heat_map(run: Run) -> Picture | None:
-    relative = views.before_and_after(run, "within_variance").change
+    relative = views.before_and_after(run, "within_variance", blocks=True).change
     if relative.index.get_level_values("round").nunique() < 2:
         return None
     table = relative.unstack("round").droplevel("depth")
     figure, (axes,) = plots.panels(1, plots.height_for(table))
-    plots.heat_map(axes, table, "relative change (%)")
-    axes.set_xlabel("round")
+    plots.heat_map(axes, table, "relative change (%)", plots.SIGNED)
+    _label_rounds(axes, run, table)
     return Picture.of(
         figure,
         "heat-map",
         "Change by layer and round",
-        "The relative change that aggregation made to the within-class variance. Brighter is more.",
+        "The relative change that aggregation made to the within-class variance. Red is a rise, "
+        "which is damage, and blue is a gain.",
     )
 
 
@@ -92,6 +99,9 @@ def agreement(run: Run) -> Picture | None:
         return None
     rows = rows.assign(layer=rows["item"].str.removesuffix(".weight"), value=1 - rows.value)
     depths = run.layers.groupby("layer").depth.first()
+    # Uploads have the shared module's names, and that may be a part of the analysed model.
+    if len(depths) and not rows.layer.isin(depths.index).any():
+        depths = depths.groupby(depths.index.str.partition(".").get_level_values(2)).min()
     by_layer, by_client = (
         rows.pivot_table(index=index, columns="round", values="value")
         for index in ("layer", "client")
@@ -103,7 +113,7 @@ def agreement(run: Run) -> Picture | None:
     figure, all_axes = plots.panels(2, max(map(plots.height_for, (by_layer, by_client))))
     for axes, table in zip(all_axes, (by_layer, by_client), strict=True):
         plots.heat_map(axes, table, "1 − δ")
-        axes.set_xlabel("round")
+        _label_rounds(axes, run, table)
     return Picture.of(
         figure,
         "divergence",
@@ -134,3 +144,24 @@ def correlation(run: Run) -> Picture | None:
         "measure follows the loss of accuracy. Both usually shrink over the rounds, which by "
         "itself makes them correlate.",
     )
+
+
+def _last(run: Run, metric: str) -> pd.DataFrame:
+    return views.last_round(views.before_and_after(run, metric, blocks=True))
+
+
+def _scope(run: Run) -> str:
+    if chosen := run.settings.get("analysis", {}).get("layers"):
+        return f" Only {listed(chosen)} is analysed, as analysis.layers asks."
+    blocks = (
+        " The network is shown by the input of each block, and the explorer below has every layer."
+    )
+    first = " The network's first layer has no point, since its input is the data."
+    return first + blocks * (views.block_names(run) is not None)
+
+
+def _label_rounds(axes: Axes, run: Run, table: pd.DataFrame) -> None:
+    warm = int((table.columns <= views.warm_up(run)).sum())
+    axes.set_xlabel("round" + " (left of the line: warm-up, as FedAvg)" * bool(warm))
+    if warm:
+        axes.axvline(warm - 0.5, color=COLOURS[4], lw=3)

@@ -3,19 +3,22 @@
 import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from fedpeel.report.standings import Standing, within_noise
+from fedpeel.report import views
+from fedpeel.report.largest_class import largest_class_score
+from fedpeel.report.standings import Difference, Standing, difference, within_noise
 from fedpeel.report.table import Strong, Table
 from fedpeel.runs.results import STAGES
-from fedpeel.text import percent, quantity
+from fedpeel.text import percent, points, quantity
 
 _SCORE_COLUMNS = {stage: stage for stage in STAGES} | {
     "best_validation": "at the best validation round",
     "best_test_round": "best round on test (optimistic)",
 }
+LARGEST_CLASS = "each client's largest class"
 
 
 @dataclass(frozen=True)
@@ -38,10 +41,21 @@ class Leaderboard:
     def leader(self, condition: str, stage: str) -> Standing:
         return max(self.conditions[condition], key=lambda each: _mean(each.scores(stage)) or 0)
 
+    def largest_class(self, condition: str) -> list[float]:
+        """For each seed. A method that pools the data has one client, so another's runs serve."""
+        runs = [run for each in self.conditions[condition] for run in each.runs]
+        runs.sort(key=views.tested_clients)
+        by_seed = {run.settings.get("seed"): run for run in runs}
+        scores = (largest_class_score(run, self.standings[0].metric) for run in by_seed.values())
+        return [score for score in scores if score is not None]
+
     @cached_property
     def records(self) -> list[dict[str, Any]]:
         """A row of numbers for each standing, as table.csv holds them."""
-        return [self._record(each) for each in self._in_order()]
+        baselines = {
+            at: _moments("largest_class", self.largest_class(at)) for at in self.conditions
+        }
+        return [self._record(each) | baselines[each.condition] for each in self.in_order()]
 
     def scores(self) -> Table:
         first = self.standings[0]
@@ -52,43 +66,71 @@ class Leaderboard:
         }
         caption = (
             f"Test {first.metric} (%) in the last round, mean ± standard deviation over seeds. The "
-            "highest is marked, and ≈ marks a score within the seeds' noise of it (t-test, 5%)."
+            "highest is marked, and ≈ marks a score within the seeds' noise of it (t-test, 5%, "
+            "paired by seed)."
         )
         if columns.keys() - set(STAGES):
             caption += f" The scores of other rounds are {first.stage}."
         if any(record["seeds"] < 2 for record in self.records):
             caption += " With one seed the noise is unknown."
+        if "pre" not in columns:
+            caption += " Pre is left out, since not all clients trained in the last round."
+        gaps = any(record["difference_low"] is not None for record in self.records)
+        header = [*columns.values(), *[f"{first.stage} − highest (95% interval)"] * gaps]
         cells = [
-            [str(record["seeds"]), *(_score_cell(record, key) for key in columns)]
+            [
+                str(record["seeds"]),
+                *(score_cell(record, key) for key in columns),
+                *[_gap_cell(record)] * gaps,
+            ]
             for record in self.records
         ]
-        return self._table("Results", ["seeds", *columns.values()], cells, caption)
+        table = self._table("Results", ["seeds", *header], cells, caption)
+        rows, names = [], table.text_columns
+        for condition in self.conditions:
+            rows += [row for row in table.rows if names == 1 or row[0] == condition]
+            if scores := self.largest_class(condition):
+                own = [spread(scores) if key == first.stage else "–" for key in columns]
+                rows.append(
+                    [
+                        *[condition] * (names - 1),
+                        LARGEST_CLASS,
+                        str(len(scores)),
+                        *own,
+                        *["–"] * gaps,
+                    ]
+                )
+        return replace(table, rows=rows)
 
     def costs(self) -> Table:
         first = self.standings[0]
         header = [
-            "traffic",
+            "up",
+            "down",
             "training",
             "target",
             "rounds to it",
-            "traffic to it",
+            "up to it",
+            "down to it",
             "training to it",
         ]
         caption = (
             "Cost in all, and until the mean over seeds first reaches the target "
-            f"{first.stage} {first.metric}. Traffic is both ways."
+            f"{first.stage} {first.metric}. Up is from the clients, and down to them."
         )
+        if any(len(each.curves) < len(views.coverage(each.runs[0])) for each in self.standings):
+            caption += " Only rounds that scored all clients count: see evaluate.all-clients."
         return self._table("Cost", header, list(map(_cost_cells, self.records)), caption)
 
     def _table(self, title: str, header: list[str], cells: list[list[str]], caption: str) -> Table:
         names = ["condition"] * any(self.conditions) + ["method"]
         rows = [
             [*[each.condition] * any(self.conditions), each.label, *row]
-            for each, row in zip(self._in_order(), cells, strict=True)
+            for each, row in zip(self.in_order(), cells, strict=True)
         ]
         return Table(title, [*names, *header], rows, caption, text_columns=len(names))
 
-    def _in_order(self) -> list[Standing]:
+    def in_order(self) -> list[Standing]:
         return [each for rivals in self.conditions.values() for each in rivals]
 
     def other_scores(self) -> Table:
@@ -107,12 +149,17 @@ class Leaderboard:
             if any(each.scores(each.stage, *column) for each in self.standings)
         }
         rows = [
-            [_name(each), *(spread(each.scores(each.stage, *at)) for at in columns.values())]
+            [
+                _name(each),
+                *(spread(each.scores(each.stage, *at)) for at in columns.values()),
+                spread(_changes(each)),
+            ]
             for each in self.standings
         ]
-        return Table(
-            "Other scores", ["method", *columns], rows, f"Last round, {first.stage}, in %."
+        caption = (
+            f"Last round, {first.stage}, in %. Post − pre is on the clients that trained in it."
         )
+        return Table("Other scores", ["method", *columns, "post − pre"], rows, caption)
 
     def _record(self, standing: Standing) -> dict[str, Any]:
         target = self.target_for(standing.condition)
@@ -133,13 +180,17 @@ class Leaderboard:
         record |= _moments("best_validation", _at_best_validation(standing))
         if self.best_round:
             record |= _moments("best_test_round", standing.curves.max().dropna().tolist())
-        spent = standing.cost(rounds) if rounds else (None, None)
-        return record | {
-            **dict(zip(("bytes", "flops"), standing.cost(), strict=True)),
-            "target": target,
-            "rounds_to_target": rounds,
-            **dict(zip(("bytes_to_target", "flops_to_target"), spent, strict=True)),
-        }
+        leader = self.leader(standing.condition, standing.stage)
+        gap = None if leader is standing else difference(standing, leader, standing.stage)
+        costs = {"": standing.cost(), "_to_target": standing.cost(rounds) if rounds else None}
+        for suffix, cost in costs.items():
+            record[f"bytes{suffix}"] = cost and cost.bytes_up + cost.bytes_down
+            record[f"flops{suffix}"] = cost and cost.flops
+            record |= {"target": target, "rounds_to_target": rounds}
+        for suffix, cost in costs.items():  # after the others, whose places readers may rely on
+            record[f"bytes_up{suffix}"] = cost and cost.bytes_up
+            record[f"bytes_down{suffix}"] = cost and cost.bytes_down
+        return record | {f"difference_{at}": gap and getattr(gap, at) for at in Difference._fields}
 
 
 def choices_table(candidates: Sequence[Standing], chosen: Sequence[Standing]) -> Table:
@@ -158,7 +209,7 @@ def choices_table(candidates: Sequence[Standing], chosen: Sequence[Standing]) ->
 
 
 def spread(scores: Sequence[float]) -> str:
-    return _score_cell(_moments("", scores), "")
+    return score_cell(_moments("", scores), "")
 
 
 def _name(standing: Standing) -> str:
@@ -171,6 +222,11 @@ def _at_best_validation(standing: Standing) -> list[float]:
     return [score for stage in stages if (score := stage.get(standing.metric)) is not None]
 
 
+def _changes(standing: Standing) -> list[float]:
+    pairs = (views.last_pair(run, standing.metric) for run in standing.runs)
+    return [post - pre for pre, post in pairs if pre is not None and post is not None]
+
+
 def _mean(scores: Sequence[float]) -> float | None:
     return statistics.fmean(scores) if scores else None
 
@@ -180,7 +236,7 @@ def _moments(key: str, scores: Sequence[float]) -> dict[str, float | None]:
     return {f"{key}_mean": _mean(scores), f"{key}_std": deviation}
 
 
-def _score_cell(record: dict[str, Any], key: str) -> str:
+def score_cell(record: dict[str, Any], key: str) -> str:
     mean, deviation, standing = (record.get(f"{key}_{at}") for at in ("mean", "std", "standing"))
     if mean is None:
         return "–"
@@ -188,10 +244,16 @@ def _score_cell(record: dict[str, Any], key: str) -> str:
     return Strong(text) if standing == "highest" else "≈ " * (standing == "within noise") + text
 
 
+def _gap_cell(record: dict[str, Any]) -> str:
+    gap = [record[f"difference_{at}"] for at in Difference._fields]
+    return "–" if None in gap else "{} ({} to {})".format(*(points(each, "+") for each in gap))
+
+
 def _cost_cells(record: dict[str, Any]) -> list[str]:
     def spent(suffix: str) -> list[str]:
-        return [quantity(record[f"bytes{suffix}"], "B"), quantity(record[f"flops{suffix}"], "FLOP")]
+        units = {"bytes_up": "B", "bytes_down": "B", "flops": "FLOP"}
+        return [quantity(record[name + suffix], unit) for name, unit in units.items()]
 
     rounds = record["rounds_to_target"]
-    until = ["never", "–", "–"] if rounds is None else [str(rounds), *spent("_to_target")]
+    until = ["never", *"–––"] if rounds is None else [str(rounds), *spent("_to_target")]
     return [*spent(""), percent(record["target"]), *until]

@@ -34,12 +34,15 @@ class Page:
         digest = hashlib.sha256(script.encode()).digest()
         html = environment.from_string(template).render(vars(self), script=script, digest=digest)
         figures = {
-            f"{each.name}.svg": each.svg for each in self.sections if isinstance(each, Picture)
+            f"{each.name}.{kind}": getattr(each, kind)
+            for each in self.sections
+            if isinstance(each, Picture)
+            for kind in ("svg", "pdf")
         }
         try:
             (folder / "figures").mkdir(parents=True, exist_ok=True)
-            for name, svg in figures.items():
-                write_whole(folder / "figures" / name, svg, durable=False)
+            for name, content in figures.items():
+                write_whole(folder / "figures" / name, content, durable=False)
             write_whole(folder / "report.html", html.encode(errors="replace"), durable=False)
         except OSError as error:
             raise RunError(

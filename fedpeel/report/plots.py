@@ -14,6 +14,7 @@ import matplotlib as mpl
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.colors import CenteredNorm, Normalize
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.ticker import MaxNLocator
@@ -24,6 +25,7 @@ COLOURS = (
     *("#999999", "#882255", "#332288"),
 )
 STAGE_COLOURS = dict(zip(("pre", "post", "global"), COLOURS, strict=False))
+SIGNED = "RdBu_r"
 _MARKERS = "osD^vPX"
 _MOST_TICKS, _LONG = 25, 24
 _NUMBERED = re.compile(r"^(.*?)(\d*)$", re.S)
@@ -38,6 +40,7 @@ _STYLE: dict[Any, Any] = {
     "grid.color": "#e8e8e8",
     "legend.frameon": False,
     "lines.markersize": 4,
+    "pdf.fonttype": 42,  # publishers refuse the default, Type 3
     "svg.fonttype": "none",  # text stays text, in any script
     "svg.hashsalt": "fedpeel",
     "text.parse_math": False,  # a name with $ in it is not a formula
@@ -51,12 +54,15 @@ class Picture:
     title: str
     caption: str
     svg: bytes
+    pdf: bytes
 
     @classmethod
     def of(cls, figure: Figure, name: str, title: str, caption: str) -> "Picture":
-        file = io.BytesIO()
-        figure.savefig(file, format="svg", metadata={"Date": None, "Creator": None})
-        return cls(name, title, caption, file.getvalue())
+        svg, pdf = io.BytesIO(), io.BytesIO()
+        figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
+        figure.set_layout_engine(None)  # it is laid out, which takes most of the time
+        figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
+        return cls(name, title, caption, svg.getvalue(), pdf.getvalue())
 
 
 @contextmanager
@@ -130,6 +136,15 @@ def count_rounds(axes: Axes) -> None:
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
 
 
+def shade_warm_up(axes: Axes, rounds: int) -> None:
+    if rounds:
+        axes.axvspan(0.5, rounds + 0.5, color="#eee", zorder=0, label="warm-up (FedAvg)")
+
+
+def span(counts: "pd.Series[int]") -> str:
+    return " to ".join(dict.fromkeys(f"{each:,}" for each in (counts.min(), counts.max())))
+
+
 def legend_below(figure: Figure, handles: Sequence[Any], names: Sequence[str]) -> None:
     # Given outright, since matplotlib would pass over a name that starts with an underscore.
     labels = [shortened(name, 48) for name in names]
@@ -138,7 +153,9 @@ def legend_below(figure: Figure, handles: Sequence[Any], names: Sequence[str]) -
 
 
 def heat_map(axes: Axes, values: pd.DataFrame, unit: str, colours: str = "viridis") -> None:
-    image = axes.imshow(values, aspect="auto", cmap=colours, vmin=0, interpolation="none")
+    """The colours `SIGNED` are white at 0."""
+    norm = CenteredNorm() if colours == SIGNED else Normalize(vmin=0)
+    image = axes.imshow(values, aspect="auto", cmap=colours, norm=norm, interpolation="none")
     axes.grid(visible=False)
     if max(values.shape) <= _MOST_TICKS:  # lines between the cells
         rows, columns = values.shape

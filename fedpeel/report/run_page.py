@@ -19,8 +19,8 @@ from fedpeel.report.page import Page
 from fedpeel.report.plots import Picture
 from fedpeel.report.table import Table
 from fedpeel.runs.reader import Run
-from fedpeel.runs.results import STAGES
-from fedpeel.text import counted, percent, score_text
+from fedpeel.runs.results import POST_OF_TRAINED, STAGES
+from fedpeel.text import counted, percent, points, score_text
 
 
 def write_report(run: Run) -> Path:
@@ -54,8 +54,9 @@ def write_report(run: Run) -> Path:
 
 def _figures(run: Run) -> list[Picture | Table | Explorer]:
     moved = not (views.no_layer_moved(run) or views.aggregates_nothing(run))
-    first = [
-        run_figures.scores,
+    weighs_by_angle = "warm-up" in run.settings.get("strategy", {}).get("rule", {})
+    others = [
+        *[layer_figures.agreement] * weighs_by_angle,
         layer_figures.by_depth,
         *[layer_figures.heat_map, layer_figures.change, study_figures.attribution] * moved,
         explorer,
@@ -63,12 +64,12 @@ def _figures(run: Run) -> list[Picture | Table | Explorer]:
         study_figures.own_embeddings,
         study_figures.joint_embedding,
         *[layer_figures.correlation] * moved,
-        layer_figures.agreement,
+        *[layer_figures.agreement] * (not weighs_by_angle),
+        *(run_figures.confusion, run_figures.partition, run_figures.cost),
     ]
-    last = [run_figures.confusion, run_figures.partition, run_figures.cost]
-    with plots.style():
-        drawn: list[Any] = [draw(run) for draw in first]
-        drawn += [*attached.sections(run), *(draw(run) for draw in last)]
+    with plots.style():  # what is the method's own follows the scores
+        drawn: list[Any] = [run_figures.scores(run), *attached.sections(run)]
+        drawn += [draw(run) for draw in others]
     return list(filter(None, drawn))
 
 
@@ -78,33 +79,47 @@ def _scores(run: Run) -> Table:
     named = {metric: None for split in found for stage in split.values() for metric in stage}
     metrics = [each for each in named if not each.startswith(("worst-client-", "domain-"))]
     metrics += [f"{kind}-{headline}" for kind in ("worst-client", "domain-mean", "domain-std")]
+    stages = _stages(run)
     scores = {
-        (split, metric): [run.score(metric, stage, split) for stage in STAGES]
+        (split, metric): [run.score(metric, stage, split) for stage in stages]
         for split in ("test", "validation", "unseen", "train", "other-domains")
         for metric in metrics
     }
+    for (split, _), row in scores.items():
+        if POST_OF_TRAINED in stages and split in ("train", "other-domains"):
+            row[1:3] = row[2], None  # only clients that trained are studied
     return Table(
         "All scores",
-        ["split", "score", *STAGES],
+        ["split", "score", *stages.values()],
         [
             [*key, *(score_text(key[1], each) for each in row)]
             for key, row in scores.items()
             if row != [None] * len(row)
         ],
-        "At the last evaluation, pooled over the clients that trained in that round. A dash means "
+        "At the last evaluation, pooled over the clients that were scored. A dash means "
         "undefined: there is no global model where a part of it is private. The splits train "
         "and other-domains cover only the clients and samples that were studied.",
         text_columns=2,
     )
 
 
+def _stages(run: Run) -> dict[str, str]:
+    """Their headings."""
+    if not any(POST_OF_TRAINED in split for split in run.summary["scores"].values()):
+        return {stage: stage for stage in STAGES}
+    trained = {"pre": "pre, those that trained", POST_OF_TRAINED: "post, those that trained"}
+    return trained | {"post": "post, all", "global": "global, all"}
+
+
 def _breakdown(run: Run, column: str, metric: str) -> Table:
-    scores = views.latest_by(run, column, metric).reindex(columns=STAGES)
+    stages = {stage: stage for stage in STAGES} if column == "client" else _stages(run)
+    scores = views.latest_by(run, column, metric).reindex(columns=list(stages))
+    pair = views.paired(scores)
     return Table(
         f"{metric.capitalize()} by {column}",
-        [column, *STAGES, "post − pre"],
+        [column, *stages.values(), "post − pre"],
         [
-            [name, *map(percent, row), f"{100 * (row.post - row.pre):+.1f}".replace("+nan", "–")]
-            for name, row in scores.iterrows()
+            [name, *map(percent, row), points(change, "+").replace("+nan", "–")]
+            for (name, row), change in zip(scores.iterrows(), pair.post - pair.pre, strict=True)
         ],
     )

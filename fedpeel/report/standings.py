@@ -1,18 +1,21 @@
 """Runs grouped into the rows of a comparison, with each method's settings chosen on validation."""
 
+import re
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from fedpeel.errors import InputError
 from fedpeel.report import views
 from fedpeel.runs.reader import Run
-
-_SIGNIFICANCE = 0.05
+from fedpeel.runs.results import POST_OF_TRAINED
+from fedpeel.text import suggest
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,20 @@ class Entry:
     """The swept settings that are the method's to choose, such as `lr=0.1`."""
     condition: str = ""
     """The swept settings that change the problem, such as `partition.alpha=0.1`."""
+
+
+class Cost(NamedTuple):
+    bytes_up: float
+    bytes_down: float
+    flops: float
+
+
+class Difference(NamedTuple):
+    """With its 95% interval."""
+
+    mean: float
+    low: float
+    high: float
 
 
 @dataclass(frozen=True)
@@ -42,20 +59,34 @@ class Standing:
 
     def scores(self, stage: str, split: str = "test", metric: str = "") -> list[float]:
         """The last round's, for each seed that has one."""
-        values = (run.score(metric or self.metric, stage, split) for run in self.runs)
-        return [value for value in values if value is not None]
+        return list(self.by_seed(stage, split, metric).values())
+
+    def by_seed(self, stage: str, split: str = "test", metric: str = "") -> dict[object, float]:
+        """A pre score that leaves clients out counts only where it was asked for."""
+        scores: dict[object, float] = {}
+        for run in self.runs:
+            score = run.score(metric or self.metric, stage, split)
+            leaves_some_out = POST_OF_TRAINED in run.summary["scores"].get(split, {})
+            if score is None or (leaves_some_out and stage == "pre" != self.stage):
+                continue
+            seeds = run.settings.get("seed"), run.settings.get("partition", {}).get("seed")
+            scores[seeds] = score
+        return scores
 
     @cached_property
     def curves(self) -> pd.DataFrame:
-        """Round × run: the test score."""
-        curves = [views.pooled(run, self.metric).reindex(columns=[self.stage]) for run in self.runs]
+        """Round × run: the test score, in the rounds that cover as many clients as the last."""
+        curves = []
+        for run in self.runs:
+            curve, covered = views.pooled(run, self.metric), views.coverage(run)[self.stage]
+            whole = covered.index[covered >= covered.tail(1).sum()]
+            curves.append(curve.reindex(index=whole, columns=[self.stage]))
         return pd.concat(curves, axis=1, ignore_index=True).sort_index()
 
-    def cost(self, rounds: float = np.inf) -> tuple[float, float]:
-        """Bytes both ways and FLOPs up to a round, as means over the seeds."""
+    def cost(self, rounds: float = np.inf) -> Cost:
+        """Up to a round, as means over the seeds."""
         spent = pd.concat([run.clients[run.clients["round"] <= rounds] for run in self.runs])
-        sums = spent[["bytes_up", "bytes_down", "flops"]].astype(float).sum() / len(self.runs)
-        return sums.bytes_up + sums.bytes_down, sums.flops
+        return Cost(*spent[list(Cost._fields)].astype(float).sum() / len(self.runs))
 
     def rounds_to(self, target: float) -> int | None:
         """The first round in which the mean over seeds reaches the target."""
@@ -91,18 +122,57 @@ def choose(standings: Sequence[Standing]) -> list[Standing]:
     return chosen
 
 
-def within_noise(first: Standing, second: Standing, stage: str) -> bool | None:
-    """By a two-sided t-test over the seeds, paired where both ran the same. None: too few."""
+def difference(first: Standing, second: Standing, stage: str) -> Difference | None:
+    """First − second by Student's t, paired on the seeds that both have, or else Welch's."""
     from scipy import stats
 
-    ours, theirs = np.array(first.scores(stage)), np.array(second.scores(stage))
+    ours, theirs = first.by_seed(stage), second.by_seed(stage)
     if min(len(ours), len(theirs)) < 2:
         return None
-    seeds = [[run.settings.get("seed") for run in each.runs] for each in (first, second)]
-    paired = seeds[0] == seeds[1] and len(ours) == len(theirs) == len(seeds[0])
-    if max(map(np.ptp, [ours - theirs] if paired else [ours, theirs])) < 1e-12:
-        return bool(abs(ours.mean() - theirs.mean()) < 1e-12)  # the seeds show no noise at all
-    test = (
-        stats.ttest_rel(ours, theirs) if paired else stats.ttest_ind(ours, theirs, equal_var=False)
-    )
-    return bool(test.pvalue >= _SIGNIFICANCE)
+    gaps = [ours[seed] - theirs[seed] for seed in ours if seed in theirs]
+    samples = [gaps] if len(gaps) > 1 else [list(ours.values()), list(theirs.values())]
+    mean = statistics.fmean(samples[0]) - sum(map(statistics.fmean, samples[1:]))
+    errors = [statistics.variance(each) / len(each) for each in samples]
+    if sum(errors) < 1e-24:  # the seeds show no noise at all
+        return Difference(mean, mean, mean)
+    spread = sum(error**2 / (len(each) - 1) for error, each in zip(errors, samples, strict=True))
+    reach = stats.t.ppf(0.975, sum(errors) ** 2 / spread) * sum(errors) ** 0.5
+    return Difference(mean, mean - reach, mean + reach)
+
+
+def within_noise(first: Standing, second: Standing, stage: str) -> bool | None:
+    """None: too few seeds to tell."""
+    found = difference(first, second, stage)
+    return None if found is None else bool(found.low - 1e-12 <= 0 <= found.high + 1e-12)
+
+
+def words(label: str) -> dict[str, str]:
+    """The `key=value` words of a method's settings or of a condition, by key."""
+    return {word.partition("=")[0]: word for word in re.split(r" (?=[\w.-]+=)", label) if word}
+
+
+def word_for(key: str, labels: Iterable[str]) -> str:
+    """The key as labels spell it."""
+    swept = {name: None for label in labels for name in words(label)}
+    if (name := key.removeprefix("strategy.")) not in swept:
+        raise InputError(f"across={key}: the runs do not differ in that. {suggest(name, swept)}")
+    return name
+
+
+def set_across(entries: Sequence[Entry], key: str) -> list[Entry]:
+    """Make a key the last of each condition. A method that lacks it stands under every value."""
+    labels = [f"{entry.condition} {entry.settings}".strip() for entry in entries]
+    name, moved = word_for(key, labels), []
+    values = dict.fromkeys(words(label)[name] for label in labels if name in words(label))
+    for entry in entries:
+        settings, condition = words(entry.settings), words(entry.condition)
+        own = settings.pop(name, None) or condition.pop(name, None)
+        moved += [
+            replace(
+                entry,
+                settings=" ".join(settings.values()),
+                condition=" ".join([*condition.values(), value]),
+            )
+            for value in ([own] if own else values)
+        ]
+    return sorted(moved, key=lambda entry: list(values).index(words(entry.condition)[name]))

@@ -20,10 +20,16 @@ def attribution(run: Run) -> Picture | None:
     blocks, prefixes = (100 * views.restored(run, kind) for kind in ("block", "prefix"))
     post, pre = parts.pop("nothing"), parts.pop("everything")
     figure, (left, right) = plots.panels(2, max(2.9, 1.3 + 0.2 * (len(blocks) + len(parts))))
-    alone = pd.concat([blocks, parts.drop("head") if "head" in blocks else parts])
+    is_last_block = parts.get("head") in blocks.tail(1).tolist()
+    parts = parts.drop([*blocks.index, *["head"] * is_last_block], errors="ignore")
+    alone = pd.concat([blocks, parts])
     colours = [COLOURS[5]] * len(blocks) + [COLOURS[2]] * (len(alone) - len(blocks))
     left.barh(range(len(alone)), alone - post, left=post, color=colours)
     right.plot(prefixes.to_numpy(), range(len(prefixes)), "o-", color="#444")
+    for axes, kinds in ((left, {"block": blocks, "part": parts}), (right, {"prefix": prefixes})):
+        gains = pd.concat([views.gains(run, at).reindex(own.index) for at, own in kinds.items()])
+        ends = (post + 100 * gains[end].astype(float) for end in ("low", "high"))
+        axes.hlines(range(len(gains)), *ends, color="#444", lw=1)
     for axes, shown, title in (
         (left, alone, "one part"),
         (right, prefixes, "all up to this block"),
@@ -42,13 +48,16 @@ def attribution(run: Run) -> Picture | None:
         "Each client took its post model and put some of its own pre layers back. A bar that "
         "reaches the pre line marks a part that accounts for the whole loss. A bar to the left "
         "marks one that does not fit the other layers' new weights. A block includes the "
-        "normalisation layer after it, and the green bars are parts that span the network.",
+        "normalisation layer after it, and the green bars are parts that span the network or lie "
+        "beside it. The thin lines are 95% intervals of the gain over post, paired by sample.",
     )
 
 
 def probes(run: Run) -> Picture | None:
     titles = {"probe": "the client's own data", "probe_other_domains": "other clients' domains"}
-    values = {metric: views.last_round(views.before_and_after(run, metric)) for metric in titles}
+    values = {
+        metric: views.last_round(views.before_and_after(run, metric, True)) for metric in titles
+    }
     values = {metric: frame for metric, frame in values.items() if not frame.empty}
     if not values:
         return None

@@ -22,6 +22,7 @@ _LATEX = {
     "±": r"$\pm$",
     "≈": r"$\approx$",
     "–": "--",
+    "−": "$-$",
 } | {character: f"\\{character}" for character in "&%$#_{}"}
 
 
@@ -53,7 +54,7 @@ class Table:
 
     def markdown(self) -> str:
         def cell(text: str) -> str:
-            escaped = re.sub(r"([\\`*_\[\]<>|&$])", r"\\\1", printable(text))
+            escaped = re.sub(r"([\\`*_\[\]<>|&$~])", r"\\\1", printable(text))
             return f"**{escaped}**" if isinstance(text, Strong) else escaped
 
         rule = ["---" if at < self.text_columns else "---:" for at in range(len(self.header))]

@@ -3,6 +3,9 @@
 import pandas as pd
 
 from fedpeel.runs.reader import Run
+from fedpeel.runs.results import POST_OF_TRAINED, STAGES
+
+_FEWEST_BLOCKS, _MOST_BLOCKS, _MOST_LAYERS = 4, 20, 16
 
 
 def metric_of(run: Run) -> str:
@@ -17,11 +20,41 @@ def name_of(run: Run, component: str) -> str:
 
 
 def pooled(run: Run, metric: str, split: str = "test") -> pd.DataFrame:
-    """Round × stage, over the clients that trained."""
+    """Round × stage, over the clients that were scored: see `coverage`."""
     rows = run.metrics
     rows = rows[(rows.metric == metric) & (rows.split == split) & (rows.stage != "final")]
     rows = rows[(rows.client == "") & (rows.domain == "")]
     return rows.pivot_table(index="round", columns="stage", values="value")
+
+
+def paired(scores: pd.DataFrame) -> pd.DataFrame:
+    """Of a table with stages across, `pre` and `post` on the same clients."""
+    scores = scores.reindex(columns=["pre", "post", POST_OF_TRAINED])
+    return scores[["pre"]].assign(post=scores[POST_OF_TRAINED].fillna(scores.post))
+
+
+def last_pair(run: Run, metric: str) -> tuple[float | None, float | None]:
+    """The last round's pre and post, on the same clients."""
+    post = run.score(metric, POST_OF_TRAINED)
+    return run.score(metric, "pre"), run.score(metric, "post") if post is None else post
+
+
+def coverage(run: Run) -> pd.DataFrame:
+    """Round × stage: the clients that have a test score."""
+    rows = run.metrics
+    rows = rows[(rows.split == "test") & (rows.client != "") & rows.stage.isin(STAGES)]
+    counts = rows.groupby(["round", "stage"]).client.nunique().unstack()
+    return counts.reindex(columns=STAGES).fillna(0).astype(int)
+
+
+def tested_clients(run: Run) -> int:
+    return int(run.partition[run.partition.split == "test"].client.nunique())
+
+
+def warm_up(run: Run) -> int:
+    """The rounds in which the strategy's rule was FedAvg's."""
+    rule = run.settings.get("strategy", {}).get("rule", {})
+    return int(min(rule.get("warm-up", 0), run.summary["rounds"]))
 
 
 def latest_by(run: Run, column: str, metric: str) -> pd.DataFrame:
@@ -32,21 +65,47 @@ def latest_by(run: Run, column: str, metric: str) -> pd.DataFrame:
     return rows.pivot_table(index=column, columns="stage", values="value", sort=False)
 
 
-def before_and_after(run: Run, metric: str) -> pd.DataFrame:
-    """Round, depth and layer → `pre`, `post` and the relative `change`, as means over clients."""
-    return _by_client(run, metric).groupby(["round", "depth", "layer"]).mean()
+def before_and_after(run: Run, metric: str, blocks: bool = False) -> pd.DataFrame:
+    """Round, depth and layer → `pre`, `post`, the relative `change` and its `size`.
+
+    They are means over clients. With `blocks`, a deep network has a row for each block.
+    """
+    rows = by_block(run) if blocks else by_depth(run)
+    return _by_client(rows, metric).groupby(["round", "depth", "layer"]).mean()
 
 
-def _by_client(run: Run, metric: str) -> pd.DataFrame:
-    """The change is |post − pre| / (|pre| + |post|) · 100."""
-    rows = by_depth(run)
-    rows = rows[rows.metric == metric]
-    values = rows.pivot_table(
+def _by_client(rows: pd.DataFrame, metric: str) -> pd.DataFrame:
+    """The change is (post − pre) / (|pre| + |post|) · 100."""
+    values = rows[rows.metric == metric].pivot_table(
         index=["round", "depth", "layer", "client"], columns="stage", values="value"
     )
     values = values.reindex(columns=["pre", "post"]).dropna()
-    change = 100 * (values.post - values.pre).abs() / (values.pre.abs() + values.post.abs())
-    return values.assign(change=change.fillna(0))
+    change = (100 * (values.post - values.pre) / (values.pre.abs() + values.post.abs())).fillna(0)
+    return values.assign(change=change, size=change.abs())
+
+
+def block_names(run: Run) -> "pd.Series[str] | None":
+    """By depth. None unless the network is deep, and its layers were not chosen."""
+    names = by_depth(run).groupby("depth").layer.first()
+    if len(names) <= _MOST_LAYERS or "layers" in run.settings.get("analysis", {}):
+        return None
+    parts = names.str.split(".")
+    cuts = (parts.str[:count].str.join(".") for count in range(parts.str.len().max(), 0, -1))
+    fitting = (
+        cut for cut in cuts if _FEWEST_BLOCKS <= cut.nunique() <= min(_MOST_BLOCKS, len(names) / 2)
+    )
+    return next(fitting, None)
+
+
+def by_block(run: Run) -> pd.DataFrame:
+    """A block has the features of its first layer, and the parameters of all."""
+    rows, names = by_depth(run), block_names(run)
+    if names is None:
+        return rows
+    rows = rows.assign(layer=rows.depth.map(names)).dropna(subset="value")
+    first = rows.depth == rows.groupby(["layer", "metric"]).depth.transform("min")
+    depths = rows.groupby("layer").depth.transform("min")
+    return rows.assign(depth=depths)[first | rows.metric.str.startswith("parameter_")]
 
 
 def by_depth(run: Run) -> pd.DataFrame:
@@ -59,7 +118,7 @@ def by_depth(run: Run) -> pd.DataFrame:
 
 def degradation_and_loss(run: Run) -> pd.DataFrame:
     """Round and client → the `change` at its last layer, and the points of accuracy `lost`."""
-    change = _by_client(run, "within_variance").change.groupby(["round", "client"]).last()
+    change = _by_client(by_depth(run), "within_variance").change.groupby(["round", "client"]).last()
     clients = run.clients.set_index(["round", "client"])
     lost = 100 * (clients.accuracy_pre - clients.accuracy_post)
     return pd.DataFrame({"change": change, "lost": lost.reindex(change.index)}).dropna()
@@ -74,18 +133,38 @@ def correlation(points: pd.DataFrame) -> float | None:
 def restored(run: Run, kind: str) -> "pd.Series[float]":
     """The accuracy with each `part`, `block` or `prefix` put back, in the last round studied.
 
-    Clients weigh as their test samples do. Where their models differ, it is what all of them have.
+    Clients weigh as their studied samples do. Of different models, it has what all have.
     """
-    rows = run.metrics[run.metrics.metric == f"restored-{kind}"]
-    rows = rows[rows["round"] == rows["round"].max()]
+    rows = _last_studied(run, [f"restored-{kind}"])
     table = rows.pivot_table(index="item", columns="client", values="value", sort=False).dropna()
     sizes = run.clients.groupby("client").test_samples.first().reindex(table.columns)
+    sizes = sizes.clip(upper=run.settings.get("analysis", {}).get("samples"))
     return table.mul(sizes).sum(axis=1) / sizes.sum()
 
 
-def distances(run: Run) -> pd.DataFrame:
+def gains(run: Run, kind: str) -> pd.DataFrame:
+    """Name → the `gain` of putting it back, with its interval from `low` to `high`."""
+    columns = {f"gain-{kind}": "gain", f"gain-{kind}-low": "low", f"gain-{kind}-high": "high"}
+    rows = _last_studied(run, list(columns))
+    table = rows.pivot_table(index="item", columns="metric", values="value", sort=False)
+    return table.reindex(columns=list(columns)).rename(columns=columns)
+
+
+def causes(run: Run) -> list[tuple[str, str]]:
+    """The kind and name of the largest, and of any that cannot be told from it."""
+    rows = _last_studied(run, ["cause-part", "cause-block"])
+    return list(zip(rows.metric.str.removeprefix("cause-"), rows["item"], strict=True))
+
+
+def _last_studied(run: Run, metrics: list[str]) -> pd.DataFrame:
+    rows = run.metrics
+    last = rows[rows.metric == "restored-part"]["round"].max()
+    return rows[rows.metric.isin(metrics) & (rows["round"] == last)]
+
+
+def distances(run: Run, blocks: bool = False) -> pd.DataFrame:
     """Round, depth and layer → each distance between pre and post, as a mean over clients."""
-    rows = by_depth(run)
+    rows = by_block(run) if blocks else by_depth(run)
     rows = rows[rows.stage == "pair"]
     return rows.pivot_table(index=["round", "depth", "layer"], columns="metric", values="value")
 
@@ -99,7 +178,8 @@ def last_round(by_round: pd.DataFrame) -> pd.DataFrame:
 
 def aggregates_nothing(run: Run) -> bool:
     """No client has sent anything, and pre and post are one model."""
-    same = run.clients.accuracy_pre.equals(run.clients.accuracy_post)
+    trained = run.clients[run.clients.status == "ok"]
+    same = trained.accuracy_pre.equals(trained.accuracy_post)
     return bool(run.summary["bytes_up"] == 0 and same)
 
 

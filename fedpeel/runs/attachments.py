@@ -23,6 +23,8 @@ class Panel(BaseModel):
     columns: list[str] = []
     behind: Annotated[list[list[list[float]]], BeforeValidator(_listed)] = []
     """An image to draw it over: channels × height × width, in any range."""
+    labels: list[list[str]] = []
+    """A text for each cell."""
 
 
 class Exhibit(BaseModel):
@@ -39,6 +41,8 @@ class Exhibit(BaseModel):
     unit: str = ""
     legend: list[str] = []
     """Where the values are kinds and not amounts: the names of 0, 1, and so on."""
+    limits: tuple[float, float] | None = None
+    """The values at the ends of the colour scale. Default: the lowest and the highest."""
 
 
 class Probe(BaseModel):

@@ -193,6 +193,7 @@ def _summary(manifest: Manifest, status: str, error: str | None) -> dict[str, An
         "rounds": last.round,
         "accuracy": {stage: test.get(stage, {}).get("accuracy") for stage in STAGES},
         "scores": last.scores,
+        "scored_clients": last.scored_clients,
         "best": best and {"round": best.round, "scores": best.scores},
         "model_round": manifest.kept().round,
         **manifest.totals,

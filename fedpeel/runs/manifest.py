@@ -28,6 +28,7 @@ class Snapshot(BaseModel):
     clients: dict[str, str] = {}
     scores: Scores = {}
     """Of the latest evaluation."""
+    scored_clients: dict[str, int] = {}
 
     def renamed(self, new: Rename) -> Self:
         clients = {client: new(state) for client, state in self.clients.items()}
@@ -62,6 +63,8 @@ class Manifest(BaseModel):
     """The shared tensors of earlier rounds, by round."""
     confusion: str = ""
     """The confusion matrices of the latest evaluation, in the server's store."""
+    frozen: str = ""
+    """Shared tensors that never travel, where nodes cannot build them: in the clients' store."""
     exports: dict[str, list[str]] = {}
     """Each client's final model, in parts. Empty until the run has finished."""
     tables: dict[str, tuple[int, int]] = {}
@@ -86,11 +89,12 @@ class Manifest(BaseModel):
 
     def client_names(self) -> set[str]:
         exported = (name for parts in self.exports.values() for name in parts)
-        return {*self.last.clients.values(), *self.kept().clients.values(), *exported}
+        states = (name for at in (self.last, self.kept()) for name in at.clients.values())
+        return {*states, *exported, *filter(None, [self.frozen])}
 
     def names_of(self, client: str) -> list[str]:
         states = (at.clients.get(client, "") for at in (self.last, self.kept()))
-        return [*states, *self.exports.get(client, ())]
+        return [*states, *self.exports.get(client, ()), *filter(None, [self.frozen])]
 
     def renamed(self, new: Rename) -> Self:
         """With another name for each state that a round may have made."""

@@ -85,7 +85,7 @@ class Run:
         return self._read(f"{name}.json", TypeAdapter(attachments.KINDS[name]).validate_json)
 
     def score(self, metric: str, stage: str, split: str = "test") -> float | None:
-        """In the last round, pooled over the clients that trained in it."""
+        """In the last round, pooled over all clients. Only those that trained in it have a pre."""
         value: float | None = self.summary["scores"].get(split, {}).get(stage, {}).get(metric)
         return value
 

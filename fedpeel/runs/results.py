@@ -7,6 +7,8 @@ Scores = dict[str, dict[str, dict[str, float | None]]]
 """Split → stage → metric → value, pooled over clients."""
 
 STAGES = ("pre", "post", "global")
+POST_OF_TRAINED = "post-of-trained"
+"""Where more clients have a post score than a pre score: post, on those that have both."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,8 @@ class RoundResult:
     """Of layers.csv."""
     metrics: list[dict[str, Any]] = field(default_factory=list)
     """Of metrics.csv."""
+    scored_clients: dict[str, int] = field(default_factory=dict)
+    """How many clients each stage's test scores cover."""
 
     def score(self, metric: str, stage: str, split: str = "test") -> float | None:
         return self.scores.get(split, {}).get(stage, {}).get(metric)

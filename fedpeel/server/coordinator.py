@@ -8,6 +8,7 @@ from typing import Any
 from flwr.serverapp import Grid
 
 from fedpeel.errors import InputError, RunError
+from fedpeel.models.origins import without
 from fedpeel.randomness import seeded
 from fedpeel.report.display import Display
 from fedpeel.runs.commits import Committer
@@ -45,6 +46,7 @@ class Coordinator:
         setup = plan.setup(at_sites or (str(folder.path) if shares_disk else ""))
         self._setup = setup.model_copy(update={"inline": inline})
         self._sends_states = bool(at_sites) or not shares_disk
+        self._lacking_frozen = set(plan.population.nodes)
 
     def payloads(self, server: Server, clients: Sequence[Participant]) -> list[Tree]:
         """What the strategy sends to each client."""
@@ -68,6 +70,7 @@ class Coordinator:
         copies: dict[tuple[tuple[str, int, Any, Any], ...], Tree] = {}
         messages = []
         for client, tree in zip(clients, trees, strict=True):
+            tree, left_out = without(self.runtime.frozen, tree)
             # Most methods send all clients the very same tensors, which are copied once.
             identity = tuple((at, t.data_ptr(), t.shape, t.stride()) for at, t in leaves(tree))
             if identity not in copies:
@@ -77,19 +80,24 @@ class Coordinator:
                 client=client.who.name,
                 state=client.state,
                 committed=self.committer.committed.names_of(client.who.name),
+                left_out=left_out,
                 pre_state=client.pre_state,
                 **request,
             )
             named = {"state": client.state, "pre_state": client.pre_state}
             held = {role: own for role in named if (own := self.committer.held(named[role]))}
-            files = self.folder.client_files(named.values()) if self._sends_states else {}
+            needed = [*named.values(), self.plan.frozen * (client.who.name in self._lacking_frozen)]
+            files = self.folder.client_files(needed) if self._sends_states else {}
             messages.append(Message(header, copies[identity], states=held, files=files))
         replies = self._transport.deliver(kind, messages, activity)
         lasts = request.get("hook") == "train"
-        return zip(clients, (self._stored(reply, lasts) for reply in replies), strict=True)
+        pairs = zip(clients, replies, strict=True)
+        return ((client, self._stored(client, reply, lasts)) for client, reply in pairs)
 
-    def _stored(self, reply: Message[Reply], lasts: bool) -> Message[Reply]:
+    def _stored(self, client: Participant, reply: Message[Reply], lasts: bool) -> Message[Reply]:
         """Take charge of the states that came with it."""
+        if not reply.header.failure:
+            self._lacking_frozen.discard(client.who.name)
         folder = self.folder
         folder.take_client_files(reply.files)
         stores = {"state": folder.clients if lasts else folder.scratch, "pre_state": folder.scratch}

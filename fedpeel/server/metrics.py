@@ -6,43 +6,47 @@ from typing import Any, get_args
 
 import torch
 
-from fedpeel.analysis.embedding import tsne
-from fedpeel.runs.results import STAGES, RoundResult, Scores
+from fedpeel.analysis.paired import Discordant
+from fedpeel.runs.results import POST_OF_TRAINED, STAGES, RoundResult, Scores
+from fedpeel.server import study_rows
 from fedpeel.server.participant import Participant
 from fedpeel.strategies.rules.cosines import Baseline
 from fedpeel.strategies.server import Update
-from fedpeel.training.hardware import pinned_threads
-from fedpeel.training.scores import Metric, added, dense, recalls
+from fedpeel.training.scores import Metric, added, packed, recalls, unpacked
 from fedpeel.training.tasks import Task
 from fedpeel.transport.messages import Population
 from fedpeel.trees import Tensors, Tree
 
 Row = dict[str, Any]
 _SCORED = ("validation", "test", "unseen", "train", "other-domains")
-_JOINT_POINTS = 800
 
 
 class RoundMetrics:
     """The scores of one round, for each client, each domain, each class, and all together."""
 
     def __init__(
-        self, round: int, task: Task, population: Population, clients: Sequence[Participant]
+        self,
+        round: int,
+        task: Task,
+        population: Population,
+        clients: Sequence[Participant],
+        idle: Sequence[Participant] = (),
     ) -> None:
+        """The `idle` have scores but no row in clients.csv."""
         self._round, self._task, self._population = round, task, population
         self._clients = sorted(clients, key=lambda client: client.who.index)
         self._accuracies: dict[tuple[str, str], float | None] = {}
         self.scores: Scores = {}
+        self._covered: dict[str, int] = {}
         self.confusion: Tree = {}
         """By split and stage."""
         self.rows: list[Row] = []
-        # Pre and post are pooled over the same clients.
-        scored = [c for c in self._clients if ("pre" in c.statistics) == ("post" in c.statistics)]
+        everybody = sorted([*clients, *idle], key=lambda client: client.who.index)
         for split in _SCORED:
-            for stage in (*STAGES, "final"):
-                having = [client for client in scored if split in client.statistics.get(stage, {})]
-                if having:
-                    place = {"round": round, "split": split, "stage": stage}
-                    self.rows += [place | row for row in self._score(split, stage, having)]
+            for stage, having in _by_stage(everybody, split).items():
+                place = {"round": round, "split": split, "stage": stage}
+                self.rows += [place | row for row in self._score(split, stage, having)]
+        self._compare([client.discordant for client in self._clients if client.discordant])
 
     def result(self, lr: float, records: list[Row]) -> RoundResult:
         trained = [client for client in self._clients if client.ok and client.task_loss is not None]
@@ -52,27 +56,39 @@ class RoundMetrics:
             {"round": self._round, "split": "train", "metric": name, "value": value}
             for name, value in (("loss", loss), ("lr", lr))
         ]
+        attribution = list(study_rows.attribution(self._round, self._clients))
         return RoundResult(
             self._round,
             loss,
             self.scores,
             clients=[self._client_row(client) for client in self._clients],
             layers=[row for client in self._clients for row in self._layer_rows(client)],
-            metrics=training + self.rows + list(self._attribution_rows()) + records,
+            metrics=training + self.rows + attribution + records,
+            scored_clients=self._covered,
         )
+
+    def _compare(self, counts: list[Discordant]) -> None:
+        if counts:
+            pooled = Discordant(*map(sum, zip(*counts, strict=True)))
+            interval = dict(zip(("change-low", "change-high"), pooled.interval(), strict=True))
+            values = pooled._asdict() | {"change": pooled.change} | interval
+            self.rows += _rows(values, round=self._round, split="test", stage="pair")
 
     def _score(self, split: str, stage: str, clients: Sequence[Participant]) -> Iterator[Row]:
         classes, domain_names = self._population.classes, self._population.domains
         domains: dict[int, Tensors] = {}
         by_client = []
         for client in clients:
-            parts = {int(at): dense(sent) for at, sent in client.statistics[stage][split].items()}
+            sums = client.statistics["post" if stage == POST_OF_TRAINED else stage][split]
+            parts = {int(at): unpacked(sent) for at, sent in sums.items()}
             for domain, part in parts.items():
                 domains[domain] = added([domains.get(domain, {}), part])
             by_client.append(self._metrics(added(parts.values())))
             if split == "test":
                 self._accuracies[client.who.name, stage] = by_client[-1].get("accuracy")
-            yield from _rows(by_client[-1], client=client.who.name)
+                self._covered[stage] = len(clients)
+            if stage != POST_OF_TRAINED:
+                yield from _rows(by_client[-1], client=client.who.name)
         pooled = added(domains.values())
         by_domain = {domain_names[at]: self._metrics(domains[at]) for at in sorted(domains)}
         scores = self._metrics(pooled)
@@ -88,7 +104,7 @@ class RoundMetrics:
         for name in filter(None, by_domain):
             yield from _rows(by_domain[name], domain=name)
         if "confusion" in pooled:
-            self.confusion.setdefault(split, {})[stage] = pooled["confusion"]
+            self.confusion.setdefault(split, {})[stage] = packed(pooled["confusion"])
             for label, recall in recalls(pooled).items():
                 yield {"metric": "recall", "class": classes[label], "value": recall}
 
@@ -113,18 +129,23 @@ class RoundMetrics:
             "seconds": round(client.seconds, 4),
         }
 
-    def _attribution_rows(self) -> Iterator[Row]:
-        for client in self._clients:
-            place = {"round": self._round, "client": client.who.name, "split": "test"}
-            for kind, accuracies in client.attribution.items():
-                for name, value in accuracies.items():
-                    yield place | {"metric": f"restored-{kind}", "item": name, "value": value}
-
     def _layer_rows(self, client: Participant) -> Iterator[Row]:
         for stage, layers in client.layers.items():
             for depth, (layer, values) in enumerate(layers.items(), start=1):
                 place = {"round": self._round, "client": client.who.name, "stage": stage}
                 yield from _rows(values, depth=depth, layer=layer, **place)
+
+
+def _by_stage(clients: Sequence[Participant], split: str) -> dict[str, list[Participant]]:
+    """Whose scores each stage pools. Pre always has a post on the same clients."""
+    having = {
+        stage: [client for client in clients if split in client.statistics.get(stage, {})]
+        for stage in (*STAGES, "final")
+    }
+    having["pre"] = [each for each in having["pre"] if split in each.statistics.get("post", {})]
+    if len(having["pre"]) < len(having["post"]):
+        having[POST_OF_TRAINED] = having["pre"]
+    return {stage: own for stage, own in having.items() if own}
 
 
 def agreement_rows(round: int, update: Update, before: Baseline) -> Iterator[Row]:
@@ -138,39 +159,15 @@ def agreement_rows(round: int, update: Update, before: Baseline) -> Iterator[Row
     return (place | {"item": name, "value": delta} for name, delta in before.cosines(alike).items())
 
 
-def embedding_rows(
-    round: int, clients: Sequence[Participant], classes: Sequence[str]
-) -> Iterator[Row]:
-    """Each client's `own` t-SNE, and a `joint` one where their features came and are alike."""
-    for stage in ("pre", "post"):
-        having = [client for client in clients if stage in client.embeddings]
-        each = _JOINT_POINTS // max(1, len(having))
-        pictures = {"own": [client.embeddings[stage]["points"] for client in having]}
-        features = [
-            client.embeddings[stage].get("features", torch.zeros(0))[:each] for client in having
-        ]
-        if len(having) > 1 and len({own.shape[1:] for own in features}) == 1:
-            with pinned_threads(1):
-                joint = tsne(torch.cat(features))
-            pictures["joint"] = joint.split(list(map(len, features))) if len(joint) else []
-        for picture, parts in pictures.items():
-            for client, points in zip(having, parts, strict=False):
-                place = {"round": round, "client": client.who.name, "layer": client.embedded}
-                labels = client.embeddings[stage]["labels"].tolist()
-                for label, (x, y) in zip(
-                    labels, points.double().round(decimals=3).tolist(), strict=False
-                ):
-                    point = {"class": classes[label], "x": x, "y": y}
-                    yield place | {"picture": picture, "stage": stage} | point
-
-
 def confusion_rows(round: int, confusion: Tree, classes: Sequence[str]) -> Iterator[Row]:
     """The cells that are not zero. `class` is the true class and `item` the predicted one."""
     for split, stages in confusion.items():
-        for stage, matrix in stages.items():
+        for stage, stored in stages.items():
             place = {"round": round, "split": split, "stage": stage, "metric": "confusion"}
-            for true, predicted in matrix.nonzero().tolist():
-                value = int(matrix[true, predicted])
+            # Format 1 also has checkpoints with the whole matrix.
+            cells = packed(stored) if isinstance(stored, torch.Tensor) else stored
+            for cell, value in zip(cells["cells"].tolist(), cells["values"].tolist(), strict=True):
+                true, predicted = divmod(cell, len(classes))
                 yield place | {"class": classes[true], "item": classes[predicted], "value": value}
 
 

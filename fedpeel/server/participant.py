@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from fedpeel.analysis.attribution import Attribution
+from fedpeel.analysis.attribution import Restorations
 from fedpeel.analysis.layers import LayerValues
+from fedpeel.analysis.paired import Discordant
 from fedpeel.training.client import Profile
 from fedpeel.transport.messages import Failure, Message, Reply
 from fedpeel.trees import Tree
@@ -26,7 +27,9 @@ class Participant:
     """By stage, split and domain."""
     layers: dict[str, LayerValues] = field(default_factory=dict)
     """By stage."""
-    attribution: Attribution = field(default_factory=dict)
+    discordant: Discordant | None = None
+    """From pre to post, on the test split."""
+    restorations: Restorations | None = None
     embedded: str = ""
     embeddings: Tree = field(default_factory=dict)
     """By stage: `labels`, `points`, and in simulation the `features` themselves."""
@@ -46,6 +49,7 @@ class Participant:
                 self.layers.setdefault(stage, {}).setdefault(layer, {}).update(values)
         for stage, splits in reply.statistics.items():
             self.statistics.setdefault(stage, {}).update(splits)
-        self.attribution |= header.attribution
+        self.discordant = header.discordant or self.discordant
+        self.restorations = header.restorations or self.restorations
         if header.embedded:
             self.embedded, self.embeddings = header.embedded, reply.payload

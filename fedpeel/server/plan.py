@@ -9,7 +9,7 @@ import torch
 from flwr.serverapp import Grid
 from torch import nn
 
-from fedpeel.errors import InputError, RunError
+from fedpeel.errors import InputError, RunError, failing_on_exit
 from fedpeel.experiment import Experiment
 from fedpeel.models import Models
 from fedpeel.report.display import Display
@@ -38,6 +38,8 @@ class Plan:
     """The same for code that was given in Python and has no file to be imported from."""
     hosted: bool
     """Whether Flower's runtime supplies the workers."""
+    frozen: str = ""
+    """The manifest's, once there is one."""
 
     @property
     def profiles(self) -> list[Profile]:
@@ -52,6 +54,10 @@ class Plan:
     def validates(self) -> bool:
         return any(client.samples("validation") for client in self.population.clients)
 
+    @property
+    def tested_clients(self) -> int:
+        return sum(client.samples("test") > 0 for client in self.population.clients)
+
     def server_modules(self) -> nn.ModuleDict:
         return self.experiment.build_modules(self.make, None)
 
@@ -64,6 +70,7 @@ class Plan:
             dataset=self.population.dataset,
             folder=folder,
             agreement=agreement,
+            frozen=self.frozen,
             code=tuple((flower.portable(at) if agreement else at, files[at]) for at in files),
         )
 
@@ -110,6 +117,7 @@ class Plan:
         }
 
 
+@failing_on_exit()
 def prepare(grid: Grid, given: Experiment, display: Display, hosted: bool = False) -> Plan:
     """Ask who the clients are, and fit the experiment to them and to the machine."""
     population = _population(grid, given, display)
@@ -124,7 +132,7 @@ def prepare(grid: Grid, given: Experiment, display: Display, hosted: bool = Fals
         population = population.model_copy(update={"notes": [*population.notes, note]})
         experiment = experiment.with_values(engine="inline")
     experiment = _sized(experiment, population, hosted).with_values(callbacks=given.callbacks)
-    own = _references(given)
+    own = references(given)
     plan = Plan(
         experiment, population, fingerprints.of_files(own), fingerprints.of_objects(own), hosted
     )
@@ -180,7 +188,7 @@ def _sized(experiment: Experiment, population: Population, hosted: bool) -> Expe
     return experiment.with_values(workers=workers, threads=threads)
 
 
-def _references(experiment: Experiment) -> list[str]:
+def references(experiment: Experiment) -> list[str]:
     """To the user's code. Callbacks only watch, so they may change."""
     values = sources.flatten(experiment.with_values(callbacks=()).as_table()).values()
     items = (item for value in values for item in (value if isinstance(value, list) else [value]))

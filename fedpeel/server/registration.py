@@ -131,7 +131,7 @@ def _population(
             "shares": hashlib.sha256(ascii(agreement.sites).encode()).hexdigest(),
             "clients": [_renumbered(site, agreement.classes) for site in sites.values()],
             "preparation": agreement.preparation,
-            "notes": notes,
+            "notes": notes + tried.notes,
             "agreement": agreement,
         }
     )

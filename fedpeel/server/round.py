@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from fedpeel.errors import RunError, describe
+from fedpeel.models.origins import without
 from fedpeel.randomness import seeded
 from fedpeel.runs.manifest import Snapshot
 from fedpeel.server import metrics, sampling
@@ -19,7 +20,7 @@ from fedpeel.strategies.rules.cosines import Baseline
 from fedpeel.strategies.server import Extra, Hook, Server, Update
 from fedpeel.training.client import Profile
 from fedpeel.transport.messages import EVALUATE, STUDY, TRAIN, Failure, Message, Reply
-from fedpeel.trees import Tree, first_non_finite, moved, size_in_bytes
+from fedpeel.trees import Tree, copied, first_non_finite, moved, size_in_bytes
 
 
 class Round:
@@ -36,6 +37,8 @@ class Round:
             client.absent = sampling.drops_out(experiment, client.who, self.number)
         present = [client.who.name for client in self.clients if not client.absent]
         self._studied = present[: experiment.analysis.clients] if due.study else []
+        self.idle: list[Participant] = []
+        """Those that are scored although no update of theirs counts in this round."""
         self.records: list[dict[str, Any]] = []
         self.warnings: list[str] = []
         self.unresumable = ""
@@ -46,8 +49,13 @@ class Round:
 
     def run(self) -> Snapshot:
         self._require_enough()
-        if not self._present():
-            return self._start.model_copy(update={"round": self.number})
+        unchanged = self._start.model_copy(update={"round": self.number})
+        end = self._train() if self._present() else unchanged
+        if self._due.evaluate:
+            self._evaluate(end)
+        return end
+
+    def _train(self) -> Snapshot:
         runtime, strategy = self._coordinator.runtime, self._experiment.strategy
         present = [client.who for client in self._present()]
         server = runtime.restore(self._start, self._coordinator.load)
@@ -61,21 +69,32 @@ class Round:
         self.unresumable = server.unresumable
         self.warnings += [f"round {self.number}: {text}" for text in server.warnings]
         accepted = {client.who.name: client.state for client in self._present()}
-        end = runtime.save(server, self._start.clients | accepted, self._coordinator.keep)
-        if self._due.evaluate:
-            after = runtime.restore(end, self._coordinator.load)
-            self._measure(after, EVALUATE, "measure", self._present())
-            measured = [
-                each for each in self._present() if each.pre_state and "post" in each.statistics
-            ]
-            if studied := [each for each in measured if each.who.name in self._studied]:
-                self._measure(after, STUDY, "study", studied)
-        return end
+        return runtime.save(server, self._start.clients | accepted, self._coordinator.keep)
+
+    def _evaluate(self, end: Snapshot) -> None:
+        runtime, trained = self._coordinator.runtime, self._present()
+        if self._due.all_clients:
+            done = {each.who for each in self.clients if each.ok or self._is_unreachable(each)}
+            others = sampling.largest_first([who for who in runtime.profiles if who not in done])
+            self.idle = [Participant(who, end.clients.get(who.name, "")) for who in others]
+        after = runtime.restore(end, self._coordinator.load)
+        if trained or self.idle:
+            self._measure(after, EVALUATE, "measure", trained + self.idle)
+        measured = [each for each in trained if each.pre_state and "post" in each.statistics]
+        if studied := [each for each in measured if each.who.name in self._studied]:
+            self._measure(after, STUDY, "study", studied)
+
+    def _is_unreachable(self, client: Participant) -> bool:
+        """A site that has timed out is still busy."""
+        deployed, failure = self._coordinator.plan.population.agreement, client.failure
+        return bool(deployed and failure and failure.kind in ("offline", "timeout"))
 
     @cached_property
     def _weights_at_start(self) -> Baseline:
         coordinator = self._coordinator
-        return Baseline(moved(coordinator.load(self._start.weights), coordinator.runtime.device))
+        weights, runtime = coordinator.load(self._start.weights), coordinator.runtime
+        trained = {name: weights[name] for name in weights if name not in runtime.frozen}
+        return Baseline(moved(trained, runtime.device))
 
     def _present(self) -> list[Participant]:
         return [client for client in self.clients if client.ok]
@@ -95,7 +114,7 @@ class Round:
         payloads = [{}] * len(clients) if continues else self._coordinator.payloads(server, clients)
         trees = [own | extra(each.who) for each, own in zip(clients, payloads, strict=True)]
         for client, tree in zip(clients, trees, strict=True):
-            client.bytes_down += size_in_bytes(tree)
+            client.bytes_down += size_in_bytes(without(self._coordinator.runtime.frozen, tree)[0])
             self._sent[client.who.name] = self._sent.get(client.who.name, {}) | tree
         replies = self._coordinator.ask(
             TRAIN,
@@ -143,6 +162,9 @@ class Round:
         try:
             if self._trained:
                 payload = self._experiment.codec.decode(payload, sent[client.who.name])
+            if header.left_out:
+                frozen = {name: self._coordinator.runtime.frozen[name] for name in header.left_out}
+                payload["weights"] |= copied(frozen, self._coordinator.runtime.device)
             update = Update(client.who, header.task_loss, payload)
             if path := first_non_finite(payload):
                 client.failure = Failure(kind="non-finite", message=f"{path} holds NaN or infinity")

@@ -13,20 +13,20 @@ from pathlib import Path
 from flwr.serverapp import Grid
 
 from fedpeel import callbacks
-from fedpeel.errors import InputError, RunError, located
+from fedpeel.errors import InputError, RunError, failing_on_exit, located
 from fedpeel.report.display import Display
 from fedpeel.runs.commits import Committer
 from fedpeel.runs.files import fresh_folder, locked
 from fedpeel.runs.folder import RunFolder
 from fedpeel.runs.manifest import Manifest
 from fedpeel.runs.results import RoundResult
-from fedpeel.server import metrics, sampling, schedule
+from fedpeel.server import metrics, sampling, schedule, study_rows
 from fedpeel.server.coordinator import Coordinator
 from fedpeel.server.participant import Participant
 from fedpeel.server.plan import Plan
 from fedpeel.server.resume import check_continuation
 from fedpeel.server.round import Round
-from fedpeel.server.start import Start
+from fedpeel.server.start import Start, frozen_for_nodes
 from fedpeel.training.hardware import pinned_threads
 from fedpeel.transport.messages import EXPORT
 
@@ -34,6 +34,7 @@ Workers = Callable[[Plan], AbstractContextManager[Grid]]
 _MOST_NOTES = 20
 
 
+@failing_on_exit()
 def run_rounds(plan: Plan, workers: Workers, display: Display, resume: bool = False) -> Path:
     """Run the rounds that are left, and return the run folder."""
     fresh = None if resume else Start(plan)
@@ -56,13 +57,15 @@ def run_rounds(plan: Plan, workers: Workers, display: Display, resume: bool = Fa
         notes += start.warnings if isinstance(start, Start) else []
         display.outline(plan.outline() | {"folder": str(path)}, notes)
         cleanup.enter_context(_recording_failure(folder))
+        cleanup.enter_context(failing_on_exit())
         folder.lay_out(experiment.as_table())
         manifest = (
             start.commit(plan, folder) if isinstance(start, Start) else _reopen(folder, start, plan)
         )
+        plan = replace(plan, frozen=manifest.frozen)
         folder.publish(manifest, "running")
         first = manifest.last.round + 1
-        display.begin(first, experiment.rounds, experiment.metric)
+        display.begin(first, experiment.rounds, experiment.metric, plan.tested_clients)
         watchers = [callbacks.start(name, path, first, cleanup) for name in experiment.callbacks]
         clock = time.monotonic() - manifest.seconds
         with workers(plan) as grid, Committer(folder, manifest) as committer:
@@ -83,7 +86,8 @@ def _reopen(folder: RunFolder, manifest: Manifest, plan: Plan) -> Manifest:
     folder.publish(manifest, "running")
     folder.remove_report()
     folder.roll_back(manifest)
-    changes = {"settings": plan.experiment.as_table(), "exports": {}}
+    frozen = manifest.frozen or frozen_for_nodes(plan, folder, manifest.last)
+    changes = {"settings": plan.experiment.as_table(), "exports": {}, "frozen": frozen}
     return folder.commit(manifest.model_copy(update=changes), {})
 
 
@@ -91,11 +95,15 @@ def _advance(
     coordinator: Coordinator, manifest: Manifest, clock: float
 ) -> tuple[Manifest, RoundResult]:
     plan, experiment = coordinator.plan, coordinator.plan.experiment
-    round = Round(coordinator, manifest.last, schedule.measurements(experiment, manifest))
+    due = schedule.measurements(experiment, manifest, plan.validates)
+    round = Round(coordinator, manifest.last, due)
     end = round.run()
-    scored = metrics.RoundMetrics(round.number, experiment.task, plan.population, round.clients)
+    scored = metrics.RoundMetrics(
+        round.number, experiment.task, plan.population, round.clients, round.idle
+    )
     result = scored.result(experiment.lr * experiment.schedule.factor(round.number), round.records)
-    end = end.model_copy(update={"scores": result.scores or manifest.last.scores})
+    latest = result if result.scores else manifest.last
+    end = end.model_copy(update={"scores": latest.scores, "scored_clients": latest.scored_clients})
     changes = {
         "last": end,
         "best": end if schedule.improves(experiment, result, manifest.best) else manifest.best,
@@ -120,7 +128,7 @@ def _advance(
         )
     rows = {"clients": result.clients, "layers": result.layers, "metrics": result.metrics}
     rows["embeddings"] = list(
-        metrics.embedding_rows(round.number, round.clients, plan.population.classes)
+        study_rows.embeddings(round.number, round.clients, plan.population.classes)
     )
     report = partial(coordinator.display.round_done, result)
     return coordinator.committer.submit(manifest.model_copy(update=changes), rows, report), result

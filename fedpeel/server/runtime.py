@@ -9,14 +9,17 @@ from torch import nn
 from fedpeel.errors import RunError
 from fedpeel.runs.manifest import Snapshot
 from fedpeel.server.plan import Plan
+from fedpeel.strategies.base import implied, shared_frozen
 from fedpeel.strategies.server import Server
-from fedpeel.trees import Tree, copied, first_non_finite
+from fedpeel.trees import Tensors, Tree, copied, first_non_finite
 
 
 class ServerRuntime:
     def __init__(self, plan: Plan, device: str = "cpu") -> None:
         self._plan, self._strategy = plan, plan.experiment.strategy
         self.device, self.profiles = torch.device(device), tuple(plan.profiles)
+        self.frozen: Tensors = {}
+        """As the last restored snapshot has them, and as the next one will."""
 
     @cached_property
     def _modules(self) -> nn.ModuleDict:
@@ -27,7 +30,10 @@ class ServerRuntime:
         stored = load(snapshot.server)
         for name, tensors in stored.get("modules", {}).items():
             self._modules[name].load_state_dict(tensors, strict=False)
-        self._strategy.load(self._modules, load(snapshot.weights))
+        weights = load(snapshot.weights)
+        self._strategy.load(self._modules, weights)
+        frozen = shared_frozen(self._strategy, self._modules)
+        self.frozen = {name: weights[name] for name in frozen if name in weights}
         self._modules.train().zero_grad()
         state, population = copied(stored.get("state", {}), self.device), self._plan.population
         return Server(
@@ -42,7 +48,8 @@ class ServerRuntime:
     def save(
         self, server: Server, clients: dict[str, str], keep: Callable[[Tree], str]
     ) -> Snapshot:
-        weights = self._strategy.weights(server.modules)
+        shared = self._strategy.weights(server.modules) | implied(self._strategy, server.modules)
+        weights = {name: tensor for name, tensor in shared.items() if name not in self.frozen}
         if path := first_non_finite(weights):
             raise RunError(
                 f"Training diverged: after aggregation {path} holds NaN or infinity. "
@@ -51,7 +58,7 @@ class ServerRuntime:
         rest = {"modules": self._strategy.resident(server.modules), "state": server.state}
         return Snapshot(
             round=server.round,
-            weights=keep(copied(weights)),
+            weights=keep(copied(weights) | self.frozen),
             server=keep(copied(rest)),
             clients={name: state for name, state in sorted(clients.items()) if state},
         )

@@ -9,14 +9,16 @@ from fedpeel.training.schedules import Cosine
 
 
 class RoundSchedule(NamedTuple):
-    """Each implies those before it."""
+    """Each of the first three implies those before it."""
 
     evaluate: bool
     analyse: bool
     study: bool
+    all_clients: bool
+    """Whether an evaluation covers those that did not train too."""
 
 
-def measurements(experiment: Experiment, manifest: Manifest) -> RoundSchedule:
+def measurements(experiment: Experiment, manifest: Manifest, validates: bool) -> RoundSchedule:
     """Of the next round."""
     round, analysis = manifest.last.round + 1, experiment.analysis
     may_be_last = round == experiment.rounds or _patience_is_spent(experiment, manifest, round)
@@ -26,7 +28,8 @@ def measurements(experiment: Experiment, manifest: Manifest) -> RoundSchedule:
 
     analyse = analysis.every > 0 and due(analysis.every)
     study = analyse and bool(analysis.studies) and due(analysis.study_every)
-    return RoundSchedule(analyse or due(experiment.evaluate.every), analyse, study)
+    all_clients = may_be_last or validates or bool(experiment.evaluate.all_clients)
+    return RoundSchedule(analyse or due(experiment.evaluate.every), analyse, study, all_clients)
 
 
 def improves(experiment: Experiment, result: RoundResult, best: Snapshot | None) -> bool:
@@ -48,10 +51,17 @@ def is_over(experiment: Experiment, manifest: Manifest) -> bool:
 
 
 def caveats(experiment: Experiment) -> list[str]:
-    schedule = experiment.schedule
+    schedule, notes = experiment.schedule, []
     if isinstance(schedule, Cosine) and (schedule.rounds or 0) < experiment.rounds:
-        return [f"The cosine schedule ends in round {schedule.rounds}: lr then stays at its floor."]
-    return []
+        notes.append(
+            f"The cosine schedule ends in round {schedule.rounds}: lr then stays at its floor."
+        )
+    if experiment.stage == "pre" and experiment.leaves_clients_out:
+        notes.append(
+            "Only a round's own clients have a pre model, so stage=pre ranks rounds and methods "
+            "by a few clients. stage=post covers all."
+        )
+    return notes
 
 
 def _patience_is_spent(experiment: Experiment, manifest: Manifest, round: int) -> bool:

@@ -3,6 +3,7 @@
 import re
 import secrets
 from dataclasses import replace
+from functools import partial
 
 from fedpeel.errors import InputError, located
 from fedpeel.randomness import seeded
@@ -11,9 +12,10 @@ from fedpeel.runs.manifest import Manifest, Problem, Snapshot
 from fedpeel.server import metrics, schedule
 from fedpeel.server.plan import Plan
 from fedpeel.server.runtime import ServerRuntime
-from fedpeel.server.warm_start import WarmStart
-from fedpeel.training.client import Profile
+from fedpeel.server.warm_start import WarmStart, first_state
+from fedpeel.strategies.base import implied, shared_frozen
 from fedpeel.training.hardware import pinned_threads
+from fedpeel.trees import unchanged
 
 
 class Start:
@@ -33,7 +35,7 @@ class Start:
         except Exception as error:
             name = experiment.strategy.name
             raise InputError(f"strategy={name}: `start` failed: {located(error)}") from None
-        self.warnings = self._server.warnings
+        self.warnings = self._server.warnings + (self._warm_start.notes if self._warm_start else [])
 
     def commit(self, plan: Plan, folder: RunFolder) -> Manifest:
         server, population = self._server, plan.population
@@ -44,7 +46,9 @@ class Start:
         if self._warm_start:
             states = self._warm_start.first_states(server, folder)
         elif population.agreement and plan.experiment.model.is_pretrained():
-            states = {who.name: _pretrained_state(plan, folder, who) for who in server.clients}
+            # A site fetches no weights, so it is also sent those that will never travel again.
+            build = partial(plan.experiment.build_modules, plan.make)
+            states = {who.name: first_state(plan, folder, build(who)) for who in server.clients}
         label = re.sub(r"\W+", "-", folder.path.name).strip("-")[:80] or "run"
         first = ServerRuntime(plan).save(server, states, folder.server.save)
         manifest = Manifest(
@@ -58,6 +62,7 @@ class Start:
             code=plan.code,
             objects=plan.objects,
             last=first,
+            frozen=frozen_for_nodes(plan, folder, first),
             unresumable=server.unresumable,
             history=schedule.history(plan.experiment, {}, first),
             notes=population.notes + self.warnings,
@@ -67,7 +72,16 @@ class Start:
         return folder.commit(manifest, {"clients": (), "layers": (), "embeddings": (), **rows})
 
 
-def _pretrained_state(plan: Plan, folder: RunFolder, who: Profile) -> str:
-    """A site fetches no weights, so it is also sent those that will never travel again."""
-    resident = plan.experiment.strategy.resident(plan.experiment.build_modules(plan.make, who))
-    return folder.clients.save({"modules": resident} if resident else {})
+def frozen_for_nodes(plan: Plan, folder: RunFolder, snapshot: Snapshot) -> str:
+    """Store the shared tensors that no request will bring, unless the nodes build the same.
+
+    They are the frozen ones, and in an older run one that was shared through a tie.
+    """
+    strategy, modules = plan.experiment.strategy, plan.server_modules()
+    built = modules[strategy.shared].state_dict() if strategy.shared else {}
+    travelling = strategy.weights(modules) | implied(strategy, modules)
+    wanted = shared_frozen(strategy, modules).keys() | (built.keys() - travelling.keys())
+    stored = folder.server.load(snapshot.weights) if wanted else {}
+    own = {name: stored[name] for name in wanted & stored.keys()}
+    alike = not plan.population.agreement and len(unchanged(own, built)) == len(own)
+    return "" if alike else folder.clients.save(own)

@@ -1,17 +1,24 @@
 """`init=DIR`: starting from another run's models."""
 
-from collections import defaultdict
+from collections import ChainMap, defaultdict
+from collections.abc import Hashable
 from dataclasses import replace
 from pathlib import Path
 
 import torch
+from torch import nn
 
 from fedpeel.errors import InputError
+from fedpeel.models import head_name, select
+from fedpeel.models.origins import Origins
 from fedpeel.runs.folder import RunFolder
 from fedpeel.runs.store import as_bad_input
 from fedpeel.server.plan import Plan
+from fedpeel.strategies.base import shared_frozen
 from fedpeel.strategies.rules.mean import RunningMean
 from fedpeel.strategies.server import Server
+from fedpeel.strategies.traits import merges_plainly
+from fedpeel.text import listed
 from fedpeel.training.client import Profile
 from fedpeel.trees import Tensors
 
@@ -24,7 +31,7 @@ class WarmStart:
     """
 
     def __init__(self, plan: Plan) -> None:
-        self._plan = plan
+        self._plan, self.notes = plan, list[str]()
         self._old = RunFolder(Path(str(plan.experiment.init)))
         with as_bad_input("init: "):
             manifest = self._old.manifest()
@@ -38,48 +45,68 @@ class WarmStart:
                     means[name, model[name].shape].add({name: model[name]})
         self._common = {key: each.mean[key[0]] for key, each in means.items()}
         self._common |= {(name, tensor.shape): tensor for name, tensor in shared.items()}
-        self._variants = {
-            (who.model, plan.experiment.strategy.variant(who)): who for who in plan.profiles
-        }
-        for who in self._variants.values():
+        for who in {self._variant(who): who for who in plan.profiles}.values():
             self._check_fit(who)
 
     def load(self, server: Server) -> None:
-        strategy = self._plan.experiment.strategy
-        strategy.load(server.modules, self._fitting(strategy.weights(server.modules), {}))
+        server.modules.load_state_dict(self._built(None, {}).state_dict())
 
     def first_states(self, server: Server, folder: RunFolder) -> dict[str, str]:
-        """The name of each client's first state: the part of its model that it is not sent."""
-        experiment, states = self._plan.experiment, {}
-        resident = {
-            variant: experiment.strategy.resident(
-                experiment.build_modules(self._plan.make, who)
-            ).get("model", {})
-            for variant, who in self._variants.items()
-        }
+        states, of_new_clients = {}, dict[Hashable, str]()
         for who in server.clients:
-            wanted = resident[who.model, experiment.strategy.variant(who)]
-            own = self._fitting(wanted, self._own_model(who.name))
-            states[who.name] = folder.clients.save({"modules": {"model": own}} if own else {})
+            own, variant = self._own_model(who.name), self._variant(who)
+            if own:
+                states[who.name] = first_state(self._plan, folder, self._built(who, own))
+                continue
+            if variant not in of_new_clients:
+                of_new_clients[variant] = first_state(self._plan, folder, self._built(who, {}))
+            states[who.name] = of_new_clients[variant]
         return states
 
+    def _variant(self, who: Profile) -> Hashable:
+        return who.model, self._plan.experiment.strategy.variant(who)
+
+    def _built(self, who: Profile | None, own: Tensors) -> nn.ModuleDict:
+        """The strategy gets networks with the old weights. An old run of its kind has more."""
+        experiment = self._plan.experiment
+
+        def fill(module: nn.Module) -> None:
+            module.load_state_dict(self._fitting(module.state_dict(), own), strict=False)
+
+        modules = experiment.build_modules(replace(self._plan.make, made=(fill,)), who)
+        if name := "model" if who else experiment.strategy.shared:
+            fill(modules[name])
+        return modules
+
     def _check_fit(self, who: Profile) -> None:
-        """The old models must supply the plain network, or else the strategy's form of it."""
-        plan = self._plan
-        plain = replace(plan.make, equip=None)(who.model).state_dict()
-        fitting = self._fitting(plain, {})
-        if missing := [name for name in plain if name not in fitting]:
-            built = plan.experiment.build_modules(plan.make, who)["model"].state_dict()
-            if len(self._fitting(built, {})) < len(built):
-                raise InputError(
-                    f"init: the models in {self._old.path} have no {missing[0]} of shape "
-                    f"{tuple(plain[missing[0]].shape)}. "
-                    "Use that run's model, data.size and classes."
-                )
+        """The old models must supply the strategy's form of the network, or else the plain one."""
+        plan, name = self._plan, self._plan.experiment.strategy.name
+        modules = plan.experiment.build_modules(plan.make, who)
+        built = modules["model"].state_dict()
+        if len(self._fitting(built, {})) == len(built):
+            return
+        network = replace(plan.make, equip=None)(who.model)
+        plain = network.state_dict()
+        if missing := [key for key in plain if not self._fitting({key: plain[key]}, {})]:
+            raise InputError(
+                f"init: the models in {self._old.path} have no {missing[0]} of shape "
+                f"{tuple(plain[missing[0]].shape)}. Use that run's model, data.size and classes."
+            )
+        kept = Origins.of(modules).kept | Origins.of(plan.server_modules()).kept
+        lost = [key for key in plain if key not in kept]
+        if set(lost) - (select(network, ("head",)) if head_name(network) else set()):
+            raise InputError(
+                f"init: {name} builds other layers in place of {listed(lost, 3)}, so the models in "
+                f"{self._old.path} cannot be its start. Name a run of {name}, or leave out `init`."
+            )
+        if lost:
+            self.notes = [f"init: {name} has a head of its own, so only the extractor is taken."]
 
     def _fitting(self, wanted: Tensors, own: Tensors) -> Tensors:
         """For each wanted name and shape, a client's own tensor or else the common one."""
-        found = self._common | {(name, tensor.shape): tensor for name, tensor in own.items()}
+        found = ChainMap(
+            {(name, tensor.shape): tensor for name, tensor in own.items()}, self._common
+        )
         keys = ((name, tensor.shape) for name, tensor in wanted.items())
         return {key[0]: found[key] for key in keys if key in found}
 
@@ -94,3 +121,14 @@ class WarmStart:
             store.load(manifest.kept().clients.get(client, "")).get("modules", {}).get("model", {})
         )
         return kept
+
+
+def first_state(plan: Plan, folder: RunFolder, modules: nn.ModuleDict) -> str:
+    """Store what a client needs of these modules, because no request may bring it."""
+    strategy = plan.experiment.strategy
+    state = strategy.resident(modules)
+    if strategy.shared and not merges_plainly(strategy):
+        frozen = shared_frozen(strategy, modules)
+        weights = {name: t for name, t in strategy.weights(modules).items() if name not in frozen}
+        state[strategy.shared] = state.get(strategy.shared, {}) | weights
+    return folder.clients.save({"modules": state} if state else {})

@@ -4,7 +4,7 @@ import hashlib
 import importlib
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
@@ -51,6 +51,12 @@ def reference_to(thing: Any) -> str:
     return reference
 
 
+def live_objects_in(values: Iterable[Any]) -> dict[str, Any]:
+    """Those that these settings name, by themselves or in a list."""
+    items = (item for value in values for item in (value if isinstance(value, list) else [value]))
+    return {name: live_objects[name] for name in map(str, items) if name in live_objects}
+
+
 def load(reference: str) -> Any:
     if reference in live_objects:
         return live_objects[reference]
@@ -64,7 +70,7 @@ def load(reference: str) -> Any:
         module = _import_file(Path(home)) if home.endswith(".py") else importlib.import_module(home)
     except InputError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise InputError(f"Could not import {home}: {describe(error)}") from None
     thing: Any = module
     for part in name.split("."):

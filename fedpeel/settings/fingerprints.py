@@ -94,13 +94,13 @@ def _parts(thing: Any) -> Iterable[Any]:
     if inspect.isclass(thing):
         own = (item for item in vars(thing).items() if item[0][0] != "_" or callable(item[1]))
         return *thing.__bases__, *own
-    names = [name for block in _blocks(thing.__code__) for name in block.co_names]
+    names = [name for block in code_blocks(thing.__code__) for name in block.co_names]
     captured = inspect.getclosurevars(thing).nonlocals.values()
     return thing.__code__, thing.__defaults__, *captured, *map(thing.__globals__.get, names)
 
 
-def _blocks(block: CodeType) -> Iterator[CodeType]:
+def code_blocks(block: CodeType) -> Iterator[CodeType]:
     yield block
     for constant in block.co_consts:
         if isinstance(constant, CodeType):
-            yield from _blocks(constant)
+            yield from code_blocks(constant)

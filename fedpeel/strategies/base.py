@@ -8,6 +8,8 @@ from pydantic import model_validator
 from torch import Tensor, nn
 
 from fedpeel.models import Layers, Models, select
+from fedpeel.models.origins import Origins
+from fedpeel.models.parts import with_ties
 from fedpeel.runs.attachments import Exhibit
 from fedpeel.settings import Component
 from fedpeel.strategies.adaptations import Adaptation, AnyAdaptation
@@ -32,7 +34,8 @@ class Strategy(Component):
     shared: ClassVar[str | None] = "model"
     """The module that travels. None: no weights do."""
     needs: ClassVar[frozenset[str]] = frozenset()
-    """Checked before any work: "labels", "domains", or "one-feature-size" across a family."""
+    """Checked before any work: "labels", "domains", "one-feature-size" across a family, and
+    "trainable-head" or "trainable-extractor"."""
     refuses: ClassVar[frozenset[str]] = frozenset()
     """Those of `private`, `rule` and `adapt` that the method cannot honour."""
     pools_data: ClassVar[bool] = False
@@ -145,8 +148,10 @@ class Strategy(Component):
         if self.shared is None:
             return {}
         module = modules[self.shared]
-        private = self.kept_home(module)
-        return {name: value for name, value in module.state_dict().items() if name not in private}
+        omitted = with_ties(module, self.kept_home(module))
+        if is_built_in(self):  # a user's hooks see them, and the engine leaves the frozen ones out
+            omitted = omitted | Origins.of(module).frozen | Origins.of(module).aliases
+        return {name: value for name, value in module.state_dict().items() if name not in omitted}
 
     def trained_zeros(self, modules: nn.ModuleDict) -> Tensors:
         """Zeros like each parameter that both travels and trains."""
@@ -158,8 +163,8 @@ class Strategy(Component):
         }
 
     def resident(self, modules: nn.ModuleDict) -> dict[str, Tensors]:
-        """The tensors that do not travel, by module. One that two modules hold is the first's."""
-        travelling = self.weights(modules)
+        """The tensors that are not shared, by module. One that two modules hold is the first's."""
+        travelling = self.weights(modules) | implied(self, modules)
         held = {name: module.state_dict(keep_vars=True) for name, module in modules.items()}
         taken = {id(held[str(self.shared)].pop(name)) for name in travelling}
         resident = {}
@@ -177,3 +182,22 @@ class Strategy(Component):
             if tensor.shape != own[name].shape:
                 raise ValueError(f"{name} has shape {tuple(own[name].shape)}: it cannot change")
             own[name].copy_(cast_like(tensor, own[name]))
+
+
+def is_built_in(component: object) -> bool:
+    """A user's subclass of a built-in one is not."""
+    return type(component).__module__.startswith("fedpeel.")
+
+
+def implied(strategy: Strategy, modules: nn.ModuleDict) -> Tensors:
+    """The shared tensors that need not travel: frozen ones, and a tied one's further names."""
+    module = modules[strategy.shared] if strategy.shared else nn.Module()
+    if not (names := Origins.of(module).frozen | Origins.of(module).aliases):
+        return {}
+    names -= with_ties(module, strategy.kept_home(module))
+    return {name: tensor for name, tensor in module.state_dict().items() if name in names}
+
+
+def shared_frozen(strategy: Strategy, modules: nn.ModuleDict) -> Tensors:
+    frozen = Origins.of(modules[strategy.shared]).frozen if strategy.shared else ()
+    return {name: tensor for name, tensor in implied(strategy, modules).items() if name in frozen}

@@ -1,16 +1,11 @@
 """What the engine may take for granted of a strategy, from whose code its hooks are."""
 
-from fedpeel.strategies.base import Strategy
+from fedpeel.strategies.base import Strategy, is_built_in
 
 _SERVER_HALF = (
     *("start", "round", "send", "check", "aggregate", "exhibits"),
     *("kept_home", "weights", "resident", "load"),
 )
-
-
-def is_built_in(component: object) -> bool:
-    """A user's subclass of a built-in one is not."""
-    return type(component).__module__.startswith("fedpeel.")
 
 
 def aggregates_anywhere(strategy: Strategy) -> bool:
@@ -25,6 +20,11 @@ def aggregates_anywhere(strategy: Strategy) -> bool:
 def sends_only_weights(strategy: Strategy) -> bool:
     """And so the same to every client."""
     return _inherits(strategy, "send", "weights", "kept_home")
+
+
+def merges_plainly(strategy: Strategy) -> bool:
+    """Whether all shared tensors come with each request, and replace the client's own."""
+    return _inherits(strategy, "receive")
 
 
 def has_plain_step(strategy: Strategy) -> bool:

@@ -1,13 +1,18 @@
 """What every strategy has to satisfy, with no code of its own."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, ClassVar
 
 import pytest
 import torch
+from torch import Tensor, nn
 
 from fedpeel import client_app
 from fedpeel.engines import InlineGrid
+from fedpeel.errors import InputError
+from fedpeel.models import select
+from fedpeel.models.parts import ties
 from fedpeel.runs.reader import Run
 from fedpeel.settings import sources
 from fedpeel.strategies import STRATEGIES
@@ -23,7 +28,9 @@ from fedpeel.trees import leaves, size_in_bytes
 # Three clients with two classes each, two of them a round: each lacks classes and sits rounds out.
 _HARD = {"partition": "pathological", "clients": 3, "fraction": 0.67, "rounds": 4}
 _HARD |= {"data.limit": 96, "batch-size": 12, "evaluate.every": 2, "analysis.every": 2}
+_HARD |= {"evaluate.all-clients": True}
 _UNMEASURED = _HARD | {"evaluate.every": 9, "analysis.every": 0}
+_BRIEF = _UNMEASURED | {"data.limit": 48, "fraction": 1, "rounds": 2}
 
 Play = Callable[..., Run]
 
@@ -142,6 +149,43 @@ class StrategyContract:
             right = [model(x).argmax(1) == y for x, y, _ in saved.site.batches(client, "test")]
             assert float(torch.cat(right).double().mean()) == pytest.approx(recorded)
 
+    def test_init_is_used_or_refused(self, play: Play) -> None:
+        old = play(strategy="fedavg", **_BRIEF | {"rounds": 1, "seed": 1})
+        given = SavedRun(old.path).network()
+        matrices = [each for each in _matrices(given) if each in select(given, ("extractor",))]
+        with _unless_refused_for("init"):
+            new = play(init=str(old.path), **_BRIEF | {"rounds": 1, "lr": 1e-9})
+            for client, model in _whole_models(new).items():
+                lost = [at for at in matrices if not _holds(model, given.get_parameter(at), 0.5)]
+                assert not lost, f"{client} did not start with the old run's {listed(lost)}."
+
+    def test_frozen_weights_neither_change_nor_travel(self, play: Play, usual: Run) -> None:
+        tapped, network = Tapped(), SavedRun(usual.path).site.make()
+        name = _matrices(network)[:2][-1]
+        with _unless_refused_for("frozen"):
+            run = play(tapped, freeze=[name.rpartition(".")[0]], **_BRIEF)
+            for client, model in _whole_models(run).items():
+                frozen = [each for each in model.parameters() if not each.requires_grad]
+                assert frozen, f"{client} has thawed {name}."
+                assert _holds(model, network.get_parameter(name), 0), f"{client} changed {name}."
+            sent = [at for _, *trees in tapped.exchanges for t in trees for at, _ in leaves(t)]
+            assert not [at for at in sent if at.endswith((f"/{name}", f".{name}"))]
+
+    def test_tied_weights_stay_tied_and_a_private_one_private(self, play: Play) -> None:
+        tapped = Tapped()
+        own = {} if "model" in self.settings else {"model": "fedpeel.testing.toys:tied_network"}
+        with _unless_refused_for("tied"):
+            run = play(tapped, **_BRIEF | own)
+            saved = SavedRun(run.path)
+            strategy, tied = saved.site.experiment.strategy, ties(saved.site.make())
+            sent = {at for _, *trees in tapped.exchanges for t in trees for at, _ in leaves(t)}
+            for client, model in _whole_models(run).items():
+                assert len(ties(model)) >= len(tied), f"{client} has undone a tie."
+                private = strategy.kept_home(model) if strategy.shared == "model" else set()
+                for names in ties(model):
+                    travelling = [name for name in names if f"weights/{name}" in sent]
+                    assert not (travelling and private.intersection(names)), travelling
+
     def test_it_keeps_its_tensors_on_one_device(self, play: Play) -> None:
         with stand_in_device() as device:
             small = {"data.limit": 32, "evaluate.every": 2, "analysis.every": 0}
@@ -149,3 +193,31 @@ class StrategyContract:
         assert set(run.clients.status) == {"ok"}
         assert run.clients.query("round == 2").accuracy_post.notna().all()
         assert set(committed(run).exports) == set(run.partition.client)
+
+
+@contextmanager
+def _unless_refused_for(word: str) -> Iterator[None]:
+    """Bad input is found before any work, and the message must name the cause."""
+    try:
+        yield
+    except InputError as error:
+        if word not in str(error):
+            raise
+
+
+def _matrices(model: nn.Module) -> list[str]:
+    return [name for name, each in model.named_parameters() if each.ndim > 1]
+
+
+def _holds(model: nn.Module, tensor: Tensor, tolerance: float) -> bool:
+    """Under whichever name. Two initialisations lie 1.4 norms apart."""
+    alike = (each for each in model.parameters() if each.shape == tensor.shape)
+    return any(each.dist(tensor) <= tolerance * tensor.norm() for each in alike)
+
+
+def _whole_models(run: Run) -> dict[str, nn.Module]:
+    """Of the first client and those of its variant. Others may have a part of the network."""
+    saved = SavedRun(run.path)
+    variants = {name: saved.site.variant(who) for name, who in saved.site.profiles.items()}
+    first = next(iter(variants.values()))
+    return {name: saved.network(name) for name in variants if variants[name] == first}

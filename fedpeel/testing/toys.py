@@ -27,3 +27,14 @@ def network(num_classes: int, input_shape: tuple[int, ...]) -> nn.Module:
         if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d):
             layer.momentum = 0.5  # to settle within a few steps
     return model
+
+
+def tied_network(num_classes: int, input_shape: tuple[int, ...]) -> nn.Module:
+    """Its head shares a weight with the extractor, as a language model's does."""
+    model = network(num_classes, input_shape)
+    head = model.get_submodule("head")
+    width = head.get_parameter("weight").shape[1]
+    twin = nn.Linear(width, num_classes)
+    twin.weight = head.get_parameter("weight")
+    model.relu5 = nn.Sequential(nn.ReLU(), twin, nn.Linear(num_classes, width))
+    return model

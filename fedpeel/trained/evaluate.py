@@ -36,5 +36,7 @@ def statistics_by_domain(
     batches = batches_of(dataset, rows)
     outputs = torch.cat([classifier(batch.inputs) for batch in batches])
     sent = scores.by_domain(task.statistics, outputs, batches)
-    sums = {dataset.domain_names[int(at)]: scores.dense(sent[at]) for at in sorted(sent, key=int)}
+    sums = {
+        dataset.domain_names[int(at)]: scores.unpacked(sent[at]) for at in sorted(sent, key=int)
+    }
     return scores.added(sums.values()), sums if len(sums) > 1 else {}

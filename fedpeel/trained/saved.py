@@ -13,6 +13,7 @@ from fedpeel.client.runtime import ClientRuntime
 from fedpeel.data import Preparation
 from fedpeel.errors import InputError
 from fedpeel.experiment import Experiment
+from fedpeel.models import lowrank
 from fedpeel.runs.folder import RunFolder
 from fedpeel.runs.store import as_bad_input
 from fedpeel.settings import code, fingerprints
@@ -61,9 +62,11 @@ class SavedRun:
         network = self._modules(client, pretrained=not trained)["model"]
         if trained:
             with as_bad_input():
-                network.load_state_dict(
-                    self.folder.clients.load_parts(self.manifest.exports[client])
-                )
+                stored = self.folder.clients.load_parts(self.manifest.exports[client])
+            # Format 1 also has runs in which FedARA factorised a frozen layer.
+            unknown = stored.keys() - network.state_dict().keys()
+            ranks = {at[:-6]: len(stored[at]) for at in unknown if at.endswith(".first")}
+            lowrank.factorise(network, ranks, fill=False).load_state_dict(stored)
         return network.eval()
 
     @cached_property

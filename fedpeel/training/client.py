@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from fedpeel.errors import InputError
-from fedpeel.models import Layers, head_inputs, is_norm, select
-from fedpeel.models.parts import NO_HEAD
+from fedpeel.models import Layers, head_inputs, select
+from fedpeel.models.parts import NO_HEAD, is_frozen_norm
 from fedpeel.randomness import seeded
 from fedpeel.training import products
 from fedpeel.training.augmentation import augment
@@ -202,10 +202,8 @@ def _training(modules: list[nn.Module], only: Layers) -> Iterator[list[nn.Parame
             if only and parameter.requires_grad and name not in chosen:
                 parameter.requires_grad_(False)
                 paused.append(parameter)
-        for layer in filter(is_norm, module.modules()):
-            own = list(layer.parameters())
-            if own and not any(parameter.requires_grad for parameter in own):
-                layer.eval()  # frozen means its running statistics too
+        for layer in filter(is_frozen_norm, module.modules()):
+            layer.eval()
     try:
         parameters = [each for each in nn.ModuleList(modules).parameters() if each.requires_grad]
         if not parameters:

@@ -1,10 +1,11 @@
 """Counting the floating-point operations of passes over a client's data."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor
 from torch.utils.flop_counter import flop_registry
 
@@ -13,9 +14,13 @@ from fedpeel.training.tracing import Observer
 if TYPE_CHECKING:
     from fedpeel.training.batches import Batch
 
+_COSTLY = re.compile(
+    "fft|trilinear|rnn(?!_flatten)|attention|transformer|conv|mm$|linalg_(?!vec|check)"
+)
+
 
 class FlopMeter:
-    """Adds up what torch's FLOP counter knows: convolutions, matrix products and attention.
+    """Adds up convolutions, matrix products, attention and recurrent layers.
 
     Watching every operation would slow training, so a pass watches its first batch of each size
     and counts later ones as the same.
@@ -24,6 +29,8 @@ class FlopMeter:
     def __init__(self) -> None:
         self._regular = self._occasional = 0
         self._watching: _Counter | None = None
+        self.uncounted: set[str] = set()
+        """Operations that cost more than a few FLOPs a value, and have no formula here."""
 
     @property
     def total(self) -> int:
@@ -32,7 +39,7 @@ class FlopMeter:
     @contextmanager
     def apart(self) -> Iterator[None]:
         """Count this block by itself, and not as a part of every batch."""
-        with _Counter() as counter:
+        with _Counter(self.uncounted) as counter:
             yield
         self._occasional += counter.flops
         if self._watching:
@@ -54,7 +61,7 @@ class FlopMeter:
             yield
             self._regular = before + known[size]
         else:
-            self._watching = counter = _Counter()
+            self._watching = counter = _Counter(self.uncounted)
             try:
                 with counter:
                     yield
@@ -67,15 +74,23 @@ class FlopMeter:
 class _Counter(Observer):
     """Unlike `FlopCounterMode` it decomposes nothing, so the step stays the same."""
 
-    def __init__(self) -> None:
+    def __init__(self, uncounted: set[str]) -> None:
         super().__init__()
-        self.flops = 0
+        self.flops, self._uncounted = 0, uncounted
 
     def observe(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
-        if func._overloadpacket is torch.ops.aten.convolution_backward:
-            self.flops += _convolution_backward(*args)
+        name = func._overloadpacket.__name__
+        if own := _FORMULAS.get(name):
+            self.flops += own(*args)
         elif formula := flop_registry.get(func._overloadpacket):
             self.flops += formula(*args, **kwargs, out_val=result)
+        elif _is_costly(func.namespace, name):
+            self._uncounted.add(name.strip("_").removesuffix("_backward"))
+
+
+@cache
+def _is_costly(namespace: str, name: str) -> bool:
+    return namespace not in ("aten", "prim", "prims", "profiler") or bool(_COSTLY.search(name))
 
 
 def _convolution_backward(gradient: Tensor, inputs: Tensor, weight: Tensor, *others: Any) -> int:
@@ -83,3 +98,28 @@ def _convolution_backward(gradient: Tensor, inputs: Tensor, weight: Tensor, *oth
     transposed, wanted = others[4], others[-1]
     forward = 2 * (inputs if transposed else gradient).numel() * weight.shape[1:].numel()
     return forward * int(sum(wanted[:2]))
+
+
+def _recurrent(inputs: Tensor, weights: Sequence[Tensor]) -> int:
+    """Each matrix is applied once to each step of each sample."""
+    return 2 * inputs.shape[:-1].numel() * sum(each.numel() for each in weights if each.ndim > 1)
+
+
+def _attention(query: Tensor, key: Tensor, value: Tensor) -> int:
+    return 2 * query.shape[:-1].numel() * key.shape[-2] * (query.shape[-1] + value.shape[-1])
+
+
+# A backward pass costs two forward ones. Fused attention also computes its scores again.
+_FORMULAS: dict[str, Callable[..., int]] = {
+    "convolution_backward": _convolution_backward,
+    "mkldnn_rnn_layer": lambda x, *rest: _recurrent(x, rest[:2]),
+    "mkldnn_rnn_layer_backward": lambda x, *rest: 2 * _recurrent(x, rest[:2]),
+    "_cudnn_rnn": lambda x, weights, *_: _recurrent(x, weights),
+    "_cudnn_rnn_backward": lambda x, weights, *_: 2 * _recurrent(x, weights),
+    "_scaled_dot_product_flash_attention_for_cpu": lambda *given: _attention(*given[:3]),
+    "_scaled_dot_product_flash_attention_for_cpu_backward": (
+        lambda *given: 5 * _attention(*given[1:4]) // 2
+    ),
+    "mv": lambda matrix, *_: 2 * matrix.numel(),
+    "addmv": lambda _, matrix, *__: 2 * matrix.numel(),
+}

@@ -1,10 +1,11 @@
 """Scores from statistics that add up over clients, so that no client sends a prediction."""
 
-from collections.abc import Callable, Iterable
-from typing import Literal
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fedpeel.training.batches import Batch, Batches
@@ -32,25 +33,42 @@ def by_domain(
                 own["samples"] = torch.tensor(len(batch.labels[rows]))
                 totals[domain] = added([totals.get(domain, {}), own])
         return {
-            str(domain): {name: _sparse(tensor) for name, tensor in total.items()}
+            str(domain): {name: packed(tensor) for name, tensor in total.items()}
             for domain, total in totals.items()
         }
 
 
-def _sparse(tensor: Tensor) -> Tensors:
-    cells = tensor.flatten().nonzero()[:, 0]
+def packed(tensor: Tensor) -> Tensors:
+    """The cells that are not zero, by their place in the flattened tensor."""
     shape = torch.tensor(tensor.shape, dtype=torch.int64)
-    return {"shape": shape, "cells": cells.int(), "values": tensor.flatten()[cells]}
+    if not tensor.is_sparse:
+        cells = tensor.flatten().nonzero()[:, 0]
+        return {"shape": shape, "cells": cells.int(), "values": tensor.flatten()[cells]}
+    indices, values = _cells(tensor)
+    flat = torch.from_numpy(np.ravel_multi_index(tuple(indices), tensor.shape))
+    return {"shape": shape, "cells": flat, "values": torch.tensor(values)}
 
 
-def dense(sent: Tree) -> Tensors:
-    """One domain's statistics, from what `by_domain` gave."""
-    return {
-        name: each["values"]
-        .new_zeros(each["shape"].tolist())
-        .put_(each["cells"].long(), each["values"])
-        for name, each in sent.items()
-    }
+def unpacked(sent: Tree) -> Tensors:
+    """One domain's statistics, from what `by_domain` gave. The confusion matrix stays sparse."""
+    total = {}
+    for name, each in sent.items():
+        shape, cells, values = each["shape"].tolist(), each["cells"].long(), each["values"]
+        if name == "confusion":
+            total[name] = _sparse(np.unravel_index(cells.numpy(), shape), values, shape)
+        else:
+            total[name] = values.new_zeros(shape).put_(cells, values)
+    return total
+
+
+def _sparse(indices: Sequence[Any], values: Tensor, shape: Sequence[int]) -> Tensor:
+    places = torch.from_numpy(np.stack(indices))
+    return torch.sparse_coo_tensor(places, values, tuple(shape), check_invariants=True)
+
+
+def _cells(tensor: Tensor) -> tuple[NDArray[Any], NDArray[Any]]:
+    merged = tensor.coalesce()
+    return merged.indices().numpy(), merged.values().numpy()
 
 
 def added(parts: Iterable[Tensors]) -> Tensors:
@@ -61,14 +79,14 @@ def added(parts: Iterable[Tensors]) -> Tensors:
 
 
 def class_statistics(output: Tensor, labels: Tensor) -> Tensors:
-    """True × predicted class, and class × (other samples, its own) × bin of that class's score."""
+    """Sparse true × predicted class, and class × (other samples, its own) × bin of its score."""
     output, labels, count = output.cpu().double(), labels.cpu(), output.shape[1]
-    classes, confusion = torch.arange(count), labels * count + output.argmax(1)
+    classes, predicted = torch.arange(count), output.argmax(1)
     position = (_log_odds(output).asinh() / _REACH).nan_to_num(0).clamp(-1, 1)
     bins = ((position + 1) / 2 * (_BINS - 1)).round().long()
     cells = (classes * 2 + (labels[:, None] == classes)) * _BINS + bins
     return {
-        "confusion": confusion.bincount(minlength=count**2).view(count, count),
+        "confusion": _sparse([labels, predicted], torch.ones_like(labels), (count, count)),
         "histogram": cells.flatten().bincount(minlength=count * 2 * _BINS).view(count, 2, _BINS),
     }
 
@@ -83,28 +101,33 @@ def _log_odds(outputs: Tensor) -> Tensor:
 
 def class_metrics(total: Tensors) -> dict[str, float | None]:
     """Macro-F1 is over the classes that occur or are predicted, as in scikit-learn."""
-    confusion = total["confusion"].numpy()
-    right, either = confusion.diagonal(), confusion.sum(0) + confusion.sum(1)
+    right, sizes, predicted = class_counts(total)
+    occurring, either = sizes > 0, sizes + predicted
     return {
-        "accuracy": float(right.sum() / confusion.sum()),
-        "balanced-accuracy": float(np.mean(list(recalls(total).values()))),
+        "accuracy": float(right.sum() / sizes.sum()),
+        "balanced-accuracy": float(np.mean(right[occurring] / sizes[occurring])),
         "macro-f1": float(np.mean(2 * right[either > 0] / either[either > 0])),
-        "auroc": _auroc(total),
+        "auroc": _auroc(total["histogram"].numpy()[occurring]),
     }
+
+
+def class_counts(total: Tensors) -> list[NDArray[Any]]:
+    """For each class: its right answers, its samples, and all answers that name it."""
+    (true, predicted), counts = _cells(total["confusion"])
+    sums = (true, counts * (true == predicted)), (true, counts), (predicted, counts)
+    return [np.bincount(at, weights, len(total["confusion"])) for at, weights in sums]
 
 
 def recalls(total: Tensors) -> dict[int, float]:
     """For the classes that occur."""
-    confusion = total["confusion"].numpy()
-    sizes = confusion.sum(1)
-    return {int(at): float(confusion[at, at] / sizes[at]) for at in np.flatnonzero(sizes)}
+    right, sizes, _ = class_counts(total)
+    return {int(at): float(right[at] / sizes[at]) for at in np.flatnonzero(sizes)}
 
 
-def _auroc(total: Tensors) -> float | None:
+def _auroc(histogram: NDArray[Any]) -> float | None:
     """One class against the rest, averaged over those that occur. Undefined for one class."""
-    occurring = total["confusion"].numpy().any(1)
-    if occurring.sum() < 2:
+    if len(histogram) < 2:
         return None
-    others, own = total["histogram"].numpy()[occurring].astype(np.float64).transpose(1, 0, 2)
+    others, own = histogram.astype(np.float64).transpose(1, 0, 2)
     beaten = others.cumsum(1) - others / 2
     return float(np.mean((own * beaten).sum(1) / (own.sum(1) * others.sum(1))))

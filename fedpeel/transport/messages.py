@@ -6,8 +6,9 @@ from typing import Generic, Literal, Protocol, TypeVar
 
 from pydantic import BaseModel, ConfigDict
 
-from fedpeel.analysis.attribution import Attribution
+from fedpeel.analysis.attribution import Restorations
 from fedpeel.analysis.layers import LayerValues
+from fedpeel.analysis.paired import Discordant
 from fedpeel.data import Preparation
 from fedpeel.data.statistics import Summary
 from fedpeel.runs.attachments import Exhibit
@@ -49,6 +50,8 @@ class Setup(Header):
     """The user's source files, each with its digest."""
     inline: bool = False
     """Whether the server is in the same process. It then stores what a client would."""
+    frozen: str = ""
+    """The stored frozen weights, where a node cannot build them by itself."""
 
 
 class Request(Header):
@@ -59,6 +62,8 @@ class Request(Header):
     """The stored state to start from."""
     committed: list[str] = []
     """The client's states that a site must not delete."""
+    left_out: list[str] = []
+    """The frozen `weights` that the payload had. The receiver puts its own in their place."""
     hook: str = ""
     continues: bool = False
     """Whether the client has already answered in this round."""
@@ -69,7 +74,7 @@ class Request(Header):
     illustrator: str = ""
     """The client that is asked for pictures along with its final model."""
     pre_state: str = ""
-    """The pre model's features and parameters, for the distances."""
+    """What the pre model got right, and its features and parameters for the distances."""
 
 
 class ClientInfo(Header):
@@ -146,13 +151,15 @@ class Reply(Header):
     population: Population | None = None
     registration: Registration | None = None
     state: str = ""
+    left_out: list[str] = []
     task_loss: float | None = None
     flops: int = 0
     seconds: float = 0.0
     layers: dict[str, LayerValues] = {}
     """By stage."""
     pre_state: str = ""
-    attribution: Attribution = {}
+    discordant: Discordant | None = None
+    restorations: Restorations | None = None
     embedded: str = ""
     """The layer whose t-SNE a study's payload holds."""
     export: list[str] = []

@@ -8,6 +8,7 @@ import torch
 from measures import alignment
 from torch import nn
 from torch.nn import functional
+from torch.nn.utils.rnn import pack_padded_sequence
 from torch.testing import assert_close
 from torchvision.models import VisionTransformer
 
@@ -57,7 +58,8 @@ def test_layers_that_are_reused_unused_frozen_or_overwritten_and_a_tuple_output(
     features = tapped(model, X, samples=20)
     assert list(features) == ["twice", "head"]
     assert_close(features["twice"], model.first(X[:20].flatten(1)))  # negative values and all
-    table = analysis.compare(model.train(), Awkward(), LOADER, attribution=True)
+    with pytest.warns(UserWarning, match="not analysed: never, constant"):
+        table = analysis.compare(model.train(), Awkward(), LOADER, attribution=True)
     assert list(table.frame.index) == ["twice", "head"]
     assert table.attribution["part"]["everything"] == table.accuracy["pre"]
     assert all(module.training for module in model.modules())
@@ -93,6 +95,22 @@ def test_a_transformer_that_takes_time_first_is_pooled_over_time():
     assert_close(tapped(model, inputs)["block.self_attn"], model.embed(inputs).mean(1))
 
 
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+@pytest.mark.parametrize("form", ["batch first", "time first", "packed"])
+def test_a_recurrent_layers_input_is_pooled_over_time(kind, form):
+    class Recurrent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed, self.memory = nn.Linear(8, 8), kind(8, 5, batch_first=form == "batch first")
+
+        def forward(self, x):
+            x = self.embed(x) if form == "batch first" else self.embed(x).transpose(0, 1)
+            return self.memory(pack_padded_sequence(x, [steps] * 7) if form == "packed" else x)
+
+    model, inputs, steps = Recurrent(), torch.randn(7, 7, 8), 4 if form == "packed" else 7
+    assert_close(tapped(model, inputs)["memory"], model.embed(inputs)[:, :steps].mean(1))
+
+
 @pytest.fixture
 def trained():
     model = network(4, (3, 8, 8))
@@ -125,6 +143,7 @@ def test_attribution_points_at_a_planted_fault(trained, tensor, block):
     assert healed["block"] == [block] == healed["prefix"][:1]
     assert ("norm statistics" in healed["part"]) == tensor.startswith("bn")
     assert ("head" in healed["part"]) == (block == "head")
+    assert table.causes == ["norm statistics" if tensor.startswith("bn") else block]
     assert_close(damaged.state_dict(), before, rtol=0, atol=0)
 
 

@@ -3,8 +3,9 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from kit import TINY, assert_same, bits, go_on, play, shell, tiny, words
+from kit import TINY, TOYS, assert_same, bits, go_on, play, shell, tiny, words
 from scipy import stats
+from torch import nn
 from toys import Faulty, pictures
 
 import fedpeel
@@ -51,7 +52,8 @@ def test_the_table_holds_the_last_rounds_mean_and_deviation_with_costs(compared)
         reached = curves.index[curves.mean(axis=1) >= row.target - 1e-9][0]
         summary = runs[0].summary
         assert (row.rounds_to_target, row.flops) == (reached, summary["flops"])
-        assert row.bytes == summary["bytes_up"] + summary["bytes_down"]
+        assert (row.bytes_up, row.bytes_down) == (summary["bytes_up"], summary["bytes_down"])
+        assert row.bytes == row.bytes_up + row.bytes_down
         assert row.bytes_to_target == pytest.approx(row.bytes * reached / 3)
         shown = f"{100 * row.post_mean:.1f} ± {100 * row.post_std:.1f}"
         assert shown in (compared.path / "table.md").read_text()
@@ -68,7 +70,11 @@ def test_differences_within_the_seeds_noise_are_marked(compared):
         leader = table[f"{stage}_mean"].idxmax()
         assert table[f"{stage}_standing"][leader] == "highest"
         for method in set(table.index) - {leader}:
-            noise = stats.ttest_rel(scores[method], scores[leader]).pvalue >= 0.05
+            paired = stats.ttest_rel(scores[method], scores[leader])
+            noise, row = paired.pvalue >= 0.05, table.loc[method]
+            if stage == "post":
+                interval = row.difference_low, row.difference_high
+                assert interval == pytest.approx(tuple(paired.confidence_interval()))
             verdicts.add(table[f"{stage}_standing"][method])
             assert table[f"{stage}_standing"][method] == ("within noise" if noise else "lower")
     assert "within noise" in verdicts
@@ -104,6 +110,48 @@ def test_a_changed_setting_or_changed_data_makes_a_new_run():
         samples[0][0].add_(shift)
         fedpeel.compare(**settings | {"lr": lr})
         assert len(rounds) == total
+
+
+WIDTH = {"hidden": 4}
+
+
+def test_a_changed_global_that_the_model_reads_makes_a_new_run(monkeypatch):
+    def model(num_classes):
+        hidden = WIDTH["hidden"]
+        return nn.Sequential(nn.Flatten(), nn.Linear(192, hidden), nn.Linear(hidden, num_classes))
+
+    rounds = []
+    for hidden, total in ((4, 1), (4, 1), (8, 2)):
+        monkeypatch.setitem(WIDTH, "hidden", hidden)
+        done = fedpeel.compare(**tiny(model=model, rounds=1, out="here", callbacks=rounds.append))
+        assert len(rounds) == total
+        assert done.runs[0].clients.bytes_up[0] == 4 * (193 * hidden + 4 * (hidden + 1))
+
+
+def rows_of(path, table):
+    """Of the Markdown table with this position in the file, without its marks."""
+    blocks = [each for each in path.read_text().split("\n\n") if each.lstrip().startswith("|")]
+    lines = blocks[table].replace("*", "").replace("≈", "").strip().splitlines()
+    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in (lines[0], *lines[2:])]
+
+
+def test_any_setting_can_go_across_and_each_domain_has_a_column():
+    sweep = tiny(strategy=["fedavg", "fedper"], lr=[0.01, 0.05], rounds=1, **{"analysis.every": 0})
+    done = fedpeel.compare(**sweep, across="lr")
+    header, *rows, baseline = rows_of(done.path / "table.md", 0)
+    assert (header, baseline[0]) == (
+        ["method", "lr=0.01", "lr=0.05"],
+        "each client's largest class",
+    )
+    for method, *cells in rows:
+        assert cells == [f"{100 * run.accuracy['post']:.1f}" for run in runs_of(done, method)]
+    header, *rows = rows_of(done.path / "table.md", 2)
+    assert header == ["method", "east", "north", "west", "mean"]
+    for method, *cells in rows:
+        own = runs_of(done, method)[0].clients.accuracy_post  # a client is a domain
+        assert cells == [f"{100 * each:.1f}" for each in (*own, own.mean())]
+    with pytest.raises(fedpeel.InputError, match="do not differ in that"):
+        fedpeel.compare(**sweep, across="epochs")
 
 
 def test_a_run_that_was_extended_by_hand_is_not_passed_off_as_a_shorter_one():
@@ -177,9 +225,17 @@ def test_an_edited_file_that_a_setting_names_makes_a_new_run_and_domains_get_a_r
     assert f"{mean:.1%}" in (comparison.path / "figures/radar.svg").read_text("utf-8")
 
 
-def test_runs_at_once_end_as_runs_in_turn_and_take_the_gpus_in_turn(monkeypatch):
+def test_runs_at_once_end_as_runs_in_turn_though_one_is_killed_and_share_the_gpus(monkeypatch):
     settings = TINY | {"strategy": ["fedavg", "fedper"], "rounds": 1, "run-reports": False}
+    settings["strategy"] += [f"{TOYS}:Census"]
+    Path("kill.py").write_text(
+        "import os, multiprocessing\ndef once(result):\n"
+        "    if multiprocessing.parent_process() and not os.path.exists('killed'):\n"
+        "        open('killed', 'w')\n        os.kill(os.getpid(), 9)\n"
+    )
+    settings["callbacks"] = "kill.py:once"
     together, apart = (fedpeel.compare(**settings, parallel=n, out=f"by-{n}") for n in (2, 1))
+    assert (Path("killed").exists(), together.failures) == (True, {})
     assert [bits(run) for run in together.runs] == [bits(run) for run in apart.runs] != []
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,6")
     assert [each["CUDA_VISIBLE_DEVICES"] for each in environments(3, 2)] == ["4", "6", "4"]

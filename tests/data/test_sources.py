@@ -254,3 +254,18 @@ def test_cifar_is_read_through_torchvision_and_a_failed_download_says_what_to_do
     monkeypatch.setattr(torchvision.datasets.CIFAR10, "__init__", two_images)
     data = loaded("cifar10")
     assert (rows(data)[6], rows(data)[7]) == (("train", "", "frog"), ("test", "", "ship"))
+
+
+@pytest.mark.parametrize("name", ["inputs.npy", "columns.npy", "facts.json"])
+@pytest.mark.parametrize("place", [0.02, 0.5, 0.99])
+def test_a_cache_with_one_flipped_bit_is_decoded_again(name, place):
+    source = folder(*(f"{label}/{number}.png" for label in "ab" for number in range(6)))
+    first = loaded(source)
+    expected = np.array(first.inputs), first.labels.copy(), first.classes, first.preparation
+    file = cache_folder() / "data" / first.digest / name
+    content = bytearray(file.read_bytes())
+    content[int(place * len(content))] ^= 1
+    file.write_bytes(content)
+    again = loaded(source)
+    np.testing.assert_equal((np.array(again.inputs), again.labels), expected[:2])
+    assert (again.classes, again.preparation) == expected[2:]

@@ -119,6 +119,25 @@ def test_pretrained_weights_come_from_the_server_private_ones_too(sites, images,
     assert bits(sites.run_on("deployed", **settings)) == expected
 
 
+def test_frozen_weights_go_to_each_site_once_and_never_back(sites, images):
+    torch.save(network(4, (3, 8, 8)).state_dict(), "start.pt")
+    settings = SMALL | {"freeze": ["fc1"], "model.weights": "./start.pt"}
+    deployed = sites.run_on("deployed", **settings)
+    assert bits(deployed) == bits(play("simulated", data=images, **settings))
+    frozen = torch.load("start.pt")["fc1.weight"]
+    assert model_at("west").network.fc1.weight.equal(frozen)
+    content = frozen.numpy().tobytes()
+    carrying = [
+        down.header.client
+        for down, _ in sites.exchanges
+        if any(content in file for file in down.files.values())
+    ]
+    assert sorted(carrying) == list(NAMES)
+    sent = [at for pair in sites.exchanges for each in pair for at, _ in leaves(each.payload)]
+    assert "weights/fc2.weight" in sent
+    assert "weights/fc1.weight" not in sent
+
+
 def test_a_hugging_face_model_needs_no_file_at_a_site(sites, monkeypatch):
     from transformers import ResNetConfig, ResNetForImageClassification
 

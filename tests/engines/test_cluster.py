@@ -16,6 +16,10 @@ from fedpeel import Run
 
 SETTINGS = {"strategy": "scaffold", "strategy.private": "norm", "clients": 6, "rounds": 6}
 SETTINGS |= {"fraction": 0.67, "evaluate.every": 3, "analysis.every": 3}
+SETTINGS |= {
+    "init": "old",
+    "freeze": "fc1",
+}  # weights that no node can build, and that never travel
 QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
 
 
@@ -62,6 +66,7 @@ def cluster():
 
 def test_two_nodes_give_one_machines_result_though_one_is_lost(cluster):
     address, nodes = cluster
+    play("old", rounds=1, seed=1)
     environment = QUIET | {"RAY_ADDRESS": address, "HOME": str(Path("head").resolve())}
     process = start(
         "run",

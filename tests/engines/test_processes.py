@@ -174,6 +174,22 @@ def test_a_run_resumes_after_a_signal_to_its_whole_process_group(number, inline,
     assert_same(go_on("run", engine="inline"), inline)
 
 
+@pytest.mark.parametrize("victim", ["Agent", "gcs_server"])
+def test_a_run_ends_and_can_be_resumed_when_rays_own_processes_die(victim, tmp_path):
+    fault = {"name": f"{TOYS}:Faulty", "fault": "hang", "once": tmp_path / "hung"}
+    process = start("run", *words(strategy=fault, engine="ray", workers=1, out="run"))
+    while not (tmp_path / "hung").exists():
+        assert process.poll() is None, process.stderr.read()
+        time.sleep(0.05)
+    children = psutil.Process(process.pid).children(recursive=True)
+    next(child for child in children if child.name().endswith(victim)).kill()
+    result = finish(process)
+    assert result.returncode == 1
+    assert "fedpeel resume" in result.stderr
+    assert alive(psutil.wait_procs(children, timeout=10)[1]) == []
+    assert_same(go_on("run", engine="inline"), play("inline", strategy="scaffold"))
+
+
 def test_classes_and_functions_of_a_script_reach_rays_workers():
     Path("script.py").write_text(
         f"{NO_FIGURES}import fedpeel, torch\n"

@@ -6,6 +6,7 @@ from html.parser import HTMLParser
 from pathlib import Path
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -14,7 +15,7 @@ from toys import Faulty, pictures
 
 import fedpeel
 from fedpeel import InputError, Run, RunError
-from fedpeel.report import findings
+from fedpeel.report import findings, views
 from fedpeel.report.plots import abbreviated
 from fedpeel.report.run_page import write_report
 from fedpeel.report.table import Table
@@ -43,7 +44,7 @@ def test_the_page_is_self_contained_and_each_figure_is_also_a_file():
     page = Elements(write_report(run))
     assert all(link.startswith("data:") for link in page.links)
     embedded = {base64.b64decode(link.partition(",")[2]) for link in page.links} - {b""}
-    files = {file.stem: file.read_bytes() for file in (run.path / "figures").iterdir()}
+    files = {file.stem: file.read_bytes() for file in (run.path / "figures").glob("*.svg")}
     assert set(files) == {
         "scores",
         "layers",
@@ -56,6 +57,7 @@ def test_the_page_is_self_contained_and_each_figure_is_also_a_file():
         "cost",
     }
     assert embedded == set(files.values())
+    assert all((run.path / f"figures/{at}.pdf").read_bytes().startswith(b"%PDF") for at in files)
     pre, post = (f"{100 * run.accuracy[stage]:.1f}%" for stage in ("pre", "post"))
     assert f"accuracy from {pre} to {post}" in page.text
 
@@ -128,6 +130,7 @@ def test_a_cell_is_never_a_formula_and_reads_back_as_it_was(name):
 def test_markdown_and_latex_are_escaped():
     table = Table("", ["method"], [[r"a_b|c & \input{x} 5%"]])
     assert r"| a\_b\|c \& \\input{x} 5% |" in table.markdown()
+    assert r"\~\~a\~\~" in Table("", ["method"], [["~~a~~"]]).markdown()
     assert r"a\_b\textbar{}c \& \textbackslash{}input\{x\} 5\% \\" in table.latex()
 
 
@@ -163,3 +166,49 @@ def test_long_layer_names_keep_what_tells_them_apart():
     expected = ["0.attention", "0.mlp.fc1", "11.attention", "11.mlp.fc1", "head"]
     assert abbreviated([*names, "head"]) == expected
     assert abbreviated(["layer1.0.conv1", "layer1.0.conv2"]) == ["layer1.0.conv1", "layer1.0.conv2"]
+
+
+def exhibit_of(run, title):
+    (found,) = (each for each in run.attachment("exhibits") if title in each.title)
+    return found
+
+
+def test_peels_report_follows_one_network_and_shows_the_gate():
+    run = play("run", strategy="peel", rounds=2, analysis={"studies": ["attribution"]})
+    assert {name.split(".")[0] for name in run.layers.layer} == {"common"}
+    assert {name.split(".")[0] for name in views.restored(run, "prefix").index} == {"common"}
+    shares = np.array(exhibit_of(run, "Which model answers").panels[0].values)
+    assert shares.argmax(1).tolist() == [0, 1, 2]
+
+
+def test_fedaras_report_has_the_ranks_that_the_clients_models_have():
+    run = play("run", strategy={"name": "fedara", "ratios": [1, 0.25]}, rounds=1)
+    (panel,) = exhibit_of(run, "ranks").panels
+    rank = len(fedpeel.load(run.path, client="north").network.fc1.first)
+    assert panel.labels[panel.rows.index("fc1")] == ["16 of 16", f"{rank} of 16"]
+
+
+def test_a_flat_modulation_map_is_drawn_flat():
+    run = play("run", strategy={"name": "fedar", "encoder": "random", "size": 32}, rounds=1)
+    exhibit = exhibit_of(run, "make the model look")
+    assert (exhibit.limits, "nearly flat" in exhibit.caption) == ((0, 2), True)
+
+
+@pytest.mark.parametrize(("warm_up", "said"), [(1, "from round 2 on"), (5, "result is FedAvg's")])
+def test_l_dawas_warm_up_is_said(warm_up, said):
+    run = play("run", strategy={"name": "l-dawa", "rule.warm-up": warm_up}, rounds=2)
+    assert said in " ".join(findings.of(run))
+
+
+def test_the_change_has_a_sign_and_a_deep_network_is_shown_by_block():
+    run = play("run", model="resnet18", rounds=1, clients=3, **{"data.limit": 60})
+    blocks = views.before_and_after(run, "within_variance", blocks=True)
+    names = [f"layer{stage}.{block}" for stage in (1, 2, 3, 4) for block in (0, 1)]
+    assert list(blocks.index.get_level_values("layer")) == [*names, "fc"]
+    rows = run.layers.query("metric == 'within_variance'")
+    rows = rows.pivot_table(index=["depth", "client"], columns="stage", values="value")
+    expected = (100 * (rows.post - rows.pre) / (rows.post + rows.pre)).groupby("depth").mean()
+    assert expected.min() < 0 < expected.max()
+    assert list(views.before_and_after(run, "within_variance").change) == pytest.approx(
+        list(expected)
+    )

@@ -1,7 +1,9 @@
 """Clients that fail, and runs that must then either be right or stop."""
 
+from pathlib import Path
+
 import pytest
-from kit import Tapped, assert_same, bits, go_on, play
+from kit import Tapped, assert_same, bits, go_on, play, words
 from toys import Faulty
 
 from fedpeel import Run, RunError, Strategy, client_app
@@ -160,3 +162,27 @@ def test_a_round_from_which_everybody_drops_out_changes_nothing():
     assert bits(run) == bits(play("shorter", client_dropout=0.999, rounds=1))
     with pytest.raises(RunError, match="dropout"):
         play("strict", client_dropout=0.999, min_clients=1)
+
+
+LEAVING = {
+    "on import": "sys.exit(0)",
+    "start": "class Own(Strategy):\n  def start(self, server): sys.exit(0)",
+    "build": "class Own(Strategy):\n  def build(self, make, variant): sys.exit()",
+    "train": "class Own(Strategy):\n  def train(self, client): sys.exit(0)",
+    "aggregate": "class Own(Strategy):\n  def aggregate(self, server, updates): sys.exit(0)",
+    "exhibits": "class Own(Strategy):\n  def exhibits(self, server): raise SystemExit(0)",
+    "callback": "Own = Strategy\ndef watch(result): sys.exit(0)",
+}
+
+
+@pytest.mark.parametrize("source", LEAVING.values(), ids=LEAVING)
+def test_sys_exit_in_a_users_code_is_a_failure(source, call):
+    Path("own.py").write_text(
+        f"import sys\nfrom fedpeel import Strategy\ndef watch(result): ...\n{source}\n"
+    )
+    status, _, error = call(
+        "run", *words(strategy="own.py:Own", callbacks="own.py:watch", out="run")
+    )
+    assert status in (1, 2)
+    assert "sys.exit(" in error
+    assert not Path("run/summary.json").exists() or Run("run").summary["status"] == "failed"

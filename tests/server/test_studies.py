@@ -35,7 +35,7 @@ def test_studies_change_no_bit_and_cover_the_rounds_and_clients_asked_for():
 def test_without_tsne_no_feature_leaves_a_client():
     grid = Tapped()
     play("run", grid, rounds=1, analysis={"studies": ["attribution", "probes", "training"]})
-    studies = [reply for reply in grid.replies if reply.header.attribution]
+    studies = [reply for reply in grid.replies if reply.header.restorations]
     assert len(studies) == 3
     assert not any(reply.payload for reply in studies)
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from kit import Tapped, weights
+from kit import Tapped, play, weights
 from literal import (
     LR,
     SIZES,
@@ -156,3 +156,8 @@ def test_no_client_agrees_less_with_the_consensus_than_it_does_with_itself(seed,
 def test_fdse_refuses_a_model_without_batch_norm():
     with pytest.raises(InputError, match="model=small-convnet"):
         run("fdse")
+
+
+def test_fdse_trains_beside_frozen_normalisation_layers():
+    result = play("run", strategy="fdse", freeze=["norm"], rounds=1, **{"analysis.every": 0})
+    assert set(result.clients.status) == {"ok"}

@@ -8,6 +8,7 @@ from sklearn import metrics
 from fedpeel.training import scores as scoring
 from fedpeel.training.batches import Batches
 from fedpeel.training.tasks import Supervised
+from fedpeel.trees import size_in_bytes
 
 
 def count(outputs, labels, domains):
@@ -17,7 +18,7 @@ def count(outputs, labels, domains):
 
 def counted(outputs, labels, domains=None):
     sent = count(outputs, labels, torch.zeros_like(labels) if domains is None else domains)
-    return scoring.added(map(scoring.dense, sent.values()))
+    return scoring.added(map(scoring.unpacked, sent.values()))
 
 
 @pytest.mark.filterwarnings("ignore:y_pred contains classes")
@@ -41,7 +42,7 @@ def test_scores_agree_with_scikit_learn(seed, classes, scale, one_missing):
     recalls = metrics.recall_score(labels, predicted, labels=present, average=None)
     assert scoring.recalls(counts) == pytest.approx(dict(zip(present, recalls, strict=True)))
     matrix = metrics.confusion_matrix(labels, predicted, labels=range(outputs.shape[1]))
-    assert (counts["confusion"].numpy() == matrix).all()
+    assert (counts["confusion"].to_dense().numpy() == matrix).all()
 
 
 def test_auroc_still_ranks_where_softmax_has_saturated():
@@ -59,3 +60,12 @@ def test_counts_say_nothing_of_which_sample_was_which():
     torch.testing.assert_close(
         count(outputs, labels, domains), count(outputs[order], labels[order], domains)
     )
+
+
+def test_the_counts_of_5000_classes_grow_with_the_samples():
+    labels = torch.arange(100) * 50
+    sent = count(torch.eye(5000)[labels], labels, torch.zeros_like(labels))["0"]
+    assert size_in_bytes(sent["confusion"]) < 20 * 100
+    total = scoring.added([scoring.unpacked(sent)] * 2)
+    assert len(total["confusion"].coalesce().values()) == 100
+    assert scoring.class_metrics(total)["accuracy"] == 1

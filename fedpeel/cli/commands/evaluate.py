@@ -14,7 +14,7 @@ from fedpeel.text import counted, percent, score_text
 from fedpeel.trained import SavedRun
 from fedpeel.trained.classifier import classifier_of
 from fedpeel.trained.evaluate import rows_in, statistics_by_domain
-from fedpeel.training.scores import recalls
+from fedpeel.training.scores import class_counts, recalls
 
 
 class EvaluateOptions(ModelOptions):
@@ -46,8 +46,9 @@ def evaluate(folder: Path, words: list[str]) -> None:
         ]
         display.say("\n" + Table("", ["domain", "samples", *task.metrics(total)], scores).plain())
         if "confusion" in total:
+            sizes = class_counts(total)[1]
             by_class = [
-                [saved.classes[at], f"{total['confusion'][at].sum():,}", percent(recall)]
+                [saved.classes[at], f"{sizes[at]:,.0f}", percent(recall)]
                 for at, recall in recalls(total).items()
             ]
             display.say("\n" + Table("", ["class", "samples", "recall"], by_class).plain())

@@ -26,7 +26,9 @@ def report_on(words: list[str]) -> None:
         out = Path(options.out or fresh_folder(Path("runs"), "report")).resolve()
         if (out / "summary.json").exists() or (out / INDEX).exists():
             raise InputError(f"{out} has a report of its own. Choose another `out`.")
-        written = write_comparison(out, entries, options.target, options.best_round)
+        written = write_comparison(
+            out, entries, options.target, options.best_round, (), options.across
+        )
     elif options.out:
         raise InputError("One folder's report is written in that folder: leave out `out`.")
     elif (folders[0] / INDEX).exists():

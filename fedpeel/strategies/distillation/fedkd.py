@@ -50,7 +50,9 @@ class FedKD(HelperModelStrategy):
 
     def receive(self, client: Client) -> None:
         came = client.received
-        base = came["weights"] if "weights" in came else _plus(client.state["base"], came["change"])
+        base = came.get("weights")
+        if base is None:
+            base = _plus({at: client.state["base"][at] for at in came["change"]}, came["change"])
         client.state["base"] = base
         self.load(client.modules, base)
 

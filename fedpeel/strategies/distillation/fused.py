@@ -10,6 +10,8 @@ from fedpeel.models.parts import head_inputs, linear_head, mark_head
 class Fused(nn.Module):
     """head(mix(own(x), small(x))), where `own` and `small` are networks without their heads."""
 
+    side_branches = ("small",)
+
     def __init__(self, own: nn.Module, small: nn.Module, mix: nn.Module, head: nn.Linear) -> None:
         super().__init__()
         self.own, self.small, self.mix, self.head = own, small, mix, head

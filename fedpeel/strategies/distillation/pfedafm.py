@@ -22,6 +22,7 @@ class PFedAFM(HelperModelStrategy):
     alpha_lr: NonNegativeFloat = 0.01
     """The learning rate of α, which takes plain gradient steps."""
 
+    needs = frozenset({"labels", "trainable-extractor"})
     uploads = "a small extractor"
 
     def has_global_model(self) -> bool:

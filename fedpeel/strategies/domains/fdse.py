@@ -49,7 +49,8 @@ class FDSE(Strategy):
         return {"weights": self.weights(server.modules) | server.state.get(str(to.index), {})}
 
     def train(self, client: Client) -> Tree:
-        norms, came = eraser.following_norms(client.model), client.received["weights"]
+        norms = eraser.following_norms(client.model)
+        came = client.model.state_dict() | client.received["weights"]  # frozen ones do not come
         weights = (self.beta * torch.arange(len(norms))).softmax(0).tolist()
         gaps: dict[str, Tensor] = {}
 

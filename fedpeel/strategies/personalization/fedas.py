@@ -26,7 +26,7 @@ class FedAS(Strategy):
     align_epochs: NonNegativeInt = 1
     align_lr: NonNegativeFloat = 0.01
 
-    needs = frozenset({"labels"})
+    needs = frozenset({"labels", "trainable-extractor"})
     uploads = "the extractor, and the trace of its Fisher information"
 
     def receive(self, client: Client) -> None:

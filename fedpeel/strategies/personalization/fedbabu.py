@@ -15,7 +15,7 @@ class FedBABU(Strategy):
     tuning_epochs: NonNegativeInt = 5
     """Of the fine-tuning. PFLlib has 10."""
 
-    needs = frozenset({"labels"})
+    needs = frozenset({"labels", "trainable-extractor"})
     uploads = "the model, whose head never changes"
 
     def train(self, client: Client) -> Tree:

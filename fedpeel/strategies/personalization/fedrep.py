@@ -13,7 +13,7 @@ class FedRep(Strategy):
     head_epochs: NonNegativeInt = 1
     """Of the head. The extractor gets `epochs`."""
 
-    needs = frozenset({"labels"})
+    needs = frozenset({"labels", "trainable-head", "trainable-extractor"})
     uploads = "the extractor"
 
     def train(self, client: Client) -> Tree:

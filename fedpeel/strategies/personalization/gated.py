@@ -15,6 +15,8 @@ _FILTERS = 16
 class Gated(nn.Module):
     """log(p · softmax(own(x)) + (1 − p) · softmax(common(x))), with p the gate's chance of home."""
 
+    side_branches = ("own", "gate")
+
     def __init__(self, own: nn.Module, common: nn.Module, gate: "Gate") -> None:
         super().__init__()
         self.own, self.common, self.gate = own, common, gate
@@ -60,6 +62,11 @@ class Gate(nn.Module):
         described = self._describe(inputs).cpu().double()
         second = described.T @ described if self._images else described.square().sum(0)
         return {"first": described.sum(0), "second": second}
+
+    def mean_odds(self, samples: Tensors) -> float:
+        """Over samples that have these means of `sums`."""
+        odds = samples["first"] @ self.linear.double() + self.constant
+        return float(odds + (samples["second"] * self.quadratic).sum() if self._images else odds)
 
     def blank(self) -> Tensors:
         """Shaped as `sums` are."""

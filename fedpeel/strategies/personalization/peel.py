@@ -1,14 +1,18 @@
 from collections.abc import Hashable, Iterator
 
+import torch
 from torch import nn
 
 from fedpeel.models import Models
+from fedpeel.runs.attachments import Exhibit, Panel
 from fedpeel.strategies.adaptations import Recalibrate
 from fedpeel.strategies.base import Strategy
 from fedpeel.strategies.personalization.gated import Gate, Gated
 from fedpeel.strategies.server import Server, Update, noting
 from fedpeel.training.client import Client, Profile
 from fedpeel.trees import Tree, same_shapes
+
+_MOST_SHOWN = 20
 
 
 class Peel(Strategy):
@@ -42,6 +46,33 @@ class Peel(Strategy):
         return super().send(server, to) | {
             "away": {at: (total[at] - own[at]) / others for at in own}
         }
+
+    def exhibits(self, server: Server) -> list[Exhibit]:
+        gate, homes = server.modules["gate"], server.state.get("homes", {})
+        assert isinstance(gate, Gate)
+        shown = [who for who in server.clients if str(who.index) in homes][:_MOST_SHOWN]
+        if len(shown) < 2:
+            return []
+        odds = []
+        for who in shown:
+            gate.fit(homes[str(who.index)], self.send(server, who)["away"], self.prior)
+            odds.append([gate.mean_odds(homes[str(other.index)]) for other in shown])
+        shares, names = 100 * torch.tensor(odds).sigmoid(), [who.name for who in shown]
+        labels = [[f"{share:.0f}" for share in row] for row in shares.tolist()]
+        return [
+            Exhibit(
+                title="Which model answers whose samples",
+                caption="A client's gate mixes its own pre model with the aggregate. This is the "
+                "weight of its own, at the mean log-odds of each client's training samples. A "
+                "bright diagonal on a dark ground is a gate that tells home from away. The layer "
+                "figures follow the aggregate, `common`. analysis.layers=own shows the other one.",
+                panels=[Panel(values=shares, labels=labels, rows=names, columns=names)],
+                across="the samples of",
+                down="the gate of",
+                unit="weight of the own model (%)",
+                limits=(0, 100),
+            )
+        ]
 
     def receive(self, client: Client) -> None:
         super().receive(client)

@@ -19,7 +19,7 @@ class Baseline(Tensors):
     def joint_cosine(self, tensors: Mapping[str, Tensor]) -> float:
         """With all tensors taken as one vector."""
         products = self._products(dict(sorted(tensors.items())))
-        return _cosine(*map(sum, zip(*products.values(), strict=True)))
+        return _cosine(*(sum(each[at] for each in products.values()) for at in range(3)))
 
     @cached_property
     def _flat(self) -> Tensors:

@@ -1,3 +1,4 @@
+from collections import Counter
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -9,10 +10,13 @@ from torch.nn import functional
 
 from fedpeel.models import Layers, Models, lowrank
 from fedpeel.models.families import Ratio
+from fedpeel.models.origins import frozen_tensors
+from fedpeel.runs.attachments import Exhibit, Panel
 from fedpeel.strategies.base import Strategy
 from fedpeel.strategies.parts.prototypes import class_means
 from fedpeel.strategies.server import Server, Update
 from fedpeel.strategies.submodels import budgets
+from fedpeel.text import counted
 from fedpeel.training.client import Client, Profile, Step
 from fedpeel.trees import Tree
 
@@ -35,7 +39,7 @@ class FedARA(Strategy):
     flops: tuple[PositiveFloat, ...] = ()
     """In place of `ratios`: budgets of FLOPs for one sample's forward pass."""
     whole: Layers = ()
-    """Layers that are never factorised, besides the first convolution and the head."""
+    """Layers that are never factorised, besides the first convolution, the head and frozen ones."""
     lambda_: NonNegativeFloat = 2.0
     """The pull towards the anchors. The paper has 5 for CIFAR-100, and 10 at equal ranks."""
     warm_up: NonNegativeInt = 10
@@ -62,7 +66,7 @@ class FedARA(Strategy):
     def build(self, make: Models, variant: Hashable | None) -> dict[str, nn.Module]:
         model = make()
         if isinstance(variant, int):
-            ranks = lowrank.ranks(model, self._ratio(model, make, variant), self.whole)
+            ranks = lowrank.ranks(model, self._ratio(model, make, variant), self._whole(model))
             return {"model": lowrank.factorise(model, ranks)}
         # On the server's model, where `send` finds them.
         variants = range(len(self.parameters or self.flops or self.ratios))
@@ -94,6 +98,34 @@ class FedARA(Strategy):
 
         super().aggregate(server, map(multiplied, updates))
         self._decompose(server)
+
+    def exhibits(self, server: Server) -> list[Exhibit]:
+        ratios, weights = self._ratios(server), self.weights(server.modules)
+        holders = Counter(ratios[self.variant(who)] for who in server.clients)
+        ranks = [self._ranks(server, ratio) for ratio in holders]
+        rows = [name[:-7] for name in weights if any(name[:-7] in each for each in ranks)]
+        if not rows:
+            return []
+        shares, labels = [], []
+        for name in rows:
+            energies = lowrank.split(weights[f"{name}.weight"])[0].flatten(1).square().sum(1) ** 2
+            own = [each.get(name, len(energies)) for each in ranks]
+            held = 100 * energies.cumsum(0) / energies.sum().clamp(min=1e-30)
+            shares.append([float(held[:rank][-1]) for rank in own])
+            labels.append([f"{rank} of {len(energies)}" for rank in own])
+        columns = [f"{ratio:g} ({counted(count, 'client')})" for ratio, count in holders.items()]
+        return [
+            Exhibit(
+                title="Each client's ranks",
+                caption="The rank that the clients of each ratio get of a shared layer. The colour "
+                "is how much of the final global weight's squared norm that rank holds. A layer "
+                "stays whole where its factors would be no smaller.",
+                panels=[Panel(values=shares, labels=labels, rows=rows, columns=columns)],
+                across="rank ratio",
+                unit="% of the squared norm",
+                limits=(0, 100),
+            )
+        ]
 
     def train(self, client: Client) -> Tree:
         pull = self.lambda_ * min(1, client.round / max(1, self.warm_up))
@@ -130,7 +162,10 @@ class FedARA(Strategy):
             return self.ratios[variant]
         cost = partial(budgets.flops, sample=make.example(1)) if self.flops else budgets.parameters
         budget = (self.parameters or self.flops)[variant]
-        return budgets.highest_ratio(model, self.whole, cost, budget)
+        return budgets.highest_ratio(model, self._whole(model), cost, budget)
+
+    def _whole(self, model: nn.Module) -> Layers:
+        return *self.whole, *frozen_tensors(model)
 
     def _ratios(self, server: Server) -> list[float]:
         ratios: list[float] = vars(server.modules["model"])["ratios"]
@@ -138,7 +173,8 @@ class FedARA(Strategy):
 
     def _ranks(self, server: Server, ratio: float) -> dict[str, int]:
         shared = self.weights(server.modules)
-        ranks = lowrank.ranks(server.modules["model"], ratio, self.whole)
+        model = server.modules["model"]
+        ranks = lowrank.ranks(model, ratio, self._whole(model))
         return {name: rank for name, rank in ranks.items() if f"{name}.weight" in shared}
 
     def _decompose(self, server: Server) -> None:

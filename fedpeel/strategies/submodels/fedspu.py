@@ -43,7 +43,8 @@ class FedSPU(Strategy):
         return {"weights": channels.packed(self.weights(server.modules), active), "active": active}
 
     def receive(self, client: Client) -> None:
-        own, came = client.state.get("own") or self.weights(client.modules), client.received
+        kept, came = client.state.get("own") or self.weights(client.modules), client.received
+        own = {name: kept[name] for name in came["weights"]}
         merged = Channels.of(client.model).unpacked(came["weights"], own, came["active"])
         self.load(client.modules, merged)
 

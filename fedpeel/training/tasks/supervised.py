@@ -4,6 +4,7 @@ from pydantic import field_validator
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fedpeel.models.outputs import as_returned
 from fedpeel.settings import Reference, code
 from fedpeel.text import suggest
 from fedpeel.training.batches import Batch, Batches
@@ -28,11 +29,11 @@ class Supervised(Task):
         return loss
 
     def objective(self, data: Batches) -> Objective:
-        criterion = self._criterion(data)
+        criterion, own = self._criterion(data), self.loss not in _LOSSES
 
         def run(model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
             output = model(batch.inputs)
-            return output, criterion(output, batch.labels)
+            return output, criterion(as_returned(model, output) if own else output, batch.labels)
 
         return run
 

@@ -1,0 +1,61 @@
+"""Refusing a model whose frozen or tied weights a strategy cannot honour."""
+
+from collections import Counter
+
+from torch import nn
+
+from fedpeel.client.runtime import ClientRuntime
+from fedpeel.errors import InputError
+from fedpeel.models import select
+from fedpeel.models.origins import Origins, frozen_tensors
+from fedpeel.models.parts import ties
+from fedpeel.text import listed
+from fedpeel.training.client import Client
+
+
+def check_model(runtime: ClientRuntime, client: Client) -> None:
+    experiment, strategy = runtime.experiment, runtime.experiment.strategy
+    if not any(parameter.requires_grad for parameter in client.modules.parameters()):
+        raise InputError("Nothing is left to train: `freeze` fewer layers.")
+    if strategy.shared:
+        _check_ties(strategy.name, client.model, client.modules[strategy.shared])
+    origins, plain = Origins.of(client.modules), client.model.state_dict().keys()
+    if not origins.frozen and origins.kept == plain:
+        return
+    network = runtime.make(client.who.model)
+    frozen = frozen_tensors(network)
+    for part in ("head", "extractor"):
+        if f"trainable-{part}" in strategy.needs:
+            chosen, parameters = select(network, (part,)), network.named_parameters()
+            if not any(each.requires_grad for name, each in parameters if name in chosen):
+                raise InputError(
+                    f"{strategy.name} trains the {part} by itself, and all of it is frozen. "
+                    "`freeze` fewer layers, or choose another strategy."
+                )
+    replaced = [name for name in network.state_dict() if name not in origins.kept]
+    tied = {name for names in ties(network) for name in names}
+    untied = sorted(tied) if len(ties(client.model)) < len(ties(network)) else []
+    if lost := [name for name in replaced if name in frozen or name in tied] or untied:
+        raise InputError(
+            f"{strategy.name} builds other layers in place of {listed(lost, 3)}, which are frozen "
+            "or tied. Leave them free, or choose another strategy."
+        )
+    if replaced and experiment.model.is_pretrained():
+        at_server = Origins.of(experiment.build_modules(runtime.make, None)).kept
+        if lost := [name for name in replaced if name not in at_server]:
+            runtime.note(
+                f"{strategy.name} builds other layers in place of {listed(lost, 3)}, so their "
+                "pre-trained weights are not kept whole."
+            )
+
+
+def _check_ties(strategy: str, model: nn.Module, shared: nn.Module) -> None:
+    """Where only a part of the model is the shared module, no tie may reach out of it."""
+    uses = Counter(map(id, shared.state_dict(keep_vars=True).values()))
+    tensors = model.state_dict(keep_vars=True)
+    for names in ties(model):
+        if 0 < uses[id(tensors[names[0]])] < len(names):
+            raise InputError(
+                f"{listed(names)} are tied, but {strategy} shares one and keeps another private. "
+                "Untie them, or choose another strategy."
+            )

@@ -1,0 +1,29 @@
+"""The score of answering, at each client, with its largest class. It takes no training at all."""
+
+import pandas as pd
+
+from fedpeel.runs.reader import Run
+
+
+def largest_class_score(run: Run, metric: str) -> float | None:
+    """The class is the largest in the training split, and the score is on the test split."""
+    rows = run.partition[run.partition["class"] != ""]
+    train, test = (rows[rows.split == split] for split in ("train", "test"))
+    answers = train.loc[train.groupby("client").samples.idxmax()].set_index("client")["class"]
+    test = test.assign(answer=test.client.map(answers)).dropna(subset="answer")
+    if test.empty or run.score(metric, "post") is None:
+        return None
+    counts = {
+        "size": test.groupby("class").samples.sum(),
+        "given": test.groupby("answer").samples.sum(),
+        "right": test[test["class"] == test.answer].groupby("class").samples.sum(),
+    }
+    every = pd.DataFrame(counts).fillna(0)
+    size, given, right = (every[every["size"] > 0][column] for column in counts)
+    scores = {
+        "accuracy": right.sum() / size.sum(),
+        "balanced-accuracy": (right / size).mean(),
+        "macro-f1": (2 * every.right / (every["size"] + every.given)).mean(),
+        "auroc": ((right / size + 1 - (given - right) / (size.sum() - size)) / 2).mean(),
+    }
+    return float(scores[metric])

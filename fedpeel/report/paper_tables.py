@@ -1,0 +1,74 @@
+"""Tables as papers print them: methods down, and settings or domains across."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import pandas as pd
+
+from fedpeel.report import views
+from fedpeel.report.leaderboard import LARGEST_CLASS, Leaderboard, score_cell, spread
+from fedpeel.report.standings import Standing, words
+from fedpeel.report.table import Strong, Table
+
+
+def by_setting(board: Leaderboard, across: bool) -> Table | None:
+    """The conditions go across, or with `across` their last key alone."""
+    if len(board.conditions) < 2:
+        return None
+    first, cells = board.standings[0], dict[tuple[str, str], dict[str, str]]()
+    unchosen = Counter((each.condition, each.method) for each in board.standings)
+    several = {method for (_, method), count in unchosen.items() if count > 1}
+    places = {}
+    for condition in board.conditions:
+        *rest, last = list(words(condition).values()) if across else [condition]
+        places[condition] = " ".join(rest), last or "–"
+    for standing, record in zip(board.in_order(), board.records, strict=True):
+        group, column = places[standing.condition]
+        name = standing.label if standing.method in several else standing.method
+        cells.setdefault((group, name), {})[column] = score_cell(record, first.stage)
+    for condition, (group, column) in places.items():
+        if scores := board.largest_class(condition):
+            cells.setdefault((group, LARGEST_CLASS), {})[column] = spread(scores)
+    groups, columns = (list(dict.fromkeys(each)) for each in zip(*places.values(), strict=True))
+    grouped = any(groups)
+    rows = [
+        [*[group] * grouped, name, *(own.get(column, "–") for column in columns)]
+        for (group, name), own in sorted(cells.items(), key=lambda item: groups.index(item[0][0]))
+    ]
+    header = [*["condition"] * grouped, "method", *columns]
+    caption = f"{_what(first)} The highest is marked, and ≈ one within the seeds' noise of it."
+    return Table("Results by setting", header, rows, caption, text_columns=1 + grouped)
+
+
+def by_domain(rivals: Sequence[Standing]) -> Table | None:
+    """For the standings of one condition."""
+    first, scores = rivals[0], [domain_scores(each) for each in rivals]
+    domains = list(dict.fromkeys(name for each in scores for name in each))
+    if len(domains) < 2:
+        return None
+    columns = [[each.get(name, pd.Series()).dropna() for each in scores] for name in domains]
+    columns.append([each.mean(axis=1).dropna() for each in scores])
+    cells = []
+    for column in columns:
+        best = pd.Series([own.mean() for own in column]).max()
+        cells.append([(Strong if own.mean() == best else str)(spread(list(own))) for own in column])
+    rows = [[each.label, *row] for each, *row in zip(rivals, *cells, strict=True)]
+    title = "Results by domain" + f": {first.condition}" * bool(first.condition)
+    condition = f" With {first.condition}." * bool(first.condition)
+    caption = f"{_what(first)} The highest is marked.{condition}"
+    return Table(title, ["method", *domains, "mean"], rows, caption)
+
+
+def domain_scores(standing: Standing) -> pd.DataFrame:
+    """Seed × domain, in the last round."""
+    latest = (views.latest_by(run, "domain", standing.metric) for run in standing.runs)
+    return pd.DataFrame(
+        [each.reindex(columns=[standing.stage])[standing.stage] for each in latest]
+    ).reset_index(drop=True)
+
+
+def _what(standing: Standing) -> str:
+    return (
+        f"Test {standing.metric} (%, {standing.stage}) in the last round, mean ± standard "
+        "deviation over seeds."
+    )
