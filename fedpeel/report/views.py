@@ -71,16 +71,19 @@ def before_and_after(run: Run, metric: str, blocks: bool = False) -> pd.DataFram
     They are means over clients. With `blocks`, a deep network has a row for each block.
     """
     rows = by_block(run) if blocks else by_depth(run)
-    return _by_client(rows, metric).groupby(["round", "depth", "layer"]).mean()
+    return _by_client(rows, metric).groupby(["round", "depth", "layer"]).mean().fillna(0)
 
 
 def _by_client(rows: pd.DataFrame, metric: str) -> pd.DataFrame:
-    """The change is (post − pre) / (|pre| + |post|) · 100."""
+    """The change is (post − pre) / (|pre| + |post|) · 100.
+
+    It is undefined where both are 0, as the variance within a client's classes of one sample is.
+    """
     values = rows[rows.metric == metric].pivot_table(
         index=["round", "depth", "layer", "client"], columns="stage", values="value"
     )
     values = values.reindex(columns=["pre", "post"]).dropna()
-    change = (100 * (values.post - values.pre) / (values.pre.abs() + values.post.abs())).fillna(0)
+    change = 100 * (values.post - values.pre) / (values.pre.abs() + values.post.abs())
     return values.assign(change=change, size=change.abs())
 
 
@@ -118,7 +121,8 @@ def by_depth(run: Run) -> pd.DataFrame:
 
 def degradation_and_loss(run: Run) -> pd.DataFrame:
     """Round and client → the `change` at its last layer, and the points of accuracy `lost`."""
-    change = _by_client(by_depth(run), "within_variance").change.groupby(["round", "client"]).last()
+    changes = _by_client(by_depth(run), "within_variance").change
+    change = changes.groupby(["round", "client"]).last(skipna=False)
     clients = run.clients.set_index(["round", "client"])
     lost = 100 * (clients.accuracy_pre - clients.accuracy_post)
     return pd.DataFrame({"change": change, "lost": lost.reindex(change.index)}).dropna()

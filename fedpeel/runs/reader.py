@@ -15,6 +15,10 @@ from fedpeel.errors import InputError, describe
 from fedpeel.runs import FORMAT, attachments, tables
 from fedpeel.runs.results import Scores
 
+# From 3.1 on pandas reads a float's last digit by itself, and warns of this option.
+_PANDAS = tuple(map(int, pd.__version__.split(".")[:2]))
+_EXACT_FLOATS: dict[str, Any] = {"float_precision": "round_trip"} if _PANDAS < (3, 1) else {}
+
 
 class _Best(BaseModel):
     round: int
@@ -107,8 +111,8 @@ class Run:
                 usecols=columns,
                 dtype=dict.fromkeys(texts, "str"),
                 keep_default_na=False,
-                float_precision="round_trip",
                 na_values={column: [""] for column in numbers},
+                **_EXACT_FLOATS,
             )
             frame[numbers] = frame[numbers].apply(pd.to_numeric)
             for column in texts:
