@@ -35,7 +35,7 @@ _STYLE: dict[Any, Any] = {
     "axes.spines.right": False,
     "axes.spines.top": False,
     "axes.titlesize": "medium",
-    "font.family": "sans-serif",
+    "font.family": ["sans-serif", "DejaVu Sans"],
     "font.size": 9,
     "grid.color": "#e8e8e8",
     "legend.frameon": False,
@@ -61,7 +61,9 @@ class Picture:
         svg, pdf = io.BytesIO(), io.BytesIO()
         figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
         figure.set_layout_engine(None)  # it is laid out, which takes most of the time
-        figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
+        # A Times, as in papers. Embedding matplotlib's usual font would take as long as drawing.
+        with mpl.rc_context({"font.sans-serif": ["STIXGeneral"]}):
+            figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
         return cls(name, title, caption, svg.getvalue(), pdf.getvalue())
 
 
