@@ -42,6 +42,14 @@ def own_working_directory(tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def undrawn():
+    """Figures are built but not rendered, which takes longer than a tiny run."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
+        yield patch
+
+
+@pytest.fixture
 def call(monkeypatch, capsys):
     """The command line in this process, with Ray out of reach."""
     monkeypatch.delattr(cluster, "connected")

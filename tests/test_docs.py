@@ -33,6 +33,7 @@ def blocks(language):
 
 
 @pytest.mark.parametrize("block", blocks("python"))
+@pytest.mark.usefixtures("undrawn")
 def test_python_runs(block, monkeypatch):
     for name in ("run", "compare"):
         real = getattr(fedpeel, name)

@@ -11,7 +11,20 @@ from torch import nn
 from fedpeel import Strategy
 from fedpeel.models.dense import mlp
 from fedpeel.strategies import Scaffold
-from fedpeel.testing.toys import network, pictures  # noqa: F401
+from fedpeel.testing.toys import network, pictures, tied_to  # noqa: F401
+
+
+def shallow(num_classes, dropout=0.1, tied=False):
+    """`network` with half its tensors, for the tests that every method takes."""
+    model = nn.Sequential()
+    model.conv1, model.bn1 = nn.Conv2d(3, 8, 3, stride=2), nn.BatchNorm2d(8, momentum=0.5)
+    model.relu1, model.conv2, model.relu2 = nn.ReLU(), nn.Conv2d(8, 8, 2), nn.ReLU()
+    model.flatten, model.fc1 = nn.Flatten(), nn.Linear(32, 12)
+    model.bn2, model.relu3 = nn.BatchNorm1d(12, momentum=0.5), nn.ReLU()
+    model.dropout, model.head = nn.Dropout(dropout), nn.Linear(12, num_classes)
+    if tied:
+        model.relu3 = tied_to(model.head)
+    return model
 
 
 def speck(num_classes):

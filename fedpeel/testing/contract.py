@@ -44,13 +44,15 @@ class StrategyContract:
 
     strategy: ClassVar[Any]
     settings: ClassVar[dict[str, Any]] = {}
+    _network: ClassVar[str] = "fedpeel.testing.toys:network"
+    """It takes `tied`."""
 
     @pytest.fixture(scope="class")
     @classmethod
     def play(cls, tmp_path_factory: pytest.TempPathFactory) -> Iterator[Play]:
         def run(grid: InlineGrid | None = None, **changes: Any) -> Run:
             flat = harness.TINY | {"out": str(tmp_path_factory.mktemp("run"))}
-            for table in ({"strategy": cls.strategy}, cls.settings, changes):
+            for table in ({"strategy": cls.strategy, "model": cls._network}, cls.settings, changes):
                 flat = sources.override(flat, sources.flatten(table))
             return harness.play(flat, grid)
 
@@ -173,7 +175,7 @@ class StrategyContract:
 
     def test_tied_weights_stay_tied_and_a_private_one_private(self, play: Play) -> None:
         tapped = Tapped()
-        own = {} if "model" in self.settings else {"model": "fedpeel.testing.toys:tied_network"}
+        own = {} if "model" in self.settings else {"model.tied": True}
         with _unless_refused_for("tied"):
             run = play(tapped, **_BRIEF | own)
             saved = SavedRun(run.path)

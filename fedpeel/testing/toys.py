@@ -19,22 +19,21 @@ def pictures(count: int = 240, seed: int = 0) -> list[tuple[Tensor, int, str]]:
     return samples
 
 
-def network(num_classes: int, input_shape: tuple[int, ...]) -> nn.Module:
+def network(num_classes: int, input_shape: tuple[int, ...], tied: bool = False) -> nn.Module:
     """With BatchNorm and dropout, the two things that make runs hard to repeat."""
     model = convnet(num_classes, input_shape, widths=(6, 6, 8, 16, 12))
     model.relu4 = nn.Sequential(nn.ReLU(), nn.Dropout(0.1))
     for layer in model.modules():
         if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d):
             layer.momentum = 0.5  # to settle within a few steps
+    if tied:
+        model.relu5 = tied_to(model.get_submodule("head"))
     return model
 
 
-def tied_network(num_classes: int, input_shape: tuple[int, ...]) -> nn.Module:
-    """Its head shares a weight with the extractor, as a language model's does."""
-    model = network(num_classes, input_shape)
-    head = model.get_submodule("head")
-    width = head.get_parameter("weight").shape[1]
-    twin = nn.Linear(width, num_classes)
+def tied_to(head: nn.Module) -> nn.Module:
+    """Layers to put before it. They share its weight, as a language model's embedding does."""
+    classes, width = head.get_parameter("weight").shape
+    twin = nn.Linear(width, classes)
     twin.weight = head.get_parameter("weight")
-    model.relu5 = nn.Sequential(nn.ReLU(), twin, nn.Linear(num_classes, width))
-    return model
+    return nn.Sequential(nn.ReLU(), twin, nn.Linear(classes, width))

@@ -61,6 +61,7 @@ def test_bad_input_exits_2_with_one_message_before_any_work(call, arguments, mes
     assert list(Path().iterdir()) == []
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_a_run_leaves_the_promised_folder_and_can_be_repeated_from_it(call):
     status, out, _ = call("run", *words(strategy="fedprox"), "strategy.mu=0.5")
     (folder,) = Path("runs").resolve().iterdir()
@@ -89,6 +90,7 @@ def test_a_run_leaves_the_promised_folder_and_can_be_repeated_from_it(call):
     assert (folder / "report.html").read_bytes() == page
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_a_failed_run_exits_1_with_the_clients_own_error(call):
     fault = {"name": f"{TOYS}:Faulty", "fault": "raise", "clients": "[east,north]"}
     status, _, err = call("run", *words(strategy=fault, out="run"))
@@ -111,6 +113,7 @@ def test_lists_have_one_entry_a_line_with_the_name_first(call):
     assert "model.widths" in names("models", "convnet")
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_data_shows_the_split_and_saves_it_for_a_run(call):
     settings = words(partition="dirichlet", clients=4)
     status, out, _ = call("data", *settings, "out=split.json")

@@ -17,7 +17,7 @@ SWEEP = tiny(strategy=["local", "fedavg", "fedbn"], seed=[0, 1, 2])
 
 
 @pytest.fixture(autouse=True)
-def without_a_page_for_each_run(monkeypatch):
+def without_a_page_for_each_run(monkeypatch, undrawn):
     monkeypatch.setattr(jobs, "write_report", lambda run: None)
 
 
@@ -135,7 +135,8 @@ def rows_of(path, table):
     return [[cell.strip() for cell in line.split("|")[1:-1]] for line in (lines[0], *lines[2:])]
 
 
-def test_any_setting_can_go_across_and_each_domain_has_a_column():
+def test_any_setting_can_go_across_and_each_domain_has_a_column(undrawn):
+    undrawn.undo()
     sweep = tiny(strategy=["fedavg", "fedper"], lr=[0.01, 0.05], rounds=1, **{"analysis.every": 0})
     done = fedpeel.compare(**sweep, across="lr")
     header, *rows, baseline = rows_of(done.path / "table.md", 0)
@@ -212,7 +213,8 @@ def test_ray_starts_once_for_all_runs(compared):
     assert_same(fedpeel.Run(next(Path("out").glob("fedbn*"))), runs_of(compared, "fedbn")[0])
 
 
-def test_an_edited_file_that_a_setting_names_makes_a_new_run_and_domains_get_a_radar():
+def test_an_edited_file_that_a_setting_names_makes_a_new_run_and_domains_get_a_radar(undrawn):
+    undrawn.undo()
     strategy = {"name": "fedar", "encoder": "random", "phrases": {"file": "phrases.toml"}}
     folders = []
     for word in ("red", "blue"):

@@ -10,7 +10,6 @@ from toys import network
 
 import fedpeel
 from fedpeel import InputError, RunError, Strategy
-from fedpeel.testing.toys import tied_network
 from fedpeel.trained import SavedRun
 
 BRIEF = {"rounds": 2, "analysis.every": 0, "data.limit": 96}
@@ -83,7 +82,7 @@ def test_a_method_that_trains_a_frozen_part_by_itself_is_refused(strategy, part)
 
 def test_a_head_that_is_tied_to_the_extractor_stays_with_each_client():
     tapped = Tapped()
-    run = play("run", tapped, model=tied_network, strategy="fedper", **BRIEF)
+    run = play("run", tapped, **{"model.tied": True}, strategy="fedper", **BRIEF)
     east, west = (SavedRun(run.path).network(name) for name in ("east", "west"))
     assert east.head.weight is east.relu5[1].weight
     assert not east.head.weight.equal(west.head.weight)
@@ -91,7 +90,7 @@ def test_a_head_that_is_tied_to_the_extractor_stays_with_each_client():
 
 
 def test_a_tied_weight_travels_once():
-    run = play("run", model=tied_network, **BRIEF)
+    run = play("run", **{"model.tied": True}, **BRIEF)
     model = SavedRun(run.path).network()
     size = sum(each.nbytes for each in (*model.parameters(), *model.buffers()))
     assert set(run.clients.bytes_up) == {size}

@@ -62,6 +62,7 @@ def test_the_page_is_self_contained_and_each_figure_is_also_a_file():
     assert f"accuracy from {pre} to {post}" in page.text
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_findings_say_so_when_nothing_is_aggregated():
     run = play("run", strategy="local", analysis={"studies": ["attribution", "probes", "tsne"]})
     assert "aggregates nothing" in Elements(write_report(run)).text
@@ -134,6 +135,7 @@ def test_markdown_and_latex_are_escaped():
     assert r"a\_b\textbar{}c \& \textbackslash{}input\{x\} 5\% \\" in table.latex()
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_a_report_executes_nothing_that_the_folder_names(tmp_path):
     run = play("run", strategy=f"{TOYS}:Faulty", rounds=1)
     Path("trap.py").write_text("open('sprung', 'w')")
@@ -209,6 +211,7 @@ def test_the_change_has_a_sign_and_a_deep_network_is_shown_by_block():
     rows = rows.pivot_table(index=["depth", "client"], columns="stage", values="value")
     expected = (100 * (rows.post - rows.pre) / (rows.post + rows.pre)).groupby("depth").mean()
     assert expected.min() < 0 < expected.max()
+    assert (rows.pre == 0).any()  # a client with one sample a class, which must not dilute it
     assert list(views.before_and_after(run, "within_variance").change) == pytest.approx(
         list(expected)
     )

@@ -22,7 +22,7 @@ def answers(run, model_of):
     return torch.cat([model_of(name)(x).argmax(1) == y for name, (x, y, _) in batches])
 
 
-@pytest.mark.parametrize("some", [{"fraction": 0.25}, {"client_dropout": 0.5, "seed": 1}])
+@pytest.mark.parametrize("some", [{"fraction": 0.25}, {"client_dropout": 0.7, "seed": 1}])
 @pytest.mark.parametrize("strategy", ["fedavg", "fedper"])
 def test_the_last_round_scores_all_clients_though_some_never_trained(strategy, some):
     run = play("run", strategy=strategy, rounds=2, **SKEWED, **some)

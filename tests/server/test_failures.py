@@ -158,7 +158,7 @@ def test_dropout_is_seeded_and_absent_clients_are_never_asked():
 def test_a_round_from_which_everybody_drops_out_changes_nothing():
     run = play("run", client_dropout=0.999, rounds=2)
     assert set(run.clients.status) == {"dropout"}
-    assert run.accuracy == {"pre": None, "post": None, "global": None}
+    assert run.accuracy == {"pre": None, "post": 0.25, "global": 0.25}  # untrained, so at chance
     assert bits(run) == bits(play("shorter", client_dropout=0.999, rounds=1))
     with pytest.raises(RunError, match="dropout"):
         play("strict", client_dropout=0.999, min_clients=1)

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import shutil
 import sys
 from functools import partial
@@ -14,9 +15,11 @@ from toys import pictures
 
 from fedpeel import InputError, Run, RunError
 from fedpeel.client.runtime import forget_runtime
+from fedpeel.report import views
 from fedpeel.runs.files import locked
 
 STATEFUL = {"strategy": "scaffold", "strategy.private": "head", "fraction": 0.67, "rounds": 2}
+STATEFUL |= {"data.limit": 96}
 
 
 @pytest.fixture(scope="module")
@@ -94,7 +97,14 @@ def test_resuming_a_finished_run_changes_nothing(copy):
 
 
 def test_rounds_extends_a_finished_run_that_has_been_moved(copy):
-    assert_same(go_on(copy, rounds=4), play("straight", **STATEFUL | {"rounds": 4}))
+    extended, straight = go_on(copy, rounds=4), play("straight", **STATEFUL | {"rounds": 4})
+    assert views.coverage(extended).post.tolist() == [2, 3, 2, 3]  # round 2 was the last once
+    assert views.coverage(straight).post.tolist() == [2, 2, 2, 3]
+    for run in (extended, straight):
+        rows = (run.path / "metrics.csv").read_text().splitlines(keepends=True)
+        kept = (row for row in rows if not re.match("2,[a-z]*,test,post", row))
+        (run.path / "metrics.csv").write_text("".join(kept))
+    assert_same(extended, straight)
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,7 @@ def with_test_split():
     return {"train": pictures(), "test": TEST}
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_the_demo_shows_cumulative_feature_degradation():
     run = fedpeel.run(rounds=2, engine="inline", threads=1, quiet=True)
     change = views.last_round(views.before_and_after(run, "within_variance"))

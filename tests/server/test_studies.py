@@ -47,6 +47,7 @@ class Vandal(Strategy):
             server.modules["model"].fc1.weight.data.normal_()
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_the_findings_name_a_planted_fault_and_their_command_cures_it(call):
     run = play("run", strategy=Vandal, epochs=3, rounds=2, analysis={"studies": ["attribution"]})
     sentences = findings.of(run)

@@ -25,17 +25,22 @@ CASES = {name: name for name in STRATEGIES.entries} | {
     "flower": {"name": "flwr.serverapp.strategy:FedAdam", "eta": 0.05, "private": "norm"},
 }
 
+
+class Contract(testing.StrategyContract):
+    _network = f"{TOYS}:shallow"
+
+
 for name, strategy in CASES.items():
     title = f"Test_{name.replace('-', '_')}"
-    globals()[title] = type(title, (testing.StrategyContract,), {"strategy": strategy})
+    globals()[title] = type(title, (Contract,), {"strategy": strategy})
 
 
-class Test_fdse(testing.StrategyContract):
+class Test_fdse(Contract):
     strategy = "fdse"
     settings: ClassVar = {"lr": 0.1}  # it has twice the layers
 
 
-class Test_centralized(testing.StrategyContract):
+class Test_centralized(Contract):
     strategy = "centralized"
 
     def test_a_rejected_reply_leaves_no_trace(self, play):

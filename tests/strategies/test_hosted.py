@@ -29,7 +29,8 @@ class Nodes:
 )
 def test_it_computes_what_one_living_flower_strategy_does_even_across_a_resume(cls, arguments):
     grid, name = Tapped(), f"flwr.serverapp.strategy:{cls.__name__}"
-    play("run", grid, strategy={"name": name, **arguments}, model="mlp", rounds=2, **SIZES)
+    small = {"model": "mlp", "model.widths": [16, 8]}
+    play("run", grid, strategy={"name": name, **arguments}, rounds=2, **SIZES | small)
     run = go_on("run", grid, rounds=3)
     living, arrays = cls(**arguments), ArrayRecord(grid.exchanges[0][1]["weights"])
     rows = run.clients.set_index(["round", "client"])

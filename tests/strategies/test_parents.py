@@ -7,12 +7,11 @@ from tempfile import mkdtemp
 import pytest
 import torch
 from kit import personal_model, play, same_tensors
-from torch import nn
+from toys import shallow
 
 from fedpeel import Rule
 from fedpeel.strategies import FedAvg
 from fedpeel.strategies.parts.heads import SphereHead
-from fedpeel.testing.toys import network
 
 
 class OnASphere(FedAvg):
@@ -20,11 +19,9 @@ class OnASphere(FedAvg):
         return {"model": SphereHead.install(make())}
 
 
-def without_dropout(num_classes, input_shape):
+def without_dropout(num_classes):
     """A second model's dropout would draw from the first one's random stream."""
-    model = network(num_classes, input_shape)
-    model.relu4 = nn.ReLU()
-    return model
+    return shallow(num_classes, dropout=0)
 
 
 CASES = {

@@ -91,8 +91,8 @@ def test_extending_a_run_does_not_reshape_its_schedule(capsys):
 
 def test_frozen_layers_keep_their_weights_and_statistics():
     grid = Tapped()
-    end = weights(play("run", grid, freeze=["conv1", "bn1"]))
-    start = grid.exchanges[0][1]["weights"]
+    play("free", grid, rounds=1)
+    start, end = grid.exchanges[0][1]["weights"], weights(play("run", freeze=["conv1", "bn1"]))
     unchanged = {name.split(".")[0] for name in end if end[name].equal(start[name])}
     changed = {name.split(".")[0] for name in end if not end[name].equal(start[name])}
     assert {"conv1", "bn1"} <= unchanged - changed
