@@ -13,6 +13,12 @@ import torch
 from kit import ROOT, weights
 
 import fedpeel
+from fedpeel.data import PARTITIONS
+from fedpeel.experiment import Experiment
+from fedpeel.server.resume import PRACTICAL
+from fedpeel.settings import sources
+from fedpeel.strategies import STRATEGIES
+from fedpeel.training.tasks import TASKS
 
 PROMISED = (ROOT / "tests/promised.txt").read_text("utf-8").splitlines()
 EXPORTED = tomllib.loads((ROOT / "tests/exported.toml").read_text("utf-8"))
@@ -55,6 +61,20 @@ def test_every_exported_name_stays_at_its_path(module):
 )
 def test_a_changed_signature_is_noticed(now, kept):
     assert keeps(now, "f(a)") == kept
+
+
+def test_no_new_key_is_saved_at_its_default():
+    """Or no stored run could be resumed, and no stored comparison found. Mark it `Later`."""
+
+    def keys(settings):
+        return set(sources.flatten(settings.as_table())) - PRACTICAL
+
+    saved = tomllib.loads((ROOT / "tests/fixtures/format-1/keys.toml").read_text("utf-8"))
+    assert keys(Experiment()) == set(saved["experiment"].split()) - PRACTICAL
+    for kind, catalogue in (("strategy", STRATEGIES), ("partition", PARTITIONS), ("task", TASKS)):
+        for name, own in saved[kind].items():
+            assert keys(catalogue.build(name)) == set(own.split()), name
+    assert STRATEGIES.build({"name": "fedar", "pool": True}).as_table()["pool"] is True
 
 
 def test_a_run_of_format_1_opens_reports_predicts_and_resumes(call):

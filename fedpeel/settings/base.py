@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from enum import Enum
 from pathlib import Path
-from typing import Any, Self, get_origin
+from typing import Annotated, Any, Self, TypeVar, get_origin
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic.fields import FieldInfo
@@ -12,6 +12,12 @@ from pydantic_core import ErrorDetails
 
 from fedpeel.errors import InputError
 from fedpeel.text import suggest
+
+_T = TypeVar("_T")
+_LATER = object()
+Later = Annotated[_T, _LATER]
+"""Marks a key that format 1 began without. It is saved only where it differs from its default,
+since a resume compares the saved settings, and a comparison finds its runs by them."""
 
 
 def hyphenated(name: str) -> str:
@@ -78,10 +84,17 @@ class Settings(BaseModel):
         """The settings as TOML or JSON would hold them. An unset value is left out."""
         fields, table = type(self).model_fields, {}
         for name, value in self:
-            unset = value is None and (name not in fields or fields[name].default is None)
-            if not unset and (name not in fields or self.has_key(name)):
+            if not _is_unset(value, fields.get(name)) and (
+                name not in fields or self.has_key(name)
+            ):
                 table[hyphenated(name)] = _plain(value, hyphenated(name))
         return table
+
+
+def _is_unset(value: Any, field: FieldInfo | None) -> bool:
+    if field is not None and _LATER in field.metadata:
+        return bool(value == field.default)
+    return value is None and (field is None or field.default is None)
 
 
 def _completed(key: str, value: Any, field: FieldInfo) -> Any:
