@@ -9,6 +9,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from fedpeel.data.source import UNLABELLED, Rows
 from fedpeel.errors import InputError
 from fedpeel.settings import Component
+from fedpeel.settings.base import Later
 from fedpeel.text import listed
 
 NOBODY = -1
@@ -158,6 +159,8 @@ class Dirichlet(LabelSkew):
     """Smaller is more skewed."""
     min_samples: PositiveInt | None = None
     """Smaller clients are topped up from the largest. Default: 10, where there are enough."""
+    self_balancing: Later[bool] = False
+    """PFLlib's split: a client that holds an even share of all samples gets no further class."""
 
     def assign_labelled(self, labels: Rows, clients: int, rng: np.random.Generator) -> Rows:
         total = len(labels)
@@ -167,14 +170,15 @@ class Dirichlet(LabelSkew):
                 f"{total:,} samples cannot give {clients:,} clients {least} each. "
                 "Lower clients or partition.min-samples."
             )
-        owners = np.zeros_like(labels)
+        owners, sizes = np.zeros_like(labels), np.zeros(clients, int)
         for label in np.unique(labels):
             members = rng.permutation(np.flatnonzero(labels == label))
-            owners[members] = in_proportion(
-                rng.dirichlet([self.alpha] * clients), len(members), rng
-            )
+            # A Dirichlet over fewer clients is the whole one's, zeroed and scaled to a sum of 1.
+            takers = np.flatnonzero(sizes < (total / clients if self.self_balancing else np.inf))
+            shares = rng.dirichlet([self.alpha] * len(takers))
+            owners[members] = takers[in_proportion(shares, len(members), rng)]
+            sizes += np.bincount(owners[members], minlength=clients)
         # Drawing again until all are large enough, as is usual, may never end.
-        sizes = np.bincount(owners, minlength=clients)
         for client in np.flatnonzero(sizes < least):
             while sizes[client] < least:
                 donor = sizes.argmax()
@@ -191,6 +195,8 @@ class Pathological(LabelSkew):
 
     classes: PositiveInt = 2
     """Classes a client."""
+    unequal: Later[bool] = False
+    """PFLlib's sizes: of the clients with the same classes, one gets what the others fall short."""
 
     def assign_labelled(self, labels: Rows, clients: int, rng: np.random.Generator) -> Rows:
         present = rng.permutation(np.unique(labels))
@@ -204,14 +210,18 @@ class Pathological(LabelSkew):
                 f"{len(present)} classes. Raise clients or partition.classes."
             )
         holders: list[list[int]] = [[] for _ in present]
-        for client in range(clients):
-            least_held = np.lexsort((rng.random(len(present)), np.array([*map(len, holders)])))
+        for client in rng.permutation(clients).tolist() if self.unequal else range(clients):
+            ties = np.arange(len(present)) if self.unequal else rng.random(len(present))
+            least_held = np.lexsort((ties, np.array([*map(len, holders)])))
             for position in least_held[: self.classes]:
                 holders[position].append(client)
         owners = np.zeros_like(labels)
         for label, held in zip(present, holders, strict=True):
             members = rng.permutation(np.flatnonzero(labels == label))
             owners[members] = np.resize(held, len(members))
+            if self.unequal and (even := len(members) // len(held)) > 1:
+                counts = rng.integers(max(even // 10, min(4, even - 1)), even, len(held) - 1)
+                owners[members] = np.repeat(held, [*counts, len(members) - counts.sum()])
         return owners
 
 

@@ -49,6 +49,8 @@ KINDS = [
     "pathological",
     "dirichlet",
     {"name": "dirichlet", "alpha": 0.001},
+    {"name": "dirichlet", "alpha": 0.001, "self-balancing": True},
+    {"name": "pathological", "unequal": True},
 ]
 
 
@@ -147,6 +149,26 @@ def test_a_site_without_a_test_split_makes_its_own_beside_one_that_has_one():
     shares = dealt(data, "domain")
     assert sorted(shares["site0"]["test"]) == list(range(100))
     assert len(shares["site1"]["test"]) == 150
+
+
+@pytest.mark.parametrize(
+    ("partition", "largest_class", "spread"),
+    [
+        ({"name": "dirichlet", "alpha": 0.1, "self-balancing": True}, 0.719, 0.576),
+        ({"name": "dirichlet", "alpha": 0.5, "self-balancing": True}, 0.415, 0.281),
+        ({"name": "pathological", "unequal": True}, 0.589, 0.806),
+    ],
+)
+def test_pfllibs_splits_have_its_statistics(partition, largest_class, spread):
+    """The means over 200 seeds of its `separate_data`, on 60,000 samples and 20 clients."""
+    labels, found = np.arange(6000) % 10, []
+    for seed in range(100):
+        owners = PARTITIONS.build(partition).assign_labelled(
+            labels, 20, np.random.default_rng(seed)
+        )
+        table = np.bincount(owners * 10 + labels, minlength=200).reshape(20, 10)
+        found.append((table.max(1).sum() / 6000, table.sum(1).std() / 300))
+    assert np.mean(found, 0) == pytest.approx([largest_class, spread], rel=0.06)
 
 
 def test_a_given_test_split_is_dealt_like_the_training_data():
