@@ -10,24 +10,9 @@ from torch import nn
 
 import fedpeel
 from fedpeel.strategies import FedAR
-from fedpeel.strategies.prototypes.guided import GuidedHead, _last_map
+from fedpeel.strategies.prototypes.guided import GuidedHead
 
 FORMS = ("pooled", "linear", "nonlinear", "normalised")
-
-
-class Pooled(nn.Module):
-    """Ignores what the network does after its last map, and projects that map's mean."""
-
-    def __init__(self, last, channels, size):
-        super().__init__()
-        self.linear = nn.Linear(channels, size)
-        last.register_forward_hook(self.keep)
-
-    def keep(self, module, inputs, maps):
-        self.mean = maps.mean((2, 3))
-
-    def forward(self, features):
-        return self.linear(self.mean)
 
 
 class Form(FedAR):
@@ -37,21 +22,18 @@ class Form(FedAR):
         modules = super().build(make, variant)
         for model in modules.values():
             (head,) = (each for each in model.modules() if isinstance(each, GuidedHead))
-            linear = next(each for each in head.project.modules() if isinstance(each, nn.Linear))
-            if self.form == "pooled":
-                head.project = Pooled(*_last_map(model, make.example()), self.size)
-            elif self.form == "nonlinear":
+            linear = head.project
+            if self.form == "nonlinear":
                 head.project = nn.Sequential(linear, nn.ReLU(), nn.Linear(self.size, self.size))
             elif self.form == "normalised":
                 head.project = nn.Sequential(linear, nn.BatchNorm1d(self.size))
-            else:
-                head.project = linear
         return modules
 
 
 if __name__ == "__main__":
     encoder = "sentence-transformers/all-MiniLM-L6-v2"
-    methods = [{"label": form, "strategy": Form(form=form, encoder=encoder)} for form in FORMS]
+    forms = {form: Form(form=form, pool=form == "pooled", encoder=encoder) for form in FORMS}
+    methods = [{"label": form, "strategy": strategy} for form, strategy in forms.items()]
     for data in sys.argv[1:]:
         comparison = fedpeel.compare(
             methods=[{"strategy": "local"}, *methods],

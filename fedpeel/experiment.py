@@ -24,6 +24,7 @@ from fedpeel.models import Layers, Models, ModelSettings
 from fedpeel.models.origins import OriginTracker
 from fedpeel.randomness import seeded
 from fedpeel.settings import Reference, Settings, code, sources
+from fedpeel.settings.base import Later
 from fedpeel.settings.sources import Flat, Locate
 from fedpeel.strategies import STRATEGIES, Strategy
 from fedpeel.text import listed
@@ -60,6 +61,10 @@ class AnalysisSettings(Settings):
     """The parts of the model whose layers are analysed. Default: all."""
     layer: str | None = None
     """The layer whose input t-SNE shows. Default: the last."""
+    before_pooling: Later[bool] = False
+    """Analyse also the map that enters a global pooling layer, as the paper does for ResNets."""
+    probe: Later[Literal["lbfgs", "sgd"]] = "lbfgs"
+    """`sgd` is the paper's: slower, and given at the best of 100 epochs on the test samples."""
 
 
 class Experiment(Recipe):

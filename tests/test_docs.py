@@ -20,7 +20,9 @@ from fedpeel.comparison.runner import CompareOptions
 from fedpeel.comparison.sweeps import trials
 from fedpeel.experiment import Experiment, gather
 from fedpeel.report import run_page
+from fedpeel.settings import sources
 from fedpeel.strategies import STRATEGIES
+from fedpeel.testing import harness
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 INDEX = ROOT / "examples/papers/README.md"
@@ -68,6 +70,23 @@ FILES = sorted([*ROOT.glob("benchmarks/*.toml"), *ROOT.glob("examples/papers/*.t
 @pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)
 def test_each_experiment_file_loads(file):
     assert len(trials(without_options(gather(file, {})))) > 2
+
+
+@pytest.mark.parametrize("file", sorted(INDEX.parent.glob("*.toml")), ids=lambda file: file.stem)
+def test_each_papers_file_runs_at_a_tiny_size(file, belongings):
+    """The paper's own method, with every setting of the file but for the sizes."""
+    flat = without_options(gather(file, {}))
+    flat |= {"data": str(belongings / "images"), "data.size": 16, "clients": 4, "seed": 0}
+    flat |= SHRUNK | {"analysis.every": 2 * ("peeled" in file.stem), "analysis.clients": 1}
+    if "model" in flat:
+        deep = flat["model"] != "htfe8"
+        flat |= {"model": "resnet4" if deep else "mixed"}
+    found = [trial.experiment for trial in trials(flat)]
+    own = next((each for each in found if each.strategy.name in file.stem), found[0])
+    table = own.as_table() | {"out": "run"}
+    if own.strategy.name == "fedar":
+        table["strategy"]["encoder"] = "random"
+    assert harness.play(sources.flatten(table)).summary["status"] == "finished"
 
 
 def without_options(flat):
@@ -169,5 +188,6 @@ def test_commands_run(page, belongings, call, monkeypatch):
     for words in commands_in(page):
         tiny = {"data=cifar100": "data=images", "rounds=50": "rounds=3"}
         more = ["points=3", "samples=8"] * (words[0] == "landscape")
+        more += ["epochs=2"] * ("protocol=l-dawa" in words)
         status, _, errors = call(*[tiny.get(word, word) for word in words], *more)
         assert status == 0, (words, errors)

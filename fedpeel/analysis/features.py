@@ -10,7 +10,15 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
-from fedpeel.analysis.kinds import CONVOLUTIONS, is_inside, kind, layers_of, side_branches
+from fedpeel.analysis.kinds import (
+    CONVOLUTIONS,
+    POOLS,
+    global_pools,
+    is_inside,
+    kind,
+    layers_of,
+    side_branches,
+)
 
 _POOLS = {
     3: functional.adaptive_avg_pool1d,
@@ -25,7 +33,7 @@ class FeatureTap:
     The layers are convolutions, linear and recurrent layers, attention, and LayerNorm over tokens,
     in execution order. One that sees the raw input is left out, and so is one that is not fed a
     row for every sample. One that is called twice counts once, at its first call. With `chosen`,
-    only those count that hold one of these tensors.
+    only those count that hold one of these tensors. With `pools`, a global pooling is a layer too.
 
         with FeatureTap(model) as tap:
             model(inputs)
@@ -33,7 +41,11 @@ class FeatureTap:
     """
 
     def __init__(
-        self, model: nn.Module, samples: int | None = None, chosen: Collection[str] | None = None
+        self,
+        model: nn.Module,
+        samples: int | None = None,
+        chosen: Collection[str] | None = None,
+        pools: bool = False,
     ) -> None:
         self._model, self._samples = model, samples
         sides = side_branches(model)
@@ -47,6 +59,7 @@ class FeatureTap:
             for name, module in layers_of(model).items()
             if (name in self._modules if chosen is None else _holds(name, chosen))
         }
+        self._layers |= global_pools(model) if pools else {}
         self._modules |= self._layers
         self._first: set[str] = set()
         self._chunks: dict[str, list[Tensor]] = {}
@@ -123,7 +136,7 @@ class FeatureTap:
 
     def _pooled(self, layer: nn.Module, inputs: Tensor) -> Tensor:
         """Maps are averaged to 2×2 and flattened channel by channel; sequences are averaged."""
-        if issubclass(kind(layer), CONVOLUTIONS):
+        if issubclass(kind(layer), (*CONVOLUTIONS, *POOLS)):
             pooled: Tensor = _POOLS[inputs.ndim](inputs, 2)
             return pooled.flatten(1)
         tokens = inputs.reshape(len(inputs), -1, inputs.shape[-1])

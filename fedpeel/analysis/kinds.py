@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 NORMS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
+POOLS = (nn.AdaptiveAvgPool1d, nn.AdaptiveAvgPool2d, nn.AdaptiveAvgPool3d)
 RECURRENT = (nn.RNNBase, nn.RNNCellBase)
 _LAYERS = (nn.Linear, *CONVOLUTIONS, *RECURRENT, nn.MultiheadAttention, nn.LayerNorm)
 _ATTENTION_PARTS = (("query", "key", "value"), ("q_proj", "k_proj", "v_proj"))
@@ -42,6 +43,14 @@ def layers_of(model: nn.Module) -> dict[str, nn.Module]:
     return layers
 
 
+def global_pools(model: nn.Module) -> dict[str, nn.Module]:
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, POOLS) and module.output_size in (1, (1,), (1, 1), (1, 1, 1))
+    }
+
+
 def readers(layer: Any) -> list[Tensor]:
     """The weights whose input subspace the features can be aligned with."""
     if isinstance(layer, nn.MultiheadAttention):
@@ -49,7 +58,7 @@ def readers(layer: Any) -> list[Tensor]:
         return [layer.q_proj_weight] if fused is None else list(fused.chunk(3))
     if isinstance(layer, RECURRENT):
         return [getattr(layer, "weight_ih_l0" if isinstance(layer, nn.RNNBase) else "weight_ih")]
-    if issubclass(kind(layer), nn.LayerNorm) or getattr(layer, "groups", 1) != 1:
+    if issubclass(kind(layer), (nn.LayerNorm, *POOLS)) or getattr(layer, "groups", 1) != 1:
         return []  # a grouped convolution has no one input subspace
     return [part.weight for part in _attention_parts(layer) or [layer]]
 

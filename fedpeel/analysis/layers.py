@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fedpeel.analysis import metrics
-from fedpeel.analysis.kinds import own_tensors, readers
+from fedpeel.analysis.kinds import POOLS, own_tensors, readers
 from fedpeel.analysis.subspaces import Subspaces, input_subspace
 
 LayerValues = dict[str, dict[str, float | None]]
@@ -40,7 +40,12 @@ def layer_statistics(
 @torch.no_grad()
 def layer_parameters(model: nn.Module, layers: Iterable[str]) -> dict[str, Tensor]:
     """A copy of each layer's weight and bias, as one vector."""
-    tensors = {name: own_tensors(model.get_submodule(name)) or [torch.zeros(1)] for name in layers}
+    modules = {name: model.get_submodule(name) for name in layers}
+    tensors = {
+        name: own_tensors(module) or [torch.zeros(1)]
+        for name, module in modules.items()
+        if not isinstance(module, POOLS)
+    }
     return {
         name: torch.cat([each.flatten() for each in own]).float() for name, own in tensors.items()
     }
@@ -54,18 +59,16 @@ def layer_distances(
 ) -> LayerValues:
     """How far each layer's input and parameters are from another model's, on the same samples."""
     found = {
-        name: torch.cat(
-            [
-                metrics.distance_values(inputs, other_features[name]),
-                metrics.distance_values(parameters[name][None], other_parameters[name][None]),
-            ]
-        )
+        name: metrics.distance_values(inputs, other_features[name])
         for name, inputs in features.items()
         if name in other_features
     }
+    for name in found.keys() & parameters.keys():
+        moved = metrics.distance_values(parameters[name][None], other_parameters[name][None])
+        found[name] = torch.cat([found[name], moved])
     names = [f"{kind}_{each}" for kind in ("feature", "parameter") for each in metrics.DISTANCES]
-    return {
-        layer: dict(zip(names, values.tolist(), strict=True))
+    return {  # a pooling layer has no parameters, and so only the first half
+        layer: dict(zip(names, values.tolist(), strict=False))
         for layer, values in zip(found, _on_cpu(list(found.values())), strict=True)
     }
 

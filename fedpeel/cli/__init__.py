@@ -154,7 +154,8 @@ _on_a_folder(
 )
 _on_a_folder(
     "probe",
-    "[data=PATH] [labels=[1,0.1,0.01]] [client=NAME] [per-client=true]",
+    "[data=PATH] [labels=[1,0.1,0.01]] [client=NAME] [per-client=true] [common-test=true] "
+    "[protocol=l-dawa] [fine-tune=true] [epochs=100]",
     "Fit linear probes to a run's features, beside the untrained network's.",
 )
 _on_a_folder(

@@ -120,7 +120,7 @@ class ClientRuntime:
         """On the layers that the experiment analyses."""
         analysis = self.experiment.analysis
         chosen = select(model, analysis.layers) if analysis.layers else None
-        return FeatureTap(model, analysis.samples, chosen)
+        return FeatureTap(model, analysis.samples, chosen, analysis.before_pooling)
 
     def restore(
         self, name: str, round: int, stored: Tree, received: Tree, slot: Slot | None = None

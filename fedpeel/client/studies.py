@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fedpeel.analysis.attribution import attribute
+from fedpeel.analysis.descent import best_epochs_accuracy
 from fedpeel.analysis.embedding import tsne
 from fedpeel.analysis.layers import LayerValues
 from fedpeel.analysis.probes import probe_accuracies
@@ -80,7 +81,7 @@ def study(call: ClientCall, client: Client) -> Message[Reply]:
                     embeddings[stage] = {"points": tsne(features), "labels": labels}
                 if not runtime.deployed:
                     embeddings[stage]["features"] = features
-    layers = _probed(probes) if task.has_classes else {}
+    layers = _probed(probes, settings.probe) if task.has_classes else {}
     reply = Reply(layers=layers, restorations=restorations, embedded=embedded)
     return Message(reply, copied(embeddings), copied(statistics))
 
@@ -122,7 +123,7 @@ def _pass(runtime: ClientRuntime, model: nn.Module, rows: Rows) -> _Pass | None:
     return _Pass(features, batches.labels.cpu(), statistics)
 
 
-def _probed(probes: _Probes) -> dict[str, LayerValues]:
+def _probed(probes: _Probes, solver: str) -> dict[str, LayerValues]:
     """By stage. All layers of both stages have the same samples, and so are fitted together."""
     found: dict[tuple[str, str, str], list[float]] = {}
     for (metric, _), stages in probes.items():
@@ -134,13 +135,25 @@ def _probed(probes: _Probes) -> dict[str, LayerValues]:
         }
         labels, truth = (each.labels for each in stages["post"])
         with pinned_threads(1):
-            accuracies = probe_accuracies(list(features.values()), labels, truth, _PROBE_STEPS)
+            accuracies = _accuracies(list(features.values()), labels, truth, solver)
         for key, accuracy in zip(features, accuracies, strict=True):
             found.setdefault(key, []).append(accuracy)
     layers: dict[str, LayerValues] = {}
     for (stage, layer, metric), each in found.items():
         layers.setdefault(stage, {}).setdefault(layer, {})[metric] = fmean(each)
     return layers
+
+
+def _accuracies(
+    features: list[tuple[Tensor, Tensor]], labels: Tensor, truth: Tensor, solver: str
+) -> list[float]:
+    if solver == "lbfgs":
+        return probe_accuracies(features, labels, truth, _PROBE_STEPS)
+    accuracies = []
+    for train, test in features:
+        with seeded("probe"):  # so that pre and post differ by their features alone
+            accuracies.append(best_epochs_accuracy((train, labels), (test, truth)))
+    return accuracies
 
 
 def _other_domains(runtime: ClientRuntime, name: str) -> Iterator[tuple[Rows, Rows]]:

@@ -1,14 +1,15 @@
 """A vector for each text."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fedpeel.language.memory import remembered
+from fedpeel.language.memory import remembered, version_of
 from fedpeel.models.hub import opened
-from fedpeel.randomness import stream
+from fedpeel.randomness import seeded, stream
 from fedpeel.trees import pack, unpack
 
 RANDOM = "random"
@@ -53,6 +54,17 @@ class Encoder:
         if hasattr(self._model, "text_projection"):
             return torch.as_tensor(self._model.text_projection(output.pooler_output))
         return torch.sum(output.last_hidden_state * mask[..., None], 1) / mask.sum(1, keepdim=True)
+
+
+def kept_encoder(name: str) -> Encoder:
+    """For a method that needs it in every round. The last one stays in memory."""
+    return _kept(name, ascii(version_of(name)))
+
+
+@lru_cache(maxsize=1)
+def _kept(name: str, version: str) -> Encoder:
+    with seeded("encoder"):  # or the draws that follow would tell whether it was there already
+        return Encoder(name)
 
 
 def _loaded(name: str, **where: Any) -> tuple[Any, Any]:

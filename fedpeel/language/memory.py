@@ -12,8 +12,7 @@ from fedpeel.runs.files import write_whole
 
 def remembered(model: str, question: object, answer: Callable[[], bytes]) -> bytes:
     """A model in a folder is asked again once any of its files has changed."""
-    files = stamp_of(sorted(Path(model).iterdir())) if Path(model).is_dir() else None
-    name = hashlib.sha256(ascii((model, files, question)).encode()).hexdigest()[:32]
+    name = hashlib.sha256(ascii((model, version_of(model), question)).encode()).hexdigest()[:32]
     path = cache_folder() / "language" / name
     with suppress(OSError):
         digest, _, data = path.read_bytes().partition(b"\n")
@@ -24,6 +23,10 @@ def remembered(model: str, question: object, answer: Callable[[], bytes]) -> byt
         path.parent.mkdir(parents=True, exist_ok=True)
         write_whole(path, _digest(data) + b"\n" + data)
     return data
+
+
+def version_of(model: str) -> object:
+    return stamp_of(sorted(Path(model).iterdir())) if Path(model).is_dir() else None
 
 
 def _digest(data: bytes) -> bytes:

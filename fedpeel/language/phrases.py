@@ -13,6 +13,7 @@ from pydantic import PositiveFloat, field_validator, model_validator
 
 from fedpeel.errors import InputError
 from fedpeel.language import writers
+from fedpeel.language.names import in_words
 from fedpeel.settings import Settings
 from fedpeel.settings.sources import read_toml
 from fedpeel.text import listed
@@ -96,7 +97,10 @@ def _matched(table: Mapping[str, Any], classes: Sequence[str]) -> Phrases:
         return re.sub(r"[\s_-]", "", name.casefold())
 
     loose = {plain(name): own for name, own in table.items()}
-    found = {name: table.get(name) or loose.get(plain(name)) for name in classes}
+    found = {
+        name: table.get(name) or loose.get(plain(name)) or loose.get(plain(in_words(name)))
+        for name in classes
+    }
     return {
         name: [" ".join(phrase.split()) for phrase in own if phrase.strip()]
         for name, own in found.items()

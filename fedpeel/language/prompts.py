@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fedpeel.language.encoders import RANDOM, Encoder, embed
+from fedpeel.language.encoders import RANDOM, embed, kept_encoder
 
 
 class Prompted:
@@ -15,7 +15,7 @@ class Prompted:
     def __init__(self, encoder: str, groups: Sequence[Sequence[str]]) -> None:
         self._texts = [text for group in groups for text in group]
         self._sizes = [len(group) for group in groups]
-        self._encoder = None if encoder == RANDOM else Encoder(encoder)
+        self._encoder = None if encoder == RANDOM else kept_encoder(encoder)
         table = self._encoder.embeddings.weight if self._encoder else embed(RANDOM, [""])
         self.width: int = table.shape[1]
         """Of a prompt's vectors."""

@@ -10,8 +10,9 @@ from torch import nn
 from fedpeel.errors import InputError
 from fedpeel.models import convolutional, deep, dense, pretrained
 from fedpeel.models.families import FAMILIES, Ratio
+from fedpeel.models.parts import Layers
 from fedpeel.settings import Named, Reference, code
-from fedpeel.settings.base import UnknownKeyError, hyphenated
+from fedpeel.settings.base import Later, UnknownKeyError, hyphenated
 from fedpeel.text import suggest
 
 MODELS: dict[str, Callable[..., Any]] = {
@@ -28,7 +29,7 @@ MODELS: dict[str, Callable[..., Any]] = {
     **FAMILIES,
 }
 SUPPLIED = ("num_classes", "input_shape")
-_OWN_KEYS = ["head", "features", "rank", "weights", "normalize"]
+_OWN_KEYS = ["head", "features", "rank", "initial_rank", "initial_whole", "weights", "normalize"]
 
 
 class ModelSettings(Named):
@@ -44,6 +45,10 @@ class ModelSettings(Named):
     """Bring the head's input to this size, by adaptive average pooling."""
     rank: Ratio | None = None
     """Factorise the layers, at this share of their full rank."""
+    initial_rank: Ratio | None = None
+    """Start each layer that `rank` would factorise as a product of two random factors this thin."""
+    initial_whole: Later[Layers] = ()
+    """The parts that `initial-rank` leaves as they are."""
     weights: str | None = None
     """To start from: torchvision's `default`, a file, or hf://NAME. `none` is random."""
     normalize: bool | None = None
@@ -51,11 +56,15 @@ class ModelSettings(Named):
 
     @model_validator(mode="after")
     def _check_arguments(self) -> Self:
+        if self.initial_whole and not self.initial_rank:
+            raise ValueError("`initial-whole` makes an exception to `initial-rank`: give that too.")
+        if self.initial_rank and self.is_pretrained():
+            raise ValueError("`initial-rank` would replace the pre-trained weights: choose one.")
         if self.name is not None:
             self.arguments()
             self.members()
         elif self.model_extra:
-            raise UnknownKeyError(next(iter(self.model_extra)), _OWN_KEYS)
+            raise UnknownKeyError(next(iter(self.model_extra)), [*map(hyphenated, _OWN_KEYS)])
         return self
 
     def members(self) -> dict[str, "ModelSettings"]:
@@ -65,7 +74,7 @@ class ModelSettings(Named):
         tables = self.function()(**self.arguments())
         if not tables or any(table["name"] in FAMILIES for table in tables):
             raise InputError("a family needs members, and none of them can be a family.")
-        given = self.model_dump(include=set(_OWN_KEYS), exclude_none=True)
+        given = self.model_dump(include=set(_OWN_KEYS), exclude_defaults=True)
         members = [ModelSettings.from_table(table | given) for table in tables]
         return {
             f"{each.name}{f' at rank {each.rank:g}' if each.rank else ''}": each for each in members
@@ -108,7 +117,7 @@ class ModelSettings(Named):
         options, arguments = self.options(), {}
         for key, value in (self.model_extra or {}).items():
             if (option := options.get(hyphenated(key))) is None:
-                raise UnknownKeyError(key, [*_OWN_KEYS, *options])
+                raise UnknownKeyError(key, [*map(hyphenated, _OWN_KEYS), *options])
             kind = option.annotation if self.name in MODELS else Any
             single = get_origin(kind) is tuple and not isinstance(value, list | tuple)
             try:

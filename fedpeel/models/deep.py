@@ -26,7 +26,11 @@ _BLOCKS = {
 
 def _resnet(depth: int) -> Callable[..., nn.Module]:
     def build(
-        num_classes: int, input_shape: Shape, small_stem: bool = False, skip: bool = True
+        num_classes: int,
+        input_shape: Shape,
+        small_stem: bool = False,
+        skip: bool = True,
+        torch_init: bool = False,
     ) -> nn.Module:
         from torchvision.models import resnet
 
@@ -41,11 +45,16 @@ def _resnet(depth: int) -> Callable[..., nn.Module]:
         for name, module in list(network.named_modules()):
             if isinstance(module, block) and not skip:
                 network.set_submodule(name, _without_skip(module))
-        return _with_stem(network, "conv1", input_shape, small_stem)
+        fitted = _with_stem(network, "conv1", input_shape, small_stem)
+        for module in fitted.modules():
+            if torch_init and isinstance(module, nn.Conv2d):
+                module.reset_parameters()
+        return fitted
 
     build.__doc__ = (
         f"ResNet-{depth}.\n\n`small-stem` gives it the CIFAR stem: 3×3, with no pooling. "
-        "`skip=false` removes its skip connections."
+        "`skip=false` removes its skip connections.\n`torch-init` gives its convolutions torch's "
+        "initial weights, which are smaller than torchvision's."
     )
     return build
 

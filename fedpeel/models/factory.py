@@ -65,6 +65,9 @@ class Models:
             self._mark_head(network, settings)
             if settings.weights not in (None, "none"):
                 pretrained.load_weights(network, str(settings.name), str(settings.weights))
+            if settings.initial_rank:
+                thin = lowrank.ranks(network, settings.initial_rank, settings.initial_whole)
+                lowrank.draw_as_products(network, thin)
             if settings.features:
                 _resize_features(network, settings.features)
             if settings.rank:

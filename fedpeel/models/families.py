@@ -29,12 +29,15 @@ def mixed(members: tuple[Reference, ...] = ("cnn", "small-convnet")) -> Members:
     return [{"name": name, "features": 512} for name in members]
 
 
-def _extractors(*names: str) -> Callable[[], Members]:
-    def members() -> Members:
-        stems = [{} if name == "cnn" else {"small-stem": True} for name in names]
+def _extractors(*names: str) -> Callable[..., Members]:
+    def members(small_stem: bool = True) -> Members:
+        stems = [{} if name == "cnn" else {"small-stem": small_stem} for name in names]
         return [table | stem for table, stem in zip(mixed(names), stems, strict=True)]
 
-    members.__doc__ = f"A family with CIFAR stems and 512 features: {', '.join(names)}."
+    members.__doc__ = (
+        f"A family with CIFAR stems and 512 features: {', '.join(names)}.\n\n"
+        "`small-stem=false` leaves them their ImageNet stems."
+    )
     return members
 
 

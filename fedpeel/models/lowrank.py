@@ -136,6 +136,22 @@ def factorise(model: nn.Module, ranks: Mapping[str, int], fill: bool = True) -> 
     return model
 
 
+@torch.no_grad()
+def draw_as_products(model: nn.Module, ranks: Mapping[str, int]) -> None:
+    """Give each layer, which stays whole, the product of two Kaiming-uniform factors as its weight.
+
+    A linear layer's bias is drawn as that of the second factor.
+    """
+    for name, rank in ranks.items():
+        layer: Any = model.get_submodule(name)
+        first, second = (torch.empty(shape) for shape in _factor_shapes(layer.weight.shape, rank))
+        for factor, fan_in in ((first, first[0].numel()), (second, rank)):
+            factor.uniform_(-math.sqrt(6 / fan_in), math.sqrt(6 / fan_in))
+        layer.weight.copy_(product(first, second))
+        if isinstance(layer, nn.Linear) and layer.bias is not None:
+            layer.bias.uniform_(-(rank**-0.5), rank**-0.5)
+
+
 def _factor_shapes(weight: torch.Size, rank: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
     outputs, inputs, *kernel = weight
     if not kernel:

@@ -1,9 +1,12 @@
 """Naming the parts of any `nn.Module`: its head, its extractor, its normalisation layers."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from fedpeel.analysis.kinds import NORMS
@@ -67,6 +70,41 @@ def head_inputs(model: nn.Module) -> Iterator[list[Tensor]]:
             head = model.get_submodule(name)
             stack.enter_context(head.register_forward_pre_hook(lambda _, x: inputs.append(x[0])))
         yield inputs
+
+
+class LastMap(NamedTuple):
+    module: nn.Module
+    channels: int
+    later: list[str]
+    """The layers that run only after it."""
+
+
+@torch.no_grad()
+def last_map(model: nn.Module, example: Tensor) -> LastMap | None:
+    """Of the modules that run once, the last to give a map of more than one position."""
+    maps: list[tuple[nn.Module, int]] = []
+    calls: Counter[nn.Module] = Counter()
+
+    def note(module: nn.Module, _: Any, output: Any) -> None:
+        calls[module] += 1
+        if isinstance(output, Tensor) and output.ndim == 4 and output[0, 0].numel() > 1:
+            maps.append((module, output.shape[1]))
+
+    with ExitStack() as hooks:
+        for module in model.modules():
+            hooks.enter_context(module.register_forward_hook(note))
+        model.eval()(example)
+    model.train()
+    for module, channels in reversed(maps):
+        if calls[module] == 1:
+            after = set(filter(_is_layer, [*calls][[*calls].index(module) + 1 :]))
+            later = [name for name, each in model.named_modules() if each in after]
+            return LastMap(module, channels, later)
+    return None
+
+
+def _is_layer(module: nn.Module) -> bool:
+    return not [*module.children()] and bool([*module.parameters(), *module.buffers()])
 
 
 def select(model: nn.Module, layers: Layers) -> set[str]:

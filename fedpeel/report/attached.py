@@ -32,10 +32,13 @@ def sections(run: Run) -> list[Picture | Table]:
 
 
 def probe_table(probes: Sequence[Probe]) -> Table:
+    several = any(each.protocol for each in probes)
     rows = [
         [
-            each.data.replace("\\", "/").rpartition("/")[2] + " (its own share)" * each.own_data,
+            each.data.replace("\\", "/").rpartition("/")[2]
+            + f" (its own share{', scored on all' * each.common_test})" * each.own_data,
             each.model,
+            *[each.protocol or "standard"] * several,
             f"{100 * each.labels:g}%",
             f"{each.samples:,}",
             percent(each.accuracy),
@@ -45,11 +48,13 @@ def probe_table(probes: Sequence[Probe]) -> Table:
     ]
     return Table(
         "Linear probes of the final model",
-        ["data", "model", "labels", "samples", "accuracy", "untrained"],
+        ["data", "model", *["protocol"] * several, "labels", "samples", "accuracy", "untrained"],
         rows,
         "A linear classifier on the head's input, fitted on that many training samples and scored "
-        "on the test split. The last column is the same for the network's initial weights.",
-        text_columns=2,
+        "on the test split. The last column is the same for the network's initial weights."
+        + " L-DAWA's protocol has SGD on the last map, and fine-tuning trains every layer."
+        * several,
+        text_columns=2 + several,
     )
 
 

@@ -53,6 +53,10 @@ class Probe(BaseModel):
     """`global`, or a client's name."""
     own_data: bool = False
     """Whether it is fitted and scored on that client's share alone."""
+    common_test: bool = False
+    """Whether it is nevertheless scored on all clients' test samples."""
+    protocol: str = ""
+    """In words. Empty for the standard probe."""
     labels: float
     """The share of the training samples that it is fitted on."""
     samples: int

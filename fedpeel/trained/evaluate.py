@@ -13,8 +13,8 @@ from fedpeel.training.tasks import Task
 from fedpeel.trees import Tensors
 
 
-def batches_of(dataset: data.Dataset, rows: Rows) -> Batches:
-    return Batches.of(dataset, rows, scoring_size(dataset), torch.device("cpu"), False)
+def batches_of(dataset: data.Dataset, rows: Rows, device: torch.device | None = None) -> Batches:
+    return Batches.of(dataset, rows, scoring_size(dataset), device or torch.device("cpu"), False)
 
 
 def rows_in(dataset: data.Dataset, split: str | None) -> tuple[str, Rows]:

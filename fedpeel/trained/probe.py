@@ -1,12 +1,13 @@
 """Linear probes of a finished run's features."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
-from torch import nn
+import torch
 
 from fedpeel import data
-from fedpeel.analysis.probes import probe_accuracy
 from fedpeel.data.partitions import IID
 from fedpeel.data.source import Rows
 from fedpeel.errors import InputError
@@ -14,35 +15,64 @@ from fedpeel.models import linear_head
 from fedpeel.randomness import stream
 from fedpeel.runs.attachments import Probe
 from fedpeel.trained.evaluate import batches_of
+from fedpeel.trained.protocols import Protocol
 from fedpeel.trained.saved import SavedRun
-from fedpeel.training.features import features_of
+from fedpeel.training.hardware import choose_device
 
 
-def pooled_probes(
-    saved: SavedRun, client: str | None, other: data.DataSettings | None, shares: Sequence[float]
-) -> Iterator[Probe]:
-    """One model on all clients' samples, or on `other` data, which may have other classes."""
-    networks = [saved.network(client, trained) for trained in (True, False)]
-    if other is None:
-        dataset, dealt = saved.site.dataset, saved.site.shares
-    else:
-        dataset = _loaded(saved, other)
-        dealt = data.deal(dataset, other, IID(seed=0), 1)
-    train, test = (
-        np.concatenate([each[at] for each in dealt.values()]) for at in ("train", "test")
-    )
-    name = (other or saved.experiment.data).name
-    yield from _probes(networks, dataset, train, test, shares, data=name, model=client or "global")
+@dataclass(frozen=True)
+class Prober:
+    saved: SavedRun
+    shares: Sequence[float]
+    """Of the labels."""
+    protocol: Protocol
+    title: str = ""
+    """Of the protocol."""
 
+    def pooled(self, client: str | None, other: data.DataSettings | None) -> Iterator[Probe]:
+        """One model on all clients' samples, or on `other` data, which may have other classes."""
+        saved = self.saved
+        linear_head(saved.network(client), "A probe")  # before any data is read
+        if other is None:
+            dataset, dealt = saved.site.dataset, saved.site.shares
+        else:
+            dataset = _loaded(saved, other)
+            dealt = data.deal(dataset, other, IID(seed=0), 1)
+        train, test = (
+            np.concatenate([each[at] for each in dealt.values()]) for at in ("train", "test")
+        )
+        name = (other or saved.experiment.data).name
+        yield from self._probes(client, dataset, train, test, data=name)
 
-def own_probes(saved: SavedRun, shares: Sequence[float]) -> Iterator[Probe]:
-    """Each client's final model on its own samples."""
-    dataset, name = saved.site.dataset, saved.experiment.data.name
-    for client, own in saved.site.shares.items():
-        if len(own["test"]) and (dataset.labels[own["train"]] != data.UNLABELLED).any():
-            networks = [saved.network(client, trained) for trained in (True, False)]
-            place = {"data": name, "model": client, "own_data": True}
-            yield from _probes(networks, dataset, own["train"], own["test"], shares, **place)
+    def by_client(self, common_test: bool) -> Iterator[Probe]:
+        """Each client's final model, fitted on its own samples."""
+        dataset, shares = self.saved.site.dataset, self.saved.site.shares
+        place = {"data": self.saved.experiment.data.name, "common_test": common_test}
+        everyones = np.concatenate([each["test"] for each in shares.values()])
+        for client, own in shares.items():
+            test = everyones if common_test else own["test"]
+            if len(test) and (dataset.labels[own["train"]] != data.UNLABELLED).any():
+                yield from self._probes(client, dataset, own["train"], test, own_data=True, **place)
+
+    def _probes(
+        self, client: str | None, dataset: data.Dataset, train: Rows, test: Rows, **place: object
+    ) -> Iterator[Probe]:
+        train = train[dataset.labels[train] != data.UNLABELLED]
+        if not (len(train) and len(test)):
+            raise InputError(
+                "A probe needs labelled training and test samples: name some, with data=PATH."
+            )
+        device = torch.device(choose_device(None))
+        fitting, scored = (batches_of(dataset, rows, device) for rows in (train, test))
+        subsets = [_first_of_each_class(dataset.labels[train], share) for share in self.shares]
+        networks = (partial(self.saved.network, client, trained) for trained in (True, False))
+        place |= {"model": client or "global", "protocol": self.title}
+        found = [
+            list(self.protocol.accuracies(each, fitting, scored, subsets)) for each in networks
+        ]
+        for share, chosen, accuracy, untrained in zip(self.shares, subsets, *found, strict=True):
+            scores = {"samples": len(chosen), "accuracy": accuracy, "untrained": untrained}
+            yield Probe.model_validate({**place, "labels": share, **scores})
 
 
 def _loaded(saved: SavedRun, settings: data.DataSettings) -> data.Dataset:
@@ -54,34 +84,6 @@ def _loaded(saved: SavedRun, settings: data.DataSettings) -> data.Dataset:
     if dataset.layout or dataset.preparation != own:
         raise InputError(f"The model takes {own.described}, and {settings.name} has others.")
     return dataset
-
-
-def _probes(
-    networks: list[nn.Module],
-    dataset: data.Dataset,
-    train: Rows,
-    test: Rows,
-    shares: Sequence[float],
-    **place: object,
-) -> Iterator[Probe]:
-    linear_head(networks[0], "A probe")
-    train = train[dataset.labels[train] != data.UNLABELLED]
-    if not (len(train) and len(test)):
-        raise InputError(
-            "A probe needs labelled training and test samples: name some, with data=PATH."
-        )
-    features = [
-        [features_of(each, batches_of(dataset, rows)) for rows in (train, test)]
-        for each in networks
-    ]
-    for share in shares:
-        chosen = _first_of_each_class(dataset.labels[train], share)
-        accuracy, untrained = (
-            probe_accuracy((inputs[chosen], labels[chosen]), held_out)
-            for (inputs, labels), held_out in features
-        )
-        scores = {"samples": len(chosen), "accuracy": accuracy, "untrained": untrained}
-        yield Probe.model_validate({**place, "labels": share, **scores})
 
 
 def _first_of_each_class(labels: Rows, share: float) -> list[int]:

@@ -13,10 +13,10 @@ _YIQ = (_LUMA, (0.596, -0.274, -0.322), (0.211, -0.523, 0.312))
 _RGB = torch.tensor(_YIQ).inverse().tolist()
 
 
-def view(images: Tensor, pixels: bool = True) -> Tensor:
+def view(images: Tensor, pixels: bool = True, wide_blur: bool = False) -> Tensor:
     """Crop, flip, jitter, grey and blur. `pixels` run from −1 to 1, and are kept within that."""
     changed = recolour(resized_crop(images))
-    changed = blur(changed.clamp(-1, 1) if pixels else changed)
+    changed = blur(changed.clamp(-1, 1) if pixels else changed, wide_blur)
     return torch.empty_like(images).copy_(changed)  # in the memory layout that came
 
 
@@ -55,15 +55,18 @@ def recolour(images: Tensor) -> Tensor:
     return (2 * light - 1).reshape(images.shape)
 
 
-def blur(images: Tensor) -> Tensor:
-    """With probability one half, a Gaussian of σ 0.1 to 2 pixels, a tenth of the side wide."""
+def blur(images: Tensor, wide: bool = False) -> Tensor:
+    """With probability one half, a Gaussian of σ 0.1 to 2 pixels.
+
+    Unless it is `wide`, it is cut to a tenth of the side: 3 pixels of 32.
+    """
     sigma = torch.where(_chance(images, 0.5), _uniform(images, 0.1, 2), 0.01)
 
     def weights(side: int) -> Tensor:
         places = torch.arange(side, device=images.device)
         gaps = (places[:, None] - places).abs()
         bell = (-0.5 * (gaps / sigma[:, None, None]).square()).clamp(min=-30).exp()
-        bell = bell * (gaps <= max(1, side // 20))
+        bell = bell * (gaps <= (side if wide else max(1, side // 20)))
         return (bell / bell.sum(2, keepdim=True))[:, None]
 
     return weights(images.shape[2]) @ images @ weights(images.shape[3]).transpose(2, 3)

@@ -10,9 +10,11 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.manifold import TSNE, trustworthiness
 from sklearn.manifold._t_sne import _joint_probabilities
 
+from fedpeel.analysis.descent import best_epochs_accuracy
 from fedpeel.analysis.embedding import affinities, tsne
 from fedpeel.analysis.probes import probe_accuracies
 from fedpeel.analysis.subspaces import leading_vectors
+from fedpeel.randomness import seeded
 
 X, Y = (torch.tensor(each[:400]) for each in load_digits(return_X_y=True))
 
@@ -59,3 +61,19 @@ def test_leading_vectors_span_what_a_full_svds_do(shape):
     expected = np.linalg.svd(matrix.double().numpy())[0][:, :10]
     assert subspace_angles(leading_vectors(matrix, 10).numpy(), expected).max() < 2e-3
     assert leading_vectors(matrix[:, :3] @ matrix[:3], 10).shape == (shape[0], 3)
+
+
+def test_the_papers_probe_is_sgd_at_its_best_epoch():
+    train, test = ((X[part].float() / 16, Y[part]) for part in (slice(200), slice(200, 400)))
+    with seeded("probe"):
+        found = best_epochs_accuracy(train, test)
+    with seeded("probe"):
+        weight, bias = (each.detach() for each in torch.nn.Linear(64, 10).parameters())
+        scores = []
+        for _ in range(100):
+            for rows in torch.randperm(200).split(64):
+                x, wanted = train[0][rows], torch.eye(10)[train[1][rows]]
+                errors = ((x @ weight.T + bias).softmax(1) - wanted) / len(rows)
+                weight, bias = weight - 0.01 * errors.T @ x, bias - 0.01 * errors.sum(0)
+            scores.append(((test[0] @ weight.T + bias).argmax(1) == test[1]).sum() / 200)
+    assert found == pytest.approx(max(scores))

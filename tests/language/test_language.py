@@ -2,8 +2,10 @@ import json
 import threading
 import time
 import tomllib
+from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,6 +18,7 @@ from transformers import BertConfig, BertModel
 
 from fedpeel import InputError
 from fedpeel.language import PhraseSource, as_toml, embed, encoders, semantic_space, writers
+from fedpeel.language.names import in_words
 
 TEXTS = ["a photo of a 3", "red", "a tall furry stroke"]
 KEY = "sk-not-a-real-key"
@@ -66,12 +69,28 @@ def test_a_worked_space(monkeypatch, size):
 
 def test_the_shipped_phrases_are_four_to_six_a_class():
     shipped = tomllib.loads((ROOT / "fedpeel/language/shipped.toml").read_text("utf-8"))
-    assert [len(table) for table in shipped.values()] == [10, 10, 100, 7, 11]
+    assert [len(table) for table in shipped.values()] == [10, 10, 100, 7, 11, 200]
     assert all(4 <= len(set(own)) <= 6 for table in shipped.values() for own in table.values())
     phrases, origin = PhraseSource().of(["Back Pack", "mouse"])
     assert ("Office-Caltech" in origin, "a thin cable" in phrases["mouse"]) == (True, True)
     with pytest.raises(InputError, match=r"No phrases ship.*strategy\.phrases\.file"):
         PhraseSource().of(["benign", "malignant"])
+
+
+def test_tiny_imagenet_has_phrases_and_words_under_its_published_names():
+    published = tomllib.loads((ROOT / "fedpeel/language/wordnet.toml").read_text("utf-8"))
+    phrases, origin = PhraseSource().of(list(published))
+    assert ("Tiny-ImageNet" in origin, len(phrases)) == (True, 200)
+    assert "bright orange scales" in phrases["n01443537"]
+    assert [in_words("n02124075"), in_words("sea_slug")] == ["Egyptian cat", "sea slug"]
+
+
+def test_fedtsp_loads_its_encoder_once(monkeypatch):
+    save_clip("clip")
+    loads, load = [], encoders._loaded
+    monkeypatch.setattr(encoders, "_loaded", lambda *a, **k: loads.append(a) or load(*a, **k))
+    play("run", strategy={"name": "fedtsp", "encoder": "./clip"}, rounds=3)
+    assert len(loads) == 1
 
 
 WORDY = st.text(st.characters(categories=["L", "N", "P", "S"]), min_size=1, max_size=8)
@@ -103,6 +122,8 @@ def test_a_bad_file_of_phrases_is_explained(text, message):
         "- red fur\n* long tail\n• 4 legs\n- wet nose\n- Red fur",
         '```json\n["red fur", "long tail", "4 legs", "wet nose"]\n```',
         "<think>a\nb\nc\nd</think>red fur, long tail; 4 legs, wet nose.",
+        "they ask\nfor a list\nof four\nor six\n</think>\n\nred fur, long tail, 4 legs, wet nose",
+        "red fur\nlong tail\n4 legs\nwet nose\n<think>\nwait\nis that enough",
     ],
 )
 def test_a_reply_is_read_in_any_usual_form(reply):
@@ -126,7 +147,9 @@ def server(monkeypatch):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             stub.seen.append((self.path, self.headers["Authorization"], body["model"]))
-            self.send_response(stub.status)
+            self.send_response(429 if stub.busy else stub.status)
+            if stub.busy and (after := stub.busy.pop(0)):
+                self.send_header("Retry-After", after)
             self.send_header("Location", f"{stub.url}/elsewhere")
             self.end_headers()
             for piece in stub.pieces:
@@ -144,6 +167,7 @@ def server(monkeypatch):
         200,
         0,
     )
+    stub.busy = []
     monkeypatch.setenv(writers.KEY, KEY)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     threading.Thread(target=stub.serve_forever, args=[0.01], daemon=True).start()
@@ -152,9 +176,28 @@ def server(monkeypatch):
     stub.server_close()
 
 
+def answer(content):
+    return json.dumps({"choices": [{"message": {"content": content}}]})
+
+
+def test_a_busy_server_is_asked_again_when_it_says(server, monkeypatch):
+    pauses, now = [], time.time()
+    clock = SimpleNamespace(sleep=pauses.append, time=lambda: now, monotonic=time.monotonic)
+    monkeypatch.setattr(writers, "time", clock)
+    server.pieces = [answer("red, round, tall, furry")]
+    server.busy = ["7", formatdate(now + 30, usegmt=True), None, "0"]
+    source = PhraseSource(writer="some-model", url=server.url)
+    assert source.of(["cat"])[0] == {"cat": ["red", "round", "tall", "furry"]}
+    assert pauses == pytest.approx([7, 29.5, 36.5, 1], abs=0.51)
+    server.busy = ["3600"]
+    with pytest.raises(InputError, match=r"429.*raise strategy\.phrases\.timeout"):
+        source.of(["cat", "dog"])
+    assert (len(pauses), len(server.seen)) == (4, 6)
+
+
 def test_a_server_writes_phrases_and_its_key_reaches_no_file(server, tmp_path):
     content = f"red\nround\nkey {KEY}\ntall\nfurry"
-    server.pieces = [json.dumps({"choices": [{"message": {"content": content}}]})]
+    server.pieces = [answer(content)]
     phrases = {"writer": "some-model", "url": server.url}
     play("run", strategy={"name": "fedar", "encoder": "random", "phrases": phrases}, rounds=1)
     assert server.seen == [("/v1/chat/completions", f"Bearer {KEY}", "some-model")] * 4
@@ -174,13 +217,14 @@ def test_a_server_writes_phrases_and_its_key_reaches_no_file(server, tmp_path):
         (200, ["<html>"], 0, "did not answer as an OpenAI-compatible"),
         (200, ['{"choices": [{"message": {"content": null}}]}'], 0, "did not answer as"),
         (200, ['{"choices": [{"message": {"content": "No."}}]}'], 0, "usable phrases"),
+        (200, [answer("<think>\nlet me see\nfur\nears\na tail")], 0, "got 0 usable phrases"),
         (200, ["[" * 2_000_000], 0, "did not answer as"),
         (401, [f"wrong key {KEY}"], 0, "answered 401.*FEDPEEL_API_KEY"),
         (307, [""], 0, "answered 307"),
         (200, ["{"], 5, "no answer within 2 s"),
         (200, [" "] * 50, 0.1, "no answer within 2 s"),
     ],
-    ids=["html", "null", "refusal", "huge", "key", "redirect", "silent", "dripping"],
+    ids=["html", "null", "refusal", "thinking", "huge", "key", "redirect", "silent", "dripping"],
 )
 def test_a_bad_answer_is_explained(server, status, pieces, pause, message):
     server.status, server.pieces, server.pause = status, pieces, pause

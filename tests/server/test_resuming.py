@@ -113,7 +113,7 @@ def test_rounds_extends_a_finished_run_that_has_been_moved(copy):
         ({"lr": 0.1}, "`lr` was 0.05 and is now 0.1.*init="),
         ({"strategy": "fedavg"}, "`strategy` was scaffold"),
         ({"data": {"limit": 100}}, "`data.limit` was 96"),
-            ({"clip": 1}, "`clip` was not set"),
+        ({"clip": 1}, "`clip` was not set"),
         ({"threads": 2}, "`threads` was 1"),
         ({"rounds": 1}, "already done 2"),
     ],

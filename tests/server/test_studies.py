@@ -32,6 +32,21 @@ def test_studies_change_no_bit_and_cover_the_rounds_and_clients_asked_for():
         assert parts.value[row.round, row.client, "everything"] == row.accuracy_pre
 
 
+def test_the_papers_tap_and_probe_add_a_layer_and_change_no_other_measure():
+    settings = {"model": {"name": "resnet4", "small-stem": True}, "rounds": 1}
+    analysis = {"studies": ["probes"], "clients": 1}
+    usual = play("usual", analysis=analysis, **settings).layers
+    run = play("run", analysis=analysis | {"before-pooling": True, "probe": "sgd"}, **settings)
+    rows = run.layers
+    assert rows.groupby("depth").layer.first().tolist()[-2:] == ["avgpool", "fc"]
+    pooling = rows[rows.layer == "avgpool"].dropna(subset="value")
+    assert {"within_variance", "feature_l1", "probe"} <= set(pooling.metric)
+    assert not pooling.metric.str.match("parameter_|alignment").any()
+    ours, theirs = (each[each.layer != "avgpool"].reset_index() for each in (rows, usual))
+    same = (ours.value == theirs.value) | ours.value.isna()
+    assert set(ours.metric[~same]) == {"probe"}
+
+
 def test_without_tsne_no_feature_leaves_a_client():
     grid = Tapped()
     play("run", grid, rounds=1, analysis={"studies": ["attribution", "probes", "training"]})

@@ -1,5 +1,6 @@
 import math
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -12,8 +13,9 @@ from torch.testing import assert_close
 import fedpeel
 from fedpeel import InputError
 from fedpeel.models import Models, ModelSettings
+from fedpeel.models.parts import last_map
 from fedpeel.report.run_page import write_report
-from fedpeel.strategies.prototypes.guided import _last_map
+from fedpeel.strategies import FedAR
 from fedpeel.trained import SavedRun
 from fedpeel.trees import leaves
 
@@ -64,6 +66,27 @@ def test_the_loss_is_its_literal_transcription():
         attributes = -torch.where(head.associations[y], best, 1 - best).log().mean()
         total += -logits.log_softmax(0)[y] + 3 * attributes
     assert_close(found, total / len(batch.labels))
+
+
+def test_pooling_projects_the_modulated_maps_mean_and_leaves_no_idle_layer():
+    run = fedar("run", settings={"rounds": 1}, pool=True)
+    model, x = SavedRun(run.path).network("east"), torch.randn(3, 3, 8, 8)
+    head, maps = model.head, model[: list(model).index(model.relu3)](x).relu()
+    mean = (maps * (1 + head.modulation(head.correlations(maps))) / 2).mean((2, 3))
+    assert_close(model(x), functional.normalize(head.project(mean)) @ head.class_vectors.T / 0.07)
+    assert_close(fedpeel.load(run.path, client="east").features(x), mean)
+    assert not [name for name in personal_model(run, "east") if name.startswith("fc")]
+    assert set(run.layers.layer) == {"conv2", "conv3", "head.project"}
+
+
+@pytest.mark.parametrize("small_stem", [True, False])
+def test_every_member_of_a_family_can_be_pooled_with_either_stem(small_stem):
+    make = Models(ModelSettings(name="htfe4", small_stem=small_stem), 10, (3, 32, 32))
+    strategy = FedAR(pool=True)
+    for name in make.settings.members():
+        model = strategy.build(replace(make, member=name), name)["model"]
+        assert model(make.example()).shape == (2, 10)
+    assert model.conv1.kernel_size == ((3, 3) if small_stem else (7, 7))
 
 
 def test_resuming_and_predicting_need_no_text_model(tmp_path, monkeypatch):
@@ -118,7 +141,7 @@ def test_every_member_of_the_families_keeps_a_map_and_has_512_features():
         make = Models(ModelSettings(name=family), 10, (3, 32, 32))
         for name in names or make.settings.members():
             model, seen = make(name).eval(), []
-            last, _ = _last_map(model, make.example())
+            last = last_map(model, make.example()).module
             last.register_forward_hook(lambda _, __, maps, seen=seen: seen.append(maps.shape[-1]))
             with fedpeel.models.head_inputs(model) as features:
                 model(make.example())

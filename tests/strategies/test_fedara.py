@@ -73,6 +73,38 @@ def test_at_full_rank_and_without_its_terms_it_is_fedper_and_each_term_acts():
         assert not same_tensors(weights(ara(off, ratios=0.3, **{off: 0})), usual)
 
 
+def test_plain_rounds_have_neither_term_and_put_the_ramp_back():
+    def ara(out, rounds, **own):
+        return weights(play(out, strategy={"name": "fedara", "ratios": 0.3, **own}, rounds=rounds))
+
+    assert same_tensors(ara("late", 1, plain_rounds=1), ara("never", 1, frobenius=0, lambda_=0))
+    # In round 2, λ_t is 8 · 1/4 and 2 · 1/1.
+    slow = ara("slow", 2, plain_rounds=1, lambda_=8, warm_up=4)
+    assert same_tensors(slow, ara("quick", 2, plain_rounds=1, lambda_=2, warm_up=1))
+    assert not same_tensors(slow, ara("without", 2, plain_rounds=1, lambda_=0))
+
+
+def test_the_authors_start_is_a_product_of_two_kaiming_factors():
+    def built(**own):
+        return Models(ModelSettings(name="cnn1", **own), 10, (3, 32, 32))()
+
+    usual, model = built(), built(initial_rank=0.15)
+    # Each entry sums `rank` products of variance 2 / fan-in · 2 / rank.
+    for layer, rank, fan_in in ((model.fc1, 120, 800), (model.fc2, 75, 2000)):
+        assert torch.linalg.matrix_rank(layer.weight) == rank
+        assert layer.weight.var().item() == pytest.approx(4 / fan_in, rel=0.03)
+        assert layer.bias.abs().max().item() == pytest.approx(rank**-0.5, rel=0.03)
+    assert model.conv2.weight.var().item() == pytest.approx(4 / (16 * 5), rel=0.1)
+    assert model.conv1.weight.equal(usual.conv1.weight)
+    assert model.head.weight.equal(usual.head.weight)
+    assert built(initial_rank=0.15, initial_whole="conv2").conv2.weight.equal(usual.conv2.weight)
+    family = Models(ModelSettings(name="cnn1-5", initial_rank=0.15), 10, (3, 32, 32))
+    assert family("cnn1").fc1.weight.equal(model.fc1.weight)
+    for wrong in ({"initial-whole": "fc1"}, {"initial-rank": 0.1, "weights": "default"}):
+        with pytest.raises(InputError, match="initial-rank"):
+            ModelSettings.from_table({"name": "resnet18", **wrong})
+
+
 def test_a_round_is_its_literal_transcription_and_no_anchor_or_head_travels():
     x = torch.randn(12, 8, generator=torch.Generator().manual_seed(0))
     y, owners = torch.arange(12) % 2, {"a": slice(0, 4), "b": slice(4, 12)}

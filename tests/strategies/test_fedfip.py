@@ -78,6 +78,46 @@ def test_the_mask_keeps_each_layers_top_share_and_prototypes_move_by_mu(usual):
         assert_close(sent["prototypes"], prototypes)
 
 
+def test_one_ranking_over_the_network_keeps_its_top_share_and_empties_no_layer(usual):
+    grid, widths = Tapped(), [6, 6, 8, 16, 12]
+    run = fip("run", grid, MIXED | {"rounds": 1}, ranking="network")
+    sizes = run.clients.groupby("client").train_samples.first()
+    told = {name: up["importance"] for name, (_, up) in exchanges(grid, "importance", 1).items()}
+    by_layer = exchanges(usual[1], "importance", 1)["client-1"][1]["importance"]
+    parts = told["client-1"].split(widths)
+    assert_close(torch.cat([part / part.mean() for part in parts]), by_layer)
+    assert told["client-1"].mean() == pytest.approx(1)
+    mean, mask = sum(int(sizes[name]) * told[name] for name in told), weights(run)[MASK]
+    firsts = torch.cat([part == part.max() for part in mean.split(widths)])
+    assert (mask.sum(), mask[firsts].all()) == (24, True)
+    assert mean[mask & ~firsts].min() >= mean[~mask].max()
+    assert [int(part.sum()) for part in mask.split(widths)] != [3, 3, 4, 8, 6]
+
+
+def test_the_contrast_of_filters_and_its_gradient_are_their_literal_transcription():
+    grid = Tapped()
+    saved = SavedRun(fip("run", grid, signature="filters", lambda_=2).path)
+    told = exchanges(grid, "importance", 1)["client-1"][1]
+    assert len(told["domains"]) == 2
+    sent = exchanges(grid, "train", 2)["client-1"][0]
+    client = saved.site.restore("client-1", 2, {}, sent)
+    model, batch = client.model.eval(), next(iter(client.data))
+    filters = [model.get_submodule(name).weight for name in FILTERS]
+    expected = cross_entropy(model(batch.inputs), batch.labels)
+    for domain in batch.domains.unique():
+        own = batch.domains == domain
+        loss = cross_entropy(model(batch.inputs[own]), batch.labels[own])
+        slopes = torch.autograd.grad(loss, filters, create_graph=True)
+        squares = [each.flatten(1).square().sum(1) for each in slopes]
+        signature = torch.cat([each / each.mean() for each in squares]) * sent["mask"]
+        cosines = torch.cosine_similarity(signature[None], sent["prototypes"])
+        expected = expected - 2 * own.float().mean() * cosines.log_softmax(0)[domain]
+    found = saved.experiment.strategy._contrasted(client.step(batch))
+    assert_close(found, expected)
+    ours, theirs = (torch.autograd.grad(each, filters) for each in (found, expected))
+    assert_close(ours, theirs, atol=1e-4, rtol=1e-3)
+
+
 def test_keeping_all_without_the_contrast_is_fedavg():
     whole = weights(fip("whole", keep=1, lambda_=0))
     assert whole.pop(MASK).all()

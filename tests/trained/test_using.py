@@ -118,6 +118,8 @@ def test_a_run_loads_after_it_has_moved_and_its_code_is_gone():
         ("evaluate run data=demo client=north", "The model takes"),
         ("export run clinet=north", "Did you mean `client`?"),
         ("landscape run", "history=1"),
+        ("probe run common-test=true", "is for per-client=true"),
+        ("probe run epochs=3", "protocol=l-dawa or fine-tune=true"),
         ("probe run labels=2", "less than or equal to 1"),
     ],
 )

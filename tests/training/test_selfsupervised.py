@@ -1,13 +1,16 @@
 import colorsys
 import math
 
+import numpy as np
 import pytest
 import torch
 from kit import bits, play, same_tensors, weights
+from PIL import Image, ImageFilter
 from toys import pictures
 
 import fedpeel
 from fedpeel import InputError
+from fedpeel.models import Models, ModelSettings
 from fedpeel.randomness import seeded
 from fedpeel.report.run_page import write_report
 from fedpeel.training import views
@@ -35,6 +38,44 @@ def test_nt_xent_is_equation_1():
         for i in range(16)
     ]
     assert float(SimCLR(temperature=0.5).loss(FIRST, SECOND)) == pytest.approx(sum(each) / 16)
+
+
+def test_the_one_way_loss_counts_a_view_against_itself():
+    def term(one, other):
+        return math.exp(torch.cosine_similarity(one, other, 0) / 0.5)
+
+    each = [
+        -math.log(term(own, twin) / sum(term(own, other) for other in [*FIRST, *SECOND]))
+        for own, twin in zip(FIRST, SECOND, strict=True)
+    ]
+    found = SimCLR(temperature=0.5, one_way=True).loss(FIRST, SECOND)
+    assert float(found) == pytest.approx(sum(each) / 8)
+
+
+def test_the_wide_blur_is_pillows(monkeypatch):
+    monkeypatch.setattr(views, "_chance", lambda *_: torch.tensor([True]))
+    monkeypatch.setattr(views, "_uniform", lambda *_: torch.tensor([1.8]))
+    pixels = np.random.default_rng(0).integers(0, 256, (8, 8), np.uint8).repeat(4, 0).repeat(4, 1)
+    theirs = np.array(Image.fromarray(pixels).filter(ImageFilter.GaussianBlur(1.8)))
+    image = torch.tensor(pixels).float()[None, None]
+    wide, narrow = (
+        np.abs(views.blur(image, each)[0, 0].numpy() - theirs).mean() for each in (True, False)
+    )
+    assert wide < 2 < 10 < narrow  # of 255
+
+
+def test_the_authors_network_has_one_linear_projector_and_sees_each_view_apart():
+    task = {"name": "simclr", "hidden": 0, "dimensions": 8}
+    together, apart = (
+        weights(play(f"run{each}", task=task | {"views-apart": each}, rounds=1))
+        for each in (False, True)
+    )
+    projector = {name: tuple(apart[name].shape) for name in apart if "projector" in name}
+    assert projector == {"head.projector.0.weight": (8, 12), "head.projector.0.bias": (8,)}
+    assert apart["bn1.num_batches_tracked"] == 2 * together["bn1.num_batches_tracked"] > 0
+    resnet = Models(ModelSettings(name="resnet4", torch_init=True), 10, (3, 32, 32))()
+    largest = resnet.layer1[0].conv1.weight.abs().max().item()
+    assert largest == pytest.approx((64 * 9) ** -0.5, rel=0.01)  # U(±1/√fan-in)
 
 
 def test_each_image_gets_its_own_view_at_the_published_rates():

@@ -7,6 +7,8 @@ class LDAWA(Strategy):
 
     The published rule can shrink a layer round after round. A run warns when it does, and
     `fairavg` is the same rule without δ, so compare the two.
+
+    The paper's set-up is examples/papers/l-dawa.toml: self-supervised training, for 200 rounds.
     """
 
     rule: AnyRule = LayerDivergence()

@@ -8,8 +8,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fedpeel.language import PhraseSource, as_toml, semantic_space
+from fedpeel.language.names import in_words
 from fedpeel.models import Models, head_name
 from fedpeel.runs.attachments import Exhibit, Panel
+from fedpeel.settings.base import Later
 from fedpeel.strategies.base import Strategy
 from fedpeel.strategies.prototypes.guided import GuidedHead
 from fedpeel.strategies.server import Server, Update
@@ -24,6 +26,8 @@ class FedAR(Strategy):
     nothing. It minimises CE(cos(f, T) / τ) + λ · BCE(each attribute's mean score at its best
     positions, Ω[y]), and the attributes also modulate its last feature map. The server's half is
     the paper's. The client's equations are a reconstruction.
+
+    The paper's set-up is examples/papers/fedar.toml, whose networks are mostly deep ones.
     """
 
     encoder: str = "openai/clip-vit-base-patch32"
@@ -43,6 +47,8 @@ class FedAR(Strategy):
     """The weight of the attribute loss."""
     modulate: bool = True
     """Whether attributes weigh the positions of the feature map."""
+    pool: Later[bool] = False
+    """Average the map straight after that, as the paper does. The layers that follow it go."""
     examples: NonNegativeInt = 6
     """Training images that the report shows under their modulation map. 0: none."""
 
@@ -54,12 +60,12 @@ class FedAR(Strategy):
         if variant is None:
             return {}
         model, sizes = make(), (self._attributes(make.num_classes), self.size, self.temperature)
-        GuidedHead.install(model, make.example(), *sizes).modulates = self.modulate
+        GuidedHead.install(model, make.example(), *sizes, pool=self.pool).modulates = self.modulate
         return {"model": model}
 
     def start(self, server: Server) -> None:
         phrases, origin = self.phrases.of(server.classes)
-        prompts = [self.prompt.replace("{}", name.replace("_", " ")) for name in server.classes]
+        prompts = [self.prompt.replace("{}", in_words(name)) for name in server.classes]
         count = self._attributes(len(prompts))
         space, names = semantic_space(self.encoder, prompts, phrases, count, self.size)
         server.files["phrases.toml"] = as_toml(phrases, origin)

@@ -7,6 +7,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from torch import Tensor, nn
 
 from fedpeel.language import PhraseSource, Prompted, as_toml
+from fedpeel.language.names import in_words
 from fedpeel.models import Models
 from fedpeel.models.parts import head_of
 from fedpeel.strategies.parts import prototypes
@@ -46,7 +47,7 @@ class FedTSP(prototypes.SharesMeans):
         phrases, origin = self.phrases.of(server.classes)
         server.files["phrases.toml"] = as_toml(phrases, origin)
         texts = [
-            [f"a photo of a {name.replace('_', ' ')}: {each}" for each in own[: self.descriptions]]
+            [f"a photo of a {in_words(name)}: {each}" for each in own[: self.descriptions]]
             for name, own in phrases.items()
         ]
         server.state["texts"] = text_as_tensor(json.dumps(texts))

@@ -1,17 +1,16 @@
 """A classifier that is guided by language: attributes weigh positions, and words name classes."""
 
 import math
-from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fedpeel.errors import InputError
-from fedpeel.models.parts import linear_head
+from fedpeel.errors import InputError, describe
+from fedpeel.models.parts import last_map, linear_head
 
 _ATTENTION = 64  # the size of queries and keys
 
@@ -27,25 +26,44 @@ class GuidedHead(nn.Module):
     associations: Tensor
 
     def __init__(
-        self, old: nn.Linear, channels: int, attributes: int, size: int, temperature: float
+        self,
+        features: int,
+        classes: int,
+        channels: int,
+        attributes: int,
+        size: int,
+        temperature: float,
     ) -> None:
         super().__init__()
         self.temperature, self.modulates = temperature, True
-        self.project: nn.Module = nn.Linear(old.in_features, size)
+        self.project: nn.Module = nn.Linear(features, size)
         self.adapter, self.key = nn.Linear(size, size), nn.Linear(size, _ATTENTION, bias=False)
         self.query = nn.Linear(channels, _ATTENTION)
-        self.register_buffer("class_vectors", torch.zeros(old.out_features, size))
+        self.register_buffer("class_vectors", torch.zeros(classes, size))
         self.register_buffer("attributes", torch.zeros(attributes, size))
-        self.register_buffer("associations", torch.zeros(old.out_features, attributes) > 0)
+        self.register_buffer("associations", torch.zeros(classes, attributes) > 0)
         self._seen: list[Tensor] | None = None
+        self._means: list[Tensor] = []
 
     @classmethod
-    def install(cls, model: nn.Module, example: Tensor, *sizes: Any) -> "GuidedHead":
+    def install(
+        cls, model: nn.Module, example: Tensor, *sizes: Any, pool: bool = False
+    ) -> "GuidedHead":
+        """With `pool` it reads the modulated map's mean, and the layers in between are removed."""
         name, old = linear_head(model, "Guidance by language")
-        last, channels = _last_map(model, example)
-        head = cls(old, channels, *sizes)
+        if (found := last_map(model, example)) is None:
+            raise InputError(
+                "Guidance by language weighs the positions of a feature map, and this model makes "
+                "none. Use images and a convolutional model, such as model=cnn."
+            )
+        last, channels, later = found
+        head = cls(channels if pool else old.in_features, old.out_features, channels, *sizes)
         model.set_submodule(name, head)
         last.register_forward_hook(head._modulate)
+        if pool:
+            last.register_forward_hook(head._keep_mean)
+            head.register_forward_pre_hook(head._take_mean)
+            _remove(model, [each for each in later if each != name], example)
         return head
 
     def forward(self, features: Tensor) -> Tensor:
@@ -88,27 +106,22 @@ class GuidedHead(nn.Module):
         # Halved, so that a flat map leaves the features as the rest of the network expects them.
         return maps * (1 + self.modulation(correlations)) / 2 if self.modulates else maps
 
+    def _keep_mean(self, module: nn.Module, inputs: Any, maps: Tensor) -> None:
+        self._means[:] = [maps.mean((2, 3))]
+
+    def _take_mean(self, module: nn.Module, inputs: Any) -> tuple[Tensor]:
+        return (self._means.pop(),)
+
 
 @torch.no_grad()
-def _last_map(model: nn.Module, example: Tensor) -> tuple[nn.Module, int]:
-    """The last module to give a map of more than one position, and its channels."""
-    maps: list[tuple[nn.Module, int]] = []
-    calls: Counter[nn.Module] = Counter()
-
-    def note(module: nn.Module, _: Any, output: Any) -> None:
-        calls[module] += 1
-        if isinstance(output, Tensor) and output.ndim == 4 and output[0, 0].numel() > 1:
-            maps.append((module, output.shape[1]))
-
-    with ExitStack() as hooks:
-        for module in model.modules():
-            hooks.enter_context(module.register_forward_hook(note))
+def _remove(model: nn.Module, names: list[str], example: Tensor) -> None:
+    for name in names:
+        model.set_submodule(name, nn.Identity())
+    try:
         model.eval()(example)
+    except Exception as error:
+        raise InputError(
+            f"strategy.pool removes the layers after the last map, and this model cannot run "
+            f"without them ({describe(error)}). Leave that setting out."
+        ) from None
     model.train()
-    for module, channels in reversed(maps):
-        if calls[module] == 1:
-            return module, channels
-    raise InputError(
-        "Guidance by language weighs the positions of a feature map, and this model makes none. "
-        "Use images and a convolutional model, such as model=cnn."
-    )

@@ -12,6 +12,7 @@ from fedpeel.models import Layers, Models, lowrank
 from fedpeel.models.families import Ratio
 from fedpeel.models.origins import frozen_tensors
 from fedpeel.runs.attachments import Exhibit, Panel
+from fedpeel.settings.base import Later
 from fedpeel.strategies.base import Strategy
 from fedpeel.strategies.parts.prototypes import class_means
 from fedpeel.strategies.server import Server, Update
@@ -30,6 +31,9 @@ class FedARA(Strategy):
     multiplies back and averages. The loss gains λ_t · mean((feature − anchor of its class)²) and
     β · Σ‖UVᵀ‖²_F. An anchor is a class's mean feature under the extractor as received, and never
     leaves the client. The loss and its weights follow a third party's account of the paper.
+
+    The paper's set-up is examples/papers/fedara.toml. From torch's default weights the features are
+    too small for the anchors to act: the authors' start is model.initial-rank=0.15.
     """
 
     ratios: tuple[Ratio, ...] = _PAPER_RATIOS
@@ -44,6 +48,8 @@ class FedARA(Strategy):
     """The pull towards the anchors. The paper has 5 for CIFAR-100, and 10 at equal ranks."""
     warm_up: NonNegativeInt = 10
     """The rounds over which λ_t rises linearly to λ."""
+    plain_rounds: Later[NonNegativeInt] = 0
+    """First rounds with neither term, after which λ_t starts to rise. The authors' code has 1."""
     frobenius: NonNegativeFloat = 1e-3
     """β."""
     frobenius_every: PositiveInt = 100
@@ -128,7 +134,8 @@ class FedARA(Strategy):
         ]
 
     def train(self, client: Client) -> Tree:
-        pull = self.lambda_ * min(1, client.round / max(1, self.warm_up))
+        risen = max(0, client.round - self.plain_rounds) / max(1, self.warm_up)
+        pull = self.lambda_ * min(1, risen)
         client.fit(
             loss=partial(self._anchored, pull, class_means(client)["means"]) if pull else None
         )
@@ -138,7 +145,7 @@ class FedARA(Strategy):
         return not self._is_penalised(index, steps)
 
     def gradients(self, step: Step) -> None:
-        if not self._is_penalised(step.index, step.steps):
+        if step.client.round <= self.plain_rounds or not self._is_penalised(step.index, step.steps):
             return
         weight = self.frobenius * (step.index % self.frobenius_every + 1)
         with step.client.occasional():

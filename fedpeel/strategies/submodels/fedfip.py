@@ -1,7 +1,7 @@
 from collections.abc import Hashable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import Annotated
+from typing import Annotated, Literal
 
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveInt
@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from fedpeel.models import Models
 from fedpeel.runs.attachments import Exhibit, Panel
+from fedpeel.settings.base import Later
 from fedpeel.strategies.base import Strategy
 from fedpeel.strategies.server import Server, Update
 from fedpeel.strategies.submodels import fisher
@@ -25,16 +26,23 @@ class FedFIP(Strategy):
     client switches back on those above φ, which stay with it. The loss gains λ · −log softmax_d
     cos(V, p_d), between a domain's signature V on the batch and the server's prototypes. Only the
     order of these steps is the paper's: the equations are a reconstruction.
+
+    The paper's set-up is examples/papers/fedfip.toml. Its ρ is about 0.8 to 0.9: at the default of
+    0.5 it has its own method below FedAvg.
     """
 
     keep: Annotated[float, Field(gt=0, le=1)] = 0.5
     """ρ: the share of each layer's channels that all clients have."""
+    ranking: Later[Literal["layer", "network"]] = "layer"
+    """Where channels compete for that share, and where their mean importance is 1."""
     phi: NonNegativeFloat = 1.0
-    """φ: the importance above which a client keeps a pruned channel. A layer's mean is 1."""
+    """φ: the importance above which a client keeps a pruned channel."""
     mu: Annotated[float, Field(ge=0, lt=1)] = 0.5
     """μ: the share of a domain's prototype that lasts from round to round."""
     lambda_: NonNegativeFloat = 0.01
     """The weight of the contrastive term. Above 0, a step costs about twice the FLOPs."""
+    signature: Later[Literal["gates", "filters"]] = "gates"
+    """Whose squared gradients V holds. `filters` takes a pass for each domain of a batch."""
     samples: PositiveInt = 64
     """The most samples of each domain that a client estimates importance on."""
 
@@ -53,7 +61,8 @@ class FedFIP(Strategy):
         pruner, reports = _pruner(server), list(server.ask(self.importance))
         importance = torch.stack([report.payload["importance"] for report in reports])
         samples = torch.tensor([float(report.who.samples) for report in reports])
-        pruner.mask.copy_(pruner.strongest(samples @ importance, self.keep))
+        strongest = pruner.strongest if self.ranking == "layer" else pruner.strongest_of_all
+        pruner.mask.copy_(strongest(samples @ importance, self.keep))
         self._move_prototypes(server, reports)
         anybody_has = pruner.mask | (importance > self.phi).any(0)
         server.state["rounds"][str(server.round)] = pruner.mask.byte() + anybody_has
@@ -119,10 +128,13 @@ class FedFIP(Strategy):
         found = fisher.by_domain(client, self.samples)
         counts = {domain: (client.data.domains == domain).sum() for domain in found}
         weighted = torch.stack([counts[domain] * found[domain][0] for domain in found])
-        client.state["importance"] = pruner.normalised(weighted.sum(0) / client.data.samples)
+        client.state["importance"] = self._scaled(pruner, weighted.sum(0) / client.data.samples)
         domains = {
-            str(domain): {"signature": pruner.normalised(gates), "samples": counts[domain]}
-            for domain, (_, gates) in found.items()
+            str(domain): {
+                "signature": self._scaled(pruner, gates if self.signature == "gates" else filters),
+                "samples": counts[domain],
+            }
+            for domain, (filters, gates) in found.items()
         }
         return {"importance": client.state["importance"], "domains": domains}
 
@@ -131,20 +143,28 @@ class FedFIP(Strategy):
         private = (client.state["importance"] > self.phi) & ~mask
         pruner.mask.copy_(mask | private)
         contrasts = self.lambda_ > 0 and len(client.received["prototypes"]) > 1
-        with pruner.sensing() if contrasts else nullcontext():
+        with pruner.sensing() if contrasts and self.signature == "gates" else nullcontext():
             client.fit(loss=self._contrasted if contrasts else None)
         weights = self._uploadable(client.modules)
         own = {"weights": weights, "mask": pruner.mask, "private": private}
         client.state = {"own": own} if private.any() else {}
         return {"weights": pruner.packed(weights, mask)}
 
+    def can_replay(self, index: int, steps: int) -> bool:
+        return self.signature == "gates" or not self.lambda_  # or a batch's domains decide the step
+
+    def _scaled(self, pruner: Pruner, vector: Tensor) -> Tensor:
+        if self.ranking == "layer":
+            return pruner.normalised(vector)
+        return vector / (vector.mean(-1, keepdim=True) + 1e-18)
+
     def _contrasted(self, step: Step) -> Tensor:
         pruner, received = Pruner.of(step.model), step.client.received
         prototypes, count = received["prototypes"], len(step.batch.labels)
-        (slopes,) = torch.autograd.grad(step.task_loss * count, pruner.gates, create_graph=True)
         same = torch.eye(len(prototypes), device=prototypes.device)
         members = same.index_select(1, step.batch.domains)
-        signatures = pruner.normalised(members @ slopes.square()) * received["mask"]
+        squares = fisher.of_gates if self.signature == "gates" else fisher.of_filters
+        signatures = self._scaled(pruner, squares(step, members)) * received["mask"]
         cosines = functional.normalize(signatures) @ functional.normalize(prototypes).T
         contrast = -cosines.masked_fill(prototypes.sum(1) == 0, -1e9).log_softmax(1)
         own = (contrast * same).sum(1)

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from fedpeel.strategies.submodels.pruning import Pruner
 from fedpeel.training.batches import Batch
-from fedpeel.training.client import Client
+from fedpeel.training.client import Client, Step
 
 _BATCH = 16  # one layer's gradients are held for this many samples at once
 
@@ -32,6 +32,42 @@ def by_domain(client: Client, most: int) -> dict[int, tuple[Tensor, Tensor]]:
         filters, gates = (torch.stack(each).sum(0) / len(rows) for each in zip(*sums, strict=True))
         result[domain] = filters, gates
     return result
+
+
+def of_gates(step: Step, members: Tensor) -> Tensor:
+    """Domains × channels: the summed squares of each sample's gradient of the gates.
+
+    `members` is domains × samples, and the result can be differentiated.
+    """
+    gates, count = Pruner.of(step.model).gates, len(step.batch.labels)
+    (slopes,) = torch.autograd.grad(step.task_loss * count, gates, create_graph=True)
+    return members @ slopes.square()
+
+
+def of_filters(step: Step, members: Tensor) -> Tensor:
+    """The same from the filters, of which a domain's samples in the batch give one gradient."""
+    pruner = Pruner.of(step.model)
+    weights = {
+        name: weight
+        for group in pruner.groups
+        for name in group.filters
+        if (weight := step.model.get_parameter(f"{name}.weight")).requires_grad
+    }
+    (slopes,) = torch.autograd.grad(step.task_loss, step.output, create_graph=True)
+    rows = []
+    for own in members:
+        squares: dict[str, Tensor] = {}
+        if weights and own.any():
+            found = torch.autograd.grad(
+                step.output, list(weights.values()), slopes * own[:, None], create_graph=True
+            )
+            squares = {n: g.flatten(1).square().sum(1) for n, g in zip(weights, found, strict=True)}
+        parts = [
+            sum((squares[name] for name in g.filters if name in squares), own.new_zeros(g.size))
+            for g in pruner.groups
+        ]
+        rows.append(torch.cat(parts))
+    return torch.stack(rows)
 
 
 def _summed(client: Client, batch: Batch) -> tuple[Tensor, Tensor]:

@@ -46,6 +46,12 @@ class Channels:
         )
         return torch.cat([place < max(1, round(share * len(place))) for place in places])
 
+    def strongest_of_all(self, importance: Tensor, share: float) -> Tensor:
+        """The mask of the whole network's top `share`, which includes each group's first."""
+        firsts = self.strongest(importance, 0)
+        places = importance.masked_fill(firsts, torch.inf).argsort(descending=True, stable=True)
+        return firsts | (places.argsort() < round(share * self.count))
+
     def entries(self, tensors: Mapping[str, Tensor], mask: Tensor) -> Tensors:
         """For each tensor, where its entries join channels that are all in `mask`."""
         rows: Tensors = {}

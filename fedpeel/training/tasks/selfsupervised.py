@@ -2,12 +2,13 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import torch
-from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional
 
 from fedpeel.analysis.probes import fit_probe
 from fedpeel.models import head_inputs, linear_head
+from fedpeel.settings.base import Later
 from fedpeel.training.batches import Batch, Batches
 from fedpeel.training.features import features_of
 from fedpeel.training.hardware import pinned_threads
@@ -24,12 +25,16 @@ class TwoViews(Task):
     Only for scoring does a client make it a linear probe, on those of its samples that have labels.
     """
 
-    hidden: PositiveInt = 512
-    """The width of the projector's hidden layer."""
+    hidden: NonNegativeInt = 512
+    """The width of the projector's hidden layer. 0: it is one linear layer."""
     dimensions: PositiveInt = 128
     """Of the projection."""
     probe_samples: PositiveInt = 1000
     """The most labelled training samples that a client fits its probe on."""
+    wide_blur: Later[bool] = False
+    """Blur with the whole Gaussian, as Pillow does, and not over a tenth of the image's side."""
+    views_apart: Later[bool] = False
+    """Pass each view through the model alone, so that BatchNorm never sees an image twice."""
 
     needs_labels = False
     needs_images = True
@@ -42,21 +47,26 @@ class TwoViews(Task):
         _, head = linear_head(model, f"task={self.name}")
         head.weight = nn.Parameter(torch.zeros_like(head.weight), requires_grad=False)
         head.bias = nn.Parameter(torch.zeros(head.out_features), requires_grad=False)
-        head.projector = nn.Sequential(
-            nn.Linear(head.in_features, self.hidden, bias=False),
-            nn.BatchNorm1d(self.hidden),
-            nn.ReLU(inplace=True),
-            nn.Linear(self.hidden, self.dimensions),
-        )
+        layers: list[nn.Module] = []
+        if self.hidden:
+            first = nn.Linear(head.in_features, self.hidden, bias=False)
+            layers = [first, nn.BatchNorm1d(self.hidden), nn.ReLU(inplace=True)]
+        last = nn.Linear(self.hidden or head.in_features, self.dimensions)
+        head.projector = nn.Sequential(*layers, last)
 
     def objective(self, data: Batches) -> Objective:
         colour_matrices(data.labels.device)
 
-        def run(model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
-            views = view(torch.cat([batch.inputs, batch.inputs]), data.pixels)
+        def project(model: nn.Module, views: Tensor) -> Tensor:
             with head_inputs(model) as features:
                 model(views)
-            projections = linear_head(model, self.name)[1].get_submodule("projector")(features[-1])
+            projector = linear_head(model, self.name)[1].get_submodule("projector")
+            return torch.as_tensor(projector(features[-1]))
+
+        def run(model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
+            views = view(torch.cat([batch.inputs, batch.inputs]), data.pixels, self.wide_blur)
+            passes = views.chunk(2 if self.views_apart else 1)
+            projections = torch.cat([project(model, each) for each in passes])
             return projections, self.loss(*projections.float().chunk(2))
 
         return run
@@ -82,10 +92,15 @@ class SimCLR(TwoViews):
     """
 
     temperature: PositiveFloat = 0.07
+    one_way: Later[bool] = False
+    """L-DAWA's loss: a term for first views only, whose denominator includes the view itself."""
 
     def loss(self, first: Tensor, second: Tensor) -> Tensor:
         unit = functional.normalize(torch.cat([first, second]))
         rows = torch.arange(len(unit), device=unit.device)
+        if self.one_way:
+            asking = unit[: len(first)] @ unit.T / self.temperature
+            return functional.cross_entropy(asking, rows[len(first) :])
         similarity = (unit @ unit.T / self.temperature).masked_fill(rows[:, None] == rows, -1e9)
         return functional.cross_entropy(similarity, (rows + len(first)) % len(unit))
 

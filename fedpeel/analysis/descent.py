@@ -1,0 +1,40 @@
+"""Probes as papers fit them: by SGD, which stops short of the optimum and depends on scale."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+EPOCHS, _RATE = 100, 0.01
+Epoch = Callable[[], Iterable[Sequence[Tensor]]]
+"""Gives the batches of one more epoch, each with its inputs and labels first."""
+
+
+def descend(model: nn.Module, epoch: Epoch, epochs: int, momentum: float = 0) -> Iterator[int]:
+    """Minimise the cross-entropy. After each epoch it yields, with the model in eval mode."""
+    optimizer = torch.optim.SGD(model.parameters(), _RATE, momentum, nesterov=momentum > 0)
+    for done in range(1, epochs + 1):
+        model.train()
+        with torch.enable_grad():
+            for inputs, labels, *_ in epoch():
+                optimizer.zero_grad()
+                functional.cross_entropy(model(inputs), labels).backward()
+                optimizer.step()
+        model.eval()
+        yield done
+
+
+def shuffled(features: Tensor, labels: Tensor, size: int) -> Epoch:
+    return lambda: ((features[at], labels[at]) for at in torch.randperm(len(labels)).split(size))
+
+
+@torch.no_grad()
+def best_epochs_accuracy(train: tuple[Tensor, Tensor], test: tuple[Tensor, Tensor]) -> float:
+    """The layer-peeled paper's probe (appendix M). It picks its epoch on the test samples."""
+    probe = nn.Linear(train[0].shape[1], int(max(train[1].max(), test[1].max())) + 1)
+    right = (
+        int((probe(test[0]).argmax(1) == test[1]).sum())
+        for _ in descend(probe, shuffled(*train, 64), EPOCHS)
+    )
+    return max(right) / len(test[1])
