@@ -66,13 +66,15 @@ def probes(run: Run) -> Picture | None:
         plots.pre_and_post(axes, 100 * frame[views.stages(run)])
         axes.set(title=f"On {titles[metric]}", ylabel="probe accuracy (%)")
     all_axes[0].legend()
+    by_sgd = run.settings.get("analysis", {}).get("probe") == "sgd"
     return Picture.of(
         figure,
         "probes",
         "What a linear probe reads from each layer",
         "A linear classifier is fitted to each layer's input and scored on held-out samples, as a "
         "mean over clients. Where post stays level with pre, the features still hold the classes, "
-        "and only the layers that read them have ceased to fit.",
+        "and only the layers that read them have ceased to fit."
+        + " Each is given at its best epoch on those samples, which flatters it." * by_sgd,
     )
 
 

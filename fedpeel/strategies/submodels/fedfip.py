@@ -27,8 +27,8 @@ class FedFIP(Strategy):
     cos(V, p_d), between a domain's signature V on the batch and the server's prototypes. Only the
     order of these steps is the paper's: the equations are a reconstruction.
 
-    The paper's set-up is examples/papers/fedfip.toml. Its ρ is about 0.8 to 0.9: at the default of
-    0.5 it has its own method below FedAvg.
+    The paper's set-up is examples/papers/fedfip.toml. Its ρ is probably 0.8 to 0.9: at the default
+    of 0.5 it has its own method below FedAvg.
     """
 
     keep: Annotated[float, Field(gt=0, le=1)] = 0.5
