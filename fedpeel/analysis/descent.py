@@ -11,7 +11,7 @@ Epoch = Callable[[], Iterable[Sequence[Tensor]]]
 """Gives the batches of one more epoch, each with its inputs and labels first."""
 
 
-def descend(model: nn.Module, epoch: Epoch, epochs: int, momentum: float = 0) -> Iterator[int]:
+def sgd_epochs(model: nn.Module, epoch: Epoch, epochs: int, momentum: float = 0) -> Iterator[int]:
     """Minimise the cross-entropy. After each epoch it yields, with the model in eval mode."""
     optimizer = torch.optim.SGD(model.parameters(), _RATE, momentum, nesterov=momentum > 0)
     for done in range(1, epochs + 1):
@@ -26,7 +26,11 @@ def descend(model: nn.Module, epoch: Epoch, epochs: int, momentum: float = 0) ->
 
 
 def shuffled(features: Tensor, labels: Tensor, size: int) -> Epoch:
-    return lambda: ((features[at], labels[at]) for at in torch.randperm(len(labels)).split(size))
+    def epoch() -> Iterator[tuple[Tensor, Tensor]]:
+        order = torch.randperm(len(labels)).to(labels.device)
+        return ((features[at], labels[at]) for at in order.split(size))
+
+    return epoch
 
 
 @torch.no_grad()
@@ -35,6 +39,6 @@ def best_epochs_accuracy(train: tuple[Tensor, Tensor], test: tuple[Tensor, Tenso
     probe = nn.Linear(train[0].shape[1], int(max(train[1].max(), test[1].max())) + 1)
     right = (
         int((probe(test[0]).argmax(1) == test[1]).sum())
-        for _ in descend(probe, shuffled(*train, 64), EPOCHS)
+        for _ in sgd_epochs(probe, shuffled(*train, 64), EPOCHS)
     )
     return max(right) / len(test[1])

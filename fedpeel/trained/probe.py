@@ -26,8 +26,6 @@ class Prober:
     shares: Sequence[float]
     """Of the labels."""
     protocol: Protocol
-    title: str = ""
-    """Of the protocol."""
 
     def pooled(self, client: str | None, other: data.DataSettings | None) -> Iterator[Probe]:
         """One model on all clients' samples, or on `other` data, which may have other classes."""
@@ -66,7 +64,7 @@ class Prober:
         fitting, scored = (batches_of(dataset, rows, device) for rows in (train, test))
         subsets = [_first_of_each_class(dataset.labels[train], share) for share in self.shares]
         networks = (partial(self.saved.network, client, trained) for trained in (True, False))
-        place |= {"model": client or "global", "protocol": self.title}
+        place |= {"model": client or "global", "protocol": self.protocol.title}
         found = [
             list(self.protocol.accuracies(each, fitting, scored, subsets)) for each in networks
         ]

@@ -15,6 +15,7 @@ from fedpeel.models import linear_head
 from fedpeel.models.parts import last_map
 from fedpeel.randomness import seeded
 from fedpeel.strategies.adaptations import Recalibrate
+from fedpeel.text import counted
 from fedpeel.training.batches import Batches
 
 _BATCH, _MOMENTUM = 128, 0.9  # as in L-DAWA's code
@@ -43,6 +44,12 @@ class Protocol:
         # The authors freeze the network, but Lightning then puts its BatchNorm in training mode.
         own = ("sgd", "unpooled", "unnormalised", "recalibrated") if name == "l-dawa" else ()
         return cls(**dict.fromkeys(own, True), **others)
+
+    @property
+    def title(self) -> str:
+        """Empty for the standard probe."""
+        words = ["L-DAWA's"] * self.sgd + ["fine-tuned"] * self.fine_tune
+        return ", ".join([*words, counted(self.epochs, "epoch")]) if words else ""
 
     def accuracies(
         self, network: Network, train: Batches, test: Batches, subsets: list[list[int]]
@@ -85,7 +92,7 @@ class Protocol:
     ) -> float:
         if not self.sgd:
             return probe_accuracy(train, test)
-        probe = nn.Linear(train[0].shape[1], classes)
+        probe = nn.Linear(train[0].shape[1], classes).to(train[0].device)
         self._descend(probe, descent.shuffled(*train, _BATCH))
         return _accuracy(probe(test[0]), test[1])
 
@@ -96,7 +103,7 @@ class Protocol:
         return _accuracy(*_read(model, test)[0])
 
     def _descend(self, model: nn.Module, epoch: descent.Epoch) -> None:
-        deque(descent.descend(model, epoch, self.epochs, _MOMENTUM), 0)
+        deque(descent.sgd_epochs(model, epoch, self.epochs, _MOMENTUM), 0)
 
 
 class _Reader(nn.Module):
@@ -119,11 +126,9 @@ class _Reader(nn.Module):
 
 @torch.no_grad()
 def _read(model: nn.Module, *splits: Batches) -> list[tuple[Tensor, Tensor]]:
-    """The outputs and labels of each, on the CPU."""
+    """The outputs and labels of each, on its device."""
     model.eval()
-    pairs = (
-        [(model(batch.inputs).cpu(), batch.labels.cpu()) for batch in split] for split in splits
-    )
+    pairs = ([(model(batch.inputs), batch.labels) for batch in split] for split in splits)
     return [(torch.cat([x for x, _ in each]), torch.cat([y for _, y in each])) for each in pairs]
 
 

@@ -55,6 +55,7 @@ class CudaStream:
         """
         graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
         pool = self._last_graph.pool() if self._last_graph else None
+        _forget_workspaces()
         # The thread that commits may read tensors back meanwhile.
         graph.capture_begin(pool, capture_error_mode="thread_local")
         gc.disable()  # destroying an old graph would spoil the capture
@@ -64,6 +65,7 @@ class CudaStream:
             if collecting:
                 gc.enable()
             self._end(graph)
+            _forget_workspaces()
         self._last_graph = graph  # a pool lives only as long as some graph that uses it
         return graph.replay
 
@@ -75,6 +77,15 @@ class CudaStream:
             self._random_state = self._generator.clone_state()
             self._generator.graphsafe_set_state(self._random_state)
             raise
+
+
+def _forget_workspaces() -> None:
+    """So that a graph's cuBLAS workspace lies in its own memory, and nothing else uses it.
+
+    Otherwise it is the stream's, which torch frees when any graph of that stream is destroyed
+    (pytorch/pytorch#193402). Torch's compiler does the same around its captures.
+    """
+    torch._C._cuda_clearCublasWorkspaces()
 
 
 STREAMS: dict[str, Callable[[torch.device], Stream]] = {"cuda": CudaStream}

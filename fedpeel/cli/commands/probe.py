@@ -14,7 +14,6 @@ from fedpeel.report.display import Display
 from fedpeel.report.run_page import write_report
 from fedpeel.runs.files import locked
 from fedpeel.runs.reader import Run
-from fedpeel.text import counted
 from fedpeel.trained import SavedRun
 from fedpeel.trained.probe import Prober
 from fedpeel.trained.protocols import Protocol
@@ -39,22 +38,20 @@ class ProbeOptions(ModelOptions):
             raise ValueError(
                 "common-test=true is for per-client=true: other probes have one anyway."
             )
-        if self.epochs != EPOCHS and not self.title():
+        if self.epochs != EPOCHS and not self.chosen().title:
             raise ValueError(
                 "`epochs` is for protocol=l-dawa or fine-tune=true: give one of those."
             )
         return self
 
-    def title(self) -> str:
-        words = ["L-DAWA's"] * (self.protocol == "l-dawa") + ["fine-tuned"] * self.fine_tune
-        return ", ".join([*words, counted(self.epochs, "epoch")]) if words else ""
+    def chosen(self) -> Protocol:
+        return Protocol.named(self.protocol, fine_tune=self.fine_tune, epochs=self.epochs)
 
 
 def probe(folder: Path, words: list[str]) -> None:
     options, saved = options_from(words, ProbeOptions), SavedRun(folder)
-    protocol = Protocol.named(options.protocol, fine_tune=options.fine_tune, epochs=options.epochs)
     usual = (1,) if options.per_client else (0.1, 0.01) if options.fine_tune else (1, 0.1, 0.01)
-    prober = Prober(saved, options.labels or usual, protocol, options.title())
+    prober = Prober(saved, options.labels or usual, options.chosen())
     with locked(saved.path), Display() as display:
         display.progress("probing")
         if options.per_client:
