@@ -48,6 +48,7 @@ class FedFIP(Strategy):
 
     needs = frozenset({"labels"})
     uploads = "each channel's importance, by domain too, and the shared channels"
+    portable_server = True
 
     def build(self, make: Models, variant: Hashable | None) -> dict[str, nn.Module]:
         return {"model": Pruner(make(), make.example()).model}
@@ -62,7 +63,7 @@ class FedFIP(Strategy):
         importance = torch.stack([report.payload["importance"] for report in reports])
         samples = torch.tensor([float(report.who.samples) for report in reports])
         strongest = pruner.strongest if self.ranking == "layer" else pruner.strongest_of_all
-        pruner.mask.copy_(strongest(samples @ importance, self.keep))
+        pruner.mask.copy_(strongest(samples @ importance.cpu(), self.keep))
         self._move_prototypes(server, reports)
         anybody_has = pruner.mask | (importance > self.phi).any(0)
         server.state["rounds"][str(server.round)] = pruner.mask.byte() + anybody_has
@@ -82,9 +83,9 @@ class FedFIP(Strategy):
             return replace(update, payload={"weights": whole})
 
         new = self.rule.combine(server, current, map(scattered, updates))
-        self.load(
-            server.modules, {name: new[name].where(shared[name], current[name]) for name in new}
-        )
+        floating = [name for name in new if current[name].is_floating_point()]
+        new |= {name: new[name].where(shared[name], current[name]) for name in floating}
+        self.load(server.modules, new)
 
     def exhibits(self, server: Server) -> list[Exhibit]:
         pruner, rounds = _pruner(server), sorted(server.state["rounds"], key=int)
@@ -118,8 +119,7 @@ class FedFIP(Strategy):
             pruner, weights = Pruner.of(client.model), self._uploadable(client.modules)
             shared, had = (pruner.entries(weights, mask) for mask in (pruner.mask, own["mask"]))
             for name, tensor in weights.items():
-                private = (had[name] & ~shared[name]).to(tensor.device)
-                tensor.copy_(own["weights"][name].where(private, tensor))
+                tensor.copy_(own["weights"][name].where(had[name] & ~shared[name], tensor))
             pruner.mask.copy_(pruner.mask | own["private"])
 
     def importance(self, client: Client) -> Tree:
@@ -172,7 +172,7 @@ class FedFIP(Strategy):
 
     def _move_prototypes(self, server: Server, reports: list[Update]) -> None:
         prototypes, mask = server.state["prototypes"], _pruner(server).mask
-        sums, counts = torch.zeros_like(prototypes), torch.zeros(len(prototypes), 1)
+        sums, counts = torch.zeros_like(prototypes), prototypes.new_zeros(len(prototypes), 1)
         for report in reports:
             for domain, told in report.payload["domains"].items():
                 signature = functional.normalize(told["signature"] * mask, p=1, dim=0)

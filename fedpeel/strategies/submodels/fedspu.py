@@ -12,7 +12,7 @@ from fedpeel.strategies.rules.mean import EntryMean
 from fedpeel.strategies.server import Server, Update
 from fedpeel.strategies.submodels.pruning import Channels
 from fedpeel.training.client import Client, Profile, Step
-from fedpeel.trees import Tree, moved, same_shapes
+from fedpeel.trees import Tree, same_shapes
 
 
 class FedSPU(Strategy):
@@ -51,7 +51,7 @@ class FedSPU(Strategy):
     def train(self, client: Client) -> Tree:
         channels, active = Channels.of(client.model), client.received["active"]
         start = {name: each.detach().clone() for name, each in client.model.named_parameters()}
-        trained = moved(channels.entries(start, active), client.data.labels.device)
+        trained = channels.entries(start, active)
         client.state = {"trained": trained}
         client.fit()
         # Weight decay has moved the frozen entries too.

@@ -24,6 +24,10 @@ class Channels:
         bounds = [0, *accumulate(group.size for group in self.groups)]
         self._spans = [slice(*pair) for pair in pairwise(bounds)]
         self.count = bounds[-1]
+        self._groups_along = [
+            {name: at for at, each in enumerate(self.groups) for name in each.filters + each.norms},
+            {name: at for at, each in enumerate(self.groups) for name in each.readers},
+        ]
         vars(model)["fedpeel_channels"] = self
 
     @classmethod
@@ -53,33 +57,43 @@ class Channels:
         return firsts | (places.argsort() < round(share * self.count))
 
     def entries(self, tensors: Mapping[str, Tensor], mask: Tensor) -> Tensors:
-        """For each tensor, where its entries join channels that are all in `mask`."""
-        rows: Tensors = {}
-        columns: Tensors = {}
-        for group, kept in zip(self.groups, self.split(mask.cpu()), strict=True):
-            rows |= dict.fromkeys(group.filters + group.norms, kept)
-            columns |= dict.fromkeys(group.readers, kept)
-        result = {}
+        """For each tensor, where its entries join channels that are all in `mask`. Read-only."""
+        kept, result = self.split(mask.to(_device_of(tensors))), {}
         for name, tensor in tensors.items():
-            layer, chosen = name.rpartition(".")[0], torch.ones(tensor.shape, dtype=torch.bool)
-            if layer in rows and tensor.ndim > 0:
-                chosen[~rows[layer]] = False
-            if layer in columns and tensor.ndim > 1:
-                # A flattened map gives a linear layer several columns for each channel.
-                each = tensor.shape[1] // len(columns[layer])
-                chosen[:, ~columns[layer].repeat_interleave(each)] = False
-            result[name] = chosen
+            chosen = tensor.new_ones((), dtype=torch.bool)
+            for axis, group in self._axes(name, tensor).items():
+                own = kept[group][:, None].expand(-1, tensor.shape[axis] // len(kept[group]))
+                chosen = chosen & own.reshape(-1, *[1] * (tensor.ndim - axis - 1))
+            result[name] = chosen.expand(tensor.shape)
         return result
 
     def packed(self, tensors: Mapping[str, Tensor], mask: Tensor) -> Tensors:
         """Those entries alone, as a vector for each tensor."""
-        return {name: tensors[name].cpu()[at] for name, at in self.entries(tensors, mask).items()}
+        # Indexing by the mask would wait for a GPU at every tensor.
+        places = [part.nonzero()[:, 0] for part in self.split(mask.cpu())]
+        kept, result = torch.cat(places).to(_device_of(tensors)).split([*map(len, places)]), {}
+        for name, tensor in tensors.items():
+            part = tensor.detach()
+            for axis, group in self._axes(name, tensor).items():
+                by_channel = part.unflatten(axis, (self.groups[group].size, -1))
+                part = by_channel.index_select(axis, kept[group]).flatten(axis, axis + 1)
+            result[name] = part.flatten().clone()
+        return result
 
     def unpacked(self, packed: Tensors, onto: Mapping[str, Tensor], mask: Tensor) -> Tensors:
         """`onto`, with those entries replaced."""
         return {
-            name: onto[name].cpu().masked_scatter(at, packed[name].cpu())
+            name: onto[name].masked_scatter(at, packed[name])
             for name, at in self.entries(onto, mask).items()
+        }
+
+    def _axes(self, name: str, tensor: Tensor) -> dict[int, int]:
+        """The group whose channels run along an axis. A flattened map has several columns each."""
+        layer = name.rpartition(".")[0]
+        return {
+            axis: groups[layer]
+            for axis, groups in enumerate(self._groups_along[: tensor.ndim])
+            if layer in groups
         }
 
 
@@ -127,3 +141,7 @@ class Pruner(Channels):
 
 def without_mask(tensors: Mapping[str, Tensor]) -> Tensors:
     return {name: tensor for name, tensor in tensors.items() if name != MASK}
+
+
+def _device_of(tensors: Mapping[str, Tensor]) -> torch.device | None:
+    return next((tensor.device for tensor in tensors.values()), None)
