@@ -12,7 +12,7 @@ WORDS = [
     "a",
     "<end>",
     *"0123456789",
-    *["photo", "of", ",", "red", "round", "tall", "furry", "stroke", "loop"],
+    *["photo", "of", ",", "red", "round", "tall", "furry", "stroke", "loop", "</think>"],
 ]
 SIZES = {
     "hidden_size": 16,
@@ -22,7 +22,7 @@ SIZES = {
 }
 
 
-def save_tokenizer(folder, ends):
+def save_tokenizer(folder, ends, template=None):
     core = Tokenizer(models.WordLevel({word: at for at, word in enumerate(WORDS)}, "<unk>"))
     core.pre_tokenizer = pre_tokenizers.Whitespace()
     if ends:
@@ -30,6 +30,8 @@ def save_tokenizer(folder, ends):
             "$A <end>", special_tokens=[("<end>", 3)]
         )
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<pad>", eos_token="<end>")
+    tokenizer.add_tokens("</think>")
+    tokenizer.chat_template = template
     tokenizer.save_pretrained(folder)
     return tokenizer
 
@@ -48,9 +50,9 @@ def save_clip(folder):
     return model.eval(), save_tokenizer(folder, ends=True)
 
 
-def save_writer(folder, questions, answer):
+def save_writer(folder, questions, answer, template=None):
     """A language model that has learnt one answer by heart."""
-    tokenizer = save_tokenizer(folder, ends=False)
+    tokenizer = save_tokenizer(folder, ends=False, template=template)
     with seeded("writer"):
         config = GPT2Config(
             vocab_size=len(WORDS), n_embd=32, n_layer=1, n_head=2, eos_token_id=3, bos_token_id=3

@@ -141,6 +141,23 @@ def test_a_local_model_writes_phrases_and_a_useless_or_slow_one_is_refused():
         PhraseSource(writer="bad").of(["cat"])
 
 
+@pytest.mark.parametrize(
+    ("opening", "opened", "thoughts"),
+    [
+        ("<think>", "<think>", "stroke , loop , a , of , photo </think>"),
+        ("<think>{% if enable_thinking is false %}</think>{% endif %}", "<think></think>", ""),
+    ],
+    ids=["always thinks", "can be told not to"],
+)
+def test_a_local_reasoning_models_thoughts_are_no_phrases(opening, opened, thoughts, monkeypatch):
+    monkeypatch.setattr(writers, "_MOST_TOKENS", 8)  # too few for the thoughts
+    question, template = writers._QUESTIONS[0].format("cat"), "{{ messages[0].content }} " + opening
+    answer = f"{thoughts} red , round , tall , furry"
+    save_writer("thinker", [f"{question} {opened}"], answer, template)
+    found, _ = PhraseSource(writer="thinker").of(["cat"])
+    assert found == {"cat": ["red", "round", "tall", "furry"]}
+
+
 @pytest.fixture
 def server(monkeypatch):
     class Stub(BaseHTTPRequestHandler):
