@@ -63,7 +63,9 @@ def unpacked(sent: Tree) -> Tensors:
 
 def _sparse(indices: Sequence[Any], values: Tensor, shape: Sequence[int]) -> Tensor:
     places = torch.from_numpy(np.stack(indices))
-    return torch.sparse_coo_tensor(places, values, tuple(shape), check_invariants=True)
+    # With the argument `check_invariants` in place of this, torch 2.11 warns that it is off.
+    with torch.sparse.check_sparse_tensor_invariants():  # type: ignore[no-untyped-call]
+        return torch.sparse_coo_tensor(places, values, tuple(shape))
 
 
 def _cells(tensor: Tensor) -> tuple[NDArray[Any], NDArray[Any]]:
