@@ -64,7 +64,7 @@ def unpacked(sent: Tree) -> Tensors:
 def _sparse(indices: Sequence[Any], values: Tensor, shape: Sequence[int]) -> Tensor:
     places = torch.from_numpy(np.stack(indices))
     # With the argument `check_invariants` in place of this, torch 2.11 warns that it is off.
-    with torch.sparse.check_sparse_tensor_invariants():  # type: ignore[no-untyped-call]
+    with torch.sparse.check_sparse_tensor_invariants():
         return torch.sparse_coo_tensor(places, values, tuple(shape))
 
 
