@@ -1,0 +1,43 @@
+"""Each method of a finished comparison against one of them, paired by seed, as a Markdown table.
+
+python benchmarks/paired.py DIR BASELINE [STAGE]
+"""
+
+import sys
+from collections import defaultdict
+from pathlib import Path
+from statistics import fmean, stdev
+
+from scipy.stats import ttest_rel
+
+from fedpeel import Run
+from fedpeel.comparison.index import Index
+
+
+def by_method(folder):
+    """Each method's runs, in the order of their seeds."""
+    runs = defaultdict(list)
+    for member in Index.read(Path(folder)).runs:
+        runs[f"{member.method} {member.settings}".strip()].append(Run(Path(folder, member.folder)))
+    return {name: sorted(own, key=lambda run: run.settings["seed"]) for name, own in runs.items()}
+
+
+def show(title, figures, baseline):
+    """`figures` has a number for each seed, by method."""
+    print(f"\n| | {title} | less {baseline}, with its 95% interval |\n|---|---:|---:|")
+    for method, own in figures.items():
+        gap = ""
+        if method != baseline:
+            low, high = ttest_rel(own, figures[baseline]).confidence_interval()
+            gap = f"{(low + high) / 2:+.1f} ({low:+.1f} to {high:+.1f})"
+        print(f"| {method} | {fmean(own):.1f} ± {stdev(own):.1f} | {gap} |")
+
+
+def main(folder, baseline, stage="post"):
+    runs = by_method(folder)
+    scores = {method: [100 * run.accuracy[stage] for run in own] for method, own in runs.items()}
+    show(f"{stage} accuracy (%)", scores, baseline)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
