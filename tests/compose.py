@@ -134,7 +134,8 @@ class Stack:
         environment = {key: self._translated(name, value) for key, value in settings.items()} | {
             "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}:/usr/sbin",
             "PYTHONPATH": os.environ.get("PYTHONPATH", ""),
-            "OPENBLAS_NUM_THREADS": "1",
+            # A machine may choose OpenBLAS's kernels, and others round differently.
+            **{key: value for key, value in os.environ.items() if key.startswith("OPENBLAS_")},
             "OMP_WAIT_POLICY": "passive",
             "FEDPEEL_CONTAINER": f"{self._mark}-{name}",
         }
