@@ -21,7 +21,6 @@ from fedpeel.comparison.sweeps import trials
 from fedpeel.experiment import Experiment, gather
 from fedpeel.report import run_page
 from fedpeel.settings import sources
-from fedpeel.strategies import STRATEGIES
 from fedpeel.testing import harness
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -102,9 +101,11 @@ def test_each_command_of_the_papers_index_loads(monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["label-skew", "domain-skew"])
-def test_a_leaderboard_has_every_strategy(name):
+def test_a_leaderboard_has_a_row_for_each_method_of_its_file(name):
     found = trials(without_options(gather(ROOT / f"benchmarks/{name}.toml", {})))
-    assert {trial.experiment.strategy.name for trial in found} == STRATEGIES.entries.keys()
+    page = (ROOT / "docs/leaderboards.md").read_text("utf-8")
+    board = next(part for part in page.split("\n## ") if f"{name}.toml" in part)
+    assert sorted(re.findall(r"^\| `([\w-]+)`", board, re.M)) == sorted({t.method for t in found})
 
 
 def test_the_generated_tables_are_current():
