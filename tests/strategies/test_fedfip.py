@@ -9,6 +9,7 @@ from toys import network
 from fedpeel import InputError
 from fedpeel.models import Models, ModelSettings
 from fedpeel.report.run_page import write_report
+from fedpeel.strategies.submodels import fisher
 from fedpeel.strategies.submodels.pruning import MASK, Pruner
 from fedpeel.trained import SavedRun
 
@@ -52,6 +53,31 @@ def test_importance_is_each_samples_own_squared_gradient_with_the_mask_lifted(us
     assert len(up["domains"]) == 2
     down, up = exchanges(grid, "importance", 2)["client-1"]
     assert (up["importance"][~down["weights"][MASK]] > 0).float().mean() > 0.8
+
+
+@pytest.mark.parametrize("side", [5, 12], ids=["small map", "large map"])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.Conv1d(6, 8, 3, stride=2, padding=1),
+        lambda: nn.Conv2d(6, 16, (3, 2), stride=(1, 2), dilation=(2, 1)),
+        lambda: nn.Conv2d(8, 48, 3, padding="same", padding_mode="reflect", dilation=2),
+        lambda: nn.Conv2d(6, 6, 5, groups=6),
+        lambda: nn.Conv3d(4, 16, 3, stride=2),
+    ],
+    ids=["1d", "uneven", "reflected", "depthwise", "3d"],
+)
+def test_a_convolutions_importance_is_autograds_for_one_sample_at_a_time(make, side):
+    torch.manual_seed(0)
+    layer = make().double()
+    inputs = torch.randn(3, layer.in_channels, *[side] * len(layer.kernel_size)).double()
+    slopes = torch.randn_like(layer(inputs))
+    each = [
+        torch.autograd.grad(layer(x[None]), layer.weight, slope[None])[0]
+        for x, slope in zip(inputs, slopes, strict=True)
+    ]
+    expected = torch.stack(each).flatten(2).square().sum((0, 2))
+    assert_close(fisher._squared_norms(layer, inputs, slopes), expected)
 
 
 def test_the_mask_keeps_each_layers_top_share_and_prototypes_move_by_mu(usual):

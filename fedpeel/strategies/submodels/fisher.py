@@ -13,7 +13,7 @@ from fedpeel.strategies.submodels.pruning import Pruner
 from fedpeel.training.batches import Batch
 from fedpeel.training.client import Client, Step
 
-_BATCH = 16  # one layer's gradients are held for this many samples at once
+_BATCH = 16  # every layer's inputs and gradients are held for this many samples at once
 
 
 def by_domain(client: Client, most: int) -> dict[int, tuple[Tensor, Tensor]]:
@@ -101,13 +101,25 @@ def _squared_norms(layer: Any, inputs: Tensor, gradient: Tensor) -> Tensor:
     """Σ over samples of ‖∂L_n/∂w_j‖², for each filter j."""
     if isinstance(layer, nn.Linear):
         return inputs.square().sum(1) @ gradient.square()
+    patches = _patches(layer, inputs)
+    positions, width = patches.shape[2:]
+    slopes = gradient.reshape(len(inputs), layer.groups, -1, positions)
+    filters = slopes.shape[2]
+    # A sample's gradient is slopes @ patches. On a small map, the patches' Gram matrix gives its
+    # norms for less, and without a copy of the weights for each sample.
+    if positions * (width + filters) < width * filters:
+        squares = (slopes @ (patches @ patches.mT)) * slopes
+    else:
+        squares = (slopes @ patches).square()
+    return squares.sum((0, 3)).flatten().clamp(min=0)
+
+
+def _patches(layer: Any, inputs: Tensor) -> Tensor:
+    """What a convolution's filters read: samples × groups × positions × a filter's weights."""
     mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
-    inputs = functional.pad(inputs, layer._reversed_padding_repeated_twice, mode)
-    # With each sample as a group of its own, one backward pass keeps their gradients apart.
-    count, shape = len(inputs), layer.weight.shape
-    copies = layer.weight.new_zeros(count * shape[0], *shape[1:], requires_grad=True)
-    convolve = getattr(functional, f"conv{inputs.ndim - 2}d")
-    geometry = layer.stride, 0, layer.dilation, count * layer.groups
-    outputs = convolve(inputs.flatten(0, 1)[None], copies, None, *geometry)
-    (each,) = torch.autograd.grad(outputs, copies, gradient.flatten(0, 1)[None])
-    return torch.sum(each.reshape(count, shape[0], -1).square(), (0, 2))
+    windows = functional.pad(inputs, layer._reversed_padding_repeated_twice, mode)
+    geometry = zip(layer.kernel_size, layer.stride, layer.dilation, strict=True)
+    for axis, (size, stride, dilation) in enumerate(geometry, 2):
+        windows = windows.unfold(axis, (size - 1) * dilation + 1, stride)[..., ::dilation]
+    windows = windows.unflatten(1, (layer.groups, -1)).movedim(2, inputs.ndim)
+    return windows.reshape(len(inputs), layer.groups, -1, layer.weight[0].numel())
