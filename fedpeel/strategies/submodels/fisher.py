@@ -121,5 +121,5 @@ def _patches(layer: Any, inputs: Tensor) -> Tensor:
     geometry = zip(layer.kernel_size, layer.stride, layer.dilation, strict=True)
     for axis, (size, stride, dilation) in enumerate(geometry, 2):
         windows = windows.unfold(axis, (size - 1) * dilation + 1, stride)[..., ::dilation]
-    windows = windows.unflatten(1, (layer.groups, -1)).movedim(2, inputs.ndim)
+    windows = torch.unflatten(windows, 1, (layer.groups, -1)).movedim(2, inputs.ndim)
     return windows.reshape(len(inputs), layer.groups, -1, layer.weight[0].numel())
