@@ -45,10 +45,10 @@ def variants(given):
     return table
 
 
-def at(depth, metric="within_variance", column="size"):
-    """A mean over the analysed rounds and the clients, at the first (0) or last (-1) layer."""
+def at(depth, metric="within_variance", column="size", rounds="mean"):
+    """A mean over clients at the first (0) or last (-1) layer: the rounds' "mean" or "last"."""
     return lambda run: (
-        views.before_and_after(run, metric)[column].groupby("depth").mean().iloc[depth]
+        views.before_and_after(run, metric)[column].groupby("depth").agg(rounds).iloc[depth]
     )
 
 

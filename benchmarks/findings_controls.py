@@ -5,31 +5,25 @@ python benchmarks/findings_controls.py DIR
 
 import sys
 
+from findings import at
 from paired import by_method, show
 
-from fedpeel.report import views
-
-FIGURES = {  # the column, the depth, and how many of the last analysed rounds to average
-    "the change (%) at the head's input": ("size", -1, None),
-    "the same in the last round": ("size", -1, 1),
-    "the change (%) one tap earlier": ("size", -2, None),
-    "pre within-class variance (%) at the head's input, in the last round": ("pre", -1, 1),
+FIGURES = {
+    "the change (%) at the head's input": at(-1),
+    "the same in the last round": at(-1, rounds="last"),
+    "the change (%) one tap earlier": at(-2),
+    "pre within-class variance (%) at the head's input, in the last round": lambda run: (
+        100 * at(-1, column="pre", rounds="last")(run)
+    ),
 }
-
-
-def figure(run, column, depth, rounds):
-    table = views.before_and_after(run, "within_variance")
-    table["pre"] *= 100
-    by_round = table[column].droplevel("layer").unstack("depth").iloc[:, depth]
-    return by_round.tail(rounds or len(by_round)).mean()
 
 
 def main(folder):
     runs = by_method(folder)
     deep = [method for method in runs if method.startswith("ResNet")]
     for methods in ([method for method in runs if method not in deep], deep):
-        for title, which in FIGURES.items():
-            figures = {method: [figure(run, *which) for run in runs[method]] for method in methods}
+        for title, figure in FIGURES.items():
+            figures = {method: [figure(run) for run in runs[method]] for method in methods}
             show(title, figures, methods[0])
 
 
