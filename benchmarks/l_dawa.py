@@ -15,7 +15,11 @@ from fedpeel.trained.evaluate import batches_of
 from fedpeel.trained.protocols import Protocol
 from fedpeel.training.hardware import choose_device
 
-PROTOCOLS = {"our probe": Protocol(), "their probe": Protocol.named("l-dawa", epochs=10)}
+PROTOCOLS = {
+    "our probe": Protocol(),
+    "ours, with BatchNorm recalibrated": Protocol(recalibrated=True),
+    "their probe": Protocol.named("l-dawa"),
+}
 
 
 def probed(run, protocol, trained=True):
@@ -30,14 +34,37 @@ def probed(run, protocol, trained=True):
     return 100 * found
 
 
+def kind(tensor):
+    """Such as `convolution.weight` or `batchnorm.running_mean`."""
+    *path, name = tensor.split(".")
+    if path[0] == "fc":
+        return f"projector.{name}"
+    return f"{'batchnorm' if 'bn' in path[-1] or path[-1] == '1' else 'convolution'}.{name}"
+
+
+def norms(run):
+    tensors = SavedRun(run.path).network().state_dict()
+    return pd.Series({n: float(t.norm()) for n, t in tensors.items() if t.is_floating_point()})
+
+
 def main(folder):
     runs = by_method(folder)
     for title, protocol in PROTOCOLS.items():
         scores = {method: [probed(run, protocol) for run in own] for method, own in runs.items()}
         scores["untrained"] = [probed(run, protocol, trained=False) for run in runs["fedavg"]]
         show(title, scores, "fedavg")
-    metrics = pd.concat(run.metrics for run in runs["l-dawa"]).query("metric == 'delta'")
-    print(metrics.pivot_table("value", "item", "round", sort=False).to_string())
+    deltas = pd.concat(
+        run.metrics.query("metric == 'delta'").assign(method=method)
+        for method, own in runs.items()
+        for run in own
+    )
+    deltas["kind"], deltas["stage"] = deltas["item"].map(kind), deltas["item"].str.split(".").str[0]
+    print(deltas.pivot_table("value", ["method", "kind"], "round").to_string())
+    weights = deltas.query("kind == 'convolution.weight'")
+    print(weights.pivot_table("value", "method", "stage").to_string())
+    pairs = zip(runs["l-dawa"], runs["fairavg"], strict=True)
+    ratios = pd.concat(norms(scaled) / norms(plain) for scaled, plain in pairs)
+    print("\nL-DAWA's last norms over FairAvg's\n", ratios.groupby(kind).mean().to_string())
 
 
 if __name__ == "__main__":
