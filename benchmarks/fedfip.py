@@ -46,7 +46,8 @@ MASKS = {
 def main(folder):
     runs = by_method(folder)
     pruning = [method for method in runs if method != "fedavg"]
-    for figures, methods in ((FIGURES, list(runs)), (MASKS, pruning)):
+    parts = ["no contrast", "fedfip keep=0.8", "the mask alone keep=0.8"]
+    for figures, methods in ((FIGURES, list(runs)), (FIGURES, parts), (MASKS, pruning)):
         for title, figure in figures.items():
             show(title, {each: [figure(run) for run in runs[each]] for each in methods}, methods[0])
 
