@@ -1,6 +1,8 @@
 """A run's progress in the terminal. Names are printed as text, never as markup."""
 
+import errno
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
@@ -14,11 +16,19 @@ from fedpeel.text import percent, printable
 _REMINDER_SECONDS = 60
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Rich's own sys.exit would be reported as one in the user's code."""
+        with suppress(SystemExit):
+            super().on_broken_pipe()
+        raise BrokenPipeError(errno.EPIPE, "its reader has closed it", "standard output")
+
+
 class Display:
     """Plain lines, and on a terminal a live bar below them. `quiet` leaves only warnings."""
 
     def __init__(self, quiet: bool = False, live: bool = True) -> None:
-        self._console = Console(soft_wrap=True, highlight=False)
+        self._console = _Console(soft_wrap=True, highlight=False)
         self._quiet = quiet
         self._bar = Progress(
             SpinnerColumn(),

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from kit import Tapped, assert_same, bits, go_on, play, words
+from kit import Tapped, assert_same, bits, go_on, play, start, words
 from toys import Faulty
 
 from fedpeel import Run, RunError, Strategy, client_app
@@ -186,3 +186,10 @@ def test_sys_exit_in_a_users_code_is_a_failure(source, call):
     assert status in (1, 2)
     assert "sys.exit(" in error
     assert not Path("run/summary.json").exists() or Run("run").summary["status"] == "failed"
+
+
+def test_a_reader_that_closes_the_pipe_ends_the_command_in_silence():
+    with start("run", *words(out="run")) as process:
+        process.stdout.close()
+        assert process.stderr.read() == ""
+    assert process.returncode == 1
