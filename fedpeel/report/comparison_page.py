@@ -8,6 +8,7 @@ from fedpeel.errors import RunError
 from fedpeel.report import comparison_figures, paper_tables, standings, views
 from fedpeel.report.display import Display
 from fedpeel.report.findings import baseline_advice
+from fedpeel.report.joining import Joining
 from fedpeel.report.leaderboard import Leaderboard, choices_table, spread
 from fedpeel.report.page import Page
 from fedpeel.report.standings import Entry, within_noise
@@ -45,6 +46,8 @@ def write_comparison(
     board = Leaderboard(standings.choose(candidates), target, best_round)
     domains = map(paper_tables.by_domain, board.conditions.values())
     every = [paper_tables.by_setting(board, bool(across)), board.scores(), *domains, board.costs()]
+    joinings = list(filter(None, map(Joining.of, board.conditions.values())))
+    every += [each.summary() for each in joinings]
     main, choices = list(filter(None, every)), choices_table(candidates, board.standings)
     several = len(board.conditions) > 1
     pictures = [
@@ -53,6 +56,7 @@ def write_comparison(
         for picture in comparison_figures.pictures(rivals, f"-{number}" * several)
     ]
     findings = [_verdict(board, condition) for condition in board.conditions]
+    findings += [each.finding() for each in joinings]
     if len({(each.condition, each.method) for each in board.standings}) < len(board.standings):
         findings.append(
             "There is no validation split, so every setting is listed and none is chosen. Picking "
@@ -60,17 +64,18 @@ def write_comparison(
         )
     findings += filter(None, [*_caveats(board), baseline_advice(runs)])
     data = listed(dict.fromkeys(views.name_of(entry.run, "data") for entry in entries))
+    sites = [each.by_site() for each in joinings]
     page = Page(
         title=f"{counted(len({entry.method for entry in entries}), 'method')} on {data}",
         subtitle=f"{counted(len(runs), 'run')}, each in a folder of its own",
         findings=findings,
         warnings=[*warnings, *first.summary["notes"]],
-        sections=[*main, *[choices] * bool(choices.rows), *pictures, board.other_scores()],
+        sections=[*main, *sites, *[choices] * bool(choices.rows), *pictures, board.other_scores()],
     )
     report, records = page.write(folder), board.records
     try:
-        write_whole(folder / "table.md", "\n".join(map(Table.markdown, main)).encode())
-        write_whole(folder / "table.tex", "\n".join(map(Table.latex, main)).encode())
+        write_whole(folder / "table.md", "\n".join(map(Table.markdown, main + sites)).encode())
+        write_whole(folder / "table.tex", "\n".join(map(Table.latex, main + sites)).encode())
         write_whole(folder / "table.csv", tables.encode(records[0], records, header=True))
     except OSError as error:
         raise RunError(f"Could not write the tables in {folder}: {error.strerror}.") from None

@@ -3,7 +3,7 @@
 import re
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -69,8 +69,7 @@ class Standing:
             leaves_some_out = POST_OF_TRAINED in run.summary["scores"].get(split, {})
             if score is None or (leaves_some_out and stage == "pre" != self.stage):
                 continue
-            seeds = run.settings.get("seed"), run.settings.get("partition", {}).get("seed")
-            scores[seeds] = score
+            scores[seeds_of(run)] = score
         return scores
 
     @cached_property
@@ -92,6 +91,11 @@ class Standing:
         """The first round in which the mean over seeds reaches the target."""
         mean = self.curves.ffill().mean(axis=1)
         return next((int(round) for round in mean.index[mean >= target - 1e-12]), None)
+
+
+def seeds_of(run: Run) -> tuple[object, object]:
+    """That of training, and that of the partition."""
+    return run.settings.get("seed"), run.settings.get("partition", {}).get("seed")
 
 
 def group(entries: Iterable[Entry], metric: str, stage: str) -> list[Standing]:
@@ -123,10 +127,13 @@ def choose(standings: Sequence[Standing]) -> list[Standing]:
 
 
 def difference(first: Standing, second: Standing, stage: str) -> Difference | None:
-    """First − second by Student's t, paired on the seeds that both have, or else Welch's."""
+    return student(first.by_seed(stage), second.by_seed(stage))
+
+
+def student(ours: Mapping[object, float], theirs: Mapping[object, float]) -> Difference | None:
+    """Ours − theirs by Student's t, paired on the seeds that both have, or else Welch's."""
     from scipy import stats
 
-    ours, theirs = first.by_seed(stage), second.by_seed(stage)
     if min(len(ours), len(theirs)) < 2:
         return None
     gaps = [ours[seed] - theirs[seed] for seed in ours if seed in theirs]
