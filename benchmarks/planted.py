@@ -1,4 +1,4 @@
-"""How often the attribution names a fault that was planted in the aggregate, as a Markdown table.
+"""How often the report names a fault that was planted in the aggregate, as a Markdown table.
 
 python benchmarks/planted.py [--seeds 20] [--first-seed 0] [--strength 1]
 
@@ -15,7 +15,7 @@ from statistics import median
 import torch
 
 import fedpeel
-from fedpeel.report import views
+from fedpeel.report import advice, views
 from fedpeel.testing import harness
 
 SETTINGS = {"partition": "iid", "clients": 4, "epochs": 1, "engine": "inline", "threads": 1}
@@ -45,7 +45,7 @@ class Planted(fedpeel.Strategy):
 
 
 def trials(seed, strength, scratch):
-    """For each kind of fault: the causes named, those expected, and the accuracy lost."""
+    """For each kind of fault: the cause named, the true one, its share, and the loss."""
 
     def play(name, **settings):
         return harness.play(SETTINGS | {"seed": seed, "out": str(scratch / name)} | settings)
@@ -63,8 +63,12 @@ def trials(seed, strength, scratch):
         strategy = Planted(fault=fault, strength=strength, early=str(early.path))
         studies = {"analysis.studies": ["attribution"]}
         run = play(kind, rounds=1, init=str(trained.path), strategy=strategy, **studies)
-        named = [name for _, name in views.causes(run)]
-        yield kind, named, fault, run.accuracy["pre"] - run.accuracy["post"]
+        named = advice.causes(run)[:1]
+        if named == ["features"]:
+            named = [views.estimates(run, "lost-block").value.idxmax()]
+        parts = views.estimates(run, "lost-part").value
+        share = parts.get("features" if fault in BLOCKS else fault, 0) / (parts.everything or 1)
+        yield kind, named, fault, share, run.accuracy["pre"] - run.accuracy["post"]
 
 
 def main():
@@ -77,19 +81,19 @@ def main():
         with tempfile.TemporaryDirectory() as scratch:
             for kind, *found in trials(seed, options.strength, Path(scratch)):
                 results[kind].append(found)
-    print("| fault | points lost: median (range) | named alone | among several ", end="")
-    print("| no cause named | a wrong one |")
+    print("| fault | points lost: median (range) | its part of them: median ", end="")
+    print("| named as the largest | no cause named | a wrong one |")
     print("|---|---|---:|---:|---:|---:|")
     for kind, own in results.items():
         lost = [100 * each for *_, each in own]
         counts = [
-            sum(named == [fault] for named, fault, _ in own),
-            sum(fault in named and len(named) > 1 for named, fault, _ in own),
+            sum(named == [fault] for named, fault, *_ in own),
             sum(not named for named, *_ in own),
-            sum(bool(named) and fault not in named for named, fault, _ in own),
+            sum(bool(named) and fault not in named for named, fault, *_ in own),
         ]
         spread = f"{median(lost):.1f} ({min(lost):.1f} to {max(lost):.1f})"
-        print(f"| {kind} | {spread} | {' | '.join(map(str, counts))} |")
+        share = median(each for *_, each, _ in own)
+        print(f"| {kind} | {spread} | {share:.0%} | {' | '.join(map(str, counts))} |")
 
 
 if __name__ == "__main__":

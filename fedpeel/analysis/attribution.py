@@ -1,21 +1,25 @@
 """Where a loss of accuracy comes from: put earlier layers back, and see how much of it returns."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
-from typing import Any
+from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from fedpeel.analysis.blocks import blocks
 from fedpeel.analysis.kinds import NORMS, is_inside, side_branches
-from fedpeel.analysis.paired import Discordant
+from fedpeel.analysis.paired import Discordant, Estimate
 
 Attribution = dict[str, dict[str, float]]
 """The accuracy with one `block`, a `prefix` up to a block, or a `part` put back, by name."""
+
+Name = tuple[str, str]
+"""A restoration's kind and name."""
 
 _FEWEST_BLOCKS, _MOST_BLOCKS = 8, 20
 
@@ -24,13 +28,25 @@ _FEWEST_BLOCKS, _MOST_BLOCKS = 8, 20
 class Restorations:
     """Counts that add up over clients, from which any two restorations can be compared."""
 
-    names: list[tuple[str, str]]
-    """Each one's kind and name. The first puts `nothing` back."""
+    names: list[Name]
+    """The first is the model as it is."""
     both_right: list[list[int]]
     """For each two of them, the samples that are right under both."""
     samples: int
     inside: list[tuple[int, int]]
     """The pairs of which the second puts back all that the first does."""
+
+    @classmethod
+    def of(cls, right: Mapping[Name, Tensor], inside: Sequence[tuple[int, int]] = ()) -> Self:
+        """From whether each restoration gets each sample right."""
+        table = torch.stack(list(right.values())).cpu().double()
+        return cls(list(right), (table @ table.T).long().tolist(), table.shape[1], list(inside))
+
+    def contrast(self, added: Sequence[Name], subtracted: Sequence[Name]) -> Estimate:
+        """Of their accuracies."""
+        signs = np.array([added.count(name) - subtracted.count(name) for name in self.names])
+        both = np.array(self.both_right)
+        return Estimate.of(int(signs @ both.diagonal()), int(signs @ both @ signs), self.samples)
 
     def between(self, first: int, second: int) -> Discordant:
         right, both = self.both_right, self.both_right[first][second]
@@ -57,27 +73,25 @@ def attribute(
     """
     own, known = model.state_dict(), dict[frozenset[str], Tensor]()
     changed = {key for key in own if not own[key].equal(earlier[key].to(own[key].device))}
-    with _execution_order(model) as order:
+    with execution_order(model) as order:
         known[frozenset()] = right().cpu()
-    groups = _groups(model, order, head)
+    groups = groups_of(model, order, head)
     restored = [frozenset(changed.intersection(keys)) for keys in groups.values()]
     for keys in restored:
         if keys not in known:
-            with _replaced(own, {key: earlier[key] for key in keys}):
+            with replaced(own, {key: earlier[key] for key in keys}):
                 known[keys] = right().cpu()
-    table = torch.stack([known[keys] for keys in restored]).double()
     inside = [
         (first, second)
         for first, keys in enumerate(restored)
         for second, others in enumerate(restored)
         if first != second and keys <= others
     ]
-    return Restorations(list(groups), (table @ table.T).long().tolist(), table.shape[1], inside)
+    right_under = {name: known[keys] for name, keys in zip(groups, restored, strict=True)}
+    return Restorations.of(right_under, inside)
 
 
-def _groups(
-    model: nn.Module, order: list[str], head: str | None
-) -> dict[tuple[str, str], Iterable[str]]:
+def groups_of(model: nn.Module, order: list[str], head: str | None) -> dict[Name, Iterable[str]]:
     """Blocks lie on the way from the input to the head. All else is a part."""
     every, modules = list(model.state_dict()), dict(model.named_modules())
     sides = side_branches(model)
@@ -104,7 +118,7 @@ def _groups(
 
 
 @contextmanager
-def _execution_order(model: nn.Module) -> Iterator[list[str]]:
+def execution_order(model: nn.Module) -> Iterator[list[str]]:
     order: list[str] = []
 
     def note(name: str, module: nn.Module, *_: Any) -> None:
@@ -119,7 +133,7 @@ def _execution_order(model: nn.Module) -> Iterator[list[str]]:
 
 
 @contextmanager
-def _replaced(own: Mapping[str, Tensor], other: Mapping[str, Tensor]) -> Iterator[None]:
+def replaced(own: Mapping[str, Tensor], other: Mapping[str, Tensor]) -> Iterator[None]:
     kept = {key: own[key].clone() for key in other}
     try:
         for key, tensor in other.items():

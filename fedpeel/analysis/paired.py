@@ -2,7 +2,24 @@
 
 import math
 from statistics import NormalDist
-from typing import NamedTuple
+from typing import NamedTuple, Self
+
+
+class Estimate(NamedTuple):
+    """The mean of a difference that is taken sample by sample, with its interval."""
+
+    value: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, total: int, squares: int, samples: int, alpha: float = 0.05) -> Self:
+        """Bonett and Price's (2012): Wald's, with one more sample of +1 and one of −1."""
+        size = samples + 2
+        centre = total / size
+        error = math.sqrt(((squares + 2) / size - centre**2) / size)
+        reach = NormalDist().inv_cdf(1 - alpha / 2) * error
+        return cls(total / samples, centre - reach, centre + reach)
 
 
 class Discordant(NamedTuple):
@@ -18,9 +35,5 @@ class Discordant(NamedTuple):
         return (self.gained - self.lost) / self.samples
 
     def interval(self, alpha: float = 0.05) -> tuple[float, float]:
-        """Bonett and Price's (2012): Wald's, with one more sample in each discordant cell."""
-        size = self.samples + 2
-        centre = (self.gained - self.lost) / size
-        error = math.sqrt(((self.gained + self.lost + 2) / size - centre**2) / size)
-        reach = NormalDist().inv_cdf(1 - alpha / 2) * error
-        return max(-1.0, centre - reach), min(1.0, centre + reach)
+        found = Estimate.of(self.gained - self.lost, self.gained + self.lost, self.samples, alpha)
+        return max(-1.0, found.low), min(1.0, found.high)

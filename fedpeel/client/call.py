@@ -72,6 +72,7 @@ class ClientCall:
         stored = self.load("state", folder.scratch if request.continues else folder.clients)
         sent, self.codec_state = self.message.payload, stored.get("codec", {})
         client = self.runtime.restore(request.client, request.round, stored, sent, self.slot)
+        client._class_shares = request.class_shares
         if request.left_out:
             frozen = shared_frozen(strategy, client.modules)
             client.received["weights"] |= copied({name: frozen[name] for name in request.left_out})
@@ -82,6 +83,7 @@ class ClientCall:
                     strategy.adapt.apply(client)
                 if not request.hook:
                     strategy.personalise(client)
+                    strategy.adapt.personalise(client)
         return client
 
     def run_hook(self) -> tuple[Client, Tree]:
@@ -91,6 +93,8 @@ class ClientCall:
             payload = getattr(experiment.strategy, hook)(client)
         if not isinstance(payload, dict):
             raise TypeError(f"`{hook}` must return a dict of tensors")
+        if hook == "train":
+            experiment.strategy.adapt.after_training(client)
         return client, payload
 
     def lasting_state(self, client: Client) -> Tree:

@@ -15,6 +15,7 @@ from fedpeel.analysis.embedding import tsne
 from fedpeel.analysis.layers import LayerValues
 from fedpeel.analysis.probes import probe_accuracies
 from fedpeel.client.call import ClientCall
+from fedpeel.client.diagnosis import diagnose
 from fedpeel.client.evaluation import make_ready
 from fedpeel.client.runtime import ClientRuntime
 from fedpeel.data import UNLABELLED
@@ -58,7 +59,7 @@ def study(call: ClientCall, client: Client) -> Message[Reply]:
     if pre is None:  # the site sends no analysis
         return Message(Reply())
     make_ready(runtime, name, model)
-    restorations, embedded = None, ""
+    restorations, decomposition, embedded = None, None, ""
     statistics: Tree = {}
     embeddings: Tree = {}
     probes: _Probes = {}
@@ -67,6 +68,7 @@ def study(call: ClientCall, client: Client) -> Message[Reply]:
         if "attribution" in settings.studies and task.needs_labels and task.has_classes:
             batches = list(runtime.batches_of(share["test"][: settings.samples]))
             restorations = attribute(model, pre, partial(_right, model, batches), head_name(model))
+            decomposition = diagnose(client, pre, batches)
         for stage in ("post", "pre"):
             if stage == "pre":
                 model.load_state_dict(pre)
@@ -82,7 +84,9 @@ def study(call: ClientCall, client: Client) -> Message[Reply]:
                 if not runtime.deployed:
                     embeddings[stage]["features"] = features
     layers = _probed(probes, settings.probe) if task.has_classes else {}
-    reply = Reply(layers=layers, restorations=restorations, embedded=embedded)
+    reply = Reply(
+        layers=layers, restorations=restorations, decomposition=decomposition, embedded=embedded
+    )
     return Message(reply, copied(embeddings), copied(statistics))
 
 

@@ -1,54 +1,95 @@
-"""From a run's attribution to the layers at fault, and the command to try next."""
+"""From the causes of a run's loss to words, and to the command to try next."""
 
 import shlex
 
+import pandas as pd
+
+from fedpeel.analysis.decomposition import FEATURES, HEAD, PRIOR, STATISTICS
 from fedpeel.report import views
 from fedpeel.runs import AT_SITES
 from fedpeel.runs.reader import Run
 from fedpeel.text import listed, points
 
-_NAMES = {
-    "head": "the head",
-    "norm": "the normalisation layers",
-    "norm statistics": "BatchNorm's statistics",
+NAMES = {
+    PRIOR: "the class prior",
+    STATISTICS: "BatchNorm's statistics",
+    FEATURES: "the features",
+    HEAD: "the head",
+}
+REMEDIES = {PRIOR: "prior", STATISTICS: "recalibrate", FEATURES: "average", HEAD: "fine-tune"}
+_MEANINGS = {
+    PRIOR: "the sites have the classes in different shares, and the aggregate has nobody's",
+    STATISTICS: "those of the aggregate do not fit a site's own inputs",
+    FEATURES: "the layers before the head have ceased to suit a site's own data",
+    HEAD: "the features still serve, but the last layer reads them wrongly",
 }
 
 
 def sentences(run: Run) -> list[str]:
-    gains = {kind: views.gains(run, kind) for kind in ("part", "block")}
-    if gains["part"].empty or (loss := gains["part"].loc["everything"]).low <= 0:
-        return []
-    causes = views.causes(run)
-    names = [
-        _NAMES.get(name, f"the block {name}" if kind == "block" else name) for kind, name in causes
+    if not (found := causes(run)):
+        return [_restoration(run)]
+    parts, cause = views.estimates(run, "lost-part"), found[0]
+    ranked = parts.drop("everything").sort_values("value", ascending=False)
+    each = [f"{NAMES[str(name)]} {_interval(part)}" for name, part in ranked.iterrows()]
+    split = (
+        f"The {points(parts.value['everything'])} points lost on the studied samples split, with "
+        f"95% intervals, into {', '.join(each[:-1])} and {each[-1]}."
+        + " A part below 0 is one in which the aggregate is better."
+        * bool(ranked.high.min() < 0)
+    )
+    named = f"The largest cause is {NAMES[cause]}: {_MEANINGS[cause]}."
+    return [split, named + _blocks(run) * (cause == FEATURES), _next(run)]
+
+
+def causes(run: Run) -> list[str]:
+    """The parts that are beyond noise, of a loss that is too. The largest comes first."""
+    parts = views.estimates(run, "lost-part")
+    clear = parts[parts.low > 0].sort_values("value", ascending=False).index
+    return list(clear.drop("everything")) if "everything" in clear else []
+
+
+def remedy_for(run: Run) -> str | None:
+    """That of the largest cause, if it was seen to help beyond noise."""
+    remedy = next(map(REMEDIES.get, causes(run)), None)
+    return remedy if views.estimates(run, "gain-remedy").low.get(remedy, 0) > 0 else None
+
+
+def _blocks(run: Run) -> str:
+    blocks = views.estimates(run, "lost-block").sort_values("value", ascending=False)
+    each = [f"{name} {_interval(part)}" for name, part in blocks[blocks.low > 0].iterrows()]
+    return f" By block, it lies in {listed(each, 3)}." if each else " No one block stands out."
+
+
+def _restoration(run: Run) -> str:
+    """All that can be said without a cause, or of a run from before the loss was split."""
+    loss = views.estimates(run, "gain-part")
+    if loss.empty or loss.low["everything"] <= 0:
+        return ""
+    lost = f"the {points(loss.value['everything'])} points lost on the studied samples"
+    each = [
+        f"{name} {_interval(views.estimates(run, f'gain-{kind}').loc[name])}"
+        for kind, name in views.causes(run)
     ]
-    recovered = [gains[kind].loc[name] for kind, name in causes]
-    intervals = [f"{points(at.low)} to {points(at.high)}" for at in recovered]
-    lost = f"the {points(loss.gain)} points lost on the studied samples"
-    if not causes:
-        found = f"No one cause stands apart: no part clearly recovers a third of {lost}."
-    elif len(causes) == 1:
-        found = (
-            f"The largest single cause is {names[0]}: putting that back recovers "
-            f"{points(recovered[0].gain)} of {lost} (95% interval: {intervals[0]})."
-        )
-    else:
-        each = map("{} {} ({})".format, names, (points(at.gain) for at in recovered), intervals)
-        found = (
-            f"No one cause stands apart. Of {lost}, these recover most when put back, with 95% "
-            f"intervals: {listed(each, 4)}."
-        )
-    return [found, *_command(run, causes[0][1] if len(causes) == 1 else "")]
+    if not each:
+        return f"No one cause of {lost} is beyond noise."
+    return f"Of {lost}, these recover most when put back, with 95% intervals: {listed(each, 4)}."
 
 
-def _command(run: Run, culprit: str) -> list[str]:
-    """Only the remedies that docs/results.md has measured to help, for a model that is merged."""
+def _next(run: Run) -> str:
+    """A run has only one adaptation, so one that has its own already is pointed to `auto`."""
     adaptation = run.settings.get("strategy", {}).get("adapt", {}).get("name")
     if adaptation is None:
-        return []
-    mild = culprit == "norm statistics" and adaptation == "none"
-    change = "strategy.adapt=recalibrate" if mild else "strategy=peel"
+        return ""
+    gains = views.estimates(run, "gain-remedy")
+    change, expected = "strategy=auto", "`auto` lets each site choose among the remedies."
+    if adaptation == "none" and (remedy := remedy_for(run)):
+        change = f"strategy.adapt={remedy}"
+        expected = f"Its remedy should recover about {_interval(gains.loc[remedy])} points."
     if run.settings.get("data", {}).get("name") == AT_SITES:
-        return [f"To try next: submit the same experiment with {change}."]
+        return f"{expected} To try next: submit the same experiment with {change}."
     words = [str(run.path / "experiment.toml"), change, f"out={run.path}-next"]
-    return [f"To try next: fedpeel run {shlex.join(words)}"]
+    return f"{expected} To try next: fedpeel run {shlex.join(words)}"
+
+
+def _interval(estimate: "pd.Series[float] | pd.DataFrame") -> str:
+    return "{} ({} to {})".format(*map(points, estimate.to_numpy()))

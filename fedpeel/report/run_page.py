@@ -58,7 +58,8 @@ def _figures(run: Run) -> list[Picture | Table | Explorer]:
     others = [
         *[layer_figures.agreement] * weighs_by_angle,
         layer_figures.by_depth,
-        *[layer_figures.heat_map, layer_figures.change, study_figures.attribution] * moved,
+        *[layer_figures.heat_map, layer_figures.change] * moved,
+        *[study_figures.causes, study_figures.attribution] * moved,
         explorer,
         study_figures.probes,
         study_figures.own_embeddings,

@@ -1,16 +1,48 @@
-"""Attribution, probes and t-SNE, in the last round that was studied."""
+"""Causes, attribution, probes and t-SNE, in the last round that was studied."""
 
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from fedpeel.report import plots, views
+from fedpeel.report import advice, plots, views
 from fedpeel.report.plots import COLOURS, STAGE_COLOURS, Picture
 from fedpeel.runs.reader import Run
 from fedpeel.text import natural_order
 
 _MOST_COLUMNS, _MOST_NAMED_CLASSES = 4, 20
+
+
+def causes(run: Run) -> Picture | None:
+    parts = views.estimates(run, "lost-part")
+    if parts.empty:
+        return None
+    blocks, remedies = (views.estimates(run, at) for at in ("lost-block", "gain-remedy"))
+    loss, parts = 100 * parts.value["everything"], parts.drop("everything")
+    parts = parts.rename(lambda name: advice.NAMES[name].removeprefix("the "))
+    blocks.index = pd.Index([f"of which {at}" for at in plots.abbreviated(list(blocks.index))])
+    split = pd.concat([parts[:3], blocks, parts[3:]])
+    colours = [COLOURS[5] if name in blocks.index else COLOURS[0] for name in split.index]
+    figure, (left, right) = plots.panels(2, max(2.9, 1.3 + 0.2 * len(split)))
+    for axes, shown, colour in ((left, 100 * split, colours), (right, 100 * remedies, COLOURS[2])):
+        axes.barh(range(len(shown)), shown.value, color=colour)
+        axes.hlines(range(len(shown)), shown.low, shown.high, color="#444", lw=1)
+        axes.axvline(0, color="#444", lw=0.8)
+        axes.axvline(loss, color="#444", ls="--", label="the whole loss")
+        axes.set_yticks(range(len(shown)), list(shown.index))
+        axes.invert_yaxis()
+    left.set(title="The loss by cause", xlabel="points of accuracy lost")
+    right.set(title="What strategy.adapt would recover", xlabel="points of accuracy gained")
+    plots.legend_below(figure, *left.get_legend_handles_labels())
+    return Picture.of(
+        figure,
+        "causes",
+        "Where the loss comes from",
+        "The four causes add up to the loss from pre to post, and the blocks to the features' "
+        "part. Below 0 the aggregate is the better one. Each remedy was tried on the post model, "
+        "but for average, which stands for the pre model with new statistics. The thin lines are "
+        "95% intervals, paired by sample.",
+    )
 
 
 def attribution(run: Run) -> Picture | None:
@@ -27,7 +59,9 @@ def attribution(run: Run) -> Picture | None:
     left.barh(range(len(alone)), alone - post, left=post, color=colours)
     right.plot(prefixes.to_numpy(), range(len(prefixes)), "o-", color="#444")
     for axes, kinds in ((left, {"block": blocks, "part": parts}), (right, {"prefix": prefixes})):
-        gains = pd.concat([views.gains(run, at).reindex(own.index) for at, own in kinds.items()])
+        gains = pd.concat(
+            [views.estimates(run, f"gain-{at}").reindex(own.index) for at, own in kinds.items()]
+        )
         ends = (post + 100 * gains[end].astype(float) for end in ("low", "high"))
         axes.hlines(range(len(gains)), *ends, color="#444", lw=1)
     for axes, shown, title in (
@@ -44,9 +78,9 @@ def attribution(run: Run) -> Picture | None:
     return Picture.of(
         figure,
         "attribution",
-        "Where the loss comes from",
+        "Putting layers back",
         "Each client took its post model and put some of its own pre layers back. A bar that "
-        "reaches the pre line marks a part that accounts for the whole loss. A bar to the left "
+        "reaches the pre line marks a part that recovers the whole loss alone. A bar to the left "
         "marks one that does not fit the other layers' new weights. A block includes the "
         "normalisation layer after it, and the green bars are parts that span the network or lie "
         "beside it. The thin lines are 95% intervals of the gain over post, paired by sample.",

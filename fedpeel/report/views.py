@@ -146,9 +146,9 @@ def restored(run: Run, kind: str) -> "pd.Series[float]":
     return table.mul(sizes).sum(axis=1) / sizes.sum()
 
 
-def gains(run: Run, kind: str) -> pd.DataFrame:
-    """Name → the `gain` of putting it back, with its interval from `low` to `high`."""
-    columns = {f"gain-{kind}": "gain", f"gain-{kind}-low": "low", f"gain-{kind}-high": "high"}
+def estimates(run: Run, metric: str) -> pd.DataFrame:
+    """Name → the `value` of a metric such as `gain-block`, and its interval, `low` to `high`."""
+    columns = {metric: "value", f"{metric}-low": "low", f"{metric}-high": "high"}
     rows = _last_studied(run, list(columns))
     table = rows.pivot_table(index="item", columns="metric", values="value", sort=False)
     return table.reindex(columns=list(columns)).rename(columns=columns)

@@ -16,10 +16,11 @@ from fedpeel.runs.folder import RunFolder
 from fedpeel.server.participant import Participant
 from fedpeel.server.plan import Plan
 from fedpeel.server.runtime import ServerRuntime
+from fedpeel.strategies.adaptations import Prior
 from fedpeel.strategies.server import Server
 from fedpeel.strategies.traits import aggregates_anywhere, sends_only_weights
 from fedpeel.transport.deployed import DeployedTransport
-from fedpeel.transport.messages import Failure, Message, Reply, Request
+from fedpeel.transport.messages import STUDY, Failure, Message, Reply, Request
 from fedpeel.transport.simulated import SimulatedTransport
 from fedpeel.trees import Tree, copied, leaves
 
@@ -68,7 +69,10 @@ class Coordinator:
     ) -> Iterator[tuple[Participant, Message[Reply]]]:
         """Send each client its tree now, and yield the replies in order."""
         copies: dict[tuple[tuple[str, int, Any, Any], ...], Tree] = {}
-        messages = []
+        messages, experiment = [], self.plan.experiment
+        splits_loss = kind == STUDY and "attribution" in experiment.analysis.studies
+        if splits_loss or (isinstance(experiment.strategy.adapt, Prior) and "hook" not in request):
+            request["class_shares"] = self.plan.population.class_shares()
         for client, tree in zip(clients, trees, strict=True):
             tree, left_out = without(self.runtime.frozen, tree)
             # Most methods send all clients the very same tensors, which are copied once.

@@ -57,6 +57,7 @@ class RoundMetrics:
             for name, value in (("loss", loss), ("lr", lr))
         ]
         attribution = list(study_rows.attribution(self._round, self._clients))
+        attribution += study_rows.loss_by_cause(self._round, self._clients)
         return RoundResult(
             self._round,
             loss,

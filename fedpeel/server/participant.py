@@ -30,6 +30,7 @@ class Participant:
     discordant: Discordant | None = None
     """From pre to post, on the test split."""
     restorations: Restorations | None = None
+    decomposition: Restorations | None = None
     embedded: str = ""
     embeddings: Tree = field(default_factory=dict)
     """By stage: `labels`, `points`, and in simulation the `features` themselves."""
@@ -51,5 +52,6 @@ class Participant:
             self.statistics.setdefault(stage, {}).update(splits)
         self.discordant = header.discordant or self.discordant
         self.restorations = header.restorations or self.restorations
+        self.decomposition = header.decomposition or self.decomposition
         if header.embedded:
             self.embedded, self.embeddings = header.embedded, reply.payload

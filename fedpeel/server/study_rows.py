@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
-from fedpeel.analysis import causes
+from fedpeel.analysis import causes, decomposition
 from fedpeel.analysis.embedding import tsne
+from fedpeel.analysis.paired import Estimate
 from fedpeel.server.participant import Participant
 from fedpeel.training.hardware import pinned_threads
 
@@ -34,6 +35,27 @@ def attribution(round: int, clients: Sequence[Participant]) -> Iterator[Row]:
     for at in causes.largest(pooled):
         (kind, name), gain = pooled.names[at], pooled.between(0, at)
         yield place | {"metric": f"cause-{kind}", "item": name, "value": gain.change}
+
+
+def loss_by_cause(round: int, clients: Sequence[Participant]) -> Iterator[Row]:
+    """Over all studied clients: the loss, its parts, and what each remedy recovers."""
+    if not (studied := [each.decomposition for each in clients if each.decomposition]):
+        return
+    pooled = causes.pooled(studied)
+    estimates: dict[str, dict[str, Estimate]] = {
+        "lost-part": {"everything": decomposition.whole(pooled), **decomposition.parts(pooled)},
+        "lost-block": decomposition.feature_parts(pooled),
+        "gain-remedy": {
+            name: pooled.contrast([(kind, name)], pooled.names[:1])
+            for kind, name in pooled.names
+            if kind == "remedy"
+        },
+    }
+    for metric, named in estimates.items():
+        for name, estimate in named.items():
+            for suffix, value in zip(("", "-low", "-high"), estimate, strict=True):
+                row = {"metric": metric + suffix, "item": name, "value": value}
+                yield {"round": round, "split": "test"} | row
 
 
 def embeddings(round: int, clients: Sequence[Participant], classes: Sequence[str]) -> Iterator[Row]:

@@ -8,10 +8,12 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import nn
 from torch.nn import functional
 
+from fedpeel.analysis.prior import ClassPrior
 from fedpeel.errors import InputError
 from fedpeel.models import head_name
-from fedpeel.models.parts import NO_HEAD
+from fedpeel.models.parts import NO_HEAD, head_of, linear_head
 from fedpeel.settings import Catalogue, Component
+from fedpeel.training import averaging
 from fedpeel.training.batches import Batches
 from fedpeel.training.client import Client
 from fedpeel.training.features import features_of
@@ -27,7 +29,46 @@ class Adaptation(Component):
         """Raise InputError if it cannot apply to this model."""
 
     def apply(self, client: Client) -> None:
-        """Runs after `receive`, from round 2 on. What it leaves is the client's *post* model."""
+        """Runs after `receive`, from round 2 on. Training goes on from what it leaves."""
+
+    def personalise(self, client: Client) -> None:
+        """Runs last for a *post* model, which is scored and kept but never trained on."""
+
+    def after_training(self, client: Client) -> None:
+        """Runs after `train`. It may keep something of the *pre* model in `client.state`."""
+
+
+class Prior(Adaptation):
+    """Add log(a class's share at the client / its share at all clients) to the head's bias."""
+
+    needs_labels = True
+
+    def check(self, model: nn.Module) -> None:
+        bias = linear_head(model, "strategy.adapt=prior")[1].bias
+        if bias is None or not bias.requires_grad:
+            raise InputError(
+                "strategy.adapt=prior shifts the head's bias: give the head one, and do not "
+                "`freeze` it."
+            )
+
+    @torch.no_grad()
+    def personalise(self, client: Client) -> None:
+        head_of(client.model).bias.add_(class_prior(client).offsets)
+
+
+class Average(Adaptation):
+    """Use the mean of the client's own pre models, with BatchNorm's statistics estimated anew.
+
+    Recent rounds count most. Training goes on from the merged model, so the client still learns
+    from the others.
+    """
+
+    def after_training(self, client: Client) -> None:
+        averaging.add(client)
+
+    def personalise(self, client: Client) -> None:
+        averaging.move_towards(client)
+        Recalibrate().apply(client)
 
 
 class FineTune(Adaptation):
@@ -90,6 +131,12 @@ class Recalibrate(Adaptation):
             norm.eval().momentum = momentum
 
 
+def class_prior(client: Client) -> ClassPrior:
+    labels = client.data.labels
+    pooled = torch.tensor(client._class_shares, device=labels.device)
+    return ClassPrior(labels.bincount(minlength=len(pooled)).float(), pooled / pooled.sum())
+
+
 def _head(model: nn.Module) -> nn.Module:
     if (name := head_name(model)) is None:
         raise InputError(NO_HEAD)
@@ -109,7 +156,13 @@ def _batch_norms(model: nn.Module) -> list[Any]:
 ADAPTATIONS: Catalogue[Adaptation] = Catalogue(
     "strategy.adapt",
     Adaptation,
-    {"none": Adaptation, "fine-tune": FineTune, "recalibrate": Recalibrate},
+    {
+        "none": Adaptation,
+        "prior": Prior,
+        "recalibrate": Recalibrate,
+        "fine-tune": FineTune,
+        "average": Average,
+    },
 )
 AnyAdaptation = Annotated[
     Adaptation, ADAPTATIONS.choice, Field(description="What a client does to the merged model.")

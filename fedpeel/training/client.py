@@ -91,6 +91,7 @@ class Client:
     _seed: int
     _loops: Loops
     epochs_done: Counter[str] = field(default_factory=Counter)
+    _class_shares: Sequence[float] = ()
     _losses: list[tuple[Tensor, int]] = field(default_factory=list)
 
     @property

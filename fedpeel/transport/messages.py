@@ -1,5 +1,6 @@
 """What the server and a client send each other: a typed header, and trees of tensors."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Generic, Literal, Protocol, TypeVar
@@ -75,6 +76,8 @@ class Request(Header):
     """The client that is asked for pictures along with its final model."""
     pre_state: str = ""
     """What the pre model got right, and its features and parameters for the distances."""
+    class_shares: list[float] = []
+    """The population's, where the request needs them."""
 
 
 class ClientInfo(Header):
@@ -130,6 +133,14 @@ class Population(Header):
     nodes: dict[str, int] = {}
     """Where each site answered from."""
 
+    def class_shares(self) -> list[float]:
+        """Of all training samples, to two digits: they go to sites, which are to learn no count."""
+        counts: Counter[int] = Counter()
+        for client in self.clients:
+            counts.update(client.class_counts["train"])
+        labelled = [counts[label] for label in range(len(self.classes))]
+        return [float(f"{count / max(1, sum(labelled)):.2g}") for count in labelled]
+
 
 FailureKind = Literal[
     "error", "non-finite", "rejected", "timeout", "crashed", "offline", "input", "fatal"
@@ -160,6 +171,8 @@ class Reply(Header):
     pre_state: str = ""
     discordant: Discordant | None = None
     restorations: Restorations | None = None
+    decomposition: Restorations | None = None
+    """The models that split the loss into its causes, and the remedies."""
     embedded: str = ""
     """The layer whose t-SNE a study's payload holds."""
     export: list[str] = []

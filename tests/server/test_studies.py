@@ -1,10 +1,13 @@
+import re
 import shlex
 
 import pytest
+import torch
 from kit import Tapped, bits, play
 
 from fedpeel import InputError, Strategy
-from fedpeel.report import findings
+from fedpeel.report import findings, views
+from fedpeel.report.run_page import write_report
 from fedpeel.training import batches
 
 ALL = ["attribution", "probes", "tsne", "training", "other-domains"]
@@ -66,7 +69,7 @@ class Vandal(Strategy):
 def test_the_findings_name_a_planted_fault_and_their_command_cures_it(call):
     run = play("run", strategy=Vandal, epochs=3, rounds=2, analysis={"studies": ["attribution"]})
     sentences = findings.of(run)
-    assert any("cause is the block fc1" in sentence for sentence in sentences)
+    assert any("cause is the features" in at and "lies in fc1" in at for at in sentences)
     (command,) = (each.partition(": fedpeel ")[2] for each in sentences if "To try next" in each)
     status, out, _ = call(*shlex.split(command))
     assert status == 0
@@ -89,3 +92,50 @@ def test_a_share_that_is_read_from_the_disk_gives_the_same_bits(monkeypatch):
     )
     assert bits(play("streamed", strategy="fedavg-ft")) == bits(resident)
     assert max(sizes) <= 24  # a batch and its remainder, of a client's 60
+
+
+def faint(skewed):
+    """Four sites whose classes are hard to tell apart, in equal shares or in their own."""
+    generator, rows = torch.Generator().manual_seed(0), []
+    for site in range(4):
+        shares = torch.ones(4) + 12 * skewed * torch.eye(4)[site]
+        labels = torch.multinomial(shares, 600, replacement=True, generator=generator)
+        inputs = torch.eye(4)[labels] + torch.randn(600, 4, generator=generator)
+        rows += [(x, int(y), f"site{site}") for x, y in zip(inputs, labels, strict=True)]
+    return rows
+
+
+@pytest.mark.usefixtures("undrawn")
+def test_label_skew_is_laid_to_the_class_prior_and_the_remedy_recovers_what_was_said():
+    settings = {"model": "mlp", "data": lambda: faint(True), "analysis.studies": ["attribution"]}
+    run = play("run", **settings)
+    parts = views.estimates(run, "lost-part").value
+    assert parts["everything"] == pytest.approx(run.accuracy["pre"] - run.accuracy["post"])
+    assert parts["class prior"] == pytest.approx(parts["everything"], rel=0.15)
+    text = " ".join(findings.of(run))
+    assert "largest cause is the class prior" in text
+    assert "strategy.adapt=prior" in text
+    cured = play("cured", strategy={"name": "fedavg", "adapt": "prior"}, **settings)
+    assert f"recover about {100 * (cured.accuracy['post'] - run.accuracy['post']):.1f} " in text
+    assert "strategy.adapt" not in " ".join(findings.of(cured))
+    write_report(run)
+    assert "Where the loss comes from" in (run.path / "report.html").read_text()
+
+
+def test_without_a_loss_no_cause_is_named_and_nothing_advised():
+    run = play("run", model="mlp", data=lambda: faint(False), analysis={"studies": ["attribution"]})
+    assert not views.estimates(run, "lost-part").empty
+    assert not re.search("cause|try next", " ".join(findings.of(run)))
+
+
+def test_a_run_that_has_an_adaptation_is_pointed_to_auto():
+    strategy = Vandal(adapt="recalibrate")
+    run = play("run", strategy=strategy, epochs=3, rounds=2, analysis={"studies": ["attribution"]})
+    assert "strategy=auto" in " ".join(findings.of(run))
+
+
+def test_a_run_from_before_the_loss_was_split_still_names_its_block():
+    run = play("run", strategy=Vandal, epochs=3, rounds=2, analysis={"studies": ["attribution"]})
+    lines = (file := run.path / "metrics.csv").read_text().splitlines(keepends=True)
+    file.write_text("".join(at for at in lines if not re.search(",lost-|,gain-remedy", at)))
+    assert "when put back, with 95% intervals: fc1 " in " ".join(findings.of(type(run)("run")))

@@ -1,0 +1,86 @@
+"""Splitting the accuracy that a model has lost into parts that add up to the whole.
+
+Both models are corrected for the class prior, and then get BatchNorm statistics of the client's
+own. What each step takes from the loss is its part. The rest is recovered block by block, from the
+input to the head, with both corrections made anew each time.
+"""
+
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from fedpeel.analysis.attribution import (
+    Name,
+    Restorations,
+    execution_order,
+    groups_of,
+    replaced,
+)
+from fedpeel.analysis.paired import Estimate
+from fedpeel.analysis.prior import ClassPrior
+
+PRIOR, STATISTICS, FEATURES, HEAD = "class prior", "norm statistics", "features", "head"
+_POST, _PRE = ("plain", "post"), ("plain", "pre")
+_NOTHING, _EXTRACTOR, _EVERYTHING = (("both", at) for at in ("nothing", "extractor", "everything"))
+_ENDS = {
+    PRIOR: ([_PRE, ("prior", "post")], [_POST, ("prior", "pre")]),
+    STATISTICS: ([("prior", "pre"), _NOTHING], [("prior", "post"), _EVERYTHING]),
+    FEATURES: ([_EXTRACTOR], [_NOTHING]),
+    HEAD: ([_EVERYTHING], [_EXTRACTOR]),
+}
+"""The models whose accuracies are added, and those that are subtracted."""
+
+
+@torch.no_grad()
+def predictions(
+    model: nn.Module,
+    earlier: Mapping[str, Tensor],
+    logits: Callable[[], Tensor],
+    prior: ClassPrior,
+    recalibrate: Callable[[], None],
+    head: str | None = None,
+) -> dict[Name, Tensor]:
+    """The logits of each model on the way from `model` to `earlier`. It is left as it was."""
+    own = model.state_dict()
+    changed = {key for key in own if not own[key].equal(earlier[key].to(own[key].device))}
+    with execution_order(model) as order:
+        found = {_POST: logits()}
+    with replaced(own, earlier):
+        found[_PRE] = logits()
+    found |= {
+        ("prior", stage): prior.corrected(found[kind, stage]) for kind, stage in (_POST, _PRE)
+    }
+
+    groups = groups_of(model, order, head)
+    extractor = own.keys() - groups.get(("part", "head"), ())
+    steps: dict[Name, set[str]] = {_NOTHING: set()}
+    for (kind, name), keys in groups.items():
+        if kind == "prefix" and extractor.intersection(groups["block", name]):
+            steps["block", name] = extractor.intersection(keys)
+    steps[next(reversed(steps))] = extractor if len(steps) > 1 else set()  # side branches too
+    steps |= {_EXTRACTOR: extractor, _EVERYTHING: set(own)}
+
+    known: dict[frozenset[str], Tensor] = {}
+    for step, keys in steps.items():
+        if (restored := frozenset(changed.intersection(keys))) not in known:
+            with replaced(own, {**own, **{key: earlier[key] for key in restored}}):
+                recalibrate()
+                known[restored] = prior.corrected(logits())
+        found[step] = known[restored]
+    return found
+
+
+def whole(found: Restorations) -> Estimate:
+    return found.contrast([_PRE], [_POST])
+
+
+def parts(found: Restorations) -> dict[str, Estimate]:
+    return {cause: found.contrast(*ends) for cause, ends in _ENDS.items()}
+
+
+def feature_parts(found: Restorations) -> dict[str, Estimate]:
+    """By block. Where the clients' models differ, the last takes in those that some lack."""
+    blocks = [name for kind, name in found.names if kind == "block"]
+    path = [_NOTHING, *(("block", name) for name in blocks[:-1]), _EXTRACTOR]
+    return {name: found.contrast([path[at + 1]], [path[at]]) for at, name in enumerate(blocks)}

@@ -1,0 +1,45 @@
+"""Why a client's post model is worse than its pre model, and what each remedy would recover."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from fedpeel.analysis import decomposition
+from fedpeel.analysis.attribution import Restorations, replaced
+from fedpeel.errors import InputError
+from fedpeel.models import head_name
+from fedpeel.randomness import seeded
+from fedpeel.strategies.adaptations import Average, FineTune, Prior, Recalibrate, class_prior
+from fedpeel.training.batches import Batch
+from fedpeel.training.client import Client
+from fedpeel.trees import Tensors
+
+
+def diagnose(client: Client, pre: Tensors, batches: list[Batch]) -> Restorations:
+    """The client's model is the post model, and is left so. No correction sees a test label."""
+    client = replace(client, data=replace(client.data, meter=None))
+    model, own = client.model, client.model.state_dict()
+
+    def logits() -> Tensor:
+        return torch.cat([model.eval()(batch.inputs) for batch in batches])
+
+    def recalibrate() -> None:
+        with seeded("recalibrate"):  # so that the models differ by their weights alone
+            Recalibrate().apply(client)
+
+    prior, head = class_prior(client), head_name(model)
+    found = decomposition.predictions(model, pre, logits, prior, recalibrate, head)
+    for remedy in (Prior(), Recalibrate(), FineTune()):
+        with suppress(InputError), replaced(own, own):  # a remedy that the model cannot take
+            remedy.check(model)
+            with torch.enable_grad():
+                remedy.apply(client)
+            remedy.personalise(client)
+            found["remedy", remedy.name] = logits()
+    with replaced(own, pre):  # it has only the last of the models that `average` would
+        recalibrate()
+        found["remedy", Average().name] = logits()
+    labels = torch.cat([batch.labels for batch in batches])
+    return Restorations.of({name: each.argmax(1) == labels for name, each in found.items()})

@@ -1,0 +1,40 @@
+"""The running mean of a client's pre models, which lives in its state."""
+
+import torch
+from torch import nn
+
+from fedpeel.training.client import Client
+from fedpeel.trees import Tensors
+
+_KEY = "averaged models"
+_POWER = 3
+
+
+@torch.no_grad()
+def add(client: Client) -> None:
+    """Its t-th model weighs t(t + 1)(t + 2), as in Shamir and Zhang (2013).
+
+    So the last third of them has 80% of the weight, however many rounds there are to come.
+    """
+    own = _trained(client.model)
+    kept = client.state.setdefault(_KEY, {"count": torch.tensor(0), "mean": {}})
+    kept["count"] += 1
+    share = (_POWER + 1) / (int(kept["count"]) + _POWER)
+    kept["mean"] = {name: kept["mean"].get(name, now).lerp(now, share) for name, now in own.items()}
+
+
+@torch.no_grad()
+def move_towards(client: Client, share: float = 1.0) -> None:
+    """Move the client's model this share of the way to the mean, if it has trained yet."""
+    mean = client.state.get(_KEY, {}).get("mean", {})
+    for name, parameter in _trained(client.model).items():
+        parameter.lerp_(mean.get(name, parameter), share)
+
+
+def count(client: Client) -> int:
+    """Of the models that have been added."""
+    return int(client.state.get(_KEY, {}).get("count", 0))
+
+
+def _trained(model: nn.Module) -> Tensors:
+    return {name: each for name, each in model.named_parameters() if each.requires_grad}
