@@ -23,14 +23,11 @@ class Joining:
 
     @classmethod
     def of(cls, rivals: Sequence[Standing]) -> "Joining | None":
-        """Of several settings of `local`, the highest is the mark."""
-        alone = [each for each in rivals if views.name_of(each.runs[0], "strategy") == "local"]
-        if not alone:
-            return None
-        mark = max(alone, key=lambda each: statistics.fmean(each.scores(each.stage) or [0]))
-        sites = _scores(mark).keys()  # a method that pools the data has none of them
-        methods = [each for each in rivals if each not in alone and sites & _scores(each).keys()]
-        return cls(mark, methods) if methods else None
+        """The mark is the highest of the methods under which the same sites send nothing."""
+        methods = [each for each in rivals if each.cost().bytes_up + each.cost().bytes_down]
+        sites = {site for each in methods for site in _scores(each)}
+        alone = [each for each in rivals if each not in methods and sites & _scores(each).keys()]
+        return cls(_highest(alone), methods) if alone else None
 
     @cached_property
     def gains(self) -> dict[str, dict[str, Difference]]:
@@ -47,7 +44,7 @@ class Joining:
         }
 
     def finding(self) -> str:
-        best = max(self.methods, key=lambda each: statistics.fmean(each.scores(each.stage) or [0]))
+        best = _highest(self.methods)
         gains, where = (
             self.gains[best.label],
             f"With {best.condition}, under" * bool(best.condition),
@@ -71,7 +68,7 @@ class Joining:
             clear = [site for site in _losers(gains) if gains[site].high < 0]
             others = [site for site in _losers(gains) if site not in clear]
             gained = sum(gain.mean > 1e-12 for gain in gains.values())
-            mean = statistics.fmean(gain.mean for gain in gains.values())
+            mean = statistics.fmean([gain.mean for gain in gains.values()] or [0])
             names = (listed(sites) or "–" for sites in (clear, others))
             rows.append([method, *names, f"{gained:,} of {len(gains):,}", points(mean, "+")])
         header = ["method", "lost", "lost, perhaps by noise", "gained", "mean gain"]
@@ -108,6 +105,10 @@ class Joining:
         """A site that is a domain stays that domain."""
         dealings = {seeds_of(run)[1] for run in self.alone.runs}
         return len(dealings) > 1 and bool((self.alone.runs[0].clients.domain == "").any())
+
+
+def _highest(standings: Sequence[Standing]) -> Standing:
+    return max(standings, key=lambda each: statistics.fmean(each.scores(each.stage) or [0]))
 
 
 def _scores(standing: Standing) -> dict[str, dict[object, float]]:

@@ -26,11 +26,13 @@ from fedpeel.strategies.drift.feddyn import FedDyn
 from fedpeel.strategies.drift.fedprox import FedProx
 from fedpeel.strategies.drift.moon import MOON
 from fedpeel.strategies.drift.scaffold import Scaffold
+from fedpeel.strategies.personalization.auto import Auto
 from fedpeel.strategies.personalization.ditto import Ditto
 from fedpeel.strategies.personalization.fedala import FedALA
 from fedpeel.strategies.personalization.fedas import FedAS
 from fedpeel.strategies.personalization.fedbabu import FedBABU
 from fedpeel.strategies.personalization.fedbn import FedBN
+from fedpeel.strategies.personalization.fedpac import FedPAC
 from fedpeel.strategies.personalization.fedper import FedPer
 from fedpeel.strategies.personalization.fedrep import FedRep
 from fedpeel.strategies.personalization.lg_fedavg import LGFedAvg
@@ -50,11 +52,11 @@ from fedpeel.strategies.submodels.fedfip import FedFIP
 from fedpeel.strategies.submodels.fedspu import FedSPU
 
 __all__ = [
-    "EUC", "FDSE", "FML", "LDAWA", "MDAWA", "MOON", "STRATEGIES", "Centralized", "DapperFL",
+    "EUC", "FDSE", "FML", "LDAWA", "MDAWA", "MOON", "STRATEGIES", "Auto", "Centralized", "DapperFL",
     "Ditto", "FairAvg", "FedALA", "FedAR", "FedARA", "FedAS", "FedAvg", "FedAvgFT", "FedBABU",
     "FedBN", "FedDistill", "FedDyn", "FedFA", "FedFIP", "FedGH", "FedGen", "FedHEAL", "FedKD",
-    "FedLSA", "FedMRL", "FedPer", "FedProto", "FedProx", "FedRep", "FedSA", "FedSPU", "FedSR",
-    "FedTGP", "FedTSP", "FedU", "FedYogi", "LGFedAvg", "Local", "LossWeighted", "PFedAFM",
+    "FedLSA", "FedMRL", "FedPAC", "FedPer", "FedProto", "FedProx", "FedRep", "FedSA", "FedSPU",
+    "FedSR", "FedTGP", "FedTSP", "FedU", "FedYogi", "LGFedAvg", "Local", "LossWeighted", "PFedAFM",
     "PartialFed", "Peel", "Scaffold", "Strategy",
 ]  # fmt: skip
 
@@ -66,6 +68,7 @@ STRATEGIES = Strategies(
         "local": Local,
         "centralized": Centralized,
         "fedavg-ft": FedAvgFT,
+        "auto": Auto,
         "peel": Peel,
         "l-dawa": LDAWA,
         "m-dawa": MDAWA,
@@ -87,6 +90,7 @@ STRATEGIES = Strategies(
         "lg-fedavg": LGFedAvg,
         "fedrep": FedRep,
         "fedbabu": FedBABU,
+        "fedpac": FedPAC,
         "ditto": Ditto,
         "fedala": FedALA,
         "fedas": FedAS,

@@ -22,6 +22,9 @@ CASES = {name: name for name in STRATEGIES.entries} | {
     "fedavg-ft": {"name": "fedavg-ft", "adapt": {"name": "fine-tune", "epochs": 2}},
     "fedbabu": {"name": "fedbabu", "tuning-epochs": 1},
     "recalibrate": {"name": "fedavg", "adapt": "recalibrate"},
+    "prior": {"name": "fedavg", "adapt": "prior"},
+    "average": {"name": "fedavg", "adapt": "average"},
+    "auto": {"name": "auto", "validation-rounds": 1},
     "flower": {"name": "flwr.serverapp.strategy:FedAdam", "eta": 0.05, "private": "norm"},
 }
 

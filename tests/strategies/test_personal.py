@@ -17,6 +17,7 @@ from literal import (
     head,
     mean,
     part,
+    pooled_means,
     prefixed,
     run,
     scores,
@@ -261,3 +262,27 @@ def test_the_helper_is_the_smallest_model():
 def test_a_setting_that_a_method_cannot_honour_is_refused():
     with pytest.raises(InputError, match="not a setting of fedheal"):
         run({"name": "fedheal", "rule": "yogi"})
+
+
+def test_fedpac_aligns_features_and_mixes_heads_by_the_best_of_all_shares():
+    own, prototypes = dict.fromkeys(SIZES, START), None
+    for _ in range(2):
+        h, variances, trained = {}, {}, {}
+        for name, size in SIZES.items():
+            z = features(own[name], name)
+            h[name] = torch.stack([z[Y[name] == c].sum(0) / size for c in range(3)])
+            variances[name] = ((z**2).sum() / size - (h[name] ** 2).sum()) / size
+
+            def loss(w, name=name, prototypes=prototypes):
+                gaps = 0 if prototypes is None else features(w, name) - prototypes[Y[name]]
+                return task_loss(w, name) + 0.7 * torch.as_tensor(gaps**2.0).mean()
+
+            fitted = descend_part(own[name], "head", alone(name), steps=1, lr=0.3)
+            trained[name] = descend_part(fitted, "body", loss)
+        prototypes, share = pooled_means(trained), torch.linspace(0, 1, 100_001)
+        for name, other in ("ab", "ba"):
+            bias = ((h[name] - h[other]) ** 2).sum()
+            error = (1 - share) ** 2 * variances[name] + share**2 * (variances[other] + bias)
+            best, theirs = share[error.argmin()], part(trained[other], "head")
+            own[name] = mean(trained) | {k: trained[name][k].lerp(theirs[k], best) for k in theirs}
+    assert_models(run({"name": "fedpac", "lambda": 0.7, "head-lr": 0.3}), own)

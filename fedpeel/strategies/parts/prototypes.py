@@ -1,16 +1,17 @@
 """Class prototypes: the mean feature of each class."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from operator import attrgetter
 
 import torch
+from pydantic import NonNegativeFloat
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fedpeel.models.parts import classify
+from fedpeel.models.parts import classify, head_of
 from fedpeel.strategies.base import Strategy
-from fedpeel.strategies.server import Server, Update
-from fedpeel.training.client import Client, Step
+from fedpeel.strategies.server import Server, Update, noting
+from fedpeel.training.client import Client, Profile, Step
 from fedpeel.trees import Tensors, Tree, same_shapes
 
 UPLOADS = "each class's mean feature and count"
@@ -30,7 +31,7 @@ def class_means(client: Client, of: Callable[[Step], Tensor] = attrgetter("featu
 
 
 def check_means(update: Update, like: Tensor) -> None:
-    found = {key: update.payload[key] for key in update.payload.keys() - {"weights"}}
+    found = {key: update.payload[key] for key in update.payload.keys() & {"means", "counts"}}
     same_shapes({"means": like, "counts": like[:, 0]}, found)
 
 
@@ -47,6 +48,41 @@ class SharesMeans(Strategy):
 
     def check(self, server: Server, sent: Tree, update: Update) -> None:
         check_means(update, sent["prototypes"])
+
+
+class AveragesWithMeans(Strategy):
+    """FedAvg, in which clients also get the `prototypes`, and answer with their class means."""
+
+    lambda_: NonNegativeFloat
+    """The pull towards the prototypes. At 0 neither they nor the means travel."""
+
+    needs = frozenset({"labels"})
+
+    def start(self, server: Server) -> None:
+        weight = head_of(server.modules["model"]).weight
+        server.state["prototypes"] = torch.zeros_like(weight)
+        server.state["known"] = torch.zeros(len(weight), dtype=torch.bool)
+
+    def send(self, server: Server, to: Profile) -> Tree:
+        keys = ("prototypes", "known") if self.lambda_ else ()
+        return super().send(server, to) | {key: server.state[key] for key in keys}
+
+    def check(self, server: Server, sent: Tree, update: Update) -> None:
+        super().check(server, sent, update)
+        if self.lambda_:
+            check_means(update, sent["prototypes"])
+
+    def aggregate(self, server: Server, updates: Iterator[Update]) -> None:
+        pooled = PooledMeans(server.state["prototypes"])
+        super().aggregate(server, noting(updates, pooled.add) if self.lambda_ else updates)
+        pooled.update(server.state)
+
+
+def gaps(step: Step) -> Tensor:
+    """Each feature less its class's prototype, or 0 where there is none yet."""
+    received, labels = step.client.received, step.batch.labels
+    targets, known = received["prototypes"][labels], received["known"][labels, None]
+    return torch.where(known, step.features - targets, 0)
 
 
 def present_means(update: Update) -> tuple[Tensor, Tensor]:
@@ -70,6 +106,11 @@ class PooledMeans:
     def or_else(self, old: Tensor) -> Tensor:
         """`old` stands for the classes that nobody sent."""
         return torch.where(self.counts[:, None] > 0, self._sums / self.counts[:, None], old)
+
+    def update(self, state: Tree) -> None:
+        """The server's `prototypes`, and which of them are `known`."""
+        state["prototypes"] = self.or_else(state["prototypes"])
+        state["known"] |= self.counts > 0
 
 
 def distances(points: Tensor, centres: Tensor) -> Tensor:

@@ -1,6 +1,5 @@
 from collections.abc import Hashable, Iterator
 
-import torch
 from pydantic import NonNegativeFloat
 from torch import Tensor, nn
 
@@ -39,12 +38,7 @@ class FedProto(prototypes.SharesMeans):
         head.known.copy_(client.received["known"])
 
     def loss(self, step: Step) -> Tensor:
-        received, labels = step.client.received, step.batch.labels
-        targets, known = received["prototypes"][labels], received["known"][labels, None]
-        gaps = torch.where(known, step.features - targets, 0)
-        return super().loss(step) + self.lambda_ * gaps.square().mean()
+        return super().loss(step) + self.lambda_ * prototypes.gaps(step).square().mean()
 
     def aggregate(self, server: Server, updates: Iterator[Update]) -> None:
-        pooled = prototypes.PooledMeans(server.state["prototypes"], updates)
-        server.state["prototypes"] = pooled.or_else(server.state["prototypes"])
-        server.state["known"] |= pooled.counts > 0
+        prototypes.PooledMeans(server.state["prototypes"], updates).update(server.state)

@@ -1,0 +1,149 @@
+from collections.abc import Hashable, Iterator
+from dataclasses import replace
+from typing import Annotated
+
+import torch
+from pydantic import Field, NonNegativeFloat, PositiveInt
+from torch import Tensor, nn
+
+from fedpeel.errors import InputError
+from fedpeel.models import Models
+from fedpeel.models.parts import head_of
+from fedpeel.runs.attachments import Exhibit, Panel
+from fedpeel.strategies.parts import prototypes
+from fedpeel.strategies.personalization import mixing
+from fedpeel.strategies.personalization.mixing import Mix
+from fedpeel.strategies.server import Server, Update, noting
+from fedpeel.training import averaging
+from fedpeel.training.batches import Batches
+from fedpeel.training.client import Client, Step
+from fedpeel.trees import Tree, copied, same_shapes
+
+_FEWEST_HELD, _MOST_HELD, _MOST_SHOWN = 4, 512, 20
+
+
+class Auto(prototypes.AveragesWithMeans):
+    """Each client ends with one model, mixed from the remedies on its own validation samples.
+
+    A client trains with its log class shares in the head's bias, and takes them out of what it
+    sends, so the aggregate learns no prior. The loss gains λ · the features' squared distance from
+    their class's prototype, over that from the prototypes' centre. The post model lies between
+    the aggregate and the mean of the client's pre models, in its weights and in BatchNorm's
+    statistics. Where it lies is chosen once, and the validation samples then join the training.
+    """
+
+    lambda_: NonNegativeFloat = 1.5
+    """The pull of features towards the global prototypes. At 0 no class mean leaves a client."""
+    prior: bool = True
+    """Whether a client's class shares count. Turn it off where all classes matter alike."""
+    validation: Annotated[float, Field(ge=0, le=0.5)] = 0.2
+    """The share of its training samples that a client chooses on. At 0 it mixes half and half."""
+    validation_rounds: PositiveInt = 5
+    """The rounds that a client trains without them. It chooses as it begins its next."""
+
+    needs = frozenset({"labels"})
+    refuses = frozenset({"private", "adapt"})
+    uploads = f"the model, {prototypes.UPLOADS}, and once its mix"
+
+    def build(self, make: Models, variant: Hashable | None) -> dict[str, nn.Module]:
+        model = make()
+        bias = head_of(model).bias
+        if self.prior and (bias is None or not bias.requires_grad):
+            raise InputError(
+                "strategy=auto puts a client's class prior in the head's bias, which is missing "
+                "or frozen. Give the head one that trains, or set strategy.prior=false."
+            )
+        return {"model": model}
+
+    def personalise(self, client: Client) -> None:
+        mix = Mix(*client.state["mix"].tolist()) if "mix" in client.state else Mix()
+        mixing.apply(client, mix, self._log_shares(client.data))
+
+    def train(self, client: Client) -> Tree:
+        update = self._choose_if_due(client)
+        if "order" in client.state:
+            client.data = self._split(client)[1]
+        log_shares = self._log_shares(client.data)
+        client.state["sums"] = torch.zeros_like(head_of(client.model).weight)
+        mixing.add_to_bias(client, log_shares, 1)
+        client.fit()
+        averaging.add(client)
+        mixing.add_to_bias(client, log_shares, -1)
+        update["weights"] = copied(self.weights(client.modules))
+        mixing.add_to_bias(client, log_shares, 1)
+        sums, counts = client.state.pop("sums") / client.epochs, _counts(client.data)
+        means = {"means": sums / counts.clamp(min=1)[:, None], "counts": counts}
+        return update | means if self.lambda_ else update
+
+    def loss(self, step: Step) -> Tensor:
+        if not self.lambda_:
+            return super().loss(step)
+        features, received = step.features.float(), step.client.received
+        sums, known = step.client.state["sums"], received["known"]
+        classes = torch.arange(len(sums), device=sums.device)
+        sums += (step.batch.labels == classes[:, None]).float() @ features.detach()
+        centre = received["prototypes"].sum(0) / known.sum().clamp(min=1)
+        spread = (features - centre).square().mean().clamp(min=1e-12)
+        pull: Tensor = prototypes.gaps(step).square().mean() / spread
+        return super().loss(step) + self.lambda_ * pull
+
+    def check(self, server: Server, sent: Tree, update: Update) -> None:
+        super().check(server, sent, update)
+        if "mix" in update.payload:
+            same_shapes({"mix": torch.tensor(Mix())}, {"mix": update.payload["mix"]})
+
+    def aggregate(self, server: Server, updates: Iterator[Update]) -> None:
+        def note(update: Update) -> None:
+            if "mix" in update.payload:
+                server.state.setdefault("mixes", {})[str(update.who.index)] = update.payload["mix"]
+                server.record("mix", Mix(*update.payload["mix"])._asdict(), update.who)
+
+        super().aggregate(server, noting(updates, note))
+
+    def exhibits(self, server: Server) -> list[Exhibit]:
+        mixes = server.state.get("mixes", {})
+        if not (shown := [who for who in server.clients if str(who.index) in mixes][:_MOST_SHOWN]):
+            return []
+        values = 100 * torch.stack([mixes[str(who.index)] for who in shown])
+        panel = Panel(
+            values=values,
+            labels=[[f"{value:.0f}" for value in row] for row in values.tolist()],
+            rows=[who.name for who in shown],
+            columns=["own weights", "own statistics", "class prior"],
+        )
+        caption = (
+            "What each client chose on its validation samples. At 0 its weights or BatchNorm's "
+            "statistics are the aggregate's, and at 100 its own. The prior counts once at 100."
+        )
+        title = "Each client's mix"
+        return [Exhibit(title=title, caption=caption, panels=[panel], unit="%", limits=(0, 150))]
+
+    def _choose_if_due(self, client: Client) -> Tree:
+        """While a client holds samples out, its state has the `order` that begins with them."""
+        rounds = averaging.count(client)
+        if not rounds and self._held(client) >= _FEWEST_HELD:
+            client.state["order"] = client.data.shuffled().order
+        if "order" not in client.state or rounds < self.validation_rounds:
+            return {}
+        validation, training = self._split(client)
+        mix = mixing.choose(replace(client, data=training), validation, self._log_shares(training))
+        del client.state["order"]
+        client.state["mix"] = torch.tensor(mix)
+        return {"mix": client.state["mix"]}
+
+    def _held(self, client: Client) -> int:
+        return min(_MOST_HELD, round(self.validation * client.data.samples))
+
+    def _split(self, client: Client) -> tuple[Batches, Batches]:
+        order, held = client.state["order"], self._held(client)
+        return replace(client.data, order=order[:held]), replace(client.data, order=order[held:])
+
+    def _log_shares(self, data: Batches) -> Tensor | None:
+        """With half a sample more of each class."""
+        counts = _counts(data) + 0.5
+        return (counts / counts.sum()).log() if self.prior else None
+
+
+def _counts(data: Batches) -> Tensor:
+    labels = data.labels if data.order is None else data.labels[data.order]
+    return labels.bincount(minlength=data.num_classes)
