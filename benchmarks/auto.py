@@ -25,7 +25,7 @@ FEW |= {"model": "resnet18", "model.weights": "hf://timm/resnet18.a1_in1k"}
 RATES = [0.03, 0.1, 0.3]
 SETTINGS = {
     "office_caltech": ("office_caltech", DOMAINS, RATES),
-    "amazon_reviews": ("amazon_reviews", DOMAINS, [0.1, 0.3, 1.0]),
+    "amazon_reviews": ("amazon_reviews", DOMAINS, RATES),
     "cifar100": ("cifar100", LABELS, RATES),
     "tiny_imagenet": ("tiny_imagenet", LABELS, RATES),
     "pre-trained": ("office_caltech", FEW, [0.003, 0.01, 0.03]),

@@ -18,11 +18,16 @@ class ClassPrior:
     def offsets(self) -> Tensor:
         """log(p / q), by Bayes' rule (Saerens et al., 2002).
 
-        The client's shares p count one sample more, spread as the pooled shares q are. So a class
-        that it lacks stays possible, and equal shares give exactly 0.
+        The client's shares p are drawn towards the pooled shares q, as far as Pearson's χ² lays
+        their difference to chance (a Dirichlet prior, fitted by its moments). So a client that is
+        like the others gets 0. At least one sample is added, so that any class stays possible.
         """
-        pooled = self.pooled.clamp(min=1e-12)
-        return ((self.counts / pooled + 1) / (self.counts.sum() + 1)).log()
+        samples, pooled = self.counts.sum(), self.pooled.clamp(min=1e-12)
+        ratios = self.counts / samples / pooled
+        dispersion = samples * (pooled @ (ratios - 1) ** 2) / ((self.pooled > 0).sum() - 1).clamp(1)
+        chance = (samples / dispersion - 1) / (samples - 1).clamp(min=1)
+        chance = chance.clamp(max=1).maximum(1 / (samples + 1))
+        return ((1 - chance) * ratios + chance).log()
 
     def corrected(self, logits: Tensor) -> Tensor:
         """With as much of the offsets, from none to all, as the model has not learned by itself.

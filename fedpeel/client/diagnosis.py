@@ -32,7 +32,8 @@ def diagnose(client: Client, pre: Tensors, batches: list[Batch]) -> Restorations
     prior, head = class_prior(client), head_name(model)
     found = decomposition.predictions(model, pre, logits, prior, recalibrate, head)
     for remedy in (Prior(), Recalibrate(), FineTune()):
-        with suppress(InputError), replaced(own, own):  # a remedy that the model cannot take
+        # Not every model can take every remedy: its head may not be what gives the logits.
+        with suppress(InputError, RuntimeError, ValueError), replaced(own, own):
             remedy.check(model)
             with torch.enable_grad():
                 remedy.apply(client)

@@ -131,10 +131,18 @@ def test_the_interval_of_a_part_covers_the_truth_95_times_in_100():
     assert 0.93 < np.mean([each.low <= truth <= each.high for each in found]) < 0.97
 
 
-def test_the_offsets_of_a_worked_example():
-    prior = ClassPrior(torch.tensor([6.0, 3, 0]), torch.tensor([0.25, 0.25, 0.5]))
-    expected = [math.log(p / q) for p, q in ((0.625, 0.25), (0.325, 0.25), (0.05, 0.5))]
-    assert prior.offsets.tolist() == pytest.approx(expected)
+@pytest.mark.parametrize(
+    ("counts", "added"),
+    [([6, 3, 0], 1), ([5, 2, 3], 8.3 / 0.7), ([3, 3, 4], 1e9), ([2, 2, 4], 1e9)],
+    ids=["far off", "somewhat off", "off by chance", "equal"],
+)
+def test_the_offsets_of_worked_examples(counts, added):
+    """χ² / (classes − 1) = (samples + added) / (1 + added), which is 1.7 in the second."""
+    pooled = [0.25, 0.25, 0.5]
+    shares = [(n + added * q) / (sum(counts) + added) for n, q in zip(counts, pooled, strict=True)]
+    expected = [math.log(p / q) for p, q in zip(shares, pooled, strict=True)]
+    found = ClassPrior(torch.tensor(counts).float(), torch.tensor(pooled)).offsets
+    assert found.tolist() == pytest.approx(expected, abs=1e-6)
 
 
 @pytest.mark.parametrize("learned", [0, 0.4, 1])

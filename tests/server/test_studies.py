@@ -122,6 +122,23 @@ def test_label_skew_is_laid_to_the_class_prior_and_the_remedy_recovers_what_was_
     assert "Where the loss comes from" in (run.path / "report.html").read_text()
 
 
+class Voting(torch.nn.Module):
+    """Its head scores each input by itself, so fine-tuning it alone is not possible."""
+
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = torch.nn.Linear(1, 8), torch.nn.Linear(8, 4)
+
+    def forward(self, x):
+        return self.head(self.body(x[..., None]).tanh()).mean(1)
+
+
+def test_a_remedy_that_a_model_cannot_take_is_left_out():
+    settings = {"rounds": 1, "analysis.studies": ["attribution"]}
+    run = play("run", model=Voting, data=lambda: faint(True), **settings)
+    assert list(views.estimates(run, "gain-remedy").index) == ["prior", "average"]
+
+
 def test_without_a_loss_no_cause_is_named_and_nothing_advised():
     run = play("run", model="mlp", data=lambda: faint(False), analysis={"studies": ["attribution"]})
     assert not views.estimates(run, "lost-part").empty

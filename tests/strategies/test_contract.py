@@ -51,6 +51,15 @@ class Test_centralized(Contract):
             play(Lossy("reply"))
 
 
+@pytest.mark.parametrize("name", CASES)
+def test_its_loss_is_split_into_causes(name):
+    small = {"data.limit": 48, "rounds": 1, "model": f"{TOYS}:shallow", "analysis.clients": 1}
+    run = play("run", strategy=CASES[name], **small | {"analysis.studies": ["attribution"]})
+    parts = run.metrics.query("metric == 'lost-part'").set_index("item").value
+    assert parts.pop("everything") == pytest.approx(parts.sum())
+    assert not [note for note in run.summary["notes"] if "not studied" in note]
+
+
 LEAKS = {
     "renamed": lambda c: c.model.head.weight,
     "a vector": lambda c: c.model.head.bias,

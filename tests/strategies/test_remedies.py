@@ -36,16 +36,22 @@ def blend(*weighed):
     return {key: sum(share * w[key] for share, w in weighed) for key in weighed[0][1]}
 
 
+def lopsided():
+    rows = [
+        (x, 0 if at == "a" else y % 2 + 1, at)
+        for at in X
+        for x, y in zip(X[at], Y[at].tolist(), strict=True)
+    ]
+    return {"train": rows, "test": rows}
+
+
 def test_prior_adds_the_log_ratio_of_class_shares_and_sends_no_count():
+    """A client with one class gets the least that is ever added: one sample."""
     grid = Tapped()
-    result = run({"name": "fedavg", "adapt": "prior"}, grid, rounds=1)
-    g, pooled = (
-        mean({at: descend(START, alone(at)) for at in SIZES}),
-        torch.tensor([0.39, 0.39, 0.22]),
-    )
-    own = {at: (Y[at].bincount(minlength=3) + pooled) / (SIZES[at] + 1) for at in SIZES}
-    assert_close(weights(result), g)
-    assert_models(result, {at: shifted(g, (own[at] / pooled).log()) for at in SIZES})
+    result = run({"name": "fedavg", "adapt": "prior"}, grid, data=lopsided, rounds=1)
+    pooled = torch.tensor([0.33, 0.44, 0.22]) / 0.99
+    own = (torch.tensor([6, 0, 0]) + pooled) / 7
+    assert_close(personal_model(result, "a"), shifted(weights(result), (own / pooled).log()))
     assert not any(request.class_shares for request, _, _ in grid.exchanges)
     assert {key for _, _, up in grid.exchanges for key in up} == {"weights"}
 
