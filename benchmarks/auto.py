@@ -75,6 +75,8 @@ def accuracies(runs, stages):
 
 
 def gap(ours, theirs):
+    if ours == theirs:
+        return "the same"
     low, high = ttest_rel(ours, theirs).confidence_interval()
     return f"{(low + high) / 2:+.1f} ({low:+.1f} to {high:+.1f})"
 

@@ -130,6 +130,14 @@ def test_without_its_terms_auto_trains_as_fedavg_and_sends_only_weights():
     assert {key for _, *trees in grid.exchanges for tree in trees for key in tree} == {"weights"}
 
 
+@pytest.mark.parametrize(
+    ("settings", "sent"), [({}, True), ({"model": "mlp"}, False), ({"freeze": "norm"}, False)]
+)
+def test_auto_uses_prototypes_by_default_only_where_normalisation_trains(settings, sent):
+    play("run", grid := Tapped(), strategy="auto", rounds=1, **settings)
+    assert {"means" in up for _, _, up in grid.exchanges} == {sent}
+
+
 class Watched(Small):
     trained_on: list = []  # noqa: RUF012
 

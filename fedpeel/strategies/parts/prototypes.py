@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Iterator
 from operator import attrgetter
 
 import torch
-from pydantic import NonNegativeFloat
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -53,28 +52,33 @@ class SharesMeans(Strategy):
 class AveragesWithMeans(Strategy):
     """FedAvg, in which clients also get the `prototypes`, and answer with their class means."""
 
-    lambda_: NonNegativeFloat
-    """The pull towards the prototypes. At 0 neither they nor the means travel."""
-
     needs = frozenset({"labels"})
 
+    def pull(self, model: nn.Module) -> float:
+        """The weight of the prototypes in the loss. At 0 neither they nor the means travel."""
+        raise NotImplementedError
+
     def start(self, server: Server) -> None:
-        weight = head_of(server.modules["model"]).weight
-        server.state["prototypes"] = torch.zeros_like(weight)
-        server.state["known"] = torch.zeros(len(weight), dtype=torch.bool)
+        if self.pull(server.modules["model"]):
+            weight = head_of(server.modules["model"]).weight
+            server.state["prototypes"] = torch.zeros_like(weight)
+            server.state["known"] = torch.zeros(len(weight), dtype=torch.bool)
 
     def send(self, server: Server, to: Profile) -> Tree:
-        keys = ("prototypes", "known") if self.lambda_ else ()
+        keys = [key for key in ("prototypes", "known") if key in server.state]
         return super().send(server, to) | {key: server.state[key] for key in keys}
 
     def check(self, server: Server, sent: Tree, update: Update) -> None:
         super().check(server, sent, update)
-        if self.lambda_:
+        if "prototypes" in sent:
             check_means(update, sent["prototypes"])
 
     def aggregate(self, server: Server, updates: Iterator[Update]) -> None:
+        if "prototypes" not in server.state:
+            super().aggregate(server, updates)
+            return
         pooled = PooledMeans(server.state["prototypes"])
-        super().aggregate(server, noting(updates, pooled.add) if self.lambda_ else updates)
+        super().aggregate(server, noting(updates, pooled.add))
         pooled.update(server.state)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from fedpeel.errors import InputError
 from fedpeel.models import Models
-from fedpeel.models.parts import head_of
+from fedpeel.models.parts import head_of, is_frozen_norm, is_norm
 from fedpeel.runs.attachments import Exhibit, Panel
 from fedpeel.strategies.parts import prototypes
 from fedpeel.strategies.personalization import mixing
@@ -32,8 +32,8 @@ class Auto(prototypes.AveragesWithMeans):
     statistics. Where it lies is chosen once, and the validation samples then join the training.
     """
 
-    lambda_: NonNegativeFloat = 1.5
-    """The pull of features towards the global prototypes. At 0 no class mean leaves a client."""
+    lambda_: NonNegativeFloat | None = None
+    """The pull towards the prototypes. Default: 1.5, or 0 if no normalisation layer trains."""
     prior: bool = True
     """Whether a client's class shares count. Turn it off where all classes matter alike."""
     validation: Annotated[float, Field(ge=0, le=0.5)] = 0.2
@@ -55,6 +55,11 @@ class Auto(prototypes.AveragesWithMeans):
             )
         return {"model": model}
 
+    def pull(self, model: nn.Module) -> float:
+        """Where nothing holds the features' scale, the term makes training unstable."""
+        normalised = any(is_norm(each) and not is_frozen_norm(each) for each in model.modules())
+        return 1.5 * normalised if self.lambda_ is None else self.lambda_
+
     def personalise(self, client: Client) -> None:
         mix = Mix(*client.state["mix"].tolist()) if "mix" in client.state else Mix()
         mixing.apply(client, mix, self._log_shares(client.data))
@@ -73,10 +78,10 @@ class Auto(prototypes.AveragesWithMeans):
         mixing.add_to_bias(client, log_shares, 1)
         sums, counts = client.state.pop("sums") / client.epochs, _counts(client.data)
         means = {"means": sums / counts.clamp(min=1)[:, None], "counts": counts}
-        return update | means if self.lambda_ else update
+        return update | means if "prototypes" in client.received else update
 
     def loss(self, step: Step) -> Tensor:
-        if not self.lambda_:
+        if "prototypes" not in step.client.received:
             return super().loss(step)
         features, received = step.features.float(), step.client.received
         sums, known = step.client.state["sums"], received["known"]
@@ -84,8 +89,8 @@ class Auto(prototypes.AveragesWithMeans):
         sums += (step.batch.labels == classes[:, None]).float() @ features.detach()
         centre = received["prototypes"].sum(0) / known.sum().clamp(min=1)
         spread = (features - centre).square().mean().clamp(min=1e-12)
-        pull: Tensor = prototypes.gaps(step).square().mean() / spread
-        return super().loss(step) + self.lambda_ * pull
+        distance: Tensor = prototypes.gaps(step).square().mean() / spread
+        return super().loss(step) + self.pull(step.model) * distance
 
     def check(self, server: Server, sent: Tree, update: Update) -> None:
         super().check(server, sent, update)

@@ -3,9 +3,10 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 from pydantic import NonNegativeFloat, NonNegativeInt
-from torch import Tensor
+from torch import Tensor, nn
 
 from fedpeel.models import select
+from fedpeel.models.parts import head_of
 from fedpeel.strategies.parts import prototypes
 from fedpeel.strategies.server import Server, Update, noting
 from fedpeel.training.client import Client, Profile, Step
@@ -33,6 +34,9 @@ class FedPAC(prototypes.AveragesWithMeans):
     refuses = frozenset({"private"})
     uploads = f"the model, {prototypes.UPLOADS} before and after training, and their variance"
 
+    def pull(self, model: nn.Module) -> float:
+        return self.lambda_
+
     def send(self, server: Server, to: Profile) -> Tree:
         head = server.state.get("heads", {}).get(str(to.index))
         return super().send(server, to) | ({"head": head} if head else {})
@@ -57,7 +61,7 @@ class FedPAC(prototypes.AveragesWithMeans):
 
     def check(self, server: Server, sent: Tree, update: Update) -> None:
         super().check(server, sent, update)
-        like = server.state["prototypes"]
+        like = head_of(server.modules["model"]).weight
         same_shapes({"h": like, "variance": like[0, 0]}, update.payload.get("before", {}))
 
     def aggregate(self, server: Server, updates: Iterator[Update]) -> None:
