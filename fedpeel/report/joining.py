@@ -53,7 +53,7 @@ class Joining:
         if not (losers := _losers(gains)):
             clear = sum(gain.low > 0 for gain in gains.values())
             return (
-                f"{opening} no site is worse off than alone, and {clear:,} of {len(gains):,} "
+                f"{opening} no site scored lower than alone, and {clear:,} of {len(gains):,} "
                 "gain beyond noise."
             )
         each = (f"{site} {_cell(gains[site])}" for site in losers)
@@ -72,7 +72,7 @@ class Joining:
             names = (listed(sites) or "–" for sites in (clear, others))
             rows.append([method, *names, f"{gained:,} of {len(gains):,}", points(mean, "+")])
         header = ["method", "lost", "lost, perhaps by noise", "gained", "mean gain"]
-        caption = f"Sites against training alone ({self.alone.label}). The report has each gain."
+        caption = f"Sites against training alone ({self.alone.label}). table.md has each gain."
         return Table(self._titled("Whether joining paid"), header, rows, caption, text_columns=3)
 
     def by_site(self) -> Table:
