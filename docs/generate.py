@@ -30,7 +30,7 @@ GIVEN = (Batch, Batches, Pool)
 INTERNAL = {
     "Batches": {
         *("inputs", "meter", "of", "order", "pixels", "channels_last"),
-        *("batch", "counting", "rows", "sizes"),
+        *("batch", "counting", "first", "rows", "sizes", "target"),
     },
     "Client": {"epochs_done"},
     "Models": {
@@ -42,7 +42,10 @@ INTERNAL = {
         "pretrained",
         "needs_scores",
         "made",
+        "target",
+        "parts",
     },
+    "Classifier": {"as_served", "labels_in"},
     "Partition": {"suited_to"},
     "Server": {"records", "warnings", "unresumable"},
     "Step": {"head_inputs"},

@@ -20,18 +20,21 @@ from fedpeel import callbacks as round_callbacks
 from fedpeel.data import DATASETS, PARTITIONS, Dataset, DataSettings, Partition, Preparation, load
 from fedpeel.data.partitions import Automatic
 from fedpeel.errors import InputError, located
+from fedpeel.metrics import Metric
 from fedpeel.models import Layers, Models, ModelSettings
+from fedpeel.models.inputs import Part
 from fedpeel.models.origins import OriginTracker
 from fedpeel.randomness import seeded
 from fedpeel.settings import Reference, Settings, code, sources
 from fedpeel.settings.base import Later
 from fedpeel.settings.sources import Flat, Locate
 from fedpeel.strategies import STRATEGIES, Strategy
-from fedpeel.text import listed
+from fedpeel.strategies.base import is_built_in
+from fedpeel.text import listed, suggest
 from fedpeel.training.client import Profile
 from fedpeel.training.recipe import Recipe
-from fedpeel.training.scores import Metric
-from fedpeel.training.tasks import Supervised
+from fedpeel.training.scoring import Scoring
+from fedpeel.training.tasks.labelled import Labelled
 from fedpeel.transport.codecs import Codec
 
 MAX_CLIENTS = 100_000
@@ -85,12 +88,14 @@ class Experiment(Recipe):
     init: str | None = None
     """A run folder whose models this run starts from."""
 
-    metric: Metric = "accuracy"
-    """The score that headlines and choices use."""
+    metric: Reference = "accuracy"
+    """The score that headlines and choices use, or your function. Default: the task's first."""
+    lower_is_better: Later[bool] = False
+    """Of your own metric. Its function may say so too, by an attribute `lower_is_better`."""
     stage: Literal["pre", "post", "global"] = "post"
     """Whose score choices use: the trained, the merged or the server's model's."""
     patience: PositiveInt | None = None
-    """Stop once the validation score has not risen for this many rounds."""
+    """Stop once the validation score has not improved for this many rounds."""
     keep: Literal["last", "best"] = "last"
     """Whose models the run leaves: the last round's, or the best one's on validation."""
     history: NonNegativeInt = 0
@@ -149,8 +154,28 @@ class Experiment(Recipe):
     def _refuse_settings_without_effect(self) -> Self:
         if self.optimizer != "sgd" and self.momentum not in (0, Recipe().momentum):
             raise ValueError(f"`momentum` is a setting of SGD, not of optimizer={self.optimizer}.")
+        if code.is_reference(self.optimizer) and self.weight_decay:
+            raise ValueError("`weight-decay` does not reach your own optimizer: set it there.")
+        if self.local_steps and self.epochs != Recipe().epochs:
+            raise ValueError("`local-steps` takes the place of `epochs`: leave one out.")
         if self.stage == "global" and not self.strategy.has_global_model():
             raise ValueError(f"{self.strategy.name} has no global model: use stage=post.")
+        return self
+
+    @model_validator(mode="after")
+    def _settle_metric(self) -> Self:
+        names = self.task.metric_names
+        if "metric" not in self.model_fields_set:
+            vars(self)["metric"] = names[0]
+        if code.is_reference(self.metric):
+            if not callable(function := code.load(self.metric)):
+                raise ValueError(f"metric: `{self.metric}` is not a function.")
+            vars(self)["lower_is_better"] |= bool(getattr(function, "lower_is_better", False))
+        elif self.metric not in names:
+            advice = suggest(self.metric, names)
+            raise ValueError(f"metric: task={self.task.name} has no `{self.metric}`. {advice}")
+        elif self.lower_is_better and is_built_in(self.task):
+            raise ValueError(f"`lower-is-better` is for your own metric, not for {self.metric}.")
         return self
 
     @model_validator(mode="after")
@@ -168,6 +193,16 @@ class Experiment(Recipe):
                 f"{strategy.name} learns from labels, and task={self.task.name} uses none. "
                 "Choose a strategy that only combines weights, such as the default."
             )
+        for what, needs in (
+            (strategy.name, "classes" in strategy.needs),
+            (f"strategy.adapt={strategy.adapt.name}", strategy.adapt.needs_classes),
+        ):
+            if needs and self.task.target != "class":
+                able = [at for at, cls in STRATEGIES.entries.items() if "classes" not in cls.needs]
+                raise ValueError(
+                    f"{what} needs one class for each sample, which task={self.task.name} does not "
+                    f"have. These strategies do not: {listed(able, 50)}."
+                )
         return self
 
     @classmethod
@@ -198,22 +233,38 @@ class Experiment(Recipe):
         return self.fraction < 1 or self.client_dropout > 0
 
     @property
+    def headline(self) -> Metric:
+        return Metric.of({"metric": self.metric, "lower-is-better": self.lower_is_better})
+
+    @property
+    def scoring(self) -> Scoring:
+        own = self.metric if code.is_reference(self.metric) else None
+        return Scoring(self.task, self.headline, own)
+
+    @property
     def codec(self) -> Codec:
         return Codec()
 
     def with_values(self, **values: Any) -> Self:
         return self.model_copy(update=values)
 
-    def load_data(self, part: bool = False) -> Dataset:
-        return load(self.data, self.partition_seed, not self.task.needs_labels, part)
+    def load_data(self, part: bool = False, tokenizer: str | None = None) -> Dataset:
+        """A site's data is a `part`, and its model's tokenizer comes from the server."""
+        task, tokenizer = self.task, tokenizer if part else self.model.tokenizer()
+        unlabelled = not task.needs_labels
+        return load(self.data, self.partition_seed, unlabelled, part, task.target, tokenizer)
 
     def models(self, classes: int, inputs: Preparation) -> Models:
-        dtype = getattr(torch, inputs.dtype)
+        dtype, task = getattr(torch, inputs.dtype), self.task
         # Data without labels has no classes, but a classifier cannot be built with none.
         make = Models(
-            self.model, classes or 2, inputs.shape, self.seed, dtype, self.freeze, self.task.equip
+            self.model, classes or 2, inputs.shape, self.seed, dtype, self.freeze, task.equip
         )
-        return replace(make, needs_scores=type(self.task).objective is Supervised.objective)
+        parts = (
+            Part(at.name, torch.Size(at.shape), getattr(torch, at.dtype)) for at in inputs.fields
+        )
+        plain = type(task).objective is Labelled.objective
+        return replace(make, needs_scores=plain, target=task.target, parts=tuple(parts))
 
     def build_modules(self, make: Models, who: Profile | None) -> nn.ModuleDict:
         """A client's, or else the server's."""

@@ -54,9 +54,3 @@ def percent(score: float | None) -> str:
 def points(difference: float, sign: str = "") -> str:
     """Of two scores, in percentage points."""
     return f"{100 * difference:{sign}z.1f}"
-
-
-def score_text(metric: str, score: float | None) -> str:
-    """The built-in scores are shares. A task's own may be anything."""
-    share = metric.endswith(("accuracy", "macro-f1", "auroc"))
-    return percent(score) if share or score is None else f"{score:.4g}"

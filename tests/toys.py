@@ -39,6 +39,7 @@ class Census(Strategy):
     """Two exchanges, and another model on each client: learn the class prior, then use it."""
 
     shared = None
+    needs = frozenset({"classes"})
 
     def variant(self, who):
         return who.index

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate
 from typing import Any, Self
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from fedpeel.analysis.blocks import blocks
 from fedpeel.analysis.kinds import NORMS, is_inside, side_branches
-from fedpeel.analysis.paired import Discordant, Estimate
+from fedpeel.analysis.paired import Discordant, Estimate, Paired
 
 Attribution = dict[str, dict[str, float]]
 """The accuracy with one `block`, a `prefix` up to a block, or a `part` put back, by name."""
@@ -30,33 +30,47 @@ class Restorations:
 
     names: list[Name]
     """The first is the model as it is."""
-    both_right: list[list[int]]
-    """For each two of them, the samples that are right under both."""
+    both_right: list[list[int | float]]
+    """For each two of them, the samples that are right under both: the sum of scores' products."""
     samples: int
     inside: list[tuple[int, int]]
     """The pairs of which the second puts back all that the first does."""
+    sums: list[float] = field(default_factory=list)
+    """Of each one's scores, where a sample is not just right or wrong."""
 
     @classmethod
     def of(cls, right: Mapping[Name, Tensor], inside: Sequence[tuple[int, int]] = ()) -> Self:
-        """From whether each restoration gets each sample right."""
-        table = torch.stack(list(right.values())).cpu().double()
-        return cls(list(right), (table @ table.T).long().tolist(), table.shape[1], list(inside))
+        """From whether each restoration gets each sample right, or else the sample's score."""
+        table = torch.stack(list(right.values())).cpu()
+        products, sums = table.double() @ table.double().T, table.double().sum(1).tolist()
+        if table.dtype == torch.bool:
+            products, sums = products.long(), []
+        return cls(list(right), products.tolist(), table.shape[1], list(inside), sums)
 
     def contrast(self, added: Sequence[Name], subtracted: Sequence[Name]) -> Estimate:
-        """Of their accuracies."""
+        """Of their scores."""
         signs = np.array([added.count(name) - subtracted.count(name) for name in self.names])
-        both = np.array(self.both_right)
-        return Estimate.of(int(signs @ both.diagonal()), int(signs @ both @ signs), self.samples)
+        total, squares = signs @ self._totals(), signs @ np.array(self.both_right) @ signs
+        if not self.sums:
+            return Estimate.of(int(total), int(squares), self.samples)
+        paired = Paired(float(total), float(squares), self.samples)
+        return Estimate(paired.change, *paired.interval())
 
-    def between(self, first: int, second: int) -> Discordant:
+    def between(self, first: int, second: int) -> Discordant | Paired:
         right, both = self.both_right, self.both_right[first][second]
-        return Discordant(right[second][second] - both, right[first][first] - both, self.samples)
+        gained, lost = right[second][second] - both, right[first][first] - both
+        if self.sums:
+            return Paired(self.sums[second] - self.sums[first], gained + lost, self.samples)
+        return Discordant(int(gained), int(lost), self.samples)
 
     def accuracies(self) -> Attribution:
         found: Attribution = {}
-        for at, (kind, name) in enumerate(self.names):
-            found.setdefault(kind, {})[name] = self.both_right[at][at] / self.samples
+        for (kind, name), total in zip(self.names, self._totals(), strict=True):
+            found.setdefault(kind, {})[name] = total / self.samples
         return found
+
+    def _totals(self) -> list[float]:
+        return self.sums or [row[at] for at, row in enumerate(self.both_right)]
 
 
 @torch.no_grad()

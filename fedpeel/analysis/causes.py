@@ -22,7 +22,8 @@ def pooled(clients: Sequence[Restorations]) -> Restorations:
         )
     )
     samples = sum(each.samples for each in clients)
-    return Restorations(names, both_right.tolist(), samples, sorted(inside))
+    sums = np.sum([np.array(each.sums)[at] for each, at in pairs], 0) if clients[0].sums else []
+    return Restorations(names, both_right.tolist(), samples, sorted(inside), [*map(float, sums)])
 
 
 def largest(found: Restorations) -> list[int]:

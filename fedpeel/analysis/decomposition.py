@@ -37,20 +37,21 @@ def predictions(
     model: nn.Module,
     earlier: Mapping[str, Tensor],
     logits: Callable[[], Tensor],
-    prior: ClassPrior,
+    prior: ClassPrior | None,
     recalibrate: Callable[[], None],
     head: str | None = None,
 ) -> dict[Name, Tensor]:
-    """The logits of each model on the way from `model` to `earlier`. It is left as it was."""
-    own = model.state_dict()
+    """The logits of each model on the way from `model` to `earlier`. It is left as it was.
+
+    Without a prior, `logits` may give anything for each sample.
+    """
+    own, corrected = model.state_dict(), prior.corrected if prior else torch.clone
     changed = {key for key in own if not own[key].equal(earlier[key].to(own[key].device))}
     with execution_order(model) as order:
         found = {_POST: logits()}
     with replaced(own, earlier):
         found[_PRE] = logits()
-    found |= {
-        ("prior", stage): prior.corrected(found[kind, stage]) for kind, stage in (_POST, _PRE)
-    }
+    found |= {("prior", stage): corrected(found[kind, stage]) for kind, stage in (_POST, _PRE)}
 
     groups = groups_of(model, order, head)
     extractor = own.keys() - groups.get(("part", "head"), ())
@@ -66,7 +67,7 @@ def predictions(
         if (restored := frozenset(changed.intersection(keys))) not in known:
             with replaced(own, {**own, **{key: earlier[key] for key in restored}}):
                 recalibrate()
-                known[restored] = prior.corrected(logits())
+                known[restored] = corrected(logits())
         found[step] = known[restored]
     return found
 
@@ -76,7 +77,9 @@ def whole(found: Restorations) -> Estimate:
 
 
 def parts(found: Restorations) -> dict[str, Estimate]:
-    return {cause: found.contrast(*ends) for cause, ends in _ENDS.items()}
+    """Only classes have a prior."""
+    causes = [cause for cause in _ENDS if cause != PRIOR or not found.sums]
+    return {cause: found.contrast(*_ENDS[cause]) for cause in causes}
 
 
 def feature_parts(found: Restorations) -> dict[str, Estimate]:

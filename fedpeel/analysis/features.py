@@ -1,6 +1,6 @@
 """Collecting the input of every layer."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, Self
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
+from fedpeel.analysis import pixels
 from fedpeel.analysis.kinds import (
     CONVOLUTIONS,
     POOLS,
@@ -34,6 +35,7 @@ class FeatureTap:
     in execution order. One that sees the raw input is left out, and so is one that is not fed a
     row for every sample. One that is called twice counts once, at its first call. With `chosen`,
     only those count that hold one of these tensors. With `pools`, a global pooling is a layer too.
+    With `places`, from `pixels.sampled`, the rows are those pixels of a convolution's input.
 
         with FeatureTap(model) as tap:
             model(inputs)
@@ -46,8 +48,10 @@ class FeatureTap:
         samples: int | None = None,
         chosen: Collection[str] | None = None,
         pools: bool = False,
+        places: Tensor | None = None,
     ) -> None:
-        self._model, self._samples = model, samples
+        self._model, self._samples, self._places = model, samples, places
+        self._present: Tensor | None = None
         sides = side_branches(model)
         self._modules = {
             name: module
@@ -90,19 +94,22 @@ class FeatureTap:
 
     def features(self) -> dict[str, Tensor]:
         """A samples × features matrix for each layer."""
+        rows = self._seen * (1 if self._places is None else self._places.shape[1])
         return {
             name: torch.cat(chunks)
             for name, chunks in self._chunks.items()
-            if sum(map(len, chunks)) == self._seen
+            if sum(map(len, chunks)) == rows
         }
 
     def left_out(self) -> list[str]:
         """The modules with a weight matrix that have no features, but for the first that runs."""
-        covered = [*self.features(), *self._first]
+        first = (name.removesuffix(".base_layer") for name in self._first)
+        covered = [*self.features(), *first]
         return [
             name
             for name, module in self._modules.items()
             if any(each.ndim > 1 for each in module.parameters(recurse=False))
+            and not (isinstance(module, nn.Embedding) and not module.weight.requires_grad)
             and not (is_inside(name, covered) or list(module.children()))
         ]
 
@@ -112,6 +119,7 @@ class FeatureTap:
         self._wanted = min(self._batch, (self._samples or self._seen + self._batch) - self._seen)
         self._seen += self._wanted
         self._called.clear()
+        self._present = kwargs.get("attention_mask")
 
     def _mark_processed(self, name: str, *_: object) -> None:
         self._first.update([name] * self._raw)
@@ -131,8 +139,12 @@ class FeatureTap:
             inputs = inputs.transpose(0, 1)
         if len(inputs) != self._batch or (isinstance(module, nn.LayerNorm) and inputs.ndim != 3):
             return
-        pooled = self._pooled(module, inputs.detach()[: self._wanted].float())
-        self._chunks.setdefault(name, []).append(pooled)
+        inputs = inputs.detach()[: self._wanted].float()
+        if self._places is None:
+            self._chunks.setdefault(name, []).append(self._pooled(module, inputs))
+        elif issubclass(kind(module), CONVOLUTIONS) and inputs.ndim == self._places.shape[2] + 2:
+            places = self._places[self._seen - self._wanted : self._seen]
+            self._chunks.setdefault(name, []).append(pixels.features_at(inputs, places))
 
     def _pooled(self, layer: nn.Module, inputs: Tensor) -> Tensor:
         """Maps are averaged to 2×2 and flattened channel by channel; sequences are averaged."""
@@ -140,13 +152,19 @@ class FeatureTap:
             pooled: Tensor = _POOLS[inputs.ndim](inputs, 2)
             return pooled.flatten(1)
         tokens = inputs.reshape(len(inputs), -1, inputs.shape[-1])
+        if self._present is not None and self._present.shape[1:] == tokens.shape[1:2]:
+            present = self._present[: len(tokens), :, None].float()  # padding is no part of a text
+            return (tokens * present).sum(1) / present.sum(1).clamp(min=1)
         return tokens[:, int(self._has_class_token and tokens.shape[1] > 1) :].mean(1)
 
 
 def _first_tensor(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
-    given = (*args, *kwargs.values())
-    values = (each.data if isinstance(each, PackedSequence) else each for each in given)
-    return next((each for each in values if isinstance(each, Tensor)), None)
+    for each in (*args, *kwargs.values()):
+        if isinstance(each, Mapping | tuple):  # a PackedSequence begins with its data
+            each = _first_tensor(tuple(each.values() if isinstance(each, Mapping) else each), {})
+        if isinstance(each, Tensor):
+            return each
+    return None
 
 
 def _holds(layer: str, tensors: Collection[str]) -> bool:

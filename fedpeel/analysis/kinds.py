@@ -10,12 +10,28 @@ NORMS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
 POOLS = (nn.AdaptiveAvgPool1d, nn.AdaptiveAvgPool2d, nn.AdaptiveAvgPool3d)
 RECURRENT = (nn.RNNBase, nn.RNNCellBase)
 _LAYERS = (nn.Linear, *CONVOLUTIONS, *RECURRENT, nn.MultiheadAttention, nn.LayerNorm)
-_ATTENTION_PARTS = (("query", "key", "value"), ("q_proj", "k_proj", "v_proj"))
+_ATTENTION_PARTS: tuple[tuple[str, ...], ...] = (
+    ("query", "key", "value"),
+    ("q_proj", "k_proj", "v_proj"),
+)
+_ATTENTION_PARTS += (("q_lin", "k_lin", "v_lin"),)
 
 
 def kind(module: nn.Module) -> type:
     """A module of your own is a layer if it has a `weight`, and that layer's class `stands_for`."""
-    return getattr(module, "stands_for", type(module))
+    layer = getattr(module, "base_layer", module)
+    return getattr(layer, "stands_for", type(layer))
+
+
+def is_adapted(module: nn.Module) -> bool:
+    """Whether it is peft's, around a layer. With its adapters it is one layer."""
+    return hasattr(module, "base_layer") and hasattr(module, "get_delta_weight")
+
+
+def weight_of(layer: Any) -> Tensor:
+    changes = map(layer.get_delta_weight, layer.active_adapters) if is_adapted(layer) else ()
+    weight: Tensor = sum(changes, layer.weight)
+    return weight
 
 
 def side_branches(model: nn.Module) -> tuple[str, ...]:
@@ -40,6 +56,7 @@ def layers_of(model: nn.Module) -> dict[str, nn.Module]:
             merged.update(parts)
         elif module not in merged and issubclass(kind(module), _LAYERS):
             layers[name] = module
+        merged.update(list(module.modules())[1:] if is_adapted(module) else ())
     return layers
 
 
@@ -60,14 +77,18 @@ def readers(layer: Any) -> list[Tensor]:
         return [getattr(layer, "weight_ih_l0" if isinstance(layer, nn.RNNBase) else "weight_ih")]
     if issubclass(kind(layer), (nn.LayerNorm, *POOLS)) or getattr(layer, "groups", 1) != 1:
         return []  # a grouped convolution has no one input subspace
-    return [part.weight for part in _attention_parts(layer) or [layer]]
+    return [weight_of(part) for part in _attention_parts(layer) or [layer]]
 
 
 def own_tensors(layer: Any) -> list[Tensor]:
     if isinstance(layer, (nn.MultiheadAttention, *RECURRENT)):
         return list(layer.parameters(recurse=False))
     parts = _attention_parts(layer) or [layer]
-    tensors = (getattr(part, name, None) for part in parts for name in ("weight", "bias"))
+    tensors = (
+        weight_of(part) if name == "weight" and is_adapted(part) else getattr(part, name, None)
+        for part in parts
+        for name in ("weight", "bias")
+    )
     return [tensor for tensor in tensors if isinstance(tensor, Tensor)]
 
 

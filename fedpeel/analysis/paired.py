@@ -1,4 +1,4 @@
-"""The difference in accuracy between two models that were scored on the same samples."""
+"""The difference in a score between two models that were scored on the same samples."""
 
 import math
 from statistics import NormalDist
@@ -37,3 +37,25 @@ class Discordant(NamedTuple):
     def interval(self, alpha: float = 0.05) -> tuple[float, float]:
         found = Estimate.of(self.gained - self.lost, self.gained + self.lost, self.samples, alpha)
         return max(-1.0, found.low), min(1.0, found.high)
+
+
+class Paired(NamedTuple):
+    """The same for a score that is a mean of any numbers: sums over the samples' differences."""
+
+    total: float
+    squares: float
+    samples: int
+
+    @property
+    def change(self) -> float:
+        return self.total / self.samples
+
+    def interval(self, alpha: float = 0.05) -> tuple[float, float]:
+        """Student's. One sample has none."""
+        from scipy.special import stdtrit
+
+        if self.samples < 2:
+            return -math.inf, math.inf
+        variance = max(0.0, self.squares - self.total * self.change) / (self.samples - 1)
+        reach = float(stdtrit(self.samples - 1, 1 - alpha / 2)) * math.sqrt(variance / self.samples)
+        return self.change - reach, self.change + reach

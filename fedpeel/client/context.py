@@ -11,8 +11,7 @@ from typing import Self
 
 import numpy as np
 
-from fedpeel.data import DATASETS, UNLABELLED, Dataset
-from fedpeel.data.labels import matched
+from fedpeel.data import DATASETS, Dataset
 from fedpeel.errors import InputError, RunError
 from fedpeel.experiment import Experiment
 from fedpeel.runs.files import write_whole
@@ -59,10 +58,11 @@ class ClientContext(Settings):
             threads=experiment.threads or hardware.choose_threads(hardware.this_machine(), 1),
         )
 
-    def load_data(self, experiment: Experiment) -> Dataset:
+    def load_data(self, experiment: Experiment, setup: Setup) -> Dataset:
         """Warnings and errors can name files and quote cells, so they go to the site's own log."""
+        tokenizer = setup.agreement.preparation.tokenizer if setup.agreement else setup.tokenizer
         try:
-            return experiment.load_data(part=True)
+            return experiment.load_data(part=True, tokenizer=tokenizer)
         except InputError as error:
             print(f"error: {error}", file=sys.stderr)
             raise InputError(
@@ -74,15 +74,10 @@ class ClientContext(Settings):
 
     def as_agreed(self, dataset: Dataset, agreement: Agreement) -> Dataset:
         """With the federation's indices for classes and domains, and its preparation."""
-        labels, known = dataset.labels.copy(), dataset.labels != UNLABELLED
-        if known.any():
-            labels[known] = matched(labels[known], dataset.classes, agreement.classes, self.name)
         domains = np.array([agreement.domains.index(name) for name in self.domains(dataset)])
         return replace(
-            dataset,
-            labels=labels,
+            dataset.numbered_like(agreement.classes, self.name),
             domains=domains[dataset.domains],
-            classes=list(agreement.classes),
             domain_names=list(agreement.domains),
             fitted=agreement.preparation,
         )

@@ -21,17 +21,20 @@ def diagnose(client: Client, pre: Tensors, batches: list[Batch]) -> Restorations
     """The client's model is the post model, and is left so. No correction sees a test label."""
     client = replace(client, data=replace(client.data, meter=None))
     model, own = client.model, client.model.state_dict()
+    labels, task = torch.cat([batch.labels for batch in batches]), client._recipe.task
+    prior, head = class_prior(client) if task.target == "class" else None, head_name(model)
 
     def logits() -> Tensor:
-        return torch.cat([model.eval()(batch.inputs) for batch in batches])
+        """Without a prior to correct them for, the samples' scores, which take far less room."""
+        outputs = torch.cat([model.eval()(batch.inputs) for batch in batches])
+        return outputs if prior else task.sample_scores(outputs, labels)
 
     def recalibrate() -> None:
         with seeded("recalibrate"):  # so that the models differ by their weights alone
             Recalibrate().apply(client)
 
-    prior, head = class_prior(client), head_name(model)
     found = decomposition.predictions(model, pre, logits, prior, recalibrate, head)
-    for remedy in (Prior(), Recalibrate(), FineTune()):
+    for remedy in (*[Prior()] * bool(prior), Recalibrate(), FineTune()):
         # Not every model can take every remedy: its head may not be what gives the logits.
         with suppress(InputError, RuntimeError, ValueError), replaced(own, own):
             remedy.check(model)
@@ -42,5 +45,6 @@ def diagnose(client: Client, pre: Tensors, batches: list[Batch]) -> Restorations
     with replaced(own, pre):  # it has only the last of the models that `average` would
         recalibrate()
         found["remedy", Average().name] = logits()
-    labels = torch.cat([batch.labels for batch in batches])
-    return Restorations.of({name: each.argmax(1) == labels for name, each in found.items()})
+    if prior:
+        found = {name: task.sample_scores(each, labels) for name, each in found.items()}
+    return Restorations.of(found)

@@ -7,11 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from fedpeel.analysis.layers import LayerValues, layer_distances, layer_parameters, layer_statistics
-from fedpeel.analysis.paired import Discordant
+from fedpeel.analysis.paired import Discordant, Paired
 from fedpeel.client.call import ClientCall
 from fedpeel.client.runtime import ClientRuntime
 from fedpeel.randomness import seeded
-from fedpeel.training import scores
 from fedpeel.training.client import Client
 from fedpeel.training.hardware import pinned_threads
 from fedpeel.transport.messages import Message, Reply
@@ -28,7 +27,7 @@ class Measurement:
     parameters: Tensors = field(default_factory=dict)
     layers: LayerValues = field(default_factory=dict)
     right: Tensor | None = None
-    """For each test sample, whether its class was predicted. It stays with the client."""
+    """Whether each test sample was right, or else its score. It stays with the client."""
 
 
 def evaluate_pre(call: ClientCall, client: Client, reply: Message[Reply]) -> Message[Reply]:
@@ -52,16 +51,25 @@ def evaluate_post(call: ClientCall, client: Client) -> Message[Reply]:
     is_global = shared == "model" and unchanged(own, came).keys() == own.keys()
     kept = call.load("pre_state", runtime.folder.scratch)
     post = measure(runtime, client.who.name, client.model, analyse="features" in kept)
-    layers, statistics, discordant = {"post": post.layers}, {"post": post.statistics}, None
+    layers, statistics = {"post": post.layers}, {"post": post.statistics}
     if "features" in kept:
         pre = moved({key: kept[key] for key in ("features", "parameters")}, runtime.device)
         with threads_for(post.parameters):
             layers["pair"] = layer_distances(post.features, post.parameters, *pre.values())
+    reply = Reply(layers=layers)
     if "right" in kept and post.right is not None:
-        gained, lost = post.right > kept["right"], post.right < kept["right"]
-        discordant = Discordant(int(gained.sum()), int(lost.sum()), len(gained))
+        reply = reply.model_copy(update=_compared(kept["right"], post.right))
     statistics |= {"global": post.statistics} if is_global else _global(call, client, came)
-    return Message(Reply(layers=layers, discordant=discordant), statistics=copied(statistics))
+    return Message(reply, statistics=copied(statistics))
+
+
+def _compared(pre: Tensor, post: Tensor) -> dict[str, Discordant | Paired]:
+    if post.dtype == torch.bool:
+        return {
+            "discordant": Discordant(int((post > pre).sum()), int((post < pre).sum()), len(pre))
+        }
+    changes = post - pre
+    return {"paired": Paired(float(changes.sum()), float(changes.square().sum()), len(pre))}
 
 
 @torch.no_grad()
@@ -74,26 +82,26 @@ def make_ready(runtime: ClientRuntime, name: str, model: nn.Module) -> None:
 def measure(runtime: ClientRuntime, name: str, model: nn.Module, analyse: bool) -> Measurement:
     """One pass over each held-out split. The analysis listens in on the test split's."""
     experiment, result = runtime.experiment, Measurement()
-    analyse, samples = analyse and runtime.may_analyse, experiment.analysis.samples
+    analyse = analyse and runtime.may_analyse
     make_ready(runtime, name, model)
     for split, rows in runtime.shares[name].items():
         if split == "train" or not len(rows):
             continue
         batches = runtime.batches(name, split)
-        tap = runtime.tap(model) if analyse and split == "test" else None
+        tap, classes = runtime.tap(model, rows) if analyse and split == "test" else (None, None)
         with seeded(experiment.seed, name, "measure"), tap or nullcontext():
             outputs = torch.cat([model(batch.inputs) for batch in batches])
         if outputs.isnan().any():
             raise FloatingPointError("the model's outputs hold NaN")
-        result.statistics[split] = scores.by_domain(experiment.task.statistics, outputs, batches)
+        result.statistics[split] = experiment.scoring.by_domain(outputs, batches)
         if split == "test" and experiment.task.has_classes:
-            result.right = (outputs.argmax(1) == batches.labels).cpu()
-        if tap is not None:
+            result.right = experiment.task.sample_scores(outputs, batches.labels)
+        if tap is not None and classes is not None:
             result.features = tap.features()
             result.parameters = layer_parameters(model, result.features)
             if experiment.task.has_classes:
                 with threads_for(result.parameters):
-                    labels, subspaces = batches.labels[:samples], runtime.subspaces
+                    labels, subspaces = classes.to(runtime.device), runtime.subspaces
                     result.layers = layer_statistics(model, result.features, labels, subspaces)
     return result
 

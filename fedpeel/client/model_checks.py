@@ -8,6 +8,7 @@ from fedpeel.client.runtime import ClientRuntime
 from fedpeel.errors import InputError
 from fedpeel.models import select
 from fedpeel.models.origins import Origins, frozen_tensors
+from fedpeel.models.outputs import ending_of
 from fedpeel.models.parts import ties
 from fedpeel.text import listed
 from fedpeel.training.client import Client
@@ -17,6 +18,12 @@ def check_model(runtime: ClientRuntime, client: Client) -> None:
     experiment, strategy = runtime.experiment, runtime.experiment.strategy
     if not any(parameter.requires_grad for parameter in client.modules.parameters()):
         raise InputError("Nothing is left to train: `freeze` fewer layers.")
+    if "classes" in strategy.needs and any(
+        ending_of(m).one_logit for m in client.modules.modules()
+    ):
+        raise InputError(
+            f"{strategy.name} needs a score for each class: give the head two outputs."
+        )
     if strategy.shared:
         _check_ties(strategy.name, client.model, client.modules[strategy.shared])
     origins, plain = Origins.of(client.modules), client.model.state_dict().keys()

@@ -14,16 +14,23 @@ from fedpeel.client.model_checks import check_model
 from fedpeel.client.runtime import ClientRuntime
 from fedpeel.data.leaks import leaks
 from fedpeel.data.shares import whole_share
+from fedpeel.data.source import Rows
 from fedpeel.errors import InputError, describe, located
 from fedpeel.experiment import Experiment
+from fedpeel.models import MODELS
 from fedpeel.models.outputs import notes_on
 from fedpeel.randomness import seeded
 from fedpeel.runs.folder import RunFolder
+from fedpeel.settings import code
 from fedpeel.text import listed, suggest
 from fedpeel.training import hardware
+from fedpeel.training.augmentation import CHANGES
 from fedpeel.training.batches import resident_bytes
+from fedpeel.training.client import Client
 from fedpeel.transport.messages import ClientInfo, Message, Population, Registration, Reply, Request
 from fedpeel.trees import size_in_bytes
+
+_MOST_COLOURS, _TRIAL_SAMPLES = 4, 32
 
 
 def describe_clients(message: Message[Request]) -> Message[Reply]:
@@ -39,7 +46,7 @@ def describe_site(message: Message[Request]) -> Message[Reply]:
     """What the server has to know of data that it never opens."""
     context = ClientContext.of(message.node_config)
     experiment, name = context.experiment(message.header.setup), context.name
-    dataset = context.load_data(experiment)
+    dataset = context.load_data(experiment, message.header.setup)
     share = whole_share(dataset, experiment.data, experiment.partition_seed, name)
     warnings = dataset.notes + leaks(dataset, {name: share})
     for warning in warnings:
@@ -50,7 +57,7 @@ def describe_site(message: Message[Request]) -> Message[Reply]:
         dataset=dataset.digest,
         classes=dataset.classes,
         domains=context.domains(dataset),
-        preparation=dataset.layout or dataset.preparation,
+        preparation=dataset.unfitted,
         summary=dataset.summary(share["train"]),
         analysis=context.analysis,
         warnings=len(warnings),
@@ -63,6 +70,7 @@ def population_of(runtime: ClientRuntime) -> Population:
     dataset = runtime.dataset
     _check_fit(runtime.experiment, dataset)
     activations = _settle_layout(runtime)
+    _note_volumes(runtime)
     experiment = runtime.experiment.with_values(clients=runtime.dealt)
     largest = max(runtime.profiles.values(), key=lambda who: who.samples)
     variants = [runtime.restore(name, 0, {}, {}).modules for name in _one_of_each(runtime)]
@@ -95,7 +103,7 @@ def suited(experiment: Experiment, dataset: data.Dataset) -> Experiment:
     return experiment.with_values(
         data=experiment.data.model_copy(update=image),
         partition=experiment.partition.suited_to(dataset.has_domains, experiment.seed),
-        model=experiment.model.suited_to(shape, dataset.pixels),
+        model=experiment.model.suited_to(shape, dataset.pixels, experiment.task.target == "mask"),
         schedule=experiment.schedule.fitted_to(experiment.rounds),
     )
 
@@ -103,10 +111,22 @@ def suited(experiment: Experiment, dataset: data.Dataset) -> Experiment:
 def _check_fit(experiment: Experiment, dataset: data.Dataset) -> None:
     if "domains" in experiment.strategy.needs and not dataset.has_domains:
         raise InputError(f"{experiment.strategy.name} needs data with domains: set data.domain.")
-    if experiment.augment and len(dataset.input_shape) != 3:
-        raise InputError("`augment` applies to images only: leave it out.")
+    if CHANGES.keys() & set(experiment.augment) and len(dataset.input_shape) != 3:
+        raise InputError("`augment` applies to images only: leave it out, or give your function.")
+    if experiment.augment and dataset.fields:
+        raise InputError("`augment` takes one tensor: for several, augment inside the model.")
     if experiment.task.needs_images and len(dataset.input_shape) != 3:
         raise InputError(f"task={experiment.task.name} makes views of images, and these are none.")
+
+
+def _note_volumes(runtime: ClientRuntime) -> None:
+    shape, model = runtime.dataset.input_shape, runtime.experiment.model.name
+    planar = model in MODELS and model not in ("mlp", "convnet1d", "convnet3d", "unet")
+    if planar and len(shape) == 3 and shape[0] > _MOST_COLOURS:
+        runtime.note(
+            f"Samples of {'×'.join(map(str, shape))} are taken as images with {shape[0]} channels. "
+            "If they are volumes, set model=convnet3d."
+        )
 
 
 def _settle_layout(runtime: ClientRuntime) -> int:
@@ -155,7 +175,7 @@ def _try_a_step(runtime: ClientRuntime) -> int:
     widths: set[int] = set()
 
     def weigh(tensor: Tensor) -> Tensor:
-        if tensor.shape[:1] in (batch.labels.shape, (2 * len(batch.labels),)):  # or two views
+        if tensor.shape[:1] in ((len(batch.labels),), (2 * len(batch.labels),)):  # or two views
             held[-1] += tensor.numel() * tensor.element_size() // len(batch.labels)
         return tensor
 
@@ -165,9 +185,10 @@ def _try_a_step(runtime: ClientRuntime) -> int:
         check_model(runtime, client)
         batch = next(iter(runtime.batches(name, "train", min(2, experiment.batch_size))))
         with seeded("trial"), torch.autograd.graph.saved_tensors_hooks(weigh, lambda kept: kept):
-            step = client.step(batch)
+            step = client.step(client._augmented(batch))
             step.task_loss.backward()
-        _check_analysis(runtime, client.model, batch.inputs)
+        _check_analysis(runtime, client.model, runtime.shares[name]["train"][: len(batch.labels)])
+        _check_own_code(runtime, client)
         experiment.strategy.adapt.check(client.model)
         for note in notes_on(client.model):
             runtime.note(note)
@@ -181,12 +202,12 @@ def _try_a_step(runtime: ClientRuntime) -> int:
 
 
 @torch.no_grad()
-def _check_analysis(runtime: ClientRuntime, model: nn.Module, inputs: Tensor) -> None:
+def _check_analysis(runtime: ClientRuntime, model: nn.Module, rows: Rows) -> None:
     analysis = runtime.experiment.analysis
     if not analysis.every:
         return
-    with runtime.tap(model) as tap:
-        model.eval()(inputs)
+    with runtime.tap(model, rows)[0] as tap:
+        model.eval()(runtime.batches_of(rows).batch(0).inputs)
     if analysis.layers and not tap.features():
         raise InputError(
             f"analysis.layers={listed(analysis.layers)} has no layer that can be analysed. The "
@@ -200,6 +221,17 @@ def _check_analysis(runtime: ClientRuntime, model: nn.Module, inputs: Tensor) ->
             f"The layer analysis leaves out {listed(missing)}. It covers convolutions, attention, "
             "and linear and recurrent layers that are called with a row for each sample."
         )
+
+
+@torch.no_grad()
+def _check_own_code(runtime: ClientRuntime, client: Client) -> None:
+    experiment, rows = runtime.experiment, runtime.shares[client.who.name]["test"][:_TRIAL_SAMPLES]
+    if code.is_reference(experiment.optimizer):
+        experiment.new_optimizer({experiment.lr: list(client.model.parameters())}).step()
+    if experiment.scoring.function and len(rows):
+        batches = runtime.batches_of(rows)
+        outputs = torch.cat([client.model.eval()(batch.inputs) for batch in batches])
+        experiment.scoring.by_domain(outputs, batches)
 
 
 def client_info(name: str, share: data.Share, dataset: data.Dataset) -> ClientInfo:

@@ -11,9 +11,10 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fedpeel import data
+from fedpeel.analysis import pixels
 from fedpeel.analysis.features import FeatureTap
 from fedpeel.analysis.subspaces import Subspaces
 from fedpeel.client.context import ClientContext
@@ -33,7 +34,7 @@ from fedpeel.training.client import Client, Profile
 from fedpeel.training.flops import FlopMeter
 from fedpeel.training.loops import Loops
 from fedpeel.training.replay import ReplayPolicy
-from fedpeel.training.tasks import Supervised
+from fedpeel.training.tasks.labelled import Labelled
 from fedpeel.transport import flower
 from fedpeel.transport.messages import Setup
 from fedpeel.trees import Tree, copied
@@ -116,11 +117,15 @@ class ClientRuntime:
         channels_last = bool(self.experiment.channels_last)
         return Batches.of(self.dataset, rows, size, self.device, channels_last)
 
-    def tap(self, model: nn.Module) -> FeatureTap:
-        """On the layers that the experiment analyses."""
+    def tap(self, model: nn.Module, rows: Rows) -> tuple[FeatureTap, Tensor]:
+        """On the layers that the experiment analyses, and the class of each row that it gives."""
         analysis = self.experiment.analysis
         chosen = select(model, analysis.layers) if analysis.layers else None
-        return FeatureTap(model, analysis.samples, chosen, analysis.before_pooling)
+        rows = rows[: analysis.samples]
+        places, classes = None, torch.from_numpy(self.dataset.labels[rows])
+        if self.experiment.task.target == "mask":
+            places, classes = pixels.sampled(self.dataset.targets_of(rows))
+        return FeatureTap(model, analysis.samples, chosen, analysis.before_pooling, places), classes
 
     def restore(
         self, name: str, round: int, stored: Tree, received: Tree, slot: Slot | None = None
@@ -211,7 +216,7 @@ def _deployed(setup: Setup, context: ClientContext) -> ClientRuntime:
     digests = dict(setup.agreement.sites)
     if name not in digests:
         raise RunError(f"The run began without a site named {name}.")
-    dataset = data.open_cached(digests[name]) or context.load_data(experiment)
+    dataset = data.open_cached(digests[name]) or context.load_data(experiment, setup)
     _require_unchanged(dataset, digests[name], experiment)
     dataset = context.as_agreed(dataset, setup.agreement)
     share = whole_share(dataset, experiment.data, experiment.partition_seed, name)
@@ -235,9 +240,11 @@ def _pooled(shares: dict[str, data.Share], seed: int) -> data.Share:
 
 def _replay_policy(experiment: Experiment) -> ReplayPolicy:
     strategy, task = experiment.strategy, experiment.task
-    loss = task.loss if isinstance(task, Supervised) else ""
+    loss = task.loss if isinstance(task, Labelled) else ""
     own_model = any(each.name not in MODELS for each in experiment.model.members().values())
     built_in = all(map(is_built_in, (strategy, strategy.adapt, task)))
-    trusted = built_in and not own_model and not code.is_reference(loss)
+    own_step = any(map(code.is_reference, (loss, *experiment.augment)))
+    trusted = built_in and not (own_model or own_step or experiment.model.lora)
     keeps = trusted and loss != "class-weighted" and has_plain_step(strategy)
-    return ReplayPolicy(trusted, keeps, is_built_in(strategy), experiment.graphs)
+    enabled = experiment.graphs and not code.is_reference(experiment.optimizer)
+    return ReplayPolicy(trusted, keeps, is_built_in(strategy), enabled)

@@ -22,10 +22,10 @@ from fedpeel.data import UNLABELLED
 from fedpeel.data.source import Rows
 from fedpeel.models import head_name
 from fedpeel.randomness import seeded, stream
-from fedpeel.training import scores
 from fedpeel.training.batches import Batch
 from fedpeel.training.client import Client
 from fedpeel.training.hardware import pinned_threads
+from fedpeel.training.tasks import Task
 from fedpeel.transport.messages import Message, Reply
 from fedpeel.trees import Tensors, Tree, copied
 
@@ -67,7 +67,8 @@ def study(call: ClientCall, client: Client) -> Message[Reply]:
         # Without labels in training, the head is a probe that fits only its own model.
         if "attribution" in settings.studies and task.needs_labels and task.has_classes:
             batches = list(runtime.batches_of(share["test"][: settings.samples]))
-            restorations = attribute(model, pre, partial(_right, model, batches), head_name(model))
+            scored = partial(_scores, task, model, batches)
+            restorations = attribute(model, pre, scored, head_name(model))
             decomposition = diagnose(client, pre, batches)
         for stage in ("post", "pre"):
             if stage == "pre":
@@ -90,8 +91,9 @@ def study(call: ClientCall, client: Client) -> Message[Reply]:
     return Message(reply, copied(embeddings), copied(statistics))
 
 
-def _right(model: nn.Module, batches: list[Batch]) -> Tensor:
-    return torch.cat([model(batch.inputs).argmax(1) == batch.labels for batch in batches])
+def _scores(task: Task, model: nn.Module, batches: list[Batch]) -> Tensor:
+    outputs = torch.cat([model(batch.inputs) for batch in batches])
+    return task.sample_scores(outputs, torch.cat([batch.labels for batch in batches]))
 
 
 def _passes(
@@ -119,12 +121,11 @@ def _pass(runtime: ClientRuntime, model: nn.Module, rows: Rows) -> _Pass | None:
     rows = rows[runtime.dataset.labels[rows] != UNLABELLED][: runtime.experiment.analysis.samples]
     if not len(rows):
         return None
-    batches = runtime.batches_of(rows)
-    with runtime.tap(model) as tap:
+    batches, (tap, classes) = runtime.batches_of(rows), runtime.tap(model, rows)
+    with tap:
         outputs = torch.cat([model(batch.inputs) for batch in batches])
     features = {layer: fed.cpu() for layer, fed in tap.features().items()}
-    statistics = scores.by_domain(runtime.experiment.task.statistics, outputs, batches)
-    return _Pass(features, batches.labels.cpu(), statistics)
+    return _Pass(features, classes, runtime.experiment.scoring.by_domain(outputs, batches))
 
 
 def _probed(probes: _Probes, solver: str) -> dict[str, LayerValues]:

@@ -20,7 +20,7 @@ class Options(Settings):
     """The keys that belong to a comparison and not to its runs."""
 
     out: str | None = None
-    target: Annotated[float, Field(ge=0, le=1)] | None = None
+    target: float | None = None
     """The score, from 0 to 1, that "rounds to it" counts towards."""
     best_round: bool = False
     """Add each run's best round on the test split, which flatters every method."""

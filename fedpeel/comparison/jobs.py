@@ -23,7 +23,6 @@ from fedpeel.server.plan import Plan
 from fedpeel.server.resume import PRACTICAL, experiment_to_resume
 from fedpeel.server.run import run_rounds
 from fedpeel.settings import code, sources
-from fedpeel.text import percent
 from fedpeel.training import hardware
 
 _ATTEMPTS = 2
@@ -148,6 +147,7 @@ def _finish(plan: Plan, path: Path, engine: Engine, display: Display) -> Run:
         raise InputError(f"{path} was extended afterwards. Move it away to have it run anew.")
     # Where settings are yet to be chosen, their test scores are better left unseen.
     split = "validation" if plan.validates else "test"
-    score = percent(run.score(experiment.metric, experiment.stage, split))
-    display.say(f"{display.prefix}{split} {experiment.metric} {score} ({outcome})")
+    metric = experiment.headline
+    score = metric.text(run.score(metric, experiment.stage, split))
+    display.say(f"{display.prefix}{split} {metric} {score} ({outcome})")
     return run

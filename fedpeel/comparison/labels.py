@@ -15,6 +15,7 @@ _TUNABLE = {
 }
 _INCIDENTAL = {
     *("seed", "partition.seed", "strategy", "out", "callbacks", "timeout", "min-clients", "metric"),
+    "lower-is-better",
     *("engine", "workers", "threads", "device", "channels-last", "stage"),
     *("streams", "graphs", "deterministic"),
     *("evaluate.every", "analysis.every", "analysis.samples", "analysis.layers"),

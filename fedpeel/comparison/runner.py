@@ -22,6 +22,7 @@ from fedpeel.engines import InlineGrid
 from fedpeel.engines.cluster import remote_address
 from fedpeel.errors import InputError
 from fedpeel.experiment import gather
+from fedpeel.report.comparison_page import check_target
 from fedpeel.report.display import Brief, Display
 from fedpeel.report.standings import word_for
 from fedpeel.runs.files import locked
@@ -99,6 +100,7 @@ def launch(flat: Flat, quiet: bool = False) -> Comparison:
             f"engine: {plans[0].outline()['engine']}"
             + f", {parallel} runs at once" * (parallel > 1)
         )
+        check_target(options.target, plans[0].experiment.headline)
         cleanup.enter_context(locked(folder))
         index = Index(
             target=options.target,

@@ -13,10 +13,11 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedpeel.data import images
+from fedpeel.data import images, masks, targets
 from fedpeel.data.labels import by_number
+from fedpeel.data.numbers import as_input
 from fedpeel.data.preparation import Preparation
-from fedpeel.data.settings import MAX_IMAGE_SIDE, TABLE_KEYS, DataSettings
+from fedpeel.data.settings import MAX_IMAGE_SIDE, TABLE_KEYS, DataSettings, SourceSettings
 from fedpeel.data.source import Listing, Rows, Source, split_named, stamp_of
 from fedpeel.data.tables import cells
 from fedpeel.errors import InputError
@@ -24,7 +25,7 @@ from fedpeel.text import listed
 
 _USUAL_NAMES = {
     "x": ("x", "images", "image", "imgs", "features", "inputs", "data", "arr_0"),
-    "label": ("y", "labels", "label", "targets", "target", "arr_1"),
+    "label": ("y", "labels", "label", "targets", "target", "arr_1", "masks", "mask"),
     "domain": ("domain", "domains", "site", "sites"),
     "group": (),
 }
@@ -102,38 +103,32 @@ def arrays_in(path: Path, settings: DataSettings) -> dict[str, dict[str, Array]]
     return parts
 
 
-def npz_file(path: Path, settings: DataSettings, like: Preparation | None) -> Source:
+def npz_file(path: Path, settings: SourceSettings, like: Preparation | None) -> Source:
     settings.refuse(TABLE_KEYS, "arrays")
+    if len(settings.labels) > 1:
+        raise InputError(f"data.label: name one array of {path}. It may have several columns.")
     parts = arrays_in(path, settings)
     first = next(iter(parts.values()))["x"]
     seen = images.array_shape(first.shape[1:]) if first.dtype == np.uint8 else None
-    pixels = like.kind == "image" if like else seen is not None
+    labelled = [part["label"] for part in parts.values() if "label" in part]
+    if settings.target != "class" and len(labelled) < len(parts):
+        raise InputError(f"{path} lacks the targets of a split. {_LAYOUT}")
+    sides = masks.sides_of(labelled[0].shape[1:]) if settings.target == "mask" else None
+    pixels = like.kind == "image" if like else seen is not None and sides in (None, seen[:2])
     height, width, channels = seen or (1, 1, 1)
     return Source(
-        lambda: _listing(parts, pixels),
+        lambda: _listing(parts, pixels, settings.target, sides),
         stamp_of([path]),
         size=min(max(height, width), MAX_IMAGE_SIDE),
         channels=1 if channels == 1 else 3,
     )
 
 
-def as_input(sample: Any, name: str, dtype: str = "float32") -> NDArray[Any]:
-    try:
-        given = np.asarray(sample)
-    except (TypeError, ValueError):
-        given = np.asarray(None)
-    if given.dtype.kind not in "biuf":
-        raise InputError(f"{name} is not an array of numbers. Put text and categories in a table.")
-    with np.errstate(all="ignore"):
-        values = given.astype(dtype)
-    if not (np.isfinite(given).all() and np.isfinite(values).all()):
-        raise InputError(f"{name} holds NaN or infinity. Fill it, or save the data as a table.")
-    if values.dtype.kind != "f" and (values != given).any():
-        raise InputError(f"{name} has values that {dtype} cannot hold, which the model takes.")
-    return values
+def _listing(
+    parts: dict[str, dict[str, Array]], pixels: bool, kind: str, sides: tuple[int, ...] | None
+) -> Listing:
+    """`sides` are those of the masks."""
 
-
-def _listing(parts: dict[str, dict[str, Array]], pixels: bool) -> Listing:
     def column(role: str) -> list[str]:
         return [
             name
@@ -141,26 +136,28 @@ def _listing(parts: dict[str, dict[str, Array]], pixels: bool) -> Listing:
             for name in (_names(part[role]) if role in part else [""] * part["x"].shape[0])
         ]
 
-    def read(rows: Rows) -> Iterator[Any]:
+    def samples(role: str, rows: Rows) -> Iterator[tuple[str, NDArray[Any]]]:
         start = 0
-        for part in parts.values():
-            x = part["x"]
-            own = rows[(rows >= start) & (rows < start + x.shape[0])] - start
-            for row, sample in zip(own, x.samples(own), strict=True):
-                name = f"{x.path} {x.name}[{row}]"
-                yield (
-                    images.from_array(sample, name)
-                    if pixels
-                    else np.atleast_1d(as_input(sample, name))
-                )
-            start += x.shape[0]
+        for array in (part[role] for part in parts.values()):
+            own = rows[(rows >= start) & (rows < start + array.shape[0])] - start
+            names = (f"{array.path} {array.name}[{row}]" for row in own)
+            yield from zip(names, array.samples(own), strict=True)
+            start += array.shape[0]
+
+    def read(rows: Rows) -> Iterator[Any]:
+        for name, sample in samples("x", rows):
+            if pixels:
+                yield images.from_array(sample, name)
+            else:
+                values = np.atleast_1d(as_input(sample, name))
+                yield masks.channels_first(values, sides) if sides else values
 
     ids = [f"{split}:{row}" for split, part in parts.items() for row in range(part["x"].shape[0])]
-    labels = [name or None for name in column("label")]
+    labels = [name or None for name in (column("label") if kind == "class" else [""] * len(ids))]
     if "0" in labels:  # beside 0 it marks a sample without a label, but −1 and 1 are two classes
         labels = [None if name == "-1" else name for name in labels]
     domains, groups = column("domain"), column("group")
-    return Listing(
+    listing = Listing(
         ids,
         labels,
         [name.partition(":")[0] for name in ids],
@@ -171,6 +168,16 @@ def _listing(parts: dict[str, dict[str, Array]], pixels: bool) -> Listing:
         how_to_label="Save them as `y`, or name their array with data.label.",
         pixels=pixels,
     )
+    if kind == "mask":
+        listing.masks = lambda rows: (mask for _, mask in samples("label", rows))
+    elif kind != "class" and ids:
+        arrays = [part["label"] for part in parts.values() if part["label"].shape[0]]
+        values = [targets.checked(at.whole(), kind, f"`{at.name}` in {at.path}") for at in arrays]
+        if len({each.shape[1] for each in values}) > 1:
+            raise InputError(f"The splits of {arrays[0].path} have different numbers of targets.")
+        listing.values = np.concatenate(values)
+        listing.classes = targets.numbered_names(listing.values, kind)
+    return listing
 
 
 def _names(array: Array) -> list[str]:
@@ -178,12 +185,16 @@ def _names(array: Array) -> list[str]:
     if values.shape[1] != 1:
         if not (np.isin(values, (0, 1)).all() and ((values == 1).sum(axis=1) == 1).all()):
             raise InputError(
-                f"`{array.name}` in {array.path} must have one value a sample, or be one-hot."
+                f"`{array.name}` in {array.path} must have one value a sample, or be one-hot. "
+                "Or set task=multilabel, task=regression or task=segmentation."
             )
         values = values.argmax(axis=1)
     plain = values.ravel().tolist()
     if values.dtype.kind == "f" and (values % 1 > 0).any():
-        raise InputError(f"`{array.name}` in {array.path} must hold whole numbers or names.")
+        raise InputError(
+            f"`{array.name}` in {array.path} must hold whole numbers or names. To predict a "
+            "quantity, set task=regression."
+        )
     return [cells.name(v.decode(errors="replace") if isinstance(v, bytes) else v) for v in plain]
 
 

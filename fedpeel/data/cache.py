@@ -14,8 +14,9 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fedpeel.data import targets
 from fedpeel.data.dataset import Dataset
-from fedpeel.data.preparation import Preparation
+from fedpeel.data.preparation import InputField, Preparation
 from fedpeel.data.source import Rows
 from fedpeel.errors import InputError
 from fedpeel.text import quantity
@@ -38,10 +39,14 @@ def open_cached(digest: str) -> Dataset | None:
         columns = np.load(folder / "columns.npy", allow_pickle=False)
         if _digest(columns, facts) != digest:
             return None
+        if own := facts.get("targets"):
+            values = np.load(folder / targets.FILE, mmap_mode="r", allow_pickle=False)
+            facts["targets"] = targets.Targets(own["kind"], values, own["names"], own["sha256"])
     except Exception:  # NumPy parses a damaged header as Python
         return None
     if "layout" in facts:
         facts["layout"] = Preparation.model_validate(facts["layout"])
+    facts["fields"] = tuple(map(InputField.model_validate, facts.get("fields", ())))
     return Dataset(digest, inputs, **dict(zip(_COLUMNS, columns, strict=True)), **facts)
 
 
@@ -50,6 +55,8 @@ def checked(digest: str) -> Dataset | None:
     if (dataset := open_cached(digest)) is None:
         return None
     path = cache_folder() / "data" / digest / "inputs.npy"
+    if dataset.targets and targets.digest(path.parent) != dataset.targets.sha256:
+        return None
     if (stamp := (path, path.stat().st_ctime_ns)) not in _intact:
         found = b"".join(map(_hash_of, np.asarray(dataset.inputs)))
         if found != dataset.hashes.astype(">i8").tobytes():

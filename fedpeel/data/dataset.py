@@ -1,16 +1,21 @@
 """A decoded data set."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from fedpeel.data import statistics
-from fedpeel.data.preparation import Preparation
-from fedpeel.data.source import Rows, Share
+from fedpeel.data.labels import matched
+from fedpeel.data.preparation import InputField, Preparation, Target
+from fedpeel.data.source import UNLABELLED, Rows, Share
 from fedpeel.data.tables.records import Categories, Encoder
+from fedpeel.data.targets import Targets, strata
+from fedpeel.errors import InputError
+from fedpeel.text import listed
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,7 +29,7 @@ class Dataset:
     pixels: bool
     """True: `take` gives uint8 images, height × width × channels. False: the model's input."""
     labels: Rows
-    """Indices into `classes`, or `UNLABELLED`."""
+    """Indices into `strata`, or `UNLABELLED`."""
     domains: Rows
     groups: Rows
     splits: Rows
@@ -32,6 +37,7 @@ class Dataset:
     hashes: Rows
     ids: list[str]
     classes: list[str]
+    """The names of the model's outputs."""
     domain_names: list[str]
     """Data without domains has one, named ""."""
     notes: list[str]
@@ -39,6 +45,14 @@ class Dataset:
     """A table's columns, with nothing fitted."""
     categories: Categories = field(default_factory=dict)
     fitted: Preparation | None = None
+    fields: tuple[InputField, ...] = ()
+    targets: Targets | None = None
+    """What the model is to predict, unless that is `labels`."""
+
+    @property
+    def strata(self) -> list[str]:
+        """The classes, or what stands for them where the task has none."""
+        return strata(self.unfitted.target_kind, self.classes)
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -58,28 +72,61 @@ class Dataset:
             raise RuntimeError(
                 "A table has no inputs until `fitted_to` has seen its training rows."
             )
-        if known := self.fitted or self.layout:
-            return known
-        if self.pixels:
-            return Preparation(kind="image", shape=self.input_shape)
-        return Preparation(kind="array", shape=self.input_shape, dtype=self.inputs.dtype.name)
+        return self.fitted or self.unfitted
+
+    @property
+    def unfitted(self) -> Preparation:
+        target = Target(kind=self.targets.kind) if self.targets else None
+        if self.layout:
+            return self.layout.with_target(target)
+        kind, dtype = ("image", "float32") if self.pixels else ("array", self.inputs.dtype.name)
+        return Preparation(
+            kind=kind, shape=self.input_shape, dtype=dtype, fields=self.fields, target=target
+        )
 
     def summary(self, rows: Rows) -> statistics.Summary:
         """All that `statistics.merge` needs to know of a client with these training rows."""
-        if self.layout is None:
-            return {}
-        return statistics.summarise(self.layout, self.inputs, self.categories, rows)
+        summary = statistics.Summary()
+        if self.layout:
+            summary |= statistics.summarise(self.layout, self.inputs, self.categories, rows)
+        if self.targets and self.targets.kind == "numbers":
+            summary |= statistics.summarise_targets(self.targets.values[np.sort(rows)])
+        return summary
 
     def fitted_to(self, shares: Mapping[str, Share]) -> "Dataset":
         """With whatever its preparation learns from these clients' training rows, if unfitted."""
-        if self.layout is None or self.fitted:
+        if self.fitted or not (self.layout or self.targets):
             return self
         summaries = {name: self.summary(share["train"]) for name, share in shares.items()}
-        return replace(self, fitted=statistics.merge(self.layout, summaries))
+        return replace(self, fitted=statistics.merge(self.unfitted, summaries))
 
     def take(self, rows: Rows) -> NDArray[Any]:
         """The inputs of these rows, prepared. Only they are read from the disk."""
         return self._encoder(self.inputs[rows]) if self.layout else self.inputs[rows]
+
+    def targets_of(self, rows: Rows) -> NDArray[Any]:
+        """What the model is to give for these rows. Numbers are standardised."""
+        if self.targets is None:
+            return self.labels[rows]
+        values, target = self.targets.take(rows, self.classes), self.preparation.target
+        assert target is not None
+        if target.kind == "numbers":
+            return np.asarray((values - target.means) / target.scales, np.float32)
+        return values
+
+    def numbered_like(self, classes: Sequence[str], source: str) -> "Dataset":
+        """With a run's classes, which have to include its own."""
+        kind, labels = self.unfitted.target_kind, self.labels.copy()
+        if kind == "numbers" and len(classes) != len(self.classes):
+            raise InputError(
+                f"The model predicts {listed(classes)}, but {source} has {listed(self.classes)}. "
+                "Name the columns with data.label."
+            )
+        if kind in ("labels", "mask"):
+            matched(np.arange(len(self.classes)), self.classes, classes, source)
+        if (known := labels != UNLABELLED).any():
+            labels[known] = matched(labels[known], self.strata, strata(kind, classes), source)
+        return replace(self, labels=labels, classes=list(classes))
 
     @cached_property
     def _encoder(self) -> Encoder:

@@ -1,4 +1,4 @@
-"""A user's function that returns torch data sets. Their tensors are used as they are."""
+"""Torch data sets and DataFrames, given as they are or by a function. Tensors stay as they are."""
 
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
@@ -7,20 +7,27 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from PIL.Image import Image
 
+from fedpeel.data import fields, images, masks, targets
 from fedpeel.data.cache import cache_folder
 from fedpeel.data.labels import by_number
-from fedpeel.data.settings import TABLE_KEYS, DataSettings
+from fedpeel.data.preparation import InputField, Preparation
+from fedpeel.data.settings import TABLE_KEYS, SourceSettings
 from fedpeel.data.source import UNLABELLED, Listing, Rows, Source, split_named
+from fedpeel.data.tables.samples import Part, listing_of
+from fedpeel.data.tables.table import of_frame
 from fedpeel.errors import InputError, describe
 from fedpeel.randomness import seeded
 from fedpeel.settings import code
 
+_TARGET_KEYS = ("label", "labels", "y", "target", "mask")
+_Place = tuple[str, str]
+"""A client and a split. Either may be empty."""
 
-def from_function(settings: DataSettings) -> Source:
-    keys = ("size", "channels", "label", "domain", "group", *TABLE_KEYS)
-    settings.refuse(keys, "a function, whose samples stay as they are")
-    return Source(lambda: _listing(settings.name), stamp=None)
+
+def from_function(settings: SourceSettings, like: Preparation | None) -> Source:
+    return Source(lambda: _listing(settings, like), stamp=None)
 
 
 class _Spool:
@@ -44,42 +51,108 @@ class _Spool:
                 yield np.frombuffer(self.file.read(size), dtype).reshape(shape)
 
 
-def _listing(reference: str) -> Listing:
-    function = code.load(reference)
-    ids, splits, labels, domains = [], [], [], []
-    inputs = _Spool()
+def _listing(settings: SourceSettings, like: Preparation | None) -> Listing:
+    import pandas as pd  # not for every process that only opens the cache
+
+    given = code.load(settings.name)
     try:
         with seeded("data"):
-            result = function()
-            parts = result if isinstance(result, Mapping) else {"train": result}
-            for key, part in parts.items():
-                if (split := split_named(str(key))) is None:
-                    raise InputError(f"its dict has the key `{key}`: use train, val and test.")
-                for row, sample in enumerate(_samples(part)):
-                    if isinstance(sample, torch.Tensor | np.ndarray):
-                        sample = (sample,)
-                    if not isinstance(sample, tuple | list) or len(sample) not in (1, 2, 3):
-                        raise InputError("a sample must be x, (x, label) or (x, label, domain).")
-                    ids.append(f"{split}:{row}")
-                    splits.append(split)
-                    inputs.add(_array(sample[0], ids[-1]))
-                    labels.append(_label(sample[1]) if len(sample) > 1 else None)
-                    domains += [_name(domain) for domain in sample[2:]]
-        if len(domains) not in (0, len(ids)):
-            raise InputError("some samples have a domain and some have none.")
+            parts = dict(_parts(given() if callable(given) else given, ("", "")))
+            frames = [isinstance(part, pd.DataFrame) for part in parts.values()]
+            if not any(frames):
+                return _Samples(settings).listing(parts)
+        if not all(frames):
+            raise InputError("some of its parts are DataFrames and some are not.")
     except Exception as error:
-        inputs.file.close()
-        raise InputError(f"data={reference}: {describe(error)}") from None
-    return Listing(
-        ids,
-        labels,
-        splits,
-        read=inputs.read,
-        domains=domains or None,
-        classes=by_number(labels),
-        how_to_label="Let each sample be (x, label).",
-        pixels=False,
-    )
+        raise InputError(f"data={settings.name}: {describe(error)}") from None
+    tables = [
+        Part(of_frame(" ".join(filter(None, ["the DataFrame", *at])), frame), at[1] or None, at[0])
+        for at, frame in parts.items()
+    ]
+    return listing_of(tables, settings, like)
+
+
+def _parts(given: Any, place: _Place) -> Iterator[tuple[_Place, Any]]:
+    """A dict's keys are all splits, or all clients."""
+    if not isinstance(given, Mapping):
+        yield place, given.dataset if isinstance(given, torch.utils.data.DataLoader) else given
+        return
+    splits = {key: split_named(str(key)) for key in given}
+    for key, split in splits.items():
+        if not split and (place[0] or any(splits.values())):
+            raise InputError(f"its dict has the key `{key}`: use train, val and test.")
+        yield from _parts(given[key], (place[0], split) if split else (str(key), place[1]))
+
+
+class _Samples:
+    def __init__(self, settings: SourceSettings) -> None:
+        self._settings, self._inputs = settings, _Spool()
+        self._masks = _Spool() if settings.target == "mask" else None
+        self._targets: list[Any] = []
+        self._fields: tuple[InputField, ...] = ()
+        self._pixels = False
+
+    def listing(self, parts: Mapping[_Place, Any]) -> Listing:
+        ids, splits, domains, kind = [], [], [], self._settings.target
+        for (client, split), part in parts.items():
+            for row, sample in enumerate(_samples(part)):
+                x, target, domain = _split(sample)
+                splits.append(split or "train")
+                ids.append(f"{client}/{splits[-1]}:{row}".lstrip("/"))
+                domains.append(client or ("" if domain is None else _name(domain)))
+                self._add(x, target, ids[-1])
+        if any(domains) and not all(domains):
+            raise InputError("some samples have a domain and some have none.")
+        keys = [*["size", "channels"] * (not self._pixels), "label", "domain", "group", *TABLE_KEYS]
+        self._settings.refuse(keys, "samples that stay as they are")
+        labels = list(map(_label, self._targets)) if kind == "class" else [None] * len(ids)
+        listing = Listing(
+            ids,
+            labels,
+            splits,
+            read=self._read,
+            domains=domains if any(domains) else None,
+            classes=by_number(labels),
+            how_to_label="Let each sample be (x, label).",
+            pixels=self._pixels,
+            fields=self._fields,
+            masks=self._masks.read if self._masks else None,
+        )
+        if kind in ("numbers", "labels") and ids:
+            if len({each.shape for each in self._targets}) > 1:
+                raise InputError("the targets differ in their shapes. Give all the same.")
+            listing.values = targets.checked(np.stack(self._targets), kind, "the target")
+            listing.classes = targets.numbered_names(listing.values, kind)
+        return listing
+
+    def _add(self, x: Any, target: Any, name: str) -> None:
+        if self._settings.target != "class":
+            if target is None:
+                raise InputError(f"sample {name} has no target. Let each be (x, target).")
+            target = _plain(target)
+        if not self._targets:
+            self._pixels = isinstance(x, Image)
+            if isinstance(x, Mapping):
+                self._fields = fields.fields_of({at: _array(x[at], name) for at in x})
+            elif isinstance(x, tuple | list) and all(map(_is_tensor, x)):
+                self._fields = fields.fields_of([_array(part, name) for part in x])
+        if self._pixels:
+            x = np.asarray(images.as_8_bits(x))
+        elif self._fields:
+            x = fields.joined(self._fields, x, f"sample {name}")
+        elif not _is_tensor(x):
+            raise InputError(f"x is a {type(x).__name__}: make it a tensor.")
+        else:
+            x = _array(x, name)
+        if self._masks:
+            self._masks.add(target)
+            x = x if self._pixels else masks.channels_first(x, masks.sides_of(target.shape))
+        self._inputs.add(x)
+        self._targets.append(None if self._masks else target)
+
+    def _read(self, rows: Rows) -> Iterator[Any]:
+        samples = self._inputs.read(rows)
+        return (images.from_array(x, "an image") for x in samples) if self._pixels else samples
 
 
 def _samples(part: Any) -> Iterator[Any]:
@@ -90,20 +163,47 @@ def _samples(part: Any) -> Iterator[Any]:
     return (part[row] for row in range(len(part)))
 
 
+def _split(sample: Any) -> tuple[Any, Any, Any]:
+    """Its input, its target and its domain."""
+    if isinstance(sample, Mapping):
+        x: Any = dict(sample)
+        target = x.pop(next((key for key in _TARGET_KEYS if key in x), None), None)
+        domain = x.pop("domain", None)
+        return next(iter(x.values())) if len(x) == 1 else x, target, domain
+    sample = (sample,) if _is_tensor(sample) else sample
+    if not isinstance(sample, tuple | list) or len(sample) not in (1, 2, 3):
+        raise InputError("a sample must be x, (x, label) or (x, label, domain).")
+    x, target, domain = (*sample, None, None)[:3]
+    return x, target, domain
+
+
+def _is_tensor(value: Any) -> bool:
+    return isinstance(value, torch.Tensor | np.ndarray)
+
+
+def _plain(value: Any) -> NDArray[Any]:
+    if isinstance(value, torch.Tensor):
+        value = (value.float() if value.is_floating_point() else value).detach().cpu()
+    return np.asarray(value)
+
+
 def _array(value: Any, name: str) -> NDArray[np.generic]:
-    if not isinstance(value, torch.Tensor | np.ndarray):
-        raise InputError(f"x is a {type(value).__name__}: make it a tensor.")
-    tensor = torch.as_tensor(value).detach().cpu()
-    if not tensor.isfinite().all():
+    values = _plain(value)
+    if values.dtype.kind not in "biufc":
+        raise InputError(f"sample {name} has a {type(value).__name__}: make it a tensor.")
+    if not np.isfinite(values).all():
         raise InputError(f"sample {name} holds NaN or infinity. Fill or remove it.")
-    return np.array((tensor.float() if tensor.is_floating_point() else tensor).numpy())
+    return np.array(values, np.float32 if values.dtype.kind == "f" else None)
 
 
 def _name(value: Any) -> str:
-    plain = value.item() if hasattr(value, "item") else value
-    if isinstance(plain, float) and not plain.is_integer():
-        raise InputError(f"{plain} is not a class or domain: use whole numbers or names.")
-    return plain if isinstance(plain, str) else str(int(plain))
+    if np.size(plain := _plain(value)) != 1:
+        raise InputError("a label has several values. For those, set task=multilabel, say.")
+    if isinstance(item := plain.item(), float) and not item.is_integer():
+        raise InputError(
+            f"{item} is not a class or domain: use whole numbers or names, or task=regression."
+        )
+    return item if isinstance(item, str) else str(int(item))
 
 
 def _label(value: Any) -> str | None:

@@ -6,7 +6,7 @@ from types import ModuleType
 from typing import Any
 
 from fedpeel.data.preparation import Preparation
-from fedpeel.data.settings import DataSettings
+from fedpeel.data.settings import SourceSettings
 from fedpeel.data.source import Listing, Source, split_named, stamp_of
 from fedpeel.data.tables.samples import Part, listing_of
 from fedpeel.data.tables.table import Table
@@ -26,7 +26,7 @@ def optional(module: str, wanted_for: str) -> ModuleType:
         ) from None
 
 
-def from_hub(settings: DataSettings, like: Preparation | None) -> Source:
+def from_hub(settings: SourceSettings, like: Preparation | None) -> Source:
     splits = _fetched(settings)
     files = [Path(file["filename"]) for split in splits.values() for file in split.cache_files]
 
@@ -50,7 +50,7 @@ def from_hub(settings: DataSettings, like: Preparation | None) -> Source:
     return Source(listing, stamp_of(files) or None)
 
 
-def _fetched(settings: DataSettings) -> dict[str, Any]:
+def _fetched(settings: SourceSettings) -> dict[str, Any]:
     flower = optional("flwr_datasets", f"data={settings.name}")
     splits: dict[str, Any] = {}
 

@@ -2,6 +2,8 @@
 
 import io
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -28,21 +30,30 @@ def decode(
     try:
         if isinstance(image, Image.Image):
             return _pixels(ImageOps.exif_transpose(image), size, channels)
-        with warnings.catch_warnings(action="ignore"):
-            file = io.BytesIO(image) if isinstance(image, bytes) else image
-            with Image.open(file, formats=_FORMATS_HERE) as opened:
-                if opened.width * opened.height > MAX_PIXELS:
-                    raise Image.DecompressionBombError
-                # No `draft`: a JPEG has to give the same pixels as a file and as a PIL image.
-                ImageOps.exif_transpose(opened, in_place=True)
-                return _pixels(opened, size, channels)
-    except Image.DecompressionBombError:
-        raise InputError(f"The image {name} {_TOO_LARGE}") from None
+        with opened(image) as whole:
+            # No `draft`: a JPEG has to give the same pixels as a file and as a PIL image.
+            ImageOps.exif_transpose(whole, in_place=True)
+            return _pixels(whole, size, channels)
     except Exception as error:  # each of Pillow's decoders fails in its own way
-        reason = getattr(error, "strerror", None) or error
-        if isinstance(error, UnidentifiedImageError):
-            reason = "it is not an image of a kind that is read"
-        raise InputError(f"Could not read {name}: {reason}. Replace or remove it.") from None
+        raise unreadable(name, error) from None
+
+
+@contextmanager
+def opened(image: bytes | Path) -> Iterator[Image.Image]:
+    file = io.BytesIO(image) if isinstance(image, bytes) else image
+    with warnings.catch_warnings(action="ignore"), Image.open(file, formats=_FORMATS_HERE) as found:
+        if found.width * found.height > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        yield found
+
+
+def unreadable(name: str, error: Exception) -> InputError:
+    if isinstance(error, Image.DecompressionBombError):
+        return InputError(f"The image {name} {_TOO_LARGE}")
+    reason = getattr(error, "strerror", None) or error
+    if isinstance(error, UnidentifiedImageError):
+        reason = "it is not an image of a kind that is read"
+    return InputError(f"Could not read {name}: {reason}. Replace or remove it.")
 
 
 def array_shape(shape: tuple[int, ...]) -> tuple[int, int, int] | None:
@@ -67,7 +78,7 @@ def from_array(sample: Any, name: str) -> Image.Image:
     return Image.fromarray(pixels.reshape(shape[:2]) if shape[2] == 1 else pixels)
 
 
-def _pixels(image: Image.Image, size: int, channels: int) -> NDArray[np.uint8]:
+def as_8_bits(image: Image.Image, channels: int = 3) -> Image.Image:
     if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255
         values = np.asarray(image, dtype=np.float64)
         full_scale = 1 if image.mode == "F" else 65535
@@ -76,6 +87,9 @@ def _pixels(image: Image.Image, size: int, channels: int) -> NDArray[np.uint8]:
         image = Image.fromarray(np.rint(values * 255 / full_scale).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    image = image.convert("L" if channels == 1 else "RGB")
-    resized = image.resize((size, size), Image.Resampling.BILINEAR)
+    return image.convert("L" if channels == 1 else "RGB")
+
+
+def _pixels(image: Image.Image, size: int, channels: int) -> NDArray[np.uint8]:
+    resized = as_8_bits(image, channels).resize((size, size), Image.Resampling.BILINEAR)
     return np.asarray(resized).reshape(size, size, channels)

@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL.Image import Image
 
-from fedpeel.data import arrays, folders, images
+from fedpeel.data import arrays, fields, folders, images, masks
+from fedpeel.data.numbers import as_input
 from fedpeel.data.preparation import Preparation
 from fedpeel.data.settings import DataSettings
 from fedpeel.data.tables import formats
@@ -28,7 +29,7 @@ _IN_FOLDERS: dict[str, list[Collection[str]]] = {
     "image": [images.SUFFIXES, (*formats.PARQUET, ".npz")],
     "text": [(*formats.CERTAIN, ".txt")],
     "table": [formats.CERTAIN],
-    "array": [(".npz",)],
+    "array": [(".npz", ".npy")],
 }
 """The suffixes that are read in a folder: the first set of which it has any."""
 Named = tuple[str, NDArray[Any]]
@@ -85,12 +86,19 @@ def _as_many(preparation: Preparation, samples: Any) -> Sequence[Any]:
     if hasattr(samples, "detach"):
         samples = samples.detach().cpu().numpy()
     if isinstance(samples, np.ndarray) and not preparation.tabular and samples.dtype.kind in "biuf":
-        one = samples.shape == preparation.shape
+        one = _as_array(preparation, samples).shape == preparation.shape
         if preparation.kind == "image":
             one = images.array_shape(samples.shape) is not None
         return [samples] if one or not samples.ndim else list(samples)
+    if preparation.fields and isinstance(samples, tuple):
+        return [samples]
     single = isinstance(samples, str | bytes | os.PathLike | Mapping | Image)
     return [samples] if single or not isinstance(samples, Iterable) else list(samples)
+
+
+def _as_array(preparation: Preparation, values: NDArray[Any]) -> NDArray[Any]:
+    has_mask = preparation.target_kind == "mask"
+    return masks.channels_first(values, preparation.shape[1:]) if has_mask else values
 
 
 def _as_row(preparation: Preparation, sample: Any) -> Mapping[Any, Any]:
@@ -107,8 +115,10 @@ def _as_row(preparation: Preparation, sample: Any) -> Mapping[Any, Any]:
 
 
 def _one(preparation: Preparation, sample: Any, name: str) -> NDArray[Any]:
+    if preparation.fields:
+        return fields.joined(preparation.fields, sample, name)
     if preparation.kind == "array":
-        values = np.atleast_1d(arrays.as_input(sample, name, preparation.dtype))
+        values = _as_array(preparation, np.atleast_1d(as_input(sample, name, preparation.dtype)))
         if values.shape != preparation.shape:
             raise InputError(
                 f"The model takes {preparation.described}, but {name} is {values.shape}."
@@ -148,6 +158,8 @@ def _of_file(
             for row, sample in enumerate(part["x"].samples()):
                 name = f"{file}:{part['x'].name}[{row}]"
                 yield name, _one(preparation, sample, name)
+    elif suffix == ".npy" and preparation.kind == "array":
+        yield str(file), _one(preparation, masks.array_in(file), str(file))
     elif suffix in formats.SUFFIXES and preparation.kind != "array":
         table = formats.open_table(file, expected_names(settings, preparation), settings.encoding)
         if next(table.chunks([]), None) is None:
@@ -157,7 +169,7 @@ def _of_file(
     elif preparation.kind == "image":
         yield str(file), _one(preparation, file, str(file))
     else:
-        kinds = "CSV, TSV, JSON Lines or Parquet" if preparation.tabular else "an .npz file"
+        kinds = "CSV, TSV, JSON Lines or Parquet" if preparation.tabular else "an .npz or .npy file"
         raise InputError(f"The model takes {preparation.described}, not {file}. Give {kinds}.")
 
 

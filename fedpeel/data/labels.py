@@ -1,5 +1,6 @@
 """Turning names into numbers, and deciding what becomes of samples without a label."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 
@@ -11,6 +12,8 @@ from fedpeel.errors import InputError
 from fedpeel.text import counted, listed, natural_order, suggest
 
 MAX_CLASSES = 5_000
+_MOST_DIGITS = 10
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)([.,][0-9]+)?")
 
 
 def numbered(
@@ -83,6 +86,16 @@ def labelled(
             f"({listed(classes, 3)}), but classifying takes 2 to {MAX_CLASSES:,}. "
             "Check its layout, or data.label."
         )
+    if not (settings.classes or unlabelled) and _is_quantity(classes, labels, bool(listing.layout)):
+        listing.notes.append(
+            f"The labels are {len(classes):,} numbers from {classes[0]} to {classes[-1]}, and each "
+            "is taken as a class. For a quantity, set task=regression. If they are classes, "
+            "data.classes=all says so."
+        )
+    if joined := [name for name in classes if "|" in name and not settings.classes]:
+        listing.notes.append(
+            f"`{joined[0]:.40}` is taken as one class. For several labels, set task=multilabel."
+        )
     unusable = missing & (np.array(listing.splits) != "train") if unlabelled else missing
     if (unusable | unwanted).all():
         raise InputError(f"{name} leaves nothing to train on: it needs a train split.")
@@ -91,6 +104,14 @@ def labelled(
         example = listing.ids[int(unusable.argmax())]
         listing.notes.append(f"Left out for want of a label: {what} (such as {example}).")
     return classes, labels, np.flatnonzero(~unusable & ~unwanted)
+
+
+def _is_quantity(classes: Sequence[str], labels: Rows, in_table: bool) -> bool:
+    """Many classes that are numbers, but for arrays that have about as much of each of 0, 1, ..."""
+    if len(classes) <= _MOST_DIGITS or not all(map(_NUMBER.fullmatch, classes)):
+        return False
+    counts = np.bincount(labels[labels != UNLABELLED], minlength=len(classes))[1:]
+    return in_table or classes[1] not in ("1", "2") or counts.max() > 3 * counts.min()
 
 
 def united(lists: Sequence[Sequence[str]]) -> list[str]:

@@ -5,19 +5,19 @@ import json
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from filelock import FileLock, Timeout
 from numpy.typing import NDArray
 
-from fedpeel.data import cache, images
+from fedpeel.data import cache, images, targets
 from fedpeel.data.cache import cache_folder
 from fedpeel.data.dataset import Dataset
-from fedpeel.data.labels import labelled, matched, numbered
-from fedpeel.data.preparation import Preparation
+from fedpeel.data.labels import labelled, numbered
+from fedpeel.data.preparation import Preparation, TargetKind
 from fedpeel.data.resolver import locate
-from fedpeel.data.settings import DEALING_KEYS, INPUT_KEYS, DataSettings
+from fedpeel.data.settings import DEALING_KEYS, INPUT_KEYS, DataSettings, SourceSettings
 from fedpeel.data.source import SPLITS, Listing, Rows, Source, stamp_of
 from fedpeel.data.tables.remarks import unknown_note
 from fedpeel.errors import InputError
@@ -29,40 +29,47 @@ _LOCK_SECONDS = 6 * 3600
 
 
 def load(
-    settings: DataSettings, seed: int, unlabelled: bool = False, part: bool = False
+    settings: DataSettings,
+    seed: int,
+    unlabelled: bool = False,
+    part: bool = False,
+    target: TargetKind | Literal["class"] = "class",
+    tokenizer: str | None = None,
 ) -> Dataset:
     """Decode the data, unless the cache has it and its files are unchanged.
 
     With `unlabelled`, training samples that have no label are kept, and there may be no classes.
     Data that is a `part` of a larger whole may have a single class.
     """
-    return _load(settings, seed, unlabelled, part, None)
+    wanted = SourceSettings.model_construct(**dict(settings), target=target, tokenizer=tokenizer)
+    return _load(wanted, seed, unlabelled, part, None)
 
 
 def load_like(
     settings: DataSettings, preparation: Preparation, classes: Sequence[str], seed: int = 0
 ) -> Dataset:
     """Labelled data as a run's model takes it: with the run's preparation and its classes."""
-    settings = settings.model_copy(update=dict.fromkeys(INPUT_KEYS))
+    given: dict[str, Any] = dict(settings) | dict.fromkeys(INPUT_KEYS)
+    settings = SourceSettings.model_construct(**given, target=preparation.target_kind)
     like = preparation.model_copy(update={"decimal": settings.decimal or preparation.decimal})
-    dataset = _load(settings, seed, False, True, like)
-    if dataset.layout is None and dataset.preparation != preparation:
+    dataset = _load(settings, seed, False, True, like.with_target(None))
+    if dataset.layout is None and dataset.unfitted.with_target(preparation.target) != preparation:
         raise InputError(
             f"The model takes {preparation.described}, "
             f"but {settings.name} has {dataset.preparation.described}."
         )
     return replace(
-        dataset,
-        labels=matched(dataset.labels, dataset.classes, classes, settings.name),
-        classes=list(classes),
+        dataset.numbered_like(classes, settings.name),
         fitted=preparation,
         notes=dataset.notes + unknown_note(preparation, dataset.categories),
     )
 
 
 def _load(
-    settings: DataSettings, seed: int, unlabelled: bool, part: bool, like: Preparation | None
+    settings: SourceSettings, seed: int, unlabelled: bool, part: bool, like: Preparation | None
 ) -> Dataset:
+    if settings.target == "class" and len(settings.labels) > 1:
+        raise InputError("data.label names several columns: set task=multilabel or regression.")
     try:
         source = locate(settings, like)
         channels, size = settings.channels or source.channels, settings.size or source.size
@@ -111,12 +118,15 @@ def _unchanged(pointer: Path) -> Dataset | None:
 def _decode(
     listing: Listing,
     source: Source,
-    settings: DataSettings,
+    settings: SourceSettings,
     seed: int,
     unlabelled: bool,
     part: bool,
 ) -> str:
-    classes, labels, usable = labelled(listing, settings, unlabelled, part)
+    if settings.target == "class":
+        classes, labels, usable = labelled(listing, settings, unlabelled, part)
+    else:
+        usable = targets.usable(listing, settings)
     chosen = np.sort(stream(seed, "limit").permutation(usable)[: settings.limit])
     nameless = [row for row in chosen if listing.domains and not listing.domains[row]]
     if 0 < len(nameless) < len(chosen):
@@ -136,17 +146,28 @@ def _decode(
         if broken:
             names = listed((listing.ids[row] for row in broken), 20)
             listing.notes.append(f"Skipped {counted(len(broken), 'broken image')}: {names}.")
+        facts: dict[str, Any] = {}
+        if settings.target == "class":
+            labels = labels[rows]
+        else:
+            shape = np.load(folder / "inputs.npy", mmap_mode="r").shape
+            sides = shape[1:3] if listing.pixels else shape[2:]
+            classes, labels, facts["targets"] = targets.write(
+                folder, listing, rows, settings, sides
+            )
+        if settings.target == "mask" and len(classes) < 2 and not part:
+            raise InputError(f"The masks of {settings.name} have only the value {classes[0]}.")
         domain_names, domains = numbered(
             [listing.domains[r] if listing.domains else "" for r in rows]
         )
         columns = {
-            "labels": labels[rows],
+            "labels": labels,
             "domains": domains,
             "groups": numbered(listing.groups)[1][rows] if listing.groups else rows,
             "splits": numbered(listing.splits, SPLITS)[1][rows],
             "hashes": hashes,
         }
-        facts: dict[str, Any] = {
+        facts |= {
             "pixels": listing.pixels,
             "ids": [listing.ids[row] for row in rows.tolist()],
             "classes": [printable(name) for name in classes],
@@ -155,11 +176,13 @@ def _decode(
         }
         if listing.layout:
             facts |= {"layout": listing.layout.model_dump(), "categories": listing.categories}
+        if listing.fields:
+            facts["fields"] = [each.model_dump() for each in listing.fields]
         return cache.store(folder, columns, facts)
 
 
 def _samples(
-    listing: Listing, rows: Rows, source: Source, settings: DataSettings, broken: list[int]
+    listing: Listing, rows: Rows, source: Source, settings: SourceSettings, broken: list[int]
 ) -> Iterator[tuple[str, NDArray[Any]]]:
     """Each sample's name and content. Adds the rows that it skips to `broken`."""
     sample: Any

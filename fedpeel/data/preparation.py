@@ -1,10 +1,21 @@
 """How a raw sample becomes a model's input. Run folders hold this, so its meaning never changes."""
 
-from typing import Literal, Self
+import math
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    PositiveFloat,
+    PositiveInt,
+    SerializerFunctionWrapHandler,
+    model_serializer,
+    model_validator,
+)
+from torch import Tensor
 
 Decimal = Literal["point", "comma"]
+TargetKind = Literal["numbers", "labels", "mask"]
 
 
 class Column(BaseModel):
@@ -27,6 +38,35 @@ class Column(BaseModel):
         return (1 if self.kind == "number" else len(self.categories)) + self.flag_missing
 
 
+class InputField(BaseModel):
+    """One of the tensors of a dict or, without a name, of a tuple."""
+
+    model_config = ConfigDict(frozen=True)
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.shape)
+
+
+class Target(BaseModel):
+    """What the model predicts, where that is not one class."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    kind: TargetKind
+    means: tuple[float, ...] = ()
+    scales: tuple[PositiveFloat, ...] = ()
+    """Of numbers, over all training rows. A prediction is mean + scale · the network's output."""
+
+    def restored(self, standardised: Tensor) -> Tensor:
+        means, scales = map(standardised.new_tensor, (self.means, self.scales))
+        return means + scales * standardised
+
+
 class Preparation(BaseModel):
     """A table's input is its columns in order, then log(1 + count) for each bucket of words."""
 
@@ -41,9 +81,20 @@ class Preparation(BaseModel):
     text: tuple[str, ...] = ()
     """The columns whose words are counted."""
     words: PositiveInt | None = None
-    """The number of buckets that words are hashed into."""
+    """The number of buckets that words are hashed into, or of tokens."""
     decimal: Decimal | None = None
     """How to read `1,234` and `1.234` where nothing else in a file tells."""
+    tokenizer: str | None = None
+    """As Hugging Face's tokenizer.json. A text's input is then its tokens, padded with −1."""
+    fields: tuple[InputField, ...] = ()
+    """The tensors that an array holds one after another."""
+    target: Target | None = None
+
+    @model_serializer(mode="wrap")
+    def _without_unused(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """A data set's digest covers this, and format 1 began without them."""
+        later = ("tokenizer", "fields", "target")
+        return {key: value for key, value in dump(self).items() if value or key not in later}
 
     @classmethod
     def of_table(
@@ -52,6 +103,7 @@ class Preparation(BaseModel):
         text: tuple[str, ...],
         words: int | None,
         decimal: Decimal | None,
+        tokenizer: str | None = None,
     ) -> Self:
         return cls(
             kind="table" if columns else "text",
@@ -60,6 +112,8 @@ class Preparation(BaseModel):
             text=text,
             words=words,
             decimal=decimal,
+            tokenizer=tokenizer,
+            dtype="int64" if tokenizer else "float32",
         )
 
     @model_validator(mode="after")
@@ -70,6 +124,13 @@ class Preparation(BaseModel):
         if self.tabular and (self.shape != (width,) or bool(self.text) != bool(self.words)):
             raise ValueError("the shape does not fit the columns and words")
         return self
+
+    @property
+    def target_kind(self) -> TargetKind | Literal["class"]:
+        return self.target.kind if self.target else "class"
+
+    def with_target(self, target: Target | None) -> Self:
+        return self.model_copy(update={"target": target})
 
     @property
     def tabular(self) -> bool:

@@ -4,14 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from fedpeel.data import folders, hub, images, published
+from fedpeel.data import folders, hub, images, masks, published
 from fedpeel.data.arrays import npz_file
 from fedpeel.data.cache import cache_folder
 from fedpeel.data.demo import demo
 from fedpeel.data.functions import from_function
 from fedpeel.data.named import from_torchvision
 from fedpeel.data.preparation import Preparation
-from fedpeel.data.settings import TABLE_KEYS, DataSettings
+from fedpeel.data.settings import TABLE_KEYS, SourceSettings
 from fedpeel.data.source import Listing, Source
 from fedpeel.data.tables import formats
 from fedpeel.data.tables.files import labels_images, split_of, table_files
@@ -69,7 +69,7 @@ DATASETS = {
 }
 
 
-def locate(settings: DataSettings, like: Preparation | None) -> Source:
+def locate(settings: SourceSettings, like: Preparation | None) -> Source:
     if settings.name.startswith(hub.PREFIX):
         return hub.from_hub(settings, like)
     settings.refuse(["subset"], "anything but hf:// data")
@@ -84,7 +84,7 @@ def locate(settings: DataSettings, like: Preparation | None) -> Source:
     if path.is_file():
         return _file(path, settings, like)
     if code.is_reference(settings.name):
-        return from_function(settings)
+        return from_function(settings, like)
     raise InputError(
         f"data: there is no file or folder {settings.name}. "
         f"Give a path, hf://name, file.py:function, or one of {listed(DATASETS, 20)}."
@@ -102,7 +102,7 @@ def _own_copy(name: str, known: Known) -> Path:
     )
 
 
-def _file(path: Path, settings: DataSettings, like: Preparation | None) -> Source:
+def _file(path: Path, settings: SourceSettings, like: Preparation | None) -> Source:
     suffix = formats.suffix_of(path)
     if suffix in formats.SUFFIXES:
         return table_files(path.parent, [path], settings, like)
@@ -116,8 +116,10 @@ def _file(path: Path, settings: DataSettings, like: Preparation | None) -> Sourc
     raise InputError(f"data: {path} is not a kind of file that is read. {cure}")
 
 
-def _folder(root: Path, settings: DataSettings, like: Preparation | None) -> Source:
+def _folder(root: Path, settings: SourceSettings, like: Preparation | None) -> Source:
     files = folders.files_under(root)
+    if masks.are_among(root, files) and settings.target == "mask":
+        return masks.mask_folder(root, files, settings)
     tables = [
         file
         for file in files
@@ -133,6 +135,10 @@ def _folder(root: Path, settings: DataSettings, like: Preparation | None) -> Sou
         source, used = table_files(root, tables, settings, like), tables
     elif len(archives) == 1 and not pictures:
         source, used = npz_file(archives[0], settings, like), archives
+    elif masks.are_among(root, files):
+        source = folders.image_folder(root, files, settings)
+        note = "The images and the masks are read as classes. To segment, set task=segmentation."
+        return replace(source, listing=lambda: _with_note(source.listing(), note))
     else:
         return folders.image_folder(root, files, settings)
     others = set(files) - set(used)
@@ -143,3 +149,7 @@ def _folder(root: Path, settings: DataSettings, like: Preparation | None) -> Sou
         return found
 
     return replace(source, listing=listing, stamp=(source.stamp, sorted(map(str, others))))
+
+
+def _with_note(listing: Listing, note: str) -> Listing:
+    return replace(listing, notes=[note, *listing.notes])

@@ -5,15 +5,19 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PositiveInt, field_validator
 
-from fedpeel.data.preparation import Decimal
+from fedpeel.data.preparation import Decimal, TargetKind
 from fedpeel.errors import InputError
 from fedpeel.settings import Named, Reference
+from fedpeel.settings.base import Later
 
 MAX_IMAGE_SIDE = 2048
 MAX_WORDS = 2**17
 
-TABLE_KEYS = ("text", "image", "features", "drop", "categorical", "words", "decimal", "encoding")
-INPUT_KEYS = ("size", "channels", "text", "features", "categorical", "words")
+TABLE_KEYS = (
+    *("text", "image", "features", "drop", "categorical"),
+    *("words", "tokens", "decimal", "encoding"),
+)
+INPUT_KEYS = ("size", "channels", "text", "features", "categorical", "words", "tokens")
 """The keys that a run's preparation settles."""
 DEALING_KEYS = ("test", "validation", "train_samples", "test_samples", "holdout")
 """The keys that do not change what is decoded."""
@@ -24,12 +28,17 @@ def _as_list(value: Any) -> Any:
     return [str(item).lower() if isinstance(item, bool) else item for item in items]
 
 
+def _one_or_several(value: Any) -> Any:
+    names = _as_list(value)
+    return names[0] if len(names) == 1 else tuple(dict.fromkeys(names)) or None
+
+
 Names = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
 
 
 class DataSettings(Named):
     name: Reference = "demo"
-    """A known name, a folder or file, hf://name, or your function."""
+    """A known name, a folder or file, hf://name, or your function, Dataset or DataFrame."""
     limit: PositiveInt | None = None
     """Use a seeded sample of this many rows."""
     size: Annotated[int, Field(ge=1, le=MAX_IMAGE_SIDE)] | None = None
@@ -42,8 +51,8 @@ class DataSettings(Named):
     """Use only these classes. `all` lifts a benchmark's usual choice."""
     subset: str | None = None
     """The configuration of an hf:// data set."""
-    label: str | None = None
-    """The column that holds the class, if it has no usual name."""
+    label: Annotated[str | tuple[str, ...] | None, BeforeValidator(_one_or_several)] = None
+    """The column that is to be predicted, if it has no usual name. A task may take several."""
     domain: str | None = None
     """The column that holds the domain, if it has no usual name."""
     image: str | None = None
@@ -52,6 +61,8 @@ class DataSettings(Named):
     """The columns that hold text, if they have no usual name."""
     words: Annotated[int, Field(ge=2, le=MAX_WORDS)] | None = None
     """The number of inputs that the words of a text are hashed into. Default: 5,000."""
+    tokens: Later[Annotated[int, Field(ge=2, le=MAX_WORDS)] | None] = None
+    """How much of a text a Hugging Face model reads. Default: 128."""
     features: Names | None = None
     """The columns of numbers and categories to learn from. Default: all that suit."""
     drop: Names | None = None
@@ -84,8 +95,19 @@ class DataSettings(Named):
             raise ValueError(f"there is no encoding `{name}`. Write it like cp1251.") from None
         return name
 
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return (self.label,) if isinstance(self.label, str) else self.label or ()
+
     def refuse(self, keys: Iterable[str], source: str) -> None:
         """A setting without effect is a mistake."""
         for key in keys:
             if getattr(self, key):
                 raise InputError(f"data.{key} does not apply to {source}. Leave it out.")
+
+
+class SourceSettings(DataSettings):
+    """With what the task and the model need of the data."""
+
+    target: TargetKind | Literal["class"] = "class"
+    tokenizer: str | None = None

@@ -1,6 +1,9 @@
 """Each client's training, validation and test samples."""
 
+from typing import Any
+
 import numpy as np
+from numpy.typing import NDArray
 
 from fedpeel.data.dataset import Dataset
 from fedpeel.data.partitions import NOBODY, ByDomain, Mixed, Partition, Pool, Saved, in_proportion
@@ -122,7 +125,7 @@ def _deal_alike(
 ) -> Rows:
     """Deal held-out rows so that each client gets the mix of domains and classes it trains on."""
     by_domain = isinstance(partition, ByDomain)
-    strata = dataset.domains * (len(dataset.classes) + 1) + dataset.labels
+    strata = dataset.domains * (len(dataset.strata) + 1) + dataset.labels
     coarser = dataset.domains if by_domain or isinstance(partition, Mixed) else dataset.labels
     dealt = np.zeros_like(rows)
     for stratum in np.unique(strata[rows]):
@@ -190,5 +193,8 @@ def _hold_out(dataset: Dataset, rows: Rows, fraction: float, rng: np.random.Gene
 
 def _stratified(dataset: Dataset, rows: Rows, count: int, rng: np.random.Generator) -> Rows:
     """`count` of the rows, with every class in its proportion to within one sample."""
-    ordered = rows[np.lexsort((rng.random(len(rows)), dataset.domains[rows], dataset.labels[rows]))]
+    classes: NDArray[Any] = dataset.labels[rows]
+    if targets := dataset.targets:  # a site by itself has other strata, but the same targets
+        classes = targets.values[rows, 0] if targets.kind == "numbers" else np.zeros(len(rows))
+    ordered = rows[np.lexsort((rng.random(len(rows)), dataset.domains[rows], classes))]
     return ordered[(np.arange(count) * len(rows) + rng.integers(len(rows))) // count]

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL.Image import Image
 
-from fedpeel.data.preparation import Preparation
+from fedpeel.data.preparation import InputField, Preparation
 from fedpeel.errors import InputError
 
 Rows = NDArray[np.int64]
@@ -51,6 +51,12 @@ class Listing:
     """What the codes in the records stand for. Complete once they are read."""
     linked: list[Path] = field(default_factory=list)
     """The files that were read beside those in the source's stamp."""
+    fields: tuple[InputField, ...] = ()
+    """The tensors that each sample holds."""
+    values: NDArray[np.floating] | None = None
+    """In place of labels: a number, or a 0 or 1, for each of `classes`. NaN is a missing one."""
+    masks: Callable[[Rows], Iterator[Path | NDArray[np.generic]]] | None = None
+    """In place of labels. It yields as `read` does."""
 
 
 @dataclass(frozen=True)

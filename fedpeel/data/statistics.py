@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict
 
-from fedpeel.data.preparation import Column, Preparation
+from fedpeel.data.preparation import Column, Preparation, Target
 from fedpeel.data.source import Rows
 from fedpeel.data.tables.records import Categories
 from fedpeel.text import natural_order
@@ -58,14 +58,28 @@ def summarise(
     return summary
 
 
+def summarise_targets(values: NDArray[Any]) -> Summary:
+    """No column has such a name, since theirs are in lower case."""
+    columns = enumerate(values.astype(np.float64).T)
+    return {f"TARGET {at}": _summary_of(column, None) for at, column in columns}
+
+
 def merge(layout: Preparation, summaries: Mapping[str, Summary]) -> Preparation:
     """From each client's summary, by its name. Their order decides the rounding, so it is fixed."""
     ordered = [summaries[client] for client in sorted(summaries)]
-    columns = tuple(
-        _fitted(column, reduce(ColumnSummary.joined, (own[column.name] for own in ordered)))
-        for column in layout.columns
-    )
-    return Preparation.of_table(columns, layout.text, layout.words, layout.decimal)
+
+    def fitted(column: Column) -> Column:
+        return _fitted(column, reduce(ColumnSummary.joined, (own[column.name] for own in ordered)))
+
+    target = layout.target
+    if names := [name for name in ordered[0] if name.startswith("TARGET ")]:
+        numbers = [fitted(Column(name=name, kind="number")) for name in names]
+        means, scales = zip(*((each.mean, each.scale) for each in numbers), strict=True)
+        target = Target(kind="numbers", means=means, scales=scales)
+    if layout.tabular:
+        columns, words = tuple(map(fitted, layout.columns)), layout.words
+        layout = Preparation.of_table(columns, layout.text, words, layout.decimal, layout.tokenizer)
+    return layout.with_target(target)
 
 
 def _summary_of(values: NDArray[np.float64], names: list[str] | None) -> ColumnSummary:

@@ -267,6 +267,7 @@ def _pickled(app: ClientApp, experiment: Experiment) -> bytes:
     """The app, and those classes and functions of the experiment that were given in Python."""
     settings = sources.flatten(experiment.with_values(callbacks=()).as_table())
     live_objects = code.live_objects_in(settings.values())
+    live_objects.pop(experiment.data.name, None)  # workers read the cache
     try:
         return bytes(ray.cloudpickle.dumps((app, live_objects)))
     except Exception as error:

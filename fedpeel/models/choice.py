@@ -1,5 +1,6 @@
 """The `model` setting."""
 
+import copy
 import inspect
 from collections.abc import Callable
 from typing import Any, Self, get_origin
@@ -8,7 +9,7 @@ from pydantic import ConfigDict, PositiveInt, TypeAdapter, ValidationError, mode
 from torch import nn
 
 from fedpeel.errors import InputError
-from fedpeel.models import convolutional, deep, dense, pretrained
+from fedpeel.models import convolutional, deep, dense, hugging_face, pretrained, spatial
 from fedpeel.models.families import FAMILIES, Ratio
 from fedpeel.models.parts import Layers
 from fedpeel.settings import Named, Reference, code
@@ -26,10 +27,14 @@ MODELS: dict[str, Callable[..., Any]] = {
     "vgg13-bn": deep.classifier("vgg13-bn"),
     "vit-b-16": deep.classifier("vit-b-16"),
     "mlp": dense.mlp,
+    "convnet1d": spatial.convnet1d,
+    "convnet3d": spatial.convnet3d,
+    "unet": spatial.unet,
     **FAMILIES,
 }
 SUPPLIED = ("num_classes", "input_shape")
 _OWN_KEYS = ["head", "features", "rank", "initial_rank", "initial_whole", "weights", "normalize"]
+_OWN_KEYS += ["lora"]
 
 
 class ModelSettings(Named):
@@ -38,7 +43,7 @@ class ModelSettings(Named):
     model_config = ConfigDict(extra="allow")
 
     name: Reference | None = None
-    """Ours, torchvision's, hf://NAME or your function. Default: a small one for the data."""
+    """Ours, torchvision's, hf://NAME, your function or a module. Default: a small one."""
     head: str | None = None
     """The module that classifies. Default: the last linear layer that runs."""
     features: PositiveInt | None = None
@@ -53,6 +58,8 @@ class ModelSettings(Named):
     """To start from: torchvision's `default`, a file, or hf://NAME. `none` is random."""
     normalize: bool | None = None
     """Scale pixels as for ImageNet. Default: true for images and pre-trained weights."""
+    lora: Later[PositiveInt | None] = None
+    """Train only the head, and adapters of this rank beside the other layers. It needs peft."""
 
     @model_validator(mode="after")
     def _check_arguments(self) -> Self:
@@ -60,6 +67,8 @@ class ModelSettings(Named):
             raise ValueError("`initial-whole` makes an exception to `initial-rank`: give that too.")
         if self.initial_rank and self.is_pretrained():
             raise ValueError("`initial-rank` would replace the pre-trained weights: choose one.")
+        if self.lora and self.rank:
+            raise ValueError("`lora` adapts whole layers, which `rank` would replace: choose one.")
         if self.name is not None:
             self.arguments()
             self.members()
@@ -80,29 +89,45 @@ class ModelSettings(Named):
             f"{each.name}{f' at rank {each.rank:g}' if each.rank else ''}": each for each in members
         }
 
-    def suited_to(self, input_shape: tuple[int, ...], pixels: bool = False) -> Self:
-        name = self.name or ("small-convnet" if len(input_shape) == 3 else "mlp")
-        trained = self.model_copy(update={"name": name}).is_pretrained()
-        normalize = (pixels and trained) or None if self.normalize is None else self.normalize
-        return self.model_copy(update={"name": name, "normalize": normalize})
+    def suited_to(
+        self, input_shape: tuple[int, ...], pixels: bool = False, masks: bool = False
+    ) -> Self:
+        name = self.name or ("unet" if masks else _default_for(input_shape))
+        named = self.model_copy(update={"name": name})
+        normalize = self.normalize
+        normalize = (pixels and named.is_pretrained()) or None if normalize is None else normalize
+        changes: dict[str, Any] = {"normalize": normalize}
+        if named.leaves_transform_open():
+            changes["transform-input"] = True
+        return named.model_copy(update=changes)
+
+    def leaves_transform_open(self) -> bool:
+        """torchvision's GoogLeNet and Inception expect their own scaling of the input."""
+        given = map(hyphenated, self.model_extra or {})
+        needs = self.name in ("googlenet", "inception-v3", "inception_v3")
+        return needs and pretrained.is_torchvisions(self.weights) and "transform-input" not in given
 
     def is_pretrained(self) -> bool:
-        from_hub = pretrained.is_hub_model(str(self.name))
+        from_hub = hugging_face.is_hub_model(str(self.name))
         return self.weights != "none" and bool(self.weights or from_hub)
+
+    def tokenizer(self) -> str | None:
+        name = str(self.name)
+        return hugging_face.tokenizer_of(name) if hugging_face.is_hub_model(name) else None
 
     def function(self) -> Callable[..., Any]:
         name = str(self.name)
         if name not in MODELS and not code.is_reference(name):
-            if pretrained.is_hub_model(name):
-                return pretrained.hub_classifier(name, trained=self.weights is None)
+            if hugging_face.is_hub_model(name):
+                return hugging_face.hub_classifier(name, trained=self.weights is None)
             known, spelled = [*MODELS, *deep.classifier_names()], name.replace("_", "-")
             if spelled not in known:
                 raise InputError(f"there is no model `{name}`. {suggest(name, known)}")
             return MODELS.get(spelled) or deep.classifier(spelled)
         function: Callable[..., Any] = MODELS.get(name) or code.load(name)
-        if not callable(function) or isinstance(function, nn.Module):
-            raise InputError("give a function that builds the network, not the network itself.")
-        return function
+        if not callable(function):
+            raise InputError("give a network, or a function that builds one.")
+        return _copier(function) if isinstance(function, nn.Module) else function
 
     def options(self) -> dict[str, inspect.Parameter]:
         """The function's arguments that are the user's to set, by key."""
@@ -129,3 +154,17 @@ class ModelSettings(Named):
                     f"`{key}={value}` is not possible: it must be like {option.default}."
                 ) from None
         return arguments
+
+
+def _default_for(shape: tuple[int, ...]) -> str:
+    if len(shape) != 3:
+        return "mlp"
+    return "convnet1d" if min(shape[1:]) == 1 < max(shape[1:]) else "small-convnet"
+
+
+def _copier(network: nn.Module) -> Callable[[], nn.Module]:
+    def build() -> nn.Module:
+        return copy.deepcopy(network).cpu()
+
+    vars(build)["copies"] = True
+    return build

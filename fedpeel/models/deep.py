@@ -71,11 +71,16 @@ def _without_skip(block: nn.Module) -> nn.Module:
 RESNETS = {f"resnet{depth}": _resnet(depth) for depth in _BLOCKS}
 
 
-def googlenet(num_classes: int, input_shape: Shape, small_stem: bool = False) -> nn.Module:
-    """GoogLeNet without its auxiliary heads. `small-stem` drops two of its five halvings."""
+def googlenet(
+    num_classes: int, input_shape: Shape, small_stem: bool = False, transform_input: bool = False
+) -> nn.Module:
+    """GoogLeNet without its auxiliary heads. `small-stem` drops two of its five halvings.
+
+    `transform-input` is torchvision's, and is set along with its weights.
+    """
     import torchvision
 
-    network = torchvision.models.GoogLeNet(num_classes, aux_logits=False, init_weights=False)
+    network = torchvision.models.GoogLeNet(num_classes, False, transform_input, init_weights=False)
     if small_stem:
         network.maxpool1 = nn.Identity()
     return _with_stem(network, "conv1.conv", input_shape, small_stem)
@@ -113,8 +118,13 @@ def classifier(name: str) -> Callable[..., nn.Module]:
             network.register_forward_pre_hook(as_colour)
         return network
 
-    build.__doc__ = f"torchvision's {name}."
-    return build
+    def inception(num_classes: int, input_shape: Shape, transform_input: bool = False) -> nn.Module:
+        network: Any = build(num_classes, input_shape)
+        network.transform_input = transform_input
+        return network  # type: ignore[no-any-return]
+
+    build.__doc__ = inception.__doc__ = f"torchvision's {name}."
+    return inception if name.startswith("inception") else build
 
 
 def as_colour(module: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:

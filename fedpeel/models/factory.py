@@ -9,19 +9,27 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from fedpeel.analysis.kinds import CONVOLUTIONS
 from fedpeel.analysis.outputs import logits_of
 from fedpeel.errors import InputError, describe
-from fedpeel.models import lowrank, pretrained
+from fedpeel.models import inputs, lora, lowrank, pretrained
 from fedpeel.models.choice import SUPPLIED, ModelSettings
 from fedpeel.models.outputs import expect_scores
 from fedpeel.models.parts import Layers, linear_head, mark_head, select
 from fedpeel.randomness import seeded
 from fedpeel.text import suggest
 
+_WANTED = {
+    "class": "one score for each of the {} classes",
+    "numbers": "one number for each of the {} targets",
+    "labels": "one score for each of the {} labels",
+    "mask": "a map for each of the {} classes, as large as the input",
+}
+
 
 @dataclass(frozen=True)
 class Models:
-    """Makes the experiment's network. Every call gives the same initial weights."""
+    """Makes the experiment's network. Calls with one `seed` give the same initial weights."""
 
     settings: ModelSettings
     num_classes: int
@@ -36,12 +44,18 @@ class Models:
     pretrained: bool = True
     """False where the weights are about to be replaced, so that none are fetched."""
     needs_scores: bool = False
-    """Whether the task applies a softmax to the output."""
+    """Whether the output goes to a built-in task's loss."""
     made: tuple[Callable[[nn.Module], object], ...] = ()
     """These are shown each network before a strategy gets it."""
+    target: str = "class"
+    parts: tuple[inputs.Part, ...] = ()
+    """The tensors that an input holds, if it has several."""
 
-    def __call__(self, model: str | None = None) -> nn.Module:
-        """The network that `model` names, or else the client's own."""
+    def __call__(self, model: str | None = None, *, seed: int | None = None) -> nn.Module:
+        """The network that `model` names, or else the client's own.
+
+        A `seed` gives other initial weights, which still follow from the experiment's.
+        """
         members = self.settings.members()
         model = model or self.member or next(iter(members))
         settings = members.get(model) or ModelSettings(name=model)
@@ -50,7 +64,7 @@ class Models:
         function = settings.function()
         declared = inspect.signature(function).parameters
         supplied = {name: getattr(self, name) for name in SUPPLIED if name in declared}
-        with seeded(self.seed, "initial weights"):
+        with seeded(self.seed, "initial weights", *[] if seed is None else [seed]):
             try:
                 network = function(**supplied, **settings.arguments())
             except Exception as error:
@@ -59,7 +73,18 @@ class Models:
                 raise InputError(
                     f"model={settings.name} returned a {type(network).__name__}, not an nn.Module."
                 )
+            if isinstance(network, torch.jit.ScriptModule):
+                raise InputError(
+                    f"model={settings.name} is TorchScript, whose layers cannot be watched. Give "
+                    "the module without torch.jit, and its weights with model.weights."
+                )
+            for layer in (
+                network.modules() if seed is not None and "copies" in vars(function) else ()
+            ):
+                getattr(layer, "reset_parameters", lambda: None)()
             network.register_forward_hook(_logits_only)
+            if self.parts:
+                inputs.expect_parts(network, self.parts)
             if settings.normalize:
                 pretrained.expect_pixels(network)
             self._mark_head(network, settings)
@@ -72,6 +97,8 @@ class Models:
                 _resize_features(network, settings.features)
             if settings.rank:
                 lowrank.factorise(network, lowrank.ranks(network, settings.rank))
+            if settings.lora:
+                lora.add_adapters(network, settings.lora)
             if self.equip:
                 self.equip(network)
         frozen = select(network, self.freeze)
@@ -100,33 +127,40 @@ class Models:
             advice = suggest(settings.head, filter(None, modules))
             raise InputError(f"model.head: the model has no layer `{settings.head}`. {advice}")
         called: list[str] = []
+        kinds = (nn.Linear, *CONVOLUTIONS * (self.target == "mask"))
         handles = [
             module.register_forward_hook(partial(lambda name, *_: called.append(name), name))
             for name, module in modules.items()
-            if isinstance(module, nn.Linear | nn.Sigmoid)
+            if isinstance(module, kinds)
         ]
-        try:
-            with torch.no_grad():
-                output = network.eval()(self.example())
-        except Exception as error:
-            raise InputError(
-                f"model={settings.name} cannot take samples of shape {self.input_shape}: "
-                f"{describe(error)}. Let its function declare `input_shape`, or set data.size."
-            ) from None
+        output = self._tried(network.eval(), settings)
         for handle in handles:
             handle.remove()
-        if not isinstance(output, Tensor) or output.shape != (2, self.num_classes):
-            found = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
+        shape = (2, self.num_classes, *self.input_shape[1:] * (self.target == "mask"))
+        found = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
+        if self.needs_scores and isinstance(output, Tensor):
+            output = expect_scores(network, output, self.target, shape)
+        if not isinstance(output, Tensor) or output.shape != shape:
             raise InputError(
-                f"model={settings.name} must return one score for each of the {self.num_classes} "
-                f"classes, but for 2 samples it returned {found}. "
+                f"model={settings.name} must return {_WANTED[self.target].format(shape[1])}, but "
+                f"for 2 samples it returned {found}, and not {shape}. "
                 "Let its function declare `num_classes`."
             )
-        linear = [name for name in called if isinstance(modules[name], nn.Linear)]
-        mark_head(network, settings.head or next(reversed(linear), None))
-        if self.needs_scores:
-            expect_scores(network, output, modules[called[-1]] if called else None)
+        mark_head(network, settings.head or next(reversed(called), None))
         network.train()
+
+    def _tried(self, network: nn.Module, settings: ModelSettings, again: bool = True) -> object:
+        """With a graph, which shows how the output came about."""
+        try:
+            with torch.enable_grad():
+                return network(self.example())
+        except Exception as error:
+            if not (again and inputs.suit_precision(network)):
+                raise InputError(
+                    f"model={settings.name} cannot take samples of shape {self.input_shape}: "
+                    f"{describe(error)}. Let its function declare `input_shape`, or set data.size."
+                ) from None
+        return self._tried(network, settings, again=False)
 
 
 def _logits_only(network: nn.Module, inputs: object, output: object) -> object:

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from fedpeel.errors import InputError, describe
 
+HUB = "hf://"
 T = TypeVar("T")
 
 

@@ -1,8 +1,8 @@
 """Weights that were trained elsewhere: torchvision's, the Hugging Face hub's, or a file's."""
 
-import inspect
-import json
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,71 +12,19 @@ import torch
 from torch import Tensor, nn
 
 from fedpeel.errors import InputError, describe
-from fedpeel.models.convolutional import Shape, image_shape
-from fedpeel.models.hub import opened
+from fedpeel.models.hub import HUB, opened
 from fedpeel.models.parts import head_name, select
+from fedpeel.randomness import seeded
 from fedpeel.text import listed, suggest
 from fedpeel.trees import Tensors
 
-HUB = "hf://"
 _IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+_COMPILED = re.compile(r"(^|(?<=\.))_orig_mod\.")
 
 
-def is_hub_model(name: str) -> bool:
-    return name.startswith(HUB) or (Path(name[:1000]) / "config.json").is_file()
-
-
-def hub_classifier(name: str, trained: bool) -> Callable[..., nn.Module]:
-    def build(num_classes: int, input_shape: Shape) -> nn.Module:
-        """A Hugging Face image classifier, with a new head."""
-        if image_shape(input_shape, smallest=1)[0] != 3:
-            raise InputError("it takes colour images: set data.channels=3.")
-        return opened(
-            partial(_hub_classifier, num_classes, trained), name.removeprefix(HUB), "model"
-        )
-
-    return build
-
-
-def _hub_classifier(classes: int, trained: bool, name: str, **where: Any) -> nn.Module:
-    from transformers import AutoConfig, AutoModelForImageClassification, ImageProcessingMixin
-
-    where["trust_remote_code"] = False
-    config = AutoConfig.from_pretrained(name, **where)
-    config.num_labels, config.dtype = classes, torch.float32
-    network: Any = (
-        AutoModelForImageClassification.from_pretrained(
-            name, config=config, ignore_mismatched_sizes=True, **where
-        )
-        if trained
-        else AutoModelForImageClassification.from_config(config)
-    )
-    if "interpolate_pos_encoding" in inspect.signature(network.forward).parameters:
-        network.register_forward_pre_hook(_at_any_size, with_kwargs=True)
-    try:
-        pixels = ImageProcessingMixin.get_image_processor_dict(
-            name, local_files_only=where["local_files_only"]
-        )[0]
-    except OSError:
-        if not Path(name).is_dir() and where["local_files_only"]:
-            raise  # the hub may have it
-        pixels = {}
-    vars(network)["fedpeel_pixels"] = pixels.get("image_mean"), pixels.get("image_std")
-    return network  # type: ignore[no-any-return]
-
-
-def hub_files(name: str) -> dict[str, str]:
-    """The texts from which a folder can build this Hugging Face model, without its weights."""
-    network: Any = opened(partial(_hub_classifier, 2, False), name.removeprefix(HUB), "model")
-    pixels = dict(zip(("image_mean", "image_std"), network.fedpeel_pixels, strict=True))
-    return {
-        "config.json": network.config.to_json_string(),
-        "preprocessor_config.json": json.dumps(pixels),
-    }
-
-
-def _at_any_size(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
-    return args, kwargs | {"interpolate_pos_encoding": True}
+def is_torchvisions(source: str | None) -> bool:
+    """A version of torchvision's weights, such as `default`."""
+    return source not in (None, "none") and not re.search("[./]", str(source))
 
 
 def expect_pixels(network: nn.Module) -> None:
@@ -96,7 +44,9 @@ def _normalised(network: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor,
 
 def load_weights(network: nn.Module, model: str, source: str) -> None:
     """All but the head must be there. The head is taken too if it fits."""
-    given, own = _read(model, source), network.state_dict()
+    own = network.state_dict()
+    given = _from_torchvision(model, source, network) if is_torchvisions(source) else _read(source)
+    given = _renamed(given, own, source)
     fitting = {
         name: given[name] for name in own if name in given and given[name].shape == own[name].shape
     }
@@ -111,14 +61,29 @@ def load_weights(network: nn.Module, model: str, source: str) -> None:
     network.load_state_dict(fitting, strict=False)
 
 
-def _read(model: str, source: str) -> Tensors:
+def _renamed(given: Tensors, own: Collection[str], source: str) -> Tensors:
+    """Without what torch.compile, DataParallel or a Lightning module puts before the names."""
+    given = {_COMPILED.sub("", name): tensor for name, tensor in given.items()}
+    names = {_COMPILED.sub("", name).removeprefix("module."): name for name in own}
+    cuts = ((name, found.end()) for name in given for found in re.finditer(r"^|\.", name))
+    prefixes = Counter(name[:at] for name, at in cuts if name[at:] in names)
+    best = [prefix for prefix in prefixes if prefixes[prefix] == max(prefixes.values())]
+    if len(best) > 1 and not {"", "module."}.intersection(best):
+        raise InputError(
+            f"model.weights: {source} holds several such models, under {listed(best)}. Save the "
+            "state_dict() of one."
+        )
+    prefix = "" if "" in best or not best else "module." if "module." in best else best[0]
+    found = {names[at]: given[prefix + at] for at in names if prefix + at in given}
+    return found or given
+
+
+def _read(source: str) -> Tensors:
     if source.startswith(HUB):
         from huggingface_hub import hf_hub_download
 
         fetch = partial(hf_hub_download, filename="model.safetensors")
         source = str(opened(fetch, source.removeprefix(HUB), "model.weights"))
-    elif not Path(source).suffix and "/" not in source:
-        return _from_torchvision(model, source)
     if not Path(source).is_file():
         raise InputError(
             f"model.weights: there is no file {source}. A hub's name starts with {HUB}."
@@ -127,8 +92,9 @@ def _read(model: str, source: str) -> Tensors:
         if source.endswith(".safetensors"):
             return safetensors.torch.load_file(source)
         saved = torch.load(source, map_location="cpu", weights_only=True)
-        state: Mapping[str, Any] = saved.get("state_dict", saved.get("model", saved))
-        return {k.removeprefix("module."): v for k, v in state.items() if isinstance(v, Tensor)}
+        inner = (saved[at] for at in ("state_dict", "model", "model_state_dict") if at in saved)
+        state: Mapping[str, Any] = next(inner, saved)
+        return {name: each for name, each in state.items() if isinstance(each, Tensor)}
     except Exception as error:
         raise InputError(
             f"model.weights: {source} is not a file of plain tensors ({type(error).__name__}). "
@@ -136,7 +102,8 @@ def _read(model: str, source: str) -> Tensors:
         ) from None
 
 
-def _from_torchvision(model: str, version: str) -> Tensors:
+def _from_torchvision(model: str, version: str, network: nn.Module) -> Tensors:
+    """As its own builder loads them, since some files have older names."""
     from torchvision import models
 
     try:
@@ -146,9 +113,15 @@ def _from_torchvision(model: str, version: str) -> Tensors:
     if version.upper() not in versions:
         raise InputError(f"model.weights: there is no `{version}`. {suggest(version, versions)}")
     try:
-        return dict(versions[version.upper()].get_state_dict(progress=False, check_hash=True))
+        with seeded("torchvision"):
+            chosen = {"weights": versions[version.upper()], "progress": False}
+            state = models.get_model(model.replace("-", "_"), **chosen).state_dict()
     except (OSError, RuntimeError) as error:
         raise InputError(
             f"Could not download {versions[version.upper()].url} ({describe(error)[:120]}). "
             "Fetch it on another machine, and set model.weights to the file."
         ) from None
+    if isinstance(network, models.VisionTransformer):
+        sizes = network.image_size, network.patch_size
+        state = models.vision_transformer.interpolate_embeddings(*sizes, state)
+    return dict(state)

@@ -32,8 +32,8 @@ def sentences(run: Run) -> list[str]:
     ranked = parts.drop("everything").sort_values("value", ascending=False)
     each = [f"{NAMES[str(name)]} {_interval(part)}" for name, part in ranked.iterrows()]
     split = (
-        f"The {points(parts.value['everything'])} points lost on the studied samples split, with "
-        f"95% intervals, into {', '.join(each[:-1])} and {each[-1]}."
+        f"The {points(parts.value['everything'])} {_unit(run)} lost on the studied samples split, "
+        f"with 95% intervals, into {', '.join(each[:-1])} and {each[-1]}."
         + " A part below 0 is one in which the aggregate is better."
         * bool(ranked.high.min() < 0)
     )
@@ -65,7 +65,7 @@ def _restoration(run: Run) -> str:
     loss = views.estimates(run, "gain-part")
     if loss.empty or loss.low["everything"] <= 0:
         return ""
-    lost = f"the {points(loss.value['everything'])} points lost on the studied samples"
+    lost = f"the {points(loss.value['everything'])} {_unit(run)} lost on the studied samples"
     each = [
         f"{name} {_interval(views.estimates(run, f'gain-{kind}').loc[name])}"
         for kind, name in views.causes(run)
@@ -85,10 +85,16 @@ def _next(run: Run) -> str:
     if adaptation == "none" and (remedy := remedy_for(run)):
         change = f"strategy.adapt={remedy}"
         expected = f"Its remedy should recover about {_interval(gains.loc[remedy])} points."
+    elif views.target_of(run) != "class":  # `auto` needs classes
+        return ""
     if run.settings.get("data", {}).get("name") == AT_SITES:
         return f"{expected} To try next: submit the same experiment with {change}."
     words = [str(run.path / "experiment.toml"), change, f"out={run.path}-next"]
     return f"{expected} To try next: fedpeel run {shlex.join(words)}"
+
+
+def _unit(run: Run) -> str:
+    return "points" if views.target_of(run) == "class" else f"points of {views.studied_metric(run)}"
 
 
 def _interval(estimate: "pd.Series[float] | pd.DataFrame") -> str:

@@ -39,7 +39,7 @@ def _curves(standings: Sequence[Standing]) -> Drawn:
     figure, all_axes = plots.panels(2, 3.8)
     all_axes[1].sharey(all_axes[0])
     for index, standing in enumerate(standings):
-        scores = 100 * pd.concat([views.pooled(run, metric) for run in standing.runs])
+        scores = metric.factor * pd.concat([views.pooled(run, metric) for run in standing.runs])
         by_round = scores.reindex(columns=["pre", "post"]).groupby("round")
         mean, deviation, look = by_round.mean(), by_round.std(), plots.series_style(index)
         for axes, stage in zip(all_axes, mean, strict=True):
@@ -48,7 +48,7 @@ def _curves(standings: Sequence[Standing]) -> Drawn:
             axes.fill_between(mean.index, low, high, color=look["color"], alpha=0.12, lw=0)
             axes.set_title(stage)
             plots.count_rounds(axes)
-    all_axes[0].set_ylabel(f"test {metric} (%)")
+    all_axes[0].set_ylabel(f"test {metric.label}")
     caption = (
         "After local training (pre) and once the aggregate has arrived (post). Bands are one "
         "standard deviation over seeds."
@@ -64,13 +64,14 @@ def _curves(standings: Sequence[Standing]) -> Drawn:
 def _pareto(standings: Sequence[Standing]) -> Drawn:
     first = standings[0]
     figure, all_axes = plots.panels(2, 3.6)
-    scores = [100 * pd.Series(each.scores(each.stage), dtype=float) for each in standings]
+    factor, sign = first.metric.factor, first.metric.sign
+    scores = [factor * pd.Series(each.scores(each.stage), dtype=float) for each in standings]
     totals = [each.cost() for each in standings]
     costs = [at.bytes_up + at.bytes_down for at in totals], [at.flops for at in totals]
     labels = {"B": "traffic, both ways", "FLOP": "training"}
     for axes, spent, unit in zip(all_axes, costs, labels, strict=True):
-        points = sorted((cost, -score.mean()) for cost, score in zip(spent, scores, strict=True))
-        front = np.fmax.accumulate([-score for _, score in points])
+        points = sorted(zip(spent, (-sign * score.mean() for score in scores), strict=True))
+        front = sign * np.fmax.accumulate([-score for _, score in points])
         axes.step([cost for cost, _ in points], front, where="post", color="#999", lw=1, ls="--")
         for index, (cost, score) in enumerate(zip(spent, scores, strict=True)):
             look = plots.series_style(index)
@@ -79,10 +80,10 @@ def _pareto(standings: Sequence[Standing]) -> Drawn:
         axes.set(xlabel=labels[unit], xlim=(-0.05 * reach, 1.1 * reach))
         axes.xaxis.set_major_locator(MaxNLocator(5))
         axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _, unit=unit: quantity(x, unit)))
-    all_axes[0].set_ylabel(f"{first.stage} {first.metric} (%)")
+    all_axes[0].set_ylabel(f"{first.stage} {first.metric.label}")
     caption = (
-        "Higher and further left is better. The dashed line is the Pareto front: a method below it "
-        "is beaten by one that costs no more."
+        f"{'Higher' if sign > 0 else 'Lower'} and further left is better. The dashed line is the "
+        "Pareto front: a method off it is beaten by one that costs no more."
     )
     return figure, "Score against cost", caption
 
@@ -90,7 +91,7 @@ def _pareto(standings: Sequence[Standing]) -> Drawn:
 def _by_domain(standings: Sequence[Standing]) -> tuple[list["pd.Series[float]"], list[str]]:
     """Each standing's scores, one for each seed and domain, and the domains' names."""
     by_domain = [
-        100 * domain_scores(each).melt(var_name="domain").set_index("domain").value
+        each.metric.factor * domain_scores(each).melt(var_name="domain").set_index("domain").value
         for each in standings
     ]
     return by_domain, list(dict.fromkeys(name for scores in by_domain for name in scores.index))
@@ -99,7 +100,8 @@ def _by_domain(standings: Sequence[Standing]) -> tuple[list["pd.Series[float]"],
 def _radar(standings: Sequence[Standing]) -> Drawn:
     first, (by_domain, domains) = standings[0], _by_domain(standings)
     means = pd.DataFrame([scores.groupby(level=0).mean().reindex(domains) for scores in by_domain])
-    if not 3 <= len(domains) <= 12 or means.isna().all(axis=None):
+    scaled = first.metric.is_share and first.metric.sign > 0 and not (means < 0).any(axis=None)
+    if not (3 <= len(domains) <= 12 and scaled) or means.isna().all(axis=None):
         return None
     means.insert(0, "AVG", means.mean(axis=1), allow_duplicates=True)
     best = means.max().to_numpy()
@@ -133,7 +135,7 @@ def _domains(standings: Sequence[Standing]) -> Drawn:
         look = plots.series_style(index)
         axes.errorbar(places, moments["mean"], moments["std"].fillna(0), ls="", ms=6, **look)
     plots.label_ticks(axes.xaxis, domains, slanted=len(domains) > 6)
-    axes.set(ylabel=f"{first.stage} {first.metric} (%)", xlim=(-0.5, len(domains) - 0.5))
+    axes.set(ylabel=f"{first.stage} {first.metric.label}", xlim=(-0.5, len(domains) - 0.5))
     return figure, "Scores by domain", "The last round, with one standard deviation over seeds."
 
 

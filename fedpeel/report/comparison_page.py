@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from fedpeel.errors import RunError
+from fedpeel.errors import InputError, RunError
+from fedpeel.metrics import Metric
 from fedpeel.report import comparison_figures, paper_tables, standings, views
 from fedpeel.report.display import Display
 from fedpeel.report.findings import baseline_advice
@@ -30,6 +31,11 @@ class Written:
         display.conclude(self.findings, self.report)
 
 
+def check_target(target: float | None, metric: Metric) -> None:
+    if target is not None and metric.is_share and target > 1:
+        raise InputError(f"`target={target:g}` is not possible: {metric} is a share of at most 1.")
+
+
 def write_comparison(
     folder: Path,
     entries: Sequence[Entry],
@@ -39,6 +45,7 @@ def write_comparison(
     across: str | None = None,
 ) -> Written:
     first, runs = entries[0].run, [entry.run for entry in entries]
+    check_target(target, views.metric_of(first))
     entries = standings.set_across(entries, across) if across else entries
     candidates = standings.group(
         entries, views.metric_of(first), str(first.settings.get("stage", "post"))
@@ -104,15 +111,15 @@ def _caveats(board: Leaderboard) -> Iterator[str]:
 
 def _verdict(board: Leaderboard, condition: str) -> str:
     rivals = board.conditions[condition]
-    stage = rivals[0].stage
+    stage, metric = rivals[0].stage, board.metric
     leader = board.leader(condition, stage)
     noise = {each.label: within_noise(each, leader, stage) for each in rivals if each is not leader}
     sentence = (
-        f"{f'With {condition}, the' if condition else 'The'} highest {stage} {leader.metric} is "
-        f"that of {leader.label}: {spread(leader.scores(stage))}%."
+        f"{f'With {condition}, the' if condition else 'The'} {metric.best} {stage} {metric} is "
+        f"that of {leader.label}: {spread(leader.scores(stage), metric)}{'%' * metric.is_share}."
     )
     if close := [label for label in noise if noise[label]]:
         return f"{sentence} Within the seeds' noise of it: {listed(close)}."
     if None in noise.values():
         return f"{sentence} Telling that from noise takes several seeds: seed=0,1,2."
-    return sentence + " Every other method is lower by more than the seeds' noise." * bool(noise)
+    return sentence + " Every other method is worse by more than the seeds' noise." * bool(noise)

@@ -10,8 +10,9 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
+from fedpeel.metrics import Metric
 from fedpeel.runs.results import POST_OF_TRAINED, STAGES, RoundResult
-from fedpeel.text import percent, printable
+from fedpeel.text import printable
 
 _REMINDER_SECONDS = 60
 
@@ -44,7 +45,7 @@ class Display:
             disable=quiet or not live or not self._console.is_terminal,
         )
         self._task = self._bar.add_task("starting", total=None, count="")
-        self._rounds, self._metric, self._clients, self._reminders = 0, "accuracy", 0, 0
+        self._rounds, self._metric, self._clients, self._reminders = 0, Metric("accuracy"), 0, 0
         self.prefix = ""
 
     def __enter__(self) -> Self:
@@ -72,7 +73,7 @@ class Display:
         for note in notes:
             self.warn(note)
 
-    def begin(self, first: int, rounds: int, metric: str, clients: int) -> None:
+    def begin(self, first: int, rounds: int, metric: Metric, clients: int) -> None:
         self._rounds, self._metric, self._clients = rounds, metric, clients
         if 1 < first <= rounds:
             self.say(f"Continuing with round {first}.")
@@ -111,7 +112,7 @@ class Display:
             if (score := result.score(self._metric, stage)) is not None:
                 name = "post" if stage == POST_OF_TRAINED else stage
                 groups.setdefault(result.scored_clients[stage], []).append(
-                    f"{name} {percent(score)}"
+                    f"{name} {self._metric.text(score)}"
                 )
         if groups.keys() == {self._clients}:
             return "  ".join(groups[self._clients])
@@ -137,7 +138,7 @@ class Brief(Display):
     def outline(self, facts: Mapping[str, str], notes: Iterable[str]) -> None:
         pass
 
-    def begin(self, first: int, rounds: int, metric: str, clients: int) -> None:
+    def begin(self, first: int, rounds: int, metric: Metric, clients: int) -> None:
         self.progress("starting the workers")
 
     def round_done(self, result: RoundResult) -> None:

@@ -54,7 +54,8 @@ def explorer(run: Run) -> Explorer | None:
         "clients": sorted(own.client.unique(), key=natural_order),
         "measures": list(run.layers.metric.unique()),
         "stages": views.stages(run),
-        "accuracy": _accuracies(run),
+        "metric": views.studied_metric(run),
+        "scores": _scores(run),
         "classes": classes,
         "colours": COLOURS,
     }
@@ -82,10 +83,10 @@ def _layers(rows: pd.DataFrame) -> dict[str, Any]:
     return {"layers": abbreviated(list(names.values())), "values": values}
 
 
-def _accuracies(run: Run) -> dict[str, dict[str, list[Any]]]:
-    columns = {"accuracy_pre": "pre", "accuracy_post": "post"}
-    scored = run.clients.rename(columns=columns).dropna(subset="post").set_index("round")
-    frames = {_ALL: views.paired(views.pooled(run, "accuracy"))}
+def _scores(run: Run) -> dict[str, dict[str, list[Any]]]:
+    metric = views.studied_metric(run)
+    scored = views.by_client(run, metric).dropna(subset="post").reset_index("client")
+    frames = {_ALL: views.paired(views.pooled(run, metric))}
     frames |= dict(list(scored.groupby("client")))
     return {
         client: {

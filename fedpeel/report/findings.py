@@ -4,7 +4,14 @@ from collections.abc import Iterable
 
 from fedpeel.report import advice, headline, views
 from fedpeel.runs.reader import Run
-from fedpeel.text import counted, percent, quantity
+from fedpeel.text import counted, quantity
+
+_CLASSES = {
+    "class": "",
+    "numbers": " A sample's class is its quintile of the first target.",
+    "labels": " A sample's class is its rarest label.",
+    "mask": " The samples are pixels, each with its class.",
+}
 
 
 def of(run: Run) -> list[str]:
@@ -25,7 +32,8 @@ def _elsewhere(run: Run) -> str:
     for split, place in (("train", "its own training samples"), ("other-domains", "others' data")):
         pre, post = (run.score(metric, stage, split) for stage in ("pre", "post"))
         if pre != post:
-            sentences.append(f"On {place} a client went from {percent(pre)} to {percent(post)}.")
+            change = f"{metric.text(pre)} to {metric.text(post)}"
+            sentences.append(f"On {place} a client went from {change}.")
     return " ".join(sentences)
 
 
@@ -39,15 +47,16 @@ def _probed(run: Run) -> str:
 
 
 def _hardest_hit(run: Run) -> str:
-    scores = views.latest_by(run, "client", views.metric_of(run))
+    metric = views.metric_of(run)
+    scores = views.latest_by(run, "client", metric)
     scores = scores.reindex(columns=["pre", "post"]).dropna()
-    loss = scores.pre - scores.post
+    loss = metric.sign * (scores.pre - scores.post)
     if len(loss) < 2 or loss.max() <= 0:
         return ""
     client = loss.idxmax()
     return (
         f"{int((loss > 0).sum())} of {len(loss)} clients lost by aggregation, {client} the most: "
-        f"{percent(scores.pre[client])} to {percent(scores.post[client])}."
+        f"{metric.text(scores.pre[client])} to {metric.text(scores.post[client])}."
     )
 
 
@@ -63,6 +72,7 @@ def _depth(run: Run) -> str:
     return (
         f"It changed the within-class variance by {change.iloc[0]:+z.1f}% at the first layer "
         f"({first}) and by {change.iloc[-1]:+z.1f}% at the last ({last}). A rise is damage."
+        + _CLASSES[views.target_of(run)]
     )
 
 
@@ -71,7 +81,7 @@ def _unseen(run: Run) -> str:
     score = run.score(metric, "post", "unseen")
     if score is None:
         return ""
-    return f"On the domain that nobody trained on, post {metric} is {percent(score)}."
+    return f"On the domain that nobody trained on, post {metric} is {metric.text(score)}."
 
 
 def _best(run: Run) -> str:
@@ -85,7 +95,7 @@ def _best(run: Run) -> str:
     )
     return (
         f"Validation chose round {best['round']}, whose {stage} {metric} on the test split is "
-        f"{percent(score)}."
+        f"{metric.text(score)}."
         + f" It stopped the run after round {summary['rounds']}." * early
         + f" The saved models are those of round {summary['model_round']}."
     )

@@ -7,7 +7,7 @@ import pandas as pd
 from fedpeel.report import views
 from fedpeel.report.largest_class import largest_class_score
 from fedpeel.runs.reader import Run
-from fedpeel.text import counted, percent, points
+from fedpeel.text import counted, points
 
 
 def sentences(run: Run) -> list[str]:
@@ -23,14 +23,14 @@ def sentences(run: Run) -> list[str]:
         where += f" of only {covered.post:,} of the {tested:,} clients"
     if views.aggregates_nothing(run):
         found.append(
-            f"The {metric} is {percent(post)} ({where}). The method aggregates nothing, so pre "
+            f"The {metric} is {metric.text(post)} ({where}). The method aggregates nothing, so pre "
             "and post are the same model."
         )
     elif covered.pre == covered.post:
         found.append(_change(run, where))
     else:
         everybody = f", over all {tested:,} clients" * bool(covered.post == tested)
-        found.append(f"The post {metric} is {percent(post)} ({where}{everybody}).")
+        found.append(f"The post {metric} is {metric.text(post)} ({where}{everybody}).")
         if covered.pre:
             found.append(
                 _change(run, f"on the {counted(covered.pre, 'client')} that trained in that round")
@@ -42,12 +42,12 @@ def _change(run: Run, where: str) -> str:
     metric = views.metric_of(run)
     pre, post = views.last_pair(run, metric)
     if pre is None or post is None:
-        return f"The post {metric} is {percent(run.score(metric, 'post'))} ({where})."
+        return f"The post {metric} is {metric.text(run.score(metric, 'post'))} ({where})."
     if pre == post:
-        return f"The {metric} is {percent(post)} before and after aggregation ({where})."
+        return f"The {metric} is {metric.text(post)} before and after aggregation ({where})."
     return (
-        f"Aggregation {'lowered' if post < pre else 'raised'} {metric} from {percent(pre)} to "
-        f"{percent(post)}, by {points(abs(post - pre))} points ({where}). {_evidence(run)}"
+        f"Aggregation {'lowered' if post < pre else 'raised'} {metric} from {metric.text(pre)} to "
+        f"{metric.text(post)}, by {metric.change(abs(post - pre))} ({where}). {_evidence(run)}"
     )
 
 
@@ -59,8 +59,16 @@ def _evidence(run: Run) -> str:
     if rows.empty:
         return "The run has no paired counts to tell that from noise."
     pair: pd.Series[float] = rows.set_index("metric").value
-    gained, lost = int(pair.gained), int(pair.lost)
     low, high = pair["change-low"], pair["change-high"]
+    if "gained" not in pair:
+        within = ", client by client," * (views.target_of(run) != "numbers")
+        return (
+            f"The 95% interval of the change in {views.studied_metric(run)}{within} is "
+            f"{points(low, '+')} to {points(high, '+')} points, paired by sample."
+            + " That may be noise."
+            * bool(low <= 0 <= high)
+        )
+    gained, lost = int(pair.gained), int(pair.lost)
     p = min(1, 2 * bdtr(min(gained, lost), gained + lost, 0.5))
     verdict = " That may be noise." * bool(p >= 0.05 or low <= 0 <= high)
     return (
@@ -72,12 +80,14 @@ def _evidence(run: Run) -> str:
 
 def _against_largest_class(run: Run, post: float, samples: int) -> str:
     metric = views.metric_of(run)
+    if (r2 := run.score("r2", "post")) is not None and r2 <= 0:
+        return "The post model is no better than answering with the mean, whose r2 is 0."
     score = largest_class_score(run, metric)
     if score is None or post > score + 2 * math.sqrt(score * (1 - score) / samples) + 1e-9:
         return ""
     return (
         f"The post model is {'no' if post <= score + 1e-9 else 'hardly'} better than answering "
-        f"with each client's largest class, whose {metric} is {percent(score)}."
+        f"with each client's largest class, whose {metric} is {metric.text(score)}."
     )
 
 

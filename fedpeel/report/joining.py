@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from fedpeel.metrics import Metric
 from fedpeel.report import views
 from fedpeel.report.standings import Difference, Standing, seeds_of, student
 from fedpeel.report.table import Table
-from fedpeel.text import counted, listed, natural_order, percent, points
+from fedpeel.text import counted, listed, natural_order
 
 _Z = statistics.NormalDist().inv_cdf(0.975)
 
@@ -23,11 +24,11 @@ class Joining:
 
     @classmethod
     def of(cls, rivals: Sequence[Standing]) -> "Joining | None":
-        """The mark is the highest of the methods under which the same sites send nothing."""
+        """The mark is the best of the methods under which the same sites send nothing."""
         methods = [each for each in rivals if each.cost().bytes_up + each.cost().bytes_down]
         sites = {site for each in methods for site in _scores(each)}
         alone = [each for each in rivals if each not in methods and sites & _scores(each).keys()]
-        return cls(_highest(alone), methods) if alone else None
+        return cls(_best(alone), methods) if alone else None
 
     @cached_property
     def gains(self) -> dict[str, dict[str, Difference]]:
@@ -44,7 +45,7 @@ class Joining:
         }
 
     def finding(self) -> str:
-        best = _highest(self.methods)
+        best = _best(self.methods)
         gains, where = (
             self.gains[best.label],
             f"With {best.condition}, under" * bool(best.condition),
@@ -53,12 +54,12 @@ class Joining:
         if not (losers := _losers(gains)):
             clear = sum(gain.low > 0 for gain in gains.values())
             return (
-                f"{opening} no site scored lower than alone, and {clear:,} of {len(gains):,} "
+                f"{opening} no site scored worse than alone, and {clear:,} of {len(gains):,} "
                 "gain beyond noise."
             )
-        each = (f"{site} {_cell(gains[site])}" for site in losers)
+        each = (f"{site} {self._cell(gains[site])}" for site in losers)
         return (
-            f"{opening}, {len(losers):,} of {counted(len(gains), 'site')} scored lower than "
+            f"{opening}, {len(losers):,} of {counted(len(gains), 'site')} scored worse than "
             f"alone: {listed(each, 4)}."
         )
 
@@ -70,7 +71,8 @@ class Joining:
             gained = sum(gain.mean > 1e-12 for gain in gains.values())
             mean = statistics.fmean([gain.mean for gain in gains.values()] or [0])
             names = (listed(sites) or "–" for sites in (clear, others))
-            rows.append([method, *names, f"{gained:,} of {len(gains):,}", points(mean, "+")])
+            share = f"{gained:,} of {len(gains):,}"
+            rows.append([method, *names, share, self.alone.metric.number(mean, "+")])
         header = ["method", "lost", "lost, perhaps by noise", "gained", "mean gain"]
         caption = f"Sites against training alone ({self.alone.label}). table.md has each gain."
         return Table(self._titled("Whether joining paid"), header, rows, caption, text_columns=3)
@@ -80,15 +82,16 @@ class Joining:
         rows = [
             [
                 site,
-                percent(statistics.fmean(alone[site].values())),
-                *(_cell(gains[site]) if site in gains else "–" for gains in self.gains.values()),
+                self.alone.metric.text(statistics.fmean(alone[site].values())),
+                *(self._cell(own[site]) if site in own else "–" for own in self.gains.values()),
             ]
             for site in sorted(alone, key=natural_order)
         ]
         caption = (
-            f"Each site's {self.alone.stage} {self.alone.metric} less that of {self.alone.label}, "
-            "in points. The 95% interval is over the seeds, paired by seed. With one seed it is "
-            "an accuracy's over the test samples, unpaired, which errs on the wide side."
+            f"By how much each site's {self.alone.stage} {self.alone.metric} is better than that "
+            f"of {self.alone.label}{', in points' * self.alone.metric.is_share}. The 95% interval "
+            "is over the seeds, paired by seed. With one seed only an accuracy has one: over the "
+            "test samples, unpaired, which errs on the wide side."
         )
         if self._is_dealt_anew():
             caption += (
@@ -97,6 +100,10 @@ class Joining:
             )
         header = ["site", "alone", *self.gains]
         return Table(self._titled("Each site's gain over training alone"), header, rows, caption)
+
+    def _cell(self, gain: Difference) -> str:
+        mean, low, high = (self.alone.metric.number(each, "+") for each in gain)
+        return mean if math.isnan(gain.low) else f"{mean} ({low} to {high})"
 
     def _titled(self, title: str) -> str:
         return f"{title}, with {self.alone.condition}" if self.alone.condition else title
@@ -107,8 +114,8 @@ class Joining:
         return len(dealings) > 1 and bool((self.alone.runs[0].clients.domain == "").any())
 
 
-def _highest(standings: Sequence[Standing]) -> Standing:
-    return max(standings, key=lambda each: statistics.fmean(each.scores(each.stage) or [0]))
+def _best(standings: Sequence[Standing]) -> Standing:
+    return max(standings, key=lambda each: each.merit(each.stage))
 
 
 def _scores(standing: Standing) -> dict[str, dict[object, float]]:
@@ -122,8 +129,9 @@ def _scores(standing: Standing) -> dict[str, dict[object, float]]:
 
 
 def _gain(
-    joined: dict[object, float], alone: dict[object, float], samples: int, metric: str
+    joined: dict[object, float], alone: dict[object, float], samples: int, metric: Metric
 ) -> Difference:
+    joined, alone = (alone, joined) if metric.lower_is_better else (joined, alone)
     if over_seeds := student(joined, alone):
         return over_seeds
     scores = [statistics.fmean(each.values()) for each in (joined, alone)]
@@ -138,8 +146,3 @@ def _gain(
 def _losers(gains: dict[str, Difference]) -> list[str]:
     """The worst first."""
     return sorted((at for at in gains if gains[at].mean < -1e-12), key=lambda at: gains[at].mean)
-
-
-def _cell(gain: Difference) -> str:
-    mean, low, high = (points(each, "+") for each in gain)
-    return mean if math.isnan(gain.low) else f"{mean} ({low} to {high})"

@@ -7,6 +7,8 @@ from fedpeel.runs.reader import Run
 
 def largest_class_score(run: Run, metric: str) -> float | None:
     """The class is the largest in the training split, and the score is on the test split."""
+    if "target" in run.summary:
+        return None
     rows = run.partition[run.partition["class"] != ""]
     train, test = (rows[rows.split == split] for split in ("train", "test"))
     answers = train.loc[train.groupby("client").samples.idxmax()].set_index("client")["class"]
@@ -26,4 +28,4 @@ def largest_class_score(run: Run, metric: str) -> float | None:
         "macro-f1": (2 * every.right / (every["size"] + every.given)).mean(),
         "auroc": ((right / size + 1 - (given - right) / (size.sum() - size)) / 2).mean(),
     }
-    return float(scores[metric])
+    return float(scores[metric]) if metric in scores else None

@@ -125,7 +125,7 @@ def agreement(run: Run) -> Picture | None:
 
 
 def correlation(run: Run) -> Picture | None:
-    points = views.degradation_and_loss(run)
+    points, metric = views.degradation_and_loss(run), views.studied_metric(run)
     if (strength := views.correlation(points)) is None:
         return None
     figure, (axes,) = plots.panels(1)
@@ -134,14 +134,14 @@ def correlation(run: Run) -> Picture | None:
     figure.colorbar(dots, ax=axes, label="round", ticks=MaxNLocator(integer=True))
     axes.set(
         xlabel="relative change of within-class variance at the last layer (%)",
-        ylabel="accuracy lost (points)",
+        ylabel=f"{metric} lost (points)",
     )
     return Picture.of(
         figure,
         "correlation",
-        "Degradation against accuracy lost",
+        f"Degradation against {metric} lost",
         f"Each dot is one client in one round. Pearson's r is {strength:.2f}: near 1, the layer "
-        "measure follows the loss of accuracy. Both usually shrink over the rounds, which by "
+        f"measure follows the loss of {metric}. Both usually shrink over the rounds, which by "
         "itself makes them correlate.",
     )
 

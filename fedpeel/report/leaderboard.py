@@ -7,12 +7,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from fedpeel.metrics import Metric
 from fedpeel.report import views
 from fedpeel.report.largest_class import largest_class_score
 from fedpeel.report.standings import Difference, Standing, difference, within_noise
 from fedpeel.report.table import Strong, Table
 from fedpeel.runs.results import STAGES
-from fedpeel.text import percent, points, quantity
+from fedpeel.text import quantity
 
 _SCORE_COLUMNS = {stage: stage for stage in STAGES} | {
     "best_validation": "at the best validation round",
@@ -32,14 +33,21 @@ class Leaderboard:
         names = dict.fromkeys(standing.condition for standing in self.standings)
         return {name: [each for each in self.standings if each.condition == name] for name in names}
 
+    @property
+    def metric(self) -> Metric:
+        return self.standings[0].metric
+
     def target_for(self, condition: str) -> float:
-        """Unless one is given, the weakest method's last score, rounded down to a whole point."""
+        """Unless one is given, the weakest method's last score. A share is cut to a whole point."""
         means = [_mean(each.scores(each.stage)) for each in self.conditions[condition]]
-        weakest = min((mean for mean in means if mean is not None), default=0)
-        return math.floor(round(100 * weakest, 6)) / 100 if self.target is None else self.target
+        known, sign = [mean for mean in means if mean is not None], self.metric.sign
+        weakest = min(known, key=lambda mean: sign * mean, default=0)
+        if self.metric.is_share:
+            weakest = sign * math.floor(round(100 * sign * weakest, 6)) / 100
+        return weakest if self.target is None else self.target
 
     def leader(self, condition: str, stage: str) -> Standing:
-        return max(self.conditions[condition], key=lambda each: _mean(each.scores(stage)) or 0)
+        return max(self.conditions[condition], key=lambda each: each.merit(stage))
 
     def largest_class(self, condition: str) -> list[float]:
         """For each seed. A method that pools the data has one client, so another's runs serve."""
@@ -58,16 +66,16 @@ class Leaderboard:
         return [self._record(each) | baselines[each.condition] for each in self.in_order()]
 
     def scores(self) -> Table:
-        first = self.standings[0]
+        first, metric = self.standings[0], self.metric
         columns = {
             key: title
             for key, title in _SCORE_COLUMNS.items()
             if any(record.get(f"{key}_mean") is not None for record in self.records)
         }
         caption = (
-            f"Test {first.metric} (%) in the last round, mean ± standard deviation over seeds. The "
-            "highest is marked, and ≈ marks a score within the seeds' noise of it (t-test, 5%, "
-            "paired by seed)."
+            f"Test {metric.label} in the last round, mean ± standard deviation over seeds. The "
+            f"{metric.best} is marked, and ≈ marks a score within the seeds' noise of it (t-test, "
+            "5%, paired by seed)."
         )
         if columns.keys() - set(STAGES):
             caption += f" The scores of other rounds are {first.stage}."
@@ -76,7 +84,7 @@ class Leaderboard:
         if "pre" not in columns:
             caption += " Pre is left out, since not all clients trained in the last round."
         gaps = any(record["difference_low"] is not None for record in self.records)
-        header = [*columns.values(), *[f"{first.stage} − highest (95% interval)"] * gaps]
+        header = [*columns.values(), *[f"{first.stage} − {metric.best} (95% interval)"] * gaps]
         cells = [
             [
                 str(record["seeds"]),
@@ -90,7 +98,7 @@ class Leaderboard:
         for condition in self.conditions:
             rows += [row for row in table.rows if names == 1 or row[0] == condition]
             if scores := self.largest_class(condition):
-                own = [spread(scores) if key == first.stage else "–" for key in columns]
+                own = [spread(scores, metric) if key == first.stage else "–" for key in columns]
                 rows.append(
                     [
                         *[condition] * (names - 1),
@@ -135,9 +143,8 @@ class Leaderboard:
 
     def other_scores(self) -> Table:
         first = self.standings[0]
-        columns = {name: ("test", name) for name in ("accuracy", "balanced-accuracy", "macro-f1")}
+        columns = {name: ("test", name) for name in views.metric_names(first.runs[0])}
         columns |= {
-            "auroc": ("test", "auroc"),
             "worst client": ("test", f"worst-client-{first.metric}"),
             "mean over domains": ("test", f"domain-mean-{first.metric}"),
             "deviation over domains": ("test", f"domain-std-{first.metric}"),
@@ -151,13 +158,14 @@ class Leaderboard:
         rows = [
             [
                 _name(each),
-                *(spread(each.scores(each.stage, *at)) for at in columns.values()),
-                spread(_changes(each)),
+                *(spread(each.scores(each.stage, *at), Metric(at[1])) for at in columns.values()),
+                spread(_changes(each), self.metric),
             ]
             for each in self.standings
         ]
         caption = (
-            f"Last round, {first.stage}, in %. Post − pre is on the clients that trained in it."
+            f"Last round, {first.stage}, with shares in %. Post − pre is on the clients that "
+            "trained in it."
         )
         return Table("Other scores", ["method", *columns, "post − pre"], rows, caption)
 
@@ -174,12 +182,15 @@ class Leaderboard:
         for stage in STAGES:
             leader, scores = self.leader(standing.condition, stage), standing.scores(stage)
             noise = None if leader is standing else within_noise(standing, leader, stage)
-            verdict = {True: "within noise", False: "lower", None: ""}[noise]
+            verdict = {True: "within noise", False: _worse(standing.metric), None: ""}[noise]
             record |= _moments(stage, scores)
-            record[f"{stage}_standing"] = "highest" if leader is standing and scores else verdict
+            record[f"{stage}_standing"] = (
+                self.metric.best if leader is standing and scores else verdict
+            )
         record |= _moments("best_validation", _at_best_validation(standing))
         if self.best_round:
-            record |= _moments("best_test_round", standing.curves.max().dropna().tolist())
+            best = standing.curves.agg("min" if self.metric.lower_is_better else "max")
+            record |= _moments("best_test_round", best.dropna().tolist())
         leader = self.leader(standing.condition, standing.stage)
         gap = None if leader is standing else difference(standing, leader, standing.stage)
         costs = {"": standing.cost(), "_to_target": standing.cost(rounds) if rounds else None}
@@ -199,17 +210,24 @@ def choices_table(candidates: Sequence[Standing], chosen: Sequence[Standing]) ->
         [
             (Strong if each in chosen else str)(_name(each)),
             str(len(each.runs)),
-            spread(each.scores(each.stage, "validation")),
+            spread(each.scores(each.stage, "validation"), each.metric),
         ]
         for each in candidates
         if (each.condition, each.method) in contested
     ]
-    caption = "Last-round validation scores (%). The marked settings were chosen by these alone."
+    caption = (
+        f"Last-round validation {candidates[0].metric.label}. The marked settings were chosen by "
+        "these alone."
+    )
     return Table("Settings chosen on validation", ["method", "seeds", "validation"], rows, caption)
 
 
-def spread(scores: Sequence[float]) -> str:
-    return score_cell(_moments("", scores), "")
+def spread(scores: Sequence[float], metric: Metric) -> str:
+    return score_cell(_moments("", scores) | {"metric": metric}, "")
+
+
+def _worse(metric: Metric) -> str:
+    return "higher" if metric.lower_is_better else "lower"
 
 
 def _name(standing: Standing) -> str:
@@ -240,13 +258,15 @@ def score_cell(record: dict[str, Any], key: str) -> str:
     mean, deviation, standing = (record.get(f"{key}_{at}") for at in ("mean", "std", "standing"))
     if mean is None:
         return "–"
-    text = f"{100 * mean:.1f}" + ("" if deviation is None else f" ± {100 * deviation:.1f}")
-    return Strong(text) if standing == "highest" else "≈ " * (standing == "within noise") + text
+    metric: Metric = record["metric"]
+    text = " ± ".join(metric.number(each) for each in (mean, deviation) if each is not None)
+    return Strong(text) if standing == metric.best else "≈ " * (standing == "within noise") + text
 
 
 def _gap_cell(record: dict[str, Any]) -> str:
     gap = [record[f"difference_{at}"] for at in Difference._fields]
-    return "–" if None in gap else "{} ({} to {})".format(*(points(each, "+") for each in gap))
+    cells = (record["metric"].number(each, "+") for each in gap)
+    return "–" if None in gap else "{} ({} to {})".format(*cells)
 
 
 def _cost_cells(record: dict[str, Any]) -> list[str]:
@@ -256,4 +276,4 @@ def _cost_cells(record: dict[str, Any]) -> list[str]:
 
     rounds = record["rounds_to_target"]
     until = ["never", *"–––"] if rounds is None else [str(rounds), *spent("_to_target")]
-    return [*spent(""), percent(record["target"]), *until]
+    return [*spent(""), record["metric"].text(record["target"]), *until]

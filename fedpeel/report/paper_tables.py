@@ -28,7 +28,7 @@ def by_setting(board: Leaderboard, across: bool) -> Table | None:
         cells.setdefault((group, name), {})[column] = score_cell(record, first.stage)
     for condition, (group, column) in places.items():
         if scores := board.largest_class(condition):
-            cells.setdefault((group, LARGEST_CLASS), {})[column] = spread(scores)
+            cells.setdefault((group, LARGEST_CLASS), {})[column] = spread(scores, first.metric)
     groups, columns = (list(dict.fromkeys(each)) for each in zip(*places.values(), strict=True))
     grouped = any(groups)
     rows = [
@@ -36,7 +36,7 @@ def by_setting(board: Leaderboard, across: bool) -> Table | None:
         for (group, name), own in sorted(cells.items(), key=lambda item: groups.index(item[0][0]))
     ]
     header = [*["condition"] * grouped, "method", *columns]
-    caption = f"{_what(first)} The highest is marked, and ≈ one within the seeds' noise of it."
+    caption = f"{_what(first)} is marked, and ≈ one within the seeds' noise of it."
     return Table("Results by setting", header, rows, caption, text_columns=1 + grouped)
 
 
@@ -50,12 +50,14 @@ def by_domain(rivals: Sequence[Standing]) -> Table | None:
     columns.append([each.mean(axis=1).dropna() for each in scores])
     cells = []
     for column in columns:
-        best = pd.Series([own.mean() for own in column]).max()
-        cells.append([(Strong if own.mean() == best else str)(spread(list(own))) for own in column])
+        merits = pd.Series([first.metric.sign * own.mean() for own in column])
+        texts = (spread(list(own), first.metric) for own in column)
+        marks = (Strong if best else str for best in merits == merits.max())
+        cells.append([mark(text) for mark, text in zip(marks, texts, strict=True)])
     rows = [[each.label, *row] for each, *row in zip(rivals, *cells, strict=True)]
     title = "Results by domain" + f": {first.condition}" * bool(first.condition)
     condition = f" With {first.condition}." * bool(first.condition)
-    caption = f"{_what(first)} The highest is marked.{condition}"
+    caption = f"{_what(first)} is marked.{condition}"
     return Table(title, ["method", *domains, "mean"], rows, caption)
 
 
@@ -69,6 +71,6 @@ def domain_scores(standing: Standing) -> pd.DataFrame:
 
 def _what(standing: Standing) -> str:
     return (
-        f"Test {standing.metric} (%, {standing.stage}) in the last round, mean ± standard "
-        "deviation over seeds."
+        f"Test {standing.metric} ({'%, ' * standing.metric.is_share}{standing.stage}) in the last "
+        f"round, mean ± standard deviation over seeds. The {standing.metric.best}"
     )

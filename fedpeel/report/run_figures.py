@@ -5,6 +5,7 @@ from matplotlib.ticker import FuncFormatter
 
 from fedpeel.report import plots, views
 from fedpeel.report.plots import COLOURS, STAGE_COLOURS, Picture
+from fedpeel.runs import AT_SITES
 from fedpeel.runs.reader import Run
 from fedpeel.runs.results import POST_OF_TRAINED
 from fedpeel.text import natural_order, quantity
@@ -14,7 +15,7 @@ _MOST_CLASSES = 100
 
 def scores(run: Run) -> Picture | None:
     metric = views.metric_of(run)
-    tested = 100 * views.pooled(run, metric)
+    tested = metric.factor * views.pooled(run, metric)
     loss = run.metrics[(run.metrics.metric == "loss") & (run.metrics.split == "train")]
     if loss.empty:
         return None
@@ -47,14 +48,14 @@ def scores(run: Run) -> Picture | None:
         plots.shade_warm_up(left, views.warm_up(run))
         if some or not views.aggregates_nothing(run):
             left.legend()
-    left.set_ylabel(f"test {metric} (%)")
+    left.set_ylabel(f"test {metric.label}")
     all_axes[-1].plot(loss["round"], loss.value, "o-", color="#444", ms=size / 2)
     all_axes[-1].set_ylabel("training loss")
     for axes in all_axes:
         plots.count_rounds(axes)
     caption = (
         "Pre is each client's model after local training, and post is its model once the aggregate "
-        "has reached it. Both are scored on the same held-out samples, so each fall from pre to "
+        "has reached it. Both are scored on the same held-out samples, so each step from pre to "
         "post is the work of aggregation. The global model is drawn where it differs from post."
     )
     if tested.empty or views.aggregates_nothing(run):
@@ -107,17 +108,18 @@ def confusion(run: Run) -> Picture | None:
 
 def partition(run: Run) -> Picture | None:
     rows = run.partition[run.partition.split == "train"]
-    if rows.empty:
+    target, deployed = views.target_of(run), views.name_of(run, "data") == AT_SITES
+    if rows.empty or (target == "numbers" and deployed):  # each site has its own quintiles
         return None
     rows = rows.assign(**{"class": rows["class"].replace("", "(no label)")})
     table = rows.pivot_table(index="client", columns="class", values="samples", fill_value=0)
     table = table[sorted(table.columns, key=natural_order)]
     figure, (axes,) = plots.panels(1, plots.height_for(table))
     plots.heat_map(axes, table, "training samples", "Blues")
-    axes.set_xlabel("class")
-    return Picture.of(
-        figure, "partition", "Who holds what", "Each client's training samples, by class."
-    )
+    word = "largest class but the background" if target == "mask" else views.class_word(run)
+    axes.set_xlabel(word)
+    caption = f"Each client's training samples, by {word}."
+    return Picture.of(figure, "partition", "Who holds what", caption)
 
 
 def cost(run: Run) -> Picture | None:

@@ -5,6 +5,7 @@ from typing import Any
 
 import tomli_w
 
+from fedpeel.metrics import Metric
 from fedpeel.report import (
     attached,
     findings,
@@ -20,7 +21,7 @@ from fedpeel.report.plots import Picture
 from fedpeel.report.table import Table
 from fedpeel.runs.reader import Run
 from fedpeel.runs.results import POST_OF_TRAINED, STAGES
-from fedpeel.text import counted, percent, points, score_text
+from fedpeel.text import counted
 
 
 def write_report(run: Run) -> Path:
@@ -35,7 +36,7 @@ def write_report(run: Run) -> Path:
         _scores(run),
         _breakdown(run, "client", metric),
         _breakdown(run, "domain", metric),
-        _breakdown(run, "class", "recall"),
+        _breakdown(run, "class", Metric("recall")),
     ]
     if tables[1].rows == tables[2].rows:  # one domain a client
         del tables[2]
@@ -76,9 +77,7 @@ def _figures(run: Run) -> list[Picture | Table | Explorer]:
 
 def _scores(run: Run) -> Table:
     headline = views.metric_of(run)
-    found = run.summary["scores"].values()
-    named = {metric: None for split in found for stage in split.values() for metric in stage}
-    metrics = [each for each in named if not each.startswith(("worst-client-", "domain-"))]
+    metrics = views.metric_names(run)
     metrics += [f"{kind}-{headline}" for kind in ("worst-client", "domain-mean", "domain-std")]
     stages = _stages(run)
     scores = {
@@ -93,7 +92,7 @@ def _scores(run: Run) -> Table:
         "All scores",
         ["split", "score", *stages.values()],
         [
-            [*key, *(score_text(key[1], each) for each in row)]
+            [*key, *(Metric(key[1]).text(each) for each in row)]
             for key, row in scores.items()
             if row != [None] * len(row)
         ],
@@ -112,7 +111,7 @@ def _stages(run: Run) -> dict[str, str]:
     return trained | {"post": "post, all", "global": "global, all"}
 
 
-def _breakdown(run: Run, column: str, metric: str) -> Table:
+def _breakdown(run: Run, column: str, metric: Metric) -> Table:
     stages = {stage: stage for stage in STAGES} if column == "client" else _stages(run)
     scores = views.latest_by(run, column, metric).reindex(columns=list(stages))
     pair = views.paired(scores)
@@ -120,7 +119,7 @@ def _breakdown(run: Run, column: str, metric: str) -> Table:
         f"{metric.capitalize()} by {column}",
         [column, *stages.values(), "post − pre"],
         [
-            [name, *map(percent, row), points(change, "+").replace("+nan", "–")]
+            [name, *map(metric.text, row), metric.number(change, "+")]
             for (name, row), change in zip(scores.iterrows(), pair.post - pair.pre, strict=True)
         ],
     )

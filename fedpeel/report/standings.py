@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from fedpeel.errors import InputError
+from fedpeel.metrics import Metric
 from fedpeel.report import views
 from fedpeel.runs.reader import Run
 from fedpeel.runs.results import POST_OF_TRAINED
@@ -50,7 +51,7 @@ class Standing:
     method: str
     settings: str
     runs: Sequence[Run]
-    metric: str
+    metric: Metric
     stage: str
 
     @property
@@ -60,6 +61,11 @@ class Standing:
     def scores(self, stage: str, split: str = "test", metric: str = "") -> list[float]:
         """The last round's, for each seed that has one."""
         return list(self.by_seed(stage, split, metric).values())
+
+    def merit(self, stage: str) -> float:
+        """Higher is better."""
+        scores = self.scores(stage)
+        return self.metric.sign * statistics.fmean(scores) if scores else -np.inf
 
     def by_seed(self, stage: str, split: str = "test", metric: str = "") -> dict[object, float]:
         """A pre score that leaves clients out counts only where it was asked for."""
@@ -90,7 +96,8 @@ class Standing:
     def rounds_to(self, target: float) -> int | None:
         """The first round in which the mean over seeds reaches the target."""
         mean = self.curves.ffill().mean(axis=1)
-        return next((int(round) for round in mean.index[mean >= target - 1e-12]), None)
+        reached = self.metric.sign * (mean - target) >= -1e-12
+        return next((int(round) for round in mean.index[reached]), None)
 
 
 def seeds_of(run: Run) -> tuple[object, object]:
@@ -98,7 +105,7 @@ def seeds_of(run: Run) -> tuple[object, object]:
     return run.settings.get("seed"), run.settings.get("partition", {}).get("seed")
 
 
-def group(entries: Iterable[Entry], metric: str, stage: str) -> list[Standing]:
+def group(entries: Iterable[Entry], metric: Metric, stage: str) -> list[Standing]:
     runs: dict[tuple[str, str, str], list[Run]] = defaultdict(list)
     for entry in entries:
         runs[entry.condition, entry.method, entry.settings].append(entry.run)
@@ -117,7 +124,7 @@ def choose(standings: Sequence[Standing]) -> list[Standing]:
 
     def merit(standing: Standing) -> tuple[int, float]:
         scores = standing.scores(standing.stage, "validation")
-        return len(scores), statistics.fmean(scores or [0])
+        return len(scores), standing.metric.sign * statistics.fmean(scores or [0])
 
     chosen: list[Standing] = []
     for candidates in rivals.values():

@@ -21,7 +21,7 @@ def causes(run: Run) -> Picture | None:
     loss, parts = 100 * parts.value["everything"], parts.drop("everything")
     parts = parts.rename(lambda name: advice.NAMES[name].removeprefix("the "))
     blocks.index = pd.Index([f"of which {at}" for at in plots.abbreviated(list(blocks.index))])
-    split = pd.concat([parts[:3], blocks, parts[3:]])
+    split = pd.concat([parts[:-1], blocks, parts[-1:]])
     colours = [COLOURS[5] if name in blocks.index else COLOURS[0] for name in split.index]
     figure, (left, right) = plots.panels(2, max(2.9, 1.3 + 0.2 * len(split)))
     for axes, shown, colour in ((left, 100 * split, colours), (right, 100 * remedies, COLOURS[2])):
@@ -31,14 +31,15 @@ def causes(run: Run) -> Picture | None:
         axes.axvline(loss, color="#444", ls="--", label="the whole loss")
         axes.set_yticks(range(len(shown)), list(shown.index))
         axes.invert_yaxis()
-    left.set(title="The loss by cause", xlabel="points of accuracy lost")
-    right.set(title="What strategy.adapt would recover", xlabel="points of accuracy gained")
+    unit = f"points of {views.studied_metric(run)}"
+    left.set(title="The loss by cause", xlabel=f"{unit} lost")
+    right.set(title="What strategy.adapt would recover", xlabel=f"{unit} gained")
     plots.legend_below(figure, *left.get_legend_handles_labels())
     return Picture.of(
         figure,
         "causes",
         "Where the loss comes from",
-        "The four causes add up to the loss from pre to post, and the blocks to the features' "
+        "The causes add up to the loss from pre to post, and the blocks to the features' "
         "part. Below 0 the aggregate is the better one. Each remedy was tried on the post model, "
         "but for average, which stands for the pre model with new statistics. The thin lines are "
         "95% intervals, paired by sample.",
@@ -71,7 +72,7 @@ def attribution(run: Run) -> Picture | None:
         for stage, value, line in (("pre", pre, "-"), ("post", post, "--")):
             axes.axvline(value, color=STAGE_COLOURS[stage], ls=line, label=stage)
         axes.set_yticks(range(len(shown)), plots.abbreviated(list(shown.index)))
-        axes.set(title=f"Putting back {title}", xlabel="test accuracy (%)")
+        axes.set(title=f"Putting back {title}", xlabel=f"test {views.studied_metric(run).label}")
         axes.invert_yaxis()
         axes.use_sticky_edges = False
     plots.legend_below(figure, *left.get_legend_handles_labels())
@@ -105,9 +106,9 @@ def probes(run: Run) -> Picture | None:
         figure,
         "probes",
         "What a linear probe reads from each layer",
-        "A linear classifier is fitted to each layer's input and scored on held-out samples, as a "
-        "mean over clients. Where post stays level with pre, the features still hold the classes, "
-        "and only the layers that read them have ceased to fit."
+        f"A linear classifier of the {views.class_word(run)} is fitted to each layer's input and "
+        "scored on held-out samples, as a mean over clients. Where post stays level with pre, the "
+        "features still hold the classes, and only the layers that read them have ceased to fit."
         + " Each is given at its best epoch on those samples, which flatters it."
         * by_sgd,
     )
@@ -128,8 +129,9 @@ def own_embeddings(run: Run) -> Picture | None:
         figure,
         "tsne",
         "Each client's features",
-        f"t-SNE of the input of {points.layer.iloc[0]} for held-out samples, by class. Tight, "
-        "separate islands are good features. Each panel is laid out by itself, so compare the "
+        f"t-SNE of the input of {points.layer.iloc[0]} for held-out "
+        f"{'pixels' if views.target_of(run) == 'mask' else 'samples'}, by {views.class_word(run)}. "
+        "Tight, separate islands are good features. Each panel is laid out by itself, so compare the "
         "shapes and not the positions.",
     )
 

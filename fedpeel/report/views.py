@@ -2,14 +2,40 @@
 
 import pandas as pd
 
+from fedpeel.metrics import Metric
 from fedpeel.runs.reader import Run
 from fedpeel.runs.results import POST_OF_TRAINED, STAGES
 
 _FEWEST_BLOCKS, _MOST_BLOCKS, _MOST_LAYERS = 4, 20, 16
+_STUDIED = {"class": "accuracy", "numbers": "r2", "labels": "auroc", "mask": "dice"}
+_CLASS_WORDS = {"class": "class", "numbers": "quintile", "labels": "rarest label", "mask": "class"}
 
 
-def metric_of(run: Run) -> str:
-    return str(run.settings.get("metric", "accuracy"))
+def metric_of(run: Run) -> Metric:
+    return Metric.of(run.settings)
+
+
+def studied_metric(run: Run) -> Metric:
+    """The one that paired intervals and attribution are in, whichever is the headline."""
+    return Metric(_STUDIED[target_of(run)])
+
+
+def target_of(run: Run) -> str:
+    return str(run.summary.get("target", "class"))
+
+
+def class_word(run: Run) -> str:
+    """What stands for a class in the partition and the analysis."""
+    return _CLASS_WORDS[target_of(run)]
+
+
+def by_client(run: Run, metric: str) -> pd.DataFrame:
+    """Round and client × `pre` and `post`, on the test split, of the clients that trained."""
+    rows = run.metrics
+    rows = rows[(rows.metric == metric) & (rows.split == "test") & (rows.client != "")]
+    scores = rows.pivot_table(index=["round", "client"], columns="stage", values="value")
+    trained = run.clients.set_index(["round", "client"]).index
+    return scores.reindex(index=trained, columns=["pre", "post"])
 
 
 def name_of(run: Run, component: str) -> str:
@@ -120,11 +146,11 @@ def by_depth(run: Run) -> pd.DataFrame:
 
 
 def degradation_and_loss(run: Run) -> pd.DataFrame:
-    """Round and client → the `change` at its last layer, and the points of accuracy `lost`."""
+    """Round and client → the `change` at its last layer, and the points `lost`."""
     changes = _by_client(by_depth(run), "within_variance").change
     change = changes.groupby(["round", "client"]).last(skipna=False)
-    clients = run.clients.set_index(["round", "client"])
-    lost = 100 * (clients.accuracy_pre - clients.accuracy_post)
+    scores = by_client(run, studied_metric(run))
+    lost = 100 * (scores.pre - scores.post)
     return pd.DataFrame({"change": change, "lost": lost.reindex(change.index)}).dropna()
 
 
@@ -135,7 +161,7 @@ def correlation(points: pd.DataFrame) -> float | None:
 
 
 def restored(run: Run, kind: str) -> "pd.Series[float]":
-    """The accuracy with each `part`, `block` or `prefix` put back, in the last round studied.
+    """The score with each `part`, `block` or `prefix` put back, in the last round studied.
 
     Clients weigh as their studied samples do. Of different models, it has what all have.
     """
@@ -182,9 +208,10 @@ def last_round(by_round: pd.DataFrame) -> pd.DataFrame:
 
 def aggregates_nothing(run: Run) -> bool:
     """No client has sent anything, and pre and post are one model."""
-    trained = run.clients[run.clients.status == "ok"]
-    same = trained.accuracy_pre.equals(trained.accuracy_post)
-    return bool(run.summary["bytes_up"] == 0 and same)
+    if run.summary["bytes_up"]:
+        return False
+    trained = by_client(run, studied_metric(run))[(run.clients.status == "ok").to_numpy()]
+    return bool(trained.pre.equals(trained.post))
 
 
 def stages(run: Run) -> list[str]:
@@ -194,3 +221,10 @@ def stages(run: Run) -> list[str]:
 def no_layer_moved(run: Run) -> bool:
     moved = distances(run)
     return not moved.empty and not moved.any(axis=None)
+
+
+def metric_names(run: Run) -> list[str]:
+    """The task's own, without those that are derived from them."""
+    splits = run.summary["scores"].values()
+    named = {metric: None for split in splits for stage in split.values() for metric in stage}
+    return [each for each in named if not each.startswith(("worst-client-", "domain-"))]

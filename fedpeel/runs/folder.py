@@ -185,13 +185,14 @@ class RunFolder:
 
 def _summary(manifest: Manifest, status: str, error: str | None) -> dict[str, Any]:
     last, best = manifest.last, manifest.best
-    test = last.scores.get("test", {})
+    test, target = last.scores.get("test", {}), manifest.problem.preparation.get("target")
     return {
         "format": FORMAT,
         "status": status,
         "error": error,
         "rounds": last.round,
         "accuracy": {stage: test.get(stage, {}).get("accuracy") for stage in STAGES},
+        **({"target": target["kind"]} if target else {}),
         "scores": last.scores,
         "scored_clients": last.scored_clients,
         "best": best and {"round": best.round, "scores": best.scores},

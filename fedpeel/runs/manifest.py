@@ -58,7 +58,7 @@ class Manifest(BaseModel):
     """The same for code that has no file."""
     last: Snapshot
     best: Snapshot | None = None
-    """The round with the highest validation score."""
+    """The round with the best validation score."""
     history: dict[str, str] = {}
     """The shared tensors of earlier rounds, by round."""
     confusion: str = ""

@@ -2,18 +2,18 @@
 
 import statistics
 from collections.abc import Iterator, Sequence
-from typing import Any, get_args
+from typing import Any
 
 import torch
 
-from fedpeel.analysis.paired import Discordant
+from fedpeel.analysis.paired import Discordant, Paired
 from fedpeel.runs.results import POST_OF_TRAINED, STAGES, RoundResult, Scores
 from fedpeel.server import study_rows
 from fedpeel.server.participant import Participant
 from fedpeel.strategies.rules.cosines import Baseline
 from fedpeel.strategies.server import Update
-from fedpeel.training.scores import Metric, added, packed, recalls, unpacked
-from fedpeel.training.tasks import Task
+from fedpeel.training.scores import added, packed, recalls, unpacked
+from fedpeel.training.scoring import Scoring
 from fedpeel.transport.messages import Population
 from fedpeel.trees import Tensors, Tree
 
@@ -27,13 +27,13 @@ class RoundMetrics:
     def __init__(
         self,
         round: int,
-        task: Task,
+        scoring: Scoring,
         population: Population,
         clients: Sequence[Participant],
         idle: Sequence[Participant] = (),
     ) -> None:
         """The `idle` have scores but no row in clients.csv."""
-        self._round, self._task, self._population = round, task, population
+        self._round, self._scoring, self._population = round, scoring, population
         self._clients = sorted(clients, key=lambda client: client.who.index)
         self._accuracies: dict[tuple[str, str], float | None] = {}
         self.scores: Scores = {}
@@ -68,9 +68,9 @@ class RoundMetrics:
             scored_clients=self._covered,
         )
 
-    def _compare(self, counts: list[Discordant]) -> None:
+    def _compare(self, counts: list[Discordant | Paired]) -> None:
         if counts:
-            pooled = Discordant(*map(sum, zip(*counts, strict=True)))
+            pooled = type(counts[0])(*map(sum, zip(*counts, strict=True)))
             interval = dict(zip(("change-low", "change-high"), pooled.interval(), strict=True))
             values = pooled._asdict() | {"change": pooled.change} | interval
             self.rows += _rows(values, round=self._round, split="test", stage="pair")
@@ -93,9 +93,11 @@ class RoundMetrics:
         pooled = added(domains.values())
         by_domain = {domain_names[at]: self._metrics(domains[at]) for at in sorted(domains)}
         scores = self._metrics(pooled)
-        for metric in [each for each in get_args(Metric) if each in scores]:  # higher is better
+        for metric in [each for each in self._scoring.known if each in scores]:
             defined = [value for each in by_client if (value := each[metric]) is not None]
-            scores[f"worst-client-{metric}"] = min(defined, default=None)
+            scores[f"worst-client-{metric}"] = (max if metric.lower_is_better else min)(
+                defined, default=None
+            )
             defined = [value for each in by_domain.values() if (value := each[metric]) is not None]
             if len(defined) > 1:
                 scores[f"domain-mean-{metric}"] = statistics.fmean(defined)
@@ -110,7 +112,7 @@ class RoundMetrics:
                 yield {"metric": "recall", "class": classes[label], "value": recall}
 
     def _metrics(self, total: Tensors) -> dict[str, float | None]:
-        scores = self._task.metrics(total)
+        scores = self._scoring.metrics(total)
         return {name: None if score is None else float(score) for name, score in scores.items()}
 
     def _client_row(self, client: Participant) -> Row:
@@ -176,7 +178,7 @@ def partition_rows(population: Population) -> Iterator[Row]:
     for client in population.clients:
         for split, counts in client.class_counts.items():
             for label, samples in counts.items():
-                name = population.classes[label] if label >= 0 else ""
+                name = population.strata[label] if label >= 0 else ""
                 yield {"client": client.name, "split": split, "class": name, "samples": samples}
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from fedpeel.analysis.attribution import Restorations
 from fedpeel.analysis.layers import LayerValues
-from fedpeel.analysis.paired import Discordant
+from fedpeel.analysis.paired import Discordant, Paired
 from fedpeel.training.client import Profile
 from fedpeel.transport.messages import Failure, Message, Reply
 from fedpeel.trees import Tree
@@ -27,7 +27,7 @@ class Participant:
     """By stage, split and domain."""
     layers: dict[str, LayerValues] = field(default_factory=dict)
     """By stage."""
-    discordant: Discordant | None = None
+    discordant: Discordant | Paired | None = None
     """From pre to post, on the test split."""
     restorations: Restorations | None = None
     decomposition: Restorations | None = None
@@ -50,7 +50,7 @@ class Participant:
                 self.layers.setdefault(stage, {}).setdefault(layer, {}).update(values)
         for stage, splits in reply.statistics.items():
             self.statistics.setdefault(stage, {}).update(splits)
-        self.discordant = header.discordant or self.discordant
+        self.discordant = header.discordant or header.paired or self.discordant
         self.restorations = header.restorations or self.restorations
         self.decomposition = header.decomposition or self.decomposition
         if header.embedded:

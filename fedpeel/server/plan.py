@@ -24,6 +24,7 @@ from fedpeel.transport.deployed import DeployedTransport
 from fedpeel.transport.messages import DESCRIBE, Message, Population, Request, Setup
 from fedpeel.transport.simulated import SimulatedTransport
 
+_OUTPUTS = {"class": "class", "numbers": "target", "labels": "label", "mask": "class"}
 _LOADING_SECONDS = 6 * 3600  # a first run decodes all the data
 
 
@@ -99,20 +100,21 @@ class Plan:
             f"{experiment.device}"
             + (f" with {counted(experiment.streams, 'stream')}" if experiment.streams else "")
         )
-        source = experiment.data.name
+        source, steps = experiment.data.name, experiment.local_steps
+        outputs = counted(len(population.classes), _OUTPUTS[experiment.task.target])
         if population.agreement:
             source = "the sites' own"
             dealt = listed(sorted(population.nodes), 20)
             machine = "deployed"
         return {
-            "data": f"{source}: {counted(len(population.classes), 'class')}, "
+            "data": f"{source}: {outputs}, "
             f"{'×'.join(map(str, population.preparation.shape))}, "
             + " / ".join(f"{size:,} {split}" for split, size in sizes.items() if size),
             "clients": f"{dealt}, {experiment.clients_a_round(len(population.clients)):,} a round",
             "model": f"{experiment.model.name}, {f'{fewest:,} to ' * (fewest < most)}"
             f"{counted(most, 'parameter')}",
             "strategy": f"{experiment.strategy.name}, {counted(experiment.rounds, 'round')} "
-            f"of {counted(experiment.epochs, 'epoch')}",
+            f"of {counted(steps, 'step') if steps else counted(experiment.epochs, 'epoch')}",
             "engine": f"{machine}, {experiment.precision}",
         }
 
@@ -145,7 +147,7 @@ def _population(grid: Grid, given: Experiment, display: Display) -> Population:
         # The model may need files that a site gets only with the agreement.
         plain = Experiment(data=given.data, partition=given.partition, task=given.task)
         text = _for_sites(plain.with_values(seed=given.seed, device=given.device))
-        message = Message(Request(setup=Setup(experiment=text)))
+        message = Message(Request(setup=Setup(experiment=text, tokenizer=given.model.tokenizer())))
         return register(grid, given, DeployedTransport(grid, _LOADING_SECONDS, display), message)
     message = Message(Request(setup=Setup(experiment=_for_nodes(given))))
     transport = SimulatedTransport(grid, _LOADING_SECONDS, display)

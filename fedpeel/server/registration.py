@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import zip_longest
 from pathlib import Path
 
@@ -14,9 +15,10 @@ from fedpeel.client.preflight import population_of, suited
 from fedpeel.client.runtime import ClientRuntime
 from fedpeel.data import labels, statistics
 from fedpeel.data.partitions import Automatic, ByDomain
+from fedpeel.data.targets import Targets, strata
 from fedpeel.errors import InputError, RunError
 from fedpeel.experiment import Experiment
-from fedpeel.models import pretrained
+from fedpeel.models import hugging_face
 from fedpeel.runs import AT_SITES
 from fedpeel.runs.folder import RunFolder
 from fedpeel.text import counted, listed, natural_order
@@ -73,11 +75,13 @@ def _refuse_what_needs_pooled_data(experiment: Experiment) -> None:
 
 def _agreement(experiment: Experiment, sites: Mapping[str, Registration]) -> Agreement:
     classes = labels.united([site.classes for site in sites.values()])
-    if experiment.task.needs_labels and len(classes) < 2:
+    if experiment.task.target == "numbers":
+        classes = _common_targets(sites)
+    elif experiment.task.needs_labels and len(classes) < (experiment.task.target != "labels") + 1:
         raise InputError(f"All sites together have the one class {listed(classes)}: it takes two.")
     domains = {name for site in sites.values() for name in site.domains}
     model = experiment.model.name or ""
-    files = pretrained.hub_files(model) if model and pretrained.is_hub_model(model) else {}
+    files = hugging_face.hub_files(model) if model and hugging_face.is_hub_model(model) else {}
     return Agreement(
         sites=tuple((name, site.dataset) for name, site in sites.items()),
         classes=tuple(classes),
@@ -85,6 +89,17 @@ def _agreement(experiment: Experiment, sites: Mapping[str, Registration]) -> Agr
         preparation=_preparation(sites),
         model_files=tuple(files.items()),
     )
+
+
+def _common_targets(sites: Mapping[str, Registration]) -> list[str]:
+    first = next(iter(sites))
+    for name, site in sites.items():
+        if site.classes != sites[first].classes:
+            raise InputError(
+                f"{first} predicts {listed(sites[first].classes)}, but {name} predicts "
+                f"{listed(site.classes)}. Give those columns one name at all sites."
+            )
+    return sites[first].classes
 
 
 def _preparation(sites: Mapping[str, Registration]) -> data.Preparation:
@@ -104,7 +119,7 @@ def _preparation(sites: Mapping[str, Registration]) -> data.Preparation:
             "data, or settle it with data.size, data.features and data.categorical."
         )
     summaries = {name: site.summary for name, site in sites.items()}
-    return statistics.merge(common, summaries) if common.tabular else common
+    return statistics.merge(common, summaries)
 
 
 def _population(
@@ -145,17 +160,24 @@ def _blank(agreement: Agreement) -> data.Dataset:
         "uint8" if pixels else preparation.dtype,
     )
     names = ["", ""], list(agreement.classes), list(agreement.domains)
-    return data.Dataset("", inputs, pixels, zeros, zeros, zeros, zeros, zeros, *names, notes=[])
+    blank = data.Dataset("", inputs, pixels, zeros, zeros, zeros, zeros, zeros, *names, notes=[])
+    if target := preparation.target:
+        sides = shape[1:] if target.kind == "mask" else (len(blank.classes),)
+        values = np.zeros((2, *sides), np.uint8) + (target.means or 0)
+        blank = replace(blank, targets=Targets(target.kind, values, blank.classes))
+    return replace(blank, fitted=preparation, fields=preparation.fields)
 
 
 def _renumbered(site: Registration, classes: Sequence[str]) -> ClientInfo:
+    own, agreed = (strata(site.preparation.target_kind, each) for each in (site.classes, classes))
+
     def common(label: int) -> int:
         if label == data.UNLABELLED:
             return label
-        return int(labels.matched(np.array([label]), site.classes, classes, site.info.name)[0])
+        return int(labels.matched(np.array([label]), own, agreed, site.info.name)[0])
 
     counts = {
-        split: {common(label): count for label, count in own.items()}
-        for split, own in site.info.class_counts.items()
+        split: {common(label): count for label, count in by_label.items()}
+        for split, by_label in site.info.class_counts.items()
     }
     return site.info.model_copy(update={"class_counts": counts})

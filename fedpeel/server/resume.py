@@ -19,6 +19,7 @@ PRACTICAL = {
 """Keys that alter no round that succeeds, beyond a GPU's rounding."""
 # A run may also end at another time. And its data may move, since the content is compared.
 _FREE = PRACTICAL | {"rounds", "patience", "out", "data", "partition.file"}
+_AS_FORMAT_1_BEGAN = {"model.transform-input": False}
 
 
 def experiment_to_resume(path: Path, changes: Flat, locate: Locate | None = None) -> Experiment:
@@ -34,6 +35,8 @@ def experiment_to_resume(path: Path, changes: Flat, locate: Locate | None = None
         _check_resumable(folder, manifest)
     flat = gather(path / "experiment.toml", changes, locate) | {"out": str(path)}
     experiment = Experiment.from_flat(flat)
+    if manifest is not None and experiment.model.leaves_transform_open():
+        experiment = Experiment.from_flat(flat | _AS_FORMAT_1_BEGAN)
     if manifest is not None:
         _check_settings(folder, manifest, experiment, flat)
     return experiment
@@ -73,7 +76,8 @@ def _check_resumable(folder: RunFolder, manifest: Manifest) -> None:
 def _check_settings(
     folder: RunFolder, manifest: Manifest, experiment: Experiment, given: Flat
 ) -> None:
-    before, now = sources.flatten(manifest.settings), sources.flatten(experiment.as_table())
+    tables = manifest.settings, experiment.as_table()
+    before, now = (_AS_FORMAT_1_BEGAN | sources.flatten(table) for table in tables)
     # What the user named comes first: it is the cause of any other difference.
     for key in sorted((before | now).keys() - _FREE, key=lambda k: (k not in given, k)):
         if before.get(key) != now.get(key):

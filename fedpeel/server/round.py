@@ -1,6 +1,5 @@
 """One round on the server: ask, check, aggregate, and measure what that did."""
 
-import itertools
 import math
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -17,7 +16,7 @@ from fedpeel.server.coordinator import Coordinator
 from fedpeel.server.participant import Participant
 from fedpeel.server.schedule import RoundSchedule
 from fedpeel.strategies.rules.cosines import Baseline
-from fedpeel.strategies.server import Extra, Hook, Server, Update
+from fedpeel.strategies.server import Extra, Hook, ReadOnce, Server, Update
 from fedpeel.training.client import Profile
 from fedpeel.transport.messages import EVALUATE, STUDY, TRAIN, Failure, Message, Reply
 from fedpeel.trees import Tree, copied, first_non_finite, moved, size_in_bytes
@@ -60,6 +59,7 @@ class Round:
         present = [client.who for client in self._present()]
         server = runtime.restore(self._start, self._coordinator.load)
         server = replace(server, present=present, _exchange=self._exchange)
+        server.lr = self._experiment.lr_in(self.number)
         with seeded(self._experiment.seed, self.number, "round"):
             strategy.round(server)
         self._drain()
@@ -129,8 +129,7 @@ class Round:
             studied=self._studied,
         )
         self._pending = self._updates(server, replies)
-        # Not the generator itself, which a strategy could close before all have answered.
-        return itertools.chain(self._pending)
+        return ReadOnce(self._pending)
 
     def _updates(
         self, server: Server, replies: Iterator[tuple[Participant, Message[Reply]]]

@@ -65,7 +65,7 @@ def run_rounds(plan: Plan, workers: Workers, display: Display, resume: bool = Fa
         plan = replace(plan, frozen=manifest.frozen)
         folder.publish(manifest, "running")
         first = manifest.last.round + 1
-        display.begin(first, experiment.rounds, experiment.metric, plan.tested_clients)
+        display.begin(first, experiment.rounds, experiment.headline, plan.tested_clients)
         watchers = [callbacks.start(name, path, first, cleanup) for name in experiment.callbacks]
         clock = time.monotonic() - manifest.seconds
         with workers(plan) as grid, Committer(folder, manifest) as committer:
@@ -99,9 +99,9 @@ def _advance(
     round = Round(coordinator, manifest.last, due)
     end = round.run()
     scored = metrics.RoundMetrics(
-        round.number, experiment.task, plan.population, round.clients, round.idle
+        round.number, experiment.scoring, plan.population, round.clients, round.idle
     )
-    result = scored.result(experiment.lr * experiment.schedule.factor(round.number), round.records)
+    result = scored.result(experiment.lr_in(round.number), round.records)
     latest = result if result.scores else manifest.last
     end = end.model_copy(update={"scores": latest.scores, "scored_clients": latest.scored_clients})
     changes = {
@@ -120,7 +120,7 @@ def _advance(
     for warning in round.warnings:
         coordinator.display.warn(warning)
     # A guess scores log(classes), and a loss can grow far beyond that long before it is NaN.
-    task, classes = experiment.task, len(plan.population.classes)
+    task, classes = experiment.task, max(2, len(plan.population.classes))
     if task.needs_labels and task.has_classes and (result.loss or 0) > 20 * math.log(classes):
         coordinator.display.warn(
             f"round {round.number}: the loss is {result.loss:.3g}, so training seems to diverge. "
@@ -128,7 +128,7 @@ def _advance(
         )
     rows = {"clients": result.clients, "layers": result.layers, "metrics": result.metrics}
     rows["embeddings"] = list(
-        study_rows.embeddings(round.number, round.clients, plan.population.classes)
+        study_rows.embeddings(round.number, round.clients, plan.population.strata)
     )
     report = partial(coordinator.display.round_done, result)
     return coordinator.committer.submit(manifest.model_copy(update=changes), rows, report), result
@@ -155,7 +155,9 @@ def _export(coordinator: Coordinator, manifest: Manifest) -> Manifest:
             coordinator.report(reply.header.failure, f"{client.who.name} has no final model")
         else:
             exports[client.who.name] = reply.header.export
-    final = metrics.RoundMetrics(kept.round, coordinator.plan.experiment.task, population, clients)
+    final = metrics.RoundMetrics(
+        kept.round, coordinator.plan.experiment.scoring, population, clients
+    )
     manifest = folder.commit(manifest.model_copy(update={"exports": exports}), {})
     folder.sweep(manifest)
     confusion = folder.server.load(manifest.confusion)

@@ -34,10 +34,11 @@ def measurements(experiment: Experiment, manifest: Manifest, validates: bool) ->
 
 def improves(experiment: Experiment, result: RoundResult, best: Snapshot | None) -> bool:
     """Only the validation split has a say. Of equal rounds the first is the best."""
-    score = result.score(experiment.metric, experiment.stage, "validation")
+    metric = experiment.headline
+    score = result.score(metric, experiment.stage, "validation")
     if score is None or best is None:
         return score is not None
-    return score > (best.scores["validation"][experiment.stage][experiment.metric] or 0)
+    return metric.sign * (score - (best.scores["validation"][experiment.stage][metric] or 0)) > 0
 
 
 def history(experiment: Experiment, earlier: dict[str, str], end: Snapshot) -> dict[str, str]:

@@ -10,6 +10,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from pydantic import AfterValidator
+
 from fedpeel.errors import InputError, describe
 from fedpeel.text import suggest
 
@@ -27,14 +29,31 @@ def is_reference(text: str) -> bool:
     return _REFERENCE.fullmatch(text) is not None
 
 
+def one_of(*names: str) -> AfterValidator:
+    """For a setting that is one of these names, or a user's function."""
+
+    def check(given: str) -> str:
+        if given not in names and not is_reference(given):
+            raise ValueError(f"there is no `{given}`. {suggest(given, names)}")
+        if given not in names and not callable(load(given)):
+            raise ValueError(f"`{given}` is not a function.")
+        return given
+
+    return AfterValidator(check)
+
+
 def is_importable(reference: str) -> bool:
     home, name = reference.rsplit(":", 1)
     return "#" not in name and home != "__main__"
 
 
+def is_at_hand(reference: str) -> bool:
+    return reference in live_objects or is_importable(reference)
+
+
 def reference_to(thing: Any) -> str:
-    """The text under which `load` finds a class or function again."""
-    module_name = getattr(thing, "__module__", None) or "__main__"
+    """The text under which `load` finds a class, a function or another object again."""
+    module_name = getattr(thing, "__module__", type(thing).__module__) or "__main__"
     name = getattr(thing, "__qualname__", type(thing).__name__).replace("<lambda>", "lambda")
     file = getattr(sys.modules.get(module_name), "__file__", None) or ""
     standalone = module_name == "__main__" or module_name.startswith("_fedpeel_user_")

@@ -11,8 +11,12 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
+import torch
+from torch import nn
+
 from fedpeel.settings import code
 
+_LIBRARIES = ("fedpeel", "pandas", "torch", "torchvision", "transformers")
 _IMPORT = re.compile(r"^[ \t]*(?:from\s+([\w.]+)\s+)?import\s+(\([^)]*|[\w., ]*)", re.M)
 
 
@@ -48,10 +52,8 @@ def _collect(module: ModuleType, folder: Path, files: set[Path]) -> None:
     file = _file_of(module)
     if file is None or file in files or not file.is_relative_to(folder):
         return
-    if (
-        "site-packages" in file.relative_to(folder).parts
-        or module.__name__.split(".")[0] == "fedpeel"
-    ):
+    package = module.__name__.split(".")[0]
+    if "site-packages" in file.relative_to(folder).parts or package in _LIBRARIES:
         return
     files.add(file)
     for package, rest in _IMPORT.findall(file.read_text(encoding="utf-8", errors="replace")):
@@ -83,6 +85,10 @@ def _parts(thing: Any) -> Iterable[Any]:
         return thing
     if isinstance(thing, CodeType):
         return thing.co_code, thing.co_names, thing.co_consts
+    if isinstance(thing, nn.Module):
+        weights = (each.cpu().flatten().view(torch.uint8) for each in thing.state_dict().values())
+        digests = (hashlib.sha256(each.numpy()).digest() for each in weights)
+        return *map(type, thing.modules()), *digests
     if isinstance(thing, partial):
         return thing.func, thing.args, *thing.keywords.items()
     if isinstance(thing, staticmethod | classmethod) or inspect.ismethod(thing):

@@ -84,11 +84,21 @@ def flatten(table: Mapping[str, Any], prefix: str = "") -> Flat:
     for written, given in table.items():
         key = _normal_key(prefix + written)
         value = given.as_table() if isinstance(given, Settings) else given
-        if isinstance(value, Mapping):
+        if key == "data" and _holds_samples(value):
+            flat[key] = code.reference_to(value)
+        elif isinstance(value, Mapping):
             flat |= flatten(value, f"{key}.")
         elif value is not None:
             flat[key] = value
     return flat
+
+
+def _holds_samples(value: Any) -> bool:
+    """A Dataset or a DataFrame, or a dict of them by client or split."""
+    if isinstance(value, Mapping):
+        return bool(value) and "name" not in value and all(map(_holds_samples, value.values()))
+    has_items = hasattr(value, "__getitem__") or isinstance(value, Iterable)
+    return has_items and not (callable(value) or isinstance(value, str | list | tuple))
 
 
 def nest(flat: Mapping[str, Any]) -> dict[str, Any]:

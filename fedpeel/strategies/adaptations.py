@@ -5,12 +5,13 @@ from typing import Annotated, Any, ClassVar
 
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveInt
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import functional
 
 from fedpeel.analysis.prior import ClassPrior
 from fedpeel.errors import InputError
-from fedpeel.models import head_name
+from fedpeel.models import head_inputs, head_name
+from fedpeel.models.outputs import ending_of
 from fedpeel.models.parts import NO_HEAD, head_of, linear_head
 from fedpeel.settings import Catalogue, Component
 from fedpeel.training import averaging
@@ -18,12 +19,20 @@ from fedpeel.training.batches import Batches
 from fedpeel.training.client import Client
 from fedpeel.training.features import features_of
 from fedpeel.training.optimizers import SGD
+from fedpeel.training.tasks.labelled import Criterion
+
+_HEAD_LOSSES: dict[str, Criterion] = {
+    "numbers": functional.mse_loss,
+    "labels": functional.binary_cross_entropy_with_logits,
+}
 
 
 class Adaptation(Component):
     """Use the merged model as it is."""
 
     needs_labels: ClassVar[bool] = False
+    needs_classes: ClassVar[bool] = False
+    """Whether a sample has to have one class."""
 
     def check(self, model: nn.Module) -> None:
         """Raise InputError if it cannot apply to this model."""
@@ -41,7 +50,7 @@ class Adaptation(Component):
 class Prior(Adaptation):
     """Add log(a class's share at the client / its share at all clients) to the head's bias."""
 
-    needs_labels = True
+    needs_labels = needs_classes = True
 
     def check(self, model: nn.Module) -> None:
         bias = linear_head(model, "strategy.adapt=prior")[1].bias
@@ -53,7 +62,8 @@ class Prior(Adaptation):
 
     @torch.no_grad()
     def personalise(self, client: Client) -> None:
-        head_of(client.model).bias.add_(class_prior(client).offsets)
+        offsets, one_logit = class_prior(client).offsets, ending_of(client.model).one_logit
+        head_of(client.model).bias.add_(offsets.diff() if one_logit else offsets)
 
 
 class Average(Adaptation):
@@ -88,13 +98,17 @@ class FineTune(Adaptation):
             raise InputError("strategy.adapt=fine-tune trains the head: do not `freeze` it.")
 
     def apply(self, client: Client) -> None:
-        head, data = _head(client.model), client.data
-        features = features_of(client.model, data)[0].to(data.labels.device)
-        encoded = data.with_inputs(features)
+        model, data, kind = client.model, client.data, client._recipe.task.target
+        head, loss = _head(model), _HEAD_LOSSES.get(kind, functional.cross_entropy)
+        if kind != "mask":  # every sample's maps would be too large to keep
+            data = data.with_inputs(features_of(model, data)[0].to(data.labels.device))
         optimizer = SGD({self.lr: list(head.parameters())}, self.momentum)
+        dtype = next(head.parameters()).dtype
         for _ in range(self.epochs):
-            for batch in encoded.shuffled():
-                functional.cross_entropy(head(batch.inputs), batch.labels).backward()
+            for inputs, labels, _ in data.shuffled():
+                features = _head_input(model, inputs) if kind == "mask" else inputs
+                scores = ending_of(model).for_both_classes(head(features.to(dtype)))
+                loss(scores.float(), labels).backward()
                 optimizer.step()
                 optimizer.zero_grad()
 
@@ -135,6 +149,13 @@ def class_prior(client: Client) -> ClassPrior:
     labels = client.data.labels
     pooled = torch.tensor(client._class_shares, device=labels.device)
     return ClassPrior(labels.bincount(minlength=len(pooled)).float(), pooled / pooled.sum())
+
+
+@torch.no_grad()
+def _head_input(model: nn.Module, inputs: Tensor) -> Tensor:
+    with head_inputs(model.eval()) as tapped:
+        model(inputs)
+    return tapped[-1]
 
 
 def _head(model: nn.Module) -> nn.Module:

@@ -34,8 +34,8 @@ class Strategy(Component):
     shared: ClassVar[str | None] = "model"
     """The module that travels. None: no weights do."""
     needs: ClassVar[frozenset[str]] = frozenset()
-    """Checked before any work: "labels", "domains", "one-feature-size" across a family, and
-    "trainable-head" or "trainable-extractor"."""
+    """Checked before any work: "labels" of any kind, "classes" of which a sample has one,
+    "domains", "one-feature-size" across a family, and "trainable-head" or "trainable-extractor"."""
     refuses: ClassVar[frozenset[str]] = frozenset()
     """Those of `private`, `rule` and `adapt` that the method cannot honour."""
     pools_data: ClassVar[bool] = False
@@ -101,6 +101,7 @@ class Strategy(Component):
         same_shapes(sent.get("weights", {}), update.payload.get("weights", {}))
 
     def aggregate(self, server: Server, updates: Iterator[Update]) -> None:
+        """`updates` can be read only once."""
         if self.shared:
             current = self.weights(server.modules)
             self.load(server.modules, self.rule.combine(server, current, updates))
@@ -127,7 +128,7 @@ class Strategy(Component):
         return step.task_loss
 
     def gradients(self, step: Step) -> None:
-        """Runs between the backward pass and the optimiser's step."""
+        """Runs between the backward pass and the optimiser's step, under `torch.no_grad()`."""
 
     def can_replay(self, index: int, steps: int) -> bool:
         """Whether a GPU may replay this step of a `fit`, and so run none of its Python."""

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 from torch import Tensor, nn
 
+from fedpeel.errors import RunError
 from fedpeel.training.client import Client, Profile
 from fedpeel.trees import Tree
 
@@ -24,11 +25,37 @@ class Update:
     payload: Tree
 
 
+class ReadOnce(Iterator[Update]):
+    """Updates are not kept, so a second pass over them would silently find none."""
+
+    def __init__(self, updates: Iterator[Update]) -> None:
+        self._updates, self._spent = updates, False
+
+    def __iter__(self) -> Self:
+        if self._spent:
+            raise RunError(
+                "`updates` can be read only once, since they are not all held in memory. To go "
+                "over them again, begin with `updates = list(updates)`."
+            )
+        return self
+
+    def __next__(self) -> Update:
+        update = next(self._updates, None)
+        self._spent = update is None
+        if update is None:
+            raise StopIteration
+        return update
+
+
 def noting(updates: Iterable[Update], note: Callable[[Update], object]) -> Iterator[Update]:
     """The same updates, each shown to `note` on its way, so that they need not all be held."""
-    for update in updates:
-        note(update)
-        yield update
+
+    def noted() -> Iterator[Update]:
+        for update in updates:
+            note(update)
+            yield update
+
+    return ReadOnce(noted())
 
 
 @dataclass(eq=False)
@@ -54,6 +81,8 @@ class Server:
     warnings: list[str] = field(default_factory=list)
     files: dict[str, str] = field(default_factory=dict)
     """Texts by file name, which `start` may leave for the run folder's `strategy/`."""
+    lr: float = 0.0
+    """The clients' learning rate in this round, after the schedule."""
 
     def ask(
         self, hook: Hook, extra: Tree | Extra | None = None, of: Sequence[Profile] | None = None

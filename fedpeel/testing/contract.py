@@ -31,6 +31,18 @@ _HARD |= {"data.limit": 96, "batch-size": 12, "evaluate.every": 2, "analysis.eve
 _HARD |= {"evaluate.all-clients": True}
 _UNMEASURED = _HARD | {"evaluate.every": 9, "analysis.every": 0}
 _BRIEF = _UNMEASURED | {"data.limit": 48, "fraction": 1, "rounds": 2}
+_SHORT = {"data.limit": 96, "rounds": 3, "batch-size": 6, "evaluate.every": 9, "analysis.every": 9}
+_TOYS = "fedpeel.testing.toys"
+_TASKS: dict[str, tuple[dict[str, Any], str, float]] = {
+    "regression": ({"data": f"{_TOYS}:numbers", "lr": 0.04}, "r2", 0.1),
+    "multilabel": ({"data": f"{_TOYS}:labels", "lr": 0.2}, "auroc", 0.7),
+    "segmentation": (
+        {"data": f"{_TOYS}:masks", "model": "unet", "model.widths": [4], "lr": 0.3},
+        "dice",
+        0.6,
+    ),
+}
+"""The settings, and a score that no constant answer reaches."""
 
 Play = Callable[..., Run]
 
@@ -44,6 +56,8 @@ class StrategyContract:
 
     strategy: ClassVar[Any]
     settings: ClassVar[dict[str, Any]] = {}
+    tasks: ClassVar[tuple[str, ...]] = ()
+    """Those of regression, multilabel and segmentation that it has to learn, or to refuse."""
     _network: ClassVar[str] = "fedpeel.testing.toys:network"
     """It takes `tied`."""
 
@@ -74,6 +88,16 @@ class StrategyContract:
         run = play(rounds=6, epochs=2, analysis={"every": 0}, evaluate={"every": 9})
         assert (run.accuracy["pre"] or 0) > 0.6  # chance is 0.25
         assert (run.accuracy["post"] or 0) > 0.45
+
+    def test_it_learns_the_other_tasks_or_refuses_them_before_any_work(self, play: Play) -> None:
+        for task in self.tasks:
+            settings, metric, least = _TASKS[task]
+            with _unless_refused_for("one class for each sample", "linear head") as refusal:
+                run = play(task=task, **_SHORT | settings)
+                assert set(run.clients.status) == {"ok"}, task
+                assert (run.score(metric, "pre") or 0) > least, task
+                assert not run.layers.dropna(subset="value").empty, task
+            assert "is saved as of round" not in "".join(refusal), task
 
     def test_it_survives_partial_participation_and_missing_classes(self, usual: Run) -> None:
         assert set(usual.clients.status) == {"ok"}
@@ -198,12 +222,14 @@ class StrategyContract:
 
 
 @contextmanager
-def _unless_refused_for(word: str) -> Iterator[None]:
+def _unless_refused_for(*words: str) -> Iterator[list[str]]:
     """Bad input is found before any work, and the message must name the cause."""
+    refusal: list[str] = []
     try:
-        yield
+        yield refusal
     except InputError as error:
-        if word not in str(error):
+        refusal.append(str(error))
+        if not any(word in str(error) for word in words):
             raise
 
 

@@ -19,6 +19,21 @@ def pictures(count: int = 240, seed: int = 0) -> list[tuple[Tensor, int, str]]:
     return samples
 
 
+def numbers() -> list[tuple[Tensor, float, str]]:
+    """The same pictures, each with a quantity that follows from its pattern."""
+    return [(picture, 100 + 10.0 * label, domain) for picture, label, domain in pictures()]
+
+
+def labels() -> list[tuple[Tensor, list[int], str]]:
+    """With the two bits of the pattern's number."""
+    return [(picture, [*divmod(label, 2)], domain) for picture, label, domain in pictures()]
+
+
+def masks() -> list[tuple[Tensor, Tensor, str]]:
+    """With the pixels that are bright in the first channel."""
+    return [(picture, (picture[0] > 0.3).long(), domain) for picture, _, domain in pictures()]
+
+
 def network(num_classes: int, input_shape: tuple[int, ...], tied: bool = False) -> nn.Module:
     """With BatchNorm and dropout, the two things that make runs hard to repeat."""
     model = convnet(num_classes, input_shape, widths=(6, 6, 8, 16, 12))

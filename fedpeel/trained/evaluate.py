@@ -9,7 +9,7 @@ from fedpeel.errors import InputError
 from fedpeel.trained.classifier import Classifier
 from fedpeel.training import scores
 from fedpeel.training.batches import Batches, scoring_size
-from fedpeel.training.tasks import Task
+from fedpeel.training.scoring import Scoring
 from fedpeel.trees import Tensors
 
 
@@ -30,12 +30,12 @@ def rows_in(dataset: data.Dataset, split: str | None) -> tuple[str, Rows]:
 
 @torch.no_grad()
 def statistics_by_domain(
-    classifier: Classifier, task: Task, dataset: data.Dataset, rows: Rows
+    classifier: Classifier, scoring: Scoring, dataset: data.Dataset, rows: Rows
 ) -> tuple[Tensors, dict[str, Tensors]]:
     """Of all rows, and of each domain where there are several."""
     batches = batches_of(dataset, rows)
-    outputs = torch.cat([classifier(batch.inputs) for batch in batches])
-    sent = scores.by_domain(task.statistics, outputs, batches)
+    model = classifier.network if dataset.targets else classifier  # scoring restores the units
+    sent = scoring.by_domain(torch.cat([model(batch.inputs) for batch in batches]), batches)
     sums = {
         dataset.domain_names[int(at)]: scores.unpacked(sent[at]) for at in sorted(sent, key=int)
     }

@@ -20,16 +20,19 @@ _TOLERANCE = 1e-3
 
 
 class _Served(nn.Module):
-    """Takes images as they are decoded, and gives probabilities."""
+    """Takes images as they are decoded, and gives probabilities or numbers."""
 
     def __init__(self, classifier: Classifier) -> None:
         super().__init__()
         self.classifier = classifier
 
-    def forward(self, inputs: Tensor) -> Tensor:
+    def forward(self, *parts: Tensor) -> Tensor:
+        inputs = parts[0]
+        if self.classifier.preparation.fields:
+            inputs = torch.cat([part.reshape(part.shape[0], -1).float() for part in parts], 1)
         if self.classifier.preparation.kind == "image":
             inputs = inputs.permute(0, 3, 1, 2).contiguous().float() / 127.5 - 1
-        return torch.softmax(self.classifier(inputs), 1)
+        return self.classifier.as_served(self.classifier(inputs))
 
 
 def export(classifier: Classifier, path: Path) -> float:
@@ -45,7 +48,7 @@ def export(classifier: Classifier, path: Path) -> float:
     served = _Served(classifier).eval()
     batches = [_random(classifier.preparation, n) for n in (2, 1, 5)]
     with torch.no_grad():
-        expected = [served(batch) for batch in batches]
+        expected = [served(*batch.values()) for batch in batches]
     try:
         model = _converted(served, batches[0])
         facts = {"classes": classifier.classes, "preparation": classifier.preparation.model_dump()}
@@ -53,16 +56,19 @@ def export(classifier: Classifier, path: Path) -> float:
             model.metadata_props.add(key=key, value=json.dumps(value))
         content = model.SerializeToString()
         session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-        found = [session.run(None, {"input": batch.numpy()})[0] for batch in batches]
+        used = [each.name for each in session.get_inputs()]
+        found = [session.run(None, {at: batch[at].numpy() for at in used})[0] for batch in batches]
     except Exception as error:
         raise RunError(
             f"ONNX cannot express this model ({describe(error.__cause__ or error)[:300]}). "
             "Use it from Python: fedpeel.load."
         ) from None
-    gap = float((torch.cat(expected) - torch.cat([*map(torch.from_numpy, found)])).abs().max())
+    gaps = (torch.cat(expected) - torch.cat([*map(torch.from_numpy, found)])).abs()
+    target = classifier.preparation.target
+    gap = float((gaps / torch.tensor((target and target.scales) or 1)).max())
     if not gap <= _TOLERANCE:
         raise RunError(
-            f"onnxruntime's probabilities differ from torch's by {gap:.2g}, so nothing was "
+            f"onnxruntime's outputs differ from torch's by {gap:.2g}, so nothing was "
             "written. Use the model from Python: fedpeel.load."
         )
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -70,15 +76,16 @@ def export(classifier: Classifier, path: Path) -> float:
     return gap
 
 
-def _converted(served: _Served, example: Tensor) -> Any:
+def _converted(served: _Served, example: dict[str, Tensor]) -> Any:
+    numbers = served.classifier.preparation.target_kind == "numbers"
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):
         program: Any = torch.onnx.export(
             served,
-            (example,),
-            input_names=["input"],
-            output_names=["probabilities"],
-            dynamic_shapes=({0: torch.export.Dim("samples")},),
+            tuple(example.values()),
+            input_names=list(example),
+            output_names=["predictions" if numbers else "probabilities"],
+            dynamic_shapes=(({0: torch.export.Dim("samples")},) * len(example),),
             dynamo=True,
             verbose=False,
         )
@@ -88,9 +95,17 @@ def _converted(served: _Served, example: Tensor) -> Any:
     return model
 
 
-def _random(preparation: Preparation, count: int) -> Tensor:
-    shape, dtype = preparation.shape, getattr(torch, preparation.dtype)
+def _random(preparation: Preparation, count: int) -> dict[str, Tensor]:
+    """By the name of the input."""
+    shape = preparation.shape
+    kinds = {
+        each.name or f"input{at}": (each.shape, each.dtype)
+        for at, each in enumerate(preparation.fields)
+    }
     with seeded("export", count):
         if preparation.kind == "image":
-            return torch.randint(256, (count, *shape[1:], shape[0]), dtype=torch.uint8)
-        return (2 * torch.rand(count, *shape)).to(dtype)
+            return {"input": torch.randint(256, (count, *shape[1:], shape[0]), dtype=torch.uint8)}
+        return {
+            name: (2 * torch.rand(count, *own)).to(getattr(torch, dtype))
+            for name, (own, dtype) in (kinds or {"input": (shape, preparation.dtype)}).items()
+        }

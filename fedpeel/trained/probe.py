@@ -27,6 +27,12 @@ class Prober:
     """Of the labels."""
     protocol: Protocol
 
+    def __post_init__(self) -> None:
+        if (task := self.saved.experiment.task).target != "class":
+            raise InputError(
+                f"A probe reads classes, and this run has task={task.name}: use `fedpeel evaluate`."
+            )
+
     def pooled(self, client: str | None, other: data.DataSettings | None) -> Iterator[Probe]:
         """One model on all clients' samples, or on `other` data, which may have other classes."""
         saved = self.saved

@@ -19,9 +19,13 @@ from fedpeel.runs.store import as_bad_input
 from fedpeel.settings import code, fingerprints
 from fedpeel.text import listed, suggest
 
+_FOR_TRAINING = ("callbacks", "partition", "optimizer", "augment")
+_OF_THE_METRIC = ("metric", "lower-is-better")
+
 
 class SavedRun:
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: str | os.PathLike[str], model: str | None = None) -> None:
+        """`model` stands in for the run's."""
         self.path = Path(path).resolve()
         self.folder = RunFolder(self.path)
         with as_bad_input():
@@ -31,9 +35,13 @@ class SavedRun:
         self.manifest, self.classes = manifest, manifest.problem.classes
         self.preparation = Preparation.model_validate(manifest.problem.preparation)
         with self._own_code():
-            # Neither bears on a model, and both may name code or files that are elsewhere.
-            needed = manifest.settings.keys() - {"callbacks", "partition"}
-            self.experiment = Experiment.from_table({key: manifest.settings[key] for key in needed})
+            # These bear on no model, and may name code or files that are elsewhere.
+            table = {key: at for key, at in manifest.settings.items() if key not in _FOR_TRAINING}
+            table["model"] = table["model"] | ({"name": model} if model else {})
+            metric = str(table.get("metric"))
+            if code.is_reference(metric) and not code.is_at_hand(metric):
+                table = {key: at for key, at in table.items() if key not in _OF_THE_METRIC}
+            self.experiment = Experiment.from_table(table)
 
     def network(self, client: str | None = None, trained: bool = True) -> nn.Module:
         """A client's final model, or else the global one, on the CPU and in eval mode."""

@@ -2,23 +2,34 @@
 
 import math
 from collections.abc import Callable
-from typing import Literal
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-Augmentation = Literal["flip", "crop", "rotate"]
+from fedpeel.settings import code
+from fedpeel.training.batches import Batch
+
 _MAX_DEGREES = 15
 
 
-def augment(images: Tensor, kinds: tuple[Augmentation, ...]) -> Tensor:
-    if not kinds:
-        return images
-    changed = images
+def augmented(batch: Batch, kinds: tuple[str, ...], classes: int = 0) -> Batch:
+    """With `classes`, the labels are masks of so many, and change along with their images."""
+    inputs, labels = batch.inputs, batch.labels
     for kind in kinds:
-        changed = _CHANGES[kind](changed)
-    return torch.empty_like(images).copy_(changed)  # in the memory layout that came
+        if kind not in CHANGES and classes:
+            inputs, labels = code.load(kind)(inputs, labels)
+        elif kind not in CHANGES:
+            inputs = code.load(kind)(inputs)
+        elif classes:
+            maps = labels[:, None] == torch.arange(classes, device=labels.device)[:, None, None]
+            both = CHANGES[kind](torch.cat([inputs, maps.to(inputs.dtype)], 1))
+            inputs, labels = both[:, :-classes], both[:, -classes:].argmax(1)
+        else:
+            inputs = CHANGES[kind](inputs)
+    if kinds and inputs.shape == batch.inputs.shape:
+        inputs = torch.empty_like(batch.inputs).copy_(inputs)  # in the memory layout that came
+    return batch._replace(inputs=inputs, labels=labels)
 
 
 def flip(images: Tensor) -> Tensor:
@@ -49,7 +60,7 @@ def rotate(images: Tensor) -> Tensor:
     return functional.grid_sample(images, grid, align_corners=False)
 
 
-_CHANGES: dict[Augmentation, Callable[[Tensor], Tensor]] = {
+CHANGES: dict[str, Callable[[Tensor], Tensor]] = {
     "flip": flip,
     "crop": crop,
     "rotate": rotate,

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fedpeel.data import Dataset
+from fedpeel.data.preparation import Target
 from fedpeel.data.source import Rows
 from fedpeel.training.flops import FlopMeter
 
@@ -18,7 +19,7 @@ _VALUES_A_BATCH = 2**19
 
 
 class Batch(NamedTuple):
-    """Prepared inputs, with each sample's class index and domain index."""
+    """Prepared inputs, with each sample's class index or other target, and its domain's index."""
 
     inputs: Tensor
     labels: Tensor
@@ -64,6 +65,7 @@ class Batches:
     channels_last: bool = False
     meter: FlopMeter | None = None
     order: Tensor | None = None
+    target: Target | None = None
 
     @classmethod
     def of(
@@ -76,13 +78,10 @@ class Batches:
     ) -> Self:
         on_disk = _OnDisk(dataset, rows, device)
         inputs = on_disk[:] if resident_bytes(dataset, rows) else on_disk
-        labels, domains = (
-            torch.from_numpy(column[rows]).to(device)
-            for column in (dataset.labels, dataset.domains)
-        )
-        return cls(
-            inputs, labels, domains, len(dataset.classes), batch_size, dataset.pixels, channels_last
-        )
+        columns = dataset.targets_of(rows), dataset.domains[rows]
+        labels, domains = (torch.from_numpy(column).to(device) for column in columns)
+        layout = len(dataset.classes), batch_size, dataset.pixels, channels_last
+        return cls(inputs, labels, domains, *layout, target=dataset.preparation.target)
 
     @property
     def samples(self) -> int:
@@ -95,6 +94,12 @@ class Batches:
         order = torch.randperm(self.samples, pin_memory=self.labels.is_cuda)[:count]
         order = order.to(self.labels.device, non_blocking=self.labels.is_cuda)
         return replace(self, order=order if self.order is None else self.order[order])
+
+    def first(self, batches: int) -> Self:
+        """Of shuffled ones."""
+        assert self.order is not None
+        whole = batches >= len(self)
+        return self if whole else replace(self, order=self.order[: batches * self.batch_size])
 
     def with_inputs(self, inputs: Tensor) -> Self:
         """The same samples as other tensors, such as their features."""
@@ -134,4 +139,4 @@ class Batches:
         if inputs.ndim == 4:
             layout = torch.channels_last if self.channels_last else torch.contiguous_format
             inputs = inputs.contiguous(memory_format=layout)
-        return Batch(inputs, labels, domains)
+        return Batch(inputs, labels if labels.is_floating_point() else labels.long(), domains)

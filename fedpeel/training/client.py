@@ -1,5 +1,6 @@
 """A client as a strategy sees it, and the one local training loop."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -15,7 +16,7 @@ from fedpeel.models import Layers, head_inputs, select
 from fedpeel.models.parts import NO_HEAD, is_frozen_norm
 from fedpeel.randomness import seeded
 from fedpeel.training import products
-from fedpeel.training.augmentation import augment
+from fedpeel.training.augmentation import augmented
 from fedpeel.training.batches import Batch, Batches
 from fedpeel.training.loops import Fit, Loops
 from fedpeel.training.recipe import Recipe
@@ -93,6 +94,8 @@ class Client:
     epochs_done: Counter[str] = field(default_factory=Counter)
     _class_shares: Sequence[float] = ()
     _losses: list[tuple[Tensor, int]] = field(default_factory=list)
+    steps: int = 0
+    """The optimiser's steps that `fit` has taken so far in this hook."""
 
     @property
     def model(self) -> nn.Module:
@@ -101,8 +104,14 @@ class Client:
 
     @property
     def epochs(self) -> int:
-        """Of a `fit` that is not told otherwise."""
-        return self._recipe.epochs
+        """Of a `fit` that is not told otherwise. Under `local-steps` the last may be cut short."""
+        steps = self._recipe.local_steps
+        return math.ceil(steps / len(self.data)) if steps else self._recipe.epochs
+
+    @property
+    def lr(self) -> float:
+        """This round's learning rate, after the schedule."""
+        return self._recipe.lr_in(self.round)
 
     @property
     def task_loss(self) -> float | None:
@@ -127,17 +136,22 @@ class Client:
         """
         trained = [self.modules[name] for name in modules]
         recipe, data, run = self._recipe, self.data, self._objective
-        epochs = recipe.epochs if epochs is None else epochs
-        steps, kind = epochs * len(data), _WatchedStep if self._loops.replays else Step
+        most = recipe.local_steps if epochs is None else None
+        epochs = self.epochs if epochs is None else epochs
+        sizes = (data.sizes() * epochs)[:most]
+        steps, kind = len(sizes), _WatchedStep if self._loops.replays else Step
 
         def backward(batch: Batch, index: int) -> Tensor:
-            batch = batch._replace(inputs=augment(batch.inputs, recipe.augment))
+            batch = self._augmented(batch)
             with self._precision():
                 output, task_loss = run(trained[0], batch)
                 step = kind(self, index, steps, trained[0], batch, output, task_loss, tapped[:])
                 objective = (loss or self._hooks.loss)(step)
             objective.backward()
             with torch.no_grad():
+                for parameter in parameters:  # Adam, clipping and drift corrections need it whole
+                    if parameter.grad is not None and parameter.grad.is_sparse:
+                        parameter.grad = parameter.grad.to_dense()
                 self._hooks.gradients(step)
                 if recipe.clip is not None:
                     nn.utils.clip_grad_norm_(parameters, recipe.clip)
@@ -152,13 +166,19 @@ class Client:
         ):
             groups = self._by_rate(parameters, lr)
             named = dict(zip(modules, trained, strict=True))
-            loop = self._loops.begin(Fit(named, groups, data, epochs, backward, bool(loss)))
+            loop = self._loops.begin(Fit(named, groups, data, sizes, backward, bool(loss)))
             for done in range(epochs):
                 epoch = self.epochs_done[modules[0]]
                 self.epochs_done[modules[0]] += 1
                 with seeded(self._seed, self.round, self.who.name, "epoch", epoch):
-                    loop.epoch(data.shuffled(), backward, done * len(data))
-        self._losses.append((loop.total.clone(), epochs * data.samples))
+                    first = done * len(data)
+                    loop.epoch(data.shuffled().first(steps - first), backward, first)
+        self._losses.append((loop.total.clone(), sum(sizes)))
+        self.steps += steps
+
+    def _augmented(self, batch: Batch) -> Batch:
+        masks = self._recipe.task.target == "mask"
+        return augmented(batch, self._recipe.augment, self.data.num_classes * masks)
 
     def step(self, batch: Batch, module: str = "model") -> Step:
         """A forward pass outside `fit`, in whichever mode the module is."""

@@ -23,7 +23,8 @@ class Fit:
     modules: Mapping[str, nn.Module]
     groups: Groups
     data: Batches
-    epochs: int
+    sizes: list[int]
+    """Of each step's batch."""
     backward: Backward
     own_loss: bool
 
@@ -88,5 +89,5 @@ class Loops:
             )
         if lasting:
             self._kept = dict([*self._kept.items(), (key, loop)][-_MOST_KEPT:])
-        loop.plan(fit.data.sizes() * fit.epochs, self.can_replay)
+        loop.plan(fit.sizes, self.can_replay)
         return loop

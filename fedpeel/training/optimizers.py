@@ -5,11 +5,12 @@ would pay for that with every message. And their state begins as zeros, so that 
 what all others do, and a captured step can serve the next client too.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.adam import adam
 from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
@@ -59,13 +60,11 @@ class SGD(Optimizer):
     def _update(
         self, lr: float, parameters: list[Tensor], gradients: list[Tensor], *state: list[Any]
     ) -> None:
-        sparse = any(each.is_sparse for each in gradients)
         sgd(
             parameters,
             gradients,
             state[0] if state else [None] * len(parameters),
-            has_sparse_grad=sparse,
-            fused=(not sparse and can_fuse(parameters)) or None,
+            fused=can_fuse(parameters) or None,
             weight_decay=self._weight_decay,
             momentum=self._momentum,
             lr=lr,
@@ -75,9 +74,9 @@ class SGD(Optimizer):
         )
 
 
-class AdamW(Optimizer):
-    def __init__(self, groups: Groups, weight_decay: float) -> None:
-        self._weight_decay = weight_decay
+class Adam(Optimizer):
+    def __init__(self, groups: Groups, weight_decay: float, decoupled: bool) -> None:
+        self._weight_decay, self._rule = weight_decay, adamw if decoupled else adam
         self._fused = can_fuse([each for group in groups.values() for each in group])
         super().__init__(groups)
 
@@ -89,7 +88,7 @@ class AdamW(Optimizer):
         self, lr: float, parameters: list[Tensor], gradients: list[Tensor], *state: list[Any]
     ) -> None:
         means, squares, steps = state
-        adamw(
+        self._rule(
             parameters,
             gradients,
             means,
@@ -106,6 +105,20 @@ class AdamW(Optimizer):
             eps=1e-8,
             maximize=False,
         )
+
+
+class Own(Optimizer):
+    """A user's, which is made as torch's are. No graph replays it."""
+
+    def __init__(self, groups: Groups, make: Callable[..., torch.optim.Optimizer]) -> None:
+        super().__init__(groups)
+        self._own = make([{"params": groups[lr], "lr": lr} for lr in groups], lr=next(iter(groups)))
+
+    def step(self) -> None:
+        self._own.step()
+
+    def _zeros(self, parameter: Tensor) -> list[Tensor]:
+        return []
 
 
 def can_fuse(parameters: list[Tensor]) -> bool:

@@ -5,9 +5,10 @@ from typing import Annotated, Literal
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from fedpeel.models import Layers
-from fedpeel.settings import Settings
-from fedpeel.training.augmentation import Augmentation
-from fedpeel.training.optimizers import SGD, AdamW, Groups, Optimizer
+from fedpeel.settings import Reference, Settings, code
+from fedpeel.settings.base import Later
+from fedpeel.training.augmentation import CHANGES
+from fedpeel.training.optimizers import SGD, Adam, Groups, Optimizer, Own
 from fedpeel.training.schedules import SCHEDULES, Schedule
 from fedpeel.training.tasks import TASKS, Supervised, Task
 
@@ -17,28 +18,35 @@ class Recipe(Settings):
     """What is learned."""
     epochs: Annotated[int, Field(ge=1, le=100_000)] = 3
     """Passes over a client's data in a round."""
+    local_steps: Later[Annotated[int, Field(ge=1, le=10_000_000)] | None] = None
+    """Steps in a round, in place of `epochs`. A small client goes over its data again."""
     batch_size: PositiveInt = 32
     """Samples in a training step. A remainder of up to half a batch joins the last one."""
-    optimizer: Literal["sgd", "adamw"] = "sgd"
-    """It starts afresh in every round."""
+    optimizer: Annotated[Reference, code.one_of("sgd", "adam", "adamw")] = "sgd"
+    """`sgd`, `adam`, `adamw`, or your function of (parameters, lr). It starts afresh each round."""
     lr: Annotated[float, Field(ge=0, le=1e30)] = 0.01
     """The learning rate."""
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.5
     """Of SGD."""
     weight_decay: NonNegativeFloat = 0.0
-    """The L2 penalty of SGD, or the decoupled one of AdamW."""
+    """The L2 penalty of SGD and Adam, or the decoupled one of AdamW."""
     schedule: Annotated[Schedule, SCHEDULES.choice] = Schedule()
     """How `lr` changes over rounds."""
     clip: PositiveFloat | None = None
     """The largest norm of a step's gradient."""
-    augment: tuple[Augmentation, ...] = ()
-    """Any of flip, crop and rotate, applied to training batches."""
+    augment: tuple[Annotated[Reference, code.one_of(*CHANGES)], ...] = ()
+    """Any of flip, crop, rotate and your functions, applied to training batches."""
     freeze: Layers = ()
     """Parts of the model that are never trained."""
     precision: Literal["fp32", "bf16"] = "fp32"
     """Of training's forward pass. Weights and scoring stay in fp32."""
 
     def new_optimizer(self, groups: Groups) -> Optimizer:
-        if self.optimizer == "adamw":
-            return AdamW(groups, self.weight_decay)
-        return SGD(groups, self.momentum, self.weight_decay)
+        if self.optimizer == "sgd":
+            return SGD(groups, self.momentum, self.weight_decay)
+        if code.is_reference(self.optimizer):
+            return Own(groups, code.load(self.optimizer))
+        return Adam(groups, self.weight_decay, decoupled=self.optimizer == "adamw")
+
+    def lr_in(self, round: int) -> float:
+        return self.lr * self.schedule.factor(round)

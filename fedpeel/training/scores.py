@@ -1,7 +1,7 @@
 """Scores from statistics that add up over clients, so that no client sends a prediction."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from fedpeel.training.batches import Batch, Batches
 from fedpeel.training.hardware import pinned_threads
 from fedpeel.trees import Tensors, Tree
 
-Metric = Literal["accuracy", "balanced-accuracy", "macro-f1", "auroc"]
+CLASS_METRICS = ("accuracy", "balanced-accuracy", "macro-f1", "auroc", "auprc")
 
 # Bins are even in asinh(log-odds): fine near the decision, and still apart where softmax saturates.
 _BINS = 1024
@@ -81,16 +81,21 @@ def added(parts: Iterable[Tensors]) -> Tensors:
 
 
 def class_statistics(output: Tensor, labels: Tensor) -> Tensors:
-    """Sparse true × predicted class, and class × (other samples, its own) × bin of its score."""
+    """Sparse true × predicted class, and the histogram of the classes' log-odds."""
     output, labels, count = output.cpu().double(), labels.cpu(), output.shape[1]
-    classes, predicted = torch.arange(count), output.argmax(1)
-    position = (_log_odds(output).asinh() / _REACH).nan_to_num(0).clamp(-1, 1)
-    bins = ((position + 1) / 2 * (_BINS - 1)).round().long()
-    cells = (classes * 2 + (labels[:, None] == classes)) * _BINS + bins
     return {
-        "confusion": _sparse([labels, predicted], torch.ones_like(labels), (count, count)),
-        "histogram": cells.flatten().bincount(minlength=count * 2 * _BINS).view(count, 2, _BINS),
+        "confusion": _sparse([labels, output.argmax(1)], torch.ones_like(labels), (count, count)),
+        "histogram": histogram(_log_odds(output), labels[:, None] == torch.arange(count)),
     }
+
+
+def histogram(log_odds: Tensor, truth: Tensor) -> Tensor:
+    """Class × (other samples, its own) × bin of its score."""
+    count = log_odds.shape[1]
+    position = (log_odds.asinh() / _REACH).nan_to_num(0).clamp(-1, 1)
+    bins = ((position + 1) / 2 * (_BINS - 1)).round().long()
+    cells = (torch.arange(count) * 2 + truth) * _BINS + bins
+    return cells.flatten().bincount(minlength=count * 2 * _BINS).view(count, 2, _BINS)
 
 
 def _log_odds(outputs: Tensor) -> Tensor:
@@ -102,15 +107,23 @@ def _log_odds(outputs: Tensor) -> Tensor:
 
 
 def class_metrics(total: Tensors) -> dict[str, float | None]:
-    """Macro-F1 is over the classes that occur or are predicted, as in scikit-learn."""
+    """AUROC and AUPRC set each class against the rest. Of two classes, AUPRC is the second's."""
     right, sizes, predicted = class_counts(total)
-    occurring, either = sizes > 0, sizes + predicted
+    occurring = sizes > 0
+    ranked = total["histogram"].numpy()[occurring & (sizes < sizes.sum())]
     return {
         "accuracy": float(right.sum() / sizes.sum()),
         "balanced-accuracy": float(np.mean(right[occurring] / sizes[occurring])),
-        "macro-f1": float(np.mean(2 * right[either > 0] / either[either > 0])),
-        "auroc": _auroc(total["histogram"].numpy()[occurring]),
+        "macro-f1": mean_f1(right, sizes, predicted),
+        "auroc": auroc(ranked),
+        "auprc": auprc(ranked[len(sizes) == 2 :]),
     }
+
+
+def mean_f1(right: NDArray[Any], sizes: NDArray[Any], predicted: NDArray[Any]) -> float | None:
+    """Over the classes that occur or are predicted, as in scikit-learn."""
+    either = sizes + predicted
+    return float(np.mean(2 * right[either > 0] / either[either > 0])) if either.any() else None
 
 
 def class_counts(total: Tensors) -> list[NDArray[Any]]:
@@ -126,10 +139,18 @@ def recalls(total: Tensors) -> dict[int, float]:
     return {int(at): float(right[at] / sizes[at]) for at in np.flatnonzero(sizes)}
 
 
-def _auroc(histogram: NDArray[Any]) -> float | None:
-    """One class against the rest, averaged over those that occur. Undefined for one class."""
-    if len(histogram) < 2:
+def auroc(histogram: NDArray[Any]) -> float | None:
+    if not len(histogram):
         return None
     others, own = histogram.astype(np.float64).transpose(1, 0, 2)
     beaten = others.cumsum(1) - others / 2
     return float(np.mean((own * beaten).sum(1) / (own.sum(1) * others.sum(1))))
+
+
+def auprc(histogram: NDArray[Any]) -> float | None:
+    """The average precision, as in scikit-learn."""
+    if not len(histogram):
+        return None
+    others, own = histogram[..., ::-1].astype(np.float64).transpose(1, 0, 2)
+    precision = own.cumsum(1) / np.maximum((own + others).cumsum(1), 1)
+    return float(np.mean((own * precision).sum(1) / own.sum(1)))

@@ -9,9 +9,10 @@ from pydantic import BaseModel, ConfigDict
 
 from fedpeel.analysis.attribution import Restorations
 from fedpeel.analysis.layers import LayerValues
-from fedpeel.analysis.paired import Discordant
+from fedpeel.analysis.paired import Discordant, Paired
 from fedpeel.data import Preparation
 from fedpeel.data.statistics import Summary
+from fedpeel.data.targets import strata
 from fedpeel.runs.attachments import Exhibit
 from fedpeel.training.hardware import Machine
 from fedpeel.trees import Tree
@@ -53,6 +54,8 @@ class Setup(Header):
     """Whether the server is in the same process. It then stores what a client would."""
     frozen: str = ""
     """The stored frozen weights, where a node cannot build them by itself."""
+    tokenizer: str | None = None
+    """The model's, for a site that registers. Later it is in the agreement."""
 
 
 class Request(Header):
@@ -133,6 +136,11 @@ class Population(Header):
     nodes: dict[str, int] = {}
     """Where each site answered from."""
 
+    @property
+    def strata(self) -> list[str]:
+        """What the clients' `class_counts` are of."""
+        return strata(self.preparation.target_kind, self.classes)
+
     def class_shares(self) -> list[float]:
         """Of all training samples, to two digits: they go to sites, which are to learn no count."""
         counts: Counter[int] = Counter()
@@ -170,6 +178,8 @@ class Reply(Header):
     """By stage."""
     pre_state: str = ""
     discordant: Discordant | None = None
+    paired: Paired | None = None
+    """In its place, where a sample is not just right or wrong."""
     restorations: Restorations | None = None
     decomposition: Restorations | None = None
     """The models that split the loss into its causes, and the remedies."""

@@ -31,6 +31,7 @@ CASES = {name: name for name in STRATEGIES.entries} | {
 
 class Contract(testing.StrategyContract):
     _network = f"{TOYS}:shallow"
+    tasks = ("regression", "multilabel", "segmentation")
 
 
 for name, strategy in CASES.items():

@@ -14,6 +14,7 @@ from fedpeel.settings.sources import Flat, is_json_file
 from fedpeel.text import counted, listed
 
 _MOST_ROWS = 200
+_OUTPUTS = {"class": "classes", "numbers": "targets", "labels": "labels", "mask": "classes"}
 
 
 def show_data(flat: Flat) -> None:
@@ -29,7 +30,9 @@ def show_data(flat: Flat) -> None:
             "data": experiment.data.name,
             "samples": f"{len(dataset.ids):,}, each {'×'.join(map(str, dataset.input_shape))}",
             **_inputs(dataset.preparation),
-            "classes": f"{len(classes):,}: {listed(classes, 12)}" if classes else "none",
+            _OUTPUTS[experiment.task.target]: f"{len(classes):,}: {listed(classes, 12)}"
+            if classes
+            else "none",
             "domains": listed(dataset.domain_names, 12) if dataset.has_domains else "none",
             "partition": f"{partition.name}, {counted(len(shares), 'client')}",
         }
@@ -53,8 +56,9 @@ def _inputs(preparation: data.Preparation) -> dict[str, str]:
         for column in preparation.columns
         if column.kind == "category"
     ]
+    unit = "tokens" if preparation.tokenizer else "buckets"
     text = (
-        [f"{listed(preparation.text)}, in {preparation.words:,} buckets"]
+        [f"{listed(preparation.text)}, in {preparation.words:,} {unit}"]
         if preparation.words
         else []
     )
@@ -71,7 +75,7 @@ def _table(dataset: data.Dataset, shares: dict[str, data.Share]) -> Table:
         counts = np.bincount(labels[labels != data.UNLABELLED])
         commonest = "–"
         if counts.any():
-            commonest = f"{dataset.classes[counts.argmax()]} ({counts.max() / counts.sum():.0%})"
+            commonest = f"{dataset.strata[counts.argmax()]} ({counts.max() / counts.sum():.0%})"
         sizes = [f"{len(share[split]):,}" for split in splits]
         sizes += [f"{len(labels) - counts.sum():,}"] * some_unlabelled
         rows.append([name, *sizes, str(np.count_nonzero(counts)), commonest])

@@ -8,9 +8,10 @@ from fedpeel import data
 from fedpeel.cli.options import ModelOptions, options_from
 from fedpeel.data import DataSettings
 from fedpeel.errors import InputError
+from fedpeel.metrics import Metric
 from fedpeel.report.display import Display
 from fedpeel.report.table import Table
-from fedpeel.text import counted, percent, score_text
+from fedpeel.text import counted, percent
 from fedpeel.trained import SavedRun
 from fedpeel.trained.classifier import classifier_of
 from fedpeel.trained.evaluate import rows_in, statistics_by_domain
@@ -35,16 +36,18 @@ def evaluate(folder: Path, words: list[str]) -> None:
         settings = options.data.model_copy(update={"label": label})
         dataset = data.load_like(settings, saved.preparation, saved.classes)
         split, rows = rows_in(dataset, options.split)
-        task = saved.experiment.task
-        total, domains = statistics_by_domain(classifier, task, dataset, rows)
+        scoring = saved.experiment.scoring
+        total, domains = statistics_by_domain(classifier, scoring, dataset, rows)
         which = counted(len(rows), "sample" if split == "all" else f"{split} sample")
         facts = {"model": options.client or "global", "data": f"{settings.name}: {which}"}
         display.outline(facts, dataset.notes)
         scores = [
-            [name, f"{sums['samples']:,}", *starmap(score_text, task.metrics(sums).items())]
+            [name, f"{sums['samples']:,}", *starmap(_cell, scoring.metrics(sums).items())]
             for name, sums in [("all", total), *domains.items()]
         ]
-        display.say("\n" + Table("", ["domain", "samples", *task.metrics(total)], scores).plain())
+        display.say(
+            "\n" + Table("", ["domain", "samples", *scoring.metrics(total)], scores).plain()
+        )
         if "confusion" in total:
             sizes = class_counts(total)[1]
             by_class = [
@@ -52,3 +55,7 @@ def evaluate(folder: Path, words: list[str]) -> None:
                 for at, recall in recalls(total).items()
             ]
             display.say("\n" + Table("", ["class", "samples", "recall"], by_class).plain())
+
+
+def _cell(metric: str, score: float | None) -> str:
+    return Metric(metric).text(score)

@@ -19,4 +19,4 @@ def export(folder: Path, words: list[str]) -> None:
     name = re.sub(r"[^\w.-]+", "-", "-".join(filter(None, ["model", options.client])))
     path = Path(options.out or folder / f"{name}.onnx")
     gap = export_onnx(classifier_of(SavedRun(folder), options.client), path)
-    Display().say(f"Saved: {path}\nonnxruntime's probabilities are within {gap:.1g} of torch's.")
+    Display().say(f"Saved: {path}\nonnxruntime's outputs are within {gap:.1g} of torch's.")

@@ -4,14 +4,14 @@ import re
 from collections.abc import Mapping, Sequence
 
 from fedpeel.data.preparation import Column, Preparation
-from fedpeel.data.settings import DataSettings
+from fedpeel.data.settings import SourceSettings
 from fedpeel.data.tables.roles import Roles
 from fedpeel.data.tables.survey import MAX_CATEGORIES, Survey
 from fedpeel.data.tables.table import Table
 from fedpeel.errors import InputError
 from fedpeel.text import listed
 
-DEFAULT_WORDS = 5_000
+DEFAULT_WORDS, DEFAULT_TOKENS = 5_000, 128
 _ENOUGH_TO_TELL = 20
 _IDENTIFIER, _PROSE, _DATES = "an identifier", "free text", "dates"
 _TELLING_WORDS = {
@@ -24,20 +24,20 @@ _TELLING_WORDS = {
 }
 
 
-def candidates(table: Table, roles: Roles, settings: DataSettings) -> list[str]:
+def candidates(table: Table, roles: Roles, settings: SourceSettings) -> list[str]:
     """The columns to survey. Text stands alone unless further columns are asked for."""
     for name in settings.drop or ():
         table.named(name, "data.drop")
     coded = {table.named(name, "data.categorical") for name in settings.categorical or ()}
     chosen = {table.named(name, "data.features") for name in settings.features or ()}
-    if roles.label in coded:
-        raise InputError(f"`{roles.label}` is the label: take it out of data.categorical.")
+    for label in coded.intersection(roles.labels):
+        raise InputError(f"`{label}` is the label: take it out of data.categorical.")
     found = set() if chosen or roles.text else set(roles.rest)
     return sorted((chosen | coded | found) - set(roles.text))
 
 
 def layout(
-    table: Table, roles: Roles, surveys: Mapping[str, Sequence[Survey]], settings: DataSettings
+    table: Table, roles: Roles, surveys: Mapping[str, Sequence[Survey]], settings: SourceSettings
 ) -> tuple[Preparation, list[str]]:
     """The preparation before it is fitted, and notes. `surveys` has one for each file."""
     coded = {table.named(name, "") for name in settings.categorical or ()}
@@ -75,8 +75,15 @@ def layout(
     if settings.words and not text:
         raise InputError(f"data.words applies to text, and {table.name} has none: set data.text.")
     words = (settings.words or DEFAULT_WORDS) if text else None
+    if settings.tokenizer and text:
+        settings.refuse(("features", "categorical", "words"), "a model with its own tokenizer")
+        words = settings.tokens or DEFAULT_TOKENS
+    else:
+        settings.refuse(["tokens"], "anything but text for a Hugging Face model")
     note = f"Columns that are not used: {left}. Choose with data.features and data.text."
-    return Preparation.of_table(tuple(columns), text, words, settings.decimal), [note] * bool(left)
+    tokenizer = settings.tokenizer if text else None
+    found_layout = Preparation.of_table(tuple(columns), text, words, settings.decimal, tokenizer)
+    return found_layout, [note] * bool(left)
 
 
 def _mostly_numbers(found: Sequence[Survey]) -> bool:

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from fedpeel.data.preparation import Preparation
-from fedpeel.data.settings import DataSettings
+from fedpeel.data.settings import SourceSettings
 from fedpeel.data.source import Listing, Source, split_named, stamp_of
 from fedpeel.data.tables import cells, formats
 from fedpeel.data.tables.roles import expected_names, roles_in
@@ -15,12 +15,12 @@ _SHARD = re.compile(r"(\d+-of-|(part|shard|chunk|batch|data)[-_ ]?)\d+.*|^\d+$",
 
 
 def table_files(
-    root: Path, files: list[Path], settings: DataSettings, like: Preparation | None
+    root: Path, files: list[Path], settings: SourceSettings, like: Preparation | None
 ) -> Source:
     return Source(lambda: _listing(root, files, settings, like), stamp_of(files))
 
 
-def labels_images(file: Path, settings: DataSettings) -> bool:
+def labels_images(file: Path, settings: SourceSettings) -> bool:
     """Whether a table among images lists them with their labels."""
     try:
         table = formats.open_table(file, expected_names(settings, None), settings.encoding)
@@ -36,7 +36,7 @@ def split_of(path: Path) -> str | None:
 
 
 def _listing(
-    root: Path, files: list[Path], settings: DataSettings, like: Preparation | None
+    root: Path, files: list[Path], settings: SourceSettings, like: Preparation | None
 ) -> Listing:
     names = [file.relative_to(root) for file in files]
     splits = [split_of(name) if len(files) > 1 else None for name in names]

@@ -3,7 +3,7 @@
 import math
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -34,9 +34,8 @@ class Recorder:
             column.name: [] for column in layout.columns if column.kind == "category"
         }
         self._codes: dict[str, dict[str, int]] = {name: {} for name in self.categories}
-        self._dtype = np.dtype(
-            [("values", "<f8", (len(layout.columns),)), ("words", "u1", (layout.words or 0,))]
-        )
+        words = "words", "<i4" if layout.tokenizer else "u1", (layout.words or 0,)
+        self._dtype = np.dtype([("values", "<f8", (len(layout.columns),)), words])
 
     def survey(self, table: Table) -> dict[str, Survey]:
         why = "The model needs every column that it was trained on"
@@ -63,7 +62,9 @@ class Recorder:
                 rows = slice(first, first + CHUNK_ROWS)
                 records = np.zeros(len(values[rows]), self._dtype)
                 records["values"] = values[rows]
-                if self.layout.words:
+                if self.layout.tokenizer:
+                    records["words"] = tokens_of(texts[rows], self.layout)
+                elif self.layout.words:
                     records["words"] = count_words(texts[rows], self.layout.words)
                 yield chunk.places[rows], records
 
@@ -83,6 +84,7 @@ class Encoder:
     def __init__(self, preparation: Preparation, categories: Categories) -> None:
         columns = preparation.columns
         starts = np.cumsum([0, *(column.width for column in columns)])
+        self._tokens = bool(preparation.tokenizer)
         self._width, self._first_word = preparation.shape[0], starts[-1]
         self._numeric = [at for at, column in enumerate(columns) if column.kind == "number"]
         self._number_inputs = starts[self._numeric]
@@ -98,7 +100,9 @@ class Encoder:
                 inputs = [own.get(value, -1) for value in categories[column.name]]
                 self._code_inputs[at] = np.array([*inputs, -1])
 
-    def __call__(self, records: NDArray[Any]) -> NDArray[np.float32]:
+    def __call__(self, records: NDArray[Any]) -> NDArray[Any]:
+        if self._tokens:
+            return np.asarray(records["words"], np.int64)
         values = records["values"]
         inputs = np.zeros((len(records), self._width), np.float32)
         standard = (values[:, self._numeric] - self._means) / self._scales
@@ -123,6 +127,25 @@ def count_words(texts: Sequence[str], buckets: int) -> NDArray[np.uint8]:
         norm=None,
     )
     return np.asarray(hasher.transform(texts).minimum(_MOST_REPEATS).astype(np.uint8).toarray())
+
+
+def tokens_of(texts: Sequence[str], layout: Preparation) -> NDArray[np.int32]:
+    tokenizer = _tokenizer(layout.tokenizer, layout.words)
+    tokens = np.full((len(texts), *layout.shape), -1, np.int32)
+    for row, text in zip(tokens, texts, strict=True):
+        ids = tokenizer.encode(text.encode(errors="replace").decode()).ids
+        row[: len(ids)] = ids
+    return tokens
+
+
+@lru_cache(maxsize=1)
+def _tokenizer(description: str, most: int) -> Any:
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_str(description)
+    tokenizer.no_padding()
+    tokenizer.enable_truncation(most)
+    return tokenizer
 
 
 def _texts(table: Table, chunk: Chunk, columns: Sequence[str]) -> list[str]:

@@ -30,7 +30,7 @@ USUAL_NAMES = {
 
 @dataclass(frozen=True)
 class Roles:
-    label: str | None
+    labels: tuple[str, ...]
     domain: str | None
     group: str | None
     split: str | None
@@ -39,10 +39,14 @@ class Roles:
     rest: tuple[str, ...]
     """The columns without a role that are not dropped, in the order of their names."""
 
+    @property
+    def label(self) -> str | None:
+        return next(iter(self.labels), None)
+
 
 def expected_names(settings: DataSettings, like: Preparation | None) -> set[str]:
     """What a header may be known by. A lone `y` is as likely to be an answer."""
-    given = [settings.label, settings.domain, settings.image, settings.group]
+    given = [*settings.labels, settings.domain, settings.image, settings.group]
     given += [*(settings.text or ()), *(settings.features or ())]
     given += [*like.text, *(column.name for column in like.columns)] if like else []
     usual = {name for role in ("label", "image", "text") for name in USUAL_NAMES[role]}
@@ -62,16 +66,18 @@ def roles_in(table: Table, settings: DataSettings, like: Preparation | None) -> 
             free.remove(column)
         return column
 
+    labels = [take(table.named(name, "data.label")) for name in settings.labels]
     given = {
         role: take(table.named(name, f"data.{role}"))
-        for role in ("label", "domain", "image")
+        for role in ("domain", "image")
         if (name := getattr(settings, role))
     }
     group = take(cells.key(settings.group)) if cells.key(settings.group) in table.columns else None
-    label = given.get("label") or take(_usual("label", free))
+    label = labels[0] if labels else take(_usual("label", free))
     domain = given.get("domain") or take(_usual("domain", [*free, *filter(None, [group])]))
     label = label or (None if like else _usual("label", chosen - {"y"}))
-    if label in chosen:
+    named = tuple(filter(None, labels or [label]))
+    for label in chosen.intersection(named):
         raise InputError(f"`{label}` is the label, so it cannot also be an input.")
     split = _usual("split", free)
     split = (
@@ -93,7 +99,7 @@ def roles_in(table: Table, settings: DataSettings, like: Preparation | None) -> 
         text = tuple(table.named(name, "data.text") for name in settings.text)
     elif not image and not chosen:
         text = tuple(filter(None, [take(_usual("text", free))]))
-    return Roles(label, domain, group, split, image, text, tuple(sorted(free)))
+    return Roles(named, domain, group, split, image, text, tuple(sorted(free)))
 
 
 def _usual(role: str, columns: Iterable[str]) -> str | None:

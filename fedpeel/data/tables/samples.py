@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from fedpeel.data.preparation import Preparation
-from fedpeel.data.settings import DataSettings
+from fedpeel.data.settings import SourceSettings
 from fedpeel.data.source import Listing, Rows, groups_from_names, split_named
 from fedpeel.data.tables import cells, features
 from fedpeel.data.tables.columns import Cells
@@ -17,6 +17,7 @@ from fedpeel.data.tables.remarks import missing_note, unified
 from fedpeel.data.tables.roles import Roles, roles_in
 from fedpeel.data.tables.survey import survey
 from fedpeel.data.tables.table import Chunk, Table
+from fedpeel.data.tables.targets import add_targets
 from fedpeel.errors import InputError
 from fedpeel.text import listed
 
@@ -32,7 +33,9 @@ class Part:
     """The domain, where no column gives one."""
 
 
-def listing_of(parts: Sequence[Part], settings: DataSettings, like: Preparation | None) -> Listing:
+def listing_of(
+    parts: Sequence[Part], settings: SourceSettings, like: Preparation | None
+) -> Listing:
     empty = [part.table.name for part in parts if next(part.table.chunks([]), None) is None]
     if len(empty) == len(parts):
         raise InputError(f"{empty[0]} has no rows below its header.")
@@ -47,10 +50,12 @@ def listing_of(parts: Sequence[Part], settings: DataSettings, like: Preparation 
                 "Make them alike, or move it away."
             )
     listing = _described(parts, roles, main, settings)
+    if settings.target in ("numbers", "labels"):
+        add_targets(listing, {table: own.labels for table, own in roles.items()}, settings)
     listing.notes += [note for table in roles for note in table.notes]
     listing.notes += [f"Tables without rows: {listed(empty)}."] * bool(empty)
     if roles[main].image:
-        settings.refuse(("text", "features", "categorical", "words"), "a table of images")
+        settings.refuse(("text", "features", "categorical", "words", "tokens"), "a table of images")
         listing.read = _image_reader(roles, listing.linked)
     elif like and not like.tabular:
         raise InputError(f"The model takes {like.described}, but {main.name} has none.")
@@ -60,7 +65,7 @@ def listing_of(parts: Sequence[Part], settings: DataSettings, like: Preparation 
 
 
 def _described(
-    parts: Sequence[Part], roles: dict[Table, Roles], main: Table, settings: DataSettings
+    parts: Sequence[Part], roles: dict[Table, Roles], main: Table, settings: SourceSettings
 ) -> Listing:
     """Everything but the inputs."""
     labels: list[str | None] = []
@@ -70,7 +75,8 @@ def _described(
     for part in parts:
         table, own = part.table, roles[part.table]
         needed = (own.domain, own.group, own.split)
-        columns = list(filter(None, (own.label, *needed)))
+        label = own.label if settings.target == "class" else None
+        columns = list(filter(None, (label, *needed)))
         for chunk in table.chunks(columns):
             named = {name: _names(table, chunk, name, name in needed) for name in columns}
             rows = len(chunk.places)
@@ -83,7 +89,7 @@ def _described(
                     "val or test. Correct it, or name the column in data.drop."
                 )
             splits += found
-            labels += Cells(named[own.label]).map(cells.label) if own.label else [None] * rows
+            labels += Cells(named[label]).map(cells.label) if label else [None] * rows
             domains += named[own.domain] if own.domain else [part.site] * rows
             groups += named[own.group] if own.group else []
     numbers = {split: count() for split in set(splits)}
@@ -125,8 +131,8 @@ def _check_labels(table: Table, column: str | None, labels: set[str]) -> None:
     values = [max(filter(None, cells.readings(label) or ()), default=0.0) for label in labels]
     if sum(not value.is_integer() for value in values) > _MOST_FRACTIONAL_LABELS:
         raise InputError(
-            f"`{column}` of {table.name} holds measurements, not classes, and fedpeel classifies. "
-            "Name another column with data.label, or sort the values into classes."
+            f"`{column}` of {table.name} holds measurements, not classes. Set task=regression, or "
+            "name another column with data.label."
         )
 
 
@@ -163,7 +169,7 @@ def _add_records(
     listing: Listing,
     roles: dict[Table, Roles],
     main: Table,
-    settings: DataSettings,
+    settings: SourceSettings,
     like: Preparation | None,
 ) -> None:
     if like:

@@ -7,12 +7,18 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain, islice, repeat, tee
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
 
 from fedpeel.data.tables import cells
 from fedpeel.data.tables.columns import Cells
 from fedpeel.errors import InputError
 from fedpeel.text import suggest
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 CHUNK_ROWS = 512
 """Of the first chunk, and of any that may hold images."""
@@ -105,3 +111,20 @@ def of_mappings(
 
     read = read_once((place, cells_of(place, row)) for place, row in rows())
     return Table(name, list(header.values()), read, unit)
+
+
+def of_frame(name: str, frame: "pd.DataFrame") -> Table:
+    """Its index is no column."""
+
+    def cells_of(column: "pd.Series[Any]") -> Cells:
+        if column.dtype in (np.float32, np.float64, np.int32, np.int64):
+            return Cells(pa.array(column.to_numpy()))
+        return Cells(column.astype(object).where(column.notna(), None).tolist())
+
+    def read(columns: dict[str, int]) -> Iterator[Chunk]:
+        for start in range(0, len(frame), MANY_ROWS):
+            rows = frame.iloc[start : start + MANY_ROWS]
+            own = {key: cells_of(rows.iloc[:, at]) for key, at in columns.items()}
+            yield Chunk(range(start + 1, start + len(rows) + 1), own)
+
+    return Table(name, list(map(str, frame.columns)), read, "row")

@@ -23,7 +23,7 @@ class FedDistill(Strategy):
     """The weight of distillation."""
 
     shared = None
-    needs = frozenset({"labels"})
+    needs = frozenset({"labels", "classes"})
     uploads = "each class's mean prediction and count"
 
     def start(self, server: Server) -> None:

@@ -33,6 +33,7 @@ class FedGen(LGFedAvg):
     server_lr: NonNegativeFloat = 0.1
     """Of Adam."""
 
+    needs = LGFedAvg.needs | {"classes"}
     uploads = "the head, and each class's count"
 
     def build(self, make: Models, variant: Hashable | None) -> dict[str, nn.Module]:

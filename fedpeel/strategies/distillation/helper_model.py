@@ -10,7 +10,7 @@ class HelperModelStrategy(Strategy):
     """Each client keeps its own model, and only a helper travels: the family's smallest member."""
 
     shared = "helper"
-    needs = frozenset({"labels"})
+    needs = frozenset({"labels", "classes"})
 
     @classmethod
     def accepts_families(cls) -> bool:

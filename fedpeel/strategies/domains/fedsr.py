@@ -20,7 +20,7 @@ class FedSR(Strategy):
     l2r: NonNegativeFloat = 0.01
     cmi: NonNegativeFloat = 0.001
 
-    needs = frozenset({"labels"})
+    needs = frozenset({"labels", "classes"})
 
     def build(self, make: Models, variant: Hashable | None) -> dict[str, nn.Module]:
         return {"model": NoisyHead.install(make()) if self.cmi else make()}

@@ -50,7 +50,10 @@ class Roll:
 def as_record(tensors: Tensors) -> ArrayRecord:
     """The floating-point ones, sorted by name. Flower would make floats of counters."""
     wanted = sorted(name for name in tensors if tensors[name].is_floating_point())
-    return ArrayRecord({name: Array(tensors[name].contiguous().numpy()) for name in wanted})
+    # NumPy has no bfloat16, and sums of float16 overflow.
+    wide = (tensors[at].to(torch.promote_types(tensors[at].dtype, torch.float32)) for at in wanted)
+    arrays = (Array(each.contiguous().numpy()) for each in wide)
+    return ArrayRecord(dict(zip(wanted, arrays, strict=True)))
 
 
 def as_tensors(record: ArrayRecord) -> Tensors:

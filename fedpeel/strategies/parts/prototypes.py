@@ -38,7 +38,7 @@ class SharesMeans(Strategy):
     """Clients of any architecture get the server's `prototypes`, and answer with class means."""
 
     shared = None
-    needs = frozenset({"labels", "one-feature-size"})
+    needs = frozenset({"labels", "classes", "one-feature-size"})
     uploads = UPLOADS
 
     def train(self, client: Client) -> Tree:
@@ -52,7 +52,7 @@ class SharesMeans(Strategy):
 class AveragesWithMeans(Strategy):
     """FedAvg, in which clients also get the `prototypes`, and answer with their class means."""
 
-    needs = frozenset({"labels"})
+    needs = frozenset({"labels", "classes"})
 
     def pull(self, model: nn.Module) -> float:
         """The weight of the prototypes in the loss. At 0 neither they nor the means travel."""

@@ -41,7 +41,7 @@ class Auto(prototypes.AveragesWithMeans):
     validation_rounds: PositiveInt = 5
     """The rounds that a client trains without them. It chooses as it begins its next."""
 
-    needs = frozenset({"labels"})
+    needs = frozenset({"labels", "classes"})
     refuses = frozenset({"private", "adapt"})
     uploads = f"the model, {prototypes.UPLOADS}, and once its mix"
 
@@ -69,15 +69,17 @@ class Auto(prototypes.AveragesWithMeans):
         if "order" in client.state:
             client.data = self._split(client)[1]
         log_shares = self._log_shares(client.data)
-        client.state["sums"] = torch.zeros_like(head_of(client.model).weight)
+        sums = client.state["sums"] = torch.zeros_like(head_of(client.model).weight)
+        seen = client.state["seen"] = sums.new_zeros(len(sums))
         mixing.add_to_bias(client, log_shares, 1)
         client.fit()
         averaging.add(client)
         mixing.add_to_bias(client, log_shares, -1)
         update["weights"] = copied(self.weights(client.modules))
         mixing.add_to_bias(client, log_shares, 1)
-        sums, counts = client.state.pop("sums") / client.epochs, _counts(client.data)
-        means = {"means": sums / counts.clamp(min=1)[:, None], "counts": counts}
+        del client.state["sums"], client.state["seen"]
+        counts = _counts(client.data) * (seen > 0)  # under `local-steps` a class may not have come
+        means = {"means": sums / seen.clamp(min=1)[:, None], "counts": counts}
         return update | means if "prototypes" in client.received else update
 
     def loss(self, step: Step) -> Tensor:
@@ -86,7 +88,9 @@ class Auto(prototypes.AveragesWithMeans):
         features, received = step.features.float(), step.client.received
         sums, known = step.client.state["sums"], received["known"]
         classes = torch.arange(len(sums), device=sums.device)
-        sums += (step.batch.labels == classes[:, None]).float() @ features.detach()
+        members = (step.batch.labels == classes[:, None]).float()
+        sums += members @ features.detach()
+        step.client.state["seen"] += members.sum(1)
         centre = received["prototypes"].sum(0) / known.sum().clamp(min=1)
         spread = (features - centre).square().mean().clamp(min=1e-12)
         distance: Tensor = prototypes.gaps(step).square().mean() / spread

@@ -30,7 +30,7 @@ class FedPAC(prototypes.AveragesWithMeans):
     """Of the head. The extractor gets `epochs`."""
     head_lr: NonNegativeFloat = 0.1
 
-    needs = frozenset({"labels", "trainable-head", "trainable-extractor"})
+    needs = frozenset({"labels", "classes", "trainable-head", "trainable-extractor"})
     refuses = frozenset({"private"})
     uploads = f"the model, {prototypes.UPLOADS} before and after training, and their variance"
 

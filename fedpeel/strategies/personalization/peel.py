@@ -29,7 +29,7 @@ class Peel(Strategy):
     """Estimate the kept model's BatchNorm statistics anew, if it has any (AdaBN)."""
 
     shared = "common"
-    needs = frozenset({"labels"})
+    needs = frozenset({"labels", "classes"})
     refuses = frozenset({"private"})
     uploads = "the model, and the mean and spread of its samples' statistics at home"
 

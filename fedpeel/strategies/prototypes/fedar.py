@@ -53,7 +53,7 @@ class FedAR(Strategy):
     """Training images that the report shows under their modulation map. 0: none."""
 
     shared = None
-    needs = frozenset({"labels"})
+    needs = frozenset({"labels", "classes"})
     uploads = "nothing"
 
     def build(self, make: Models, variant: Hashable | None) -> dict[str, nn.Module]:

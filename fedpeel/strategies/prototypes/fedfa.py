@@ -28,7 +28,7 @@ class FedFA(Strategy):
     """The weight of the head's loss on them."""
     decay: Annotated[float, Field(ge=0, le=1)] = 0.5
 
-    needs = frozenset({"labels"})
+    needs = frozenset({"labels", "classes"})
     uploads = f"the model, and {prototypes.UPLOADS}"
 
     def start(self, server: Server) -> None:

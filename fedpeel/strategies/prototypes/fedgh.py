@@ -21,7 +21,7 @@ class FedGH(LGFedAvg):
 
     server_lr: NonNegativeFloat = 0.01
 
-    needs = LGFedAvg.needs | {"trainable-head"}
+    needs = LGFedAvg.needs | {"classes", "trainable-head"}
     refuses = frozenset({"private", "rule"})
     uploads = prototypes.UPLOADS
 

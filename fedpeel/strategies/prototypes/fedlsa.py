@@ -32,7 +32,7 @@ class FedLSA(Strategy):
     server_steps: NonNegativeInt = 500
     server_lr: NonNegativeFloat = 0.01
 
-    needs = frozenset({"labels"})
+    needs = frozenset({"labels", "classes"})
 
     def build(self, make: Models, variant: Hashable | None) -> dict[str, nn.Module]:
         model = SphereHead.install(make())

@@ -56,7 +56,7 @@ class FedARA(Strategy):
     """Its gradient is applied once in so many steps, scaled to match. 1 is exact, and slow."""
     private: Layers = ("head",)
 
-    needs = frozenset({"labels"})
+    needs = frozenset({"labels", "classes"})
     uploads = "low-rank factors of the extractor"
 
     @model_validator(mode="after")

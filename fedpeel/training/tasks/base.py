@@ -1,8 +1,9 @@
 from collections.abc import Callable
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from torch import Tensor, nn
 
+from fedpeel.data.preparation import TargetKind
 from fedpeel.settings import Component
 from fedpeel.training import scores
 from fedpeel.training.batches import Batch, Batches
@@ -18,7 +19,11 @@ class Task(Component):
     needs_labels: ClassVar[bool] = True
     needs_images: ClassVar[bool] = False
     has_classes: ClassVar[bool] = True
-    """Whether outputs are class scores. If not, no measure that needs classes is taken."""
+    """Whether classes, or what stands for them, tell in the outputs. If not, none is analysed."""
+    target: ClassVar[TargetKind | Literal["class"]] = "class"
+    """What a batch's `labels` hold: a class, numbers, a 0 or 1 for several labels, or a mask."""
+    metric_names: ClassVar[tuple[str, ...]] = scores.CLASS_METRICS
+    """Those of `metrics` that can be the headline. The first is the default."""
 
     def equip(self, model: nn.Module) -> None:
         """Add to a new model whatever the task trains beside it."""
@@ -37,3 +42,7 @@ class Task(Component):
     def metrics(self, total: Tensors) -> dict[str, float | None]:
         """Scores by name, from the sums of `statistics` and their number of `samples`."""
         return scores.class_metrics(total)
+
+    def sample_scores(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        """A value for each sample, whose mean is the first metric. They give paired intervals."""
+        return (outputs.argmax(1) == labels).cpu()

@@ -1,0 +1,125 @@
+"""Hugging Face's classifiers of images and of text."""
+
+import inspect
+import json
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fedpeel.errors import InputError
+from fedpeel.models.convolutional import Shape, image_shape
+from fedpeel.models.hub import HUB, opened
+
+
+def is_hub_model(name: str) -> bool:
+    return name.startswith(HUB) or (Path(name[:1000]) / "config.json").is_file()
+
+
+def hub_classifier(name: str, trained: bool) -> Callable[..., nn.Module]:
+    def build(num_classes: int, input_shape: Shape) -> nn.Module:
+        """A Hugging Face classifier of images or text, with a new head."""
+        if not _reads_text(_opened(_config, name)) and image_shape(input_shape, smallest=1)[0] != 3:
+            raise InputError("it takes colour images: set data.channels=3.")
+        network: nn.Module = _opened(partial(_classifier, num_classes, trained), name)
+        return network
+
+    return build
+
+
+def tokenizer_of(name: str) -> str | None:
+    """As tokenizer.json would hold it, if the model reads text."""
+    return _opened(_tokenizer, name) if _reads_text(_opened(_config, name)) else None
+
+
+def hub_files(name: str) -> dict[str, str]:
+    """The texts from which a folder can build this model, without its weights."""
+    network = _opened(partial(_classifier, 2, False), name)
+    scaling = vars(network).get("fedpeel_pixels", ())
+    pixels = dict(zip(("image_mean", "image_std"), scaling, strict=False))
+    return {
+        "config.json": network.config.to_json_string(),
+        "preprocessor_config.json": json.dumps(pixels),
+    }
+
+
+def _opened(load: Callable[..., Any], name: str) -> Any:
+    return opened(load, name.removeprefix(HUB), "model")
+
+
+def _config(name: str, **where: Any) -> Any:
+    from transformers import AutoConfig
+
+    return AutoConfig.from_pretrained(name, trust_remote_code=False, **where)
+
+
+def _reads_text(config: Any) -> bool:
+    from transformers.models.auto import modeling_auto as auto
+
+    return (
+        config.model_type in auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
+        and config.model_type not in auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES
+    )
+
+
+def _tokenizer(name: str, **where: Any) -> str:
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False, **where)
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # as it is made without its files
+        raise OSError("it has no tokenizer files")
+    return str(tokenizer.backend_tokenizer.to_str())
+
+
+def _classifier(classes: int, trained: bool, name: str, **where: Any) -> Any:
+    from transformers import AutoModelForImageClassification, AutoModelForSequenceClassification
+
+    config = _config(name, **where)
+    config.num_labels, config.dtype, text = classes, torch.float32, _reads_text(config)
+    kind = AutoModelForSequenceClassification if text else AutoModelForImageClassification
+    if text and config.pad_token_id is None:  # a decoder finds a text's end by it
+        config.pad_token_id = config.eos_token_id
+    network = (
+        kind.from_pretrained(
+            name, config=config, ignore_mismatched_sizes=True, trust_remote_code=False, **where
+        )
+        if trained
+        else kind.from_config(config)
+    )
+    if text:
+        network.register_forward_pre_hook(_with_attention_mask, with_kwargs=True)
+    else:
+        _expect_images(network, name, where["local_files_only"])
+    return network
+
+
+def _expect_images(network: nn.Module, name: str, on_disk: bool) -> None:
+    from transformers import ImageProcessingMixin
+
+    if "interpolate_pos_encoding" in inspect.signature(network.forward).parameters:
+        network.register_forward_pre_hook(_at_any_size, with_kwargs=True)
+    try:
+        pixels = ImageProcessingMixin.get_image_processor_dict(name, local_files_only=on_disk)[0]
+    except OSError:
+        if not Path(name).is_dir() and on_disk:
+            raise  # the hub may have it
+        pixels = {}
+    vars(network)["fedpeel_pixels"] = pixels.get("image_mean"), pixels.get("image_std")
+
+
+def _at_any_size(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    return args, kwargs | {"interpolate_pos_encoding": True}
+
+
+def _with_attention_mask(network: Any, args: tuple[Tensor, ...], kwargs: dict[str, Any]) -> Any:
+    """Tokens come padded with −1."""
+    if len(args) != 1 or kwargs:
+        return None
+    if args[0].is_floating_point():
+        raise InputError("it reads text: give a table, and name the column with data.text")
+    present = args[0] >= 0
+    tokens = torch.where(present, args[0], network.config.pad_token_id or 0)
+    return (), {"input_ids": tokens, "attention_mask": present.long()}

@@ -1,0 +1,49 @@
+"""Low-rank adapters (Hu et al., 2022), through peft."""
+
+import importlib
+
+from torch import nn
+
+from fedpeel.analysis.kinds import is_inside
+from fedpeel.errors import InputError
+from fedpeel.models.parts import head_name
+
+
+def add_adapters(network: nn.Module, rank: int) -> None:
+    """Beside each linear layer and plain convolution. Only they and the head then train.
+
+    A Hugging Face model's head is all that it has beyond its base model.
+    """
+    try:
+        peft = importlib.import_module("peft")
+    except ImportError:
+        raise InputError("model.lora needs one more package: pip install peft") from None
+    base = getattr(network, "base_model_prefix", "")
+    children = [name for name, _ in network.named_children()]
+    heads = [name for name in children if name != base] if base in children else []
+    heads += filter(None, [head_name(network)])
+    adapted = [
+        name
+        for name, module in network.named_modules()
+        if name and not is_inside(name, heads) and _takes_adapter(module)
+    ]
+    if not adapted:
+        raise InputError("model.lora: the model has no linear or convolutional layer but its head.")
+    trained = [each for name in heads for each in network.get_submodule(name).parameters()]
+    trained = [each for each in trained if each.requires_grad]
+    transposed = any(type(each).__name__ == "Conv1D" for each in network.modules())
+    config = peft.LoraConfig(
+        r=rank,
+        lora_alpha=2 * rank,
+        target_modules="|".join(name.replace(".", r"\.") for name in adapted),
+        fan_in_fan_out=transposed,
+    )
+    peft.inject_adapter_in_model(config, network)
+    for parameter in trained:
+        parameter.requires_grad_(True)
+
+
+def _takes_adapter(module: nn.Module) -> bool:
+    """`Conv1D` is GPT-2's linear layer. torch's attention has a subclass, and never calls it."""
+    plain = type(module) is nn.Linear or type(module).__name__ == "Conv1D"
+    return plain or (isinstance(module, nn.Conv2d) and module.groups == 1)

@@ -1,0 +1,55 @@
+"""A model's predictions as rows of a table, and masks as files."""
+
+import io
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps
+from torch import Tensor
+
+from fedpeel.data import images, masks
+from fedpeel.trained.classifier import Classifier
+
+
+def header(model: Classifier) -> list[str]:
+    chances = [f"p({name})" for name in model.classes]
+    return {
+        "class": ["input", "class", "probability", *chances],
+        "labels": ["input", "labels", *chances],
+        "numbers": ["input", *(f"predicted {name}" for name in model.classes)],
+        "mask": ["input", *(f"share({name})" for name in model.classes)],
+    }[model.preparation.target_kind]
+
+
+def rows(model: Classifier, names: Sequence[str], outputs: Tensor) -> Iterator[list[Any]]:
+    """Under `header`."""
+    kind = model.preparation.target_kind
+    for name, output in zip(names, outputs.double(), strict=True):
+        if kind == "numbers":
+            yield [name, *(float(f"{value:.8g}") for value in output.tolist())]
+        elif kind == "mask":
+            pixels = output.argmax(0).flatten().bincount(minlength=len(output)).double()
+            yield [name, *(pixels / pixels.sum()).round(decimals=4).tolist()]
+        elif kind == "labels":
+            chances = output.sigmoid().round(decimals=4).tolist()
+            yield [name, "|".join(model.labels_in(output)), *chances]
+        else:
+            chances, top = output.softmax(0).round(decimals=4).tolist(), int(output.argmax())
+            yield [name, model.classes[top], chances[top], *chances]
+
+
+def mask_file(model: Classifier, name: str, output: Tensor) -> tuple[str, bytes]:
+    """Its suffix and content. That of an image file is a PNG as large as the image."""
+    mask: NDArray[Any] = masks.painted(output.argmax(0).numpy(), model.classes)
+    content = io.BytesIO()
+    if model.preparation.kind != "image" or mask.dtype not in (np.uint8, np.uint16):
+        np.save(content, mask)
+        return ".npy", content.getvalue()
+    if Path(name).suffix.lower() in images.SUFFIXES and Path(name).is_file():
+        with images.opened(Path(name)) as image:
+            mask = masks.resized(mask, ImageOps.exif_transpose(image).size[::-1])
+    Image.fromarray(mask).save(content, "PNG")
+    return ".png", content.getvalue()

@@ -1,0 +1,124 @@
+"""A Hugging Face text model with its own tokenizer, and LoRA."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+import transformers
+from kit import Tapped, bits, play, weights
+from sites import Sites
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
+from torch.testing import assert_close
+
+import fedpeel
+from fedpeel import InputError
+from fedpeel.analysis.layers import layer_parameters
+from fedpeel.trees import leaves
+
+WORDS = ["[PAD]", "[UNK]", "[CLS]", "good", "bad", *"abcdefgh"]
+SIZES = {"vocab_size": len(WORDS), "initializer_range": 0.2}
+CONFIGS = {
+    "distilbert": transformers.DistilBertConfig(
+        dim=16, hidden_dim=16, n_layers=2, n_heads=2, **SIZES
+    ),
+    "gpt2": transformers.GPT2Config(
+        n_embd=16, n_layer=1, n_head=2, n_positions=16, bos_token_id=0, eos_token_id=0, **SIZES
+    ),
+}
+SETTINGS = {"data": "set", "data.tokens": 6, "model": "./tiny", "model.lora": 2, "rounds": 2}
+SETTINGS |= {"optimizer": "adam", "lr": 0.01, "epochs": 4, "analysis.every": 2}
+
+
+def write(kind):
+    """Returns the model and the tokenizer, as transformers has them."""
+    plain = Tokenizer(models.WordLevel({word: at for at, word in enumerate(WORDS)}, "[UNK]"))
+    plain.pre_tokenizer = pre_tokenizers.Whitespace()
+    plain.post_processor = processors.TemplateProcessing("[CLS] $A", special_tokens=[("[CLS]", 2)])
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=plain, pad_token="[PAD]")
+    torch.manual_seed(0)
+    for part in (base := transformers.AutoModel.from_config(CONFIGS[kind]), tokenizer):
+        part.save_pretrained("tiny")
+    rng = np.random.default_rng(0)
+    for site in ("east", "west"):
+        labels = rng.choice(["good", "bad"], 60)
+        texts = [" ".join([label, *rng.choice(WORDS[5:], rng.integers(9))]) for label in labels]
+        Path("set", site).mkdir(parents=True)
+        pd.DataFrame({"text": texts, "label": labels}).to_csv(f"set/{site}/rows.csv", index=False)
+    return base, tokenizer
+
+
+@pytest.mark.parametrize("kind", CONFIGS)
+def test_only_adapters_and_the_head_train_and_travel_and_the_tokens_are_the_models_own(kind):
+    (base, tokenizer), tapped = write(kind), Tapped()
+    run = play("run", tapped, **SETTINGS | {"analysis.studies": ["attribution"]})
+    assert run.accuracy["pre"] > 0.85
+    sent = {at for _, *trees in tapped.exchanges for tree in trees for at, _ in leaves(tree)}
+    heads = {at.split("/")[1].split(".")[0] for at in sent if ".lora_" not in at}
+    assert heads == ({"score"} if kind == "gpt2" else {"pre_classifier", "classifier"})
+    final = {at.partition(".")[2].replace(".base_layer", ""): x for at, x in weights(run).items()}
+    assert all(final[name].equal(tensor) for name, tensor in base.state_dict().items())
+    assert not [layer for layer in run.layers.layer if "lora_" in layer or "base_layer" in layer]
+
+    model, texts = fedpeel.load("run"), ["bad a", "good a b c d e f g h unknown"]
+    encoded = tokenizer(texts, padding=True, truncation=True, max_length=6, return_tensors="pt")
+    theirs = model.network(input_ids=encoded.input_ids, attention_mask=encoded.attention_mask)
+    assert_close(model.probabilities(texts), theirs.softmax(1).detach())
+    assert model.predict(texts) == ["bad", "good"]
+
+
+def test_a_layer_with_its_adapter_is_analysed_as_one_and_padding_changes_nothing():
+    write("distilbert")
+    runs = [
+        play(str(at), **SETTINGS | {"data.tokens": at, "lr": 1e-9, "epochs": 1, "rounds": 1})
+        for at in (10, 16)
+    ]
+    assert runs[0].summary["notes"] == [] or "leaves out" not in "".join(runs[0].summary["notes"])
+    assert_close(
+        *(run.layers.query("stage == 'post'").value.dropna().values for run in runs),
+        atol=1e-4,
+        rtol=1e-3,
+    )
+    network, name = fedpeel.load("10").network, "distilbert.transformer.layer.0.ffn.lin1"
+    assert {name, "distilbert.transformer.layer.1.attention"} <= set(runs[0].layers.layer)
+    layer = network.get_submodule(name)
+    torch.nn.init.normal_(layer.lora_B["default"].weight)
+    effective = (layer(torch.eye(16)) - layer.bias).T.detach()
+    assert_close(layer_parameters(network, [name])[name][:256], effective.flatten())
+
+
+def test_sites_get_the_tokenizer_from_the_server_and_end_with_the_simulations_weights():
+    write("distilbert")
+    settings = SETTINGS | {"epochs": 1}
+    sites = Sites({at: Path("set", at).resolve() for at in ("east", "west")})
+    deployed, simulated = sites.run_on("deployed", **settings), play("simulated", **settings)
+    assert bits(deployed)[0]["weights"] == bits(simulated)[0]["weights"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"data.words": 9}, "data.words does not apply to a model with its own tokenizer"),
+        ({"model": "mlp"}, "data.tokens does not apply"),
+        ({"data": "demo", "data.tokens": None}, "it reads text"),
+    ],
+)
+def test_settings_that_do_not_go_with_a_tokenizer_are_refused(settings, message):
+    write("distilbert")
+    with pytest.raises(InputError, match=message):
+        play("run", **SETTINGS | settings)
+
+
+def test_a_model_without_tokenizer_files_is_refused():
+    write("distilbert")
+    for file in Path("tiny").glob("*token*"):
+        file.unlink()
+    with pytest.raises(InputError, match="Could not load"):
+        play("run", **SETTINGS)
+
+
+def test_lora_adapts_any_networks_convolutions():
+    run = play("run", **{"model.lora": 2, "rounds": 1})
+    assert weights(run)["conv2.lora_B.default.weight"].any()
+    assert {"conv2", "fc1", "head"} <= set(run.layers.layer)
