@@ -54,3 +54,9 @@ def percent(score: float | None) -> str:
 def points(difference: float, sign: str = "") -> str:
     """Of two scores, in percentage points."""
     return f"{100 * difference:{sign}z.1f}"
+
+
+def short_name(reference: str) -> str:
+    """An object that was given in Python goes by its type, or by its own name."""
+    found = re.fullmatch(r".+:(?:.*\.)?(\w+)#\d+", reference)
+    return found[1] if found else reference

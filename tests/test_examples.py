@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from kit import NO_FIGURES, ROOT, shell, words
+from text_models import save_text_model
 
 from fedpeel import Run
 
@@ -30,14 +31,16 @@ def installed(tmp_path_factory):
     pip = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check", "install"]
     offline = ["--no-deps", "--no-index", "--no-build-isolation", "--target", site]
     subprocess.run([*pip, *offline, ROOT, ROOT / "examples/plugin"], check=True)
+    save_text_model("distilbert", model := tmp_path_factory.mktemp("model"))
     return {
+        "MODEL": str(model),
         "SITE": str(site),
         "PYTHONPATH": f"{site}{os.pathsep}{os.environ['PYTHONPATH']}",
         "OMP_NUM_THREADS": "1",
     }
 
 
-@pytest.mark.parametrize("folder", ["examples", "examples/data"])
+@pytest.mark.parametrize("folder", ["examples", "examples/data", "examples/tasks"])
 def test_each_example_runs_and_leaves_its_result(installed, folder):
     files = sorted((ROOT / folder).glob("*.py"))
     result = shell(NO_FIGURES + EACH_IN_ITS_OWN_FOLDER, *files, command=("-c",), env=installed)

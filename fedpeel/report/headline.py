@@ -47,7 +47,9 @@ def _change(run: Run, where: str) -> str:
         return f"The {metric} is {metric.text(post)} before and after aggregation ({where})."
     return (
         f"Aggregation {'lowered' if post < pre else 'raised'} {metric} from {metric.text(pre)} to "
-        f"{metric.text(post)}, by {metric.change(abs(post - pre))} ({where}). {_evidence(run)}"
+        f"{metric.text(post)}, by {metric.change(abs(post - pre))} ({where}). "
+        + "Lower is better. " * metric.lower_is_better
+        + _evidence(run)
     )
 
 

@@ -108,9 +108,8 @@ def probes(run: Run) -> Picture | None:
         "What a linear probe reads from each layer",
         f"A linear classifier of the {views.class_word(run)} is fitted to each layer's input and "
         "scored on held-out samples, as a mean over clients. Where post stays level with pre, the "
-        "features still hold the classes, and only the layers that read them have ceased to fit."
-        + " Each is given at its best epoch on those samples, which flatters it."
-        * by_sgd,
+        "features still hold the classes, and only the layers that read them have ceased to "
+        "fit." + " Each is given at its best epoch on those samples, which flatters it." * by_sgd,
     )
 
 

@@ -5,6 +5,7 @@ import pandas as pd
 from fedpeel.metrics import Metric
 from fedpeel.runs.reader import Run
 from fedpeel.runs.results import POST_OF_TRAINED, STAGES
+from fedpeel.text import short_name
 
 _FEWEST_BLOCKS, _MOST_BLOCKS, _MOST_LAYERS = 4, 20, 16
 _STUDIED = {"class": "accuracy", "numbers": "r2", "labels": "auroc", "mask": "dice"}
@@ -42,7 +43,7 @@ def name_of(run: Run, component: str) -> str:
     """A component's name, without the folders of a path."""
     table = run.settings.get(component)
     name = str(table.get("name", "") if isinstance(table, dict) else table)
-    return name.replace("\\", "/").rpartition("/")[2]
+    return short_name(name).replace("\\", "/").rpartition("/")[2]
 
 
 def pooled(run: Run, metric: str, split: str = "test") -> pd.DataFrame:

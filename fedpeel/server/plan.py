@@ -15,7 +15,7 @@ from fedpeel.models import Models
 from fedpeel.report.display import Display
 from fedpeel.server.registration import register
 from fedpeel.settings import code, fingerprints, sources
-from fedpeel.text import counted, listed
+from fedpeel.text import counted, listed, short_name
 from fedpeel.training import hardware
 from fedpeel.training.client import Profile
 from fedpeel.training.streams import STREAMS
@@ -100,7 +100,7 @@ class Plan:
             f"{experiment.device}"
             + (f" with {counted(experiment.streams, 'stream')}" if experiment.streams else "")
         )
-        source, steps = experiment.data.name, experiment.local_steps
+        source, steps = short_name(experiment.data.name), experiment.local_steps
         outputs = counted(len(population.classes), _OUTPUTS[experiment.task.target])
         if population.agreement:
             source = "the sites' own"
@@ -111,7 +111,8 @@ class Plan:
             f"{'×'.join(map(str, population.preparation.shape))}, "
             + " / ".join(f"{size:,} {split}" for split, size in sizes.items() if size),
             "clients": f"{dealt}, {experiment.clients_a_round(len(population.clients)):,} a round",
-            "model": f"{experiment.model.name}, {f'{fewest:,} to ' * (fewest < most)}"
+            "model": f"{short_name(str(experiment.model.name))}, "
+            f"{f'{fewest:,} to ' * (fewest < most)}"
             f"{counted(most, 'parameter')}",
             "strategy": f"{experiment.strategy.name}, {counted(experiment.rounds, 'round')} "
             f"of {counted(steps, 'step') if steps else counted(experiment.epochs, 'epoch')}",

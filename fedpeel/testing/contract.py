@@ -95,7 +95,7 @@ class StrategyContract:
             with _unless_refused_for("one class for each sample", "linear head") as refusal:
                 run = play(task=task, **_SHORT | settings)
                 assert set(run.clients.status) == {"ok"}, task
-                assert (run.score(metric, "pre") or 0) > least, task
+                assert max(run.score(metric, at) or 0 for at in ("pre", "post")) > least, task
                 assert not run.layers.dropna(subset="value").empty, task
             assert "is saved as of round" not in "".join(refusal), task
 

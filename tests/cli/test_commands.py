@@ -27,7 +27,7 @@ from fedpeel.strategies import STRATEGIES
         ("run rounds=true", "`rounds` cannot be true"),
         ("run lr=nan", "finite number"),
         ("run fraction=1.5", "less than or equal to 1"),
-        ("run metric=f1", "'macro-f1'"),
+        ("run metric=f1", "macro-f1"),
         ("run min-clients=5", "more than the 4 clients of a round"),
         ("run clients=100001", "100000"),
         ("run data.size=100000", "2048"),

@@ -30,9 +30,12 @@ def test_published_parameter_counts(name, parameters):
 
 
 LARGE = ("vgg13-bn", "vit-b-16", "resnet101", "resnet152")
+OTHERS = (*LARGE, "convnet1d", "unet")
 
 
-@pytest.mark.parametrize("name", [*(name for name in MODELS if name not in LARGE), "squeezenet1_1"])
+@pytest.mark.parametrize(
+    "name", [*(name for name in MODELS if name not in OTHERS), "squeezenet1_1"]
+)
 def test_every_model_takes_grey_images_of_another_size(name):
     assert make(name, (1, 28, 28))(torch.zeros(2, 1, 28, 28)).shape == (2, 10)
 

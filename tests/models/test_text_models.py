@@ -6,10 +6,9 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-import transformers
 from kit import Tapped, bits, play, weights
 from sites import Sites
-from tokenizers import Tokenizer, models, pre_tokenizers, processors
+from text_models import CONFIGS, WORDS, save_text_model
 from torch.testing import assert_close
 
 import fedpeel
@@ -17,29 +16,12 @@ from fedpeel import InputError
 from fedpeel.analysis.layers import layer_parameters
 from fedpeel.trees import leaves
 
-WORDS = ["[PAD]", "[UNK]", "[CLS]", "good", "bad", *"abcdefgh"]
-SIZES = {"vocab_size": len(WORDS), "initializer_range": 0.2}
-CONFIGS = {
-    "distilbert": transformers.DistilBertConfig(
-        dim=16, hidden_dim=16, n_layers=2, n_heads=2, **SIZES
-    ),
-    "gpt2": transformers.GPT2Config(
-        n_embd=16, n_layer=1, n_head=2, n_positions=16, bos_token_id=0, eos_token_id=0, **SIZES
-    ),
-}
 SETTINGS = {"data": "set", "data.tokens": 6, "model": "./tiny", "model.lora": 2, "rounds": 2}
 SETTINGS |= {"optimizer": "adam", "lr": 0.01, "epochs": 4, "analysis.every": 2}
 
 
 def write(kind):
-    """Returns the model and the tokenizer, as transformers has them."""
-    plain = Tokenizer(models.WordLevel({word: at for at, word in enumerate(WORDS)}, "[UNK]"))
-    plain.pre_tokenizer = pre_tokenizers.Whitespace()
-    plain.post_processor = processors.TemplateProcessing("[CLS] $A", special_tokens=[("[CLS]", 2)])
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=plain, pad_token="[PAD]")
-    torch.manual_seed(0)
-    for part in (base := transformers.AutoModel.from_config(CONFIGS[kind]), tokenizer):
-        part.save_pretrained("tiny")
+    base, tokenizer = save_text_model(kind, "tiny")
     rng = np.random.default_rng(0)
     for site in ("east", "west"):
         labels = rng.choice(["good", "bad"], 60)
@@ -74,7 +56,7 @@ def test_a_layer_with_its_adapter_is_analysed_as_one_and_padding_changes_nothing
         play(str(at), **SETTINGS | {"data.tokens": at, "lr": 1e-9, "epochs": 1, "rounds": 1})
         for at in (10, 16)
     ]
-    assert runs[0].summary["notes"] == [] or "leaves out" not in "".join(runs[0].summary["notes"])
+    assert "leaves out" not in "".join(runs[0].summary["notes"])
     assert_close(
         *(run.layers.query("stage == 'post'").value.dropna().values for run in runs),
         atol=1e-4,

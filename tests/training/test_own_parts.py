@@ -6,7 +6,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
-from kit import bits, go_on, play, weights
+from kit import ROOT, bits, go_on, play, weights
 from PIL import Image
 from torch import nn
 from torch.testing import assert_close
@@ -152,3 +152,9 @@ def test_own_parts_that_cannot_work_are_refused_before_any_work(settings, messag
     with pytest.raises(InputError, match=message):
         play("run", **settings)
     assert not Path("run").exists()
+
+
+def test_the_fednova_example_is_fedavg_where_all_take_as_many_steps():
+    settings = PLAIN | {"local-steps": 3, "epochs": 3, "momentum": 0, "schedule": "cosine"}
+    nova = play("nova", strategy=f"{ROOT}/examples/fednova.py:FedNova", **settings)
+    assert_close(weights(nova), weights(play("avg", **settings)))

@@ -3,7 +3,7 @@ from collections.abc import Hashable
 from torch import nn
 
 from fedpeel.models import Models
-from fedpeel.models.parts import head_of
+from fedpeel.models.parts import head_name, head_of
 from fedpeel.strategies.base import Strategy
 
 
@@ -27,4 +27,7 @@ class LGFedAvg(Strategy):
 
     def build(self, make: Models, variant: Hashable | None) -> dict[str, nn.Module]:
         model = make()
-        return ({} if variant is None else {"model": model}) | {"head": head_of(model)}
+        head = (
+            model.get_submodule(head_name(model) or "") if make.target == "mask" else head_of(model)
+        )
+        return ({} if variant is None else {"model": model}) | {"head": head}
