@@ -3,18 +3,19 @@
 python benchmarks/tasks.py AMAZON_REVIEWS [--reports FOLDER]
 
 It needs nilearn, for the brain template that comes with it. Both sides get the same split,
-network and settings, and nothing was tuned. `--reports` makes a federated run of each instead.
+network, initial weights and settings. `--reports` makes a federated run of each instead.
 """
 
 import argparse
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import torch
 from nilearn import datasets as brains
-from scipy.stats import ttest_ind
+from scipy.stats import ttest_rel
 from sklearn import datasets, metrics
 from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.preprocessing import scale
@@ -23,8 +24,10 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import fedpeel
 from fedpeel.models import MODELS
+from fedpeel.trained import SavedRun
 
-SEEDS, ROUNDS = range(5), 5
+SEEDS, ROUNDS = range(10), 5
+LOSSES = functional.binary_cross_entropy_with_logits, functional.mse_loss
 
 
 def reviews(folder):
@@ -62,22 +65,19 @@ def dice_and_entropy(logits, masks):
     return functional.cross_entropy(logits, masks) + 1 - dice.mean()
 
 
-def plain(task, train, test, settings, seed):
-    torch.manual_seed(seed)
+def plain(task, train, test, settings, run):
+    torch.manual_seed(run.settings["seed"])
     x, y = torch.tensor(train[0]), torch.tensor(train[1])
     if task == "segmentation":
         network, loss = MODELS["unet"](3, x.shape[1:]), dice_and_entropy
     else:
         y = y.float().view(len(y), -1)
-        network = MODELS["mlp"](y.shape[1], x.shape[1:])
-        loss = (
-            functional.mse_loss
-            if task == "regression"
-            else functional.binary_cross_entropy_with_logits
-        )
+        network, loss = MODELS["mlp"](y.shape[1], x.shape[1:]), LOSSES[task == "regression"]
+    network.load_state_dict(SavedRun(run.path).network(trained=False).state_dict())
     mean, deviation = (y.mean(), y.std()) if task == "regression" else (0, 1)
     y = (y - mean) / deviation if task == "regression" else y
-    optimizer = torch.optim.SGD(network.parameters(), settings["lr"], momentum=0.5)
+    kind = torch.optim.Adam if "optimizer" in settings else partial(torch.optim.SGD, momentum=0.5)
+    optimizer = kind(network.parameters(), settings["lr"])
     for _ in range(3 * ROUNDS):
         for inputs, labels in DataLoader(TensorDataset(x, y), settings["batch_size"], shuffle=True):
             optimizer.zero_grad()
@@ -105,7 +105,7 @@ def main():
         "supervised": (of_scikit_learn(datasets.load_breast_cancer), "auroc", 0.01, 32),
         "regression": (of_scikit_learn(datasets.load_diabetes), "r2", 0.01, 32),
         "multilabel": (reviews(given.reviews), "auroc", 0.1, 32),
-        "segmentation": (slices(), "dice", 0.1, 8),
+        "segmentation": (slices(), "dice", 0.003, 8),
     }
     print(
         "| task | score (%) | `centralized` | a plain loop | difference |\n|---|---|---:|---:|---:|"
@@ -117,6 +117,7 @@ def main():
         settings = {"task": task, "metric": metric, "lr": lr, "batch_size": batch, "rounds": ROUNDS}
         settings |= {"data": lambda data=data: data, "engine": "inline", "threads": 1}
         settings |= {"model": one_logit} if task == "supervised" else {}
+        settings |= {"optimizer": "adam"} if task == "segmentation" else {}
         if given.reports:
             fedpeel.run(**settings, out=given.reports / task)
             continue
@@ -124,11 +125,11 @@ def main():
             settings |= {"strategy": "centralized", "analysis.every": 0, "run-reports": False}
             fedpeel.compare(**settings, seed=list(SEEDS), out=out, quiet=True)
             runs = [fedpeel.Run(file.parent) for file in Path(out).glob("*/summary.json")]
+            theirs = 100 * np.array([plain(task, train, test, settings, run) for run in runs])
         ours = 100 * np.array([run.score(metric, "post") for run in runs])
-        theirs = 100 * np.array([plain(task, train, test, settings, seed) for seed in SEEDS])
-        low, high = ttest_ind(ours, theirs, equal_var=False).confidence_interval()
+        low, high = ttest_rel(ours, theirs).confidence_interval()
         cells = [f"{each.mean():.1f} ± {each.std(ddof=1):.1f}" for each in (ours, theirs)]
-        gap = f"{(low + high) / 2:+.1f} ({low:+.1f} to {high:+.1f})"
+        gap = f"{(low + high) / 2:+.2f} ({low:+.2f} to {high:+.2f})"
         print(f"| `{task}` | {metric} | {' | '.join(cells)} | {gap} |", flush=True)
 
 

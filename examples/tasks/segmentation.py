@@ -24,7 +24,13 @@ for site, shades in {"north": (40, 200, 120), "south": (150, 250, 60)}.items():
             Path("scans", site, folder).mkdir(parents=True, exist_ok=True)
             picture.save(f"scans/{site}/{folder}/{number}.png")
 
-settings = {"batch_size": 4, "lr": 0.1, "rounds": 3, "augment": "flip", "engine": "inline"}
+settings = {
+    "batch_size": 4,
+    "optimizer": "adam",
+    "rounds": 3,
+    "augment": "flip",
+    "engine": "inline",
+}
 run = fedpeel.run(data={"name": "scans", "size": 24}, task="segmentation", **settings)
 (mask,) = fedpeel.load(run.path, client="north").predict("scans/north/images/0.png")
 print(np.unique(mask, return_counts=True))

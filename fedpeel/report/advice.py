@@ -30,6 +30,7 @@ def sentences(run: Run) -> list[str]:
         return [_restoration(run)]
     parts, cause = views.estimates(run, "lost-part"), found[0]
     ranked = parts.drop("everything").sort_values("value", ascending=False)
+    ranked = ranked[(ranked.index != STATISTICS) | (ranked.high > ranked.low)]
     each = [f"{NAMES[str(name)]} {_interval(part)}" for name, part in ranked.iterrows()]
     split = (
         f"The {points(parts.value['everything'])} {_unit(run)} lost on the studied samples split, "

@@ -63,12 +63,11 @@ def _evidence(run: Run) -> str:
     pair: pd.Series[float] = rows.set_index("metric").value
     low, high = pair["change-low"], pair["change-high"]
     if "gained" not in pair:
-        within = ", client by client," * (views.target_of(run) != "numbers")
+        where = "Sample by sample" if views.target_of(run) == "numbers" else "Within the clients"
+        verdict = " That may be noise." * bool(low <= 0 <= high)
         return (
-            f"The 95% interval of the change in {views.studied_metric(run)}{within} is "
-            f"{points(low, '+')} to {points(high, '+')} points, paired by sample."
-            + " That may be noise."
-            * bool(low <= 0 <= high)
+            f"{where}, {views.studied_metric(run)} changed by {points(pair.change, '+')} points "
+            f"(95% interval: {points(low, '+')} to {points(high, '+')}).{verdict}"
         )
     gained, lost = int(pair.gained), int(pair.lost)
     p = min(1, 2 * bdtr(min(gained, lost), gained + lost, 0.5))

@@ -130,8 +130,8 @@ def own_embeddings(run: Run) -> Picture | None:
         "Each client's features",
         f"t-SNE of the input of {points.layer.iloc[0]} for held-out "
         f"{'pixels' if views.target_of(run) == 'mask' else 'samples'}, by {views.class_word(run)}. "
-        "Tight, separate islands are good features. Each panel is laid out by itself, so compare the "
-        "shapes and not the positions.",
+        "Tight, separate islands are good features. Each panel is laid out by itself, so compare "
+        "the shapes and not the positions.",
     )
 
 
