@@ -68,7 +68,8 @@ FILES = sorted([*ROOT.glob("benchmarks/*.toml"), *ROOT.glob("examples/papers/*.t
 
 @pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)
 def test_each_experiment_file_loads(file):
-    assert len(trials(without_options(gather(file, {})))) > 2
+    count = len(trials(without_options(gather(file, {}))))
+    assert count == 1 if file.read_text("utf-8").startswith("# fedpeel run") else count > 2
 
 
 @pytest.mark.parametrize("file", sorted(INDEX.parent.glob("*.toml")), ids=lambda file: file.stem)
