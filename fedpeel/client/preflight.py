@@ -22,7 +22,7 @@ from fedpeel.models.outputs import notes_on
 from fedpeel.randomness import seeded
 from fedpeel.runs.folder import RunFolder
 from fedpeel.settings import code
-from fedpeel.text import listed, suggest
+from fedpeel.text import listed, printable, suggest
 from fedpeel.training import hardware
 from fedpeel.training.augmentation import CHANGES
 from fedpeel.training.batches import resident_bytes
@@ -49,6 +49,8 @@ def describe_site(message: Message[Request]) -> Message[Reply]:
     dataset = context.load_data(experiment, message.header.setup)
     share = whole_share(dataset, experiment.data, experiment.partition_seed, name)
     warnings = dataset.notes + leaks(dataset, {name: share})
+    if dataset.guesses:
+        print(f"guessed: {printable('; '.join(dataset.guesses))}", file=sys.stderr)
     for warning in warnings:
         print(f"warning: {warning}", file=sys.stderr)
     own = client_info(name, share, dataset)
@@ -93,6 +95,7 @@ def population_of(runtime: ClientRuntime) -> Population:
         machine=hardware.this_machine(runtime.device.type),
         allotted_cores=hardware.allotted_cores(),
         notes=dataset.notes + leaks(dataset, runtime.shares) + runtime.notes,
+        guesses=list(dataset.guesses),
     )
 
 
@@ -100,10 +103,13 @@ def suited(experiment: Experiment, dataset: data.Dataset) -> Experiment:
     """With the defaults that follow from the data."""
     shape = dataset.input_shape
     image = {"channels": shape[0], "size": shape[1]} if dataset.pixels else {}
+    volumes = bool(dataset.window) and len(shape) > 3
     return experiment.with_values(
         data=experiment.data.model_copy(update=image),
         partition=experiment.partition.suited_to(dataset.has_domains, experiment.seed),
-        model=experiment.model.suited_to(shape, dataset.pixels, experiment.task.target == "mask"),
+        model=experiment.model.suited_to(
+            shape, dataset.pixels, experiment.task.target == "mask", volumes
+        ),
         schedule=experiment.schedule.fitted_to(experiment.rounds),
     )
 

@@ -1,145 +1,115 @@
-"""NumPy's .npz files, read a sample at a time and never unpickled."""
+"""Samples in arrays: one .npz file, or one for each site or split."""
 
 import math
-import re
-import zipfile
-import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedpeel.data import images, masks, targets
+from fedpeel.data import images, masks, names, npz, targets
 from fedpeel.data.labels import by_number
+from fedpeel.data.npz import Array
 from fedpeel.data.numbers import as_input
 from fedpeel.data.preparation import Preparation
-from fedpeel.data.settings import MAX_IMAGE_SIDE, TABLE_KEYS, DataSettings, SourceSettings
-from fedpeel.data.source import Listing, Rows, Source, split_named, stamp_of
+from fedpeel.data.settings import MAX_IMAGE_SIDE, TABLE_KEYS, SourceSettings
+from fedpeel.data.source import Listing, Rows, Source, stamp_of
 from fedpeel.data.tables import cells
 from fedpeel.errors import InputError
-from fedpeel.text import listed
 
-_USUAL_NAMES = {
-    "x": ("x", "images", "image", "imgs", "features", "inputs", "data", "arr_0"),
-    "label": ("y", "labels", "label", "targets", "target", "arr_1", "masks", "mask"),
-    "domain": ("domain", "domains", "site", "sites"),
-    "group": (),
-}
-_LAYOUT = "Save np.savez(FILE, x=..., y=...), or x_train, y_train, x_test and y_test."
+_MEDMNIST = {f"{split}_{at}" for split in ("train", "val", "test") for at in ("images", "labels")}
 
 
 @dataclass(frozen=True)
-class Array:
-    """One array of a file, of which only the header has been read."""
+class Part:
+    arrays: dict[str, Array]
+    """By role."""
+    split: str
+    site: str = ""
+    """The domain, where no array gives one."""
 
-    path: Path
-    name: str
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-
-    def samples(self, rows: Rows | None = None) -> Iterator[NDArray[Any]]:
-        """These rows, which are in rising order."""
-        wanted = range(self.shape[0]) if rows is None else rows.tolist()
-        size = self.dtype.itemsize * math.prod(self.shape[1:])
-        with self._opened() as member:
-            by_column = _header(member)[1]
-            if by_column:  # a sample's values lie all over the file
-                whole = self.whole()
-                yield from (whole[row] for row in wanted)
-                return
-            start = member.tell()
-            for row in wanted:
-                member.seek(start + row * size)
-                yield np.frombuffer(member.read(size), self.dtype).reshape(self.shape[1:])
-
-    def whole(self) -> NDArray[Any]:
-        with self._opened() as member:
-            return np.lib.format.read_array(member, allow_pickle=False)
-
-    @contextmanager
-    def _opened(self) -> Iterator[IO[bytes]]:
-        if self.dtype.kind not in "biufSU":
-            raise InputError(
-                f"`{self.name}` in {self.path} holds Python objects or records, which are not "
-                "read. Save it with .astype(float) or .astype(str)."
-            )
-        with _archive(self.path) as archive, archive.open(f"{self.name}.npy") as member:
-            yield member
+    def __len__(self) -> int:
+        return self.arrays["x"].shape[0]
 
 
-def arrays_in(path: Path, settings: DataSettings) -> dict[str, dict[str, Array]]:
-    """By split and then by role: `x`, and perhaps `label`, `domain` and `group`."""
-    found: dict[str, dict[str, Array]] = {}
-    with _archive(path) as archive:
-        names = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
-        for name in names:
-            with archive.open(f"{name}.npy") as member:
-                shape, _, dtype = _header(member)
-            words = re.split("[-_ ]", name.lower())
-            split = next(filter(None, map(split_named, words)), "train")
-            rest = "_".join(word for word in words if not split_named(word))
-            found.setdefault(split, {})[rest] = Array(path, name, shape, dtype)
-    parts: dict[str, dict[str, Array]] = {}
-    for split, arrays in found.items():
-        part = parts[split] = {}
-        for role, usual in _USUAL_NAMES.items():
-            given = getattr(settings, role, None)
-            if key := next(
-                (key for key in ([given.lower()] if given else usual) if key in arrays), None
-            ):
-                part[role] = arrays[key]
-            elif given:
-                raise InputError(f"data.{role}: {path} has no `{given}`, only {listed(names)}.")
-        if len(names) == 1:
-            parts[split] = {"x": next(iter(arrays.values()))}
-    if not parts or not all("x" in part for part in parts.values()):
-        raise InputError(f"{path} lacks the inputs: it has {listed(names) or 'nothing'}. {_LAYOUT}")
-    for part in parts.values():
-        _check_lengths(part)
-    return parts
-
-
-def npz_file(path: Path, settings: SourceSettings, like: Preparation | None) -> Source:
+def npz_files(
+    root: Path, files: list[Path], settings: SourceSettings, like: Preparation | None
+) -> Source:
     settings.refuse(TABLE_KEYS, "arrays")
     if len(settings.labels) > 1:
-        raise InputError(f"data.label: name one array of {path}. It may have several columns.")
-    parts = arrays_in(path, settings)
-    first = next(iter(parts.values()))["x"]
-    seen = images.array_shape(first.shape[1:]) if first.dtype == np.uint8 else None
-    labelled = [part["label"] for part in parts.values() if "label" in part]
-    if settings.target != "class" and len(labelled) < len(parts):
-        raise InputError(f"{path} lacks the targets of a split. {_LAYOUT}")
-    sides = masks.sides_of(labelled[0].shape[1:]) if settings.target == "mask" else None
-    pixels = like.kind == "image" if like else seen is not None and sides in (None, seen[:2])
-    height, width, channels = seen or (1, 1, 1)
-    return Source(
-        lambda: _listing(parts, pixels, settings.target, sides),
-        stamp_of([path]),
-        size=min(max(height, width), MAX_IMAGE_SIDE),
-        channels=1 if channels == 1 else 3,
-    )
+        raise InputError(f"data.label: name one array of {files[0]}. It may have several columns.")
+    paths = [file.relative_to(root).with_suffix("") for file in files]
+    splits = names.splits_of(paths, list(map(str, files)))
+    sites = names.sites_of(paths, splits)
+    numbered = [path.name for path in paths]  # as PFLlib names its clients
+    if not any(sites) and len(set(numbered)) > 1 and all(map(str.isdecimal, numbered)):
+        sites = numbered
+
+    def parts_of(file: Path, split: str | None, site: str) -> list[Part]:
+        found = npz.arrays_in(file, settings)
+        return [Part(arrays, own or split or "train", site) for own, arrays in found.items()]
+
+    def listing() -> Listing:
+        parts = [part for own in map(parts_of, files, splits, sites) for part in own]
+        found = listing_of(parts, settings, like)
+        roles = parts[0].arrays
+        for role, key in (("label", "label"), ("sites", "domain")):
+            if key in roles and not getattr(settings, key):
+                found.guesses.append(f"{role}: `{roles[key].name}`")
+        by_name = names.guesses(sites, splits, "file")
+        found.guesses += [at for at in by_name if "domain" not in roles or at.startswith("split")]
+        found.notes += [] if "domain" in roles else names.years_note(sites)
+        return found
+
+    first = parts_of(files[0], None, "")
+    if settings.target != "mask" and _are_volumes(first, like):
+        return Source(listing, stamp_of(files), first[0].arrays["x"].shape[1], window=(0, 255))
+    height, width, channels = _image_shape(first[0]) or (1, 1, 1)
+    size = min(max(height, width), MAX_IMAGE_SIDE)
+    return Source(listing, stamp_of(files), size, channels=1 if channels == 1 else 3)
 
 
-def _listing(
-    parts: dict[str, dict[str, Array]], pixels: bool, kind: str, sides: tuple[int, ...] | None
+def _image_shape(part: Part) -> tuple[int, int, int] | None:
+    x = part.arrays["x"]
+    return images.array_shape(x.shape[1:]) if x.dtype == np.uint8 else None
+
+
+def _are_volumes(parts: Sequence[Part], like: Preparation | None) -> bool:
+    """As MedMNIST's 3-D files are. A model that was trained on them as arrays gets arrays."""
+    x = parts[0].arrays["x"]
+    cubes = x.dtype == np.uint8 and len(x.shape) == 4 and min(x.shape[1:]) == max(x.shape[1:]) > 4
+    named = {array.name for part in parts for array in part.arrays.values()} == _MEDMNIST
+    return cubes and (bool(like.window) if like else named)
+
+
+def listing_of(
+    parts: Sequence[Part], settings: SourceSettings, like: Preparation | None
 ) -> Listing:
-    """`sides` are those of the masks."""
+    kind, seen = settings.target, _image_shape(parts[0])
+    for part in parts:
+        if kind != "class" and "label" not in part.arrays:
+            raise InputError(f"{part.arrays['x'].path} lacks the targets of a split. {npz.LAYOUT}")
+    sides = masks.sides_of(parts[0].arrays["label"].shape[1:]) if kind == "mask" else None
+    pixels = like.kind == "image" if like else seen is not None and sides in (None, seen[:2])
 
     def column(role: str) -> list[str]:
         return [
             name
-            for part in parts.values()
-            for name in (_names(part[role]) if role in part else [""] * part["x"].shape[0])
+            for part in parts
+            for name in (
+                _names(part.arrays[role])
+                if role in part.arrays
+                else [part.site * (role == "domain")] * len(part)
+            )
         ]
 
     def samples(role: str, rows: Rows) -> Iterator[tuple[str, NDArray[Any]]]:
         start = 0
-        for array in (part[role] for part in parts.values()):
-            own = rows[(rows >= start) & (rows < start + array.shape[0])] - start
+        for array in (part.arrays[role] for part in parts):
+            own = rows[slice(*rows.searchsorted([start, start + array.shape[0]]))] - start
             names = (f"{array.path} {array.name}[{row}]" for row in own)
             yield from zip(names, array.samples(own), strict=True)
             start += array.shape[0]
@@ -152,7 +122,8 @@ def _listing(
                 values = np.atleast_1d(as_input(sample, name))
                 yield masks.channels_first(values, sides) if sides else values
 
-    ids = [f"{split}:{row}" for split, part in parts.items() for row in range(part["x"].shape[0])]
+    numbers = {part.split: count() for part in parts}
+    ids = [f"{part.split}:{next(numbers[part.split])}" for part in parts for _ in range(len(part))]
     labels = [name or None for name in (column("label") if kind == "class" else [""] * len(ids))]
     if "0" in labels:  # beside 0 it marks a sample without a label, but −1 and 1 are two classes
         labels = [None if name == "-1" else name for name in labels]
@@ -167,14 +138,17 @@ def _listing(
         classes=by_number(labels),
         how_to_label="Save them as `y`, or name their array with data.label.",
         pixels=pixels,
+        scans=kind != "mask" and _are_volumes(parts, like),
     )
     if kind == "mask":
         listing.masks = lambda rows: (mask for _, mask in samples("label", rows))
     elif kind != "class" and ids:
-        arrays = [part["label"] for part in parts.values() if part["label"].shape[0]]
+        arrays = [part.arrays["label"] for part in parts if len(part)]
         values = [targets.checked(at.whole(), kind, f"`{at.name}` in {at.path}") for at in arrays]
         if len({each.shape[1] for each in values}) > 1:
-            raise InputError(f"The splits of {arrays[0].path} have different numbers of targets.")
+            raise InputError(
+                f"The arrays beside {arrays[0].path} differ in their number of targets."
+            )
         listing.values = np.concatenate(values)
         listing.classes = targets.numbered_names(listing.values, kind)
     return listing
@@ -196,27 +170,3 @@ def _names(array: Array) -> list[str]:
             "quantity, set task=regression."
         )
     return [cells.name(v.decode(errors="replace") if isinstance(v, bytes) else v) for v in plain]
-
-
-def _check_lengths(part: dict[str, Array]) -> None:
-    for array in part.values():
-        if not array.shape or array.shape[0] != part["x"].shape[0] or 0 in array.shape[1:]:
-            shapes = listed(f"`{each.name}` is {each.shape}" for each in part.values())
-            raise InputError(f"In {array.path}, {shapes}. Give each one entry a sample.")
-
-
-def _header(member: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
-    npy = np.lib.format
-    old = npy.read_magic(member) == (1, 0)
-    return (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(member)
-
-
-@contextmanager
-def _archive(path: Path) -> Iterator[zipfile.ZipFile]:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            yield archive
-    except InputError:
-        raise
-    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, NotImplementedError):
-        raise InputError(f"{path} is not a whole .npz file. {_LAYOUT}") from None

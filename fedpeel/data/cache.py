@@ -46,6 +46,8 @@ def open_cached(digest: str) -> Dataset | None:
         return None
     if "layout" in facts:
         facts["layout"] = Preparation.model_validate(facts["layout"])
+    if isinstance(facts.get("window"), list):
+        facts["window"] = tuple(facts["window"])
     facts["fields"] = tuple(map(InputField.model_validate, facts.get("fields", ())))
     return Dataset(digest, inputs, **dict(zip(_COLUMNS, columns, strict=True)), **facts)
 

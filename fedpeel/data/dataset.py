@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from fedpeel.data import statistics
 from fedpeel.data.labels import matched
-from fedpeel.data.preparation import InputField, Preparation, Target
+from fedpeel.data.preparation import InputField, Preparation, Target, Window
 from fedpeel.data.source import UNLABELLED, Rows, Share
 from fedpeel.data.tables.records import Categories, Encoder
 from fedpeel.data.targets import Targets, strata
@@ -48,6 +48,9 @@ class Dataset:
     fields: tuple[InputField, ...] = ()
     targets: Targets | None = None
     """What the model is to predict, unless that is `labels`."""
+    window: Window | None = None
+    """Of scans."""
+    guesses: Sequence[str] = ()
 
     @property
     def strata(self) -> list[str]:
@@ -81,7 +84,12 @@ class Dataset:
             return self.layout.with_target(target)
         kind, dtype = ("image", "float32") if self.pixels else ("array", self.inputs.dtype.name)
         return Preparation(
-            kind=kind, shape=self.input_shape, dtype=dtype, fields=self.fields, target=target
+            kind=kind,
+            shape=self.input_shape,
+            dtype=dtype,
+            fields=self.fields,
+            target=target,
+            window=self.window,
         )
 
     def summary(self, rows: Rows) -> statistics.Summary:

@@ -1,4 +1,4 @@
-"""Digit-Five as the MATLAB files that Peng et al. (2019) distribute."""
+"""Digit-Five as the MATLAB files that Peng et al. (2019) or KD3A (Feng et al., 2021) distribute."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -26,23 +26,31 @@ FILES = {
     ("usps", "test"): ("usps_28x28.mat", "dataset", "dataset"),
 }
 """By domain and split: the file, and its variables for the images and the labels."""
+_AS_IN_KD3A = {("syn", at): (f"synth_{at}_32x32.mat", "X", "y") for at in ("train", "test")}
+_Part = tuple[str, str]
 
 
 def digit_five(root: Path) -> Source | None:
-    present = [part for part, (file, _, _) in FILES.items() if (root / file).is_file()]
-    stamp = stamp_of(root / FILES[part][0] for part in present)
+    present = [part for part in FILES if (root / _file(root, part)[0]).is_file()]
+    stamp = stamp_of(root / _file(root, part)[0] for part in present)
     return Source(lambda: _listing(root, present), stamp) if present else None
 
 
-def _listing(root: Path, parts: list[tuple[str, str]]) -> Listing:
+def _file(root: Path, part: _Part) -> tuple[str, str, str]:
+    other = _AS_IN_KD3A.get(part, FILES[part])
+    return next((at for at in (FILES[part], other) if (root / at[0]).is_file()), FILES[part])
+
+
+def _listing(root: Path, parts: list[_Part]) -> Listing:
     labels = [_digits(_variable(root, *part, labels=True)) for part in parts]
     places = [part for part, own in zip(parts, labels, strict=True) for _ in own]
 
     def read(rows: Rows) -> Iterator[Image]:
         start = 0
         for (domain, split), own in zip(parts, labels, strict=True):
-            pixels, file = _variable(root, domain, split, labels=False), FILES[domain, split][0]
-            pixels = np.moveaxis(pixels, -1, 0) if domain == "svhn" else pixels
+            file, variable, _ = _file(root, (domain, split))
+            pixels = _variable(root, domain, split, labels=False)
+            pixels = np.moveaxis(pixels, -1, 0) if variable == "X" else pixels
             if len(pixels) != len(own):
                 raise InputError(f"{root / file} has not one label an image. Fetch it again.")
             scale = 255 if pixels.dtype.kind == "f" and pixels.max() <= 1 else 1
@@ -68,7 +76,7 @@ def _listing(root: Path, parts: list[tuple[str, str]]) -> Listing:
 def _variable(root: Path, domain: str, split: str, labels: bool) -> NDArray[Any]:
     from scipy.io import loadmat
 
-    file, *names = FILES[domain, split]
+    file, *names = _file(root, (domain, split))
     try:
         value = loadmat(root / file, variable_names=[names[labels]])[names[labels]]
         return np.asarray(value[int(split == "test")][int(labels)] if domain == "usps" else value)

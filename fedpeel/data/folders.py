@@ -3,10 +3,10 @@
 import os
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
-from fedpeel.data import images
+from fedpeel.data import images, scans
 from fedpeel.data.settings import TABLE_KEYS, DataSettings
 from fedpeel.data.source import Listing, Source, groups_from_names, split_named, stamp_of
 from fedpeel.errors import InputError
@@ -60,24 +60,82 @@ def image_folder(root: Path, files: list[Path], settings: DataSettings) -> Sourc
     return Source(lambda: _listing(root, files, settings), stamp_of(files))
 
 
+def images_among(files: Collection[Path]) -> list[Path]:
+    """The pictures, or else the scans."""
+    pictures = [file for file in files if file.suffix.lower() in images.SUFFIXES]
+    return pictures or list(filter(scans.is_scan, files))
+
+
 def _listing(root: Path, every: list[Path], settings: DataSettings) -> Listing:
-    files = [file for file in every if file.suffix.lower() in images.SUFFIXES]
+    files = images_among(every)
     notes = not_read(root, set(every) - set(files))
     if not files:
         raise InputError(" ".join([f"{root} has no images and no tables.", *notes, _LAYOUT]))
     # macOS and Windows spell an accented name differently.
     ids = [unicodedata.normalize("NFC", file.relative_to(root).as_posix()) for file in files]
-    splits, domains, labels = _places(root, ids)
+    samples: Sequence[Path | tuple[Path, ...]] = files
+    are_scans, groups, guesses = files[0].suffix.lower() not in images.SUFFIXES, None, []
+    if settings.folders:
+        places = [_as_given(root, name, settings.folders) for name in ids]
+        if "volume" in places[0]:
+            if not are_scans or scans.suffix_of(files[0]) in scans.NIFTI:
+                raise InputError(f"data.folders: a volume is of DICOM slices, unlike {files[0]}.")
+            slices: dict[str, list[Path]] = {}
+            for place, file in zip(places, files, strict=True):
+                slices.setdefault(place["volume"], []).append(file)
+            ids, samples = list(slices), list(map(tuple, slices.values()))
+            places = list({place["volume"]: place for place in places}.values())
+        splits, domains = ([at.get(level, "") for at in places] for level in ("split", "site"))
+        labels = [None if _no_class(at.get("class", "")) else at.get("class") for at in places]
+        groups = [place["group"] for place in places] if "group" in places[0] else None
+    else:
+        splits, domains, labels = _places(root, ids)
+        guesses = [f"folders: {'site/' * any(domains)}class"] * any(labels)
+        notes += [] if settings.classes else _patients_note(domains, labels, are_scans)
     return Listing(
         ids=ids,
         labels=labels,
         splits=[split or "train" for split in splits],
         domains=domains if any(domains) else None,
-        groups=groups_from_names(ids, settings.group) if settings.group else None,
-        read=lambda rows: (files[row] for row in rows),
+        groups=groups_from_names(ids, settings.group) if settings.group else groups,
+        read=lambda rows: (samples[row] for row in rows),
         notes=notes,
+        guesses=guesses,
         how_to_label=_LAYOUT,
+        scans=are_scans,
     )
+
+
+def _as_given(root: Path, name: str, given: str) -> dict[str, str]:
+    """A file's folder for each level. A volume goes by its path."""
+    levels, folders = given.split("/"), name.split("/")[:-1]
+    place = {}
+    if len(folders) == len(levels) + 1 and (split := next(filter(split_named, folders), None)):
+        place["split"] = split_named(split) or ""
+        folders.remove(split)
+    if len(folders) != len(levels):
+        raise InputError(
+            f"{root / name} lies {counted(len(folders), 'folder')} deep, but data.folders={given} "
+            f"has {len(levels)}. Give every image the same depth."
+        )
+    place |= dict(zip(levels, folders, strict=True))
+    return place | ({"volume": name.rpartition("/")[0]} if "volume" in place else {})
+
+
+def _patients_note(domains: list[str], labels: list[str | None], are_scans: bool) -> list[str]:
+    """Sites mostly share their classes, and classes seldom share their patients."""
+    pairs = {pair for pair in zip(domains, labels, strict=True) if all(pair)}
+    holders = Counter(label for _, label in pairs)
+    alone = sorted(str(label) for label, count in holders.items() if count == 1)
+    outer = sorted({domain for domain, _ in pairs})
+    if not 1 < len(outer) < len(alone) or 4 * len(alone) < 3 * len(holders):
+        return []
+    volumes = ", or class/volume for DICOM series" * are_scans
+    return [
+        f"{listed(outer, 3)} are taken as sites and {listed(alone, 3)} as classes, though each of "
+        "those is at one site. If they are classes and patients, set "
+        f"data.folders=class/group{volumes}. If not, data.classes=all says so."
+    ]
 
 
 def _places(root: Path, ids: list[str]) -> tuple[list[str], list[str], list[str | None]]:
@@ -108,7 +166,10 @@ def _place(file: Path, folders: list[str], has_splits: bool) -> tuple[str, str, 
     splits = [split for folder in above if (split := split_named(folder))]
     domains = [folder for folder in above if not split_named(folder)]
     if len(splits) > 1 or len(domains) > 1:
-        raise InputError(f"{file} lies too many folders deep. {_LAYOUT}")
+        raise InputError(
+            f"{file} lies too many folders deep. {_LAYOUT} Or name each level, as in "
+            "data.folders=site/class/group."
+        )
     return "".join(splits), "".join(domains), None if not label or _no_class(label) else label
 
 

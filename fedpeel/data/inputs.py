@@ -10,14 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL.Image import Image
 
-from fedpeel.data import arrays, fields, folders, images, masks
+from fedpeel.data import fields, folders, images, masks, npz, scans
 from fedpeel.data.numbers import as_input
 from fedpeel.data.preparation import Preparation
 from fedpeel.data.settings import DataSettings
 from fedpeel.data.tables import formats
 from fedpeel.data.tables.pictures import file_name, picture, pictures
 from fedpeel.data.tables.records import Encoder, Recorder
-from fedpeel.data.tables.remarks import missing_note, unknown_note
+from fedpeel.data.tables.remarks import cell_notes, unknown_note
 from fedpeel.data.tables.roles import expected_names, roles_in
 from fedpeel.data.tables.table import Table, of_mappings
 from fedpeel.errors import InputError
@@ -28,7 +28,7 @@ _AT_ONCE = 128
 _IN_FOLDERS: dict[str, list[Collection[str]]] = {
     "image": [images.SUFFIXES, (*formats.PARQUET, ".npz")],
     "text": [(*formats.CERTAIN, ".txt")],
-    "table": [formats.CERTAIN],
+    "table": [formats.CERTAIN, formats.LIKELY],
     "array": [(".npz", ".npy")],
 }
 """The suffixes that are read in a folder: the first set of which it has any."""
@@ -59,7 +59,8 @@ def read_inputs(
 ) -> Iterator[tuple[list[str], NDArray[Any]]]:
     """The names and inputs of the samples in these files and folders, a few at a time.
 
-    Of `settings`, `encoding`, `decimal` and `image` count. What the user should know, such as the
+    Of `settings`, `encoding`, `decimal`, `percent`, `subset` and `image` count.
+    What the user should know, such as the
     files of a folder that were not read, is added to `notes`.
     """
     settings, notes = settings or DataSettings(), [] if notes is None else notes
@@ -87,7 +88,9 @@ def _as_many(preparation: Preparation, samples: Any) -> Sequence[Any]:
         samples = samples.detach().cpu().numpy()
     if isinstance(samples, np.ndarray) and not preparation.tabular and samples.dtype.kind in "biuf":
         one = _as_array(preparation, samples).shape == preparation.shape
-        if preparation.kind == "image":
+        if preparation.window:
+            one = samples.ndim == len(preparation.shape) - 1
+        elif preparation.kind == "image":
             one = images.array_shape(samples.shape) is not None
         return [samples] if one or not samples.ndim else list(samples)
     if preparation.fields and isinstance(samples, tuple):
@@ -117,6 +120,8 @@ def _as_row(preparation: Preparation, sample: Any) -> Mapping[Any, Any]:
 def _one(preparation: Preparation, sample: Any, name: str) -> NDArray[Any]:
     if preparation.fields:
         return fields.joined(preparation.fields, sample, name)
+    if preparation.window:
+        return _of_scan(preparation, sample, name)
     if preparation.kind == "array":
         values = _as_array(preparation, np.atleast_1d(as_input(sample, name, preparation.dtype)))
         if values.shape != preparation.shape:
@@ -132,12 +137,33 @@ def _one(preparation: Preparation, sample: Any, name: str) -> NDArray[Any]:
     return pixels.transpose(2, 0, 1).astype(np.float32, order="C") / np.float32(127.5) - 1
 
 
+def _of_scan(preparation: Preparation, sample: Any, name: str) -> NDArray[Any]:
+    """From a file, a folder of DICOM slices, or an array in the scanner's units."""
+    assert preparation.window
+    if isinstance(sample, str | os.PathLike):
+        scan, name = Path(sample), os.fspath(sample)
+        sample = tuple(filter(scans.is_scan, folders.entries(scan))) if scan.is_dir() else scan
+    else:
+        sample = as_input(sample, name)
+    channels, size, *_ = preparation.shape
+    values = scans.Format(size, channels, preparation.window).decode(sample, name)
+    if values.shape != preparation.shape:
+        raise InputError(
+            f"The model takes {preparation.described}, but {name} gives {values.shape}."
+        )
+    return values
+
+
 def _files(preparation: Preparation, path: Path, notes: list[str]) -> list[Path]:
     if path.is_file():
         return [path]
     if not path.is_dir():
         raise InputError(f"There is no file or folder {path}.")
     every = folders.files_under(path)
+    if preparation.window and (found := list(filter(scans.is_scan, every))):
+        notes += folders.not_read(path, set(every) - set(found))
+        are_slices = len(preparation.shape) > 3 and scans.suffix_of(found[0]) not in scans.NIFTI
+        return list(dict.fromkeys(file.parent for file in found)) if are_slices else found
     for suffixes in _IN_FOLDERS[preparation.kind]:
         if files := [file for file in every if formats.suffix_of(file) in suffixes]:
             notes += folders.not_read(path, set(every) - set(files))
@@ -154,22 +180,24 @@ def _of_file(
         notes += text.notes
         yield str(file), prepare(preparation, "".join(text.lines()))[0]
     elif suffix == ".npz" and not preparation.tabular:
-        for part in arrays.arrays_in(file, DataSettings()).values():
+        for part in npz.arrays_in(file, DataSettings()).values():
             for row, sample in enumerate(part["x"].samples()):
                 name = f"{file}:{part['x'].name}[{row}]"
                 yield name, _one(preparation, sample, name)
     elif suffix == ".npy" and preparation.kind == "array":
         yield str(file), _one(preparation, masks.array_in(file), str(file))
-    elif suffix in formats.SUFFIXES and preparation.kind != "array":
-        table = formats.open_table(file, expected_names(settings, preparation), settings.encoding)
-        if next(table.chunks([]), None) is None:
-            raise InputError(f"{file} has no rows below its header.")
-        yield from _of_table(preparation, table, settings, notes)
-        notes += table.notes
-    elif preparation.kind == "image":
+    elif suffix in formats.SUFFIXES and (preparation.pictorial or preparation.tabular):
+        for table in formats.open_tables(file, expected_names(settings, preparation), settings):
+            if next(table.chunks([]), None) is None:
+                raise InputError(f"{table.name} has no rows below its header.")
+            yield from _of_table(preparation, table, settings, notes)
+            notes += table.notes
+    elif preparation.pictorial:
         yield str(file), _one(preparation, file, str(file))
     else:
-        kinds = "CSV, TSV, JSON Lines or Parquet" if preparation.tabular else "an .npz or .npy file"
+        kinds = (
+            "CSV, Excel, JSON Lines or Parquet" if preparation.tabular else "an .npz or .npy file"
+        )
         raise InputError(f"The model takes {preparation.described}, not {file}. Give {kinds}.")
 
 
@@ -177,19 +205,18 @@ def _of_table(
     preparation: Preparation, table: Table, settings: DataSettings, notes: list[str] | None = None
 ) -> Iterator[Named]:
     roles = roles_in(table, DataSettings(image=settings.image), preparation)
-    if preparation.kind == "image":
+    if preparation.pictorial:
         if roles.image is None:
             raise InputError(f"The model takes images, and {table.name} has no column of them.")
         for place, cell in pictures(table, roles.image):
             name = file_name(cell) or f"{table.name}:{place}"
             yield name, _one(preparation, picture(table, cell), table.at(place))
         return
-    decimal = settings.decimal or preparation.decimal
-    recorder = Recorder(preparation.model_copy(update={"decimal": decimal}))
+    recorder = Recorder(preparation.read_as(settings.decimal, settings.percent))
     surveys = recorder.survey(table)
     for places, records in recorder.records(table, surveys, roles.text):
         inputs = Encoder(preparation, recorder.categories)(records)
         yield from zip((f"{table.name}:{place}" for place in places), inputs, strict=True)
     if notes is not None:
-        notes += missing_note(preparation, [surveys])
+        notes += cell_notes(recorder.layout, [surveys])
         notes += unknown_note(preparation, recorder.categories)

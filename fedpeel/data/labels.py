@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from fedpeel.data import codings
 from fedpeel.data.settings import DataSettings
 from fedpeel.data.source import UNLABELLED, Listing, Rows
 from fedpeel.errors import InputError
@@ -57,6 +58,7 @@ def labelled(
     Data that is a `part` of a larger whole may have a single class.
     """
     name = settings.name
+    codings.recode(listing, settings, part)
     classes, labels = numbered(listing.labels, listing.classes)
     if not len(labels):
         raise InputError(f"{name} has no samples.")
@@ -92,6 +94,8 @@ def labelled(
             "is taken as a class. For a quantity, set task=regression. If they are classes, "
             "data.classes=all says so."
         )
+    if not settings.classes and not any("data.folders" in note for note in listing.notes):
+        listing.notes += codings.notes_on(codings.by_site(listing))
     if joined := [name for name in classes if "|" in name and not settings.classes]:
         listing.notes.append(
             f"`{joined[0]:.40}` is taken as one class. For several labels, set task=multilabel."

@@ -11,7 +11,7 @@ import numpy as np
 from filelock import FileLock, Timeout
 from numpy.typing import NDArray
 
-from fedpeel.data import cache, images, targets
+from fedpeel.data import cache, images, scans, targets
 from fedpeel.data.cache import cache_folder
 from fedpeel.data.dataset import Dataset
 from fedpeel.data.labels import labelled, numbered
@@ -24,7 +24,8 @@ from fedpeel.errors import InputError
 from fedpeel.randomness import stream
 from fedpeel.text import counted, listed, printable
 
-_CACHE_FORMAT = 2
+_CACHE_FORMAT = 3
+_SCANS_TO_CHECK = 8
 _LOCK_SECONDS = 6 * 3600
 
 
@@ -51,7 +52,7 @@ def load_like(
     """Labelled data as a run's model takes it: with the run's preparation and its classes."""
     given: dict[str, Any] = dict(settings) | dict.fromkeys(INPUT_KEYS)
     settings = SourceSettings.model_construct(**given, target=preparation.target_kind)
-    like = preparation.model_copy(update={"decimal": settings.decimal or preparation.decimal})
+    like = preparation.read_as(settings.decimal, settings.percent)
     dataset = _load(settings, seed, False, True, like.with_target(None))
     if dataset.layout is None and dataset.unfitted.with_target(preparation.target) != preparation:
         raise InputError(
@@ -75,20 +76,37 @@ def _load(
         channels, size = settings.channels or source.channels, settings.size or source.size
         if like and like.kind == "image":
             channels, size = like.shape[:2]
+        scan = scans.Format(size, settings.channels, settings.window or source.window)
+        if like and like.window:
+            scan = scans.Format(like.shape[1], like.shape[0], like.window)
         source = replace(source, size=size, channels=channels)
         decisive = settings.model_dump(exclude={*DEALING_KEYS, "size", "channels"})
         sample = seed if settings.limit else None
-        request = (_CACHE_FORMAT, decisive, size, channels, sample, unlabelled, like, source.stamp)
+        request = (
+            _CACHE_FORMAT,
+            decisive,
+            size,
+            channels,
+            scan,
+            sample,
+            unlabelled,
+            like,
+            source.stamp,
+        )
         pointer = cache_folder() / "data" / f"{_digest((*request, *['part'] * part))}.ref"
         pointer.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(pointer.with_suffix(".lock"), timeout=_LOCK_SECONDS):
             dataset = None if source.stamp is None else _unchanged(pointer)
             if dataset is None:
                 listing = source.listing()
-                digest = _decode(listing, source, settings, seed, unlabelled, part)
+                listing.pixels &= not listing.scans
+                digest = _decode(listing, source, scan, settings, seed, unlabelled, part)
                 linked, stamp = [*map(str, listing.linked)], _digest(stamp_of(listing.linked))
-                pointer.write_text(json.dumps([digest, linked, stamp, listing.notes]))
+                pointer.write_text(
+                    json.dumps([digest, linked, stamp, listing.notes, listing.guesses])
+                )
                 dataset = cache.open_cached(digest)
+                dataset = dataset and replace(dataset, guesses=listing.guesses)
     except Timeout as error:
         raise InputError(f"Another process has held {error.lock_file} for hours: end it.") from None
     except OSError as error:
@@ -96,7 +114,9 @@ def _load(
         cure = " Set FEDPEEL_CACHE to another folder." * place.is_relative_to(cache_folder())
         raise InputError(f"Could not use {place}: {error.strerror}.{cure}") from None
     assert dataset is not None
-    if not dataset.pixels:
+    if not dataset.window:
+        settings.refuse(["window"], "anything but DICOM, NIfTI and MedMNIST's volumes")
+    if not (dataset.pixels or dataset.window):
         settings.refuse(("size", "channels", "broken"), f"{settings.name}, which has no images")
     return dataset
 
@@ -108,16 +128,17 @@ def _digest(value: object) -> str:
 def _unchanged(pointer: Path) -> Dataset | None:
     """Files of one content share a cached data set, but each has its own notes."""
     try:
-        digest, linked, stamp, notes = json.loads(pointer.read_text())
+        digest, linked, stamp, notes, guesses = json.loads(pointer.read_text())
     except (FileNotFoundError, ValueError, TypeError):
         return None
     dataset = cache.checked(digest) if _digest(stamp_of(map(Path, linked))) == stamp else None
-    return replace(dataset, notes=notes) if dataset else None
+    return replace(dataset, notes=notes, guesses=guesses) if dataset else None
 
 
 def _decode(
     listing: Listing,
     source: Source,
+    scan: scans.Format,
     settings: SourceSettings,
     seed: int,
     unlabelled: bool,
@@ -136,7 +157,7 @@ def _decode(
         )
     with cache.draft() as folder:
         broken: list[int] = []
-        samples = _samples(listing, chosen, source, settings, broken)
+        samples = _samples(listing, chosen, source, scan, settings, broken)
         hashes = cache.write_inputs(folder, samples, len(chosen))
         rows = chosen[~np.isin(chosen, broken)]
         if not len(rows):
@@ -147,6 +168,9 @@ def _decode(
             names = listed((listing.ids[row] for row in broken), 20)
             listing.notes.append(f"Skipped {counted(len(broken), 'broken image')}: {names}.")
         facts: dict[str, Any] = {}
+        if listing.scans:
+            facts["window"] = scan.window
+            listing.notes += scan.notes_on(np.load(folder / "inputs.npy", "r")[:_SCANS_TO_CHECK])
         if settings.target == "class":
             labels = labels[rows]
         else:
@@ -182,16 +206,26 @@ def _decode(
 
 
 def _samples(
-    listing: Listing, rows: Rows, source: Source, settings: SourceSettings, broken: list[int]
+    listing: Listing,
+    rows: Rows,
+    source: Source,
+    scan: scans.Format,
+    settings: SourceSettings,
+    broken: list[int],
 ) -> Iterator[tuple[str, NDArray[Any]]]:
     """Each sample's name and content. Adds the rows that it skips to `broken`."""
     sample: Any
     for row, sample in zip(rows.tolist(), listing.read(rows), strict=True):
-        if listing.pixels:
+        if listing.pixels or listing.scans:
             own = isinstance(sample, Path)
             name = str(sample) if own else f"{settings.name} {listing.ids[row]}"
             try:
-                sample = images.decode(sample, name, source.size, source.channels)
+                if listing.scans:
+                    sample = scan.decode(sample, name)
+                else:
+                    sample = images.decode(sample, name, source.size, source.channels)
+            except scans.MissingExtraError:
+                raise
             except InputError as error:
                 if settings.broken != "skip":
                     raise InputError(

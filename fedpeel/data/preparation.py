@@ -15,6 +15,8 @@ from pydantic import (
 from torch import Tensor
 
 Decimal = Literal["point", "comma"]
+Percent = Literal["number", "fraction"]
+Window = tuple[float, float] | Literal["standardise", "thousandths"]
 TargetKind = Literal["numbers", "labels", "mask"]
 
 
@@ -89,11 +91,15 @@ class Preparation(BaseModel):
     fields: tuple[InputField, ...] = ()
     """The tensors that an array holds one after another."""
     target: Target | None = None
+    percent: Percent | None = None
+    """Whether `45%` is 45, as it is by default, or 0.45."""
+    window: Window | None = None
+    """Of scans: the values that become −1 and 1, each scan's own mean and deviation, or / 1,000."""
 
     @model_serializer(mode="wrap")
     def _without_unused(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
         """A data set's digest covers this, and format 1 began without them."""
-        later = ("tokenizer", "fields", "target")
+        later = ("tokenizer", "fields", "target", "percent", "window")
         return {key: value for key, value in dump(self).items() if value or key not in later}
 
     @classmethod
@@ -132,6 +138,16 @@ class Preparation(BaseModel):
     def with_target(self, target: Target | None) -> Self:
         return self.model_copy(update={"target": target})
 
+    def read_as(self, decimal: Decimal | None, percent: Percent | None) -> Self:
+        """With what a user says of a file's numbers."""
+        said = {"decimal": decimal or self.decimal, "percent": percent or self.percent}
+        return self.model_copy(update=said)
+
+    @property
+    def pictorial(self) -> bool:
+        """Whether a sample is a picture or a scan."""
+        return self.kind == "image" or bool(self.window)
+
     @property
     def tabular(self) -> bool:
         return self.kind in ("text", "table")
@@ -141,4 +157,4 @@ class Preparation(BaseModel):
         """What samples it takes, for messages."""
         arrays = f"{self.dtype} arrays of shape {self.shape}"
         nouns = {"image": "images", "text": "text", "table": "rows of a table", "array": arrays}
-        return nouns[self.kind]
+        return f"scans, as {arrays}" if self.window else nouns[self.kind]

@@ -13,6 +13,8 @@ from fedpeel.settings.files import TextFile
 from fedpeel.text import counted
 
 _PACS = {"art_painting", "cartoon", "photo", "sketch"}
+_DAMAGED_IN_PACS = "sketch/dog/n02103406_4068-1.png"
+"""Dassl leaves it out."""
 _OFFICE = {"amazon", "caltech", "dslr", "webcam"}
 _OFFICE_TEN = (
     *("backpack", "bike", "calculator", "headphones", "keyboard", "laptop_computer"),
@@ -33,7 +35,9 @@ def recognised(folder: Path, settings: DataSettings) -> Source | None:
     """The benchmark in this folder, or in the only folder that it holds."""
     for _ in range(_MOST_WRAPPERS + 1):
         inside = {path.name: path for path in folders.entries(folder) if path.is_dir()}
-        source = digit_five(folder) or _of_images(folder, inside, settings)
+        # Dassl unpacks Digit-Five's images beside the folder of its files.
+        source = digit_five(folder) or digit_five(folder / "Digit-Five")
+        source = source or _of_images(folder, inside, settings)
         if source:
             settings.refuse(("label", "domain", *TABLE_KEYS), "a published benchmark")
         if source or len(inside) != 1:
@@ -47,10 +51,12 @@ def _of_images(root: Path, inside: dict[str, Path], settings: DataSettings) -> S
         return _tiny_imagenet(root, settings)
     if inside.keys() == _PACS:
         return folders.image_folder(root, folders.files_under(root), settings)
+    if inside.keys() == {"images", "splits"} and (splits := _dassl_lists(root)):
+        return _dassl_pacs(root / "images", splits, settings)
     if inside.keys() == _OFFICE:
         return _ten_of(root, inside, _OFFICE_TEN, [], settings)
     domains = {name: path for name, path in inside.items() if name in _DOMAINNET}
-    if domains and inside.keys() - domains.keys() <= {"splits", "txt"}:
+    if domains and inside.keys() - domains.keys() <= {"splits", "splits_mini", "txt"}:
         lists = [
             file
             for at in ("", "splits", "txt")
@@ -59,6 +65,35 @@ def _of_images(root: Path, inside: dict[str, Path], settings: DataSettings) -> S
         ]
         return _ten_of(root, domains, _DOMAINNET_TEN, lists, settings)
     return None
+
+
+def _dassl_lists(root: Path) -> dict[Path, str]:
+    """The `test` lists hold a whole domain again, for when it is the unseen one."""
+    return {
+        file: split
+        for domain in sorted(_PACS)
+        for name, split in (("train", "train"), ("crossval", "validation"))
+        if (file := root / "splits" / f"{domain}_{name}_kfold.txt").is_file()
+    }
+
+
+def _dassl_pacs(root: Path, lists: Mapping[Path, str], settings: DataSettings) -> Source:
+    def places() -> dict[Path, Place]:
+        found: dict[Path, Place] = {}
+        for file, split in lists.items():
+            for line in filter(None, _lines(file)):
+                name = line.rpartition(" ")[0]
+                if name.count("/") != 2 or ".." in name.split("/") or name.startswith("/"):
+                    raise InputError(
+                        f"{file} has `{line:.60}` where `domain/class/file number` belongs. "
+                        "Unpack the archive again."
+                    )
+                if name != _DAMAGED_IN_PACS:
+                    domain, label, _ = name.split("/")
+                    found[root / name] = split, domain, label
+        return found
+
+    return _source(root, places, [*lists, *folders.files_under(root)], settings, [])
 
 
 def _ten_of(
@@ -140,6 +175,7 @@ def _source(
             domains=[found[file][1] for file in files],
             groups=groups_from_names(ids, settings.group) if settings.group else None,
             read=lambda rows: (files[row] for row in rows),
+            guesses=["folders: a published benchmark's"],
             notes=notes + folders.not_read(root, found.keys() - set(files)),
         )
 

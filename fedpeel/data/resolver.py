@@ -4,17 +4,18 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from fedpeel.data import folders, hub, images, masks, published
-from fedpeel.data.arrays import npz_file
+from fedpeel.data import folders, hub, images, leaf, masks, published
+from fedpeel.data.arrays import npz_files
 from fedpeel.data.cache import cache_folder
 from fedpeel.data.demo import demo
 from fedpeel.data.functions import from_function
 from fedpeel.data.named import from_torchvision
+from fedpeel.data.names import split_of
 from fedpeel.data.preparation import Preparation
 from fedpeel.data.settings import TABLE_KEYS, SourceSettings
-from fedpeel.data.source import Listing, Source
+from fedpeel.data.source import Listing, Source, split_named
 from fedpeel.data.tables import formats
-from fedpeel.data.tables.files import labels_images, split_of, table_files
+from fedpeel.data.tables.files import has_roles, table_files
 from fedpeel.errors import InputError
 from fedpeel.settings import code
 from fedpeel.text import listed
@@ -48,7 +49,7 @@ DATASETS = {
     "digit-five": Known(
         "Digits in five domains. From your copy.",
         layout="mnist_data.mat, mnistm_with_label.mat, svhn_train_32x32.mat, "
-        "svhn_test_32x32.mat, syn_number.mat and usps_28x28.mat",
+        "svhn_test_32x32.mat, usps_28x28.mat, and syn_number.mat or two synth_*.mat",
     ),
     "office-caltech": Known(
         "Office objects, 10 classes in four domains. From your copy.",
@@ -70,15 +71,23 @@ DATASETS = {
 
 
 def locate(settings: SourceSettings, like: Preparation | None) -> Source:
+    known, path = DATASETS.get(settings.name), Path(settings.name)
+    if known or not path.is_dir():
+        settings.refuse(["folders"], "anything but a folder of images")
     if settings.name.startswith(hub.PREFIX):
         return hub.from_hub(settings, like)
-    settings.refuse(["subset"], "anything but hf:// data")
-    known, path = DATASETS.get(settings.name), Path(settings.name)
+    workbooks = folders.files_under(path) if settings.subset and path.is_dir() else [path]
+    if not any(formats.suffix_of(file) in formats.WORKBOOK for file in workbooks):
+        settings.refuse(["subset"], "anything but hf:// data and workbooks")
     if known and known.source:
         settings.refuse(("label", "domain", "group", *TABLE_KEYS), settings.name)
         return known.source()
     if known:
         path = _own_copy(settings.name, known)
+    if path.is_dir() and settings.folders:
+        return folders.image_folder(path, folders.files_under(path), settings)
+    if files := leaf.files_in(path) if path.is_dir() else [path] * leaf.is_leaf(path):
+        return leaf.leaf_files(files, settings, like)
     if path.is_dir():
         return published.recognised(path, settings) or _folder(path, settings, like)
     if path.is_file():
@@ -107,10 +116,10 @@ def _file(path: Path, settings: SourceSettings, like: Preparation | None) -> Sou
     if suffix in formats.SUFFIXES:
         return table_files(path.parent, [path], settings, like)
     if suffix == ".npz":
-        return npz_file(path, settings, like)
-    cure = "Give CSV, TSV, JSON Lines, Parquet, .npz, a folder of images, or file.py:function."
-    if suffix in (".xlsx", ".xls", ".ods"):
-        cure = "Save the sheet as CSV."
+        return npz_files(path.parent, [path], settings, like)
+    cure = "Give CSV, Excel, JSON Lines, Parquet, .npz, a folder of images, or file.py:function."
+    if suffix in (".xls", ".xlsb", ".ods"):
+        cure = "Save it as .xlsx or CSV."
     elif suffix in (".zip", ".tar", ".tgz"):
         cure = "Unpack it, and name the folder."
     raise InputError(f"data: {path} is not a kind of file that is read. {cure}")
@@ -127,14 +136,20 @@ def _folder(root: Path, settings: SourceSettings, like: Preparation | None) -> S
         or (formats.suffix_of(file) == ".json" and split_of(Path(file.name)))
     ]
     pictures = {file for file in files if file.suffix.lower() in images.SUFFIXES}
+    if tables and not pictures and folders.images_among(files):  # scans, which a table may not list
+        tables = _with_roles(tables, settings, "image", "label") or _with_roles(
+            tables, settings, "label"
+        )
     if pictures and not any(formats.suffix_of(file) in formats.PARQUET for file in tables):
-        few = len(tables) <= _MOST_TABLES_AMONG_IMAGES
-        tables = [file for file in tables if few and labels_images(file, settings)]
+        tables = _with_roles(tables, settings, "image", "label")
     archives = [file for file in files if file.suffix.lower() == ".npz"]
+    if not tables and (pictures or not archives):
+        tables = _likely_tables(files, pictures, settings)
     if tables:
         source, used = table_files(root, tables, settings, like), tables
-    elif len(archives) == 1 and not pictures:
-        source, used = npz_file(archives[0], settings, like), archives
+    elif archives and not pictures:
+        source, used = npz_files(root, archives, settings, like), archives
+        files = [file for file in files if file != root / "config.json"]  # PFLlib's
     elif masks.are_among(root, files):
         source = folders.image_folder(root, files, settings)
         note = "The images and the masks are read as classes. To segment, set task=segmentation."
@@ -145,10 +160,25 @@ def _folder(root: Path, settings: SourceSettings, like: Preparation | None) -> S
 
     def listing() -> Listing:
         found = source.listing()
-        found.notes += folders.not_read(root, others - pictures if found.pixels else others)
+        listed_ones = set(folders.images_among(others)) if found.pixels else set()
+        found.notes += folders.not_read(root, others - listed_ones)
         return found
 
     return replace(source, listing=listing, stamp=(source.stamp, sorted(map(str, others))))
+
+
+def _likely_tables(files: list[Path], pictures: set[Path], settings: SourceSettings) -> list[Path]:
+    """Among images they count only if no folders name the classes."""
+    tables = [file for file in files if formats.suffix_of(file) in formats.LIKELY]
+    every = pictures or folders.images_among(files) if tables else ()
+    if len({file.parent.name for file in every if not split_named(file.parent.name)}) > 1:
+        return []
+    return _with_roles(tables, settings, "image", "label") if every else tables
+
+
+def _with_roles(tables: list[Path], settings: SourceSettings, *roles: str) -> list[Path]:
+    few = len(tables) <= _MOST_TABLES_AMONG_IMAGES
+    return [file for file in tables if few and has_roles(file, settings, roles)]
 
 
 def _with_note(listing: Listing, note: str) -> Listing:

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, PositiveInt, field_validator
+from pydantic import BeforeValidator, Field, FiniteFloat, PositiveInt, field_validator
 
-from fedpeel.data.preparation import Decimal, TargetKind
+from fedpeel.data.preparation import Decimal, Percent, TargetKind
 from fedpeel.errors import InputError
 from fedpeel.settings import Named, Reference
 from fedpeel.settings.base import Later
@@ -15,9 +15,10 @@ MAX_WORDS = 2**17
 
 TABLE_KEYS = (
     *("text", "image", "features", "drop", "categorical"),
-    *("words", "tokens", "decimal", "encoding"),
+    *("words", "tokens", "decimal", "percent", "encoding", "split"),
 )
-INPUT_KEYS = ("size", "channels", "text", "features", "categorical", "words", "tokens")
+LEVELS = ("site", "class", "group", "volume")
+INPUT_KEYS = ("size", "channels", "text", "features", "categorical", "words", "tokens", "window")
 """The keys that a run's preparation settles."""
 DEALING_KEYS = ("test", "validation", "train_samples", "test_samples", "holdout")
 """The keys that do not change what is decoded."""
@@ -45,16 +46,24 @@ class DataSettings(Named):
     """The side that images are resized to. Default: 32, or a named data set's own."""
     channels: Literal[1, 3] | None = None
     """1 for grey or 3 for colour. Default: 3, or a named data set's own."""
+    window: Later[tuple[FiniteFloat, FiniteFloat] | Literal["standardise"] | None] = None
+    """The values of a medical scan that become −1 and 1, or `standardise`. Default: / 1,000."""
+    folders: Later[str | None] = None
+    """What each level of an image folder is, such as `site/class/group` or `class/volume`."""
     broken: Literal["stop", "skip"] | None = None
     """What to do about an image that cannot be read. Default: stop."""
     classes: Names | None = None
     """Use only these classes. `all` lifts a benchmark's usual choice."""
+    recode: Later[Names | None] = None
+    """Labels to rename, as in [no:0,yes:1], or [south/2:1] for one site's."""
     subset: str | None = None
-    """The configuration of an hf:// data set."""
+    """The configuration of an hf:// data set, or the one sheet of a workbook to read."""
     label: Annotated[str | tuple[str, ...] | None, BeforeValidator(_one_or_several)] = None
     """The column that is to be predicted, if it has no usual name. A task may take several."""
     domain: str | None = None
     """The column that holds the domain, if it has no usual name."""
+    split: Later[str | None] = None
+    """The column that holds train, val and test, if it is not found."""
     image: str | None = None
     """The column that holds images or their paths, if it is not found."""
     text: Names | None = None
@@ -71,6 +80,8 @@ class DataSettings(Named):
     """Columns whose numbers are codes for categories."""
     decimal: Decimal | None = None
     """The mark before decimals, `point` or `comma`, where a table leaves it open."""
+    percent: Later[Percent | None] = None
+    """Whether `45%` is the `number` 45 or the `fraction` 0.45. Default: number."""
     encoding: str | None = None
     """Of a table that is not UTF-8, UTF-16 or Windows-1252."""
     group: str | None = None
@@ -94,6 +105,28 @@ class DataSettings(Named):
         except (LookupError, ValueError):
             raise ValueError(f"there is no encoding `{name}`. Write it like cp1251.") from None
         return name
+
+    @field_validator("window")
+    @classmethod
+    def _check_window(cls, window: Any) -> Any:
+        if isinstance(window, tuple) and window[0] >= window[1]:
+            raise ValueError("give the lower value first, as in [-160,240]")
+        return window
+
+    @field_validator("recode")
+    @classmethod
+    def _check_recode(cls, pairs: tuple[str, ...] | None) -> tuple[str, ...] | None:
+        if not all(all(pair.rpartition(":")) for pair in pairs or ()):
+            raise ValueError("write each as OLD:NEW, as in [no:0,yes:1]")
+        return pairs
+
+    @field_validator("folders")
+    @classmethod
+    def _check_folders(cls, given: str | None) -> str | None:
+        levels = [level for level in given.split("/") if level != "any"] if given else []
+        if not set(levels) <= set(LEVELS) or len(set(levels)) < len(levels):
+            raise ValueError(f"join some of {', '.join(LEVELS)} and any with /, as in class/group")
+        return given
 
     @property
     def labels(self) -> tuple[str, ...]:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL.Image import Image
 
-from fedpeel.data.preparation import InputField, Preparation
+from fedpeel.data.preparation import InputField, Preparation, Window
 from fedpeel.errors import InputError
 
 Rows = NDArray[np.int64]
@@ -34,17 +34,21 @@ class Listing:
     labels: Sequence[str | None]
     """None: the sample has no label."""
     splits: Sequence[str]
-    read: Callable[[Rows], Iterator[Image | bytes | Path | NDArray[np.generic]]]
+    read: Callable[[Rows], Iterator[Image | bytes | Path | tuple[Path, ...] | NDArray[np.generic]]]
     """Yields the given rows, which are in rising order. An array is used as it is."""
     domains: Sequence[str] | None = None
     groups: Sequence[str] | None = None
     classes: Sequence[str] | None = None
     """The class names, where the source has an order of its own."""
     notes: list[str] = field(default_factory=list)
+    guesses: list[str] = field(default_factory=list)
+    """What was taken for the label, the sites and so on, where no setting said."""
     how_to_label: str = ""
     """What to tell a user whose samples have no labels."""
     pixels: bool = True
     """Whether the samples are images to decode, or arrays."""
+    scans: bool = False
+    """Whether they are medical images to decode, whatever `pixels` says."""
     layout: Preparation | None = None
     """A table's columns. Its samples are records."""
     categories: dict[str, list[str]] = field(default_factory=dict)
@@ -66,6 +70,7 @@ class Source:
     """Changes when the content may have. None: the source has to be read to find out."""
     size: int = 32
     channels: int = 3
+    window: Window = "thousandths"
 
 
 def split_named(word: str) -> str | None:

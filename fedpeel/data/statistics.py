@@ -78,7 +78,8 @@ def merge(layout: Preparation, summaries: Mapping[str, Summary]) -> Preparation:
         target = Target(kind="numbers", means=means, scales=scales)
     if layout.tabular:
         columns, words = tuple(map(fitted, layout.columns)), layout.words
-        layout = Preparation.of_table(columns, layout.text, words, layout.decimal, layout.tokenizer)
+        found = Preparation.of_table(columns, layout.text, words, layout.decimal, layout.tokenizer)
+        layout = found.read_as(layout.decimal, layout.percent)
     return layout.with_target(target)
 
 

@@ -59,7 +59,7 @@ def strata(kind: TargetKind | Literal["class"], classes: Sequence[str]) -> list[
 
 def usable(listing: Listing, settings: SourceSettings) -> Rows:
     """The rows that have all their targets. Adds to the notes."""
-    settings.refuse(["classes"], "this task")
+    settings.refuse(["classes", "recode"], "this task")
     if not len(listing.ids):
         raise InputError(f"{settings.name} has no samples.")
     if settings.target == "mask" and listing.masks:
@@ -158,7 +158,7 @@ def _fitted(listing: Listing, rows: Rows, sides: tuple[int, ...]) -> Iterator[tu
     for row, given in zip(rows.tolist(), listing.masks(rows), strict=True):
         name = str(given) if isinstance(given, Path) else f"the mask of {listing.ids[row]}"
         mask = masks.decode(given, name)
-        if listing.pixels and mask.ndim == 2:
+        if (listing.pixels or listing.scans) and mask.ndim == len(sides):
             mask = masks.resized(mask, sides)
         if mask.shape != sides:
             raise InputError(

@@ -90,9 +90,15 @@ class ModelSettings(Named):
         }
 
     def suited_to(
-        self, input_shape: tuple[int, ...], pixels: bool = False, masks: bool = False
+        self,
+        input_shape: tuple[int, ...],
+        pixels: bool = False,
+        masks: bool = False,
+        volumes: bool = False,
     ) -> Self:
-        name = self.name or ("unet" if masks else _default_for(input_shape))
+        name = self.name or (
+            "unet" if masks else "convnet3d" if volumes else _default_for(input_shape)
+        )
         named = self.model_copy(update={"name": name})
         normalize = self.normalize
         normalize = (pixels and named.is_pretrained()) or None if normalize is None else normalize

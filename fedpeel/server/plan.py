@@ -110,6 +110,7 @@ class Plan:
             "data": f"{source}: {outputs}, "
             f"{'×'.join(map(str, population.preparation.shape))}, "
             + " / ".join(f"{size:,} {split}" for split, size in sizes.items() if size),
+            **({"guessed": "; ".join(population.guesses)} if population.guesses else {}),
             "clients": f"{dealt}, {experiment.clients_a_round(len(population.clients)):,} a round",
             "model": f"{short_name(str(experiment.model.name))}, "
             f"{f'{fewest:,} to ' * (fewest < most)}"

@@ -13,7 +13,7 @@ from flwr.serverapp import Grid
 from fedpeel import data
 from fedpeel.client.preflight import population_of, suited
 from fedpeel.client.runtime import ClientRuntime
-from fedpeel.data import labels, statistics
+from fedpeel.data import codings, labels, statistics
 from fedpeel.data.partitions import Automatic, ByDomain
 from fedpeel.data.targets import Targets, strata
 from fedpeel.errors import InputError, RunError
@@ -139,6 +139,8 @@ def _population(
         for name, site in sites.items()
         if site.warnings
     ]
+    if given.task.target == "class" and not given.data.classes:
+        notes += codings.notes_on({name: _held_classes(site) for name, site in sites.items()})
     notes += [f"{name} sends no layer analysis." for name in sites if not sites[name].analysis]
     return tried.model_copy(
         update={
@@ -150,6 +152,11 @@ def _population(
             "agreement": agreement,
         }
     )
+
+
+def _held_classes(site: Registration) -> set[str]:
+    counts = site.info.class_counts.values()
+    return {site.classes[label] for own in counts for label in own if label != data.UNLABELLED}
 
 
 def _blank(agreement: Agreement) -> data.Dataset:
@@ -165,7 +172,7 @@ def _blank(agreement: Agreement) -> data.Dataset:
         sides = shape[1:] if target.kind == "mask" else (len(blank.classes),)
         values = np.zeros((2, *sides), np.uint8) + (target.means or 0)
         blank = replace(blank, targets=Targets(target.kind, values, blank.classes))
-    return replace(blank, fitted=preparation, fields=preparation.fields)
+    return replace(blank, fitted=preparation, fields=preparation.fields, window=preparation.window)
 
 
 def _renumbered(site: Registration, classes: Sequence[str]) -> ClientInfo:

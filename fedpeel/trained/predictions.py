@@ -1,5 +1,6 @@
 """A model's predictions as rows of a table, and masks as files."""
 
+import gzip
 import io
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from fedpeel.data import images, masks
+from fedpeel.data import images, masks, scans
 from fedpeel.trained.classifier import Classifier
 
 
@@ -42,9 +43,12 @@ def rows(model: Classifier, names: Sequence[str], outputs: Tensor) -> Iterator[l
 
 
 def mask_file(model: Classifier, name: str, output: Tensor) -> tuple[str, bytes]:
-    """Its suffix and content. That of an image file is a PNG as large as the image."""
+    """Its suffix and content. That of a picture or a NIfTI file is as large as it."""
     mask: NDArray[Any] = masks.painted(output.argmax(0).numpy(), model.classes)
     content = io.BytesIO()
+    if scans.suffix_of(file := Path(name)) in scans.NIFTI and file.is_file():
+        whole = masks.resized(mask, scans.nifti_sides(file))
+        return ".nii.gz", gzip.compress(scans.nifti_like(file, whole), mtime=0)
     if model.preparation.kind != "image" or mask.dtype not in (np.uint8, np.uint16):
         np.save(content, mask)
         return ".npy", content.getvalue()

@@ -131,6 +131,7 @@ class Population(Header):
     machine: Machine
     allotted_cores: int | None
     notes: list[str]
+    guesses: list[str] = []
     agreement: Agreement | None = None
     """Of a deployed run."""
     nodes: dict[str, int] = {}

@@ -5,36 +5,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from files import loaded, pictures, places
 from PIL import Image
 from scipy.io import savemat
 
 from fedpeel import InputError
-from fedpeel.data import SPLITS, DataSettings, load
+from fedpeel.data import DataSettings, load
 from fedpeel.data.cache import cache_folder
 
 DOMAINNET_TEN = "bird feather headphones ice_cream teapot tiger whale windmill wine_glass zebra"
 OFFICE_TEN = "bike calculator headphones keyboard laptop_computer monitor mouse mug projector"
-
-
-def loaded(name, **settings):
-    name = str(Path(name).absolute()) if Path(name).exists() else name
-    return load(DataSettings(name=name, **settings), 0)
-
-
-def pictures(root, *names):
-    for name in names:
-        path = Path(root, name)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        Image.new("L", (4, 4), 9).save(path, "PNG")
-
-
-def places(data):
-    return {
-        name: (SPLITS[split], data.domain_names[domain], data.classes[label])
-        for name, split, domain, label in zip(
-            data.ids, data.splits, data.domains, data.labels, strict=True
-        )
-    }
 
 
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])

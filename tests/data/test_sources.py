@@ -66,9 +66,9 @@ def test_folder_layouts(names, expected):
 
 
 def test_clutter_is_ignored_and_other_files_are_counted():
-    data = loaded(folder("a/1.png", "b/1.png", "a/._1.png", "__MACOSX/a/1.png", "b/scan.dcm"))
+    data = loaded(folder("a/1.png", "b/1.png", "a/._1.png", "__MACOSX/a/1.png", "b/scan.svg"))
     assert data.ids == ["a/1.png", "b/1.png"]
-    assert "1 .dcm" in data.notes[0]
+    assert "1 .svg" in data.notes[0]
 
 
 @pytest.mark.parametrize(
@@ -78,7 +78,7 @@ def test_clutter_is_ignored_and_other_files_are_counted():
         (["cat/a.png", "x/dog/a.png"], "Give every image the same depth"),
         (["train/a.png", "test/a.png"], "has no labels"),
         (["cat/a.png"], "classifying takes 2"),
-        (["cat/a.dcm"], "has no images"),
+        (["cat/a.svg"], "has no images"),
     ],
 )
 def test_a_folder_that_cannot_be_understood_is_refused(names, message):

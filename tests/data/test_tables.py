@@ -8,15 +8,16 @@ from uuid import uuid4
 import numpy as np
 import pandas as pd
 import pytest
+from files import fitted, inputs, kinds, loaded, saved
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
 from fedpeel import InputError
-from fedpeel.data import SPLITS, DataSettings, Preparation, load, statistics
+from fedpeel.data import SPLITS, DataSettings, Preparation, statistics
 from fedpeel.data.tables import cells
 from fedpeel.data.tables.columns import Cells
-from fedpeel.data.tables.formats import open_table
+from fedpeel.data.tables.formats import open_tables
 
 CLEAN = """\
 age,city,income,label
@@ -27,32 +28,9 @@ age,city,income,label
 """
 
 
-def saved(content, name="table.csv"):
-    Path(name).parent.mkdir(parents=True, exist_ok=True)
-    Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return name
-
-
-def loaded(name, **settings):
-    return load(DataSettings(name=str(Path(name).absolute()), **settings), 0)
-
-
-def fitted(name, **settings):
-    data = loaded(name, **settings)
-    return data.fitted_to({"all": {"train": np.arange(len(data.ids))}})
-
-
-def inputs(data):
-    return data.take(np.arange(len(data.ids)))
-
-
 def frame(rows=24, **columns):
     table = {"size": [row % 5 for row in range(rows)], "label": ["a", "b"] * (rows // 2)}
     return saved(pd.DataFrame(table | columns).to_csv(index=False))
-
-
-def kinds(data):
-    return {column.name: column.kind for column in data.preparation.columns}
 
 
 GERMAN = CLEAN.replace(",", ";").replace(".", ",")
@@ -293,7 +271,8 @@ def test_what_the_csv_module_writes_is_read_back(rows, separator, encoding):
     path = Path(f"{uuid4()}.csv")
     with path.open("w", newline="", encoding=encoding) as file:
         csv.writer(file, delimiter=separator).writerows([("text", "label"), *rows])
-    (chunk,) = open_table(path, {"text", "label"}).chunks(["text", "label"])
+    (table,) = open_tables(path, {"text", "label"}, DataSettings())
+    (chunk,) = table.chunks(["text", "label"])
     assert list(zip(*chunk.cells.values(), strict=True)) == rows
 
 

@@ -36,6 +36,7 @@ def show_data(flat: Flat) -> None:
             "domains": listed(dataset.domain_names, 12) if dataset.has_domains else "none",
             "partition": f"{partition.name}, {counted(len(shares), 'client')}",
         }
+        facts |= {"guessed": "; ".join(dataset.guesses)} if dataset.guesses else {}
         display.outline(facts, dataset.notes + leaks(dataset, shares))
         display.say(f"\n{_table(dataset, shares).plain()}")
         if len(shares) > _MOST_ROWS:

@@ -31,9 +31,10 @@ def evaluate(folder: Path, words: list[str]) -> None:
     # New files of the same kind have their label in the same column.
     known = options.data.name in data.DATASETS
     label = options.data.label or (None if known else saved.experiment.data.label)
+    recode = options.data.recode or saved.experiment.data.recode
     with Display() as display:
         display.progress("loading the data")
-        settings = options.data.model_copy(update={"label": label})
+        settings = options.data.model_copy(update={"label": label, "recode": recode})
         dataset = data.load_like(settings, saved.preparation, saved.classes)
         split, rows = rows_in(dataset, options.split)
         scoring = saved.experiment.scoring

@@ -10,7 +10,7 @@ import torch
 
 from fedpeel import data
 from fedpeel.cli.options import ModelOptions, options_from
-from fedpeel.data import DataSettings
+from fedpeel.data import DataSettings, scans
 from fedpeel.errors import InputError
 from fedpeel.runs import tables
 from fedpeel.runs.files import write_whole
@@ -69,7 +69,8 @@ def _saving_masks(classifier: Classifier, outputs: Outputs, folder: Path) -> Out
     for names, some in outputs:
         for name, output in zip(names, some, strict=True):
             suffix, content = predictions.mask_file(classifier, name, output)
-            stem = Path(name).stem if Path(name).is_file() else re.sub(r"\W+", "-", Path(name).name)
+            file = Path(name)
+            stem = scans.stem(file) if file.is_file() else re.sub(r"\W+", "-", file.name)
             files = (folder / f"{stem.strip('-')}{f'-{n}' * (n > 1)}{suffix}" for n in count(1))
             write_whole(next(filterfalse(Path.exists, files)), content)
         yield names, some

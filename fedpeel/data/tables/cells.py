@@ -22,6 +22,7 @@ _NUMBER = re.compile(
     r"|\.[0-9]+)(e[-+]?[0-9]+)?"
 )
 _SIGNS = str.maketrans({"−": "-", "–": "-", "’": "'"} | dict.fromkeys("$€£¥₹%"))
+_CENSORED = re.compile(r"[<>≤≥＜＞]=?\s*(.+)")
 _SWAPPED = str.maketrans(".,", ",.")
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _DATE = re.compile(
@@ -96,6 +97,16 @@ def readings(cell: Any) -> Readings | None:
         text = "-" + (negative[1] or negative[2]).strip()
     point, comma = _number(text), _number(text.translate(_SWAPPED))
     return None if max(abs(point or 0), abs(comma or 0)) >= TOO_LARGE else (point, comma)
+
+
+def is_number(cell: Any) -> bool:
+    return readings(cell) not in (None, (None, None))
+
+
+def limit(cell: Any) -> str | None:
+    """The number in a value such as `<5`, which a laboratory gives beyond what it can measure."""
+    found = _CENSORED.fullmatch(written(cell)) if isinstance(cell, str) else None
+    return found[1] if found and is_number(found[1]) else None
 
 
 def _number(text: str) -> float | None:

@@ -43,9 +43,29 @@ class Cells:
     def __iter__(self) -> Iterator[Any]:
         return iter(self.distinct(self.codes))
 
-    @cached_property
+    @property
     def readings(self) -> tuple[NDArray[np.bool_], NDArray[np.float64]]:
-        """`cells.readings` of each distinct value: whether there is one, and two numbers or NaN."""
+        """`cells.readings` of each distinct value: whether there is one, and two numbers or NaN.
+
+        A censored value is read as its limit.
+        """
+        return self._read[:2]
+
+    @property
+    def censored(self) -> NDArray[np.bool_]:
+        return self._read[2]
+
+    @property
+    def percentages(self) -> NDArray[np.bool_]:
+        return self._read[3]
+
+    def numbers(self, mark: int, fractions: bool) -> NDArray[np.float64]:
+        """Each row's, with the reading at `mark`. As `fractions`, 45% is 0.45."""
+        values = self.readings[1][:, mark]
+        return np.where(self.percentages & fractions, values / 100, values).take(self.codes)
+
+    @cached_property
+    def _read(self) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any], NDArray[Any]]:
         column, count = self._distinct, len(self._distinct)
         present, values = np.zeros(count, bool), np.full((count, 2), np.nan)
         if not isinstance(column, list) and column.type in (pa.string(), pa.large_string()):
@@ -56,9 +76,14 @@ class Cells:
             present = np.abs(numbers) < cells.TOO_LARGE
             values[present] = numbers[present, None]
         others = np.flatnonzero(~present)
-        for at, found in zip(others, map(cells.readings, self.distinct(others)), strict=True):
+        censored, percentages = np.zeros((2, count), bool)
+        for at, cell in zip(others, self.distinct(others), strict=True):
+            found = cells.readings(cell)
+            if found == (None, None) and (limit := cells.limit(cell)):
+                found, censored[at] = cells.readings(limit), True
             present[at], values[at] = found is not None, found or np.nan
-        return present, values
+            percentages[at] = isinstance(cell, str) and ("%" in cell or "％" in cell)
+        return present, values, censored, percentages
 
 
 def _plain_readings(texts: Any) -> tuple[NDArray[np.bool_], NDArray[np.float64]]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from fedpeel.data.preparation import Column, Preparation
 from fedpeel.data.settings import SourceSettings
-from fedpeel.data.tables.roles import Roles
+from fedpeel.data.tables.roles import Roles, words_of
 from fedpeel.data.tables.survey import MAX_CATEGORIES, Survey
 from fedpeel.data.tables.table import Table
 from fedpeel.errors import InputError
@@ -83,12 +83,15 @@ def layout(
     note = f"Columns that are not used: {left}. Choose with data.features and data.text."
     tokenizer = settings.tokenizer if text else None
     found_layout = Preparation.of_table(tuple(columns), text, words, settings.decimal, tokenizer)
-    return found_layout, [note] * bool(left)
+    return found_layout.read_as(settings.decimal, settings.percent), [note] * bool(left)
 
 
 def _mostly_numbers(found: Sequence[Survey]) -> bool:
-    numbers = sum(each.numbers for each in found)
-    return numbers > 0 and numbers >= sum(each.dates + each.others + each.nested for each in found)
+    """`<5` is a number among numbers, and a category beside `5-9` or `>=5` alone."""
+    censored = sum(each.censored for each in found)
+    numbers = sum(each.numbers for each in found) - censored
+    others = sum(each.dates + each.others + each.nested for each in found)
+    return numbers > 0 and numbers >= others + censored * bool(others)
 
 
 def _unusable(found: Sequence[Survey], numeric: bool, coded: bool) -> str | None:
@@ -105,7 +108,7 @@ def _unusable(found: Sequence[Survey], numeric: bool, coded: bool) -> str | None
 
 def _unwise(name: str, found: Sequence[Survey], numeric: bool) -> str | None:
     """Why a model would learn the rows by heart from this column, or the answer."""
-    words = " ".join(re.findall(r"[^\W_]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name))).lower()
+    words = " ".join(words_of(name))
     for reason, pattern in _TELLING_WORDS.items():
         if words and pattern.fullmatch(words):
             return reason

@@ -1,17 +1,17 @@
 """One table in a file, or several whose names say their split and site."""
 
-import re
-from pathlib import Path
+from collections.abc import Iterable, Iterator
+from pathlib import Path, PurePath
 
+from fedpeel.data import names
 from fedpeel.data.preparation import Preparation
 from fedpeel.data.settings import SourceSettings
-from fedpeel.data.source import Listing, Source, split_named, stamp_of
-from fedpeel.data.tables import cells, formats
+from fedpeel.data.source import Listing, Source, stamp_of
+from fedpeel.data.tables import formats
 from fedpeel.data.tables.roles import expected_names, roles_in
 from fedpeel.data.tables.samples import Part, listing_of
+from fedpeel.data.tables.table import Table
 from fedpeel.errors import InputError
-
-_SHARD = re.compile(r"(\d+-of-|(part|shard|chunk|batch|data)[-_ ]?)\d+.*|^\d+$", re.I)
 
 
 def table_files(
@@ -20,56 +20,38 @@ def table_files(
     return Source(lambda: _listing(root, files, settings, like), stamp_of(files))
 
 
-def labels_images(file: Path, settings: SourceSettings) -> bool:
-    """Whether a table among images lists them with their labels."""
+def has_roles(file: Path, settings: SourceSettings, wanted: Iterable[str]) -> bool:
+    """Whether a table among images has a column for each, such as `image` and `label`."""
     try:
-        table = formats.open_table(file, expected_names(settings, None), settings.encoding)
+        table, *_ = formats.open_tables(file, expected_names(settings, None), settings)
         roles = roles_in(table, settings, None)
     except InputError:
         return False
-    return bool(roles.image and roles.label)
-
-
-def split_of(path: Path) -> str | None:
-    words = reversed(re.findall("[A-Za-z]+", str(path)))
-    return next(filter(None, map(split_named, words)), None)
+    return all(getattr(roles, role) for role in wanted)
 
 
 def _listing(
     root: Path, files: list[Path], settings: SourceSettings, like: Preparation | None
 ) -> Listing:
-    names = [file.relative_to(root) for file in files]
-    splits = [split_of(name) if len(files) > 1 else None for name in names]
-    if any(splits) and not all(splits):
-        raise InputError(
-            f"{files[splits.index(None)]} lacks a split in its name, unlike the other tables "
-            "there. Make them alike, or move it away."
-        )
-    sites = _sites(names, splits)
-    expected = expected_names(settings, like)
-    parts = [
-        Part(formats.open_table(file, expected, settings.encoding), split, site)
-        for file, split, site in zip(files, splits, sites, strict=True)
-    ]
-    return listing_of(parts, settings, like)
+    paths, tables = zip(*_named(root, files, settings, like), strict=True)
+    splits = names.splits_of(paths, [table.name for table in tables])
+    sites = names.sites_of(paths, splits)
+    listing = listing_of(list(map(Part, tables, splits, sites)), settings, like)
+    own = roles_in(tables[0], settings, like)
+    noun = "sheet" if len(tables) > len(files) else "file"
+    by_column = ("sites:",) * bool(own.domain) + ("split:",) * bool(own.split)
+    found = names.guesses(sites, splits, noun)
+    listing.guesses += [guess for guess in found if not guess.startswith(by_column)]
+    listing.notes += [] if own.domain else names.years_note(sites)
+    return listing
 
 
-def _sites(names: list[Path], splits: list[str | None]) -> list[str]:
-    """What tells the files apart, other than their split and their number as a shard."""
-
-    def site(part: str) -> str:
-        rest = re.sub("[A-Za-z]+", lambda word: "" if split_named(word[0]) else word[0], part)
-        return cells.written(_SHARD.sub("", rest.strip("-_ .")).strip("-_ ."))
-
-    stems = [name.name[: name.name.lower().rindex(formats.suffix_of(name))] for name in names]
-    levels = (
-        ["-".join(filter(None, map(site, name.parent.parts))) for name in names],
-        [site(stem) for stem in stems],
-    )
-    for sites in levels:
-        training = {
-            own for own, split in zip(sites, splits, strict=True) if split in (None, "train")
-        }
-        if all(sites) and len(training) > 1:
-            return sites
-    return [""] * len(names)
+def _named(
+    root: Path, files: list[Path], settings: SourceSettings, like: Preparation | None
+) -> Iterator[tuple[PurePath, Table]]:
+    """A workbook of several sheets is like a folder of files."""
+    for file in files:
+        stem = file.name[: file.name.lower().rindex(formats.suffix_of(file))]
+        name = file.relative_to(root).parent / stem if len(files) > 1 else PurePath()
+        tables = formats.open_tables(file, expected_names(settings, like), settings)
+        yield from ((name / table.sheet if len(tables) > 1 else name, table) for table in tables)

@@ -3,15 +3,20 @@
 from collections.abc import Collection
 from pathlib import Path
 
+from fedpeel.data.settings import DataSettings
 from fedpeel.data.tables.delimited import delimited_table
 from fedpeel.data.tables.jsonlines import json_table
 from fedpeel.data.tables.table import Table
+from fedpeel.data.tables.workbook import sheets
 from fedpeel.settings.files import TextFile
 
 PARQUET = (".parquet", ".pq")
+WORKBOOK = (".xlsx", ".xlsm")
 _JSON = (".jsonl", ".ndjson", ".json")
 CERTAIN = (*PARQUET, ".csv", ".tsv", ".jsonl", ".ndjson")
-SUFFIXES = (*CERTAIN, ".json", ".txt", ".tab")
+LIKELY = (*WORKBOOK, ".data")
+"""Tables in a folder that has nothing else to read. Elsewhere they tend to be copies."""
+SUFFIXES = (*CERTAIN, *LIKELY, ".json", ".txt", ".tab")
 """The further ones are tables only where a user names the file."""
 
 
@@ -19,14 +24,23 @@ def suffix_of(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def open_table(path: Path, expected: Collection[str], encoding: str | None = None) -> Table:
-    if suffix_of(path) in PARQUET:
+def open_tables(path: Path, expected: Collection[str], settings: DataSettings) -> list[Table]:
+    """Only a workbook has more than one."""
+    suffix = suffix_of(path)
+    if suffix in WORKBOOK:
+        tables = sheets(path, expected, settings.subset)
+    elif suffix in PARQUET:
         from fedpeel.data.tables.arrow import parquet_table
 
-        table = parquet_table(path)
+        tables = [parquet_table(path)]
     else:
-        file = TextFile(path, encoding)
-        table = json_table(file) if suffix_of(path) in _JSON else delimited_table(file, expected)
-        table.notes += file.notes
-    table.folder = path.parent
-    return table
+        file = TextFile(path, settings.encoding)
+        tables = [
+            json_table(file)
+            if suffix in _JSON
+            else delimited_table(file, expected, bare=suffix == ".data")
+        ]
+        tables[0].notes += file.notes
+    for table in tables:
+        table.folder, table.stem = path.parent, path.name.partition(".")[0]
+    return tables

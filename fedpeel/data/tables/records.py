@@ -53,7 +53,7 @@ class Recorder:
             for at, name in enumerate(names):
                 column = chunk.cells[name]
                 values[:, at] = (
-                    column.readings[1][column.codes, DECIMALS.index(marks[name])]
+                    column.numbers(DECIMALS.index(marks[name]), self.layout.percent == "fraction")
                     if name in marks
                     else column.map(partial(self._code, name))
                 )

@@ -12,6 +12,8 @@ from fedpeel.text import listed
 
 Name = TypeVar("Name", str, str | None)
 _USUAL_AT_LEAST = 3
+_MOST_FRACTION = 2
+"""A share of a norm, such as a lung's capacity, may be over 100%."""
 
 
 def unified(names: Sequence[Name], kind: str) -> tuple[list[Name], list[str]]:
@@ -30,13 +32,37 @@ def unified(names: Sequence[Name], kind: str) -> tuple[list[Name], list[str]]:
     return [usual[name] if name else name for name in names], notes
 
 
-def missing_note(layout: Preparation, surveys: Collection[Mapping[str, Survey]]) -> list[str]:
+def cell_notes(layout: Preparation, surveys: Collection[Mapping[str, Survey]]) -> list[str]:
+    """Of missing values, censored ones and percentages. `surveys` has an entry for each table."""
     counts = {
         column.name: sum(own[column.name].missing for own in surveys) for column in layout.columns
     }
     gaps = listed((f"{count:,} in {name}" for name, count in counts.items() if count), 20)
     note = f"Missing values: {gaps}. A number becomes the training rows' mean, a category none."
-    return [note] * bool(gaps)
+    notes = [note] * bool(gaps)
+    numeric = [column.name for column in layout.columns if column.kind == "number"]
+    censored = listed(
+        f"{sum(own[name].censored for own in surveys):,} in {name} (such as `{example[1]}`)"
+        for name in numeric
+        if (example := next(filter(None, (own[name].beyond for own in surveys)), None))
+    )
+    note = f"Censored values count as their limit: {censored}. For codes, set data.categorical."
+    notes += [note] * bool(censored)
+    return notes + ([] if layout.percent else percent_notes(numeric, surveys))
+
+
+def percent_notes(columns: Sequence[str], surveys: Collection[Mapping[str, Survey]]) -> list[str]:
+    notes = []
+    for name in columns:
+        found = [own[name] for own in surveys if name in own]
+        percentage = next((each.percentage for each in found if each.percentage), None)
+        fraction = next((each.fraction for each in found if each.fraction), None)
+        if percentage and fraction and max(each.largest_plain for each in found) <= _MOST_FRACTION:
+            notes.append(
+                f"`{name}` has `{percentage[1]}` beside `{fraction[1]}`, and the percent sign is "
+                "ignored. If 45% is 0.45, set data.percent=fraction, or else data.percent=number."
+            )
+    return notes
 
 
 def unknown_note(preparation: Preparation, categories: Categories) -> list[str]:

@@ -7,14 +7,15 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from fedpeel.data import images
+from fedpeel.data import images, scans
 from fedpeel.data.preparation import Preparation
 from fedpeel.data.settings import DataSettings
 from fedpeel.data.source import split_named
 from fedpeel.data.tables import cells
-from fedpeel.data.tables.pictures import file_name
+from fedpeel.data.tables.pictures import file_name, names_a_file
 from fedpeel.data.tables.table import CHUNK_ROWS, Table
 from fedpeel.errors import InputError
+from fedpeel.text import listed
 
 USUAL_NAMES = {
     "label": (
@@ -26,6 +27,8 @@ USUAL_NAMES = {
     "image": ("image", "img", "picture", "photo"),
     "text": ("text", "review", "review_text", "sentence", "tweet", "message", "content", "body"),
 }
+_FILE_WORDS = {*USUAL_NAMES["image"], "file", "filename", "path", "scan"}
+_HELD_OUT = re.compile("h[oe]ld[-_ ]?out", re.I)
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,7 @@ class Roles:
 
 def expected_names(settings: DataSettings, like: Preparation | None) -> set[str]:
     """What a header may be known by. A lone `y` is as likely to be an answer."""
-    given = [*settings.labels, settings.domain, settings.image, settings.group]
+    given = [*settings.labels, settings.domain, settings.image, settings.group, settings.split]
     given += [*(settings.text or ()), *(settings.features or ())]
     given += [*like.text, *(column.name for column in like.columns)] if like else []
     usual = {name for role in ("label", "image", "text") for name in USUAL_NAMES[role]}
@@ -69,23 +72,21 @@ def roles_in(table: Table, settings: DataSettings, like: Preparation | None) -> 
     labels = [take(table.named(name, "data.label")) for name in settings.labels]
     given = {
         role: take(table.named(name, f"data.{role}"))
-        for role in ("domain", "image")
+        for role in ("domain", "image", "split")
         if (name := getattr(settings, role))
     }
     group = take(cells.key(settings.group)) if cells.key(settings.group) in table.columns else None
     label = labels[0] if labels else take(_usual("label", free))
+    if table.headerless and not label and table.header[-1] in free:
+        label = take(table.header[-1])
     domain = given.get("domain") or take(_usual("domain", [*free, *filter(None, [group])]))
     label = label or (None if like else _usual("label", chosen - {"y"}))
     named = tuple(filter(None, labels or [label]))
     for label in chosen.intersection(named):
         raise InputError(f"`{label}` is the label, so it cannot also be an input.")
-    split = _usual("split", free)
-    split = (
-        take(split)
-        if split and split_named(cells.written(_first(table, [split]).get(split)))
-        else None
-    )
-    wants_image = like.kind == "image" if like else not chosen
+    coded = set(map(cells.key, settings.categorical or ()))
+    split = given.get("split") or take(_split_column(table, [n for n in free if n not in coded]))
+    wants_image = like.pictorial if like else not chosen
     image = given.get("image") or take(_image_column(table, free) if wants_image else None)
     text: tuple[str, ...] = ()
     if like:
@@ -100,6 +101,14 @@ def roles_in(table: Table, settings: DataSettings, like: Preparation | None) -> 
     elif not image and not chosen:
         text = tuple(filter(None, [take(_usual("text", free))]))
     return Roles(named, domain, group, split, image, text, tuple(sorted(free)))
+
+
+def words_of(name: str) -> list[str]:
+    return re.findall(r"[^\W_]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
+
+
+def split_in(cell: str) -> str | None:
+    return "test" if _HELD_OUT.fullmatch(cell) else split_named(cell)
 
 
 def _usual(role: str, columns: Iterable[str]) -> str | None:
@@ -124,6 +133,31 @@ def _first(table: Table, columns: list[str]) -> dict[str, Any]:
     }
 
 
+def _split_column(table: Table, free: list[str]) -> str | None:
+    """The one with a usual name, or else the only one that holds nothing but splits."""
+    first = {name: file_name(cell) for name, cell in _first(table, free).items()}
+    usual = _usual("split", free)
+    if usual and (split_in(first.get(usual, "")) or "train" in _splits_in(table, usual)):
+        return usual
+    found = [
+        name
+        for name in free
+        if split_in(first.get(name, "")) and (held := _splits_in(table, name))
+        if "train" in held and len(held) > 1 and None not in held
+    ]
+    if len(found) > 1:
+        raise InputError(
+            f"In {table.name}, each of {listed(map(table.spelled, found))} says which rows are for "
+            "training. Choose one with data.split, and name the others in data.drop."
+        )
+    return next(iter(found), None)
+
+
+def _splits_in(table: Table, column: str) -> set[str | None]:
+    chunks = (chunk.cells[column] for chunk in table.chunks([column]))
+    return {split for own in chunks for split in own.map(lambda at: split_in(cells.written(at)))}
+
+
 def _image_column(table: Table, free: list[str]) -> str | None:
     first = _first(table, free)
     usual = _usual("image", free)
@@ -131,6 +165,8 @@ def _image_column(table: Table, free: list[str]) -> str | None:
         return usual
     for column, cell in first.items():
         nameless = isinstance(cell, dict) and cell.get("bytes") and not file_name(cell)
-        if nameless or Path(file_name(cell)).suffix.lower() in images.SUFFIXES:
+        name = Path(file_name(cell))
+        if nameless or name.suffix.lower() in images.SUFFIXES or scans.suffix_of(name):
             return column
-    return None
+    likely = (at for at in first if len(free) == 1 or _FILE_WORDS & {*words_of(table.spelled(at))})
+    return next((column for column in likely if names_a_file(table, first[column])), None)

@@ -6,15 +6,17 @@ from itertools import chain, count
 from pathlib import Path
 from typing import Any, TypeVar
 
+from fedpeel.data import scans
 from fedpeel.data.preparation import Preparation
 from fedpeel.data.settings import SourceSettings
-from fedpeel.data.source import Listing, Rows, groups_from_names, split_named
+from fedpeel.data.source import Listing, Rows, groups_from_names
 from fedpeel.data.tables import cells, features
 from fedpeel.data.tables.columns import Cells
+from fedpeel.data.tables.doubts import add_doubts
 from fedpeel.data.tables.pictures import file_name, picture, pictures
 from fedpeel.data.tables.records import Recorder
-from fedpeel.data.tables.remarks import missing_note, unified
-from fedpeel.data.tables.roles import Roles, roles_in
+from fedpeel.data.tables.remarks import cell_notes, unified
+from fedpeel.data.tables.roles import Roles, roles_in, split_in
 from fedpeel.data.tables.survey import survey
 from fedpeel.data.tables.table import Chunk, Table
 from fedpeel.data.tables.targets import add_targets
@@ -57,10 +59,14 @@ def listing_of(
     if roles[main].image:
         settings.refuse(("text", "features", "categorical", "words", "tokens"), "a table of images")
         listing.read = _image_reader(roles, listing.linked)
+        first = picture(main, next(pictures(main, roles[main].image or ""))[1])
+        listing.scans = isinstance(first, Path) and scans.is_scan(first)
     elif like and not like.tabular:
         raise InputError(f"The model takes {like.described}, but {main.name} has none.")
     else:
         _add_records(listing, roles, main, settings, like)
+    if not like:
+        add_doubts(listing, roles, main, settings)
     return listing
 
 
@@ -82,7 +88,7 @@ def _described(
             rows = len(chunk.places)
             found: list[Any] = [part.split or "train"] * rows
             if own.split:
-                found = Cells(named[own.split]).map(split_named)
+                found = Cells(named[own.split]).map(split_in)
             if None in found:
                 raise InputError(
                     f"{table.at(chunk.places[found.index(None)])}: `{own.split}` must be train, "
@@ -192,7 +198,7 @@ def _add_records(
             table: own.text or tuple(table.named(name, why) for name in layout.text)
             for table, own in roles.items()
         }
-    listing.notes += missing_note(recorder.layout, surveys.values())
+    listing.notes += cell_notes(recorder.layout, surveys.values())
 
     def read(rows: Rows) -> Iterator[Any]:
         chunks = (

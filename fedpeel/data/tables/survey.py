@@ -26,6 +26,8 @@ Example = tuple[int, str]
 class Survey:
     missing: int = 0
     numbers: int = 0
+    censored: int = 0
+    """Of those."""
     dates: int = 0
     nested: int = 0
     others: int = 0
@@ -38,6 +40,13 @@ class Survey:
     low: float = math.inf
     high: float = -math.inf
     no_number: Example | None = None
+    beyond: Example | None = None
+    """A censored value."""
+    percentage: Example | None = None
+    fraction: Example | None = None
+    """A number between 0 and 1 that has no percent sign."""
+    largest_plain: float = 0.0
+    """Among those that have none."""
     either: Example | None = None
     """A number that the decimal mark changes, such as 1,234."""
     only: dict[Decimal, Example] = field(default_factory=dict)
@@ -65,6 +74,12 @@ class Survey:
             for name in takewhile(lambda _: len(self.distinct) <= MAX_CATEGORIES, names):
                 self.distinct.add(name or "")
         self.no_number = self.no_number or example(present & ~numeric)
+        plain, sizes = numeric & ~column.percentages, np.abs(values)
+        self.censored += int(counts[column.censored].sum())
+        self.beyond = self.beyond or example(column.censored)
+        self.percentage = self.percentage or example(numeric & column.percentages)
+        self.fraction = self.fraction or example(plain & (sizes > 0) & (sizes <= 1))
+        self.largest_plain = sizes[plain].max(initial=self.largest_plain)
         self.either = self.either or example(point & comma & np.not_equal(*readings.T))
         for mark, alone in zip(DECIMALS, (point & ~comma, comma & ~point), strict=True):
             if mark not in self.only and (found := example(alone)):

@@ -40,7 +40,14 @@ class Table:
     unit: str = "line"
     folder: Path = Path()
     """What the paths in it are relative to."""
+    stem: str = ""
+    """Its file's name, without the suffixes."""
+    sheet: str = ""
     separator: str = ""
+    headerless: bool = False
+    """Then its columns are `column1`, `column2` and so on."""
+    files: dict[Path, dict[str | None, list[Path]]] = field(default_factory=dict)
+    """The images of the folders that it points into, by their names without an extension."""
     class_names: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """By column, what its whole numbers stand for."""
     notes: list[str] = field(default_factory=list)

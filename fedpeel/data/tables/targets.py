@@ -11,8 +11,8 @@ from fedpeel.data.labels import MAX_CLASSES
 from fedpeel.data.settings import SourceSettings
 from fedpeel.data.source import Listing
 from fedpeel.data.tables import cells
-from fedpeel.data.tables.remarks import unified
-from fedpeel.data.tables.survey import DECIMALS, decimal_marks, survey
+from fedpeel.data.tables.remarks import percent_notes, unified
+from fedpeel.data.tables.survey import DECIMALS, Survey, decimal_marks, survey
 from fedpeel.data.tables.table import Table
 from fedpeel.errors import InputError
 from fedpeel.text import natural_order
@@ -31,9 +31,12 @@ def add_targets(
         _add_lists(listing, columns)
     else:
         listing.classes = columns[main]
+        surveys = {table: survey(table, own) for table, own in columns.items() if own}
+        if settings.target == "numbers" and not settings.percent:
+            listing.notes += percent_notes(columns[main], surveys.values())
         listing.values = np.concatenate(
             [
-                _read(table, own, settings) if own else _blank(table, len(columns[main]))
+                _read(table, surveys[table], settings) if own else _blank(table, len(columns[main]))
                 for table, own in columns.items()
             ]
         )
@@ -43,20 +46,23 @@ def _blank(table: Table, width: int) -> NDArray[np.float64]:
     return np.full((sum(len(chunk.places) for chunk in table.chunks([])), width), np.nan)
 
 
-def _read(table: Table, columns: Sequence[str], settings: SourceSettings) -> NDArray[np.float64]:
+def _read(
+    table: Table, surveys: Mapping[str, Survey], settings: SourceSettings
+) -> NDArray[np.float64]:
+    columns = list(surveys)
     if settings.target == "labels":
         return np.column_stack([_flags(table, column) for column in columns])
-    surveys = survey(table, columns)
     for column, found in surveys.items():
-        if found.no_number:
+        if wrong := found.no_number or found.beyond:
             raise InputError(
-                f"{table.at(found.no_number[0])}: `{found.no_number[1]:.40}` is not a number, and "
+                f"{table.at(wrong[0])}: `{wrong[1]:.40}` is not a number, and "
                 f"`{table.spelled(column)}` is to be predicted. Correct it, leave the cell empty, "
                 "or name another column with data.label."
             )
     marks = decimal_marks(table, surveys, columns, settings.decimal)
+    fractions = settings.percent == "fraction"
     chunks = (
-        [own.readings[1][own.codes, DECIMALS.index(marks[at])] for at, own in chunk.cells.items()]
+        [own.numbers(DECIMALS.index(marks[at]), fractions) for at, own in chunk.cells.items()]
         for chunk in table.chunks(columns)
     )
     return np.concatenate([np.column_stack(each) for each in chunks])

@@ -1,0 +1,231 @@
+"""Medical images and volumes, as floats in their own units. Only their voxels are kept."""
+
+import importlib
+import math
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from fedpeel.data.preparation import Window
+from fedpeel.errors import InputError, describe
+
+NIFTI = (".nii.gz", ".nii")
+SUFFIXES = (*NIFTI, ".dcm", ".dicom", ".ima")
+MAX_VOXELS = 300_000_000
+_MOST_VOLUME_SIDE = 512
+_USUAL_DEVIATIONS = (0.02, 3.0)
+
+Scan = Path | tuple[Path, ...] | NDArray[Any]
+"""A file, the slices of a DICOM series, or values without an axis for channels."""
+
+
+@dataclass(frozen=True)
+class Format:
+    size: int
+    channels: int | None
+    window: Window
+
+    def decode(self, scan: Scan, name: str) -> NDArray[np.float32]:
+        """Channels, and then `size` along each side."""
+        values = read(scan, name)
+        if values.ndim > 3 and self.size > _MOST_VOLUME_SIDE:
+            raise InputError(
+                f"{name} is a volume, so data.size may be {_MOST_VOLUME_SIDE} at most."
+            )
+        if self.channels == 1 and len(values) == 3:
+            values = values.mean(0, keepdims=True)
+        values = _resized(_scaled(values, self.window), self.size)
+        return values.repeat(3, 0) if self.channels == 3 and len(values) == 1 else values
+
+    def notes_on(self, first: NDArray[Any]) -> list[str]:
+        deviation, (low, high) = float(np.std(first)), _USUAL_DEVIATIONS
+        note = (
+            f"The scans' values are divided by 1,000, which suits CT, but these vary by "
+            f"{1000 * deviation:.3g}. Set data.window=standardise, or data.window=[LOW,HIGH]."
+        )
+        return [note] * (self.window == "thousandths" and not low <= deviation <= high)
+
+
+def suffix_of(file: Path) -> str:
+    return next(filter(file.name.lower().endswith, SUFFIXES), "")
+
+
+def stem(file: Path) -> str:
+    return file.name[: -len(suffix_of(file))] if suffix_of(file) else file.stem
+
+
+def is_scan(file: Path) -> bool:
+    """Scanners write DICOM files without a suffix, or with a number for one."""
+    if suffix_of(file) or file.suffix[1:2].isalpha() or file.name == "DICOMDIR":
+        return bool(suffix_of(file))
+    try:
+        with file.open("rb") as content:
+            return content.read(132)[128:] == b"DICM"
+    except (OSError, ValueError):  # whoever reads it will say so
+        return False
+
+
+def read(scan: Scan, name: str) -> NDArray[np.float32]:
+    """Rescaled, with channels first. A volume's axes run to the right, the front and the head."""
+    if isinstance(scan, np.ndarray):
+        return np.asarray(scan, np.float32)[None]
+    with _reading(name):
+        if isinstance(scan, tuple):
+            values = _series(scan)
+        elif suffix_of(scan) in NIFTI:
+            values = _nifti(scan)
+        else:
+            values = _dicom(_library("pydicom").dcmread(scan))
+    if not values.size:
+        raise InputError(f"{name} holds no image. Replace or remove it.")
+    return np.nan_to_num(values, copy=False, posinf=0, neginf=0)
+
+
+def nifti_sides(file: Path) -> tuple[int, ...]:
+    """As `read` gives them, from the header alone."""
+    with _reading(str(file)):
+        image = _opened(file)
+        sides = (*image.shape, 1)[:3]
+        turned = [sides[at] for at in _orientation(image.affine)[:, 0].argsort()]
+        return tuple(side for side in turned if side > 1)
+
+
+def nifti_like(file: Path, mask: NDArray[Any]) -> bytes:
+    """A mask of `nifti_sides`, as a .nii file that lies over this one. It has no other field."""
+    nibabel, image = _library("nibabel"), _opened(file)
+    sides, own = (*image.shape, 1)[:3], _orientation(image.affine)
+    whole = mask.reshape([sides[at] for at in own[:, 0].argsort()])
+    back = nibabel.orientations.ornt_transform(_orientation(np.eye(4)), own)
+    turned = nibabel.apply_orientation(whole, back)
+    return bytes(nibabel.Nifti1Image(turned, image.affine, dtype=turned.dtype).to_bytes())
+
+
+def _nifti(file: Path) -> NDArray[np.float32]:
+    image = _opened(file)
+    values = image.get_fdata(caching="unchanged", dtype=np.float32)
+    return _upright(values.reshape(*(*image.shape, 1)[:3], -1), image.affine)
+
+
+def _opened(file: Path) -> Any:
+    image = _library("nibabel").load(file, mmap=False)
+    _require_small(math.prod(image.shape))
+    return image
+
+
+def _upright(values: NDArray[Any], affine: NDArray[Any]) -> NDArray[np.float32]:
+    """From three sides and then channels. A side of one voxel is none."""
+    turned = _library("nibabel").apply_orientation(values, _orientation(affine))
+    sides = [side for side in turned.shape[:3] if side != 1]
+    return np.asarray(np.moveaxis(turned, -1, 0).reshape(-1, *sides))
+
+
+def _orientation(affine: NDArray[Any]) -> NDArray[Any]:
+    return np.asarray(_library("nibabel").io_orientation(affine))
+
+
+def _dicom(dataset: Any) -> NDArray[np.float32]:
+    pixels = _library("pydicom.pixels")
+    if not any(name in dataset for name in ("PixelData", "FloatPixelData")):
+        raise ValueError("it has no pixels")
+    colours = int(dataset.get("SamplesPerPixel", 1))
+    _require_small(
+        dataset.Rows * dataset.Columns * int(dataset.get("NumberOfFrames") or 1) * colours
+    )
+    stored = dataset.pixel_array
+    if dataset.PhotometricInterpretation == "PALETTE COLOR":
+        stored, colours = pixels.apply_color_lut(stored, dataset)[..., :3], 3
+    if colours > 1:
+        return np.asarray(np.moveaxis(stored, -1, 0), np.float32)
+    if dataset.PhotometricInterpretation == "MONOCHROME1":  # the lowest value is white
+        stored = (-1 if dataset.PixelRepresentation else 2**dataset.BitsStored - 1) - stored
+    # An enhanced file has its rescaling in a group, for all frames or for each.
+    groups = (dataset.get(f"{at}FunctionalGroupsSequence", ()) for at in ("Shared", "PerFrame"))
+    scales = [
+        own
+        for group in groups
+        for each in group
+        for own in each.get("PixelValueTransformationSequence", ())
+    ] or [dataset]
+    frames = stored.reshape(len(scales), -1)
+    rescaled = list(map(pixels.apply_modality_lut, frames, scales))
+    return np.asarray(rescaled, np.float32).reshape(1, *stored.shape)
+
+
+def _series(files: Sequence[Path]) -> NDArray[np.float32]:
+    read = _library("pydicom").dcmread
+    headers = [read(file, stop_before_pixels=True) for file in files]
+    if len({each.get("SeriesInstanceUID") for each in headers}) > 1:
+        raise ValueError("it holds more than one series, each of which needs a folder")
+    if not all(
+        "ImagePositionPatient" in each and "ImageOrientationPatient" in each for each in headers
+    ):
+        raise ValueError("a slice lacks its position")
+    _require_small(sum(each.Rows * each.Columns for each in headers))
+    across, down = np.array(headers[0].ImageOrientationPatient, float).reshape(2, 3)
+    normal = np.cross(across, down)
+    heights = np.array([each.ImagePositionPatient for each in headers], float) @ normal
+    if len(set(heights)) < len(files):
+        raise ValueError("two slices have one position")
+    values = np.stack([_dicom(read(files[at])) for at in heights.argsort()])
+    affine = np.eye(4)  # DICOM's axes run to the left and the back
+    affine[:3, :3] = np.diag([-1, -1, 1]) @ np.column_stack([normal, down, across])
+    return _upright(values.transpose(0, 2, 3, 1), affine)
+
+
+def _scaled(values: NDArray[np.float32], window: Window) -> NDArray[Any]:
+    if window == "thousandths":
+        return values / 1000
+    if window == "standardise":
+        return np.stack([(each - each.mean()) / (each.std() or 1) for each in values])
+    low, high = window
+    return np.asarray((values.clip(low, high) - low) * (2 / (high - low)) - 1)
+
+
+def _resized(values: NDArray[Any], size: int) -> NDArray[np.float32]:
+    """With the filter that pictures get, along each side in turn."""
+    tensor = torch.from_numpy(np.ascontiguousarray(values, np.float32))
+    for _ in range(tensor.ndim - 1):
+        *others, side = tensor.shape
+        rows = tensor.reshape(1, 1, -1, side)
+        rows = torch.nn.functional.interpolate(
+            rows, (rows.shape[2], size), mode="bilinear", antialias=True
+        )
+        tensor = rows.reshape(*others, size).movedim(-1, 1)
+    return np.ascontiguousarray(tensor.numpy())
+
+
+def _require_small(voxels: int) -> None:
+    if voxels > MAX_VOXELS:
+        raise ValueError(f"it has more than the limit of {MAX_VOXELS:,} voxels")
+
+
+class MissingExtraError(InputError):
+    """No fault of one file, so `data.broken=skip` does not pass over it."""
+
+
+def _library(name: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        raise MissingExtraError(
+            'DICOM and NIfTI files need the `medical` extra: pip install ".[medical]" in a clone.'
+        ) from None
+
+
+@contextmanager
+def _reading(name: str) -> Iterator[None]:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except InputError:
+        raise
+    except Exception as error:  # each decoder fails in its own way
+        reason = describe(error).removeprefix("ValueError: ").rstrip(".")
+        raise InputError(f"Could not read {name}: {reason:.300}. Replace or remove it.") from None

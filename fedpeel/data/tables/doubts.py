@@ -1,0 +1,196 @@
+"""Other columns that could have had a role, and inputs that give the answer away."""
+
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedpeel.data.settings import SourceSettings
+from fedpeel.data.source import Listing
+from fedpeel.data.tables import cells, pictures
+from fedpeel.data.tables.columns import Cells
+from fedpeel.data.tables.roles import Roles, split_in, words_of
+from fedpeel.data.tables.table import Table
+from fedpeel.randomness import stream
+from fedpeel.text import listed
+
+Sample = dict[str, list[Any]]
+"""Some rows' cells, by column."""
+
+_WORDS = {
+    "label": {"label", "labels", "class", "target", "outcome", "diagnosis", "sentiment", "dx"},
+    "sites": {"domain", "site", "hospital", "clinic", "center", "centre", "institution", "client"}
+    | {"facility", "silo"},
+    "split": {"split", "fold", "subset", "partition", "train", "holdout"},
+}
+_KEYS = {"label": "data.label", "sites": "data.domain", "split": "data.split"}
+_MOST_ROWS, _MOST_CELLS = 2_000, 500_000
+_MOST_TARGETS = 20
+_FEWEST_IN_A_BLOCK = 10
+_FEWEST_ERRORS = 10
+_ERRORS_LEFT = {True: 0.02, False: 0.002}
+"""Of those that a constant makes: among classes, and squared among a quantity's ranks."""
+
+
+def add_doubts(
+    listing: Listing, roles: Mapping[Table, Roles], main: Table, settings: SourceSettings
+) -> None:
+    own = roles[main]
+    settled = set(map(cells.key, settings.categorical or ()))
+    free = [name for name in own.rest if name not in settled]
+    rows, sample = _sample(roles, len(listing.ids), free)
+    values = {name: list(map(cells.category, column)) for name, column in sample.items()}
+    inputs = (
+        {column.name: column.kind for column in listing.layout.columns} if listing.layout else {}
+    )
+    columns = {"label": own.label, "sites": own.domain, "split": own.split}
+    given = {"label": settings.label, "sites": settings.domain, "split": settings.split}
+    decided = {"sites": bool(listing.domains), "split": len(set(listing.splits)) > 1}
+    for role, column in columns.items():
+        if given[role]:
+            continue
+        others = [name for name in values if _could_be(role, name, values[name], main, settings)]
+        in_blocks = [] if role != "sites" or decided[role] else _in_blocks(values, others)
+        taken = f"`{main.spelled(column)}`" if column else "none"
+        if column or (others + in_blocks and not decided.get(role)):
+            rivals = listed((f"`{main.spelled(name)}`" for name in others + in_blocks), 4)
+            listing.guesses.append(f"{role}: {taken}" + f" (or {rivals})" * bool(rivals))
+        # A column that is left out does no harm, unless nothing has its role.
+        if doubted := [
+            name for name in others if name in inputs or not (column or decided.get(role))
+        ]:
+            listing.notes.append(_note(role, column, doubted, inputs, main))
+    if main.headerless and not settings.label and own.label:
+        listing.notes.append(
+            f"{main.name} has no header, so its last column is taken as the label. "
+            f"Confirm or change that with data.label={own.label}."
+        )
+    listing.guesses += (
+        [f"image: `{main.spelled(own.image)}`"] if own.image and not settings.image else []
+    )
+    if listing.layout:
+        text = listed(f"`{main.spelled(name)}`" for name in listing.layout.text)
+        listing.guesses += [f"text: {text}"] * bool(text and not settings.text)
+        listing.notes += [
+            f"`{main.spelled(name)}` names image files, which are not read. To learn from them, "
+            f"set data.image={name}."
+            for name in sample
+            if name not in inputs and pictures.names_a_file(main, sample[name][0])
+        ][:1]
+    telling = _telling(
+        {name: sample[name] for name in sample if name in inputs}, inputs, listing, rows
+    )
+    if names := listed((f"`{main.spelled(name)}`" for name in telling), 4):
+        listing.notes.append(
+            f"An input alone predicts the label: {names}. If it would not be known at the time of "
+            "a prediction, name it in data.drop. If it would, data.features says so."
+        )
+
+
+def _note(
+    role: str, column: str | None, others: list[str], inputs: Collection[str], table: Table
+) -> str:
+    names = listed((f"`{table.spelled(name)}`" for name in others), 4)
+    taken = f"`{table.spelled(column)}` is" if column else "No column is"
+    fate = "is an input" if any(name in inputs for name in others) else "is not used"
+    return (
+        f"{taken} taken as the {role}. {names} could be meant, and {fate}. "
+        f"Say which with {_KEYS[role]}, or leave it out with data.drop."
+    )
+
+
+def _sample(
+    tables: Collection[Table], count: int, columns: Sequence[str]
+) -> tuple[NDArray[Any], Sample]:
+    """Rows from all over the tables, in order, and their cells in the columns that all have."""
+    columns = [name for name in columns if all(name in table.columns for table in tables)]
+    most = max(100, min(_MOST_ROWS, _MOST_CELLS // max(1, len(columns))))
+    rows = np.sort(stream(0, "doubts").permutation(count)[:most])
+    sample: Sample = {name: [] for name in columns}
+    start = 0
+    for chunk in (chunk for table in tables for chunk in table.chunks(columns) if columns):
+        own = rows[(rows >= start) & (rows < start + len(chunk.places))] - start
+        for name, column in chunk.cells.items():
+            found = column.distinct(column.codes[own])
+            sample[name] += [None if cells.is_nested(cell) else cell for cell in found]
+        start += len(chunk.places)
+    return rows, sample
+
+
+def _could_be(
+    role: str, name: str, values: list[str | None], table: Table, settings: SourceSettings
+) -> bool:
+    distinct = set(filter(None, values))
+    few = 2 <= len(distinct) <= max(2, len(values) // 3)
+    named = bool(_WORDS[role].intersection(words_of(table.spelled(name))))
+    if role == "label":
+        return (named or name in ("y", "category")) and (few or settings.target == "numbers")
+    if role == "split" and few:
+        held = {split_in(word) for value in distinct for word in re.findall("[a-z]+", value)}
+        return ("train" in held and len(held - {None}) > 1) or (named and len(distinct) <= 10)
+    return named and few
+
+
+def _in_blocks(values: Mapping[str, list[str | None]], known: Collection[str]) -> list[str]:
+    """Tables of several sites are mostly made by putting one below another."""
+    found = []
+    for name, own in values.items():
+        blocks = 1 + sum(one != other for one, other in pairwise(own))
+        if 2 <= blocks == len(set(own)) <= len(own) // _FEWEST_IN_A_BLOCK and name not in known:
+            found.append(name)
+    return found
+
+
+def _telling(
+    sample: Sample, kinds: Mapping[str, str], listing: Listing, rows: NDArray[Any]
+) -> list[str]:
+    """The columns from which each half of the rows foretells the other half's targets."""
+    targets: Iterable[NDArray[Any]] = [_codes([listing.labels[row] for row in rows])]
+    classes = listing.values is None or bool(
+        np.isin(np.nan_to_num(listing.values[rows]), (0, 1)).all()
+    )
+    if listing.values is not None:
+        targets = listing.values[rows].T[:_MOST_TARGETS]
+    inputs = {
+        name: _codes(list(map(cells.category, own))) if kinds[name] == "category" else _numbers(own)
+        for name, own in sample.items()
+    }
+    found = []
+    for target in targets:
+        known = stream(0, "halves").permutation(np.flatnonzero(~np.isnan(target)))
+        ranks = np.unique(target[known], return_inverse=True)[1]
+        if len(known) < 2 * _FEWEST_ERRORS:
+            continue
+        constant = len(ranks) - np.bincount(ranks).max() if classes else len(ranks) * ranks.var()
+        found += [
+            name
+            for name, values in inputs.items()
+            if constant >= _FEWEST_ERRORS
+            and _errors(values[known], ranks, classes) <= _ERRORS_LEFT[classes] * constant
+        ]
+    return list(dict.fromkeys(found))
+
+
+def _errors(values: NDArray[Any], targets: NDArray[Any], classes: bool) -> float:
+    """Of the nearest neighbour in the other half. That a value is missing counts as one."""
+    values, errors = np.nan_to_num(values, nan=-2 * cells.TOO_LARGE), 0.0
+    for half in (0, 1):
+        seen, first = np.unique(values[half::2], return_index=True)
+        nearest = np.searchsorted((seen[1:] + seen[:-1]) / 2, values[1 - half :: 2])
+        gaps = targets[half::2][first[nearest]] - targets[1 - half :: 2]
+        errors += np.count_nonzero(gaps) if classes else np.square(gaps).sum()
+    return errors
+
+
+def _codes(names: Sequence[str | None]) -> NDArray[np.float64]:
+    index = {name: at for at, name in enumerate(sorted(set(filter(None, names))))}
+    return np.array([index[name] if name else np.nan for name in names], float)
+
+
+def _numbers(column: list[Any]) -> NDArray[np.float64]:
+    own = Cells(column)
+    point, comma = own.readings[1][own.codes].T
+    return np.asarray(comma if np.isnan(point).sum() > np.isnan(comma).sum() else point)
