@@ -13,7 +13,7 @@ WORKDIR /source
 COPY pyproject.toml README.md LICENSE ./
 COPY fedpeel fedpeel
 COPY deploy/demo_sites.py deploy/
-RUN python -m pip install --no-cache-dir ".[onnx]"
+RUN python -m pip install --no-cache-dir ".[medical,onnx]"
 # A new named volume takes its owner from the folder that it is mounted on.
 RUN useradd --uid ${UID} --non-unique --home-dir /state fedpeel && install -d -o ${UID} /state /work
 ENV FLWR_TELEMETRY_ENABLED=0 FLWR_DISABLE_UPDATE_CHECK=1 HF_HUB_DISABLE_TELEMETRY=1

@@ -24,7 +24,7 @@ from fedpeel.errors import InputError
 from fedpeel.settings.files import TextFile
 from fedpeel.text import quantity
 
-_START = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*"(users|num_samples|hierarchies|user_data)"\s*:')
+_START = re.compile(rb'[^{\[]{0,999}\{\s*"(users|num_samples|hierarchies|user_data)"\s*:')
 _MOST_BYTES = 2_000_000_000
 _FEMNIST_SIDE = 28
 _TWEET_FIELDS, _TWEET = (5, 6), 4
@@ -136,12 +136,12 @@ def _parsed(file: Path, _: str) -> _Users:
         raise
     except (ValueError, RecursionError, LookupError, TypeError, AttributeError):
         raise InputError(
-            f"{file} is not a whole LEAF file, which has `x` and `y` for each user in "
-            "`user_data`. Make it again."
+            f"{file} is not a whole LEAF file, which is plain JSON with `x` and `y` for each user "
+            "in `user_data`. Make it again."
         ) from None
     if unequal := [user for user, (x, y) in users.items() if len(x) != len(y)]:
         raise InputError(f"In {file}, `{unequal[0]}` has not one label a sample. Make it again.")
-    users = {user: own for user, own in users.items() if own[0]}
+    users = {user: users[user] for user in sorted(users) if users[user][0]}
     if not users:
         raise InputError(f"{file} has no samples. Make it again, or move it away.")
     if not _has_numbers(file):

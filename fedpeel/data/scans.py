@@ -115,6 +115,8 @@ def _nifti(file: Path) -> NDArray[np.float32]:
 
 def _opened(file: Path) -> Any:
     image = _library("nibabel").load(file, mmap=False)
+    if not hasattr(image, "affine"):
+        raise ValueError("it is of a surface, not of voxels")
     _require_small(math.prod(image.shape))
     return image
 
@@ -132,15 +134,22 @@ def _orientation(affine: NDArray[Any]) -> NDArray[Any]:
 
 def _dicom(dataset: Any) -> NDArray[np.float32]:
     pixels = _library("pydicom.pixels")
-    if not any(name in dataset for name in ("PixelData", "FloatPixelData")):
+    if "Rows" not in dataset or not ("PixelData" in dataset or "FloatPixelData" in dataset):
         raise ValueError("it has no pixels")
     colours = int(dataset.get("SamplesPerPixel", 1))
     _require_small(
         dataset.Rows * dataset.Columns * int(dataset.get("NumberOfFrames") or 1) * colours
     )
+    syntax = dataset.file_meta.TransferSyntaxUID
+    if not pixels.get_decoder(syntax).is_available:
+        raise MissingExtraError(
+            f"{dataset.filename} is compressed as {syntax.name}, which needs a further decoder: "
+            "pip install python-gdcm."
+        )
     stored = dataset.pixel_array
-    if dataset.PhotometricInterpretation == "PALETTE COLOR":
-        stored, colours = pixels.apply_color_lut(stored, dataset)[..., :3], 3
+    if dataset.PhotometricInterpretation == "PALETTE COLOR":  # to the 8 bits that RGB files have
+        coloured = pixels.apply_color_lut(stored, dataset)[..., :3]
+        stored, colours = coloured / 256 ** (coloured.itemsize - 1), 3
     if colours > 1:
         return np.asarray(np.moveaxis(stored, -1, 0), np.float32)
     if dataset.PhotometricInterpretation == "MONOCHROME1":  # the lowest value is white
@@ -168,7 +177,10 @@ def _series(files: Sequence[Path]) -> NDArray[np.float32]:
     ):
         raise ValueError("a slice lacks its position")
     _require_small(sum(each.Rows * each.Columns for each in headers))
-    across, down = np.array(headers[0].ImageOrientationPatient, float).reshape(2, 3)
+    directions = np.array([each.ImageOrientationPatient for each in headers], float)
+    if not np.allclose(directions, directions[0], atol=0.01):
+        raise ValueError("its slices are not parallel")
+    across, down = directions[0].reshape(2, 3)
     normal = np.cross(across, down)
     heights = np.array([each.ImagePositionPatient for each in headers], float) @ normal
     if len(set(heights)) < len(files):

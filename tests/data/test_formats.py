@@ -194,6 +194,12 @@ def test_femnist_gives_its_images_from_among_leafs_other_stages():
     assert (data.pixels, data.inputs[..., 0].tolist()) == (True, images.tolist())
 
 
+def test_the_order_of_leafs_users_does_not_count():
+    users = {"u1": ([[0.5, 2]], [0]), "u2": ([[3, 0.25]], [1])}
+    turned = dict(reversed(users.items()))
+    assert loaded(write_leaf("a.json", users)).digest == loaded(write_leaf("b.json", turned)).digest
+
+
 def test_leafs_tweets_characters_and_faces():
     tweets = [["1", "Mon", "NO_QUERY", "ann", text, "training"] for text in ("so good", "bad")]
     twin = loaded(saved("text,label,domain\nso good,1,ann\nbad,0,ann\n"))

@@ -55,7 +55,7 @@ def test_the_commands_show_the_guesses_from_the_cache_too(call, undrawn):
 
 
 @pytest.mark.parametrize("column", ["split", "fold", "Verwendung"])
-@pytest.mark.parametrize("word", ["test", "holdout", "Held-out"])
+@pytest.mark.parametrize("word", ["test", "holdout", "Held-out", "Test.", "\uff54est"])
 def test_a_column_of_splits_is_the_split_under_any_name(column, word):
     data = loaded(saved(patients(600, **{column: ["train"] * 590 + [word] * 10})))
     assert (data.splits.tolist(), data.notes) == ([0] * 590 + [2] * 10, [])

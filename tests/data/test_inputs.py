@@ -122,6 +122,7 @@ def test_new_rows_get_the_runs_statistics_and_classes():
         ("x,c,label\n1,u,cow\n", "does not know: cow. It knows ant, bee"),
         ("x,label\n1,ant\n", "no column `c`"),
         ("x,c\n1,u\n", "has no labels"),
+        ("x,c,label\n1,u,\n", "has no labels. `label` is empty"),
     ):
         Path("new.csv").write_text(content)
         with pytest.raises(InputError, match=message):

@@ -12,8 +12,8 @@ from files import loaded, pictures, saved
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
-from pydicom import Dataset
-from pydicom.uid import CTImageStorage, RLELossless
+from pydicom import Dataset, dcmread
+from pydicom.uid import CTImageStorage, JPEGLosslessSV1, RLELossless
 
 import fedpeel
 from fedpeel import InputError
@@ -69,6 +69,24 @@ def test_inverted_coloured_and_enhanced_dicom_files():
     assert (frames == 2.0 * STORED - 7).all()
 
 
+def test_a_palette_gives_the_colours_that_an_rgb_file_has():
+    table = np.random.default_rng(0).integers(0, 256, (3, 4096))
+    fields = {}
+    for colour, own in zip(("Red", "Green", "Blue"), table, strict=True):
+        fields[f"{colour}PaletteColorLookupTableDescriptor"] = [4096, 0, 16]
+        fields[f"{colour}PaletteColorLookupTableData"] = (256 * own).astype("<u2").tobytes()
+    assert (read(dicom("a.dcm", kind="PALETTE COLOR", **fields)) == table[:, STORED[0]]).all()
+
+
+def test_a_compression_without_a_decoder_names_one_and_is_not_skipped():
+    dicom("set/a/1.dcm")
+    packed = dcmread(dicom("set/b/1.dcm", packed=True))
+    packed.file_meta.TransferSyntaxUID = JPEGLosslessSV1
+    packed.save_as("set/b/1.dcm")
+    with pytest.raises(InputError, match=r"b/1\.dcm is compressed as JPEG Lossless.*python-gdcm"):
+        loaded("set", broken="skip")
+
+
 def test_a_nifti_volume_is_rescaled_and_lies_the_same_way_however_it_is_saved():
     assert (read(nifti("a.nii", scale=(2, -7))) == 2.0 * STORED - 7).all()
     turned = np.array([[0, -2, 0, 9], [0, 0, 2, 0], [2, 0, 0, 0], [0, 0, 0, 1]])
@@ -96,6 +114,12 @@ def test_a_series_of_slices_is_the_volume_that_a_nifti_file_holds():
     assert (names, (predicted == data.inputs[:2]).all()) == (["set/a/P0", "set/a/P2"], True)
     series("set/a/P0", ImagePositionPatient=[0, 0, 0])
     with pytest.raises(InputError, match="a/P0: two slices have one position"):
+        loaded("set", folders="class/volume")
+    series("set/a/P0")
+    tilted = dcmread("set/a/P0/a.dcm")
+    tilted.ImageOrientationPatient = [1, 0, 0, 0, 0.8, 0.6]
+    tilted.save_as("set/a/P0/a.dcm")
+    with pytest.raises(InputError, match="a/P0: its slices are not parallel"):
         loaded("set", folders="class/volume")
 
 

@@ -107,8 +107,9 @@ def words_of(name: str) -> list[str]:
     return re.findall(r"[^\W_]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
 
 
-def split_in(cell: str) -> str | None:
-    return "test" if _HELD_OUT.fullmatch(cell) else split_named(cell)
+def split_in(cell: Any) -> str | None:
+    word = cells.loosely(cells.name(cell))
+    return "test" if _HELD_OUT.fullmatch(word) else split_named(word)
 
 
 def _usual(role: str, columns: Iterable[str]) -> str | None:
@@ -155,7 +156,7 @@ def _split_column(table: Table, free: list[str]) -> str | None:
 
 def _splits_in(table: Table, column: str) -> set[str | None]:
     chunks = (chunk.cells[column] for chunk in table.chunks([column]))
-    return {split for own in chunks for split in own.map(lambda at: split_in(cells.written(at)))}
+    return {split for own in chunks for split in own.map(split_in)}
 
 
 def _image_column(table: Table, free: list[str]) -> str | None:

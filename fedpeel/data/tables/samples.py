@@ -106,6 +106,8 @@ def _described(
     _check_labels(main, roles[main].label, set(filter(None, labels)))
     labels, class_notes = (labels, []) if classes else unified(labels, "class")
     domains, domain_notes = unified(domains, "domain")
+    taken = roles[main].label
+    cure = f"`{main.spelled(taken)}` is empty. Fill it, or name another" if taken else "Name their"
     return Listing(
         ids,
         labels,
@@ -115,7 +117,7 @@ def _described(
         groups=groups or None,
         classes=classes,
         notes=class_notes + domain_notes,
-        how_to_label="Name their column with data.label: "
+        how_to_label=f"{cure} column with data.label: "
         f"there are {listed(map(main.spelled, main.columns), 12)}.",
     )
 
