@@ -126,6 +126,7 @@ def abbreviated(names: list[str]) -> list[str]:
         for own in parts
     )
     brief = [".".join(filter(None, own)) or name for own, name in zip(kept, names, strict=True)]
+    brief = [f"block {own}" if own.isdecimal() else own for own in brief]
     return list(map(shortened, brief if len(set(brief)) == len(set(names)) else names))
 
 

@@ -168,6 +168,10 @@ def test_long_layer_names_keep_what_tells_them_apart():
     expected = ["0.attention", "0.mlp.fc1", "11.attention", "11.mlp.fc1", "head"]
     assert abbreviated([*names, "head"]) == expected
     assert abbreviated(["layer1.0.conv1", "layer1.0.conv2"]) == ["layer1.0.conv1", "layer1.0.conv2"]
+    assert abbreviated([f"distilbert.transformer.layer.{at}" for at in "01"]) == [
+        "block 0",
+        "block 1",
+    ]
 
 
 def exhibit_of(run, title):
