@@ -45,10 +45,8 @@ def write(task):
         rows = pd.DataFrame(x, columns=[*"uvw"]).assign(target=target)
         rows.to_csv(f"set/{site}/rows.csv", index=False)
     model = {"model": "unet", "model.widths": [6, 6], "data.size": 8, "batch-size": 4, "lr": 0.3}
-    small = (
-        model if task == "segmentation" else {"model": "mlp", "model.widths": [16, 8], "lr": 0.2}
-    )
-    return {"task": task, "data": "set", "epochs": 3} | small
+    table = {"model": "mlp", "model.widths": [16, 8], "lr": 0.2, "data.features": [*"uvw"]}
+    return {"task": task, "data": "set", "epochs": 3} | (model if task == "segmentation" else table)
 
 
 def independently(task, model):
@@ -193,12 +191,14 @@ def test_a_volume_is_segmented_by_the_default_model():
     x = np.random.default_rng(0).normal(size=(24, 5, 6, 7))
     np.savez("a.npz", x=x, y=x > 0.5)
     settings = {"task": "segmentation", "clients": 2, "batch-size": 3, "lr": 0.2, "rounds": 3}
+    settings["epochs"] = 4
     flat = {
         key: at for key, at in tiny(data="a.npz", out="run", **settings).items() if key != "model"
     }
     run = harness.play(flat)
     assert weights(run)["head.weight"].ndim == 5
-    assert run.score("dice", "post") > 0.5 < (fedpeel.load("run").predict(x) == (x > 0.5)).mean()
+    assert run.score("dice", "post") > 0.5
+    assert (fedpeel.load("run").predict(x) == (x > 0.5)).mean() > 0.8  # the background is 0.69
 
 
 @pytest.mark.parametrize("kind", ["flip", "crop", "rotate"])
