@@ -64,7 +64,9 @@ def trials(seed, strength, scratch):
         studies = {"analysis.studies": ["attribution"]}
         run = play(kind, rounds=1, init=str(trained.path), strategy=strategy, **studies)
         named = advice.causes(run)[:1]
-        if named == ["features"]:
+        if block := advice.block_behind_statistics(run):
+            named = [block]
+        elif named == ["features"]:
             named = [views.estimates(run, "lost-block").value.idxmax()]
         parts = views.estimates(run, "lost-part").value
         share = parts.get("features" if fault in BLOCKS else fault, 0) / (parts.everything or 1)
@@ -82,7 +84,7 @@ def main():
             for kind, *found in trials(seed, options.strength, Path(scratch)):
                 results[kind].append(found)
     print("| fault | points lost: median (range) | its part of them: median ", end="")
-    print("| named as the largest | no cause named | a wrong one |")
+    print("| named | no cause named | a wrong one |")
     print("|---|---|---:|---:|---:|---:|")
     for kind, own in results.items():
         lost = [100 * each for *_, each in own]

@@ -39,6 +39,12 @@ def sentences(run: Run) -> list[str]:
         * bool(ranked.high.min() < 0)
     )
     named = f"The largest cause is {NAMES[cause]}: {_MEANINGS[cause]}."
+    if block := block_behind_statistics(run):
+        gain = _interval(views.estimates(run, "gain-block").loc[block])
+        named += (
+            f" That comes from {block}: put back by itself it recovers {gain}, which is more than "
+            "the pre models' statistics do."
+        )
     return [split, named + _blocks(run) * (cause == FEATURES), _next(run)]
 
 
@@ -47,6 +53,14 @@ def causes(run: Run) -> list[str]:
     parts = views.estimates(run, "lost-part")
     clear = parts[parts.low > 0].sort_values("value", ascending=False).index
     return list(clear.drop("everything")) if "everything" in clear else []
+
+
+def block_behind_statistics(run: Run) -> str | None:
+    """Spoilt weights leave the statistics after them unfit, and new ones hide much of the harm."""
+    match causes(run)[:1] == [STATISTICS] and views.causes(run):
+        case [("block", name)]:
+            return str(name)
+    return None
 
 
 def remedy_for(run: Run) -> str | None:

@@ -77,6 +77,25 @@ def test_the_findings_name_a_planted_fault_and_their_command_cures_it(call):
     assert type(run)("run-next").accuracy["post"] > run.accuracy["post"] + 0.3
 
 
+class Rescaled(Strategy):
+    spoilt: str = ""
+
+    def aggregate(self, server, updates):
+        super().aggregate(server, updates)
+        for name, weight in self.weights(server.modules).items():
+            if re.search(self.spoilt, name):
+                weight *= -9 if "mean" in name else 0.05
+
+
+@pytest.mark.parametrize(("spoilt", "behind"), [("conv2.weight", ["conv2"]), ("running_", [])])
+def test_statistics_that_a_blocks_weights_have_made_unfit_are_traced_to_it(spoilt, behind):
+    trained = play("trained", epochs=3)
+    settings = {"rounds": 1, "init": str(trained.path), "analysis.studies": ["attribution"]}
+    text = " ".join(findings.of(play("run", strategy=Rescaled(spoilt=spoilt), **settings)))
+    assert "largest cause is BatchNorm's statistics" in text
+    assert re.findall(r"That comes from (\w+)", text) == behind
+
+
 def test_an_unknown_layer_is_refused_before_any_work():
     with pytest.raises(InputError, match=r"no layer `fc_1` is analysed\. Did you mean `fc1`"):
         play("run", analysis={"layer": "fc_1"})
