@@ -5,10 +5,12 @@ import threading
 from pathlib import Path
 from types import SimpleNamespace
 
+import nibabel
 import numpy as np
 import pytest
 import torch
 from cryptography import x509
+from files import patients, saved
 from kit import TOYS, bits, personal_model, play, same_tensors, weights
 from PIL import Image
 from safetensors.torch import save_file
@@ -251,6 +253,32 @@ def test_what_cannot_be_deployed_is_refused(sites, images, monkeypatch, capsys):
     del sites.nodes[10]["state"]
     with pytest.raises(InputError, match=r"`state` has no default.*--node-config"):
         sites.run_on("run")
+
+
+def test_sites_that_code_the_label_differently_are_named_and_their_guesses_stay(capsys):
+    table = patients(center=["Annex", "Main"] * 30)
+    saved(table, "a.csv")
+    saved(table.assign(label=table.label.map({0: "no", 1: "yes"})), "b.csv")
+    sites = Sites({name: Path(f"{name}.csv").resolve() for name in "ab"})
+    settings = {"model": "mlp", "rounds": 1, "analysis.every": 0}
+    notes = " ".join(sites.run_on("apart", **settings).summary["notes"])
+    assert "a has (0, 1) and b has (no, yes)" in notes
+    assert "center" not in notes
+    assert "guessed: label: `label`; sites: none (or `center`)" in capsys.readouterr().err
+    sites.run_on("joined", **settings, **{"data.recode": ["no:0", "yes:1"]})
+    assert fedpeel.load("joined").classes == ["0", "1"]
+
+
+def test_sites_train_on_scans_as_the_simulation_does_and_send_no_header_field():
+    for at, values in enumerate(np.random.default_rng(0).integers(999, size=(24, 4, 4, 4))):
+        image = nibabel.Nifti1Image(values.astype(np.int16), np.eye(4))
+        image.header["descrip"] = "Hidden^Name"
+        image.to_filename(saved("", f"set/{'ns'[at % 2]}/{'ab'[at // 12]}/{at}.nii"))
+    settings = {"model": "convnet3d", "data.size": 8, "data.window": [0, 999], "rounds": 1}
+    sites = Sites({name: Path("set", name).resolve() for name in "ns"})
+    deployed = sites.run_on("deployed", **settings)
+    assert same_tensors(weights(deployed), weights(play("simulated", data="set", **settings)))
+    assert "Hidden" not in repr(sites.exchanges)
 
 
 def test_enrolling_again_keeps_every_key_and_adds_a_host(call):
