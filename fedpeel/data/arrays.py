@@ -65,7 +65,7 @@ def npz_files(
         return found
 
     first = parts_of(files[0], None, "")
-    if settings.target != "mask" and _are_volumes(first, like):
+    if _are_volumes(first, settings, like):
         return Source(listing, stamp_of(files), first[0].arrays["x"].shape[1], window=(0, 255))
     height, width, channels = _image_shape(first[0]) or (1, 1, 1)
     size = min(max(height, width), MAX_IMAGE_SIDE)
@@ -77,12 +77,13 @@ def _image_shape(part: Part) -> tuple[int, int, int] | None:
     return images.array_shape(x.shape[1:]) if x.dtype == np.uint8 else None
 
 
-def _are_volumes(parts: Sequence[Part], like: Preparation | None) -> bool:
+def _are_volumes(parts: Sequence[Part], settings: SourceSettings, like: Preparation | None) -> bool:
     """As MedMNIST's 3-D files are. A model that was trained on them as arrays gets arrays."""
     x = parts[0].arrays["x"]
     cubes = x.dtype == np.uint8 and len(x.shape) == 4 and min(x.shape[1:]) == max(x.shape[1:]) > 4
     named = {array.name for part in parts for array in part.arrays.values()} == _MEDMNIST
-    return cubes and (bool(like.window) if like else named)
+    wanted = bool(like.window) if like else named and settings.reading != 1
+    return cubes and wanted and settings.target != "mask"
 
 
 def listing_of(
@@ -138,7 +139,7 @@ def listing_of(
         classes=by_number(labels),
         how_to_label="Save them as `y`, or name their array with data.label.",
         pixels=pixels,
-        scans=kind != "mask" and _are_volumes(parts, like),
+        scans=_are_volumes(parts, settings, like),
     )
     if kind == "mask":
         listing.masks = lambda rows: (mask for _, mask in samples("label", rows))

@@ -36,7 +36,8 @@ def recognised(folder: Path, settings: DataSettings) -> Source | None:
     for _ in range(_MOST_WRAPPERS + 1):
         inside = {path.name: path for path in folders.entries(folder) if path.is_dir()}
         # Dassl unpacks Digit-Five's images beside the folder of its files.
-        source = digit_five(folder) or digit_five(folder / "Digit-Five")
+        source = digit_five(folder, settings.reading)
+        source = source or digit_five(folder / "Digit-Five", settings.reading)
         source = source or _of_images(folder, inside, settings)
         if source:
             settings.refuse(("label", "domain", *TABLE_KEYS), "a published benchmark")
@@ -56,7 +57,8 @@ def _of_images(root: Path, inside: dict[str, Path], settings: DataSettings) -> S
     if inside.keys() == _OFFICE:
         return _ten_of(root, inside, _OFFICE_TEN, [], settings)
     domains = {name: path for name, path in inside.items() if name in _DOMAINNET}
-    if domains and inside.keys() - domains.keys() <= {"splits", "splits_mini", "txt"}:
+    beside = {"splits", "txt", *["splits_mini"] * (settings.reading != 1)}
+    if domains and inside.keys() - domains.keys() <= beside:
         lists = [
             file
             for at in ("", "splits", "txt")

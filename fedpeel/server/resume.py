@@ -18,7 +18,7 @@ PRACTICAL = {
 }
 """Keys that alter no round that succeeds, beyond a GPU's rounding."""
 # A run may also end at another time. And its data may move, since the content is compared.
-_FREE = PRACTICAL | {"rounds", "patience", "out", "data", "partition.file"}
+_FREE = PRACTICAL | {"rounds", "patience", "out", "data", "data.reading", "partition.file"}
 _AS_FORMAT_1_BEGAN = {"model.transform-input": False}
 
 
@@ -61,7 +61,10 @@ def check_continuation(folder: RunFolder, manifest: Manifest, plan: Plan) -> Non
     if plan.population.shares != manifest.data:
         simulated = f"The data in {plan.experiment.data.name}, or its partition,"
         what = "A site's name or data" if manifest.at_sites else simulated
-        raise InputError(f"{what} has changed since the run began. Restore it. {_instead(folder)}")
+        raise InputError(
+            f"{what} has changed since the run began. Restore it. If it is as it was, an earlier "
+            f"release read it otherwise: add data.reading=1. {_instead(folder)}"
+        )
     with as_bad_input():
         folder.verify(manifest)
 

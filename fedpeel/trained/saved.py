@@ -82,13 +82,14 @@ class SavedRun:
         """The run's data, dealt out as it was."""
         if self.manifest.at_sites:
             raise InputError("This needs all the run's data, and a deployed run's is at its sites.")
-        with self._own_code():
-            table = {**self.manifest.settings, "callbacks": [], "device": "cpu"}
-            experiment = Experiment.from_table(table)
-            runtime = ClientRuntime.simulated(experiment, experiment.load_data(), self.folder)
-        if runtime.digest != self.manifest.data:
-            raise InputError(f"The data in {experiment.data.name} has changed since the run.")
-        return runtime
+        table = {**self.manifest.settings, "callbacks": [], "device": "cpu"}
+        for data in (table["data"], table["data"] | {"reading": 1}):
+            with self._own_code():
+                experiment = Experiment.from_table(table | {"data": data})
+                runtime = ClientRuntime.simulated(experiment, experiment.load_data(), self.folder)
+            if runtime.digest == self.manifest.data:
+                return runtime
+        raise InputError(f"The data in {experiment.data.name} has changed since the run.")
 
     def _global_module(self, trained: bool = True) -> nn.Module | None:
         strategy = self.experiment.strategy
