@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from files import loaded, pictures, saved
+from files import loaded, pictures, places, saved
 from kit import go_on, play
 from scipy.io import savemat
 
@@ -57,8 +57,9 @@ def kd3a():
 
 
 def dassl():
-    pictures("set/real", "bird/1.png", "zebra/1.png", "axe/1.png")
-    saved("real/axe/1.png 0\n", "set/splits/real_test.txt")
+    ten = "bird feather headphones ice_cream teapot tiger whale windmill wine_glass zebra"
+    pictures("set/real", *(f"{name}/1.png" for name in ("axe", *ten.split())))
+    saved("real/bird/1.png 0\n", "set/splits/real_test.txt")
     saved("", "set/splits_mini/real_train.txt")
 
 
@@ -71,7 +72,7 @@ DIGESTS = {
     bare_names: "b68feb92e3a6",
     volumes: "c97f0d4f3cdd",
     kd3a: "0abbd7cddd38",
-    dassl: "306dcd528368",
+    dassl: "04a8d48fe49d",
 }
 """As the first release computes them."""
 
@@ -80,6 +81,12 @@ DIGESTS = {
 def test_the_first_reading_is_that_releases(write):
     name = write() or "set"
     assert loaded(name, reading=1).digest[:12] == DIGESTS[write] != loaded(name).digest[:12]
+
+
+def test_dassls_domainnet_has_ten_classes_and_its_test_list():
+    dassl()
+    data = loaded("set")
+    assert (len(data.classes), places(data)["real/bird/1.png"]) == (10, ("test", "real", "bird"))
 
 
 def test_a_run_on_misread_data_is_probed_and_goes_on(monkeypatch):
