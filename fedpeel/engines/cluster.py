@@ -3,6 +3,7 @@
 import logging
 import os
 import signal
+import subprocess
 import sys
 import tempfile
 import threading
@@ -30,10 +31,9 @@ _LOCAL = {
     # At Ray's own 15, a worker gets a thirtieth of a core that another program wants too.
     "RAY_worker_niceness": "0",
 }
-_AGENTS = ("Agent", f"{os.sep}agent.py", f"{os.sep}agent{os.sep}main.py")
-_ENDING = (
-    "One of Ray's own processes has died, and Ray is ending. The finished rounds are saved, and "
-    "`fedpeel resume` goes on from them."
+_ABRUPT = (
+    "warning: The run ended abruptly: it was killed, or one of Ray's own processes died. The "
+    "finished rounds are saved, and `fedpeel resume` goes on from them."
 )
 _MAX_OBJECT_STORE_BYTES = 2 * 2**30  # replies beyond it wait on disk
 _MAX_SOCKET_PREFIX = 30  # a socket's path has about 100 characters, and Ray uses 70 of them
@@ -65,6 +65,7 @@ def connected(workers: int) -> Iterator[Callable[[], bool]]:
             options |= _local_options(workers, scratch)
             start = {"HOME": str(scratch), "USERPROFILE": str(scratch)}
             known = set(psutil.Process().children(recursive=True))
+        stack.enter_context(_warning_of_an_abrupt_end())
         stack.callback(lambda: _shut_down(None if address else known))
         try:
             with _environment(start), _keeping_sigterm_handler():
@@ -73,29 +74,20 @@ def connected(workers: int) -> Iterator[Callable[[], bool]]:
             raise RunError(
                 f"Ray did not start ({describe(error)[:300]}). engine=inline runs without it."
             ) from None
-        yield (lambda: True) if address else stack.enter_context(_watched(_daemons(known)))
+        daemons = [] if address else _daemons(known)
+        yield lambda: all(map(_is_alive, daemons))
 
 
 @contextmanager
-def _watched(daemons: list[psutil.Process]) -> Iterator[Callable[[], bool]]:
-    """The raylet ends when one of its agents does, and Ray may then end this process at once."""
-    agents, over = [], threading.Event()
-    for child in (child for daemon in daemons for child in daemon.children()):
-        with suppress(psutil.Error):
-            agents += [child] * any(part.endswith(_AGENTS) for part in child.cmdline()[:3])
-
-    def watch() -> None:
-        while not over.wait(0.05):
-            if not all(map(_is_alive, daemons + agents)):
-                print(f"warning: {_ENDING}", file=sys.stderr, flush=True)
-                return
-
-    (watcher := threading.Thread(target=watch, daemon=True)).start()
+def _warning_of_an_abrupt_end() -> Iterator[None]:
+    """When its raylet dies, Ray may end this process at once. Only another can then say so."""
+    script = f"import sys; sys.stdin.read(1) or print({_ABRUPT!r}, file=sys.stderr)"
+    command = [sys.executable, "-I", "-S", "-c", script]
+    watcher = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
     try:
-        yield watcher.is_alive
+        yield
     finally:
-        over.set()
-        watcher.join()
+        watcher.communicate(b".")
 
 
 def _daemons(known: set[psutil.Process]) -> list[psutil.Process]:

@@ -165,9 +165,10 @@ def test_a_run_resumes_after_a_signal_to_its_whole_process_group(number, inline,
     children = psutil.Process(process.pid).children(recursive=True)
     os.killpg(process.pid, number)
     result = finish(process)
+    assert "fedpeel resume" in result.stderr
+    assert ("ended abruptly" in result.stderr) == (number == signal.SIGKILL)
     if number == signal.SIGINT:
         assert result.returncode == 1
-        assert "fedpeel resume" in result.stderr
         assert "Traceback" not in result.stderr
         assert alive(children) == []
     assert Run("run").summary["rounds"] == 1

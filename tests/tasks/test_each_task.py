@@ -181,7 +181,7 @@ def test_where_lower_is_better_the_lowest_is_chosen_and_marked(metric, name, und
 )
 def test_what_does_not_suit_a_task_is_refused_before_any_work(settings, message):
     usual = write("regression")
-    del usual["model.widths"]
+    del usual["model.widths"], usual["data.features"]
     with pytest.raises(InputError, match=message):
         play("run", **usual | settings)
     assert not Path("run").exists()
