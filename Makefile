@@ -9,7 +9,7 @@ install: .venv/.installed
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --no-compile --editable ".[dev]"
-	$(BIN)/python -m compileall -qq -j 0 -x '/(tests?|transformers/models|rllib)/' .venv/lib fedpeel || true
+	$(BIN)/python -m compileall -qq -j 0 -x '/(tests?|testing/_internal|transformers/models|_inductor|physics|mypyc?|ray/(data|rllib|serve|train|tune))/' .venv/lib fedpeel || true
 	touch $@
 
 demo: install

@@ -1,3 +1,4 @@
+import gc
 import os
 import runpy
 import sys
@@ -28,6 +29,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(QUICK), os.environ.
 def pytest_collection_modifyitems(items):
     """The longest test goes first, so that no worker is left waiting for it."""
     items.sort(key=lambda item: item.path.name != "test_compose.py")
+    gc.freeze()  # Flower collects after each array that it converts
 
 
 @pytest.fixture(scope="session", autouse=True)

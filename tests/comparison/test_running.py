@@ -192,9 +192,9 @@ def test_without_validation_nothing_is_chosen():
     assert list(result.table.settings) == ["lr=0.01", "lr=0.05"]
 
 
-def test_report_rebuilds_a_comparison_and_compares_loose_runs(compared):
+def test_report_rebuilds_a_comparison_and_compares_loose_runs(compared, call):
     folders = [run.path for run in compared.runs]
-    assert shell("report", *folders, "out=loose", "best-round=true").returncode == 0
+    assert call("report", *folders, "out=loose", "best-round=true")[0] == 0
     assert Path("loose/table.csv").read_text() == (compared.path / "table.csv").read_text()
     page = (compared.path / "report.html").read_bytes()
     assert shell("report", compared.path).returncode == 0
@@ -203,7 +203,8 @@ def test_report_rebuilds_a_comparison_and_compares_loose_runs(compared):
 
 def test_ray_starts_once_for_all_runs(compared):
     Path("counting.py").write_text(
-        "import ray\nfrom fedpeel.cli import main\nreal = ray.init\n"
+        "import matplotlib.figure, ray\nfrom fedpeel.cli import main\nreal = ray.init\n"
+        "matplotlib.figure.Figure.savefig = lambda *_, **__: None\n"
         "ray.init = lambda **options: (print('STARTING RAY'), real(**options))\nmain()\n"
     )
     sweep = words(strategy="fedavg,fedbn", engine="ray", workers=1, out="out")
