@@ -159,8 +159,9 @@ def test_a_sparse_embedding_trains_as_a_dense_one(settings):
     assert_close(*map(weights, runs), atol=1e-4, rtol=1e-3)
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")  # newer versions deprecate it
 def test_torchscript_is_refused_by_name():
-    with pytest.warns(), pytest.raises(InputError, match="is TorchScript"):
+    with pytest.raises(InputError, match="is TorchScript"):
         play("run", data=rows, model=lambda: torch.jit.script(network()), **FAST)
 
 
