@@ -42,7 +42,8 @@ def sites_of(
     names: Sequence[PurePath], splits: Sequence[str | None], reading: int | None = None
 ) -> list[str]:
     """What tells names without a suffix apart, other than a split and a number as a shard."""
-    for shard in (_FROM_THE_NUMBER_ON, _THE_NUMBER_ALONE)[:reading]:
+    shards = [_FROM_THE_NUMBER_ON] if reading == 1 else [_FROM_THE_NUMBER_ON, _THE_NUMBER_ALONE]
+    for shard in shards:
         levels = (
             [
                 "-".join(filter(None, (_site(at, shard) for at in own.parent.parts)))
