@@ -18,16 +18,20 @@ x-site: &site
   init: true
   depends_on:
     proxy: { condition: service_healthy }
-    enrol: { condition: service_completed_successfully }
-  entrypoint:
-    - flower-supernode
-    - --superlink=proxy:8443
-    - --root-certificates=/keys/ca.crt
-    - --auth-supernode-private-key=/keys/site.key
-    - --host=127.0.0.1
+    register: { condition: service_completed_successfully }
+  working_dir: /keys
+  environment: { FEDPEEL_SITE_SERVER: "proxy:8443", FEDPEEL_SITE_DATA: /data, FEDPEEL_SITE_STATE: /state }
+  command: [fedpeel, site, start]
   healthcheck:
     <<: *health
     test: [CMD, curl, -fsS, "http://127.0.0.1:9094/health"]
+
+# A tool depends on no service, or each use of it would run `prepare` again.
+x-tool: &tool
+  <<: *image
+  profiles: [tools]
+  networks: [server]
+  volumes: ["./federation:/federation"]
 
 services:
   # The only step that runs as root, since Docker makes a missing folder on the host root's.
@@ -44,16 +48,17 @@ services:
       - sh
       - -ec
       - |
-        fedpeel enrol /federation "sites=[chalk,ink,photo]" "hosts=[superlink,proxy,${FEDPEEL_HOST:-localhost}]"
-        python /source/deploy/demo_sites.py /federation/data chalk ink photo
+        fedpeel enrol /federation "hosts=[superlink,proxy]" ${FEDPEEL_HOST:+server=$FEDPEEL_HOST}
+        python /source/deploy/demo_sites.py /federation chalk ink photo
         mkdir -p /federation/runs /federation/operator
         chown -R ${FEDPEEL_UID:-1000} /federation
+        chmod o= /federation
 
+  # Whoever reaches its port 8000 can submit runs and enrol sites, so that is not published at all:
+  # before Docker Engine 28, even a port on 127.0.0.1 can be reached from the same network.
   superlink:
     <<: *image
     networks: [server]
-    # Whoever reaches this port can run code at every site. Never publish it beyond the loopback.
-    ports: ["127.0.0.1:8000:8000"]
     restart: unless-stopped
     init: true
     depends_on:
@@ -92,42 +97,53 @@ services:
       <<: *health
       test: [CMD, curl, -fsS, --cacert, /keys/ca.crt, "https://127.0.0.1:8443/health"]
 
-  # One more site: docker compose run --rm enrol sites=NAME
-  enrol:
+  # Tells the SuperLink of every site in federation/sites, and of those that are revoked.
+  register:
     <<: *image
     networks: [server]
     depends_on:
       superlink: { condition: service_healthy }
     volumes: ["./federation:/federation"]
-    entrypoint: [fedpeel, enrol, /federation, "superlink=superlink:8000"]
-    command: ["sites=[chalk,ink,photo]"]
+    command: [fedpeel, enrol, /federation, "superlink=superlink:8000", all=true]
 
   chalk:
     <<: *site
-    command: ["--node-config=name='chalk' data='/data' state='/state/runs'"]
     volumes: ["chalk:/state", "./federation/data/chalk:/data:ro", "./federation/sites/chalk:/keys:ro"]
 
   ink:
     <<: *site
-    command: ["--node-config=name='ink' data='/data' state='/state/runs'"]
     volumes: ["ink:/state", "./federation/data/ink:/data:ro", "./federation/sites/ink:/keys:ro"]
 
   photo:
     <<: *site
-    command: ["--node-config=name='photo' data='/data' state='/state/runs'"]
     volumes: ["photo:/state", "./federation/data/photo:/data:ro", "./federation/sites/photo:/keys:ro"]
 
-  # Your own settings: docker compose run --rm submit "clients=3 strategy='fedbn'"
+  # docker compose run --rm enrol sites=NAME
+  enrol:
+    <<: *tool
+    entrypoint: [fedpeel, enrol, /federation, "superlink=superlink:8000"]
+    command: [all=true]
+
+  # docker compose run --rm revoke sites=NAME
+  revoke:
+    <<: *tool
+    entrypoint: [fedpeel, revoke, /federation]
+
+  status:
+    <<: *tool
+    entrypoint: [fedpeel, status, /federation]
+
+  # docker compose run --rm submit strategy=fedbn rounds=10
   submit:
-    <<: *image
-    profiles: [tools]
-    networks: [server]
-    depends_on:
-      superlink: { condition: service_healthy }
+    <<: *tool
+    working_dir: /app
     environment: { FLWR_HOME: /federation/operator }
-    volumes: ["./federation/operator:/federation/operator", "${FEDPEEL_APP:-.}:/app:ro"]
-    entrypoint: [flwr, run, /app, --stream, --run-config]
-    command: ["clients=3 rounds=3"]
+    volumes:
+      - ./federation/operator:/federation/operator
+      - ./federation/runs:/federation/runs:ro
+      - ${FEDPEEL_APP:-.}:/app:ro
+    entrypoint: [fedpeel, submit, /federation]
+    command: [clients=3, rounds=3]
 
 networks:
   server:

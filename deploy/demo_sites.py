@@ -1,6 +1,6 @@
-"""Write domains of the demo as folders of images, one a site. A folder with files is left alone.
+"""Make a site of each of the demo's domains, with its images. What is there is left alone.
 
-python deploy/demo_sites.py FOLDER chalk ink photo
+python deploy/demo_sites.py FEDERATION chalk ink photo
 """
 
 import sys
@@ -8,10 +8,27 @@ from pathlib import Path
 
 from PIL import Image
 
-from fedpeel import data
+from fedpeel.federation.folder import Federation
 
-root, names = Path(sys.argv[1]), sys.argv[2:]
+OPEN_POLICY = """\
+# A site of the demo holds nothing private, so it runs any code and shows its errors.
+files = ["*"]
+references = ["*"]
+outputs = ["weights", "class-means", "other-tensors", "scores", "analysis", "studies", "errors"]
+"""
+
+federation, names = Federation(Path(sys.argv[1])), sys.argv[2:]
+for name in names:
+    if not (policy := federation.site(name) / "policy.toml").exists():
+        policy.parent.mkdir(parents=True, exist_ok=True)
+        policy.write_text(OPEN_POLICY)
+    if not federation.is_revoked(name):
+        federation.add_site(name)
+
+root = federation.path / "data"
 if wanted := [name for name in names if not any((root / name).glob("*"))]:
+    from fedpeel import data
+
     demo = data.load(data.DataSettings(), seed=0)
     for row, pixels in enumerate(demo.inputs):
         site, split = demo.domain_names[demo.domains[row]], data.SPLITS[demo.splits[row]]

@@ -6,6 +6,8 @@ x-gpu: &gpu
         devices: [{ driver: nvidia, count: all, capabilities: [gpu] }]
 
 services:
+  prepare:
+    build: { args: { TORCH_INDEX: "" } }  # PyPI's torch, which has CUDA
   chalk: *gpu
   ink: *gpu
   photo: *gpu

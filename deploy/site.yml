@@ -1,7 +1,8 @@
 # One site, on a machine of its own: docs/deployment.md.
 #
-#   SITE=north SERVER=fl.example.org DATA=/srv/images KEYS=/srv/north \
-#     docker compose -f deploy/site.yml up --build --detach
+#   KEYS=/srv/north DATA=/srv/images docker compose -f deploy/site.yml up --build --detach
+#
+# It runs the fedpeel in its image, and only the further code that $KEYS/policy.toml approves.
 name: fedpeel-site
 
 services:
@@ -14,14 +15,18 @@ services:
       args: { UID: "${FEDPEEL_UID:-1000}" }
     restart: unless-stopped
     init: true
+    cap_drop: [ALL]
+    security_opt: ["no-new-privileges:true"]
     volumes: ["state:/state", "${DATA:?the folder of its data}:/data:ro", "${KEYS:?the folder that enrol made}:/keys:ro"]
-    command:
-      - flower-supernode
-      - --superlink=${SERVER:?the name of the server}:8443
-      - --root-certificates=/keys/ca.crt
-      - --auth-supernode-private-key=/keys/site.key
-      - --host=127.0.0.1
-      - --node-config=name='${SITE:?its name}' data='/data' state='/state/runs' analysis=${ANALYSIS:-true}
+    working_dir: /keys
+    environment:
+      FEDPEEL_SITE_DATA: /data
+      FEDPEEL_SITE_STATE: /state
+      # Each of these overrules $KEYS/site.toml.
+      FEDPEEL_SITE_NAME: ${SITE:-}
+      FEDPEEL_SITE_SERVER: ${SERVER:-}
+      FEDPEEL_SITE_ANALYSIS: ${ANALYSIS:-}
+    command: [fedpeel, site, start]
     healthcheck:
       test: [CMD, curl, -fsS, "http://127.0.0.1:9094/health"]
       interval: 10s

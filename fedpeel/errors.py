@@ -1,4 +1,4 @@
-"""The two ways in which a command ends badly. Each message names the cause and the cure."""
+"""The ways in which a command ends badly. Each message names the cause and the cure."""
 
 import sysconfig
 import traceback
@@ -11,6 +11,15 @@ __all__ = ["InputError", "RunError", "describe", "located"]
 
 class InputError(ValueError):
     """A setting, file or folder is unusable. The command line exits with status 2."""
+
+
+class RefusedError(InputError):
+    """A site will not do what it was asked. The server is told, so the message names no data."""
+
+    def __init__(self, message: str, at_site: str = "") -> None:
+        super().__init__(message)
+        self.at_site = at_site
+        """What only the site may read."""
 
 
 class RunError(RuntimeError):

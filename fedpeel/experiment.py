@@ -76,6 +76,10 @@ class Experiment(Recipe):
     """How the data is dealt out. A JSON file is a saved partition."""
     clients: Annotated[int, Field(ge=1, le=MAX_CLIENTS)] | None = None
     """Default: one a domain, else 10."""
+    sites: Later[tuple[str, ...]] = ()
+    """Deployed: the sites that take part, by name. Default: those that are connected."""
+    join: Later[bool] = False
+    """Deployed: whether a site that connects during the run joins it in the next round."""
     fraction: Annotated[float, Field(gt=0, le=1)] = 1.0
     """The share of clients that trains in a round."""
     model: ModelSettings = ModelSettings()
@@ -158,6 +162,8 @@ class Experiment(Recipe):
             raise ValueError("`weight-decay` does not reach your own optimizer: set it there.")
         if self.local_steps and self.epochs != Recipe().epochs:
             raise ValueError("`local-steps` takes the place of `epochs`: leave one out.")
+        if self.sites and self.join:
+            raise ValueError("`sites` keeps out all others: set join=false, or else sites=[].")
         if self.stage == "global" and not self.strategy.has_global_model():
             raise ValueError(f"{self.strategy.name} has no global model: use stage=post.")
         return self

@@ -71,6 +71,8 @@ def _from_run_config(config: Mapping[str, object]) -> tuple[Experiment, bool]:
     if folder and file:
         raise InputError("A resumed run has its settings already: leave out `experiment`.")
     if folder:
+        named = Path("runs", folder).absolute()  # where it makes a new run's folder
+        folder = str(named) if named.is_dir() else folder
         return experiment_to_resume(_absolute(folder), changes, _in_bundle), True
     flat = gather(_in_bundle(file) if file else None, changes, _in_bundle)
     bundle = flower.bundle_folder()

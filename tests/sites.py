@@ -3,8 +3,10 @@
 import uuid
 from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 
 from flwr.app import Context, RecordDict
+from flwr.proto.node_pb2 import NodeInfo
 from kit import tiny
 
 from fedpeel import Run, client_app
@@ -20,7 +22,7 @@ from fedpeel.transport.messages import Reply, Request
 
 
 class Sites(InlineGrid):
-    has_sites = True
+    has_sites, run = True, SimpleNamespace(run_id=1)
 
     def __init__(self, data, **configs):
         """`data` is by site, and so is any further --node-config."""
@@ -34,10 +36,15 @@ class Sites(InlineGrid):
             | configs.get(name, {})
             for node, name in enumerate(reversed(data), start=10)
         }
+        self.enrolled = dict(enumerate(reversed(data), start=10))
+        """The name that each node's key is bound to."""
         self.exchanges, self._replies = [], {}
 
     def get_node_ids(self):
         return list(self.nodes)
+
+    def get_nodes(self):
+        return [NodeInfo(node_id=node, name=self.enrolled.get(node)) for node in self.nodes]
 
     def push_messages(self, messages):
         replies = {uuid.uuid4().hex: self.handle(message) for message in messages}
@@ -49,10 +56,12 @@ class Sites(InlineGrid):
 
     def handle(self, message):
         forget_runtime()
-        node = message.metadata.dst_node_id
-        reply = self._app(message, Context(1, node, self.nodes[node], RecordDict(), {}))
+        reply = self.answer(message, self.nodes[message.metadata.dst_node_id])
         self.exchanges.append((flower.read(message, Request), flower.read(reply, Reply)))
         return reply
+
+    def answer(self, message, config):
+        return self._app(message, Context(1, 1, config, RecordDict(), {}))
 
     def run_on(self, out, **settings):
         flat = tiny(out=out, **settings) | {"data": "nowhere"}

@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import os
 import signal
 import sys
 from pathlib import Path
@@ -165,9 +166,33 @@ _on_a_folder(
 )
 _on_a_folder(
     "enrol",
-    "[sites=[A,B]] [hosts=[NAME]] [superlink=HOST:PORT]",
-    "Make a deployment's certificates and keys, and register its sites.",
+    "[sites=[A,B]] [all=true] [server=HOST] [hosts=[NAME]] [superlink=HOST:PORT]",
+    "Make a deployment's certificates and each site's folder, and register the sites.",
 )
+_on_a_folder("revoke", "sites=[A,B]", "Shut sites out of a deployment.")
+_on_a_folder(
+    "submit",
+    "[FILE.toml] [key=value ...] [resume=NAME] [app=DIR]",
+    "Run an experiment on a deployment's sites.",
+)
+_on_a_folder("status", "[stop=SUBMISSION]", "Show a deployment's sites and runs.")
+
+site = typer.Typer(no_args_is_help=True, help="Run and inspect one site of a deployment.")
+app.add_typer(site, name="site")
+
+
+def _at_a_site(name: str, usage: str, about: str) -> None:
+    def command(words: Annotated[list[str] | None, _words(f"[DIR] {usage}")] = None) -> None:
+        os.environ |= {"FLWR_TELEMETRY_ENABLED": "0", "FLWR_DISABLE_UPDATE_CHECK": "1"}
+        getattr(importlib.import_module("fedpeel.cli.commands.site"), name)(words or [])
+
+    site.command(name, help=about, context_settings=_FREE_FORM)(command)
+
+
+_at_a_site("check", "[data=PATH] [task=NAME]", "Test the data, GPU, connection, clock and keys.")
+_at_a_site("start", "[data=PATH] [state=DIR]", "Answer the server, within the site's policy.")
+_at_a_site("log", "[run=NAME]", "Show every message: its run, its code, and what left.")
+_at_a_site("purge", "run=NAME", "Delete all that the site holds of a run, and leave that run.")
 
 
 @app.command()

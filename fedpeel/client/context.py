@@ -2,50 +2,61 @@
 
 import json
 import re
-import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Self
 
 import numpy as np
 
-from fedpeel.data import DATASETS, Dataset
-from fedpeel.errors import InputError, RunError
+from fedpeel.data import DATASETS, Dataset, DataSettings, identifiers
+from fedpeel.errors import InputError, RefusedError, RunError
 from fedpeel.experiment import Experiment
+from fedpeel.permissions import private_folder
 from fedpeel.runs.files import write_whole
 from fedpeel.runs.folder import RunFolder
 from fedpeel.settings import Settings, sources
+from fedpeel.settings.base import hyphenated
+from fedpeel.text import listed
 from fedpeel.training import hardware
 from fedpeel.transport import flower
 from fedpeel.transport.messages import Agreement, Request, Setup
+from fedpeel.trees import Tensors
 
+RUN_NAME = re.compile(r"\w[\w-]*")
 _EXAMPLE = """--node-config "name='north' data='/data' state='/state'\""""
 
 
 class ClientContext(Settings):
     name: str
     """The client's."""
-    data: str
-    """Anything that `data=` takes. The experiment's own is ignored."""
+    data: DataSettings
+    """Anything that `data=` takes. The `data.*` keys that it sets overrule the experiment's."""
     state: str
     """A folder that outlasts the node, for its private state and its final models."""
     analysis: bool = True
     """Whether the layer analysis and the studies may leave the site."""
+    names: tuple[str, ...] = ()
+    """Classes, domains and categories that may leave though they look like identifiers."""
 
     @classmethod
     def of(cls, config: Mapping[str, object]) -> Self:
-        flat = sources.with_absolute_paths(dict(config), sources.beside(Path()), DATASETS)
+        flat = sources.with_absolute_paths(
+            sources.flatten(config), sources.beside(Path()), DATASETS
+        )
         try:
-            return cls.from_table(flat)
+            return cls.from_table(sources.nest(flat))
         except InputError as error:
             raise InputError(f"{error} Start the SuperNode with {_EXAMPLE}.") from None
 
     def experiment(self, setup: Setup) -> Experiment:
         """The server's, on this site's data, with this machine's defaults."""
         table = json.loads(flower.localised(setup.experiment))
-        table["data"]["name"] = self.data
+        given = map(hyphenated, {"name", *self.data.model_fields_set})
+        own = self.data.as_table()
+        table["data"] |= {key: own[key] for key in given if key in own}
         if setup.agreement and setup.agreement.model_files:
             described = self.folder(setup).path / "model"
             described.mkdir(exist_ok=True)
@@ -62,12 +73,35 @@ class ClientContext(Settings):
         """Warnings and errors can name files and quote cells, so they go to the site's own log."""
         tokenizer = setup.agreement.preparation.tokenizer if setup.agreement else setup.tokenizer
         try:
-            return experiment.load_data(part=True, tokenizer=tokenizer)
+            dataset = experiment.load_data(part=True, tokenizer=tokenizer)
         except InputError as error:
-            print(f"error: {error}", file=sys.stderr)
-            raise InputError(
+            told = (
                 "Its data cannot be loaded. The site's log says why, as does `fedpeel data` there."
-            ) from None
+            )
+            raise RefusedError(told, at_site=str(error)) from None
+        self.check_names(dataset)
+        return dataset
+
+    def check_names(self, dataset: Dataset) -> None:
+        self.withhold(identifiers.suspects(dataset), "look like identifiers")
+
+    def withhold(self, names: Iterable[str], why: str) -> None:
+        """Stop, unless the site has said of each that it may leave."""
+        if not (names := [at for at in names if not any(fnmatchcase(at, p) for p in self.names)]):
+            return
+        raise RefusedError(
+            f"It would send names of classes, domains or categories that {why}. The site's log "
+            "says which, and what to do.",
+            at_site=f"These names {why}: {listed(names)}. If they are folders of patients, set "
+            "data.folders=class/group at this site, and if they are a column's, data.drop. If they "
+            "may leave, list them in the site's `names`.",
+        )
+
+    def inherited(self, setup: Setup) -> Tensors:
+        """Its final model of the run that this one starts from, if it has one."""
+        old = RunFolder(self._path_of(setup.init))
+        manifest = old.manifest()
+        return old.clients.load_parts(manifest.exports.get(self.name, ()) if manifest else ())
 
     def domains(self, dataset: Dataset) -> list[str]:
         return dataset.domain_names if dataset.has_domains else [self.name]
@@ -83,11 +117,14 @@ class ClientContext(Settings):
         )
 
     def folder(self, setup: Setup) -> RunFolder:
-        if not re.fullmatch(r"\w[\w-]*", setup.folder):
-            raise RunError(f"The server names no folder for the run, but {setup.folder!r}.")
-        folder = RunFolder(Path(self.state).expanduser().resolve() / setup.folder, durable=True)
+        folder = RunFolder(private_folder(self._path_of(setup.folder)), durable=True)
         folder.make_stores()
         return folder
+
+    def _path_of(self, run: str) -> Path:
+        if not RUN_NAME.fullmatch(run):
+            raise RunError(f"The server names no folder for the run, but {run!r}.")
+        return Path(self.state).expanduser().resolve() / run
 
 
 def tidy(folder: RunFolder, request: Request) -> None:

@@ -1,11 +1,13 @@
 """From what a client raised to the failure that the server is told of."""
 
 import errno
+import sys
 import traceback
 
 import torch
 
-from fedpeel.errors import InputError, RunError, describe, located
+from fedpeel.errors import InputError, RefusedError, RunError, describe, located
+from fedpeel.text import printable
 from fedpeel.transport.messages import Failure
 from fedpeel.transport.timeout import ClientTimeout
 
@@ -23,6 +25,10 @@ def failure_of(error: Exception | ClientTimeout | SystemExit) -> Failure:
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         message = f"A client could not use the disk: {error.strerror}. Make room."
         return Failure(kind="fatal", message=message, traceback=trace)
+    if isinstance(error, RefusedError):
+        if error.at_site:
+            print(f"error: {printable(error.at_site)}", file=sys.stderr)
+        return Failure(kind="refused", message=str(error), at_site=error.at_site)
     if isinstance(error, InputError | RunError):
         return Failure(
             kind="input" if isinstance(error, InputError) else "fatal", message=str(error)

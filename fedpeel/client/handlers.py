@@ -40,7 +40,8 @@ def handle(kind: str, message: Message[Request]) -> Message[Reply]:
     try:
         return _PREFLIGHT[kind](message) if kind in _PREFLIGHT else _with_states(kind, message)
     except (Exception, ClientTimeout, SystemExit) as error:
-        return Message(Reply(failure=failure_of(error)))
+        site = str(message.node_config.get("name", ""))
+        return Message(Reply(failure=failure_of(error), site=site))
 
 
 def train(message: Message[Request]) -> Message[Reply]:

@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -19,6 +20,7 @@ from fedpeel.analysis.features import FeatureTap
 from fedpeel.analysis.subspaces import Subspaces
 from fedpeel.client.context import ClientContext
 from fedpeel.client.slots import Reusable, Slot
+from fedpeel.data import cache
 from fedpeel.data.shares import whole_share
 from fedpeel.data.source import Rows
 from fedpeel.errors import RunError
@@ -36,8 +38,8 @@ from fedpeel.training.loops import Loops
 from fedpeel.training.replay import ReplayPolicy
 from fedpeel.training.tasks.labelled import Labelled
 from fedpeel.transport import flower
-from fedpeel.transport.messages import Setup
-from fedpeel.trees import Tree, copied
+from fedpeel.transport.messages import INHERITS, Setup
+from fedpeel.trees import Tensors, Tree, copied
 
 
 class ClientRuntime:
@@ -59,6 +61,8 @@ class ClientRuntime:
         self.deployed, self.may_analyse, self.dealt = bool(everybody), True, len(shares)
         self.frozen = ""
         """The stored tensors that replace those which the shared module is built with."""
+        self.inherited: Callable[[], Tensors] = dict
+        """A site's own model of the run that this one starts from."""
         self.subspaces: Subspaces = {}
         sizes = dict.fromkeys(everybody, 0) | {name: len(shares[name]["train"]) for name in shares}
         self.profiles = {who.name: who for who in experiment.profiles(sizes)}
@@ -132,6 +136,8 @@ class ClientRuntime:
     ) -> Client:
         """The client, with nothing in its modules but initial weights and what it has stored."""
         experiment, who = self.experiment, self.profiles[name]
+        if INHERITS in stored:
+            stored = self._with_inherited(name, stored)
         slot, variant = slot or self.slots[0], self.variant(who)
         if variant not in slot.built:
             loops = Loops(experiment, experiment.strategy.can_replay, self.policy, slot.stream)
@@ -155,6 +161,14 @@ class ClientRuntime:
     def discard_modules(self) -> None:
         for slot in self.slots:
             slot.built.clear()
+
+    def _with_inherited(self, name: str, first: Tree) -> Tree:
+        """The server never had what a site kept private, so the site puts that in."""
+        old, new = self.inherited(), first["modules"]["model"]
+        if not old:
+            self.note(f"init: {name} has no final model of that run, so its own layers start anew.")
+        own = {at: old[at] for at in new if at in old and old[at].shape == new[at].shape}
+        return first | {"modules": first["modules"] | {"model": new | own}}
 
     def _build(self, who: Profile) -> nn.ModuleDict:
         modules = self.experiment.build_modules(self.make, who).to(self.device)
@@ -200,7 +214,8 @@ def own_code(setup: Setup) -> dict[str, str]:
 def _simulated(setup: Setup) -> ClientRuntime:
     experiment = Experiment.from_table(json.loads(setup.experiment))
     dataset = data.open_cached(setup.dataset) or experiment.load_data()
-    _require_unchanged(dataset, setup.dataset, experiment)
+    if dataset.digest != setup.dataset:
+        raise RunError(f"The data in {experiment.data.name} has changed during the run.")
     path = setup.folder or _temporary.enter_context(tempfile.TemporaryDirectory(prefix="fedpeel-"))
     folder = RunFolder(Path(path))
     if not setup.folder:
@@ -216,8 +231,14 @@ def _deployed(setup: Setup, context: ClientContext) -> ClientRuntime:
     digests = dict(setup.agreement.sites)
     if name not in digests:
         raise RunError(f"The run began without a site named {name}.")
-    dataset = data.open_cached(digests[name]) or context.load_data(experiment, setup)
-    _require_unchanged(dataset, digests[name], experiment)
+    dataset = None
+    try:  # from its files, since the cache may hold samples that the site has withdrawn
+        dataset = context.load_data(experiment, setup)
+    finally:
+        if dataset is None or dataset.digest != digests[name]:
+            cache.remove(digests[name])
+    if dataset.digest != digests[name]:
+        raise RunError("Its data has changed during the run.")
     dataset = context.as_agreed(dataset, setup.agreement)
     share = whole_share(dataset, experiment.data, experiment.partition_seed, name)
     runtime = ClientRuntime(
@@ -225,12 +246,8 @@ def _deployed(setup: Setup, context: ClientContext) -> ClientRuntime:
     )
     runtime.make = replace(runtime.make, pretrained=False)  # the server sends such weights
     runtime.may_analyse = context.analysis
+    runtime.inherited = partial(context.inherited, setup)
     return runtime
-
-
-def _require_unchanged(dataset: data.Dataset, digest: str, experiment: Experiment) -> None:
-    if dataset.digest != digest:
-        raise RunError(f"The data in {experiment.data.name} has changed during the run.")
 
 
 def _pooled(shares: dict[str, data.Share], seed: int) -> data.Share:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
@@ -19,6 +20,7 @@ from fedpeel.data.dataset import Dataset
 from fedpeel.data.preparation import InputField, Preparation
 from fedpeel.data.source import Rows
 from fedpeel.errors import InputError
+from fedpeel.permissions import private_folder
 from fedpeel.text import quantity
 
 _COLUMNS = ("labels", "domains", "groups", "splits", "hashes")
@@ -28,6 +30,16 @@ _intact: set[tuple[Path, int]] = set()
 def cache_folder() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fedpeel"
     return Path(os.environ.get("FEDPEEL_CACHE") or default).absolute()
+
+
+def own_folder(name: str) -> Path:
+    """Inside the cache."""
+    return private_folder(cache_folder() / name)
+
+
+def remove(digest: str) -> None:
+    if re.fullmatch("[0-9a-f]{32}", digest):
+        shutil.rmtree(cache_folder() / "data" / digest, ignore_errors=True)
 
 
 def open_cached(digest: str) -> Dataset | None:
@@ -70,7 +82,7 @@ def checked(digest: str) -> Dataset | None:
 @contextmanager
 def draft() -> Iterator[Path]:
     """A folder for `write_inputs`, which is removed unless `store` keeps it."""
-    folder = Path(tempfile.mkdtemp(prefix=".draft-", dir=cache_folder() / "data"))
+    folder = Path(tempfile.mkdtemp(prefix=".draft-", dir=own_folder("data")))
     try:
         yield folder
     finally:
@@ -152,7 +164,6 @@ def files_of(digest: str) -> dict[str, bytes]:
 
 
 def adopt(digest: str, files: Mapping[str, bytes]) -> None:
-    (cache_folder() / "data").mkdir(parents=True, exist_ok=True)
     with draft() as folder:
         for name, content in files.items():
             (folder / name).write_bytes(content)

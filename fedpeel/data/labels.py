@@ -82,7 +82,7 @@ def labelled(
         if not unlabelled:
             other_way = " Or learn without them: task=simclr." * (not part and not listing.layout)
             raise InputError(f"{name} has no labels. {listing.how_to_label}{other_way}")
-    elif not part and not 2 <= len(classes) <= MAX_CLASSES:
+    elif not 2 - part <= len(classes) <= MAX_CLASSES:
         raise InputError(
             f"{name} has {len(labels):,} samples of {len(classes):,} different labels "
             f"({listed(classes, 3)}), but classifying takes 2 to {MAX_CLASSES:,}. "

@@ -93,8 +93,7 @@ def _load(
             like,
             source.stamp,
         )
-        pointer = cache_folder() / "data" / f"{_digest((*request, *['part'] * part))}.ref"
-        pointer.parent.mkdir(parents=True, exist_ok=True)
+        pointer = cache.own_folder("data") / f"{_digest((*request, *['part'] * part))}.ref"
         with FileLock(pointer.with_suffix(".lock"), timeout=_LOCK_SECONDS):
             dataset = None if source.stamp is None else _unchanged(pointer)
             if dataset is None:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from fedpeel.data.cache import cache_folder
 from fedpeel.data.source import stamp_of
+from fedpeel.permissions import private_folder
 from fedpeel.runs.files import write_whole
 
 
@@ -20,7 +21,7 @@ def remembered(model: str, question: object, answer: Callable[[], bytes]) -> byt
             return data
     data = answer()
     with suppress(OSError):  # the run can do without
-        path.parent.mkdir(parents=True, exist_ok=True)
+        private_folder(path.parent)
         write_whole(path, _digest(data) + b"\n" + data)
     return data
 

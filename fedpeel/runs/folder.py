@@ -16,6 +16,7 @@ import tomli_w
 from pydantic import TypeAdapter
 
 from fedpeel.errors import InputError
+from fedpeel.permissions import private_folder
 from fedpeel.runs import FORMAT, attachments, tables
 from fedpeel.runs.files import DRAFT, LOCK, write_whole
 from fedpeel.runs.manifest import Manifest
@@ -83,8 +84,9 @@ class RunFolder:
         self.make_stores()
 
     def make_stores(self) -> None:
-        for store in (self.server, self.clients, self.scratch):
+        for store in (self.server, self.clients):
             store.folder.mkdir(parents=True, exist_ok=True)
+        private_folder(self.scratch.folder)  # it holds the features of samples
 
     def client_files(self, names: Iterable[str]) -> dict[str, bytes]:
         """Those of the clients' states that lie here, for `take_client_files` elsewhere."""

@@ -46,6 +46,16 @@ class Problem(BaseModel):
     """The number of training samples, in the order of the clients' indices."""
 
 
+class Membership(BaseModel):
+    """What the sites of a deployed run have registered, so that it can go on without one."""
+
+    digests: dict[str, str]
+    """Of each one's data, in the order of their indices."""
+    clients: list[dict[str, Any]]
+    domains: list[str]
+    layout: dict[str, Any]
+
+
 class Manifest(BaseModel):
     format: int = FORMAT
     settings: dict[str, Any]
@@ -78,6 +88,11 @@ class Manifest(BaseModel):
     """Of a deployed run: the name of the folder in which each site keeps its states."""
     site: str = ""
     """In that folder, whose it is. It holds that site's final model and nothing else."""
+    membership: Membership | None = None
+    init_at_sites: str = ""
+    """The `at_sites` of the run that this one starts from."""
+    submissions: list[int] = []
+    """Flower's numbers of a deployed run, and of each resume."""
 
     def kept(self) -> Snapshot:
         """The snapshot whose models the run leaves."""

@@ -45,9 +45,11 @@ class Coordinator:
             else SimulatedTransport(grid, experiment.timeout, display)
         )
         setup = plan.setup(at_sites or (str(folder.path) if shares_disk else ""))
-        self._setup = setup.model_copy(update={"inline": inline})
+        self._setup = setup.model_copy(
+            update={"inline": inline, "init": committer.committed.init_at_sites}
+        )
         self._sends_states = bool(at_sites) or not shares_disk
-        self._lacking_frozen = set(plan.population.nodes)
+        self._lacking_frozen = {client.name for client in plan.clients if at_sites}
 
     def payloads(self, server: Server, clients: Sequence[Participant]) -> list[Tree]:
         """What the strategy sends to each client."""

@@ -2,8 +2,8 @@
 
 import importlib.util
 import json
-import os
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import torch
 from flwr.serverapp import Grid
@@ -13,6 +13,8 @@ from fedpeel.errors import InputError, RunError, failing_on_exit
 from fedpeel.experiment import Experiment
 from fedpeel.models import Models
 from fedpeel.report.display import Display
+from fedpeel.runs import AT_SITES
+from fedpeel.runs.folder import RunFolder
 from fedpeel.server.registration import register
 from fedpeel.settings import code, fingerprints, sources
 from fedpeel.text import counted, listed, short_name
@@ -20,12 +22,11 @@ from fedpeel.training import hardware
 from fedpeel.training.client import Profile
 from fedpeel.training.streams import STREAMS
 from fedpeel.transport import flower
-from fedpeel.transport.deployed import DeployedTransport
-from fedpeel.transport.messages import DESCRIBE, Message, Population, Request, Setup
+from fedpeel.transport.messages import DESCRIBE, ClientInfo, Message, Population, Request, Setup
+from fedpeel.transport.registrar import LOADING_SECONDS, Registrar
 from fedpeel.transport.simulated import SimulatedTransport
 
 _OUTPUTS = {"class": "class", "numbers": "target", "labels": "label", "mask": "class"}
-_LOADING_SECONDS = 6 * 3600  # a first run decodes all the data
 
 
 @dataclass(frozen=True)
@@ -41,11 +42,23 @@ class Plan:
     """Whether Flower's runtime supplies the workers."""
     frozen: str = ""
     """The manifest's, once there is one."""
+    submission: int = 0
+    """Flower's number of a deployed run."""
 
     @property
     def profiles(self) -> list[Profile]:
         sizes = {client.name: client.samples("train") for client in self.population.clients}
         return self.experiment.profiles(sizes)
+
+    def takes_part(self, name: str) -> bool:
+        """A site that has left keeps its index, and is never asked."""
+        chosen = self.experiment.sites
+        return not (chosen and self.population.agreement) or name in chosen
+
+    @property
+    def clients(self) -> list[ClientInfo]:
+        """Those that take part."""
+        return [client for client in self.population.clients if self.takes_part(client.name)]
 
     @property
     def make(self) -> Models:
@@ -53,11 +66,11 @@ class Plan:
 
     @property
     def validates(self) -> bool:
-        return any(client.samples("validation") for client in self.population.clients)
+        return any(client.samples("validation") for client in self.clients)
 
     @property
     def tested_clients(self) -> int:
-        return sum(client.samples("test") > 0 for client in self.population.clients)
+        return sum(client.samples("test") > 0 for client in self.clients)
 
     def server_modules(self) -> nn.ModuleDict:
         return self.experiment.build_modules(self.make, None)
@@ -88,7 +101,7 @@ class Plan:
     def outline(self) -> dict[str, str]:
         experiment, population = self.experiment, self.population
         sizes = {
-            split: sum(client.samples(split) for client in population.clients)
+            split: sum(client.samples(split) for client in self.clients)
             for split in population.clients[0].class_counts
         }
         fewest, most = population.parameters
@@ -104,14 +117,14 @@ class Plan:
         outputs = counted(len(population.classes), _OUTPUTS[experiment.task.target])
         if population.agreement:
             source = "the sites' own"
-            dealt = listed(sorted(population.nodes), 20)
+            dealt = listed((client.name for client in self.clients), 20)
             machine = "deployed"
         return {
             "data": f"{source}: {outputs}, "
             f"{'×'.join(map(str, population.preparation.shape))}, "
             + " / ".join(f"{size:,} {split}" for split, size in sizes.items() if size),
             **({"guessed": "; ".join(population.guesses)} if population.guesses else {}),
-            "clients": f"{dealt}, {experiment.clients_a_round(len(population.clients)):,} a round",
+            "clients": f"{dealt}, {experiment.clients_a_round(len(self.clients)):,} a round",
             "model": f"{short_name(str(experiment.model.name))}, "
             f"{f'{fewest:,} to ' * (fewest < most)}"
             f"{counted(most, 'parameter')}",
@@ -124,6 +137,8 @@ class Plan:
 @failing_on_exit()
 def prepare(grid: Grid, given: Experiment, display: Display, hosted: bool = False) -> Plan:
     """Ask who the clients are, and fit the experiment to them and to the machine."""
+    if flower.has_sites(grid):
+        given = given.with_values(data=given.data.model_copy(update={"name": AT_SITES}))
     population = _population(grid, given, display)
     experiment = Experiment.from_table(json.loads(population.experiment))
     if hosted and given.device != "cpu":  # Flower hides the GPUs that it does not grant
@@ -137,28 +152,41 @@ def prepare(grid: Grid, given: Experiment, display: Display, hosted: bool = Fals
         experiment = experiment.with_values(engine="inline")
     experiment = _sized(experiment, population, hosted).with_values(callbacks=given.callbacks)
     own = references(given)
-    plan = Plan(
-        experiment, population, fingerprints.of_files(own), fingerprints.of_objects(own), hosted
-    )
+    files, objects = fingerprints.of_files(own), fingerprints.of_objects(own)
+    submission = grid.run.run_id if population.agreement else 0
+    plan = Plan(experiment, population, files, objects, hosted, submission=submission)
     _check(plan)
     return plan
 
 
 def _population(grid: Grid, given: Experiment, display: Display) -> Population:
     if flower.has_sites(grid):
-        # The model may need files that a site gets only with the agreement.
-        plain = Experiment(data=given.data, partition=given.partition, task=given.task)
-        text = _for_sites(plain.with_values(seed=given.seed, device=given.device))
-        message = Message(Request(setup=Setup(experiment=text, tokenizer=given.model.tokenizer())))
-        return register(grid, given, DeployedTransport(grid, _LOADING_SECONDS, display), message)
+        earlier = RunFolder(Path(given.out)).manifest() if given.out else None
+        registrar = registrar_for(grid, given, display, earlier.at_sites if earlier else "")
+        return register(given, registrar, earlier)
     message = Message(Request(setup=Setup(experiment=_for_nodes(given))))
-    transport = SimulatedTransport(grid, _LOADING_SECONDS, display)
+    transport = SimulatedTransport(grid, LOADING_SECONDS, display)
     reply = next(transport.deliver(DESCRIBE, [message], "loading the data")).header
     if reply.population is None:
         assert reply.failure is not None
         kind = InputError if reply.failure.kind == "input" else RunError
         raise kind(reply.failure.message)
     return reply.population
+
+
+def registrar_for(grid: Grid, given: Experiment, display: Display, run: str) -> Registrar:
+    """`run` is its name at the sites, if it has begun."""
+    # The model may need files that a site gets only with the agreement.
+    plain = Experiment(data=given.data, partition=given.partition, task=given.task)
+    files = fingerprints.of_files(references(given))
+    setup = Setup(
+        experiment=_for_sites(plain.with_values(seed=given.seed, device=given.device)),
+        planned=_for_sites(given),
+        folder=run,
+        code=tuple((flower.portable(at), files[at]) for at in files),
+        tokenizer=given.model.tokenizer(),
+    )
+    return Registrar(grid, Message(Request(setup=setup)), display, given.sites)
 
 
 def _for_sites(experiment: Experiment) -> str:
@@ -194,14 +222,12 @@ def _sized(experiment: Experiment, population: Population, hosted: bool) -> Expe
 
 def references(experiment: Experiment) -> list[str]:
     """To the user's code. Callbacks only watch, so they may change."""
-    values = sources.flatten(experiment.with_values(callbacks=()).as_table()).values()
-    items = (item for value in values for item in (value if isinstance(value, list) else [value]))
-    texts = [item for item in items if isinstance(item, str)]
-    return [text for text in texts if code.is_reference(text) and not os.path.lexists(text)]
+    flat = sources.flatten(experiment.with_values(callbacks=()).as_table())
+    return code.references_in(flat[key] for key in flat if not key.startswith("data."))
 
 
 def _check(plan: Plan) -> None:
-    experiment, clients = plan.experiment, plan.population.clients
+    experiment, clients = plan.experiment, plan.clients
     a_round = experiment.clients_a_round(len(clients))
     if isinstance(experiment.min_clients, int) and experiment.min_clients > a_round:
         raise InputError(

@@ -1,63 +1,147 @@
-"""From what each site registers to one population: common classes, domains and preparation."""
+"""Settling a deployed run's population: which sites begin it, or go on with it."""
 
-import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
-from itertools import zip_longest
 from pathlib import Path
 
 import numpy as np
-from flwr.serverapp import Grid
 
 from fedpeel import data
 from fedpeel.client.preflight import population_of, suited
 from fedpeel.client.runtime import ClientRuntime
-from fedpeel.data import codings, labels, statistics
+from fedpeel.data import codings
 from fedpeel.data.partitions import Automatic, ByDomain
-from fedpeel.data.targets import Targets, strata
+from fedpeel.data.targets import Targets
 from fedpeel.errors import InputError, RunError
 from fedpeel.experiment import Experiment
-from fedpeel.models import hugging_face
-from fedpeel.runs import AT_SITES
 from fedpeel.runs.folder import RunFolder
-from fedpeel.text import counted, listed, natural_order
-from fedpeel.transport.deployed import DeployedTransport
-from fedpeel.transport.messages import (
-    REGISTER,
-    Agreement,
-    ClientInfo,
-    Message,
-    Population,
-    Registration,
-    Request,
-)
-from fedpeel.transport.simulated import await_nodes
+from fedpeel.runs.manifest import Manifest
+from fedpeel.server.members import Members
+from fedpeel.text import counted, listed
+from fedpeel.transport.messages import Agreement, Population, Registration
+from fedpeel.transport.registrar import Registrar
 
 
-def register(
-    grid: Grid, given: Experiment, transport: DeployedTransport, message: Message[Request]
-) -> Population:
-    """Wait for `clients` sites, or else take those that are connected."""
+def register(given: Experiment, registrar: Registrar, earlier: Manifest | None) -> Population:
+    """`earlier` is the last commit of a run that is resumed."""
     _refuse_what_needs_pooled_data(given)
-    nodes = await_nodes(grid, given.clients or 1, transport.progress)
-    replies = transport.send_to(REGISTER, [message] * len(nodes), nodes, "loading the data")
-    sites: dict[str, Registration] = {}
-    addresses: dict[str, int] = {}
-    for node, reply in zip(nodes, replies, strict=True):
-        told, failure = reply.header.registration, reply.header.failure
-        if told is None:
-            kind = InputError if failure and failure.kind == "input" else RunError
-            raise kind(f"SuperNode {node}: {failure and failure.message}")
-        if (name := told.info.name) in sites:
-            raise InputError(f"Two sites are named {name}. Change one's --node-config.")
-        sites[name], addresses[name] = told, node
-    if len(sites) != (given.clients or len(sites)):
-        raise InputError(f"clients={given.clients}, but {listed(sorted(sites))} are connected.")
-    sites = dict(sorted(sites.items()))
-    return _population(given, sites, _agreement(given, sites)).model_copy(
-        update={"nodes": addresses}
+    members, notes = _resumed(given, registrar, earlier) if earlier else _begun(given, registrar)
+    sites = {name: site for name, site in registrar.sites.items() if name in members.digests}
+    tried = _trial(given, members)
+    changes = {
+        "notes": notes + notes_on(given, sites, registrar) + tried.notes,
+        "nodes": {name: registrar.nodes[name] for name in sites},
+    }
+    return members.applied_to(tried).model_copy(update=changes)
+
+
+def admitted(members: Members, registrar: Registrar) -> tuple[Members, list[str]]:
+    """With each new site that fits, and a note on every one. None can stop the run."""
+    refusals = {name: failure.message for name, failure in registrar.failures.items()}
+    notes = []
+    for name in sorted(registrar.sites.keys() - members.digests.keys()):
+        try:
+            members = members.joined_by(registrar.sites[name])
+            notes.append(f"{name} joins the run.")
+        except InputError as error:
+            refusals[name] = str(error)
+    strangers = sorted(refusals.keys() - members.digests.keys())
+    return members, notes + [f"{name} does not join: {refusals[name]}" for name in strangers]
+
+
+def notes_on(
+    given: Experiment, sites: Mapping[str, Registration], registrar: Registrar
+) -> list[str]:
+    notes = []
+    for name, site in sorted(sites.items()):
+        own = [f"has {counted(site.warnings, 'warning')} about its data, in its own log."]
+        own = own * bool(site.warnings) + ["sends no layer analysis."] * (not site.analysis)
+        notes += [f"{name} {note}" for note in own + site.notes]
+    if given.task.target == "class" and not given.data.classes:
+        notes += codings.notes_on({name: _held_classes(sites[name]) for name in sorted(sites)})
+    if unbound := sorted(sites.keys() & registrar.unbound):
+        notes.append(
+            f"No key is bound to the name of {listed(unbound)}, so another site could take it. "
+            "`fedpeel enrol` binds them."
+        )
+    return notes
+
+
+def _begun(given: Experiment, registrar: Registrar) -> tuple[Members, list[str]]:
+    """With the named sites, or `clients` of them, or else those that are connected."""
+    registrar.wait_for(given.sites, 0 if given.sites else given.clients or 1)
+    sites = registrar.sites
+    _require_answers(given, registrar)
+    if not (given.sites or given.join) and len(sites) != (given.clients or len(sites)):
+        raise InputError(
+            f"clients={given.clients}, but {listed(sorted(sites))} are connected. "
+            "Choose among them with sites=[A,B]."
+        )
+    return Members.first(given, sites), []
+
+
+def _resumed(
+    given: Experiment, registrar: Registrar, earlier: Manifest
+) -> tuple[Members, list[str]]:
+    """A site that is not there is offline, as in any round, unless `sites` leaves it out."""
+    old = list(earlier.problem.clients)
+    more = not given.sites and (given.clients or 0) > len(old)
+    registrar.wait_for(given.sites or old, (given.clients or 0) * more)
+    if given.sites:
+        _require_answers(given, registrar)
+    members = (
+        Members.stored(given, earlier, earlier.membership)
+        if earlier.membership
+        else _recovered(given, registrar, earlier)
     )
+    for name, site in registrar.sites.items():
+        if members.digests.get(name, site.dataset) != site.dataset:
+            raise InputError(
+                f"{name}'s data has changed since the run began. Restore it, go on without that "
+                "site by sites=[…], or start a new run from this one's models, with "
+                f"init={given.out}"
+            )
+    members, notes = admitted(members, registrar)
+    for name in given.sites:
+        if name not in members.digests:
+            raise InputError(next(note for note in notes if note.startswith(f"{name} ")))
+    for name in (name for name in old if name not in registrar.sites):
+        why = registrar.failures[name].message if name in registrar.failures else "not connected."
+        notes.append(f"{name} has left the run." if given.sites else f"{name} is away: {why}")
+    return members, notes
+
+
+def _recovered(given: Experiment, registrar: Registrar, earlier: Manifest) -> Members:
+    """Format 1 began without a record of the sites, so all of them have to say it once more."""
+    old = earlier.problem.clients
+    if missing := [name for name in old if name not in registrar.sites]:
+        raise InputError(
+            f"This run is of an earlier release, so its first resume needs {listed(missing)} too. "
+            f"Or start a new run from its models, with init={given.out}"
+        )
+    members = Members.first(given, {name: registrar.sites[name] for name in old})
+    if members.digest != earlier.data:
+        raise InputError(
+            "A site's data has changed since the run began. Restore it. If it is as it was, an "
+            "earlier release read it otherwise: add data.reading=1. Or start a new run from this "
+            f"one's models, with init={given.out}"
+        )
+    return members
+
+
+def _require_answers(given: Experiment, registrar: Registrar) -> None:
+    if failures := registrar.failures:
+        by_cause: dict[str, list[str]] = {}
+        for name in sorted(failures):
+            by_cause.setdefault(failures[name].message, []).append(name)
+        lines = [f"{listed(names, 20)}: {cause}" for cause, names in by_cause.items()]
+        if registrar.sites:
+            lines.append(f"To run with the others: sites=[{','.join(sorted(registrar.sites))}]")
+        refused = all(each.kind in ("input", "refused") for each in failures.values())
+        raise (InputError if refused else RunError)("\n".join(lines))
+    if missing := [name for name in given.sites if name not in registrar.sites]:
+        raise RunError(f"{listed(missing)} did not connect. `fedpeel status` shows all sites.")
 
 
 def _refuse_what_needs_pooled_data(experiment: Experiment) -> None:
@@ -73,85 +157,15 @@ def _refuse_what_needs_pooled_data(experiment: Experiment) -> None:
         raise InputError(f"{setting} needs the data in one place. Leave it out, or simulate.")
 
 
-def _agreement(experiment: Experiment, sites: Mapping[str, Registration]) -> Agreement:
-    classes = labels.united([site.classes for site in sites.values()])
-    if experiment.task.target == "numbers":
-        classes = _common_targets(sites)
-    elif experiment.task.needs_labels and len(classes) < (experiment.task.target != "labels") + 1:
-        raise InputError(f"All sites together have the one class {listed(classes)}: it takes two.")
-    domains = {name for site in sites.values() for name in site.domains}
-    model = experiment.model.name or ""
-    files = hugging_face.hub_files(model) if model and hugging_face.is_hub_model(model) else {}
-    return Agreement(
-        sites=tuple((name, site.dataset) for name, site in sites.items()),
-        classes=tuple(classes),
-        domains=tuple(sorted(domains, key=natural_order)),
-        preparation=_preparation(sites),
-        model_files=tuple(files.items()),
-    )
-
-
-def _common_targets(sites: Mapping[str, Registration]) -> list[str]:
-    first = next(iter(sites))
-    for name, site in sites.items():
-        if site.classes != sites[first].classes:
-            raise InputError(
-                f"{first} predicts {listed(sites[first].classes)}, but {name} predicts "
-                f"{listed(site.classes)}. Give those columns one name at all sites."
-            )
-    return sites[first].classes
-
-
-def _preparation(sites: Mapping[str, Registration]) -> data.Preparation:
-    first = next(iter(sites))
-    common = sites[first].preparation
-    for name, site in sites.items():
-        own = site.preparation.model_copy(update={"decimal": common.decimal})
-        if own == common:
-            continue
-        found = [f"{each.described} of shape {each.shape}" for each in (common, own)]
-        for pair in zip_longest(common.columns, own.columns):
-            if pair[0] != pair[1]:
-                found = [f"the {each.kind} `{each.name}`" if each else "nothing" for each in pair]
-                break
-        raise InputError(
-            f"Where {first} has {found[0]}, {name} has {found[1]}. Give all sites the same kind of "
-            "data, or settle it with data.size, data.features and data.categorical."
-        )
-    summaries = {name: site.summary for name, site in sites.items()}
-    return statistics.merge(common, summaries)
-
-
-def _population(
-    given: Experiment, sites: Mapping[str, Registration], agreement: Agreement
-) -> Population:
+def _trial(given: Experiment, members: Members) -> Population:
     """The trial step runs here, on blank samples, which saves an exchange."""
-    blank, rows = _blank(agreement), np.arange(2)
+    blank, rows = _blank(members.agreement), np.arange(2)
     share = {split: rows if split == "train" else rows[:0] for split in data.SPLITS}
     experiment = suited(given, blank).with_values(device="cpu")
-    tried = population_of(
-        ClientRuntime(experiment, blank, dict.fromkeys(sites, share), RunFolder(Path()))
-    )
+    shares = dict.fromkeys(members.digests, share)
+    tried = population_of(ClientRuntime(experiment, blank, shares, RunFolder(Path())))
     table = json.loads(tried.experiment) | {"device": given.device}  # each site chooses its own
-    table["data"]["name"] = AT_SITES
-    notes = [
-        f"{name} has {counted(site.warnings, 'warning')} about its data, in its own log."
-        for name, site in sites.items()
-        if site.warnings
-    ]
-    if given.task.target == "class" and not given.data.classes:
-        notes += codings.notes_on({name: _held_classes(site) for name, site in sites.items()})
-    notes += [f"{name} sends no layer analysis." for name in sites if not sites[name].analysis]
-    return tried.model_copy(
-        update={
-            "experiment": json.dumps(table),
-            "shares": hashlib.sha256(ascii(agreement.sites).encode()).hexdigest(),
-            "clients": [_renumbered(site, agreement.classes) for site in sites.values()],
-            "preparation": agreement.preparation,
-            "notes": notes + tried.notes,
-            "agreement": agreement,
-        }
-    )
+    return tried.model_copy(update={"experiment": json.dumps(table)})
 
 
 def _held_classes(site: Registration) -> set[str]:
@@ -173,18 +187,3 @@ def _blank(agreement: Agreement) -> data.Dataset:
         values = np.zeros((2, *sides), np.uint8) + (target.means or 0)
         blank = replace(blank, targets=Targets(target.kind, values, blank.classes))
     return replace(blank, fitted=preparation, fields=preparation.fields, window=preparation.window)
-
-
-def _renumbered(site: Registration, classes: Sequence[str]) -> ClientInfo:
-    own, agreed = (strata(site.preparation.target_kind, each) for each in (site.classes, classes))
-
-    def common(label: int) -> int:
-        if label == data.UNLABELLED:
-            return label
-        return int(labels.matched(np.array([label]), own, agreed, site.info.name)[0])
-
-    counts = {
-        split: {common(label): count for label, count in by_label.items()}
-        for split, by_label in site.info.class_counts.items()
-    }
-    return site.info.model_copy(update={"class_counts": counts})

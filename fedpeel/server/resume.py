@@ -19,6 +19,7 @@ PRACTICAL = {
 """Keys that alter no round that succeeds, beyond a GPU's rounding."""
 # A run may also end at another time. And its data may move, since the content is compared.
 _FREE = PRACTICAL | {"rounds", "patience", "out", "data", "data.reading", "partition.file"}
+_FREE |= {"sites", "join"}
 _AS_FORMAT_1_BEGAN = {"model.transform-input": False}
 
 
@@ -58,12 +59,14 @@ def check_continuation(folder: RunFolder, manifest: Manifest, plan: Plan) -> Non
             raise InputError(
                 f"{name} has changed since the run began. Undo that. {_instead(folder)}"
             )
-    if plan.population.shares != manifest.data:
-        simulated = f"The data in {plan.experiment.data.name}, or its partition,"
-        what = "A site's name or data" if manifest.at_sites else simulated
+    if manifest.at_sites:
+        if not manifest.problem.clients.keys() <= {each.name for each in plan.population.clients}:
+            raise InputError(f"A site has joined the run in {folder.path} meanwhile. Submit again.")
+    elif plan.population.shares != manifest.data:
         raise InputError(
-            f"{what} has changed since the run began. Restore it. If it is as it was, an earlier "
-            f"release read it otherwise: add data.reading=1. {_instead(folder)}"
+            f"The data in {plan.experiment.data.name}, or its partition, has changed since the run "
+            "began. Restore it. If it is as it was, an earlier release read it otherwise: add "
+            f"data.reading=1. {_instead(folder)}"
         )
     with as_bad_input():
         folder.verify(manifest)
@@ -82,7 +85,8 @@ def _check_settings(
     tables = manifest.settings, experiment.as_table()
     before, now = (_AS_FORMAT_1_BEGAN | sources.flatten(table) for table in tables)
     # What the user named comes first: it is the cause of any other difference.
-    for key in sorted((before | now).keys() - _FREE, key=lambda k: (k not in given, k)):
+    free = _FREE | ({"clients"} if manifest.at_sites else set())  # sites may join
+    for key in sorted((before | now).keys() - free, key=lambda k: (k not in given, k)):
         if before.get(key) != now.get(key):
             raise InputError(
                 f"`{key}` was {before.get(key, 'not set')} and is now {now.get(key, 'not set')}, "

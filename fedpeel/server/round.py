@@ -30,7 +30,7 @@ class Round:
         self._coordinator, self._start = coordinator, start
         self._experiment = experiment = coordinator.plan.experiment
         self._due = due
-        sampled = sampling.sample(experiment, coordinator.runtime.profiles, self.number)
+        sampled = sampling.sample(experiment, coordinator.runtime.taking_part, self.number)
         self.clients = [Participant(who, start.clients.get(who.name, "")) for who in sampled]
         for client in self.clients:
             client.absent = sampling.drops_out(experiment, client.who, self.number)
@@ -75,7 +75,7 @@ class Round:
         runtime, trained = self._coordinator.runtime, self._present()
         if self._due.all_clients:
             done = {each.who for each in self.clients if each.ok or self._is_unreachable(each)}
-            others = sampling.largest_first([who for who in runtime.profiles if who not in done])
+            others = sampling.largest_first([who for who in runtime.taking_part if who not in done])
             self.idle = [Participant(who, end.clients.get(who.name, "")) for who in others]
         after = runtime.restore(end, self._coordinator.load)
         if trained or self.idle:
@@ -85,9 +85,9 @@ class Round:
             self._measure(after, STUDY, "study", studied)
 
     def _is_unreachable(self, client: Participant) -> bool:
-        """A site that has timed out is still busy."""
+        """A site that has timed out is still busy, and one that has refused would again."""
         deployed, failure = self._coordinator.plan.population.agreement, client.failure
-        return bool(deployed and failure and failure.kind in ("offline", "timeout"))
+        return bool(deployed and failure and failure.kind in ("offline", "timeout", "refused"))
 
     @cached_property
     def _weights_at_start(self) -> Baseline:

@@ -2,6 +2,7 @@
 
 import math
 import re
+import shlex
 import time
 import traceback
 from collections.abc import Callable, Iterator
@@ -22,6 +23,7 @@ from fedpeel.runs.manifest import Manifest
 from fedpeel.runs.results import RoundResult
 from fedpeel.server import metrics, sampling, schedule, study_rows
 from fedpeel.server.coordinator import Coordinator
+from fedpeel.server.joining import Newcomers, commit_members
 from fedpeel.server.participant import Participant
 from fedpeel.server.plan import Plan
 from fedpeel.server.resume import check_continuation
@@ -46,7 +48,7 @@ def run_rounds(plan: Plan, workers: Workers, display: Display, resume: bool = Fa
         manifest = folder.manifest() if resume else None
         if manifest is not None:
             check_continuation(folder, manifest, plan)
-            exported = manifest.exports.keys() == manifest.problem.clients.keys()
+            exported = all(client.name in manifest.exports for client in plan.clients)
             if folder.is_finished() and exported and schedule.is_over(experiment, manifest):
                 display.say("This run has finished. A higher rounds=N or patience=N extends it.")
                 return path
@@ -70,7 +72,12 @@ def run_rounds(plan: Plan, workers: Workers, display: Display, resume: bool = Fa
         clock = time.monotonic() - manifest.seconds
         with workers(plan) as grid, Committer(folder, manifest) as committer:
             coordinator = Coordinator(plan, folder, committer, grid, display)
+            open_to_all = experiment.join and manifest.at_sites
+            newcomers = Newcomers(plan, manifest, grid, display) if open_to_all else None
             while not schedule.is_over(experiment, manifest):
+                if newcomers and (larger := newcomers.added_to(coordinator.plan)):
+                    manifest = committer.committed = commit_members(larger, folder, manifest)
+                    coordinator = Coordinator(larger, folder, committer, grid, display)
                 manifest, result = _advance(coordinator, manifest, clock)
                 # A callback may read the folder or stop the run, and a site deletes by the commit.
                 if watchers or manifest.at_sites:
@@ -88,6 +95,9 @@ def _reopen(folder: RunFolder, manifest: Manifest, plan: Plan) -> Manifest:
     folder.roll_back(manifest)
     frozen = manifest.frozen or frozen_for_nodes(plan, folder, manifest.last)
     changes = {"settings": plan.experiment.as_table(), "exports": {}, "frozen": frozen}
+    if manifest.at_sites:
+        again = {"submissions": [*manifest.submissions, plan.submission]}
+        return commit_members(plan, folder, manifest.model_copy(update=changes | again))
     return folder.commit(manifest.model_copy(update=changes), {})
 
 
@@ -115,7 +125,7 @@ def _advance(
         },
         "unresumable": round.unresumable or manifest.unresumable,
         "seconds": time.monotonic() - clock,
-        "notes": [*manifest.notes, *round.warnings][:_MOST_NOTES],
+        "notes": [*manifest.notes, *round.warnings[: max(0, _MOST_NOTES - len(manifest.notes))]],
     }
     for warning in round.warnings:
         coordinator.display.warn(warning)
@@ -143,7 +153,7 @@ def _export(coordinator: Coordinator, manifest: Manifest) -> Manifest:
     server = coordinator.runtime.restore(kept, coordinator.load)
     clients = [
         Participant(who, kept.clients.get(who.name, ""))
-        for who in sampling.largest_first(server.clients)
+        for who in sampling.largest_first(coordinator.runtime.taking_part)
     ]
     payloads, exports = coordinator.payloads(server, clients), {}
     exhibits = list(coordinator.plan.experiment.strategy.exhibits(server))
@@ -185,7 +195,7 @@ def _recording_failure(folder: RunFolder) -> Iterator[None]:
         advice = ""
         with suppress(OSError, RunError):
             if manifest := folder.manifest():
-                deployed = f"submit the app with resume='{folder.path}'"
+                deployed = f"submit resume={shlex.quote(str(folder.path))}"
                 how = deployed if manifest.at_sites else f"fedpeel resume {folder.path}"
                 advice = f"\nThe run is saved as of round {manifest.last.round}."
                 advice += f" To continue: {how}" * (not manifest.unresumable)

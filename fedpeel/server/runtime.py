@@ -18,6 +18,7 @@ class ServerRuntime:
     def __init__(self, plan: Plan, device: str = "cpu") -> None:
         self._plan, self._strategy = plan, plan.experiment.strategy
         self.device, self.profiles = torch.device(device), tuple(plan.profiles)
+        self.taking_part = [who for who in self.profiles if plan.takes_part(who.name)]
         self.frozen: Tensors = {}
         """As the last restored snapshot has them, and as the next one will."""
 

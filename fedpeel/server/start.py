@@ -2,6 +2,7 @@
 
 import re
 import secrets
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -10,10 +11,12 @@ from fedpeel.randomness import seeded
 from fedpeel.runs.folder import RunFolder
 from fedpeel.runs.manifest import Manifest, Problem, Snapshot
 from fedpeel.server import metrics, schedule
+from fedpeel.server.members import Members
 from fedpeel.server.plan import Plan
 from fedpeel.server.runtime import ServerRuntime
 from fedpeel.server.warm_start import WarmStart, first_state
 from fedpeel.strategies.base import implied, shared_frozen
+from fedpeel.training.client import Profile
 from fedpeel.training.hardware import pinned_threads
 from fedpeel.trees import unchanged
 
@@ -42,13 +45,7 @@ class Start:
         folder.keep_code(plan.code)
         folder.keep_texts(server.files)
         folder.clients.sweep()  # a power cut may have damaged what an earlier start left
-        states = {}
-        if self._warm_start:
-            states = self._warm_start.first_states(server, folder)
-        elif population.agreement and plan.experiment.model.is_pretrained():
-            # A site fetches no weights, so it is also sent those that will never travel again.
-            build = partial(plan.experiment.build_modules, plan.make)
-            states = {who.name: first_state(plan, folder, build(who)) for who in server.clients}
+        states = first_states(plan, folder, server.clients, self._warm_start)
         label = re.sub(r"\W+", "-", folder.path.name).strip("-")[:80] or "run"
         first = ServerRuntime(plan).save(server, states, folder.server.save)
         manifest = Manifest(
@@ -67,9 +64,24 @@ class Start:
             history=schedule.history(plan.experiment, {}, first),
             notes=population.notes + self.warnings,
             at_sites=f"{label}-{secrets.token_hex(4)}" if population.agreement else "",
+            membership=Members.of(population).record() if population.agreement else None,
+            init_at_sites=self._warm_start.at_sites if self._warm_start else "",
+            submissions=[plan.submission] * bool(plan.submission),
         )
         rows = {"partition": metrics.partition_rows(population), "metrics": server.records}
         return folder.commit(manifest, {"clients": (), "layers": (), "embeddings": (), **rows})
+
+
+def first_states(
+    plan: Plan, folder: RunFolder, clients: Sequence[Profile], warm_start: WarmStart | None
+) -> dict[str, str]:
+    if warm_start:
+        return warm_start.first_states(clients, folder)
+    if plan.population.agreement and plan.experiment.model.is_pretrained():
+        # A site fetches no weights, so it is also sent those that will never travel again.
+        build = partial(plan.experiment.build_modules, plan.make)
+        return {who.name: first_state(plan, folder, build(who)) for who in clients}
+    return {}
 
 
 def frozen_for_nodes(plan: Plan, folder: RunFolder, snapshot: Snapshot) -> str:

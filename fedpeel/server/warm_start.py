@@ -1,9 +1,10 @@
 """`init=DIR`: starting from another run's models."""
 
 from collections import ChainMap, defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -20,6 +21,7 @@ from fedpeel.strategies.server import Server
 from fedpeel.strategies.traits import merges_plainly
 from fedpeel.text import listed
 from fedpeel.training.client import Profile
+from fedpeel.transport.messages import INHERITS
 from fedpeel.trees import Tensors
 
 
@@ -27,7 +29,8 @@ class WarmStart:
     """A client of the same name starts from its own old model.
 
     The server and any new client start from the old shared tensors, completed by the mean of what
-    the old clients kept private. A method's other state is not carried over.
+    the old clients kept private. A method's other state is not carried over. What the sites of a
+    deployed run kept private never left them: each puts in its own, and for all others it is new.
     """
 
     def __init__(self, plan: Plan) -> None:
@@ -38,6 +41,7 @@ class WarmStart:
             if manifest is None:
                 raise InputError(f"init: {self._old.path} is not a run folder with a checkpoint.")
             self._manifest = manifest
+            self.at_sites = "" if manifest.site else manifest.at_sites
             shared = self._old.server.load(manifest.kept().weights)
             means: dict[tuple[str, torch.Size], RunningMean] = defaultdict(RunningMean)
             for model in map(self._own_model, manifest.problem.clients):
@@ -47,21 +51,38 @@ class WarmStart:
         self._common |= {(name, tensor.shape): tensor for name, tensor in shared.items()}
         for who in {self._variant(who): who for who in plan.profiles}.values():
             self._check_fit(who)
+        if self.at_sites:
+            self._note_what_is_new()
 
     def load(self, server: Server) -> None:
         server.modules.load_state_dict(self._built(None, {}).state_dict())
 
-    def first_states(self, server: Server, folder: RunFolder) -> dict[str, str]:
+    def first_states(self, clients: Sequence[Profile], folder: RunFolder) -> dict[str, str]:
         states, of_new_clients = {}, dict[Hashable, str]()
-        for who in server.clients:
+        for who in clients:
             own, variant = self._own_model(who.name), self._variant(who)
-            if own:
-                states[who.name] = first_state(self._plan, folder, self._built(who, own))
+            if own or self._inherits(who):
+                modules = self._built(who, own)
+                states[who.name] = first_state(self._plan, folder, modules, self._inherits(who))
                 continue
             if variant not in of_new_clients:
                 of_new_clients[variant] = first_state(self._plan, folder, self._built(who, {}))
             states[who.name] = of_new_clients[variant]
         return states
+
+    def _inherits(self, who: Profile) -> bool:
+        deployed = self.at_sites and self._plan.population.agreement
+        return bool(deployed) and who.name in self._manifest.exports
+
+    def _note_what_is_new(self) -> None:
+        plan, strategy = self._plan, self._plan.experiment.strategy
+        shared = strategy.weights(plan.server_modules())
+        if lacking := sorted(shared.keys() - self._fitting(shared, {}).keys()):
+            self.notes.append(f"init: {listed(lacking, 3)} never left the sites, and start anew.")
+        others = [who for who in plan.profiles if not self._inherits(who)]
+        if others and "model" in strategy.resident(self._built(others[0], {})):
+            names = listed(who.name for who in others)
+            self.notes.append(f"init: the private layers of {names} start anew.")
 
     def _variant(self, who: Profile) -> Hashable:
         return who.model, self._plan.experiment.strategy.variant(who)
@@ -87,11 +108,17 @@ class WarmStart:
             return
         network = replace(plan.make, equip=None)(who.model)
         plain = network.state_dict()
-        if missing := [key for key in plain if not self._fitting({key: plain[key]}, {})]:
+        missing = [key for key in plain if not self._fitting({key: plain[key]}, {})]
+        old, new = self._manifest.settings, plan.experiment.as_table()
+        if at_home := self.at_sites and _name_in(old["model"]) == _name_in(new["model"]):
+            missing = [key for key in missing if any(key == known for known, _ in self._common)]
+        if missing:
             raise InputError(
                 f"init: the models in {self._old.path} have no {missing[0]} of shape "
                 f"{tuple(plain[missing[0]].shape)}. Use that run's model, data.size and classes."
             )
+        if at_home and _name_in(old["strategy"]) == _name_in(new["strategy"]):
+            return
         kept = Origins.of(modules).kept | Origins.of(plan.server_modules()).kept
         lost = [key for key in plain if key not in kept]
         if set(lost) - (select(network, ("head",)) if head_name(network) else set()):
@@ -123,7 +150,14 @@ class WarmStart:
         return kept
 
 
-def first_state(plan: Plan, folder: RunFolder, modules: nn.ModuleDict) -> str:
+def _name_in(table: Mapping[str, Any]) -> str:
+    """Without its folder, since each submission of an app lies in another."""
+    return Path(table["name"]).name
+
+
+def first_state(
+    plan: Plan, folder: RunFolder, modules: nn.ModuleDict, inherits: bool = False
+) -> str:
     """Store what a client needs of these modules, because no request may bring it."""
     strategy = plan.experiment.strategy
     state = strategy.resident(modules)
@@ -131,4 +165,5 @@ def first_state(plan: Plan, folder: RunFolder, modules: nn.ModuleDict) -> str:
         frozen = shared_frozen(strategy, modules)
         weights = {name: t for name, t in strategy.weights(modules).items() if name not in frozen}
         state[strategy.shared] = state.get(strategy.shared, {}) | weights
-    return folder.clients.save({"modules": state} if state else {})
+    mark = {INHERITS: torch.tensor(True)} if inherits and "model" in state else {}
+    return folder.clients.save({"modules": state, **mark} if state else {})

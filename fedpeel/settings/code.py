@@ -2,9 +2,10 @@
 
 import hashlib
 import importlib
+import os
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
@@ -20,6 +21,9 @@ _REFERENCE = re.compile(r"(.+\.py|[A-Za-z_][\w.]*):([A-Za-z_][\w.<>#]*)")
 live_objects: dict[str, Any] = {}
 """Classes and functions given in Python. They may have no file, so workers get a copy of these."""
 
+loader: Callable[[str], Any] | None = None
+"""A site's, which takes the place of `load`, and calls `resolve` only for what it has approved."""
+
 _imported: dict[Path, tuple[bytes, ModuleType]] = {}
 _importing: list[Path] = []
 _copies: dict[Path, Path] = {}
@@ -27,6 +31,13 @@ _copies: dict[Path, Path] = {}
 
 def is_reference(text: str) -> bool:
     return _REFERENCE.fullmatch(text) is not None
+
+
+def references_in(values: Iterable[Any]) -> list[str]:
+    """Among settings, by themselves or in a list. A file's name may look like one."""
+    items = (item for value in values for item in (value if isinstance(value, list) else [value]))
+    texts = [item for item in items if isinstance(item, str)]
+    return [text for text in texts if is_reference(text) and not os.path.lexists(text)]
 
 
 def one_of(*names: str) -> AfterValidator:
@@ -77,6 +88,10 @@ def live_objects_in(values: Iterable[Any]) -> dict[str, Any]:
 
 
 def load(reference: str) -> Any:
+    return (loader or resolve)(reference)
+
+
+def resolve(reference: str) -> Any:
     if reference in live_objects:
         return live_objects[reference]
     home, name = reference.rsplit(":", 1)

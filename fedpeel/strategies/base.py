@@ -1,6 +1,6 @@
 """The interface of a federated method."""
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import ClassVar, Self
 
 import torch
@@ -88,6 +88,9 @@ class Strategy(Component):
 
     def start(self, server: Server) -> None:
         """Runs once before round 1, and never on resume."""
+
+    def join(self, server: Server, new: Sequence[Profile]) -> None:
+        """Sites have joined a deployed run. They end `server.clients`, and may add domains."""
 
     def round(self, server: Server) -> None:
         self.aggregate(server, server.ask(self.train))

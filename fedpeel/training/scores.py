@@ -139,8 +139,13 @@ def recalls(total: Tensors) -> dict[int, float]:
     return {int(at): float(right[at] / sizes[at]) for at in np.flatnonzero(sizes)}
 
 
+def _with_both_kinds(histogram: NDArray[Any]) -> NDArray[Any]:
+    """The classes that some samples have and some lack."""
+    return np.asarray(histogram[histogram.sum(2).min(1) > 0])
+
+
 def auroc(histogram: NDArray[Any]) -> float | None:
-    if not len(histogram):
+    if not len(histogram := _with_both_kinds(histogram)):
         return None
     others, own = histogram.astype(np.float64).transpose(1, 0, 2)
     beaten = others.cumsum(1) - others / 2
@@ -149,7 +154,7 @@ def auroc(histogram: NDArray[Any]) -> float | None:
 
 def auprc(histogram: NDArray[Any]) -> float | None:
     """The average precision, as in scikit-learn."""
-    if not len(histogram):
+    if not len(histogram := _with_both_kinds(histogram)):
         return None
     others, own = histogram[..., ::-1].astype(np.float64).transpose(1, 0, 2)
     precision = own.cumsum(1) / np.maximum((own + others).cumsum(1), 1)

@@ -28,14 +28,15 @@ class DeployedTransport:
         self.progress, self._grid, self._timeout = progress, grid, timeout
         self._nodes = dict(nodes or {})
         self._asked = set(self._nodes.values())
+        self._bound = set(self.enrolled().values())
 
     def deliver(
         self, kind: str, requests: Sequence[Message[Request]], activity: str
     ) -> Iterator[Message[Reply]]:
         online = set(self._grid.get_node_ids())
-        if requests and not online.issuperset(self._nodes.values()):
+        if not online.issuperset(self._nodes.get(each.header.client) for each in requests):
             self._find_restarted(online, requests[0].header)
-        nodes = [self._nodes[request.header.client] for request in requests]
+        nodes = [self._nodes.get(request.header.client) for request in requests]
         replies = self.send_to(
             kind, requests, [at if at in online else None for at in nodes], activity
         )
@@ -52,7 +53,7 @@ class DeployedTransport:
         started = time.monotonic()
         reachable = [(node, each) for node, each in zip(nodes, requests, strict=True) if node]
         messages = iter(flower.requests(self._grid, kind, reachable, self._timeout))
-        activated, limit = self._activations(), started + self._timeout
+        activated, limit = self.activations(), started + self._timeout
         awaited = [self._send(next(messages) if node else None, activated, limit) for node in nodes]
         names = [f"{request.header.client or 'a site'} ({activity})" for request in requests]
         return (self._await(awaited.pop(0), name, started) for name in names)
@@ -79,7 +80,7 @@ class DeployedTransport:
     def _poll(self, node: int, ids: list[str], since: str | None, limit: float) -> Message[Reply]:
         for poll in itertools.takewhile(lambda _: time.monotonic() < limit, itertools.count()):
             # Flower reports a dead node only to a pull that falls before its restart.
-            now = self._activations().get(node) if poll % _POLLS_A_CHECK == 1 else None
+            now = self.activations().get(node) if poll % _POLLS_A_CHECK == 1 else None
             for reply in self._grid.pull_messages(ids):
                 return flower.read_reply(reply, from_site=True)
             if since and now and now != since:
@@ -94,21 +95,28 @@ class DeployedTransport:
                 answer.result(min(1, self._timeout - waited))
         return answer.result() if answer.done() else failed("timeout", too_slow(self._timeout))
 
-    def _activations(self) -> dict[int, str]:
+    def enrolled(self) -> dict[int, str]:
+        """The name that each connected node's key is registered with, if it has one."""
+        return {node.node_id: node.name for node in self._grid.get_nodes()}
+
+    def activations(self) -> dict[int, str]:
         """When each connected node last came online."""
         return {node.node_id: node.last_activated_at for node in self._grid.get_nodes()}
 
     def _find_restarted(self, online: set[int], like: Request) -> None:
-        """Without node authentication, a site that restarts has a new address."""
-        nodes = sorted(online - self._asked)
+        """A site has a new address with a new key and, without keys, whenever it restarts."""
+        enrolled = self.enrolled()
+        self._nodes |= {name: node for node, name in enrolled.items() if name}
+        self._bound.update(enrolled.values())
+        nodes = sorted(node for node in online - self._asked if not enrolled.get(node))
         self._asked.update(nodes)
         requests = [Message(Request(setup=like.setup))] * len(nodes)
         for node, reply in zip(
             nodes, self.send_to(REGISTER, requests, nodes, "joining"), strict=True
         ):
-            if (told := reply.header.registration) is None:
+            if (told := reply.header.registration) is None or told.info.name in self._bound:
                 continue
-            if self._nodes.get(told.info.name, node) not in online:
+            if self._nodes.get(told.info.name) not in online:
                 self._nodes[told.info.name] = node
 
 

@@ -79,6 +79,13 @@ def read(message: FlowerMessage, header: type[H]) -> Message[H]:
     return Message(header.model_validate_json(text), payload, statistics, files=blobs)
 
 
+def bytes_of(message: FlowerMessage) -> bytes:
+    """All of ours that it holds."""
+    header = str(message.content.config_records["header"]["json"]).encode()
+    arrays = message.content.array_records["tensors"]
+    return b"".join([header, *(array.data for array in arrays.values())])
+
+
 def read_request(message: FlowerMessage, context: Context) -> Message[Request]:
     """Flower gives every simulated node these two keys, and they say nothing of a site."""
     config = context.node_config

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Generic, Literal, Protocol, TypeVar
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from fedpeel.analysis.attribution import Restorations
 from fedpeel.analysis.layers import LayerValues
@@ -20,6 +20,8 @@ from fedpeel.trees import Tree
 # The kinds of request, as Flower's message types.
 DESCRIBE, REGISTER, TRAIN = "query", "query.register", "train"
 EVALUATE, STUDY, EXPORT = "evaluate", "evaluate.study", "evaluate.export"
+INHERITS = "inherits"
+"""Marks a first state whose model a site is to replace with its own from `Setup.init`."""
 
 
 class Header(BaseModel):
@@ -56,6 +58,10 @@ class Setup(Header):
     """The stored frozen weights, where a node cannot build them by itself."""
     tokenizer: str | None = None
     """The model's, for a site that registers. Later it is in the agreement."""
+    planned: str = ""
+    """For a site that registers, the whole experiment, of which `experiment` is the data's part."""
+    init: str = ""
+    """The name at the sites of the deployed run that this one starts from."""
 
 
 class Request(Header):
@@ -108,6 +114,8 @@ class Registration(Header):
     summary: Summary
     analysis: bool
     warnings: int
+    notes: list[str] = []
+    """What else its policy keeps at home or alters."""
 
 
 class Population(Header):
@@ -134,8 +142,10 @@ class Population(Header):
     guesses: list[str] = []
     agreement: Agreement | None = None
     """Of a deployed run."""
+    layout: Preparation | None = None
+    """Its sites' samples, with nothing fitted."""
     nodes: dict[str, int] = {}
-    """Where each site answered from."""
+    """Where each site answered from. One that is not connected has no entry."""
 
     @property
     def strata(self) -> list[str]:
@@ -152,7 +162,7 @@ class Population(Header):
 
 
 FailureKind = Literal[
-    "error", "non-finite", "rejected", "timeout", "crashed", "offline", "input", "fatal"
+    "error", "non-finite", "rejected", "timeout", "crashed", "offline", "refused", "input", "fatal"
 ]
 
 
@@ -161,6 +171,8 @@ class Failure(Header):
     """`input` and `fatal` are not the client's doing, so they stop the run instead."""
     message: str
     traceback: str = ""
+    at_site: str = Field("", exclude=True)
+    """For a site's own log. It is never sent."""
 
     def __str__(self) -> str:
         return f"{self.kind}: {self.message}"
@@ -168,6 +180,8 @@ class Failure(Header):
 
 class Reply(Header):
     failure: Failure | None = None
+    site: str = ""
+    """The name that a site gives itself, where a failure leaves no registration to say it."""
     population: Population | None = None
     registration: Registration | None = None
     state: str = ""

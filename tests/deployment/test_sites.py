@@ -3,7 +3,6 @@
 import shutil
 import threading
 from pathlib import Path
-from types import SimpleNamespace
 
 import nibabel
 import numpy as np
@@ -11,6 +10,7 @@ import pytest
 import torch
 from cryptography import x509
 from files import patients, saved
+from flwr.proto.node_pb2 import NodeInfo
 from kit import TOYS, bits, personal_model, play, same_tensors, weights
 from PIL import Image
 from safetensors.torch import save_file
@@ -156,6 +156,7 @@ class Unreliable(Sites):
     def __init__(self, data, hangs):
         super().__init__(data)
         self.hangs, self.lost, self.over = hangs, None, threading.Event()
+        self.enrolled = {}
 
     def push_messages(self, messages):
         (message,) = messages
@@ -203,7 +204,7 @@ class Restarting(Sites):
     def get_nodes(self):
         times = {"north": self.activated}
         return [
-            SimpleNamespace(node_id=node, last_activated_at=times.get(config["name"], "first"))
+            NodeInfo(node_id=node, last_activated_at=times.get(config["name"], "first"))
             for node, config in self.nodes.items()
         ]
 
@@ -231,7 +232,7 @@ def test_a_stopped_server_resumes_only_on_the_same_sites(sites, images):
     sites.run_on("run", **settings)
     with pytest.raises(InputError, match="goes on where it began"):
         fedpeel.resume("run", rounds=4)
-    with pytest.raises(InputError, match="A site's name or data has changed"):
+    with pytest.raises(InputError, match="west's data has changed since the run began"):
         Sites(dict.fromkeys(NAMES, images / "north")).go_on("run", rounds=4)
     simulated = play("simulated", data=images, **settings | {"rounds": 4})
     assert bits(sites.go_on("run", rounds=4)) == bits(simulated)
@@ -241,14 +242,16 @@ def test_what_cannot_be_deployed_is_refused(sites, images, monkeypatch, capsys):
     for key, value in (("strategy", "centralized"), ("partition", "iid")):
         with pytest.raises(InputError, match=f"{key}={value} needs the data in one place"):
             sites.run_on("run", **{key: value})
+    twins = Sites({name: images / name for name in NAMES}, west={"name": "east"})
+    twins.enrolled = {}
     with pytest.raises(InputError, match="Two sites are named east"):
-        Sites({name: images / name for name in NAMES}, west={"name": "east"}).run_on("run")
+        twins.run_on("run")
     with pytest.raises(InputError, match="The site's log says why") as refused:
         Sites({"east": "patient-17"}).run_on("run")
     assert "patient-17" in capsys.readouterr().err
     assert "patient-17" not in str(refused.value)
-    monkeypatch.setattr("fedpeel.transport.simulated._NODE_SECONDS", 0)
-    with pytest.raises(RunError, match="3 of 4 SuperNodes joined"):
+    monkeypatch.setattr("fedpeel.transport.registrar._WAITING_SECONDS", 0)
+    with pytest.raises(RunError, match=r"3 of 4 sites connected in 0 s \(east, north, west\)"):
         sites.run_on("run", clients=4)
     del sites.nodes[10]["state"]
     with pytest.raises(InputError, match=r"`state` has no default.*--node-config"):

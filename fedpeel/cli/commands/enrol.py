@@ -1,63 +1,78 @@
 """`fedpeel enrol`: a federation's certificates and keys, and telling its SuperLink of the sites."""
 
-import os
-import re
-import subprocess
-import sys
 from pathlib import Path
+from typing import Annotated
 
-import tomli_w
+from pydantic import AfterValidator
 
-from fedpeel.cli import credentials
-from fedpeel.errors import InputError, RunError
+from fedpeel.errors import InputError
+from fedpeel.federation.folder import Federation
+from fedpeel.federation.superlink import UNREGISTERED, SuperLink
 from fedpeel.settings import Settings, sources
-
-_CONNECTION = "federation"
+from fedpeel.transport import addresses
 
 
 class EnrolOptions(Settings):
     sites: tuple[str, ...] = ()
-    """Each gets a key, unless it has one."""
+    """Each gets a folder with all that it needs, and a key unless it has one."""
+    all: bool = False
+    """Also every site that the folder has already."""
+    server: Annotated[str, AfterValidator(addresses.with_port)] | None = None
+    """HOST or HOST:PORT at which the sites reach the server. It is remembered."""
     hosts: tuple[str, ...] = ()
-    """The names and addresses under which the server is reached, besides the loopback."""
+    """The server's further names and addresses, besides the loopback."""
     superlink: str | None = None
     """HOST:PORT of a running SuperLink, with which the sites are then registered."""
 
 
 def enrol(folder: Path, words: list[str]) -> None:
-    """Given again, it keeps every key, and renews the server's certificate only for a new host."""
-    options = EnrolOptions.from_table(sources.parse_words(words))
-    for site in options.sites:
-        if not re.fullmatch(r"\w[\w.-]*", site):
-            raise InputError(f"`{site}` cannot name a site's folder: use letters, digits and `-`.")
-    folder = folder.resolve()
-    authority = credentials.Authority(folder / "authority")
-    if authority.certify(folder / "server", ["localhost", "127.0.0.1", *options.hosts]):
-        print(f"New certificate in {folder / 'server'}. A running server needs a restart for it.")
-    for site in options.sites:
-        authority.admit(folder / "sites" / site)
-        print(f"{site}: its key and the certificate to trust are in {folder / 'sites' / site}.")
+    """Given again, it keeps every key, and renews the server's certificate only if it has to."""
+    options, federation = EnrolOptions.from_table(sources.parse_words(words)), Federation(folder)
+    known = federation.sites() * options.all
+    revoked = [name for name in known if federation.is_revoked(name)]
+    sites = sorted({*options.sites, *(name for name in known if name not in revoked)})
+    folders = {name: federation.site(name) for name in sites}
+    public = [addresses.host_of(options.server)] if options.server else []
+    hosts = ["localhost", "127.0.0.1", *options.hosts, *public]
+    if federation.authority().certify(federation.server, hosts):
+        print(f"New certificate in {federation.server}. A running server needs a restart for it.")
+    if options.server:
+        federation.remember_address(options.server)
+    for name in sites:
+        federation.add_site(name)
+        print(f"{name}: its key, its policy and the certificate to trust are in {folders[name]}.")
+    if options.sites and not federation.address():
+        print("Each still needs the server's address, which server=HOST puts there.")
     if options.superlink:
-        home = folder / "operator"
-        connection = {"address": options.superlink, "root-certificates": str(authority.share(home))}
-        table = {"superlink": {"default": _CONNECTION, _CONNECTION: connection}}
-        (home / "config.toml").write_text(tomli_w.dumps(table))
-        for site in options.sites:
-            _register(folder / "sites" / site / credentials.PUBLIC_KEY, site, home)
+        federation.remember_superlink(options.superlink)
+        superlink = federation.superlink()
+        for name in revoked:  # the SuperLink's database may be of an earlier day
+            shut_out(superlink, name, federation.public_key(name))
+        for name in sites:
+            print(_registered(superlink, name, federation.public_key(name), folders[name]))
 
 
-def _register(key: Path, site: str, home: Path) -> None:
-    flwr = [sys.executable, "-c", "from flwr.cli.app import app; app()"]
-    quiet = {"FLWR_TELEMETRY_ENABLED": "0", "FLWR_DISABLE_UPDATE_CHECK": "1"}
-    result = subprocess.run(
-        [*flwr, "supernode", "register", str(key), _CONNECTION],
-        env=os.environ | quiet | {"FLWR_HOME": str(home)},
-        capture_output=True,
-        text=True,
-    )
-    said = " ".join(re.sub("[─│╭╮╰╯]", " ", result.stdout + result.stderr).split())
-    if result.returncode and "already" not in said:
-        raise RunError(
-            f"{site} was not registered: {said[-300:]} Is the SuperLink at that address?"
+def shut_out(superlink: SuperLink, name: str, key: bytes) -> None:
+    for node in superlink.nodes():
+        if node.status != UNREGISTERED and (node.name == name or node.public_key == key):
+            superlink.unregister(node)
+
+
+def _registered(superlink: SuperLink, name: str, key: bytes, folder: Path) -> str:
+    """A name has one key, and a key one name."""
+    own = next((node for node in superlink.nodes() if node.public_key == key), None)
+    if own is None:
+        shut_out(superlink, name, key)
+        superlink.register(key, name)
+    elif own.status == UNREGISTERED:
+        raise InputError(f"{name}'s key is revoked. To give it a new one, first delete {folder}.")
+    elif not own.name:
+        return (
+            f"warning: {name}'s key was registered without its name, so nothing binds the two. "
+            "Start the SuperLink with an empty database, and enrol again with all=true."
         )
-    print(f"{site} is registered.")
+    elif own.name != name:
+        raise InputError(
+            f"The key in {folder} is {own.name}'s. Delete it, and {name} gets its own."
+        )
+    return f"{name} is registered."

@@ -1,4 +1,4 @@
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Annotated
 
 import torch
@@ -7,6 +7,7 @@ from pydantic import Field
 from fedpeel.strategies.base import Strategy
 from fedpeel.strategies.rules.mean import EntryMean
 from fedpeel.strategies.server import Server, Update
+from fedpeel.training.client import Profile
 from fedpeel.trees import Tensors
 
 
@@ -27,6 +28,12 @@ class FedHEAL(Strategy):
         samples = torch.tensor([who.samples for who in server.clients]).double()
         zeros = torch.zeros_like(samples)
         server.state = {"weights": samples / samples.sum(), "momenta": zeros, "clients": {}}
+
+    def join(self, server: Server, new: Sequence[Profile]) -> None:
+        samples = torch.tensor([who.samples for who in server.clients]).double()
+        shares, state = samples[-len(new) :] / samples.sum(), server.state
+        state["weights"] = torch.cat([state["weights"] * (1 - shares.sum()), shares])
+        state["momenta"] = torch.cat([state["momenta"], torch.zeros_like(shares)])
 
     def aggregate(self, server: Server, updates: Iterator[Update]) -> None:
         current, received = self.weights(server.modules), list(updates)

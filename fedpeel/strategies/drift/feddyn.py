@@ -1,4 +1,4 @@
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from pydantic import NonNegativeFloat
@@ -6,7 +6,7 @@ from pydantic import NonNegativeFloat
 from fedpeel.strategies.base import Strategy
 from fedpeel.strategies.rules import AnyRule, Mean
 from fedpeel.strategies.server import Server, Update, noting
-from fedpeel.training.client import Client, Step
+from fedpeel.training.client import Client, Profile, Step
 from fedpeel.trees import Tree
 
 
@@ -26,6 +26,10 @@ class FedDyn(Strategy):
 
     def start(self, server: Server) -> None:
         server.state["drift"] = self.trained_zeros(server.modules) if self.alpha else {}
+
+    def join(self, server: Server, new: Sequence[Profile]) -> None:
+        for drift in server.state["drift"].values():  # the mean of all, and theirs are zero
+            drift *= 1 - len(new) / len(server.clients)
 
     def train(self, client: Client) -> Tree:
         if self.alpha and "drift" not in client.state:

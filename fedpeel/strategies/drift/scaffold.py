@@ -1,4 +1,4 @@
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -22,6 +22,10 @@ class Scaffold(Strategy):
 
     def start(self, server: Server) -> None:
         server.state["control"] = self.trained_zeros(server.modules)
+
+    def join(self, server: Server, new: Sequence[Profile]) -> None:
+        for control in server.state["control"].values():  # the mean of all, and theirs are zero
+            control *= 1 - len(new) / len(server.clients)
 
     def send(self, server: Server, to: Profile) -> Tree:
         return super().send(server, to) | {"control": server.state["control"]}

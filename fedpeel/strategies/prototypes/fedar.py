@@ -1,5 +1,5 @@
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Annotated
 
 import torch
@@ -71,6 +71,9 @@ class FedAR(Strategy):
         server.files["phrases.toml"] = as_toml(phrases, origin)
         server.state["space"], server.state["names"] = space, text_as_tensor("\n".join(names))
         server.state["informed"] = torch.zeros(len(server.clients), dtype=torch.bool)
+
+    def join(self, server: Server, new: Sequence[Profile]) -> None:
+        server.state["informed"] = functional.pad(server.state["informed"], (0, len(new)))
 
     def send(self, server: Server, to: Profile) -> Tree:
         return {} if server.state["informed"][to.index] else {"space": server.state["space"]}

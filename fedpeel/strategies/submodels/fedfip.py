@@ -1,4 +1,4 @@
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Annotated, Literal
@@ -15,7 +15,7 @@ from fedpeel.strategies.base import Strategy
 from fedpeel.strategies.server import Server, Update
 from fedpeel.strategies.submodels import fisher
 from fedpeel.strategies.submodels.pruning import Pruner, without_mask
-from fedpeel.training.client import Client, Step
+from fedpeel.training.client import Client, Profile, Step
 from fedpeel.trees import Tensors, Tree, same_shapes
 
 
@@ -57,6 +57,10 @@ class FedFIP(Strategy):
         channels = len(_pruner(server).mask)
         server.state["prototypes"] = torch.zeros(len(server.domains), channels)
         server.state["rounds"] = {}
+
+    def join(self, server: Server, new: Sequence[Profile]) -> None:
+        old = server.state["prototypes"]
+        server.state["prototypes"] = functional.pad(old, (0, 0, 0, len(server.domains) - len(old)))
 
     def round(self, server: Server) -> None:
         pruner, reports = _pruner(server), list(server.ask(self.importance))

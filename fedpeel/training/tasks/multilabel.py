@@ -34,10 +34,9 @@ class Multilabel(Labelled):
 
     def metrics(self, total: Tensors) -> dict[str, float | None]:
         histogram = total["histogram"].numpy()
-        both = histogram[histogram.sum(2).min(1) > 0]
         return {
-            "auroc": scores.auroc(both),
-            "auprc": scores.auprc(both),
+            "auroc": scores.auroc(histogram),
+            "auprc": scores.auprc(histogram),
             "macro-f1": scores.mean_f1(*total["overlap"].numpy()),
         }
 

@@ -1,0 +1,66 @@
+"""The names in a data set that may be people's. They are known only by their form and their use."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+
+from fedpeel.data.dataset import Dataset
+from fedpeel.data.source import UNLABELLED
+
+_TELLING = re.compile(
+    r"""(?<!^n)(?<!\d)\d{5}                     # a record's number, but no WordNet class
+    | \d{4}[-/._]\d\d?[-/._]\d\d? | \d\d?[-/._]\d\d?[-/._]\d{4} | \d{3}[- ]\d{2,3}[- ]\d{4}
+    | (?=[a-f]*\d)[0-9a-f]{12} | \w@\w+\.\w | [^\W\d]\^[^\W\d]  # a hash, an address, DICOM's name
+    | ^(patient|subject|sub|participant|case|mrn)[-_ #]*\d""",
+    re.IGNORECASE | re.VERBOSE,
+)
+_NUMBERED = re.compile(r"(p|pt|pat|id|pid)[-_ ]?\d+", re.IGNORECASE)
+_FEWEST_NUMBERED = 3  # p16 and p53 are proteins
+_FEWEST_SINGLES = 10
+
+
+def suspects(dataset: Dataset) -> list[str]:
+    """Among its classes, its domains and its columns' categories."""
+    found = _nested_classes(dataset)
+    for counts in (*names_of_samples(dataset), *categories(dataset).values()):
+        numbered = list(filter(_NUMBERED.fullmatch, counts))
+        singles = [name for name, count in counts.items() if count == 1]
+        found += numbered * (len(numbered) >= _FEWEST_NUMBERED)
+        found += singles * (len(singles) >= max(_FEWEST_SINGLES, counts.total() / 2))
+        found += filter(_TELLING.search, counts)
+    return sorted({*found, *filter(_TELLING.search, dataset.classes)})
+
+
+def names_of_samples(dataset: Dataset) -> Iterator[Counter[str]]:
+    """How many samples each class has, and each domain."""
+    if dataset.targets is None:
+        yield _counted(dataset.classes, dataset.labels[dataset.labels != UNLABELLED])
+    if dataset.has_domains:
+        yield _counted(dataset.domain_names, dataset.domains)
+
+
+def categories(dataset: Dataset, rows: np.ndarray | slice = np.s_[:]) -> dict[str, Counter[str]]:
+    """By column, how many of the rows have each."""
+    found = {}
+    for at, column in enumerate(dataset.layout.columns if dataset.layout else ()):
+        if names := dataset.categories.get(column.name):
+            codes = dataset.inputs["values"][rows, at]
+            found[column.name] = _counted(names, codes[~np.isnan(codes)])
+    return found
+
+
+def _counted(names: list[str], codes: np.ndarray) -> Counter[str]:
+    counts = np.bincount(codes.astype(np.int64), minlength=len(names)).tolist()
+    return +Counter(dict(zip(names, counts, strict=True)))
+
+
+def _nested_classes(dataset: Dataset) -> list[str]:
+    """`class/patient/file` is read as `domain/class/file`, with each class in one domain."""
+    if dataset.layout or dataset.targets or len(dataset.domain_names) < 2:
+        return []
+    pairs = np.unique([dataset.labels, dataset.domains], axis=1)
+    homes = _counted(dataset.classes, pairs[0][pairs[0] != UNLABELLED])
+    alone = [name for name, count in homes.items() if count == 1]
+    return alone * (len(alone) > len(dataset.domain_names) and 4 * len(alone) >= 3 * len(homes))

@@ -1,0 +1,88 @@
+"""What an operator asks of a running SuperLink. Its client is internal to Flower."""
+
+import hashlib
+import ssl
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+from flwr.common.serde import user_config_to_proto
+from flwr.proto import control_pb2 as control
+from flwr.proto.fab_pb2 import Fab
+from flwr.proto.node_pb2 import NodeInfo
+from flwr.proto.run_pb2 import Run
+from flwr.supercore.control import ControlHttpClient
+from flwr.supercore.error import FlowerError
+
+from fedpeel.errors import InputError, RunError, describe
+
+UNREGISTERED = "unregistered"
+
+
+def failure_of(run: Run) -> str:
+    """Empty unless it has failed."""
+    failed = run.status.sub_status == "failed"
+    return run.status.details.removeprefix("ServerApp failed with exception: ") * failed
+
+
+class SuperLink:
+    def __init__(self, address: str, authority: Path) -> None:
+        self._address = address
+        try:
+            trusted = authority.read_bytes()
+            self._client = ControlHttpClient.from_server_address(address, False, trusted, [])
+        except (OSError, ssl.SSLError, UnicodeError):
+            raise InputError(f"{authority} is no certificate. Run `fedpeel enrol` again.") from None
+
+    def nodes(self) -> list[NodeInfo]:
+        """Revoked ones too, whose keys can never be registered again."""
+        with self._asking():
+            return list(self._client.ListNodes(control.ListNodesRequest()).nodes_info)
+
+    def register(self, key: bytes, name: str) -> None:
+        with self._asking():
+            self._client.RegisterNode(control.RegisterNodeRequest(public_key=key, name=name))
+
+    def unregister(self, node: NodeInfo) -> None:
+        with self._asking():
+            self._client.UnregisterNode(control.UnregisterNodeRequest(node_id=node.node_id))
+
+    def runs(self, number: int | None = None) -> list[Run]:
+        with self._asking():
+            found = self._client.ListRuns(control.ListRunsRequest(run_id=number)).run_dict
+        return sorted(found.values(), key=lambda run: run.pending_at)
+
+    def start(self, app: bytes, config: Mapping[str, str]) -> int:
+        fab = Fab(hash_str=hashlib.sha256(app).hexdigest(), content=app)
+        request = control.StartRunRequest(fab=fab, override_config=user_config_to_proto({**config}))
+        with self._asking():
+            return self._client.StartRun(request).run_id
+
+    def stop(self, number: int) -> None:
+        with self._asking():
+            self._client.StopRun(control.StopRunRequest(run_id=number))
+
+    def output(self, number: int) -> Iterator[str]:
+        """In pieces, until the run has ended."""
+        with self._asking():
+            for piece in self._client.StreamLogs(control.StreamLogsRequest(run_id=number)):
+                yield piece.log_output
+
+    @contextmanager
+    def _asking(self) -> Iterator[None]:
+        try:
+            yield
+        except httpx.HTTPStatusError as error:
+            said = FlowerError.from_json(error.response.text)
+            why = (
+                f"{said.message} {said.public_details or ''}"
+                if said
+                else error.response.status_code
+            )
+            raise RunError(f"The SuperLink at {self._address} refuses: {why}".strip()) from None
+        except (httpx.HTTPError, httpx.InvalidURL) as error:
+            raise RunError(
+                f"No SuperLink answers at {self._address} ({describe(error)}). Is it up, and is "
+                "that name in its certificate?"
+            ) from None

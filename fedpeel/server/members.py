@@ -1,0 +1,159 @@
+"""From what sites register to what a run's have in common: classes, domains and preparation."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import zip_longest
+from typing import Self
+
+import numpy as np
+
+from fedpeel import data
+from fedpeel.data import labels, statistics
+from fedpeel.data.targets import strata
+from fedpeel.errors import InputError
+from fedpeel.experiment import Experiment
+from fedpeel.models import hugging_face
+from fedpeel.runs.manifest import Manifest, Membership
+from fedpeel.text import listed, natural_order
+from fedpeel.transport.messages import Agreement, ClientInfo, Population, Registration
+
+
+@dataclass(frozen=True)
+class Members:
+    """Every site that has taken part. One that joins comes last, so that no index changes."""
+
+    agreement: Agreement
+    clients: tuple[ClientInfo, ...]
+    layout: data.Preparation
+    """The samples as each site has to have them, with nothing fitted."""
+
+    @classmethod
+    def first(cls, experiment: Experiment, sites: Mapping[str, Registration]) -> Self:
+        sites = dict(sorted(sites.items()))
+        first, founder = next(iter(sites.items()))
+        for name, site in sites.items():
+            _require_alike(first, founder.preparation, founder.classes, name, site)
+        domains = {name for site in sites.values() for name in site.domains}
+        summaries = {name: site.summary for name, site in sites.items()}
+        agreement = Agreement(
+            sites=tuple((name, site.dataset) for name, site in sites.items()),
+            classes=tuple(_classes(experiment, [site.classes for site in sites.values()])),
+            domains=tuple(sorted(domains, key=natural_order)),
+            preparation=statistics.merge(founder.preparation, summaries),
+            model_files=_model_files(experiment),
+        )
+        clients = tuple(_renumbered(site, agreement.classes) for site in sites.values())
+        return cls(agreement, clients, founder.preparation)
+
+    @classmethod
+    def stored(cls, experiment: Experiment, manifest: Manifest, record: Membership) -> Self:
+        agreement = Agreement(
+            sites=tuple(record.digests.items()),
+            classes=tuple(manifest.problem.classes),
+            domains=tuple(record.domains),
+            preparation=data.Preparation.model_validate(manifest.problem.preparation),
+            model_files=_model_files(experiment),
+        )
+        clients = tuple(map(ClientInfo.model_validate, record.clients))
+        return cls(agreement, clients, data.Preparation.model_validate(record.layout))
+
+    @classmethod
+    def of(cls, population: Population) -> Self:
+        assert population.agreement and population.layout
+        return cls(population.agreement, tuple(population.clients), population.layout)
+
+    @property
+    def digests(self) -> dict[str, str]:
+        return dict(self.agreement.sites)
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(ascii(self.agreement.sites).encode()).hexdigest()
+
+    def joined_by(self, site: Registration) -> Self:
+        """It takes the run's classes and scaling as they are, since the model is made for them."""
+        agreed, name = self.agreement, site.info.name
+        _require_alike("the run", self.layout, agreed.classes, name, site)
+        if site.preparation.target_kind in ("labels", "mask"):
+            labels.matched(np.arange(len(site.classes)), site.classes, agreed.classes, name)
+        changes = {
+            "sites": (*agreed.sites, (name, site.dataset)),
+            "domains": tuple(dict.fromkeys([*agreed.domains, *site.domains])),
+        }
+        clients = (*self.clients, _renumbered(site, agreed.classes))
+        return replace(self, agreement=agreed.model_copy(update=changes), clients=clients)
+
+    def applied_to(self, population: Population) -> Population:
+        changes = {
+            "shares": self.digest,
+            "clients": list(self.clients),
+            "domains": list(self.agreement.domains),
+            "preparation": self.agreement.preparation,
+            "agreement": self.agreement,
+            "layout": self.layout,
+        }
+        return population.model_copy(update=changes)
+
+    def record(self) -> Membership:
+        return Membership(
+            digests=self.digests,
+            clients=[client.model_dump(mode="json") for client in self.clients],
+            domains=list(self.agreement.domains),
+            layout=self.layout.model_dump(mode="json"),
+        )
+
+
+def _classes(experiment: Experiment, lists: list[list[str]]) -> list[str]:
+    classes, task = labels.united(lists), experiment.task
+    if task.needs_labels and len(classes) < 1 + (task.target not in ("labels", "numbers")):
+        raise InputError(f"All sites together have the one class {listed(classes)}: it takes two.")
+    if len(classes) > labels.MAX_CLASSES:
+        raise InputError(
+            f"The sites together have {len(classes):,} classes, but classifying takes at most "
+            f"{labels.MAX_CLASSES:,}. Check their layout, or data.label."
+        )
+    return classes
+
+
+def _model_files(experiment: Experiment) -> tuple[tuple[str, str], ...]:
+    model = experiment.model.name or ""
+    files = hugging_face.hub_files(model) if model and hugging_face.is_hub_model(model) else {}
+    return tuple(files.items())
+
+
+def _require_alike(
+    first: str, common: data.Preparation, classes: Sequence[str], name: str, site: Registration
+) -> None:
+    if common.target_kind == "numbers" and site.classes != list(classes):
+        raise InputError(
+            f"{first} predicts {listed(classes)}, but {name} predicts "
+            f"{listed(site.classes)}. Give those columns one name at all sites."
+        )
+    own = site.preparation.model_copy(update={"decimal": common.decimal})
+    if own == common:
+        return
+    found = [f"{each.described} of shape {each.shape}" for each in (common, own)]
+    for pair in zip_longest(common.columns, own.columns):
+        if pair[0] != pair[1]:
+            found = [f"the {each.kind} `{each.name}`" if each else "nothing" for each in pair]
+            break
+    raise InputError(
+        f"Where {first} has {found[0]}, {name} has {found[1]}. Give all sites the same kind of "
+        "data, or settle it with data.size, data.features and data.categorical."
+    )
+
+
+def _renumbered(site: Registration, classes: Sequence[str]) -> ClientInfo:
+    own, agreed = (strata(site.preparation.target_kind, each) for each in (site.classes, classes))
+
+    def common(label: int) -> int:
+        if label == data.UNLABELLED:
+            return label
+        return int(labels.matched(np.array([label]), own, agreed, site.info.name)[0])
+
+    counts = {
+        split: {common(label): count for label, count in by_label.items()}
+        for split, by_label in site.info.class_counts.items()
+    }
+    return site.info.model_copy(update={"class_counts": counts})

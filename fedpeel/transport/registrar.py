@@ -1,0 +1,112 @@
+"""Asking the connected nodes which sites they are, and holding each to its key's name."""
+
+import time
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from flwr.serverapp import Grid
+
+from fedpeel.errors import InputError, RunError
+from fedpeel.text import listed
+from fedpeel.transport.deployed import DeployedTransport
+from fedpeel.transport.messages import (
+    REGISTER,
+    Failure,
+    Message,
+    Progress,
+    Registration,
+    Reply,
+    Request,
+)
+
+LOADING_SECONDS = 6 * 3600  # a first run decodes all the data
+_WAITING_SECONDS = 120
+_NAMELESS = "A site without a name"
+
+
+class Registrar:
+    def __init__(
+        self,
+        grid: Grid,
+        request: Message[Request],
+        progress: Progress,
+        only: Collection[str] = (),
+    ) -> None:
+        """If `only` names any sites, the others are ignored."""
+        self._transport = DeployedTransport(grid, LOADING_SECONDS, progress)
+        self._request, self._only = request, only
+        self._asked: set[tuple[int, str]] = set()
+        self.sites: dict[str, Registration] = {}
+        self.nodes: dict[str, int] = {}
+        self.failures: dict[str, Failure] = {}
+        self.unbound: set[str] = set()
+        """Those whose name is only their own word."""
+
+    def wait_for(self, names: Sequence[str], count: int) -> None:
+        """Until `count` sites are there, or fail. The named ones are awaited as long."""
+        started = time.monotonic()
+        while len(connected := self._transport.enrolled()) < count:
+            if not self._pause(started, f"{count - len(connected)} more of {count} sites"):
+                there = listed(sorted(name or _NAMELESS for name in connected.values()), 20)
+                raise RunError(
+                    f"{len(connected)} of {count} sites connected in {_WAITING_SECONDS} s"
+                    f"{f' ({there})' if there else ''}. `fedpeel status` shows them all."
+                )
+        self.ask()
+        while (missing := [at for at in names if not self._has_answered(at)]) and self._pause(
+            started, listed(missing)
+        ):
+            self.ask()
+
+    def ask(self, but: Collection[str] = ()) -> None:
+        """Those that it has not asked since they connected."""
+        enrolled, since = self._transport.enrolled(), self._transport.activations()
+        nodes = [
+            node
+            for node, name in sorted(enrolled.items())
+            if (node, since.get(node)) not in self._asked and name not in but
+            if not (name and self._only) or name in self._only
+        ]
+        self._asked.update((node, since.get(node, "")) for node in nodes)
+        requests = [
+            replace(self._request, header=self._request.header.model_copy(update={"client": name}))
+            for name in map(enrolled.get, nodes)
+        ]
+        replies = self._transport.send_to(REGISTER, requests, nodes, "loading the data")
+        for node, reply in zip(nodes, replies, strict=True):
+            self._note(node, enrolled, reply.header)
+
+    def forget(self) -> None:
+        """The answers, but not who has been asked."""
+        self.sites, self.nodes, self.failures = {}, {}, {}
+
+    def _note(self, node: int, enrolled: dict[int, str], reply: Reply) -> None:
+        told, bound = reply.registration, enrolled[node]
+        claimed = told.info.name if told else reply.site
+        name = bound or claimed or _NAMELESS
+        if self._only and name not in self._only:
+            return
+        if claimed and claimed != name:
+            message = f"It calls itself {claimed}, but its key is {name}'s. Correct its `name`."
+            self.failures[name] = Failure(kind="refused", message=message)
+        elif told is None:
+            self.failures[name] = reply.failure or Failure(kind="error", message="It said nothing.")
+        elif self.nodes.get(name, node) != node and self.nodes[name] in enrolled:
+            raise InputError(f"Two sites are named {name}. Change one's `name`.")
+        else:
+            self.sites[name], self.nodes[name] = told, node
+            self.failures.pop(name, None)
+            self.unbound.update([] if bound else [name])
+
+    def _has_answered(self, name: str) -> bool:
+        """One that has crashed may be back in a minute."""
+        return name in self.sites or (
+            name in self.failures and self.failures[name].kind != "crashed"
+        )
+
+    def _pause(self, started: float, awaited: str) -> bool:
+        if (waited := time.monotonic() - started) >= _WAITING_SECONDS:
+            return False
+        self._transport.progress.waiting(awaited, waited, _WAITING_SECONDS)
+        time.sleep(1)
+        return True
