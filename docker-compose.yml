@@ -20,7 +20,11 @@ x-site: &site
     proxy: { condition: service_healthy }
     register: { condition: service_completed_successfully }
   working_dir: /keys
-  environment: { FEDPEEL_SITE_SERVER: "proxy:8443", FEDPEEL_SITE_DATA: /data, FEDPEEL_SITE_STATE: /state }
+  environment:
+    FEDPEEL_SITE_SERVER: proxy:8443
+    FEDPEEL_SITE_DATA: /data
+    FEDPEEL_SITE_STATE: /state
+    OMP_WAIT_POLICY: passive  # these sites share their cores, and a thread that spins holds up the others
   command: [fedpeel, site, start]
   healthcheck:
     <<: *health

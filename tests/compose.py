@@ -52,6 +52,11 @@ class Stack:
             shutil.copy(ROOT / name, self.project)
         config = configuration(self.project, FEDPEEL_UID=str(os.getuid()))
         self.services, self._networks = config["services"], list(config["networks"])
+        # A further site, as deploy/site.yml starts it. `up` leaves it out, as it has a profile.
+        federation = self.project / "federation"
+        places = {"KEYS": str(federation / "sites/north"), "DATA": str(federation / "data/north")}
+        north = configuration(self.project, "deploy/site.yml", **places)["services"]["site"]
+        self.services["north"] = north | {"networks": {"sites": None}, "profiles": []}
         lines = re.findall(r"^ENV (.*)", (ROOT / "Dockerfile").read_text(), re.M)
         self._image = dict(word.split("=") for line in lines for word in line.split())
         self._mark, self._running, self._ever = secrets.token_hex(3), {}, {}
@@ -103,14 +108,20 @@ class Stack:
         with suppress(KeyError, ProcessLookupError):
             os.killpg(self._ever[name].pid, signal.SIGKILL)  # nginx overwrites its environment
 
+    def stop(self, name):
+        """As `docker stop` asks a container's first process to end."""
+        process = self._running.pop(name)
+        process.terminate()
+        process.wait(10)
+
     def down(self):
         self._running = {}
         for name in self.services:
             self.kill(name)
         self._unwire()
 
-    def log(self, name):
-        return (self.folder / f"{name}.log").read_text()[-4000:]
+    def log(self, name, most=4000):
+        return (self.folder / f"{name}.log").read_text()[-most:]
 
     def path(self, name, inside):
         return Path(self._translated(name, inside))
@@ -119,8 +130,9 @@ class Stack:
         while process := self._running.get(name):
             process.wait()
             time.sleep(5)
-            if name in self._running:
-                self._running[name] = self._start(name)
+            if self._running.get(name) is not process:
+                return
+            self._running[name] = self._start(name)
 
     def _start(self, name, command=(), entrypoint=None, output=None):
         service, root = self.services[name], self.folder / name
@@ -128,16 +140,17 @@ class Stack:
             (root / folder).mkdir(parents=True, exist_ok=True)
         first = service.get("entrypoint") or [] if entrypoint is None else entrypoint
         words = [
-            self._translated(name, word) for word in (*first, *(command or service["command"]))
+            self._translated(name, word)
+            for word in (*first, *(command or service.get("command") or ()))
         ]
-        settings = self._image | service.get("environment", {})
+        settings = self._image | (service.get("environment") or {})
         environment = {key: self._translated(name, value) for key, value in settings.items()} | {
             "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}:/usr/sbin",
             "PYTHONPATH": os.environ.get("PYTHONPATH", ""),
             # A machine may choose OpenBLAS's kernels, and others round differently.
             **{key: value for key, value in os.environ.items() if key.startswith("OPENBLAS_")},
-            "OMP_WAIT_POLICY": "passive",
             "FEDPEEL_CONTAINER": f"{self._mark}-{name}",
+            "FEDPEEL_SITE_PORT": str(self._port(name)),
         }
         runs = self.path(name, "/work/runs")
         if runs != root / "work/runs" and not (root / "work/runs").is_symlink():
@@ -146,7 +159,7 @@ class Stack:
         with (self.folder / f"{name}.log").open("a") as log:
             process = subprocess.Popen(
                 [*inside, *words],
-                cwd=root / "work",
+                cwd=self.path(name, service.get("working_dir", "/work")),
                 env=environment,
                 stdout=output or log,
                 stderr=subprocess.STDOUT,
@@ -159,7 +172,7 @@ class Stack:
 
     def _translated(self, name, text):
         places = {at: self.folder / name / at[1:] for at in ("/state", "/work", "/tmp")}
-        places["/source"] = self.project
+        places |= {"/source": self.project, "/federation": self.project / "federation"}
         for volume in self.services[name].get("volumes", ()):
             source = self.folder / "volumes" / volume["source"]  # a bind's source is absolute
             if source.is_file():
@@ -173,6 +186,7 @@ class Stack:
         text = text.replace("127.0.0.1", own).replace(
             "0.0.0.0", "0.0.0.0" if self.isolated else own
         )
+        text = text.replace(f"{own}:9094", f"127.0.0.1:{self._port(name)}")
         hosts = {at: self._address(at, name) for at in ("superlink", "proxy")}
         every = ",".join(self._addresses(at) for at in hosts)
         text = text.replace("[superlink,proxy", f"[{every}")
@@ -180,6 +194,10 @@ class Stack:
         longest_first = "|".join(map(re.escape, sorted(places, key=len, reverse=True)))
         inside = rf"(?<![\w/])(?!{re.escape(str(self.folder))})({longest_first})\b"
         return re.sub(inside, lambda found: str(places[found[0]]), text)
+
+    def _port(self, name):
+        """Of a site's SuperNode, which is always on 127.0.0.1."""
+        return 9094 + (0 if self.isolated else list(self.services).index(name))
 
     def _address(self, name, seen_from):
         number = list(self.services).index(name) + 2

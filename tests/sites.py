@@ -1,14 +1,21 @@
 """A deployment in this process: nodes that have their own data and folders, and forget all else."""
 
+import io
+import os
+import sys
 import uuid
+import zipfile
 from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
+import tomli_w
 from flwr.app import Context, RecordDict
 from flwr.proto.node_pb2 import NodeInfo
 from kit import tiny
 
+import fedpeel
 from fedpeel import Run, client_app
 from fedpeel.client.runtime import forget_runtime
 from fedpeel.engines import InlineGrid
@@ -17,8 +24,15 @@ from fedpeel.report.display import Display
 from fedpeel.server.plan import prepare
 from fedpeel.server.resume import experiment_to_resume
 from fedpeel.server.run import run_rounds
+from fedpeel.settings import code
+from fedpeel.site import audit, guard
+from fedpeel.site.settings import Site
 from fedpeel.transport import flower
 from fedpeel.transport.messages import Reply, Request
+
+NAMES = ("east", "north", "west")
+APP = Path("apps/app")
+SMALL = {"data.size": 8, "rounds": 2, "evaluate.every": 2, "analysis.every": 2}
 
 
 class Sites(InlineGrid):
@@ -74,3 +88,56 @@ class Sites(InlineGrid):
         display = Display(quiet=True)
         plan = prepare(self, experiment, display, hosted=True)
         return Run(run_rounds(plan, lambda _: nullcontext(self), display, resume))
+
+
+class Guarded(Sites):
+    """Each has a folder with a policy, and answers as its executor's fork would.
+
+    The app is in `APP`, which the `app` fixture has put where the server finds it.
+    """
+
+    def __init__(self, data, **policies):
+        super().__init__(data)
+        self.entries = []
+        for name in data:
+            Path(name).mkdir(exist_ok=True)
+            Path(name, "ca.crt").touch()
+            Path(name, "site.toml").write_text(
+                tomli_w.dumps({"name": name, "data": str(data[name])})
+            )
+            if name in policies:
+                self.allow(name, **policies[name])
+
+    def allow(self, name, **policy):
+        Path(name, "policy.toml").write_text(tomli_w.dumps(policy))
+
+    def answer(self, message, config):
+        content = io.BytesIO()
+        with zipfile.ZipFile(content, "w") as bundle:
+            for file in filter(Path.is_file, APP.rglob("*")):
+                bundle.write(file, file.relative_to(APP))
+        site = Site.read(Path(config["name"]), {})
+        # The server's modules are in this process too, and a site has to import its own.
+        servers = {at: sys.modules.pop(at) for at in _of_apps()}
+        own_cache = patch.dict(os.environ, FEDPEEL_CACHE=str(site.cache))
+        with own_cache, patch.dict(code.live_objects, clear=True):
+            reply, entry = guard.answer(site, message, content.getvalue())
+        for name in _of_apps():
+            del sys.modules[name]
+        sys.modules |= servers
+        entry.message = uuid.uuid4().hex
+        audit.append(site.log, entry)
+        self.entries.append(entry)
+        return reply
+
+    def run_on(self, out, **settings):
+        return super().run_on(out, **{"model": "mlp"} | SMALL | settings)
+
+
+def _of_apps():
+    return [name for name in ("method", "helper") if name in sys.modules]
+
+
+def model_at(site):
+    (folder,) = Path(f"state-{site}").iterdir()
+    return fedpeel.load(folder)

@@ -30,6 +30,7 @@ from fedpeel.data.shares import whole_share
 from fedpeel.errors import InputError, RefusedError, describe
 from fedpeel.experiment import Experiment
 from fedpeel.site import guard, storage
+from fedpeel.site.policy import ANY
 from fedpeel.site.settings import Site
 from fedpeel.text import counted, listed, quantity
 from fedpeel.training import hardware
@@ -71,8 +72,9 @@ def _policy(site: Site) -> str:
     policy = site.policy()
     whose = "" if site.policy_file.exists() else "There is no policy.toml, so the default holds. "
     files = "any file" if policy.approves_file("") else counted(len(policy.files), "file")
+    named = ["anything installed" if each == ANY else each for each in policy.references]
     return (
-        f"{whose}Code: the installed fedpeel, {listed([files, *policy.references], 20)}. "
+        f"{whose}Code: the installed fedpeel, {listed([files, *named], 20)}. "
         f"Strategies: {listed(policy.strategies, 20).replace('*', 'any') or 'none'}. "
         f"Outputs: {listed(policy.outputs) or 'none'}. Smallest count: {policy.min_count}."
     )

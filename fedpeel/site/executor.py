@@ -32,7 +32,7 @@ from fedpeel.transport import flower
 from fedpeel.transport.messages import failed
 
 _ACQUIRE = "/flwr.proto.Runtime/AcquireTask"
-_IMPORTED_LATE: tuple[str, ...] = ("joblib", "psutil")
+_IMPORTED_LATE = ("joblib", "psutil", "scipy.linalg", "threadpoolctl")
 
 
 class Executor:

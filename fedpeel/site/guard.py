@@ -99,7 +99,8 @@ def _checked(
     request = replace(flower.read(message, Request), node_config=site.node_config(policy))
     setup, hook = request.header.setup, request.header.hook
     tables = [json.loads(text) for text in (setup.planned, setup.experiment) if text]
-    entry.run, entry.round = setup.folder, request.header.round
+    # A request to measure has the number of the round that its model would begin.
+    entry.run, entry.round = setup.folder, max(0, request.header.round - (kind != TRAIN))
     entry.strategy = str(tables[0]["strategy"]["name"]).removeprefix(f"{flower.BUNDLE}/")
     named = bundle.digests_of(dict(setup.code))
     entry.files = named | ({} if policy.approves_file("") else bundle.approved())

@@ -1,6 +1,9 @@
 """The Compose file's own commands, as real processes."""
 
+import hashlib
+import json
 import os
+import re
 import shutil
 import time
 from pathlib import Path
@@ -21,22 +24,30 @@ SITES = ("chalk", "ink", "photo")
 
 def test_the_files_are_valid_and_expose_nothing_but_the_proxy():
     services = configuration(ROOT, "docker-compose.yml", "deploy/gpu.yml")["services"]
-    published = {
-        (name, port.get("host_ip")) for name in services for port in services[name].get("ports", ())
-    }
-    assert published == {("superlink", "127.0.0.1"), ("proxy", None)}
+    assert [name for name in services if "ports" in services[name]] == ["proxy"]
     assert [name for name in services if "user" in services[name]] == ["prepare"]
-    alone = configuration(
-        ROOT, "deploy/site.yml", SITE="photo", SERVER="proxy", DATA="/d", KEYS="/k"
-    )
+    tools = [service for service in services.values() if "profiles" in service]
+    assert [service.get("depends_on") for service in tools] == [None] * 4
     for name in SITES:
         site = services[name]
         assert all(Path(volume["source"]).name == name for volume in site["volumes"])
         assert [at["target"] for at in site["volumes"] if not at.get("read_only")] == ["/state"]
         assert site["deploy"]["resources"]["reservations"]["devices"]
         assert not site["networks"].keys() & services["superlink"]["networks"].keys()
-    *flags, config = alone["services"]["site"]["command"]
-    assert (flags, config) == (site["entrypoint"], f"{site['command'][0]} analysis=true")
+    files = "deploy/site.yml", "deploy/site-gpu.yml"
+    alone = configuration(ROOT, *files, SITE="n", SERVER="s", DATA="/d", KEYS="/k")["services"][
+        "site"
+    ]
+    assert [at["target"] for at in alone["volumes"] if not at.get("read_only")] == ["/state"]
+    assert (
+        alone["environment"].items()
+        >= {"FEDPEEL_SITE_NAME": "n", "FEDPEEL_SITE_SERVER": "s"}.items()
+    )
+    assert (
+        alone["build"]["args"]["TORCH_INDEX"]
+        == services["prepare"]["build"]["args"]["TORCH_INDEX"]
+        == ""
+    )
 
 
 @pytest.fixture
@@ -49,15 +60,60 @@ def stack(tmp_path):
         stack.down()
 
 
-def test_three_sites_end_as_the_simulation_does_though_one_is_killed(stack, tmp_path):
+def test_a_federation_from_its_first_refusal_to_its_last_log_line(stack, tmp_path):
+    """One test, since each step needs the processes and the run that the one before has left."""
     shutil.copy(TOYS, stack.project)
+    (stack.project / "plain").mkdir()
+    shutil.copy(TOYS, stack.project / "plain")
+    unapproved_code_a_forbidden_output_and_a_false_name_are_refused(stack)
+    run = three_sites_end_as_the_simulation_does_though_one_is_killed(stack, tmp_path)
+    one_site_is_shut_out_and_a_new_one_joins(stack, run)
+    the_log_has_every_message_that_a_supernode_sent(stack)
+
+
+def allow(stack, site, text):
+    (stack.project / "federation/sites" / site / "policy.toml").write_text(text)
+
+
+def at_site(stack, name, *words):
+    return stack.run(name, "fedpeel", "site", *words)
+
+
+def unapproved_code_a_forbidden_output_and_a_false_name_are_refused(stack):
+    federation = stack.project / "federation"
+    status, said = stack.run("enrol", "sites=north", f"server={stack.path('north', 'proxy:8443')}")
+    assert (status, "north is registered" in said) == (0, True), said
+    shutil.copytree(federation / "data/chalk", federation / "data/north", dirs_exist_ok=True)
+    stack.services["north"]["environment"]["FEDPEEL_SITE_NAME"] = "ink"
+    stack.up("north")
+    default = (federation / "sites/north/policy.toml").read_text()
+    allow(stack, "photo", default)
+    allow(stack, "chalk", 'files = "*"\noutputs = ["scores"]')
+    digest = hashlib.sha256(TOYS.read_bytes()).hexdigest()
+    approving = default.replace("files = []", f'files = ["{digest}"]')
+    allow(stack, "north", approving)
+
+    status, said = stack.run("submit", "app=plain", "clients=4", "strategy=toys.py:Faulty")
+    refusal = f"The site has not approved toys.py (SHA-256 {digest})"
+    assert status == 1, said
+    assert f"photo: {refusal}" in said
+    assert "chalk: strategy=toys.py:Faulty sends weights, which the site's policy does not" in said
+    assert "north: It calls itself ink, but its key is north's" in said
+    assert "Traceback" not in said
+    assert refusal in at_site(stack, "photo", "log")[1]
+    assert not list(stack.path("photo", "/state").rglob("*.py"))
+    assert not any((federation / "runs").iterdir())
+    stack.stop("north")
+    for name in SITES:
+        allow(stack, name, approving)
+
+
+def three_sites_end_as_the_simulation_does_though_one_is_killed(stack, tmp_path):
     hung = tmp_path / "hung"
     settings = {"rounds": 2, "epochs": 1, "batch-size": 32, "threads": 1, "min-clients": 3}
     settings |= {"strategy.private": "norm", "evaluate.every": 2, "analysis.every": 2}
     fault = {"strategy.fault": "hang", "strategy.clients": "ink", "strategy.once": hung}
     words = " ".join(f"{key}={value}" for key, value in (settings | fault).items())
-    for name in SITES:
-        stack.await_health(name)
     first = stack.start(
         "submit", f"clients=3 strategy='toys.py:Faulty' set='{words} analysis.studies=[]'"
     )
@@ -65,19 +121,38 @@ def test_three_sites_end_as_the_simulation_does_though_one_is_killed(stack, tmp_
         assert first.poll() is None, first.stdout.read()
         time.sleep(0.2)
     stack.kill("ink")
+    neither_code_nor_a_stranger_gets_through(stack)
 
-    # Meanwhile, from where the sites are: neither code nor a stranger gets through.
-    assert (
-        stack.run("enrol", "sites=stranger", entrypoint=["fedpeel", "enrol", "/federation"])[0] == 0
-    )
+    said = first.communicate(timeout=600)[0]
+    (folder,) = (stack.project / "federation/runs").iterdir()
+    assert (Run(folder).summary["status"], Run(folder).summary["rounds"]) == ("failed", 1), said
+    assert (first.returncode, "2 of 3 clients" in said) == (1, True), said
+    status, said = stack.run("submit", "app=plain", f"resume={folder.name}")
+    deployed = Run(folder)
+    assert (status, deployed.summary["status"]) == (0, "finished"), said
+    assert (folder / "report.html").exists()
+
+    pooled = {"model": "small-convnet", "lr": 0.01, "data": tmp_path / "pooled"}
+    for name in SITES:
+        shutil.copytree(stack.project / "federation/data" / name, pooled["data"] / name)
+    simulated = play("simulated", strategy="scaffold", **settings | pooled)
+    assert bits(deployed) == bits(simulated)
+    assert (folder / "layers.csv").read_bytes() == (simulated.path / "layers.csv").read_bytes()
+    assert not any((folder / "checkpoint/clients").iterdir())
+    (own,) = stack.path("ink", "/state/runs").iterdir()
+    assert same_tensors(fedpeel.load(own).network.state_dict(), personal_model(simulated, "ink"))
+    return folder
+
+
+def neither_code_nor_a_stranger_gets_through(stack):
+    """From where the sites are."""
+    unregistered = ["fedpeel", "enrol", "/federation"]
+    assert stack.run("enrol", "sites=stranger", entrypoint=unregistered)[0] == 0
     keys = shutil.copytree(
         stack.project / "federation/sites/stranger", stack.path("photo", "/state/other")
     )
-    stranger = [
-        word.replace("/keys", "/state/other") for word in stack.services["photo"]["entrypoint"]
-    ]
-    status, said = stack.run("photo", "--port=9095", entrypoint=stranger, timeout=120)
-    assert (status != 0, "305" in said) == (True, True), said
+    status, said = at_site(stack, "photo", "start", "/state/other", "port=9090", "state=/tmp/s")
+    assert (status, "305" in said) == (1, True), said
     address = stack.path("photo", "proxy:8443")
     (keys / "config.toml").write_text(
         f"[superlink.x]\naddress='{address}'\nroot-certificates='{keys}/ca.crt'"
@@ -90,22 +165,47 @@ def test_three_sites_end_as_the_simulation_does_though_one_is_killed(stack, tmp_
     assert (
         "403" in stack.run("photo", "https://proxy:8443/v1/fleet/../control/", entrypoint=curl)[1]
     )
+    acquire = ["-HContent-Type: application/protobuf", "-w%{http_code}"]
+    acquire += ["http://127.0.0.1:9094/v1/runtime/acquire-task"]
+    assert stack.run("photo", *acquire, entrypoint=curl)[1].endswith("401")
     if stack.isolated:
         assert stack.run("photo", "https://superlink:8000/health", entrypoint=curl)[0] == 7
 
-    said = first.communicate(timeout=600)[0]
-    (folder,) = (stack.project / "federation/runs").iterdir()
-    assert (Run(folder).summary["status"], Run(folder).summary["rounds"]) == ("failed", 1), said
-    assert "2 of 3 clients" in said
-    said = stack.run("submit", f"resume='{folder}'")[1]
-    deployed = Run(folder)
-    assert deployed.summary["status"] == "finished", said
-    assert (folder / "report.html").exists()
 
-    pooled = {"data": stack.project / "federation/data", "model": "small-convnet", "lr": 0.01}
-    simulated = play("simulated", strategy="scaffold", **settings | pooled)
-    assert bits(deployed) == bits(simulated)
-    assert (folder / "layers.csv").read_bytes() == (simulated.path / "layers.csv").read_bytes()
-    assert not any((folder / "checkpoint/clients").iterdir())
-    (own,) = stack.path("ink", "/state/runs").iterdir()
-    assert same_tensors(fedpeel.load(own).network.state_dict(), personal_model(simulated, "ink"))
+def one_site_is_shut_out_and_a_new_one_joins(stack, folder):
+    del stack.services["north"]["environment"]["FEDPEEL_SITE_NAME"]
+    stack.up("north")
+    assert stack.run("revoke", "sites=chalk")[0] == 0
+    stack.stop("chalk")  # or it would keep trying, at the others' cost
+    status, said = at_site(stack, "chalk", "check")
+    assert re.findall(r"^(\w+) +FAILED +The server does not know this key", said, re.M) == ["key"]
+    assert (status, len(re.findall(r"^\w+ +ok ", said, re.M))) == (1, 7), said
+    more = "rounds=3", "sites=[ink,north,photo]"
+    status, said = stack.run("submit", "app=plain", f"resume={folder}", *more)
+    assert (status, "north joins the run" in said) == (0, True), said
+    last = Run(folder).clients.query("round == 3")
+    assert dict(zip(last.client, last.status, strict=True)) == dict.fromkeys(
+        ["ink", "photo", "north"], "ok"
+    )
+    said = stack.run("status")[1]
+    found = re.findall(r"^([a-z]+) +(\D+?) *(?:\d|$)", said.split("\n\n")[0], re.M)[1:]
+    online = dict.fromkeys(["ink", "north", "photo"], "online")
+    assert dict(found) == online | {"chalk": "revoked", "stranger": "not registered"}, said
+    assert re.findall(r"^\d+ +\S+ \S+ +(\w+)", said, re.M) == ["failed"] * 2 + ["finished"] * 2
+    assert re.search(rf"{folder.name} +3 of 3 +ink, north, photo", said)
+
+
+def the_log_has_every_message_that_a_supernode_sent(stack):
+    """Flower's own output is the witness."""
+    for name in ("chalk", "photo", "north"):
+        lines = stack.path(name, "/state/log.jsonl").read_text().splitlines()
+        entries = [entry for entry in map(json.loads, lines) if entry["message"]]
+        flowers = stack.log(name, most=10**7)
+        received = re.findall(r"Receiving: (\S+) message \(ID: (\w+)\)", flowers)
+        assert [(entry["kind"], entry["message"]) for entry in entries] == received
+        assert len(entries) == flowers.count("Sending: ") >= 5
+        assert all(entry["sent"] and entry["fedpeel"] and entry["files"] for entry in entries)
+        assert stack.path(name, "/state").stat().st_mode & 0o077 == 0
+    (folder,) = (stack.project / "federation/runs").iterdir()
+    sent = sum(entry["sent"].get(at, 0) for entry in entries for at in ("weights", "other-tensors"))
+    assert sent == Run(folder).clients.query("client == 'north'").bytes_up.sum() > 0

@@ -8,14 +8,12 @@ import nibabel
 import numpy as np
 import pytest
 import torch
-from cryptography import x509
 from files import patients, saved
 from flwr.proto.node_pb2 import NodeInfo
 from kit import TOYS, bits, personal_model, play, same_tensors, weights
-from PIL import Image
 from safetensors.torch import save_file
-from sites import Sites
-from toys import network, pictures
+from sites import NAMES, SMALL, Sites, model_at
+from toys import network
 
 import fedpeel
 from fedpeel import InputError, RunError
@@ -23,31 +21,6 @@ from fedpeel.models import pretrained
 from fedpeel.transport import flower
 from fedpeel.transport.messages import Request
 from fedpeel.trees import leaves
-
-NAMES = ("east", "north", "west")
-SMALL = {"data.size": 8, "rounds": 2, "evaluate.every": 2, "analysis.every": 2}
-
-
-@pytest.fixture(scope="module")
-def images(tmp_path_factory):
-    """East lacks the first class, and west has only the last."""
-    root = tmp_path_factory.mktemp("images")
-    for row, (x, label, site) in enumerate(pictures(180)):
-        if label >= {"east": 1, "north": 0, "west": 3}[site]:
-            (folder := root / site / str(label + 1)).mkdir(parents=True, exist_ok=True)
-            pixels = (x * 40 + 128).clamp(0, 255).byte().permute(1, 2, 0).numpy()
-            Image.fromarray(pixels).save(folder / f"{row}.png")
-    return root
-
-
-@pytest.fixture
-def sites(images):
-    return Sites({name: images / name for name in NAMES})
-
-
-def model_at(site):
-    (folder,) = Path(f"state-{site}").iterdir()
-    return fedpeel.load(folder)
 
 
 @pytest.mark.parametrize(
@@ -282,22 +255,3 @@ def test_sites_train_on_scans_as_the_simulation_does_and_send_no_header_field():
     deployed = sites.run_on("deployed", **settings)
     assert same_tensors(weights(deployed), weights(play("simulated", data="set", **settings)))
     assert "Hidden" not in repr(sites.exchanges)
-
-
-def test_enrolling_again_keeps_every_key_and_adds_a_host(call):
-    def keys():
-        return {file: file.read_bytes() for file in Path("keys").rglob("*.key")}
-
-    assert call("enrol", "keys", "sites=[a,b]", "hosts=one.example")[0] == 0
-    first = keys()
-    assert {file.stat().st_mode & 0o077 for file in first} == {0}
-    assert call("enrol", "keys", "sites=[a,c]", "hosts=192.0.2.1")[0] == 0
-    assert first.items() < keys().items()
-    server, authority = (
-        x509.load_pem_x509_certificate(Path("keys", name).read_bytes())
-        for name in ("server/server.crt", "sites/c/ca.crt")
-    )
-    server.verify_directly_issued_by(authority)
-    names = server.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
-    assert {str(each.value) for each in names} >= {"one.example", "192.0.2.1"}
-    assert call("enrol", "keys", "sites=../x")[0] == call("enrol", "keys", "hosts=a:1")[0] == 2

@@ -71,7 +71,7 @@ def log(words: list[str]) -> None:
     print(Table("", header, list(map(_row, entries)), text_columns=len(header)).plain())
     total = sum((Counter(entry.sent) for entry in entries), Counter[str]())
     messages = counted(sum(bool(entry.message) for entry in entries), "message")
-    print(printable(f"\n{messages}. Sent in all: {_sizes(total.most_common()) or 'nothing'}."))
+    print("\n" + printable(f"{messages}. Sent in all: {_sizes(total.most_common()) or 'nothing'}."))
     if broken := [str(at) for at, (_, follows) in enumerate(lines, start=1) if not follows]:
         raise RunError(
             f"{site.log} has been changed or damaged, at or just before line {listed(broken)}."

@@ -1,0 +1,183 @@
+"""Enrolling and revoking, and what `submit` sends. The Compose test has the real SuperLink."""
+
+import io
+import shutil
+import sys
+import tomllib
+import zipfile
+from pathlib import Path
+
+import pytest
+from cryptography import x509
+from flwr.proto.node_pb2 import NodeInfo
+from kit import TOYS, bits, play
+from sites import SMALL
+
+from fedpeel import InputError
+from fedpeel.federation.folder import Federation
+from fedpeel.federation.submission import Submission
+from fedpeel.server_app import _from_run_config
+
+
+class Registry:
+    """As the SuperLink keeps its nodes: a key stays taken after it is unregistered."""
+
+    def __init__(self):
+        self.all = []
+
+    def nodes(self):
+        return self.all
+
+    def register(self, key, name):
+        assert key not in [node.public_key for node in self.all]
+        self.all.append(NodeInfo(public_key=key, name=name, status="registered"))
+
+    def unregister(self, node):
+        node.status = "unregistered"
+
+    def admitted(self):
+        return sorted(node.name for node in self.all if node.status != "unregistered")
+
+
+@pytest.fixture
+def registry(monkeypatch):
+    registry = Registry()
+    monkeypatch.setattr("fedpeel.federation.folder.SuperLink", lambda *_: registry)
+    return registry
+
+
+def test_enrolling_again_keeps_every_key_and_adds_a_host(call):
+    def keys():
+        return {file: file.read_bytes() for file in Path("keys").rglob("*.key")}
+
+    assert call("enrol", "keys", "sites=[a,b]", "hosts=one.example")[0] == 0
+    first = keys()
+    assert {file.stat().st_mode & 0o077 for file in first} == {0}
+    assert call("enrol", "keys", "sites=[a,c]", "hosts=192.0.2.1")[0] == 0
+    assert first.items() < keys().items()
+    server, authority = (
+        x509.load_pem_x509_certificate(Path("keys", name).read_bytes())
+        for name in ("server/server.crt", "sites/c/ca.crt")
+    )
+    server.verify_directly_issued_by(authority)
+    names = server.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
+    assert {str(each.value) for each in names} >= {"one.example", "192.0.2.1"}
+    assert call("enrol", "keys", "sites=../x")[0] == call("enrol", "keys", "hosts=a:1")[0] == 2
+
+
+def test_a_sites_folder_has_all_it_needs_and_the_servers_address_is_remembered(call):
+    assert "needs the server's address" in call("enrol", "keys", "sites=a")[1]
+    assert call("enrol", "keys", "server=https://fl.example")[0] == 2
+    call("enrol", "keys", "server=fl.example")
+    Path("keys/sites/a/policy.toml").write_text("min-count = 9")
+    call("enrol", "keys", "sites=b", "all=true")
+    for name in "ab":
+        folder = Path("keys/sites", name)
+        files = {"ca.crt", "policy.toml", "site.key", "site.key.pub", "site.toml"}
+        assert {file.name for file in folder.iterdir()} == files
+        settings = tomllib.loads((folder / "site.toml").read_text())
+        assert settings == {"name": name, "server": "fl.example:8443"}
+    assert Path("keys/sites/a/policy.toml").read_text() == "min-count = 9"
+
+
+def test_a_revoked_key_never_returns_and_a_name_has_one_key(call, registry):
+    def enrol(*words):
+        return call("enrol", "keys", "superlink=localhost:8000", *words)
+
+    assert "knows no SuperLink" in call("revoke", "keys", "sites=a")[2]
+    assert enrol("sites=[a,already]")[0] == enrol("sites=[a,already]")[0] == 0
+    assert "Did you mean `already`" in call("revoke", "keys", "sites=alredy")[2]
+    assert call("revoke", "keys", "sites=already")[0] == enrol("all=true")[0] == 0
+    assert registry.admitted() == ["a"]
+    assert "is revoked" in enrol("sites=already")[2]
+    registry.all[1].status = "offline"  # as a backup of the database has it
+    enrol("all=true")
+    assert registry.admitted() == ["a"]
+    Path("keys/sites/already/revoked").unlink()
+    assert "is revoked" in enrol("sites=already")[2]
+
+    shutil.copytree("keys/sites/a", "keys/sites/twin")
+    assert "is a's" in enrol("sites=twin")[2]
+    shutil.rmtree("keys/sites/a")
+    assert enrol("sites=a")[0] == 0
+    (node,) = (node for node in registry.all if node.status != "unregistered")
+    assert node.public_key == Federation(Path("keys")).public_key("a")
+    node.name = ""  # as the first release registered it
+    assert "nothing binds the two" in enrol("sites=a")[1]
+
+
+def test_an_unreachable_superlink_is_an_error_and_no_success(call):
+    status, _, errors = call("enrol", "keys", "sites=already", "superlink=127.0.0.1:1")
+    assert (status, "No SuperLink answers at 127.0.0.1:1" in errors) == (1, True)
+    assert call("submit", "keys", "rounds=1")[0] == call("status", "keys")[0] == 1
+
+
+def as_the_server_reads(submission, monkeypatch, folder="apps/one"):
+    zipfile.ZipFile(io.BytesIO(submission.bundle())).extractall(folder)
+    monkeypatch.syspath_prepend(Path(folder).resolve())
+    assert submission.config.keys() <= submission.declared.keys()
+    return _from_run_config(submission.declared | submission.config)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["rounds=3", "strategy=fedprox", "strategy.mu=0.5", "data.drop=[a b,c]"],
+        ["""rounds=3 strategy='fedprox' set='strategy.mu=0.5 "data.drop=[a b,c]"'"""],
+        ["my.toml", "rounds=3", "data.drop=[a b,c]"],
+    ],
+)
+@pytest.mark.parametrize("is_app", [False, True])
+def test_settings_are_given_as_to_run_or_as_to_flwr_run(words, is_app, monkeypatch, call):
+    if is_app:
+        call("new", "folder")
+        Path("folder/experiment.toml").write_text("rounds = 5")
+    Path("folder/.venv/pyvenv.cfg").parent.mkdir(parents=True)
+    Path("folder/.venv/pyvenv.cfg").touch()
+    Path("folder/.venv/secret.py").touch()
+    Path("folder/my.toml").write_text('[strategy]\nname = "fedprox"\nmu = 0.5')
+    monkeypatch.chdir("folder")
+    submission = Submission.of(words, Path("runs"))
+    assert not any("secret" in name for name in submission.files)
+    experiment, _ = as_the_server_reads(submission, monkeypatch, "../apps/one")
+    assert (experiment.rounds, experiment.strategy.mu, experiment.data.drop) == (
+        3,
+        0.5,
+        ("a b", "c"),
+    )
+
+
+@pytest.mark.parametrize("dealing", [{}, {"partition": "dirichlet", "clients": 5}])
+def test_a_simulated_runs_file_is_submitted_as_it_is(dealing, sites, images, monkeypatch):
+    Path("elsewhere").mkdir()
+    own = Path(shutil.copy(TOYS, "elsewhere")).resolve()
+    settings = SMALL | {"data": images, "strategy": f"{own}:Census", "model": f"{own}:network"}
+    simulated = play("simulated", **settings, seed=4, **dealing)
+    shutil.rmtree("elsewhere")  # the run's own copy of its code is what goes
+    submission = Submission.of(
+        ["simulated/experiment.toml", f"out={Path('run').resolve()}"], Path()
+    )
+    experiment, _ = as_the_server_reads(submission, monkeypatch)
+    deployed = sites._run(experiment, resume=False)
+    assert (bits(deployed) == bits(simulated)) == (not dealing)
+
+    again = Submission.of([f"resume={deployed.path}", "rounds=3"], Path())
+    monkeypatch.setattr("sys.path", [at for at in sys.path if "/apps/" not in at])
+    assert sites._run(*as_the_server_reads(again, monkeypatch, "apps/two")).summary["rounds"] == 3
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        (["rounds=1", "rounds=2"], "given twice"),
+        (["rounds=1", "--stream"], "is not a setting"),
+        (["absent.toml"], "There is no file"),
+        (["app=absent"], "there is no folder"),
+        (["sub/x.toml"], r"names .*gone\.py, and there is no such file"),
+    ],
+)
+def test_a_submission_that_cannot_be_made_says_why(words, said):
+    Path("sub").mkdir()
+    Path("sub/x.toml").write_text('strategy = "gone.py:Method"')
+    with pytest.raises(InputError, match=said):
+        Submission.of(words, Path())
