@@ -10,7 +10,18 @@ from pathlib import Path
 import typer
 
 from fedpeel import cli
-from fedpeel.cli.commands import enrol, evaluate, export, landscape, listing, predict, probe
+from fedpeel.cli.commands import (
+    enrol,
+    evaluate,
+    export,
+    landscape,
+    listing,
+    predict,
+    probe,
+    revoke,
+    site,
+    status,
+)
 from fedpeel.client.context import ClientContext
 from fedpeel.comparison.runner import CompareOptions
 from fedpeel.data import DATASETS
@@ -19,6 +30,9 @@ from fedpeel.experiment import Experiment
 from fedpeel.models import MODELS, ModelSettings
 from fedpeel.runs.tables import COLUMNS
 from fedpeel.settings import Settings
+from fedpeel.site.audit import Entry
+from fedpeel.site.policy import Policy
+from fedpeel.site.settings import SiteSettings
 from fedpeel.strategies import STRATEGIES, Strategy
 from fedpeel.training.batches import Batch, Batches
 
@@ -64,6 +78,12 @@ OPTIONS = {
     "landscape": landscape.LandscapeOptions,
     "predict": predict.PredictOptions,
     "probe": probe.ProbeOptions,
+    "revoke": revoke.RevokeOptions,
+    "site": SiteSettings,
+    "site check": site.CheckOptions,
+    "site log": site.LogOptions,
+    "site purge": site.PurgeOptions,
+    "status": status.StatusOptions,
 }
 
 
@@ -121,6 +141,10 @@ def surface():
     command = typer.main.get_command(cli.app)
     yield from (f"flag {flag}" for option in command.params for flag in option.opts)
     yield from (f"command {name}" for name in command.commands)
+    yield from (f"command site {name}" for name in command.commands["site"].commands)
+    yield from ("command submit app", "command submit resume")
+    yield from (f"policy {key}" for key in keys(Policy))
+    yield from (f"site log {field}" for field in Entry.model_fields)
     for name, options in OPTIONS.items():
         yield from (f"command {name} {key}" for key in keys(options) if "." not in key)
     yield from (f"key {key}" for key in keys(Experiment))

@@ -49,19 +49,20 @@ class Authority:
     def certify(self, folder: Path, hosts: Sequence[str]) -> bool:
         """Give the server a certificate for these hosts and its earlier ones, if it needs one."""
         self.share(folder)
+        own = x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key())
         path, names = folder / "server.crt", [_host(each) for each in dict.fromkeys(hosts)]
         if path.exists():
             old = x509.load_pem_x509_certificate(path.read_bytes())
             known = list(old.extensions.get_extension_for_class(x509.SubjectAlternativeName).value)
             names = [*known, *(name for name in names if name not in known)]
             lasts = old.not_valid_after_utc > datetime.now(UTC) + timedelta(_RENEWAL_DAYS)
-            if names == known and lasts:
+            issuer = old.extensions.get_extension_for_class(x509.AuthorityKeyIdentifier).value
+            if names == known and lasts and issuer == own:
                 return False
         subject = x509.Name.from_rfc4514_string("CN=fedpeel server")
         builder = _builder(subject, _key(folder / "server.key"), _SERVER_DAYS)
-        issuer = x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key())
         serving = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH])
-        for extension in (x509.SubjectAlternativeName(names), issuer, serving):
+        for extension in (x509.SubjectAlternativeName(names), own, serving):
             builder = builder.add_extension(extension, critical=False)
         self._sign(builder, path)
         return True

@@ -32,7 +32,10 @@ from fedpeel.transport import flower
 from fedpeel.transport.messages import failed
 
 _ACQUIRE = "/flwr.proto.Runtime/AcquireTask"
-_IMPORTED_LATE = ("joblib", "psutil", "scipy.linalg", "threadpoolctl")
+_IMPORTED_LATE = (
+    *("joblib", "psutil", "scipy.linalg", "threadpoolctl"),
+    "torch.fx.experimental.symbolic_shapes",  # by autograd, and with it SymPy
+)
 
 
 class Executor:

@@ -5,6 +5,7 @@ import os
 import secrets
 import signal
 import sys
+import time
 from typing import NoReturn
 
 from flwr.supercore.app_utils import start_parent_process_monitor
@@ -15,6 +16,7 @@ from fedpeel.site.executor import Executor
 from fedpeel.site.settings import Site
 
 _POLL_SECONDS = 0.2
+_BUSY_SECONDS = 30
 _LEAVING_SECONDS = 8  # Docker waits 10
 
 
@@ -54,9 +56,26 @@ def serve(site: Site) -> NoReturn:
     )
 
 
+class _Pauses:
+    """For the SuperNode's `time`, which has no setting. Between messages it would pause for 3 s.
+
+    Its only shorter pause is for a reply, which shows that a run is under way.
+    """
+
+    def __init__(self) -> None:
+        self._busy_until = 0.0
+
+    def sleep(self, seconds: float) -> None:
+        if seconds < 1:
+            self._busy_until = time.monotonic() + _BUSY_SECONDS
+        time.sleep(seconds / 6 if time.monotonic() < self._busy_until else seconds)
+
+
 def _supernode(flags: list[str]) -> None:
+    from flwr.supernode import start_client_internal
     from flwr.supernode.cli.flower_supernode import flower_supernode
 
+    vars(start_client_internal)["time"] = _Pauses()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_DFL)
     start_parent_process_monitor(os.getppid())

@@ -15,7 +15,7 @@ from fedpeel.transport import flower
 from fedpeel.transport.messages import REGISTER, Message, Progress, Reply, Request, failed
 from fedpeel.transport.timeout import too_slow
 
-_POLL_SECONDS = 1.0  # each poll costs the SuperLink a request
+_POLL_SECONDS = 1.0  # at most, and less at first: each poll costs the SuperLink a request
 _POLLS_A_CHECK = 10
 
 
@@ -85,7 +85,7 @@ class DeployedTransport:
                 return flower.read_reply(reply, from_site=True)
             if since and now and now != since:
                 return failed("crashed", "its node restarted before it answered")
-            time.sleep(_POLL_SECONDS)
+            time.sleep(min(_POLL_SECONDS, 0.3 + poll / 30))
         return failed("timeout", too_slow(self._timeout))
 
     def _await(self, answer: Future[Message[Reply]], name: str, started: float) -> Message[Reply]:
