@@ -15,15 +15,17 @@ _CLASSES = {
 
 
 def of(run: Run) -> list[str]:
-    sentences = [*headline.sentences(run), _hardest_hit(run), _depth(run)]
-    sentences += [*advice.sentences(run), _elsewhere(run)]
+    sentences = headline.sentences(run)
+    if not views.has_one_client(run):
+        sentences += [_hardest_hit(run), _depth(run), *advice.sentences(run), _elsewhere(run)]
     sentences += [_unseen(run), _best(run), _probed(run), _cost(run), baseline_advice([run])]
     return [sentence for sentence in sentences if sentence]
 
 
 def baseline_advice(runs: Iterable[Run]) -> str:
-    if any(run.summary["bytes_up"] == run.summary["bytes_down"] == 0 for run in runs):
-        return ""
+    for run in runs:
+        if run.summary["bytes_up"] == run.summary["bytes_down"] == 0 or views.has_one_client(run):
+            return ""
     return "Clients that train alone often do as well: set strategy=local beside this."
 
 

@@ -26,6 +26,11 @@ def sentences(run: Run) -> list[str]:
             f"The {metric} is {metric.text(post)} ({where}). The method aggregates nothing, so pre "
             "and post are the same model."
         )
+    elif views.has_one_client(run):
+        found.append(
+            f"The {metric} is {metric.text(post)} ({where}). With one client there is nothing to "
+            "aggregate, so any change from pre to post is the method's own."
+        )
     elif covered.pre == covered.post:
         found.append(_change(run, where))
     else:

@@ -215,6 +215,10 @@ def aggregates_nothing(run: Run) -> bool:
     return bool(trained.pre.equals(trained.post))
 
 
+def has_one_client(run: Run) -> bool:
+    return bool(run.clients.client.nunique() == 1)
+
+
 def stages(run: Run) -> list[str]:
     return ["post"] if aggregates_nothing(run) else ["pre", "post"]
 

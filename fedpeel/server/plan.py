@@ -114,6 +114,7 @@ class Plan:
             + (f" with {counted(experiment.streams, 'stream')}" if experiment.streams else "")
         )
         source, steps = short_name(experiment.data.name), experiment.local_steps
+        method = flower.portable(experiment.strategy.name).removeprefix(f"{flower.BUNDLE}/")
         outputs = counted(len(population.classes), _OUTPUTS[experiment.task.target])
         if population.agreement:
             source = "the sites' own"
@@ -128,7 +129,7 @@ class Plan:
             "model": f"{short_name(str(experiment.model.name))}, "
             f"{f'{fewest:,} to ' * (fewest < most)}"
             f"{counted(most, 'parameter')}",
-            "strategy": f"{experiment.strategy.name}, {counted(experiment.rounds, 'round')} "
+            "strategy": f"{method}, {counted(experiment.rounds, 'round')} "
             f"of {counted(steps, 'step') if steps else counted(experiment.epochs, 'epoch')}",
             "engine": f"{machine}, {experiment.precision}",
         }

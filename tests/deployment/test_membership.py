@@ -11,6 +11,7 @@ from sites import NAMES, SMALL, Sites, model_at
 from toys import network
 
 from fedpeel import InputError, RunError
+from fedpeel.report import findings
 from fedpeel.runs.folder import RunFolder
 from fedpeel.transport import flower
 from fedpeel.transport.messages import Request
@@ -105,6 +106,15 @@ def test_the_servers_mean_of_the_clients_states_is_still_their_mean(strategy, ke
     own = torch.stack([load_file(file)[f"state/{key}/fc1.weight"] for file in states])
     server = load_file(f"run/checkpoint/server/{last['server']}.safetensors")
     torch.testing.assert_close(server[f"state/{key}/fc1.weight"], own.mean(0))
+
+
+@pytest.mark.parametrize("names", [["north"], ["east", "north"]])
+def test_peel_with_few_sites_claims_no_aggregation_that_there_was_not(names, images):
+    run = only(images, *names).run_on("run", strategy="peel", **SMALL)
+    said, alone = " ".join(findings.of(run)), len(names) == 1
+    assert trained(run) == [names] * 2
+    assert ("With one client there is nothing to aggregate" in said) == alone
+    assert ("set strategy=local" in said, "within-class variance" in said) == (not alone,) * 2
 
 
 def test_a_newcomer_that_does_not_fit_blocks_nothing(images):

@@ -65,6 +65,21 @@ def test_enrolling_again_keeps_every_key_and_adds_a_host(call):
     assert call("enrol", "keys", "sites=../x")[0] == call("enrol", "keys", "hosts=a:1")[0] == 2
 
 
+@pytest.mark.parametrize("deleted", ["ca.crt", "ca.*"])
+def test_a_renewed_authority_certifies_the_server_for_every_site(deleted, call):
+    call("enrol", "keys", "sites=a", "server=fl.example")
+    old = Path("keys/sites/a/ca.crt").read_bytes()
+    for file in Path("keys/authority").glob(deleted):
+        file.unlink()
+    assert call("enrol", "keys", "all=true")[0] == 0
+    new = Path("keys/sites/a/ca.crt").read_bytes()
+    server = x509.load_pem_x509_certificate(Path("keys/server/server.crt").read_bytes())
+    server.verify_directly_issued_by(x509.load_pem_x509_certificate(new))
+    names = server.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
+    assert new != old
+    assert "fl.example" in names.get_values_for_type(x509.DNSName)
+
+
 def test_a_sites_folder_has_all_it_needs_and_the_servers_address_is_remembered(call):
     assert "needs the server's address" in call("enrol", "keys", "sites=a")[1]
     assert call("enrol", "keys", "server=https://fl.example")[0] == 2
