@@ -25,6 +25,10 @@ class Federation:
     def authority(self) -> credentials.Authority:
         return credentials.Authority(private_folder(self.path / "authority"))
 
+    def has_lost_authority(self) -> bool:
+        """If so, a server that is running has a certificate that nothing here can verify."""
+        return (self.server / "ca.crt").exists() and not (self.path / "authority/ca.key").exists()
+
     def address(self) -> str | None:
         """HOST:PORT at which the sites reach the server, as it was last given."""
         return self._address.read_text().strip() if self._address.exists() else None

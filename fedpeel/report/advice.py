@@ -6,7 +6,6 @@ import pandas as pd
 
 from fedpeel.analysis.decomposition import FEATURES, HEAD, PRIOR, STATISTICS
 from fedpeel.report import views
-from fedpeel.runs import AT_SITES
 from fedpeel.runs.reader import Run
 from fedpeel.text import listed, points
 
@@ -102,7 +101,7 @@ def _next(run: Run) -> str:
         expected = f"Its remedy should recover about {_interval(gains.loc[remedy])} points."
     elif views.target_of(run) != "class":  # `auto` needs classes
         return ""
-    if run.settings.get("data", {}).get("name") == AT_SITES:
+    if views.is_deployed(run):
         return f"{expected} To try next: submit the same experiment with {change}."
     words = [str(run.path / "experiment.toml"), change, f"out={run.path}-next"]
     return f"{expected} To try next: fedpeel run {shlex.join(words)}"

@@ -5,7 +5,6 @@ from matplotlib.ticker import FuncFormatter
 
 from fedpeel.report import plots, views
 from fedpeel.report.plots import COLOURS, STAGE_COLOURS, Picture
-from fedpeel.runs import AT_SITES
 from fedpeel.runs.reader import Run
 from fedpeel.runs.results import POST_OF_TRAINED
 from fedpeel.text import natural_order, quantity
@@ -108,7 +107,7 @@ def confusion(run: Run) -> Picture | None:
 
 def partition(run: Run) -> Picture | None:
     rows = run.partition[run.partition.split == "train"]
-    target, deployed = views.target_of(run), views.name_of(run, "data") == AT_SITES
+    target, deployed = views.target_of(run), views.is_deployed(run)
     if rows.empty or (target == "numbers" and deployed):  # each site has its own quintiles
         return None
     rows = rows.assign(**{"class": rows["class"].replace("", "(no label)")})

@@ -3,6 +3,7 @@
 import pandas as pd
 
 from fedpeel.metrics import Metric
+from fedpeel.runs import AT_SITES
 from fedpeel.runs.reader import Run
 from fedpeel.runs.results import POST_OF_TRAINED, STAGES
 from fedpeel.text import short_name
@@ -43,6 +44,8 @@ def name_of(run: Run, component: str) -> str:
     """A component's name, without the folders of a path."""
     table = run.settings.get(component)
     name = str(table.get("name", "") if isinstance(table, dict) else table)
+    if name == AT_SITES:
+        return "the sites' data"
     return short_name(name).replace("\\", "/").rpartition("/")[2]
 
 
@@ -213,6 +216,10 @@ def aggregates_nothing(run: Run) -> bool:
         return False
     trained = by_client(run, studied_metric(run))[(run.clients.status == "ok").to_numpy()]
     return bool(trained.pre.equals(trained.post))
+
+
+def is_deployed(run: Run) -> bool:
+    return bool(run.settings.get("data", {}).get("name") == AT_SITES)
 
 
 def has_one_client(run: Run) -> bool:

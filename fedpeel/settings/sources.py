@@ -53,7 +53,7 @@ def read_toml(path: Path, layout: str = _LAYOUT) -> dict[str, Any]:
             f"straight quotes, a point in decimals, and `/` in paths. {layout}"
         ) from None
     if not table:
-        raise InputError(f"{path} holds no settings. For the defaults, name no file.")
+        raise InputError(f"{path} holds no settings. For the defaults, leave the file out.")
     return table
 
 

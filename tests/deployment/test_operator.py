@@ -80,6 +80,13 @@ def test_a_renewed_authority_certifies_the_server_for_every_site(deleted, call):
     assert "fl.example" in names.get_values_for_type(x509.DNSName)
 
 
+def test_a_new_authority_does_not_ask_the_server_that_has_yet_to_restart(call):
+    call("enrol", "keys", "sites=a")
+    shutil.rmtree("keys/authority")
+    status, said, _ = call("enrol", "keys", "all=true", "superlink=127.0.0.1:1")
+    assert (status, "The authority is new" in said) == (0, True)
+
+
 def test_a_sites_folder_has_all_it_needs_and_the_servers_address_is_remembered(call):
     assert "needs the server's address" in call("enrol", "keys", "sites=a")[1]
     assert call("enrol", "keys", "server=https://fl.example")[0] == 2

@@ -318,3 +318,12 @@ def test_no_other_user_can_read_a_cache_a_scratch_file_or_a_sites_state(sites, i
     Path("cache/data").chmod(0o770)  # for a group, on purpose
     play("again", data=images, **SMALL)
     assert stat.S_IMODE(Path("cache/data").stat().st_mode) == 0o770
+
+
+def test_a_recoding_that_reads_like_a_reference_needs_no_approval():
+    for name in NAMES:
+        rows = [f"{row % 7},{row % 5},{['ill', 'sick', 'well'][row % 3]}" for row in range(60)]
+        Path(f"{name}.csv").write_text("\n".join(["x,y,label", *rows]))
+    guarded = Guarded({name: Path(f"{name}.csv").resolve() for name in NAMES})
+    run = guarded.run_on("run", **{"data.size": None, "data.recode": ["sick:ill"]})
+    assert set(run.partition["class"]) == {"ill", "well"}

@@ -34,6 +34,7 @@ def enrol(folder: Path, words: list[str]) -> None:
     folders = {name: federation.site(name) for name in sites}
     public = [addresses.host_of(options.server)] if options.server else []
     hosts = ["localhost", "127.0.0.1", *options.hosts, *public]
+    replaced = federation.has_lost_authority()
     if federation.authority().certify(federation.server, hosts):
         print(f"New certificate in {federation.server}. A running server needs a restart for it.")
     if options.server:
@@ -45,6 +46,9 @@ def enrol(folder: Path, words: list[str]) -> None:
         print("Each still needs the server's address, which server=HOST puts there.")
     if options.superlink:
         federation.remember_superlink(options.superlink)
+        if replaced:
+            print("The authority is new, so no site can be registered before that restart.")
+            return
         superlink = federation.superlink()
         for name in revoked:  # the SuperLink's database may be of an earlier day
             shut_out(superlink, name, federation.public_key(name))

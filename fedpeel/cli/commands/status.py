@@ -48,7 +48,7 @@ def _sites(federation: Federation, nodes: list[NodeInfo]) -> Iterator[list[str]]
         newest[each.name or by_key.get(each.public_key, "(no name)")] = each
     for name, node in sorted(newest.items()):
         if node is None:
-            yield [name, "not registered", ""]
+            yield [name, "revoked" if federation.is_revoked(name) else "not registered", ""]
             continue
         times = (node.last_activated_at, node.last_deactivated_at, node.unregistered_at)
         unbound = ", name not bound to its key" * (not node.name)
