@@ -63,7 +63,7 @@ INTERNAL = {
     "Partition": {"suited_to"},
     "Server": {"records", "warnings", "unresumable"},
     "Step": {"head_inputs"},
-    "Strategy": {"has_key", "resident", "portable_server"},
+    "Strategy": {"has_key", "resident", "portable_server", "packs_weights", "why_not_summed"},
 }
 TYPES = {
     "fedpeel.Layers": "A tuple that names parts of a model: `head`, `norm`, or a module.",

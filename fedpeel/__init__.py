@@ -22,12 +22,13 @@ if TYPE_CHECKING:
     from fedpeel.training.client import Client, Profile, Step
     from fedpeel.training.schedules import Schedule
     from fedpeel.training.tasks import Task
+    from fedpeel.transport.codecs import Codec
     from fedpeel.trees import Tree
 
 __all__ = [
-    "Adaptation", "Classifier", "Client", "Comparison", "Exhibit", "InputError", "Layers", "Models",
-    "Panel", "Partition", "Profile", "RoundResult", "Rule", "Run", "RunError", "Schedule", "Server",
-    "Step", "Strategy", "Task", "Tree", "Update", "compare", "load", "resume", "run",
+    "Adaptation", "Classifier", "Client", "Codec", "Comparison", "Exhibit", "InputError", "Layers",
+    "Models", "Panel", "Partition", "Profile", "RoundResult", "Rule", "Run", "RunError", "Schedule",
+    "Server", "Step", "Strategy", "Task", "Tree", "Update", "compare", "load", "resume", "run",
 ]  # fmt: skip
 
 # Imported on first use, so that `fedpeel --help` does not wait for torch.
@@ -48,6 +49,7 @@ _HOMES = {
     "training.client": ("Client", "Profile", "Step"),
     "training.schedules": ("Schedule",),
     "training.tasks": ("Task",),
+    "transport.codecs": ("Codec",),
     "trees": ("Tree",),
 }
 

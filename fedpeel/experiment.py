@@ -17,6 +17,7 @@ from pydantic import (
 from torch import nn
 
 from fedpeel import callbacks as round_callbacks
+from fedpeel import protections
 from fedpeel.data import DATASETS, PARTITIONS, Dataset, DataSettings, Partition, Preparation, load
 from fedpeel.data.partitions import Automatic
 from fedpeel.errors import InputError, located
@@ -30,12 +31,13 @@ from fedpeel.settings.base import Later
 from fedpeel.settings.sources import Flat, Locate
 from fedpeel.strategies import STRATEGIES, Strategy
 from fedpeel.strategies.base import is_built_in
+from fedpeel.strategies.traits import sends_nothing
 from fedpeel.text import listed, suggest
 from fedpeel.training.client import Profile
 from fedpeel.training.recipe import Recipe
 from fedpeel.training.scoring import Scoring
 from fedpeel.training.tasks.labelled import Labelled
-from fedpeel.transport.codecs import Codec
+from fedpeel.transport.codecs import CODECS, Codec
 
 MAX_CLIENTS = 100_000
 MAX_ROUNDS = 1_000_000
@@ -91,6 +93,10 @@ class Experiment(Recipe):
     """Decides the initial weights, the sampling, the batches and, by default, the partition."""
     init: str | None = None
     """A run folder whose models this run starts from."""
+    secure_aggregation: Later[bool] = False
+    """Mask the updates, so that the server learns only their weighted sum."""
+    compression: Later[Annotated[Codec, CODECS.choice]] = Codec()
+    """How a client's change is made smaller: `int8`, `top-k`, or your subclass of `Codec`."""
 
     metric: Reference = "accuracy"
     """The score that headlines and choices use, or your function. Default: the task's first."""
@@ -209,6 +215,7 @@ class Experiment(Recipe):
                     f"{what} needs one class for each sample, which task={self.task.name} does not "
                     f"have. These strategies do not: {listed(able, 50)}."
                 )
+        protections.check(self, strategy, self.secure_aggregation, self.compresses)
         return self
 
     @classmethod
@@ -224,7 +231,8 @@ class Experiment(Recipe):
                 )
         code.forget_edited_files()
         experiment = cls.from_table(sources.nest(flat))
-        if experiment.strategy.promises_privacy() and "analysis.every" not in flat:
+        private = experiment.dp.epsilon or experiment.strategy.promises_privacy()
+        if private and "analysis.every" not in flat:
             return experiment.with_values(
                 analysis=experiment.analysis.model_copy(update={"every": 0})
             )
@@ -248,8 +256,12 @@ class Experiment(Recipe):
         return Scoring(self.task, self.headline, own)
 
     @property
-    def codec(self) -> Codec:
-        return Codec()
+    def compresses(self) -> bool:
+        return type(self.compression) is not Codec
+
+    @property
+    def masks_updates(self) -> bool:
+        return self.secure_aggregation and not sends_nothing(self.strategy)
 
     def with_values(self, **values: Any) -> Self:
         return self.model_copy(update=values)
@@ -262,10 +274,9 @@ class Experiment(Recipe):
 
     def models(self, classes: int, inputs: Preparation) -> Models:
         dtype, task = getattr(torch, inputs.dtype), self.task
+        model = self.model.model_copy(update={"group_norm": True} if self.dp.epsilon else {})
         # Data without labels has no classes, but a classifier cannot be built with none.
-        make = Models(
-            self.model, classes or 2, inputs.shape, self.seed, dtype, self.freeze, task.equip
-        )
+        make = Models(model, classes or 2, inputs.shape, self.seed, dtype, self.freeze, task.equip)
         parts = (
             Part(at.name, torch.Size(at.shape), getattr(torch, at.dtype)) for at in inputs.fields
         )

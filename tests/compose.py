@@ -99,8 +99,10 @@ class Stack:
             assert time.monotonic() < deadline, self.log(name)
             time.sleep(1)
 
-    def kill(self, name):
+    def kill(self, name, restart=True):
         """As `docker kill` ends every process of a container. Its restart policy then applies."""
+        if not restart:
+            del self._running[name]
         for process in psutil.process_iter():
             with suppress(psutil.Error):
                 if process.environ().get("FEDPEEL_CONTAINER") == f"{self._mark}-{name}":

@@ -10,8 +10,10 @@ from safetensors.torch import load_file
 
 from fedpeel.settings import sources
 from fedpeel.testing import harness
-from fedpeel.testing.grids import Tapped  # noqa: F401
+from fedpeel.testing.grids import Tapped
 from fedpeel.testing.harness import assert_same, bits, go_on  # noqa: F401
+from fedpeel.transport import flower
+from fedpeel.transport.messages import Request, failed
 
 ROOT = Path(__file__).parent.parent
 TOYS = Path(__file__).with_name("toys.py")
@@ -27,6 +29,20 @@ page.write_report = lambda run: (run.path / "report.html").touch()
 """
 """For a process whose report is not what is tested. Drawing takes longer than a tiny run."""
 BRIEF = ("-c", f"{NO_FIGURES}from fedpeel.cli import main; main()")
+
+
+class Losing(Tapped):
+    def __init__(self, **lost):
+        """The clients that fail at a step: `train`, `share`, `mask` or `unmask`."""
+        super().__init__()
+        self.lost, self.kinds = lost, []
+
+    def handle(self, message):
+        kind, request = message.metadata.message_type, flower.read(message, Request).header
+        self.kinds.append(kind)
+        if request.client in self.lost.get(kind.rpartition(".")[2], ()):
+            return flower.reply(message, failed("crashed", "gone"))
+        return super().handle(message)
 
 
 def tiny(**settings):

@@ -8,7 +8,7 @@ import torch
 
 from fedpeel.client.runtime import runtime_for
 from fedpeel.client.slots import Slot
-from fedpeel.errors import InputError
+from fedpeel.errors import InputError, RefusedError
 from fedpeel.randomness import seeded
 from fedpeel.runs.store import Store
 from fedpeel.strategies.base import implied, shared_frozen
@@ -89,6 +89,10 @@ class ClientCall:
     def run_hook(self) -> tuple[Client, Tree]:
         """The client as the strategy's hook leaves it, and the hook's answer."""
         client, experiment, hook = self.client(), self.runtime.experiment, self.request.hook
+        if experiment.dp.protects("sample"):
+            if hook != "train" or self.request.mechanism is None:
+                raise RefusedError("Under DP-SGD it trains only with the noise that it is told.")
+            client._mechanism = self.request.mechanism
         with seeded(experiment.seed, client.round, client.who.name, "hook", hook):
             payload = getattr(experiment.strategy, hook)(client)
         if not isinstance(payload, dict):
@@ -130,7 +134,7 @@ class ClientCall:
             )
 
     def load(self, role: str, store: Store) -> Tree:
-        """The request's `state` or `pre_state`, which is not to be changed."""
+        """The request's `state`, `pre_state` or `secrets`, which is not to be changed."""
         return self.message.states.get(role) or store.load(getattr(self.request, role))
 
     def save(self, role: str, store: Store, tree: Tree) -> str:

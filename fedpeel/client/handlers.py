@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from fedpeel.client import evaluation, preflight, studies
+from fedpeel.client import evaluation, preflight, secure, studies
 from fedpeel.client.call import ClientCall
 from fedpeel.client.context import tidy
 from fedpeel.client.export import export
@@ -18,8 +18,10 @@ from fedpeel.randomness import seeded
 from fedpeel.strategies.base import shared_frozen
 from fedpeel.text import listed
 from fedpeel.training.client import Client
+from fedpeel.training.noise import clipped
 from fedpeel.training.replay import CaptureError
 from fedpeel.transport import messages
+from fedpeel.transport.compression import compressed
 from fedpeel.transport.messages import Message, Reply, Request
 from fedpeel.transport.timeout import ClientTimeout
 from fedpeel.trees import Tree, copied, first_non_finite
@@ -94,10 +96,7 @@ def _reply(call: ClientCall, client: Client, payload: Tree) -> Message[Reply]:
     if path := first_non_finite(payload):
         raise FloatingPointError(f"{path} holds NaN or infinity")
     call.check_frozen(client)
-    if last:
-        call.codec_state = copied(call.codec_state, call.runtime.device)
-        with seeded(experiment.seed, client.round, client.who.name, "encode"):
-            payload = experiment.codec.encode(payload, client.received, call.codec_state)
+    payload, secrets = _as_it_travels(call, client, payload) if last else (payload, "")
     state = call.lasting_state(client) if last else call.whole_state(client)
     # A method's `state` may hold infinity on purpose, as the start of a minimum.
     if path := first_non_finite(state.get("modules", {})):
@@ -108,6 +107,7 @@ def _reply(call: ClientCall, client: Client, payload: Tree) -> Message[Reply]:
     header = Reply(
         state=call.save("state", folder.clients if last else folder.scratch, state),
         left_out=left_out,
+        secrets=secrets,
         task_loss=task_loss,
         flops=meter.total if meter else 0,
         seconds=call.seconds,
@@ -121,6 +121,22 @@ def _reply(call: ClientCall, client: Client, payload: Tree) -> Message[Reply]:
         if (failure := failure_of(error)).kind == "fatal":
             raise
         return replace(reply, header=header.model_copy(update={"unmeasured": failure}))
+
+
+def _as_it_travels(call: ClientCall, client: Client, update: Tree) -> tuple[Tree, str]:
+    """And the name of the client's secrets, if the update has to wait for its masks."""
+    experiment = call.runtime.experiment
+    if experiment.dp.protects("client"):
+        came = client.received["weights"]
+        update = {"weights": clipped(update["weights"], came, experiment.dp.clip)}
+    if experiment.masks_updates:
+        return secure.withhold(call, client, update)
+    if experiment.compresses:
+        with seeded(experiment.seed, client.round, client.who.name, "encode"):
+            update, call.codec_state = compressed(
+                experiment.compression, update, client.received, call.codec_state
+            )
+    return update, ""
 
 
 def _with_states(kind: str, message: Message[Request]) -> Message[Reply]:
@@ -139,7 +155,8 @@ def _with_states(kind: str, message: Message[Request]) -> Message[Reply]:
         folder.clients.sync()
     if request.setup.folder:
         return reply
-    files = folder.client_files({reply.header.state, reply.header.pre_state, *reply.header.export})
+    left = reply.header
+    files = folder.client_files({left.state, left.pre_state, left.secrets, *left.export})
     folder.clients.sweep([request.setup.frozen])
     folder.scratch.sweep()
     return replace(reply, files=files)
@@ -149,7 +166,7 @@ def _answer(kind: str, message: Message[Request]) -> Message[Reply]:
     if kind == messages.TRAIN:
         return train(message)
     with (call := ClientCall(message)).running():
-        return _POST[kind](call, call.client())
+        return secure.step(kind, call) if kind in secure.STEPS else _POST[kind](call, call.client())
 
 
 def _key(request: Request) -> Hashable:

@@ -1,4 +1,4 @@
-"""Refusing a model whose frozen or tied weights a strategy cannot honour."""
+"""Refusing a model that the strategy, or DP-SGD, cannot train."""
 
 from collections import Counter
 
@@ -10,8 +10,10 @@ from fedpeel.models import select
 from fedpeel.models.origins import Origins, frozen_tensors
 from fedpeel.models.outputs import ending_of
 from fedpeel.models.parts import ties
+from fedpeel.randomness import seeded
 from fedpeel.text import listed
-from fedpeel.training.client import Client
+from fedpeel.training.client import Client, in_training
+from fedpeel.training.dp_sgd import NoisyGradients
 
 
 def check_model(runtime: ClientRuntime, client: Client) -> None:
@@ -54,6 +56,15 @@ def check_model(runtime: ClientRuntime, client: Client) -> None:
                 f"{strategy.name} builds other layers in place of {listed(lost, 3)}, so their "
                 "pre-trained weights are not kept whole."
             )
+
+
+def check_sample_gradients(runtime: ClientRuntime, name: str) -> None:
+    model, data = runtime.restore(name, 0, {}, {}).model, runtime.batches(name, "train", 3)
+    batch = data.batch(0)
+    with seeded("trial"), in_training([model], ()):
+        if batch.inputs.is_floating_point() and not runtime.dataset.fields:
+            batch.inputs.normal_()  # the server of a deployed run has only blank samples
+        NoisyGradients(runtime.experiment, model, data).check(batch)
 
 
 def _check_ties(strategy: str, model: nn.Module, shared: nn.Module) -> None:

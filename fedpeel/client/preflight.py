@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from fedpeel import data
 from fedpeel.client.context import ClientContext
-from fedpeel.client.model_checks import check_model
+from fedpeel.client.model_checks import check_model, check_sample_gradients
 from fedpeel.client.runtime import ClientRuntime
 from fedpeel.data.leaks import leaks
 from fedpeel.data.shares import whole_share
@@ -195,6 +195,8 @@ def _try_a_step(runtime: ClientRuntime) -> int:
             step.task_loss.backward()
         _check_analysis(runtime, client.model, runtime.shares[name]["train"][: len(batch.labels)])
         _check_own_code(runtime, client)
+        if experiment.dp.protects("sample"):
+            check_sample_gradients(runtime, name)
         experiment.strategy.adapt.check(client.model)
         for note in notes_on(client.model):
             runtime.note(note)

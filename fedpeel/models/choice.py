@@ -34,7 +34,7 @@ MODELS: dict[str, Callable[..., Any]] = {
 }
 SUPPLIED = ("num_classes", "input_shape")
 _OWN_KEYS = ["head", "features", "rank", "initial_rank", "initial_whole", "weights", "normalize"]
-_OWN_KEYS += ["lora"]
+_OWN_KEYS += ["lora", "group_norm"]
 
 
 class ModelSettings(Named):
@@ -60,6 +60,8 @@ class ModelSettings(Named):
     """Scale pixels as for ImageNet. Default: true for images and pre-trained weights."""
     lora: Later[PositiveInt | None] = None
     """Train only the head, and adapters of this rank beside the other layers. It needs peft."""
+    group_norm: Later[bool] = False
+    """Put GroupNorm in place of every BatchNorm that is not frozen. `dp` does that too."""
 
     @model_validator(mode="after")
     def _check_arguments(self) -> Self:

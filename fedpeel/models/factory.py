@@ -14,6 +14,7 @@ from fedpeel.analysis.outputs import logits_of
 from fedpeel.errors import InputError, describe
 from fedpeel.models import inputs, lora, lowrank, pretrained
 from fedpeel.models.choice import SUPPLIED, ModelSettings
+from fedpeel.models.group_norm import replace_batch_norm
 from fedpeel.models.outputs import expect_scores
 from fedpeel.models.parts import Layers, linear_head, mark_head, select
 from fedpeel.randomness import seeded
@@ -58,7 +59,9 @@ class Models:
         """
         members = self.settings.members()
         model = model or self.member or next(iter(members))
-        settings = members.get(model) or ModelSettings(name=model)
+        settings = members.get(model) or ModelSettings(
+            name=model, group_norm=self.settings.group_norm
+        )
         if not self.pretrained:
             settings = settings.model_copy(update={"weights": "none"})
         function = settings.function()
@@ -104,6 +107,8 @@ class Models:
         frozen = select(network, self.freeze)
         for name, parameter in network.named_parameters():
             parameter.requires_grad_(parameter.requires_grad and name not in frozen)
+        if settings.group_norm:
+            replace_batch_norm(network, settings.is_pretrained())
         for look in self.made:
             look(network)
         return network

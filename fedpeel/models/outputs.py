@@ -75,7 +75,7 @@ def as_returned(model: nn.Module, output: Tensor, labels: Tensor) -> tuple[Tenso
 
 
 def notes_on(model: nn.Module) -> list[str]:
-    keys = ("fedpeel_note", "fedpeel_precision")
+    keys = ("fedpeel_note", "fedpeel_precision", "fedpeel_norms")
     return list(filter(None, (vars(each).get(key) for each in model.modules() for key in keys)))
 
 

@@ -18,7 +18,8 @@ def of(run: Run) -> list[str]:
     sentences = headline.sentences(run)
     if not views.has_one_client(run):
         sentences += [_hardest_hit(run), _depth(run), *advice.sentences(run), _elsewhere(run)]
-    sentences += [_unseen(run), _best(run), _probed(run), _cost(run), baseline_advice([run])]
+    sentences += [_unseen(run), _best(run), _probed(run), _protection(run), _cost(run)]
+    sentences.append(baseline_advice([run]))
     return [sentence for sentence in sentences if sentence]
 
 
@@ -101,6 +102,18 @@ def _best(run: Run) -> str:
         + f" It stopped the run after round {summary['rounds']}." * early
         + f" The saved models are those of round {summary['model_round']}."
     )
+
+
+def _protection(run: Run) -> str:
+    sentences = []
+    if run.settings.get("secure-aggregation") and run.summary["bytes_up"]:
+        sentences.append("The server saw only the sum of each round's updates.")
+    if privacy := run.summary.get("privacy"):
+        sentences.append(
+            f"The run has spent ε = {privacy['epsilon']:.3g} at δ = {privacy['delta']:g} for each "
+            f"{privacy['level']}."
+        )
+    return " ".join(sentences)
 
 
 def _cost(run: Run) -> str:

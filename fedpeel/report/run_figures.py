@@ -16,9 +16,10 @@ def scores(run: Run) -> Picture | None:
     metric = views.metric_of(run)
     tested = metric.factor * views.pooled(run, metric)
     loss = run.metrics[(run.metrics.metric == "loss") & (run.metrics.split == "train")]
-    if loss.empty:
+    loss = loss.dropna(subset="value")  # DP-SGD reports none
+    if loss.empty and tested.empty:
         return None
-    figure, all_axes = plots.panels(1 if tested.empty else 2)
+    figure, all_axes = plots.panels(1 if tested.empty or loss.empty else 2)
     left, size = all_axes[0], 4 if len(tested) <= 50 else 2
     covered, everybody = views.coverage(run), views.tested_clients(run)
     pair, some = views.paired(tested), (covered.pre < everybody).any()
@@ -48,8 +49,9 @@ def scores(run: Run) -> Picture | None:
         if some or not views.aggregates_nothing(run):
             left.legend()
     left.set_ylabel(f"test {metric.label}")
-    all_axes[-1].plot(loss["round"], loss.value, "o-", color="#444", ms=size / 2)
-    all_axes[-1].set_ylabel("training loss")
+    if not loss.empty:
+        all_axes[-1].plot(loss["round"], loss.value, "o-", color="#444", ms=size / 2)
+        all_axes[-1].set_ylabel("training loss")
     for axes in all_axes:
         plots.count_rounds(axes)
     caption = (

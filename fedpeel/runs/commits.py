@@ -52,6 +52,11 @@ class Committer:
         self._held[name] = store, tree
         return name
 
+    def release(self, name: str) -> None:
+        """A client's tree that nothing is going to read again, so that no commit writes it."""
+        if name in self._held:
+            self._room += size_in_bytes(self._held.pop(name)[1])
+
     def held(self, name: str) -> Tree | None:
         return self._held[name][1] if name in self._held else None
 

@@ -13,14 +13,15 @@ from pathlib import Path
 from typing import Any
 
 import tomli_w
-from pydantic import TypeAdapter
+from pydantic import TypeAdapter, ValidationError
 
 from fedpeel.errors import InputError
 from fedpeel.permissions import private_folder
 from fedpeel.runs import FORMAT, attachments, tables
-from fedpeel.runs.files import DRAFT, LOCK, write_whole
+from fedpeel.runs.files import DRAFT, LOCK, sync_folder, write_whole
 from fedpeel.runs.manifest import Manifest
 from fedpeel.runs.results import STAGES
+from fedpeel.runs.spending import Spending
 from fedpeel.runs.store import DamageError, Store
 from fedpeel.runs.tables import Row
 from fedpeel.version import __version__
@@ -38,6 +39,7 @@ class RunFolder:
         self.scratch = Store(self.checkpoint / "scratch", durable=False)
         """What a client sets aside within a round."""
         self._manifest = self.checkpoint / "manifest.json"
+        self._spending = path / "privacy.json"
         self._synced: set[str] = set()
         self._published = ""
 
@@ -143,6 +145,21 @@ class RunFolder:
         for draft in (*self.path.glob(f"{DRAFT}*"), *self.checkpoint.glob(f"{DRAFT}*")):
             draft.unlink()
 
+    def spending(self, required: bool = False) -> Spending | None:
+        """Of differential privacy, in a run that has it."""
+        try:
+            return Spending.model_validate_json(self._spending.read_bytes())
+        except FileNotFoundError:
+            if required:
+                raise DamageError(self._spending, "is missing") from None
+            return None
+        except ValidationError:
+            raise DamageError(self._spending, "cannot be read") from None
+
+    def write_spending(self, spending: Spending) -> None:
+        write_whole(self._spending, spending.model_dump_json().encode() + b"\n")
+        sync_folder(self.path)
+
     def keep_texts(self, texts: Mapping[str, str]) -> None:
         for name, text in texts.items():
             (self.path / "strategy").mkdir(exist_ok=True)
@@ -161,7 +178,10 @@ class RunFolder:
 
     def publish(self, manifest: Manifest, status: str, error: str | None = None) -> None:
         """Write model.safetensors and summary.json from the commit."""
-        summary = json.dumps(_summary(manifest, status, error), indent=2)
+        content = _summary(manifest, status, error)
+        if spending := self.spending():
+            content["privacy"] = spending.model_dump(include={"epsilon", "delta", "level"})
+        summary = json.dumps(content, indent=2)
         if (weights := manifest.kept().weights) not in ("", self._published):
             self.server.copy(weights, self.path / "model.safetensors")
             self._published = weights

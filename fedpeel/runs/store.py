@@ -105,6 +105,11 @@ class Store:
             sync_file(self._path(name))
         sync_folder(self.folder)
 
+    def remove(self, name: str) -> None:
+        """For good, whatever happens to the machine."""
+        self._path(name).unlink()
+        sync_folder(self.folder)
+
     def sweep(self, keep: Iterable[str] = ()) -> None:
         kept = set(keep)
         for entry in os.scandir(self.folder):

@@ -13,6 +13,7 @@ from fedpeel.randomness import seeded
 from fedpeel.report.display import Display
 from fedpeel.runs.commits import Committer
 from fedpeel.runs.folder import RunFolder
+from fedpeel.server.accountant import Accountant
 from fedpeel.server.participant import Participant
 from fedpeel.server.plan import Plan
 from fedpeel.server.runtime import ServerRuntime
@@ -20,7 +21,7 @@ from fedpeel.strategies.adaptations import Prior
 from fedpeel.strategies.server import Server
 from fedpeel.strategies.traits import aggregates_anywhere, sends_only_weights
 from fedpeel.transport.deployed import DeployedTransport
-from fedpeel.transport.messages import STUDY, Failure, Message, Reply, Request
+from fedpeel.transport.messages import SECURE, STUDY, TRAIN, Failure, Message, Reply, Request
 from fedpeel.transport.simulated import SimulatedTransport
 from fedpeel.trees import Tree, copied, leaves
 
@@ -37,6 +38,11 @@ class Coordinator:
         self.runtime = ServerRuntime(plan, str(experiment.device) if beside_clients else "cpu")
         self.load = partial(committer.load, folder.server)
         self.keep = partial(committer.keep, folder.server)
+        self.accountant = (
+            Accountant(plan, folder, committer.committed.last.round)
+            if experiment.dp.epsilon
+            else None
+        )
         self.said = set(committer.committed.notes)
         """The clients' notes that the user has seen."""
         self._transport = (
@@ -88,9 +94,12 @@ class Coordinator:
                 committed=self.committer.committed.names_of(client.who.name),
                 left_out=left_out,
                 pre_state=client.pre_state,
+                secrets=client.secrets,
+                mechanism=client.mechanism if kind == TRAIN else None,
                 **request,
             )
             named = {"state": client.state, "pre_state": client.pre_state}
+            named = {"secrets": client.secrets} if kind in SECURE else named
             held = {role: own for role in named if (own := self.committer.held(named[role]))}
             needed = [*named.values(), self.plan.frozen * (client.who.name in self._lacking_frozen)]
             files = self.folder.client_files(needed) if self._sends_states else {}
@@ -106,11 +115,16 @@ class Coordinator:
             self._lacking_frozen.discard(client.who.name)
         folder = self.folder
         folder.take_client_files(reply.files)
-        stores = {"state": folder.clients if lasts else folder.scratch, "pre_state": folder.scratch}
+        stores = {"state": folder.clients} if lasts else {}
         names = {
-            role: self.committer.keep(stores[role], tree) for role, tree in reply.states.items()
+            role: self.committer.keep(stores.get(role, folder.scratch), tree)
+            for role, tree in reply.states.items()
         }
         return replace(reply, header=reply.header.model_copy(update=names)) if names else reply
+
+    def forget_secrets(self, client: Participant) -> None:
+        self.committer.release(client.secrets)
+        client.secrets = ""
 
     def report(self, failure: Failure, event: str) -> None:
         """Tell the user of a client's failure, or stop if it was not the client's own."""

@@ -6,6 +6,7 @@ from fedpeel.analysis.attribution import Restorations
 from fedpeel.analysis.layers import LayerValues
 from fedpeel.analysis.paired import Discordant, Paired
 from fedpeel.training.client import Profile
+from fedpeel.training.noise import Mechanism
 from fedpeel.transport.messages import Failure, Message, Reply
 from fedpeel.trees import Tree
 
@@ -23,6 +24,8 @@ class Participant:
     flops: int = 0
     seconds: float = 0.0
     pre_state: str = ""
+    secrets: str = ""
+    mechanism: Mechanism | None = None
     statistics: Tree = field(default_factory=dict)
     """By stage, split and domain."""
     layers: dict[str, LayerValues] = field(default_factory=dict)
@@ -42,6 +45,10 @@ class Participant:
     @property
     def status(self) -> str:
         return "dropout" if self.absent else str(self.failure or "ok")
+
+    def drop(self, failure: Failure) -> None:
+        """After it has trained. Its pre model then has no post model to be set against."""
+        self.failure, self.statistics, self.layers = failure, {}, {}
 
     def add_measurements(self, reply: Message[Reply]) -> None:
         header = reply.header

@@ -9,12 +9,14 @@ import torch
 from flwr.serverapp import Grid
 from torch import nn
 
+from fedpeel import protections
 from fedpeel.errors import InputError, RunError, failing_on_exit
 from fedpeel.experiment import Experiment
 from fedpeel.models import Models
 from fedpeel.report.display import Display
 from fedpeel.runs import AT_SITES
 from fedpeel.runs.folder import RunFolder
+from fedpeel.secure.protocol import FEWEST_CLIENTS
 from fedpeel.server.registration import register
 from fedpeel.settings import code, fingerprints, sources
 from fedpeel.text import counted, listed, short_name
@@ -114,7 +116,10 @@ class Plan:
             + (f" with {counted(experiment.streams, 'stream')}" if experiment.streams else "")
         )
         source, steps = short_name(experiment.data.name), experiment.local_steps
-        method = flower.portable(experiment.strategy.name).removeprefix(f"{flower.BUNDLE}/")
+        method, codec = (
+            flower.portable(each.name).removeprefix(f"{flower.BUNDLE}/")
+            for each in (experiment.strategy, experiment.compression)
+        )
         outputs = counted(len(population.classes), _OUTPUTS[experiment.task.target])
         if population.agreement:
             source = "the sites' own"
@@ -131,6 +136,12 @@ class Plan:
             f"{counted(most, 'parameter')}",
             "strategy": f"{method}, {counted(experiment.rounds, 'round')} "
             f"of {counted(steps, 'step') if steps else counted(experiment.epochs, 'epoch')}",
+            **(
+                {"updates": "masked: the server learns their sum"}
+                if experiment.masks_updates
+                else {}
+            ),
+            **({"updates": f"compressed by {codec}"} if experiment.compresses else {}),
             "engine": f"{machine}, {experiment.precision}",
         }
 
@@ -151,6 +162,9 @@ def prepare(grid: Grid, given: Experiment, display: Display, hosted: bool = Fals
         note = "Ray is not installed, so clients train one after another, as with engine=inline."
         population = population.model_copy(update={"notes": [*population.notes, note]})
         experiment = experiment.with_values(engine="inline")
+    analyses, inherits = bool(experiment.analysis.every), bool(experiment.init)
+    notes = protections.caveats(experiment, experiment.strategy, analyses, inherits)
+    population = population.model_copy(update={"notes": [*population.notes, *notes]})
     experiment = _sized(experiment, population, hosted).with_values(callbacks=given.callbacks)
     own = references(given)
     files, objects = fingerprints.of_files(own), fingerprints.of_objects(own)
@@ -234,6 +248,11 @@ def _check(plan: Plan) -> None:
         raise InputError(
             f"min-clients={experiment.min_clients} is more than the {a_round} clients of a round. "
             "Lower it, or raise clients or fraction."
+        )
+    if experiment.masks_updates and a_round < FEWEST_CLIENTS:
+        raise InputError(
+            f"secure-aggregation needs {FEWEST_CLIENTS} clients a round, and not {a_round}: "
+            "of two, each could work out the other's update. Raise clients or fraction."
         )
     choosing = ["patience"] * bool(experiment.patience) + ["keep=best"] * (
         experiment.keep == "best"

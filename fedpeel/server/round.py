@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -11,13 +11,18 @@ from fedpeel.errors import RunError, describe
 from fedpeel.models.origins import without
 from fedpeel.randomness import seeded
 from fedpeel.runs.manifest import Snapshot
+from fedpeel.secure.protocol import FEWEST_CLIENTS
 from fedpeel.server import metrics, sampling
 from fedpeel.server.coordinator import Coordinator
+from fedpeel.server.noisy_mean import noisy_mean
 from fedpeel.server.participant import Participant
 from fedpeel.server.schedule import RoundSchedule
+from fedpeel.server.secure import SecureSum, check_keys
+from fedpeel.strategies import sums
 from fedpeel.strategies.rules.cosines import Baseline
 from fedpeel.strategies.server import Extra, Hook, ReadOnce, Server, Update
 from fedpeel.training.client import Profile
+from fedpeel.transport.compression import restored
 from fedpeel.transport.messages import EVALUATE, STUDY, TRAIN, Failure, Message, Reply
 from fedpeel.trees import Tree, copied, first_non_finite, moved, size_in_bytes
 
@@ -44,10 +49,15 @@ class Round:
         self._sent: dict[str, Tree] = {}
         self._pending: Iterator[Update] = iter(())
         self._trained = False
+        self._left_out: list[str] = []
         self._stop: Exception | None = None
 
     def run(self) -> Snapshot:
         self._require_enough()
+        if self._experiment.masks_updates and 0 < len(self._present()) < FEWEST_CLIENTS:
+            self.warnings.append(f"round {self.number}: too few are present for a secure sum.")
+            for client in self.clients:
+                client.absent = True
         unchanged = self._start.model_copy(update={"round": self.number})
         end = self._train() if self._present() else unchanged
         if self._due.evaluate:
@@ -116,6 +126,10 @@ class Round:
         for client, tree in zip(clients, trees, strict=True):
             client.bytes_down += size_in_bytes(without(self._coordinator.runtime.frozen, tree)[0])
             self._sent[client.who.name] = self._sent.get(client.who.name, {}) | tree
+        if self._trained and (accountant := self._coordinator.accountant):
+            charged = accountant.charge(client.who.name for client in clients)
+            for client in clients:
+                client.mechanism = charged[client.who.name]
         replies = self._coordinator.ask(
             TRAIN,
             f"round {self.number}: {name}",
@@ -134,17 +148,54 @@ class Round:
     def _updates(
         self, server: Server, replies: Iterator[tuple[Participant, Message[Reply]]]
     ) -> Iterator[Update]:
+        """Under secure aggregation or the server's noise there is one, which stands for all."""
+        experiment = self._experiment
         try:
-            for client, reply in replies:
-                if update := self._accept(server, client, reply):
-                    yield update
-                elif client.failure:
-                    event = f"round {self.number}: {client.who.name} is left out"
-                    self._coordinator.report(client.failure, event)
-            self._require_enough()
+            updates: Iterable[Update] = self._accepted(server, replies)
+            if experiment.masks_updates:
+                updates = [self._secure_sum(server, list(updates))]
+            if experiment.dp.protects("client"):
+                mechanism = next(each.mechanism for each in self.clients if each.mechanism)
+                expected = experiment.clients_a_round(len(self._coordinator.runtime.taking_part))
+                current, clip = experiment.strategy.weights(server.modules), experiment.dp.clip
+                updates = [noisy_mean(updates, current, clip, mechanism.noise, expected)]
+            yield from updates
         except Exception as error:
             self._stop = error  # a strategy that catches it cannot make the round count
             raise
+
+    def _accepted(
+        self, server: Server, replies: Iterator[tuple[Participant, Message[Reply]]]
+    ) -> Iterator[Update]:
+        for client, reply in replies:
+            if update := self._accept(server, client, reply):
+                yield update
+            elif client.failure:
+                event = f"round {self.number}: {client.who.name} is left out"
+                self._coordinator.report(client.failure, event)
+        self._require_enough()
+
+    def _secure_sum(self, server: Server, announced: list[Update]) -> Update:
+        """The answers to `train` have only had the clients' public keys."""
+        strategy, clients = self._experiment.strategy, self._present()
+        equal = [1 / len(clients)] * len(clients) * self._experiment.dp.protects("client")
+        total = SecureSum(self._coordinator, self.number, clients, self._require_enough).run(
+            [update.payload["keys"].cpu() for update in announced],
+            equal or sums.weights_of(strategy, self.number, announced),
+        )
+        summed = [client.who for client in self._present()]
+        update = sums.as_update(total, summed, strategy.weights(server.modules))
+        return replace(update, payload=self._completed(update.payload, self._left_out))
+
+    def _completed(self, payload: Tree, left_out: list[str]) -> Tree:
+        """On the server's device, and with the frozen weights that did not travel."""
+        runtime = self._coordinator.runtime
+        payload = moved(payload, runtime.device)
+        if left_out:
+            payload["weights"] |= copied(
+                {at: runtime.frozen[at] for at in left_out}, runtime.device
+            )
+        return payload
 
     def _accept(self, server: Server, client: Participant, reply: Message[Reply]) -> Update | None:
         """Decode and check a reply. Only then does the client's new state count."""
@@ -157,27 +208,30 @@ class Round:
         client.bytes_up += size_in_bytes(reply.payload)
         client.flops += header.flops
         client.seconds += header.seconds
-        payload, sent = moved(reply.payload, self._coordinator.runtime.device), self._sent
+        experiment, sent, payload = self._experiment, self._sent[client.who.name], reply.payload
+        in_clear = self._trained and not experiment.masks_updates
         try:
-            if self._trained:
-                payload = self._experiment.codec.decode(payload, sent[client.who.name])
-            if header.left_out:
-                frozen = {name: self._coordinator.runtime.frozen[name] for name in header.left_out}
-                payload["weights"] |= copied(frozen, self._coordinator.runtime.device)
+            if experiment.masks_updates:
+                check_keys(payload)
+                self._left_out = header.left_out
+            elif self._trained and experiment.compresses:
+                payload = restored(experiment.compression, payload, sent, header.left_out)
+            payload = self._completed(payload, [] if experiment.masks_updates else header.left_out)
             update = Update(client.who, header.task_loss, payload)
             if path := first_non_finite(payload):
                 client.failure = Failure(kind="non-finite", message=f"{path} holds NaN or infinity")
                 return None
-            if self._trained:
-                self._experiment.strategy.check(server, sent[client.who.name], update)
+            if in_clear:
+                experiment.strategy.check(server, sent, update)
         except Exception as error:
             reason = describe(error).removeprefix("ValueError: ")
             client.failure = Failure(kind="rejected", message=reason)
             return None
         client.state, client.pre_state = header.state, header.pre_state
+        client.secrets = header.secrets
         client.task_loss = client.task_loss if header.task_loss is None else header.task_loss
         client.add_measurements(reply)
-        if self._trained and self._due.analyse:
+        if in_clear and self._due.analyse:
             self.records += metrics.agreement_rows(self.number, update, self._weights_at_start)
         if header.unmeasured:
             self._report_unmeasured(client, header.unmeasured)

@@ -22,6 +22,7 @@ from fedpeel.runs.folder import RunFolder
 from fedpeel.runs.manifest import Manifest
 from fedpeel.runs.results import RoundResult
 from fedpeel.server import metrics, sampling, schedule, study_rows
+from fedpeel.server.accountant import Accountant
 from fedpeel.server.coordinator import Coordinator
 from fedpeel.server.joining import Newcomers, commit_members
 from fedpeel.server.participant import Participant
@@ -57,7 +58,11 @@ def run_rounds(plan: Plan, workers: Workers, display: Display, resume: bool = Fa
         start = manifest or fresh or Start(plan)
         notes = plan.population.notes + plan.caveats() + schedule.caveats(experiment)
         notes += start.warnings if isinstance(start, Start) else []
-        display.outline(plan.outline() | {"folder": str(path)}, notes)
+        facts = plan.outline()
+        if experiment.dp.epsilon:  # before the folder changes, since it may refuse
+            accountant = Accountant(plan, folder, manifest.last.round if manifest else 0)
+            facts["privacy"], notes = accountant.outline(), notes + accountant.notes()
+        display.outline(facts | {"folder": str(path)}, notes)
         cleanup.enter_context(_recording_failure(folder))
         cleanup.enter_context(failing_on_exit())
         folder.lay_out(experiment.as_table())

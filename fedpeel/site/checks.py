@@ -77,6 +77,8 @@ def _policy(site: Site) -> str:
         f"{whose}Code: the installed fedpeel, {listed([files, *named], 20)}. "
         f"Strategies: {listed(policy.strategies, 20).replace('*', 'any') or 'none'}. "
         f"Outputs: {listed(policy.outputs) or 'none'}. Smallest count: {policy.min_count}."
+        + " Updates leave only masked."
+        * policy.secure_aggregation
     )
 
 

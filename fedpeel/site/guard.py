@@ -20,12 +20,14 @@ from fedpeel.site.audit import Entry
 from fedpeel.site.policy import Policy
 from fedpeel.site.settings import Site
 from fedpeel.strategies import STRATEGIES, Strategy
+from fedpeel.strategies.traits import sends_nothing
 from fedpeel.text import listed, printable
 from fedpeel.transport import flower
 from fedpeel.transport.messages import (
     EVALUATE,
     EXPORT,
     REGISTER,
+    SECURE,
     STUDY,
     TRAIN,
     Message,
@@ -33,7 +35,12 @@ from fedpeel.transport.messages import (
     Request,
 )
 
-_KINDS = (REGISTER, TRAIN, EVALUATE, STUDY, EXPORT)
+_KINDS = (REGISTER, TRAIN, *SECURE, EVALUATE, STUDY, EXPORT)
+_ONLY_MASKED = "The site's policy lets an update leave only masked. Set secure-aggregation=true."
+_NOT_ROUNDED = (
+    "The site's min-count cannot be applied to class means under secure aggregation. Choose a "
+    "strategy that sends none."
+)
 
 
 def answer(site: Site, message: FlowerMessage, app: bytes) -> tuple[FlowerMessage, Entry]:
@@ -100,7 +107,8 @@ def _checked(
     setup, hook = request.header.setup, request.header.hook
     tables = [json.loads(text) for text in (setup.planned, setup.experiment) if text]
     # A request to measure has the number of the round that its model would begin.
-    entry.run, entry.round = setup.folder, max(0, request.header.round - (kind != TRAIN))
+    measures = kind not in (TRAIN, *SECURE)
+    entry.run, entry.round = setup.folder, max(0, request.header.round - measures)
     entry.strategy = str(tables[0]["strategy"]["name"]).removeprefix(f"{flower.BUNDLE}/")
     named = bundle.digests_of(dict(setup.code))
     entry.files = named | ({} if policy.approves_file("") else bundle.approved())
@@ -123,7 +131,13 @@ def _checked(
         reply = _reply(kind, request, policy)
     if "scores" not in policy.outputs:
         reply = outputs.without_scores(reply)
-    outputs.require_allowed(set(outputs.sizes(kind, reply)), policy, f"strategy={entry.strategy}")
+    sent = set(outputs.sizes(kind, reply))
+    outputs.require_allowed(sent, policy, f"strategy={entry.strategy}")
+    masked = reply.header.secrets and reply.payload.keys() <= {"keys", "weight"}
+    if policy.secure_aggregation and kind == TRAIN and reply.payload and not masked:
+        raise RefusedError(_ONLY_MASKED)
+    if policy.min_count > 1 and "masked class-means" in sent:
+        raise RefusedError(_NOT_ROUNDED)
     return reply
 
 
@@ -137,7 +151,12 @@ def _check_experiment(table: dict[str, Any], policy: Policy, entry: Entry) -> No
     """So that a run is refused when it registers its sites, and not in some later round."""
     for reference in code.references_in(sources.flatten(table | {"data": None}).values()):
         code.load(reference)
-    sends = outputs.declared(STRATEGIES.build(table["strategy"]))
+    strategy, masks = STRATEGIES.build(table["strategy"]), table.get("secure-aggregation")
+    if policy.secure_aggregation and not (masks or sends_nothing(strategy)):
+        raise RefusedError(_ONLY_MASKED)
+    sends = outputs.declared(strategy)
+    if "class-means" in sends and masks and policy.min_count > 1:
+        raise RefusedError(_NOT_ROUNDED)
     outputs.require_allowed(sends, policy, f"strategy={entry.strategy}")
     if "class-means" in sends and table.get("local-steps") and policy.min_count > 1:
         raise RefusedError(
@@ -169,9 +188,8 @@ def _reply(kind: str, request: Message[Request], policy: Policy) -> Message[Repl
     if told := reply.header.registration:
         told = told.model_copy(update={"notes": _notes(policy)})
         reply = replace(reply, header=reply.header.model_copy(update={"registration": told}))
-    return (
-        counts.rounded(reply, dataset, share, policy.min_count) if policy.min_count > 1 else reply
-    )
+    rounds = policy.min_count > 1 and kind not in SECURE
+    return counts.rounded(reply, dataset, share, policy.min_count) if rounds else reply
 
 
 def _notes(policy: Policy) -> list[str]:

@@ -9,10 +9,14 @@ from fedpeel.errors import RefusedError
 from fedpeel.site.policy import OUTPUTS, Policy
 from fedpeel.strategies import Strategy
 from fedpeel.text import listed
-from fedpeel.transport.messages import STUDY, Failure, Message, Reply
+from fedpeel.transport.compression import CODED
+from fedpeel.transport.messages import MASK, SHARE, STUDY, UNMASK, Failure, Message, Reply
 from fedpeel.trees import size_in_bytes
 
-_OF_PAYLOAD = {"weights": "weights"} | dict.fromkeys(("means", "counts", "before"), "class-means")
+_OF_PAYLOAD = {
+    **dict.fromkeys(("weights", CODED, "rule"), "weights"),
+    **dict.fromkeys(("means", "counts", "before"), "class-means"),
+}
 _OF_HEADER = {
     "registration": "description",
     "layers": "analysis",
@@ -32,7 +36,9 @@ def sizes(kind: str, reply: Message[Reply]) -> Counter[str]:
     """In bytes, without what only frames the rest."""
     found = Counter({"scores": size_in_bytes(reply.statistics)})
     for key, part in reply.payload.items():
-        found[_OF_PAYLOAD.get(key, "other-tensors")] += size_in_bytes({key: part})
+        is_key = kind in (SHARE, UNMASK) or (key == "keys" and reply.header.secrets)
+        output = "keys" if is_key else _OF_PAYLOAD.get(key, "other-tensors")
+        found["masked " * (kind == MASK) + output] += size_in_bytes({key: part})
     found["other-tensors"] += sum(map(len, reply.files.values()))
     for field, output in _OF_HEADER.items():
         if _has_content(getattr(reply.header, field)):
@@ -43,6 +49,7 @@ def sizes(kind: str, reply: Message[Reply]) -> Counter[str]:
 
 
 def require_allowed(outputs: set[str], policy: Policy, sender: str) -> None:
+    outputs = {each.removeprefix("masked ") for each in outputs}
     if forbidden := [at for at in OUTPUTS if at in outputs and at not in policy.outputs]:
         raise RefusedError(
             f"{sender} sends {listed(forbidden)}, which the site's policy does not allow. It "

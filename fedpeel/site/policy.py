@@ -39,6 +39,8 @@ class Policy(Settings):
     """The methods that may run, by name or as `file.py:Name`."""
     outputs: tuple[Output, ...] = tuple(each for each in OUTPUTS if each != "errors")
     """What may leave."""
+    secure_aggregation: bool = False
+    """Whether an update may leave only under the masks of secure aggregation."""
     min_count: PositiveInt = 1
     """No smaller count leaves: each is rounded to a multiple of this."""
     names: tuple[str, ...] = ()

@@ -44,6 +44,12 @@ class Strategy(Component):
     """What leaves a client, in words."""
     portable_server: ClassVar[bool] = False
     """How a built-in method declares that its own server half `traits.aggregates_anywhere`."""
+    packs_weights: ClassVar[bool] = False
+    """Whether its `weights` travel pruned or factorised, in a form that changes between rounds."""
+    aggregates_sums: ClassVar[bool] = False
+    """Set it beside an `aggregate` that needs only the updates' sum, and may get only that."""
+    fits_once: ClassVar[bool] = False
+    """Set it beside client hooks that use the samples only through one `fit`, as DP-SGD needs."""
 
     @classmethod
     def accepts_families(cls) -> bool:
@@ -75,6 +81,10 @@ class Strategy(Component):
     def promises_privacy(self) -> bool:
         """If so, the layer analysis is off unless it is asked for: no guarantee covers it."""
         return False
+
+    def why_not_summed(self) -> str:
+        """For a method that `aggregates_sums` under some of its settings only."""
+        return ""
 
     def variant(self, who: Profile) -> Hashable:
         """Clients of one variant and model have the same modules, which a worker builds once."""
@@ -126,6 +136,10 @@ class Strategy(Component):
         """Train, and return the update. The client's model is then its *pre* model."""
         client.fit()
         return {"weights": self.weights(client.modules)} if self.shared else {}
+
+    def summand(self, client: Client, update: Tree) -> Tree:
+        """For secure aggregation: the update with the names and shapes that every client's has."""
+        return update
 
     def loss(self, step: Step) -> Tensor:
         return step.task_loss

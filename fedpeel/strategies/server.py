@@ -23,6 +23,9 @@ class Update:
     task_loss: float | None
     """The mean over its training in this exchange, if there was any."""
     payload: Tree
+    summed: tuple[Profile, ...] = ()
+    """If it stands for a whole round, those clients. Its `weights` and `means` are their means,
+    and all else is their sum."""
 
 
 class ReadOnce(Iterator[Update]):

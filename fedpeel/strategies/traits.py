@@ -1,5 +1,6 @@
 """What the engine may take for granted of a strategy, from whose code its hooks are."""
 
+from fedpeel.strategies.adaptations import Adaptation
 from fedpeel.strategies.base import Strategy, is_built_in
 
 _SERVER_HALF = (
@@ -30,6 +31,36 @@ def merges_plainly(strategy: Strategy) -> bool:
 def has_plain_step(strategy: Strategy) -> bool:
     """Whether it adds nothing to the task's loss and its gradients."""
     return _inherits(strategy, "loss", "gradients")
+
+
+def sends_nothing(strategy: Strategy) -> bool:
+    return strategy.shared is None and strategy.uploads.startswith("nothing")
+
+
+def only_combines(strategy: Strategy) -> bool:
+    """Whether all that its server does with the updates is to give them to its rule."""
+    return _inherits(strategy, "round", "aggregate")
+
+
+def aggregates_sums(strategy: Strategy) -> bool:
+    return _inherits(strategy, "round") and _declares(strategy, "aggregates_sums", "aggregate")
+
+
+def fits_once(strategy: Strategy) -> bool:
+    hooks = "receive", "train", "loss", "gradients"
+    return _inherits(strategy, "round") and _declares(strategy, "fits_once", *hooks)
+
+
+def personalises(strategy: Strategy) -> bool:
+    return not _inherits(strategy, "personalise") or type(strategy.adapt) is not Adaptation
+
+
+def _declares(strategy: Strategy, trait: str, *hooks: str) -> bool:
+    """The default hooks have it. A class that overrides one has to declare it anew."""
+    for cls in type(strategy).__mro__:
+        if not vars(cls).keys().isdisjoint({trait, *hooks}):
+            return cls is Strategy or bool(vars(cls).get(trait))
+    return False
 
 
 def _inherits(strategy: Strategy, *hooks: str) -> bool:

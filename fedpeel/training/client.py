@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +18,9 @@ from fedpeel.randomness import seeded
 from fedpeel.training import products
 from fedpeel.training.augmentation import augmented
 from fedpeel.training.batches import Batch, Batches
+from fedpeel.training.dp_sgd import NoisyGradients
 from fedpeel.training.loops import Fit, Loops
+from fedpeel.training.noise import Mechanism
 from fedpeel.training.recipe import Recipe
 from fedpeel.training.tasks import Objective
 from fedpeel.trees import Tree, numbers
@@ -96,6 +98,8 @@ class Client:
     _losses: list[tuple[Tensor, int]] = field(default_factory=list)
     steps: int = 0
     """The optimiser's steps that `fit` has taken so far in this hook."""
+    _mechanism: Mechanism | None = None
+    """Of DP-SGD: the steps that its round has been charged for."""
 
     @property
     def model(self) -> nn.Module:
@@ -135,6 +139,11 @@ class Client:
         epochs the first module has had, so training another one apart does not move its bits.
         """
         trained = [self.modules[name] for name in modules]
+        if self._mechanism:
+            if self.steps or loss or epochs is not None or len(trained) > 1:
+                raise InputError("DP-SGD allows one `fit` a round, of one module and no `loss`.")
+            self._fit_with_noise(trained[0], only, lr, self._mechanism)
+            return
         recipe, data, run = self._recipe, self.data, self._objective
         most = recipe.local_steps if epochs is None else None
         epochs = self.epochs if epochs is None else epochs
@@ -148,19 +157,13 @@ class Client:
                 step = kind(self, index, steps, trained[0], batch, output, task_loss, tapped[:])
                 objective = (loss or self._hooks.loss)(step)
             objective.backward()
-            with torch.no_grad():
-                for parameter in parameters:  # Adam, clipping and drift corrections need it whole
-                    if parameter.grad is not None and parameter.grad.is_sparse:
-                        parameter.grad = parameter.grad.to_dense()
-                self._hooks.gradients(step)
-                if recipe.clip is not None:
-                    nn.utils.clip_grad_norm_(parameters, recipe.clip)
+            self._finish_gradients(step, parameters)
             tapped.clear()
             return task_loss.detach()
 
         detour = data.labels.is_cpu and products.mkl_holds_back()
         with (
-            _training(trained, only) as parameters,
+            in_training(trained, only) as parameters,
             head_inputs(trained[0]) as tapped,
             products.through_onednn() if detour else nullcontext(),
         ):
@@ -175,6 +178,37 @@ class Client:
                     loop.epoch(data.shuffled().first(steps - first), backward, first)
         self._losses.append((loop.total.clone(), sum(sizes)))
         self.steps += steps
+
+    def _fit_with_noise(
+        self,
+        model: nn.Module,
+        only: Layers,
+        lr: float | Mapping[str, float] | None,
+        mechanism: Mechanism,
+    ) -> None:
+        """The strategy's hooks get the noisy gradient, and nothing of the samples."""
+        recipe, hidden = self._recipe, cast(Any, None)
+        zero = torch.zeros((), device=self.data.labels.device)
+        with in_training([model], only) as parameters:
+            optimizer = recipe.new_optimizer(self._by_rate(parameters, lr))
+            optimizer.zero_grad()
+            for index in NoisyGradients(recipe, model, self.data).steps(mechanism, parameters):
+                step = Step(self, index, mechanism.steps, model, hidden, hidden, zero, [])
+                if (penalty := self._hooks.loss(step)).requires_grad:
+                    penalty.backward()
+                self._finish_gradients(step, parameters)
+                optimizer.step()
+                optimizer.zero_grad()
+        self.steps += mechanism.steps
+
+    @torch.no_grad()
+    def _finish_gradients(self, step: Step, parameters: list[nn.Parameter]) -> None:
+        for parameter in parameters:  # Adam, clipping and drift corrections need it whole
+            if parameter.grad is not None and parameter.grad.is_sparse:
+                parameter.grad = parameter.grad.to_dense()
+        self._hooks.gradients(step)
+        if self._recipe.clip is not None:
+            nn.utils.clip_grad_norm_(parameters, self._recipe.clip)
 
     def _augmented(self, batch: Batch) -> Batch:
         masks = self._recipe.task.target == "mask"
@@ -213,7 +247,7 @@ class Client:
 
 
 @contextmanager
-def _training(modules: list[nn.Module], only: Layers) -> Iterator[list[nn.Parameter]]:
+def in_training(modules: list[nn.Module], only: Layers) -> Iterator[list[nn.Parameter]]:
     """Put the modules in training mode, with all but `only` frozen for the time being."""
     paused: list[nn.Parameter] = []
     for module in modules:

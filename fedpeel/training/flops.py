@@ -36,6 +36,9 @@ class FlopMeter:
     def total(self) -> int:
         return self._regular + self._occasional
 
+    def add(self, flops: int) -> None:
+        self._occasional += flops
+
     @contextmanager
     def apart(self) -> Iterator[None]:
         """Count this block by itself, and not as a part of every batch."""

@@ -8,6 +8,7 @@ from fedpeel.models import Layers
 from fedpeel.settings import Reference, Settings, code
 from fedpeel.settings.base import Later
 from fedpeel.training.augmentation import CHANGES
+from fedpeel.training.noise import PrivacySettings
 from fedpeel.training.optimizers import SGD, Adam, Groups, Optimizer, Own
 from fedpeel.training.schedules import SCHEDULES, Schedule
 from fedpeel.training.tasks import TASKS, Supervised, Task
@@ -40,6 +41,7 @@ class Recipe(Settings):
     """Parts of the model that are never trained."""
     precision: Literal["fp32", "bf16"] = "fp32"
     """Of training's forward pass. Weights and scoring stay in fp32."""
+    dp: Later[PrivacySettings] = PrivacySettings()
 
     def new_optimizer(self, groups: Groups) -> Optimizer:
         if self.optimizer == "sgd":

@@ -15,11 +15,13 @@ from fedpeel.data.statistics import Summary
 from fedpeel.data.targets import strata
 from fedpeel.runs.attachments import Exhibit
 from fedpeel.training.hardware import Machine
+from fedpeel.training.noise import Mechanism
 from fedpeel.trees import Tree
 
 # The kinds of request, as Flower's message types.
 DESCRIBE, REGISTER, TRAIN = "query", "query.register", "train"
 EVALUATE, STUDY, EXPORT = "evaluate", "evaluate.study", "evaluate.export"
+SHARE, MASK, UNMASK = SECURE = "train.share", "train.mask", "train.unmask"
 INHERITS = "inherits"
 """Marks a first state whose model a site is to replace with its own from `Setup.init`."""
 
@@ -87,6 +89,10 @@ class Request(Header):
     """What the pre model got right, and its features and parameters for the distances."""
     class_shares: list[float] = []
     """The population's, where the request needs them."""
+    mechanism: Mechanism | None = None
+    """Of DP-SGD: what the client's training in this round has been charged."""
+    secrets: str = ""
+    """What the last step of a secure aggregation has left."""
 
 
 class ClientInfo(Header):
@@ -192,6 +198,7 @@ class Reply(Header):
     layers: dict[str, LayerValues] = {}
     """By stage."""
     pre_state: str = ""
+    secrets: str = ""
     discordant: Discordant | None = None
     paired: Paired | None = None
     """In its place, where a sample is not just right or wrong."""
@@ -221,7 +228,7 @@ class Message(Generic[H]):
     statistics: Tree = field(default_factory=dict)
     """What the task's scores are computed from: by stage, split and domain."""
     states: Tree = field(default_factory=dict)
-    """Inline, the `state` and `pre_state` themselves, where they have no file."""
+    """Inline, the `state`, `pre_state` and `secrets` themselves, where they have no file."""
     files: dict[str, bytes] = field(default_factory=dict)
     """Stored states, for a receiver that has another disk."""
     node_config: Mapping[str, object] = field(default_factory=dict)

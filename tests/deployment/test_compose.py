@@ -10,7 +10,8 @@ from pathlib import Path
 
 import pytest
 from compose import Stack, compose_command, configuration
-from kit import ROOT, TOYS, bits, personal_model, play, same_tensors
+from filelock import FileLock
+from kit import ROOT, TOYS, Losing, bits, personal_model, play, same_tensors
 
 import fedpeel
 from fedpeel import Run
@@ -67,6 +68,7 @@ def test_a_federation_from_its_first_refusal_to_its_last_log_line(stack, tmp_pat
     shutil.copy(TOYS, stack.project / "plain")
     unapproved_code_a_forbidden_output_and_a_false_name_are_refused(stack)
     run = three_sites_end_as_the_simulation_does_though_one_is_killed(stack, tmp_path)
+    a_secure_round_survives_a_site_that_dies_with_its_masks_in_the_sum(stack, tmp_path)
     one_site_is_shut_out_and_a_new_one_joins(stack, run)
     the_log_has_every_message_that_a_supernode_sent(stack)
 
@@ -172,11 +174,35 @@ def neither_code_nor_a_stranger_gets_through(stack):
         assert stack.run("photo", "https://superlink:8000/health", entrypoint=curl)[0] == 7
 
 
-def one_site_is_shut_out_and_a_new_one_joins(stack, folder):
+def a_secure_round_survives_a_site_that_dies_with_its_masks_in_the_sum(stack, tmp_path):
     del stack.services["north"]["environment"]["FEDPEEL_SITE_NAME"]
     stack.up("north")
-    assert stack.run("revoke", "sites=chalk")[0] == 0
-    stack.stop("chalk")  # or it would keep trying, at the others' cost
+    settings = {"rounds": 1, "epochs": 1, "threads": 1, "model": "mlp", "analysis.every": 0}
+    settings |= {"batch-size": 32, "lr": 0.01, "secure-aggregation": "true"}
+    words = [f"{key}={value}" for key, value in settings.items()]
+    submitted = stack.start("submit", "app=plain", "clients=4", "out=/work/runs/secure", *words)
+
+    def wait_for(text, read):
+        while text not in read():
+            assert submitted.poll() is None, submitted.stdout.read()
+            time.sleep(0.02)
+
+    wait_for('"train.share"', stack.path("chalk", "/state/log.jsonl").read_text)
+    with FileLock(stack.path("chalk", "/state/.lock")):  # without which it answers nothing
+        wait_for("Receiving: train.mask", lambda: stack.log("chalk"))
+        stack.kill("chalk", restart=False)
+    assert stack.run("revoke", "sites=chalk")[0] == 0  # which spares the minute that Flower waits
+    said = submitted.communicate(timeout=600)[0]
+    assert (submitted.returncode, "mask: chalk is left out" in said) == (0, True), said
+
+    pooled = tmp_path / "pooled"
+    shutil.copytree(pooled / "chalk", pooled / "north")
+    simulated = play("secure", Losing(mask=["chalk"]), data=pooled, **settings)
+    deployed = Run(stack.project / "federation/runs/secure")
+    assert bits(deployed)[0] == bits(simulated)[0]
+
+
+def one_site_is_shut_out_and_a_new_one_joins(stack, folder):
     status, said = at_site(stack, "chalk", "check")
     assert re.findall(r"^(\w+) +FAILED +The server does not know this key", said, re.M) == ["key"]
     assert (status, len(re.findall(r"^\w+ +ok ", said, re.M))) == (1, 7), said
@@ -191,7 +217,7 @@ def one_site_is_shut_out_and_a_new_one_joins(stack, folder):
     found = re.findall(r"^([a-z]+) +(\D+?) *(?:\d|$)", said.split("\n\n")[0], re.M)[1:]
     online = dict.fromkeys(["ink", "north", "photo"], "online")
     assert dict(found) == online | {"chalk": "revoked", "stranger": "not registered"}, said
-    assert re.findall(r"^\d+ +\S+ \S+ +(\w+)", said, re.M) == ["failed"] * 2 + ["finished"] * 2
+    assert re.findall(r"^\d+ +\S+ \S+ +(\w+)", said, re.M) == ["failed"] * 2 + ["finished"] * 3
     assert re.search(rf"{folder.name} +3 of 3 +ink, north, photo", said)
 
 
@@ -202,10 +228,12 @@ def the_log_has_every_message_that_a_supernode_sent(stack):
         entries = [entry for entry in map(json.loads, lines) if entry["message"]]
         flowers = stack.log(name, most=10**7)
         received = re.findall(r"Receiving: (\S+) message \(ID: (\w+)\)", flowers)
-        assert [(entry["kind"], entry["message"]) for entry in entries] == received
+        answered = received[:-1] if name == "chalk" else received
+        assert [(entry["kind"], entry["message"]) for entry in entries] == answered
         assert len(entries) == flowers.count("Sending: ") >= 5
         assert all(entry["sent"] and entry["fedpeel"] and entry["files"] for entry in entries)
         assert stack.path(name, "/state").stat().st_mode & 0o077 == 0
-    (folder,) = (stack.project / "federation/runs").iterdir()
-    sent = sum(entry["sent"].get(at, 0) for entry in entries for at in ("weights", "other-tensors"))
-    assert sent == Run(folder).clients.query("client == 'north'").bytes_up.sum() > 0
+    runs = map(Run, (stack.project / "federation/runs").iterdir())
+    kinds = ("weights", "other-tensors", "masked weights", "keys")
+    sent = sum(entry["sent"].get(at, 0) for entry in entries for at in kinds)
+    assert sent == sum(run.clients.query("client == 'north'").bytes_up.sum() for run in runs) > 0

@@ -19,6 +19,7 @@ from fedpeel.strategies.rules import RULES
 from fedpeel.text import suggest
 from fedpeel.training.schedules import SCHEDULES
 from fedpeel.training.tasks import TASKS
+from fedpeel.transport.codecs import CODECS
 
 CATALOGUES: dict[str, Catalogue[Any]] = {
     "strategies": STRATEGIES,
@@ -27,6 +28,7 @@ CATALOGUES: dict[str, Catalogue[Any]] = {
     "partitions": PARTITIONS,
     "schedules": SCHEDULES,
     "tasks": TASKS,
+    "codecs": CODECS,
 }
 
 

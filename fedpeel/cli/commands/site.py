@@ -13,9 +13,11 @@ from fedpeel.site import audit, storage
 from fedpeel.site.settings import Site
 from fedpeel.text import counted, listed, printable, quantity, suggest
 from fedpeel.training import hardware
+from fedpeel.transport.messages import SECURE
 
 S = TypeVar("S", bound=Settings)
 _KINDS = {"query.register": "register", "evaluate.study": "study", "evaluate.export": "export"}
+_KINDS |= {kind: kind.removeprefix("train.") for kind in SECURE}
 
 
 class CheckOptions(Settings):

@@ -18,6 +18,8 @@ class FedU(Strategy):
     threshold: NonNegativeFloat = 0.4
     """Of the mean L2 distance over convolution weights, or over matrices where there are none."""
 
+    fits_once = True
+
     def receive(self, client: Client) -> None:
         super().receive(client)
         self.load(client.modules, client.state.get("head", {}))

@@ -35,6 +35,7 @@ class FedGen(LGFedAvg):
 
     needs = LGFedAvg.needs | {"classes"}
     uploads = "the head, and each class's count"
+    aggregates_sums = True
 
     def build(self, make: Models, variant: Hashable | None) -> dict[str, nn.Module]:
         modules = super().build(make, variant)

@@ -13,7 +13,7 @@ from fedpeel.strategies.distillation.helper_model import HelperModelStrategy
 from fedpeel.strategies.parts.penalties import distillation
 from fedpeel.strategies.server import Server, Update
 from fedpeel.training.client import Client, Profile, Step
-from fedpeel.trees import Tensors, Tree, cast_like
+from fedpeel.trees import Tensors, Tree, cast_like, moved
 
 
 class FedKD(HelperModelStrategy):
@@ -32,6 +32,8 @@ class FedKD(HelperModelStrategy):
     """The share of a change's squared singular values that is kept."""
 
     uploads = "low-rank factors of a helper model's change"
+    packs_weights = True
+    aggregates_sums = True
 
     def has_global_model(self) -> bool:
         return False
@@ -60,6 +62,11 @@ class FedKD(HelperModelStrategy):
         client.fit(["model", "helper", "bridge"], lr={"helper": self.helper_lr})
         return {"change": self._change(self.weights(client.modules), client.state["base"])}
 
+    def summand(self, client: Client, update: Tree) -> Tree:
+        return {
+            "weights": _plus(moved(client.state["base"], torch.device("cpu")), update["change"])
+        }
+
     def loss(self, step: Step) -> Tensor:
         helper = step.client.step(step.batch, "helper")
         task = step.task_loss + helper.task_loss
@@ -74,7 +81,10 @@ class FedKD(HelperModelStrategy):
         current, informed = self.weights(server.modules), {}
 
         def whole(update: Update) -> Update:
-            informed[str(update.who.index)] = torch.tensor(True)
+            for who in update.summed or [update.who]:
+                informed[str(who.index)] = torch.tensor(True)
+            if update.summed:
+                return update
             return replace(update, payload={"weights": _plus(current, update.payload["change"])})
 
         new = self.rule.combine(server, current, map(whole, updates))

@@ -23,6 +23,12 @@ class FedDyn(Strategy):
     rule: AnyRule = Mean(weighting="uniform")
 
     portable_server = True
+    aggregates_sums = True
+    fits_once = True
+
+    def why_not_summed(self) -> str:
+        uniform = self.rule == Mean(weighting="uniform")
+        return "" if uniform else "its drift follows from the sum only under its default rule"
 
     def start(self, server: Server) -> None:
         server.state["drift"] = self.trained_zeros(server.modules) if self.alpha else {}
@@ -51,9 +57,12 @@ class FedDyn(Strategy):
         current, drift = self.weights(server.modules), server.state["drift"]
 
         def move_drift(update: Update) -> None:
-            weights = update.payload["weights"]
+            weights, share = (
+                update.payload["weights"],
+                len(server.clients) / max(1, len(update.summed)),
+            )
             for name in drift:
-                drift[name] += (weights[name] - current[name]) / len(server.clients)
+                drift[name] += (weights[name] - current[name]) / share
 
         new = self.rule.combine(server, current, noting(updates, move_drift))
         self.load(

@@ -15,6 +15,8 @@ class FedProx(Strategy):
     mu: NonNegativeFloat = 0.01
     """The weight of the proximal term."""
 
+    fits_once = True
+
     def loss(self, step: Step) -> Tensor:
         distance = squared_distance(step.model, step.client.received["weights"])
         return super().loss(step) + self.mu / 2 * distance

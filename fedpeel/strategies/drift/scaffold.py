@@ -19,6 +19,8 @@ class Scaffold(Strategy):
 
     uploads = "the model, and the change of its control variate"
     portable_server = True
+    aggregates_sums = True
+    fits_once = True
 
     def start(self, server: Server) -> None:
         server.state["control"] = self.trained_zeros(server.modules)

@@ -53,6 +53,7 @@ class AveragesWithMeans(Strategy):
     """FedAvg, in which clients also get the `prototypes`, and answer with their class means."""
 
     needs = frozenset({"labels", "classes"})
+    aggregates_sums = True
 
     def pull(self, model: nn.Module) -> float:
         """The weight of the prototypes in the loss. At 0 neither they nor the means travel."""

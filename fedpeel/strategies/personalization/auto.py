@@ -44,6 +44,7 @@ class Auto(prototypes.AveragesWithMeans):
     needs = frozenset({"labels", "classes"})
     refuses = frozenset({"private", "adapt"})
     uploads = f"the model, {prototypes.UPLOADS}, and once its mix"
+    aggregates_sums = True
 
     def build(self, make: Models, variant: Hashable | None) -> dict[str, nn.Module]:
         model = make()
@@ -95,6 +96,9 @@ class Auto(prototypes.AveragesWithMeans):
         spread = (features - centre).square().mean().clamp(min=1e-12)
         distance: Tensor = prototypes.gaps(step).square().mean() / spread
         return super().loss(step) + self.pull(step.model) * distance
+
+    def summand(self, client: Client, update: Tree) -> Tree:
+        return {key: part for key, part in update.items() if key != "mix"}
 
     def check(self, server: Server, sent: Tree, update: Update) -> None:
         super().check(server, sent, update)

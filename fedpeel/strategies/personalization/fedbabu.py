@@ -17,6 +17,7 @@ class FedBABU(Strategy):
 
     needs = frozenset({"labels", "trainable-extractor"})
     uploads = "the model, whose head never changes"
+    fits_once = True
 
     def train(self, client: Client) -> Tree:
         client.fit(only=("extractor",))

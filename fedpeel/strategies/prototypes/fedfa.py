@@ -30,6 +30,7 @@ class FedFA(Strategy):
 
     needs = frozenset({"labels", "classes"})
     uploads = f"the model, and {prototypes.UPLOADS}"
+    aggregates_sums = True
 
     def start(self, server: Server) -> None:
         server.state["anchors"] = torch.eye(*head_of(server.modules["model"]).weight.shape)

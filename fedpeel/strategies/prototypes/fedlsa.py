@@ -33,6 +33,7 @@ class FedLSA(Strategy):
     server_lr: NonNegativeFloat = 0.01
 
     needs = frozenset({"labels", "classes"})
+    aggregates_sums = True
 
     def build(self, make: Models, variant: Hashable | None) -> dict[str, nn.Module]:
         model = SphereHead.install(make())

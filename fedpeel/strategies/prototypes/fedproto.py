@@ -22,6 +22,8 @@ class FedProto(prototypes.SharesMeans):
     lambda_: NonNegativeFloat = 0.1
     """The pull of features towards the global prototypes."""
 
+    aggregates_sums = True
+
     def build(self, make: Models, variant: Hashable | None) -> dict[str, nn.Module]:
         return {"model": PrototypeHead.install(make())}
 

@@ -28,6 +28,8 @@ class FedSA(FedProto):
     """λ₃."""
     decay: Annotated[float, Field(ge=0, le=1)] = 0.9999
 
+    aggregates_sums = True
+
     def start(self, server: Server) -> None:
         classes, size = head_of(server.modules["model"]).weight.shape
         anchors = nn.Linear(size, size)(torch.randn(classes, size)).detach()

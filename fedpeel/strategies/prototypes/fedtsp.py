@@ -40,6 +40,8 @@ class FedTSP(prototypes.SharesMeans):
     server_steps: NonNegativeInt = 10
     server_lr: NonNegativeFloat = 0.01
 
+    aggregates_sums = True
+
     def build(self, make: Models, variant: Hashable | None) -> dict[str, nn.Module]:
         return {"head": head_of(make())} if variant is None else {"model": make()}
 

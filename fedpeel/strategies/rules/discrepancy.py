@@ -4,11 +4,14 @@ from typing import Annotated
 
 import torch
 from pydantic import Field, PositiveInt
+from torch import Tensor
 
 from fedpeel.precision import as_float64
 from fedpeel.strategies.rules.mean import Mean, RunningMean
 from fedpeel.strategies.server import Server, Update
-from fedpeel.trees import Tensors
+from fedpeel.trees import Tensors, Tree
+
+_MAGNIFIED = 2.0**16  # or fixed point would be too coarse for the squares of small steps
 
 
 class Discrepancy(Mean):
@@ -24,29 +27,36 @@ class Discrepancy(Mean):
     interval: PositiveInt = 2
     """Rounds between updates of all layers."""
 
+    def in_round(self, round: int) -> Mean:
+        return Mean(weighting=self.weighting) if round % self.interval == 0 else self
+
+    def terms(self, current: Tensors, weights: Tensors) -> Tree:
+        squares = _mean_squares(weights, {name: current[name] for name in weights})
+        return {"weights": weights, "rule": {at: each * _MAGNIFIED for at, each in squares.items()}}
+
     def combine(self, server: Server, current: Tensors, updates: Iterable[Update]) -> Tensors:
         if server.round % self.interval == 0:
             return super().combine(server, current, updates)
-        layers: dict[str, list[str]] = defaultdict(list)
-        for name in (name for name, tensor in current.items() if tensor.is_floating_point()):
-            layers[name.rpartition(".")[0]].append(name)
-
-        def mean_square_from_current(weights: Tensors) -> Tensors:
-            return {
-                layer: as_float64(torch.cat([(weights[n] - current[n]).flatten() for n in names]))
-                .square()
-                .mean()
-                for layer, names in layers.items()
-            }
-
         # The spread about the mean is that about g, less the mean's own distance from g.
         average, spread = RunningMean(), RunningMean()
         for update in updates:
-            average.add(update.payload["weights"], self.log_weight(update))
-            spread.add(mean_square_from_current(update.payload["weights"]), self.log_weight(update))
-        moved = mean_square_from_current(average.mean)
-        rising = sorted(layers, key=lambda layer: float(spread.mean[layer] - moved[layer]))
+            weights, summed = update.payload["weights"], update.payload.get("rule", {})
+            squares = {layer: each / _MAGNIFIED for layer, each in summed.items()}
+            average.add(weights, self.log_weight(update))
+            spread.add(squares or _mean_squares(weights, current), self.log_weight(update))
+        moved = _mean_squares(average.mean, current)
+        rising = sorted(moved, key=lambda layer: float(spread.mean.get(layer, 0) - moved[layer]))
         held = set(rising[: int(self.hold * len(rising))])
-        return {
-            name: new for name, new in average.mean.items() if name.rpartition(".")[0] not in held
-        }
+        return {name: new for name, new in average.mean.items() if _layer_of(name) not in held}
+
+
+def _mean_squares(weights: Tensors, current: Tensors) -> Tensors:
+    """Of each layer's distance from the current one."""
+    layers: dict[str, list[Tensor]] = defaultdict(list)
+    for name in (name for name, tensor in current.items() if tensor.is_floating_point()):
+        layers[_layer_of(name)].append((weights[name] - current[name]).flatten())
+    return {layer: as_float64(torch.cat(parts)).square().mean() for layer, parts in layers.items()}
+
+
+def _layer_of(name: str) -> str:
+    return name.rpartition(".")[0] or "."

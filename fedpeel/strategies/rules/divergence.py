@@ -6,7 +6,7 @@ from pydantic import NonNegativeInt
 from fedpeel.strategies.rules.cosines import Baseline
 from fedpeel.strategies.rules.mean import Mean, RunningMean, Weighting
 from fedpeel.strategies.server import Server, Update
-from fedpeel.trees import Tensors, numbers
+from fedpeel.trees import Tensors, Tree, numbers
 
 _COLLAPSED = 0.25  # of a matrix's norm when the rule first saw it
 
@@ -30,6 +30,15 @@ class LayerDivergence(Mean):
         """δ for each floating-point tensor."""
         return current.cosines(weights)
 
+    def in_round(self, round: int) -> Mean:
+        return Mean() if round <= self.warm_up else self
+
+    def terms(self, current: Tensors, weights: Tensors) -> Tree:
+        floating = {name: current[name] for name in weights if weights[name].is_floating_point()}
+        delta = self._deltas(Baseline(floating), weights)
+        scaled = weights | {name: delta[name] * weights[name] for name in delta}
+        return {"weights": scaled} | ({"rule": _as_tensors(delta)} if self.renormalize else {})
+
     def combine(self, server: Server, current: Tensors, updates: Iterable[Update]) -> Tensors:
         if server.round <= self.warm_up:
             return Mean().combine(server, current, updates)
@@ -37,10 +46,11 @@ class LayerDivergence(Mean):
         scaled, scales = RunningMean(), RunningMean()
         for update in updates:
             weights, log_weight = update.payload["weights"], self.log_weight(update)
-            delta = self.agreement(floating, weights)
+            delta = {} if update.summed else self._deltas(floating, weights)
             if self.renormalize:
-                delta = {name: max(0.0, value) for name, value in delta.items()}
-                scales.add({name: torch.tensor(delta[name]) for name in delta}, log_weight)
+                scales.add(
+                    update.payload["rule"] if update.summed else _as_tensors(delta), log_weight
+                )
             scaled.add(weights, log_weight, delta)
         new = scaled.mean
         for name, scale in scales.mean.items():
@@ -50,6 +60,10 @@ class LayerDivergence(Mean):
                 new[name] = torch.where(new[name] > 0, new[name], current[name])
         self._watch_for_collapse(server, floating, new)
         return new
+
+    def _deltas(self, current: Baseline, weights: Tensors) -> dict[str, float]:
+        delta = self.agreement(current, weights)
+        return {name: max(0.0, delta[name]) for name in delta} if self.renormalize else delta
 
     def _watch_for_collapse(self, server: Server, old: Tensors, new: Tensors) -> None:
         first = {name: tensor.norm() for name, tensor in old.items() if tensor.ndim > 1}
@@ -69,3 +83,7 @@ class ModelDivergence(LayerDivergence):
 
     def agreement(self, current: Baseline, weights: Tensors) -> dict[str, float]:
         return dict.fromkeys(current, current.joint_cosine(weights))
+
+
+def _as_tensors(values: dict[str, float]) -> Tensors:
+    return {name: torch.tensor(value) for name, value in values.items()}

@@ -9,7 +9,7 @@ from torch import Tensor
 from fedpeel.precision import as_float64
 from fedpeel.strategies.rules.base import Rule
 from fedpeel.strategies.server import Server, Update
-from fedpeel.trees import Tensors
+from fedpeel.trees import Tensors, Tree
 
 Weighting = Literal["samples", "uniform", "loss", "reported"]
 
@@ -88,7 +88,17 @@ class Mean(Rule):
             average.add(update.payload["weights"], self.log_weight(update))
         return average.mean
 
+    def in_round(self, round: int) -> "Mean":
+        """The rule that acts in that round."""
+        return self
+
+    def terms(self, current: Tensors, weights: Tensors) -> Tree:
+        """What it takes the mean of, as a client can compute it for a secure sum."""
+        return {"weights": weights}
+
     def log_weight(self, update: Update) -> float:
+        if update.summed:
+            return 0.0
         if self.weighting == "reported":
             if "weight" not in update.payload:
                 raise ValueError("this method reports no weight: change strategy.rule.weighting")

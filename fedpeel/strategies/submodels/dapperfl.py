@@ -36,6 +36,8 @@ class DapperFL(Strategy):
 
     needs = frozenset({"labels"})
     uploads = "the channels that it has not pruned"
+    packs_weights = True
+    aggregates_sums = True
 
     def build(self, make: Models, variant: Hashable | None) -> dict[str, nn.Module]:
         return {"model": Pruner(make(), make.example()).model}
@@ -60,6 +62,12 @@ class DapperFL(Strategy):
         weights = without_mask(self.weights(client.modules))
         return {"weights": pruner.packed(weights, mask), "mask": mask}
 
+    def summand(self, client: Client, update: Tree) -> Tree:
+        came = without_mask(client.received["weights"])
+        return {
+            "weights": Pruner.of(client.model).unpacked(update["weights"], came, update["mask"])
+        }
+
     def check(self, server: Server, sent: Tree, update: Update) -> None:
         pruner, mask = Pruner.of(server.modules["model"]), update.payload["mask"]
         expected = pruner.packed(without_mask(sent["weights"]), mask)
@@ -70,6 +78,8 @@ class DapperFL(Strategy):
         current = without_mask(self.weights(server.modules))
 
         def recovered(update: Update) -> Update:
+            if update.summed:
+                return update
             whole = pruner.unpacked(update.payload["weights"], current, update.payload["mask"])
             return replace(update, payload={"weights": whole})
 

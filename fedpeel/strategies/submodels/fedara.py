@@ -1,5 +1,5 @@
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Self
@@ -19,7 +19,7 @@ from fedpeel.strategies.server import Server, Update
 from fedpeel.strategies.submodels import budgets
 from fedpeel.text import counted
 from fedpeel.training.client import Client, Profile, Step
-from fedpeel.trees import Tree
+from fedpeel.trees import Tensors, Tree
 
 _PAPER_RATIOS = (1.0, 0.5, 0.35, 0.25, 0.15)
 
@@ -58,6 +58,8 @@ class FedARA(Strategy):
 
     needs = frozenset({"labels", "classes"})
     uploads = "low-rank factors of the extractor"
+    packs_weights = True
+    aggregates_sums = True
 
     @model_validator(mode="after")
     def _check_one_choice(self) -> Self:
@@ -95,15 +97,16 @@ class FedARA(Strategy):
 
     def aggregate(self, server: Server, updates: Iterator[Update]) -> None:
         def multiplied(update: Update) -> Update:
-            weights = dict(update.payload["weights"])
-            for name in server.state["factors"]:
-                if f"{name}.first" in weights:
-                    factors = weights.pop(f"{name}.first"), weights.pop(f"{name}.second")
-                    weights[f"{name}.weight"] = lowrank.product(*factors)
-            return replace(update, payload={"weights": weights})
+            whole = _multiplied(update.payload["weights"], server.state["factors"])
+            return replace(update, payload={"weights": whole})
 
         super().aggregate(server, map(multiplied, updates))
         self._decompose(server)
+
+    def summand(self, client: Client, update: Tree) -> Tree:
+        layers = client.model.named_modules()
+        thin = [name for name, layer in layers if isinstance(layer, lowrank.LowRank)]
+        return {"weights": _multiplied(update["weights"], thin)}
 
     def exhibits(self, server: Server) -> list[Exhibit]:
         ratios, weights = self._ratios(server), self.weights(server.modules)
@@ -195,3 +198,11 @@ class FedARA(Strategy):
                 return  # the engine reports that training has diverged
             first, second = lowrank.split(weights[f"{name}.weight"])
             server.state["factors"][name] = {"first": first[:rank], "second": second[:, :rank]}
+
+
+def _multiplied(weights: Tensors, layers: Iterable[str]) -> Tensors:
+    whole = dict(weights)
+    for name in (name for name in layers if f"{name}.first" in weights):
+        factors = whole.pop(f"{name}.first"), whole.pop(f"{name}.second")
+        whole[f"{name}.weight"] = lowrank.product(*factors)
+    return whole

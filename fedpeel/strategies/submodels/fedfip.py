@@ -49,6 +49,7 @@ class FedFIP(Strategy):
     needs = frozenset({"labels"})
     uploads = "each channel's importance, by domain too, and the shared channels"
     portable_server = True
+    packs_weights = True
 
     def build(self, make: Models, variant: Hashable | None) -> dict[str, nn.Module]:
         return {"model": Pruner(make(), make.example()).model}

@@ -29,6 +29,7 @@ class FedSPU(Strategy):
 
     refuses = frozenset({"rule"})
     uploads = "the weights between its active neurons"
+    packs_weights = True
 
     def has_global_model(self) -> bool:
         return False

@@ -30,16 +30,22 @@ class Labelled(Task):
         return loss
 
     def objective(self, data: Batches) -> Objective:
-        own = self.loss not in self._losses
-        criterion = code.load(self.loss) if own else self._criterion(data)
-        criterion = criterion() if isinstance(criterion, type) else criterion
+        criterion = self._bound_criterion(data)
 
         def run(model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
             output = model(batch.inputs)
-            given = as_returned(model, output, batch.labels) if own else (output, batch.labels)
-            return output, criterion(*given)
+            return output, criterion(model, output, batch.labels)
 
         return run
+
+    def _bound_criterion(self, data: Batches) -> Callable[[nn.Module, Tensor, Tensor], Tensor]:
+        """The loss of a model's output and its labels."""
+        if self.loss in self._losses:
+            built_in = self._criterion(data)
+            return lambda _, output, labels: built_in(output, labels)
+        own = code.load(self.loss)
+        own = own() if isinstance(own, type) else own
+        return lambda model, output, labels: own(*as_returned(model, output, labels))
 
     def _criterion(self, data: Batches) -> Criterion:
         raise NotImplementedError

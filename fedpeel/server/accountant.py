@@ -1,0 +1,138 @@
+"""The noise that a budget of differential privacy allows, and what has been spent of it."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedpeel.errors import InputError
+from fedpeel.runs.folder import RunFolder
+from fedpeel.runs.spending import Spending
+from fedpeel.runs.store import as_bad_input
+from fedpeel.server import sampling
+from fedpeel.server.plan import Plan
+from fedpeel.text import listed
+from fedpeel.training.client import Profile
+from fedpeel.training.noise import Mechanism
+
+_ORDERS = [1.1, 1.25, 1.5, 1.75, 2.5, 3.5, *range(2, 13), 14, 17, 20, 24, 32, 48, 64, 128, 256, 512]
+_SPENT = 0.999  # of the budget. What is left then would need noise that only ruins the model.
+
+
+class Accountant:
+    """Plans the rounds after `done`, so that each client's last one ends at the budget."""
+
+    def __init__(self, plan: Plan, folder: RunFolder, done: int) -> None:
+        self._experiment = experiment = plan.experiment
+        self._folder, dp = folder, experiment.dp
+        assert dp.epsilon is not None
+        with as_bad_input():
+            earlier = folder.spending(required=done > 0)
+        self._spending = earlier or Spending(budget=dp.epsilon, delta=dp.delta, level=dp.level)
+        clients = [who for who in plan.profiles if plan.takes_part(who.name)]
+        rounds = self._rounds_left(clients, done)
+        if spent := [at.name for at in rounds if self._spent(at.name) > _SPENT * dp.epsilon]:
+            cure = f"To finish with the models of round {done}, resume with rounds={done}."
+            raise InputError(
+                f"The privacy budget of {listed(spent, 3)} is spent: dp.epsilon={dp.epsilon:g}. A "
+                f"round that was cut short counts too. {cure if done else 'Start a new run.'}"
+            )
+        self._planned = {who.name: self._calibrated(who, count) for who, count in rounds.items()}
+        if dp.level == "client" and self._planned:  # one noise covers the sum
+            self._planned = dict.fromkeys(self._planned, max(self._planned.values()))
+
+    def outline(self) -> str:
+        dp, noises = self._experiment.dp, sorted(each.noise for each in self._planned.values())
+        span = " to ".join(dict.fromkeys(f"{each:.3g}" for each in noises[:1] + noises[-1:]))
+        noise = f", noise {span} × the clip of {dp.clip:g}" * bool(noises)
+        return f"ε = {dp.epsilon:g}, δ = {dp.delta:g} for each {dp.level}{noise}"
+
+    def notes(self) -> list[str]:
+        history = self._spending.charges
+        rises = [
+            planned.noise / history[name][-1][0]
+            for name, planned in self._planned.items()
+            if history.get(name)
+        ]
+        if max(rises, default=1) < 1.01:
+            return []
+        return [
+            f"From now on the noise is up to {max(rises):.3g} times what it was, so "
+            "that the rounds which are left, or run again, stay within the budget."
+        ]
+
+    def charge(self, clients: Iterable[str]) -> dict[str, Mechanism]:
+        """It is on the disk before any client is asked, and no roll-back takes it away."""
+        charged = {name: self._planned[name] for name in clients}
+        for name, mechanism in charged.items():
+            self._spending.add(name, mechanism)
+        spent = (self._spent(name) for name in charged)
+        self._spending.epsilon = max([self._spending.epsilon, *spent])
+        self._folder.write_spending(self._spending)
+        return charged
+
+    def _spent(self, name: str) -> float:
+        return epsilon_of(self._history(name), self._spending.delta)
+
+    def _history(self, name: str) -> tuple[Mechanism, ...]:
+        return tuple(map(Mechanism._make, self._spending.charges.get(name, ())))
+
+    def _rounds_left(self, clients: Sequence[Profile], done: int) -> Counter[Profile]:
+        """Who is sampled is no secret, so it amplifies nothing. But it is known ahead."""
+        experiment, left = self._experiment, range(done + 1, self._experiment.rounds + 1)
+        if experiment.fraction == 1 or experiment.join:
+            return +Counter(dict.fromkeys(clients, len(left)))
+        return Counter(who for at in left for who in sampling.sample(experiment, clients, at))
+
+    def _calibrated(self, who: Profile, rounds: int) -> Mechanism:
+        experiment, spending, rate, steps = self._experiment, self._spending, 1.0, 1
+        if experiment.dp.level == "sample":
+            rate = min(1.0, experiment.batch_size / who.samples)
+            steps = experiment.local_steps or round(experiment.epochs / rate)
+        history = self._history(who.name)
+        noise = least_noise(history, rate, steps * rounds, spending.budget, spending.delta)
+        return Mechanism(noise, rate, steps)
+
+
+@lru_cache(4096)
+def epsilon_of(history: tuple[Mechanism, ...], delta: float) -> float:
+    """By Opacus' accountant of Rényi differential privacy."""
+    from opacus.accountants.analysis import rdp
+
+    if not history:
+        return 0.0
+    total = sum(steps * _divergences(noise, rate) for noise, rate, steps in history)
+    # Without orders beyond ours to offer, it would warn whenever one at either end is the best.
+    orders, total = [1 + 1e-9, *_ORDERS, 1e9], np.array([np.inf, *np.atleast_1d(total), np.inf])
+    return max(0.0, float(rdp.get_privacy_spent(orders=orders, rdp=total, delta=delta)[0]))
+
+
+@lru_cache(4096)
+def least_noise(
+    history: tuple[Mechanism, ...], rate: float, steps: int, budget: float, delta: float
+) -> float:
+    """With which these further steps keep within the budget."""
+    from scipy.optimize import brentq
+
+    def excess(log_noise: float) -> float:
+        spent = epsilon_of((*history, Mechanism(math.exp(log_noise), rate, steps)), delta)
+        return math.log(max(spent, 1e-9) / budget)
+
+    low, high = 0.0, 0.0
+    while excess(low) < 0:
+        low, high = low - 1, low
+    while excess(high) > 0:
+        low, high = high, high + 1
+        if high > 25:
+            raise InputError(f"No noise keeps within dp.epsilon={budget:g}: raise it, or dp.delta.")
+    return math.exp(brentq(excess, low, high, xtol=1e-6) + 2e-6)
+
+
+@lru_cache(4096)
+def _divergences(noise: float, rate: float) -> NDArray[np.float64]:
+    from opacus.accountants.analysis import rdp
+
+    return np.array(rdp.compute_rdp(q=rate, noise_multiplier=noise, steps=1, orders=_ORDERS))

@@ -1,0 +1,138 @@
+"""The server's part in a secure aggregation: three exchanges after the clients have trained."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from fedpeel.errors import RunError
+from fedpeel.secure import fixed_point, protocol
+from fedpeel.secure.primitives import KEY_BYTES, SEALED_BYTES, SEED_BYTES
+from fedpeel.server.coordinator import Coordinator
+from fedpeel.server.participant import Participant
+from fedpeel.transport.messages import MASK, SHARE, UNMASK, Failure
+from fedpeel.trees import Tree, leaves, same_shapes, size_in_bytes
+
+_GREATEST_ERROR = 1e-5
+
+
+def check_keys(payload: Tree) -> None:
+    """Of an answer to `train`."""
+    _check({"keys": payload.get("keys")}, "keys", 2 * KEY_BYTES)
+
+
+@dataclass
+class SecureSum:
+    coordinator: Coordinator
+    round: int
+    clients: list[Participant]
+    """Those that have trained. One that drops out before its terms have come is given a failure."""
+    require_enough: Callable[[], None]
+
+    def run(self, keys: list[torch.Tensor], weights: list[float]) -> Tree:
+        """The sum of the terms that come, with the weighted parts as means."""
+        try:
+            everybody = list(range(len(self.clients)))
+            self._require(everybody, protocol.FEWEST_CLIENTS, "have trained")
+            boxes = self._share(everybody, torch.stack(keys))
+            total, layout, came = self._mask(boxes, weights)
+            self.require_enough()  # or the server would learn a sum that it has no use for
+            weight = sum(weights[at] for at in came)
+            if len(came) * fixed_point.STEP > _GREATEST_ERROR * weight:
+                raise RunError(
+                    f"Round {self.round}: the clients that are left have only {weight:.1g} of the "
+                    "weight, which is too little for an exact secure sum."
+                )
+            answers = self._unmask(list(boxes), came)
+        finally:
+            for client in self.clients:
+                self.coordinator.forget_secrets(client)
+        listed = protocol.rows_of(torch.stack(keys))
+        protocol.remove_masks(total, listed, list(boxes), came, answers)
+        sums = fixed_point.decoded(total, layout)
+        for _, tensor in leaves({key: sums[key] for key in protocol.MEANS if key in sums}):
+            tensor /= weight
+        return sums
+
+    def _share(self, everybody: list[int], keys: torch.Tensor) -> dict[int, torch.Tensor]:
+        def check(answer: Tree) -> None:
+            _check(answer, "shares", len(keys), SEALED_BYTES)
+
+        answers = self._ask(SHARE, everybody, [{"keys": keys}] * len(keys), check)
+        boxes = {position: answer["shares"] for position, answer in answers}
+        self._require(list(boxes), protocol.fewest_terms(len(keys)), "have shared their keys")
+        return boxes
+
+    def _mask(
+        self, boxes: dict[int, torch.Tensor], weights: list[float]
+    ) -> tuple[fixed_point.Vector, Tree, list[int]]:
+        total, layout, came = np.zeros(0, np.int64), Tree(), list[int]()
+
+        def check(answer: Tree) -> None:
+            if {each.dtype for _, each in leaves(answer) if each.numel()} != {torch.int64}:
+                raise ValueError("its terms are not masked")
+            same_shapes(layout or answer, answer)
+
+        told = [
+            {
+                "senders": torch.tensor(list(boxes)),
+                "shares": torch.stack([rows[position] for rows in boxes.values()]),
+                "weight": torch.tensor(weights[position], dtype=torch.float64),
+            }
+            for position in boxes
+        ]
+        for position, answer in self._ask(MASK, list(boxes), told, check):
+            terms = fixed_point.in_a_row(answer)
+            total, layout = np.add(total, terms, out=total) if came else terms, answer
+            came.append(position)
+        self._require(came, protocol.fewest_terms(len(self.clients)), "have sent their updates")
+        return total, layout, came
+
+    def _unmask(self, senders: list[int], came: list[int]) -> dict[int, list[bytes]]:
+        def check(answer: Tree) -> None:
+            _check(answer, "shares", len(senders), SEED_BYTES)
+
+        answers = self._ask(UNMASK, came, [{"came": torch.tensor(came)}] * len(came), check)
+        shares = {position: protocol.rows_of(answer["shares"]) for position, answer in answers}
+        self._require(list(shares), protocol.threshold(len(self.clients)), "have helped to unmask")
+        return shares
+
+    def _ask(
+        self, kind: str, positions: list[int], told: Sequence[Tree], check: Callable[[Tree], None]
+    ) -> Iterator[tuple[int, Tree]]:
+        clients, step = [self.clients[at] for at in positions], kind.rpartition(".")[2]
+        activity = f"round {self.round}: {step}"
+        replies = self.coordinator.ask(kind, activity, clients, told, round=self.round)
+        for position, tree, (client, reply) in zip(positions, told, replies, strict=True):
+            self.coordinator.forget_secrets(client)
+            client.secrets, failure = reply.header.secrets, reply.header.failure
+            client.bytes_down += size_in_bytes(tree)
+            client.bytes_up += size_in_bytes(reply.payload)
+            client.seconds += reply.header.seconds
+            try:
+                if not failure:
+                    check(reply.payload)
+            except ValueError as error:
+                failure = Failure(kind="rejected", message=str(error))
+            if not failure:
+                yield position, reply.payload
+            elif kind == UNMASK:
+                event = f"{activity}: {client.who.name} has not answered, but its update counts"
+                self.coordinator.report(failure, event)
+            else:
+                client.drop(failure)
+                self.coordinator.report(failure, f"{activity}: {client.who.name} is left out")
+
+    def _require(self, left: list[int], needed: int, done: str) -> None:
+        if len(left) < needed:
+            raise RunError(
+                f"Round {self.round}: only {len(left)} clients {done}, and secure aggregation "
+                f"needs {needed}. The server has learnt no sum. Resume when more can take part."
+            )
+
+
+def _check(answer: Tree, key: str, *shape: int) -> None:
+    found = answer.get(key)
+    if not isinstance(found, torch.Tensor) or (found.dtype, found.shape) != (torch.uint8, shape):
+        raise ValueError(f"its {key} are malformed")
