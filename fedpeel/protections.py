@@ -100,4 +100,4 @@ def caveats(recipe: Recipe, strategy: Strategy, analyses: bool, inherits: bool) 
     else:
         covered = "the updates, and the models trained from them"
         outside += ["the personalised post models"] * traits.personalises(strategy)
-    return [f"ε covers {covered}. Outside it are {listed(outside, 9)}. No seed repeats this run."]
+    return [f"ε covers {covered}. Outside it: {listed(outside, 9)}. No seed repeats this run."]

@@ -5,9 +5,6 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
-import numpy as np
-from numpy.typing import NDArray
-
 from fedpeel.errors import InputError
 from fedpeel.runs.folder import RunFolder
 from fedpeel.runs.spending import Spending
@@ -18,7 +15,8 @@ from fedpeel.text import listed
 from fedpeel.training.client import Profile
 from fedpeel.training.noise import Mechanism
 
-_ORDERS = [1.1, 1.25, 1.5, 1.75, 2.5, 3.5, *range(2, 13), 14, 17, 20, 24, 32, 48, 64, 128, 256, 512]
+_HIGHER_ORDERS = (*range(3, 13), 14, 17, 20, 24, 28, 32, 40, 48, 64, 96, 128, 192, 256, 384, 512)
+_LOWER_ORDERS = (1.75, 1.5, 1.25, 1.1)
 _SPENT = 0.999  # of the budget. What is left then would need noise that only ruins the model.
 
 
@@ -99,15 +97,19 @@ class Accountant:
 
 @lru_cache(4096)
 def epsilon_of(history: tuple[Mechanism, ...], delta: float) -> float:
-    """By Opacus' accountant of Rényi differential privacy."""
-    from opacus.accountants.analysis import rdp
-
+    """By Rényi differential privacy. Any order gives a bound, so it stops at the first best."""
     if not history:
         return 0.0
-    total = sum(steps * _divergences(noise, rate) for noise, rate, steps in history)
-    # Without orders beyond ours to offer, it would warn whenever one at either end is the best.
-    orders, total = [1 + 1e-9, *_ORDERS, 1e9], np.array([np.inf, *np.atleast_1d(total), np.inf])
-    return max(0.0, float(rdp.get_privacy_spent(orders=orders, rdp=total, delta=delta)[0]))
+    best = _bound(history, 2, delta)
+    for orders in (_HIGHER_ORDERS, _LOWER_ORDERS):
+        first = best
+        for order in orders:
+            if (bound := _bound(history, order, delta)) >= best:
+                break
+            best = bound
+        if best < first:
+            break
+    return max(0.0, best)
 
 
 @lru_cache(4096)
@@ -131,8 +133,17 @@ def least_noise(
     return math.exp(brentq(excess, low, high, xtol=1e-6) + 2e-6)
 
 
-@lru_cache(4096)
-def _divergences(noise: float, rate: float) -> NDArray[np.float64]:
+def _bound(history: tuple[Mechanism, ...], order: float, delta: float) -> float:
     from opacus.accountants.analysis import rdp
 
-    return np.array(rdp.compute_rdp(q=rate, noise_multiplier=noise, steps=1, orders=_ORDERS))
+    total = sum(steps * _divergence(noise, rate, order) for noise, rate, steps in history)
+    # Opacus warns if the best order is the first or the last that it is given.
+    orders, totals = [1.01, order, 1e9], [math.inf, total, math.inf]
+    return float(rdp.get_privacy_spent(orders=orders, rdp=totals, delta=delta)[0])
+
+
+@lru_cache(2**16)
+def _divergence(noise: float, rate: float, order: float) -> float:
+    from opacus.accountants.analysis import rdp
+
+    return float(rdp.compute_rdp(q=rate, noise_multiplier=noise, steps=1, orders=[order])[0])

@@ -60,7 +60,9 @@ class SampleGradients(GradSampleHooksFastGradientClipping):  # type: ignore[misc
         if not (self.hooks_enabled and isinstance(output, Tensor) and output.requires_grad):
             return output
         # Opacus unfolds a convolution's input by strides that channels-last does not have.
-        self.capture_activations_hook(layer, [each.contiguous() for each in inputs], output)
+        # `contiguous` would keep them where a map has one pixel, or one channel.
+        plain = [each.clone(memory_format=torch.contiguous_format) for each in inputs]
+        self.capture_activations_hook(layer, plain, output)
 
         def measure(gradient: Tensor) -> None:
             self.capture_backprops_hook(layer, None, (gradient,), "sum", True)

@@ -132,7 +132,7 @@ def test_a_run_spends_its_budget_says_what_is_outside_it_and_has_a_report():
     assert (run.layers.empty, run.clients.loss.isna().all()) == (True, True)
     assert run.summary["flops"] > 0
     page = (run.path / "report.html").read_text("utf-8")
-    for text in ("replaced by GroupNorm", "Outside it are", "spent ε = 8", "Scores by round"):
+    for text in ("replaced by GroupNorm", "Outside it: ", "spent ε = 8", "Scores by round"):
         assert text in page
     assert not any("running_var" in name for name in fedpeel.load("run").network.state_dict())
     assert "privacy" not in play("plain", rounds=1).summary
@@ -213,6 +213,15 @@ def test_each_method_that_fits_once_trains_with_the_steps_that_were_charged(stra
     run = play("run", strategy=strategy, rounds=2, augment="flip", **DP)
     assert set(run.clients.status) == {"ok"}
     assert len(noises) == sum(own[0][2] for own in charges("run").values())
+
+
+def test_maps_of_one_pixel_have_their_gradients_as_at_the_end_of_a_resnet():
+    def model():
+        ending = nn.Conv2d(4, 4, 3, padding=1), nn.Conv2d(4, 4, 3, padding=1, groups=4)
+        return nn.Sequential(nn.Conv2d(3, 4, 8), nn.ReLU(), *ending, nn.Flatten(), nn.Linear(4, 4))
+
+    run = play("run", model=model, rounds=1, **DP | {"channels-last": True})
+    assert set(run.clients.status) == {"ok"}
 
 
 class Mixing(nn.Linear):
