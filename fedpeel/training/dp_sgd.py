@@ -72,7 +72,7 @@ class NoisyGradients:
         try:
             with watching(model, self.recipe.dp.clip) as gradients:
                 losses = self._losses()(batch)
-                norms, covered = gradients.norms(losses)
+                norms = gradients.norms(losses)
                 with gradients.paused():
                     true = [_gradients(loss, trained) for loss in losses]
         except Exception as error:
@@ -80,18 +80,20 @@ class NoisyGradients:
                 f"DP-SGD cannot find this model's gradient for each sample ({describe(error)}). "
                 + _OTHER_LEVEL
             ) from None
-        now, known = dict(model.named_buffers()), set(covered)
-        missed = [name for name in true[0] if trained[name] not in known]
+        now = dict(model.named_buffers())
+        missed = [name for name in true[0] if trained[name] not in norms]
         if wrong := missed or [name for name in buffers if not now[name].equal(buffers[name])]:
             problem = "no gradient for each sample" if missed else "samples change without noise"
             raise InputError(
                 f"Under DP-SGD {listed(wrong, 4)} cannot be trained: {problem}. {_OTHER_LEVEL}"
             )
-        wanted = [torch.stack([each.norm() for each in own.values()]).norm() for own in true]
-        if not norms.allclose(torch.stack(wanted).to(norms.dtype), rtol=1e-2, atol=1e-6):
+        wanted = torch.tensor([[float(own[name].norm()) for own in true] for name in true[0]])
+        found = torch.stack([norms[trained[name]] for name in true[0]]).to(wanted)
+        agrees = found.isclose(wanted, rtol=1e-2, atol=1e-4 * float(wanted.max())).all(1)
+        if wrong := [name for name, ok in zip(true[0], agrees, strict=True) if not ok]:
             raise InputError(
-                "DP-SGD cannot bound a sample's gradient in this model: it mixes the samples of a "
-                f"batch, or uses a layer's weights outside that layer. {_OTHER_LEVEL}"
+                f"DP-SGD cannot bound a sample's gradient in {listed(wrong, 3)}: the model mixes "
+                f"the samples of a batch, or uses a layer's weights outside it. {_OTHER_LEVEL}"
             )
 
     def _losses(self) -> Callable[[Batch], Tensor]:

@@ -26,23 +26,23 @@ class SampleGradients(GradSampleHooksFastGradientClipping):  # type: ignore[misc
         self.hooks_enabled = True
         self._outputs: list[Tensor] = []
 
-    def norms(self, losses: Tensor) -> tuple[Tensor, list[nn.Parameter]]:
-        """Of each sample's gradient, and the parameters that they cover."""
+    def norms(self, losses: Tensor) -> dict[nn.Parameter, Tensor]:
+        """Of each sample's gradient, for the parameters that Opacus covers."""
         for parameter in self.trainable_parameters:
             parameter._norm_sample = None
         outputs, self._outputs = self._outputs, []
         torch.autograd.grad(losses.sum(), outputs, retain_graph=True, allow_unused=True)
-        covered = [each for each in self.trainable_parameters if each._norm_sample is not None]
-        norms = torch.stack([each._norm_sample for each in covered]).norm(dim=0)
         self._forget()
-        return norms, covered
+        found = {each: each._norm_sample for each in self.trainable_parameters}
+        return {each: norms for each, norms in found.items() if norms is not None}
 
     def leave_clipped_sum(self, losses: Tensor) -> None:
         """In `grad`. A parameter that the norms do not cover gets nothing of the samples."""
-        norms, covered = self.norms(losses)
+        covered = self.norms(losses)
+        norms = torch.stack([*covered.values()]).norm(dim=0)
         with self.paused():
             factors = self.max_grad_norm / norms.clamp(min=self.max_grad_norm)
-            torch.autograd.backward(losses, factors.to(losses.dtype), inputs=covered)
+            torch.autograd.backward(losses, factors.to(losses.dtype), inputs=[*covered])
 
     @contextmanager
     def paused(self) -> Iterator[None]:

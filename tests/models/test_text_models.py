@@ -104,3 +104,10 @@ def test_lora_adapts_any_networks_convolutions():
     run = play("run", **{"model.lora": 2, "rounds": 1})
     assert weights(run)["conv2.lora_B.default.weight"].any()
     assert {"conv2", "fc1", "head"} <= set(run.layers.layer)
+
+
+@pytest.mark.parametrize("kind", CONFIGS)
+def test_adapters_learn_under_dp_sgd(kind):
+    write(kind)
+    run = play("run", **SETTINGS | {"dp.epsilon": 1000, "analysis.every": 0, "epochs": 8})
+    assert run.accuracy["pre"] > 0.8

@@ -209,3 +209,13 @@ def test_a_mask_moves_with_its_image(kind):
     moved = augmented(Batch(images, masks, None), (kind,), 3)
     assert moved.inputs.argmax(1).equal(moved.labels)
     assert not moved.labels.equal(masks)
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_dp_sgd_without_its_noise_and_clipping_is_plain_gradient_descent(task, monkeypatch):
+    monkeypatch.setattr("fedpeel.training.dp_sgd.add_noise", lambda *_: None)
+    settings = write(task) | {"batch-size": 999, "rounds": 1, "model.group-norm": True}
+    if task == "segmentation":  # a batch's Dice is not the mean of its samples'
+        settings["task.loss"] = "cross-entropy"
+    private = play("private", **settings | {"dp.epsilon": 8, "dp.clip": 1e6})
+    torch.testing.assert_close(weights(private), weights(play("plain", **settings)))
