@@ -180,7 +180,7 @@ def a_secure_round_survives_a_site_that_dies_with_its_masks_in_the_sum(stack, tm
     settings = {"rounds": 1, "epochs": 1, "threads": 1, "model": "mlp", "analysis.every": 0}
     settings |= {"batch-size": 32, "lr": 0.01, "secure-aggregation": "true"}
     words = [f"{key}={value}" for key, value in settings.items()]
-    submitted = stack.start("submit", "app=plain", "clients=4", "out=/work/runs/secure", *words)
+    submitted = stack.start("submit", "app=plain", "clients=4", *words)
 
     def wait_for(text, read):
         while text not in read():
@@ -198,8 +198,8 @@ def a_secure_round_survives_a_site_that_dies_with_its_masks_in_the_sum(stack, tm
     pooled = tmp_path / "pooled"
     shutil.copytree(pooled / "chalk", pooled / "north")
     simulated = play("secure", Losing(mask=["chalk"]), data=pooled, **settings)
-    deployed = Run(stack.project / "federation/runs/secure")
-    assert bits(deployed)[0] == bits(simulated)[0]
+    (folder,) = (stack.project / "federation/runs").glob("*-fedavg")
+    assert bits(Run(folder))[0] == bits(simulated)[0]
 
 
 def one_site_is_shut_out_and_a_new_one_joins(stack, folder):
