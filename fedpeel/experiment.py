@@ -28,6 +28,7 @@ from fedpeel.models.origins import OriginTracker
 from fedpeel.randomness import seeded
 from fedpeel.settings import Reference, Settings, code, sources
 from fedpeel.settings.base import Later
+from fedpeel.settings.names import SiteName
 from fedpeel.settings.sources import Flat, Locate
 from fedpeel.strategies import STRATEGIES, Strategy
 from fedpeel.strategies.base import is_built_in
@@ -78,7 +79,7 @@ class Experiment(Recipe):
     """How the data is dealt out. A JSON file is a saved partition."""
     clients: Annotated[int, Field(ge=1, le=MAX_CLIENTS)] | None = None
     """Default: one a domain, else 10."""
-    sites: Later[tuple[str, ...]] = ()
+    sites: Later[tuple[SiteName, ...]] = ()
     """Deployed: the sites that take part, by name. Default: those that are connected."""
     join: Later[bool] = False
     """Deployed: whether a site that connects during the run joins it in the next round."""

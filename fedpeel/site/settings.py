@@ -9,6 +9,7 @@ from pydantic import Field, field_validator
 from fedpeel.data import DATASETS, DataSettings
 from fedpeel.errors import InputError
 from fedpeel.settings import Settings, sources
+from fedpeel.settings.names import SiteName
 from fedpeel.settings.sources import Flat
 from fedpeel.site.policy import Policy
 from fedpeel.transport import addresses
@@ -18,7 +19,7 @@ _VARIABLE = "FEDPEEL_SITE_"
 
 
 class SiteSettings(Settings):
-    name: str | None = None
+    name: SiteName | None = None
     """The name that its key is enrolled under."""
     server: str | None = None
     """HOST or HOST:PORT of the server's proxy, whose port is 8443 by default."""

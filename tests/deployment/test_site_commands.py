@@ -97,6 +97,13 @@ def test_words_overrule_the_environment_and_that_the_file(site, monkeypatch, ima
     assert Site.read(site, {"name": "east", "state": "s"}).state == Path("s").resolve()
 
 
+def test_a_name_is_the_same_however_its_accents_are_encoded(call):
+    assert call("enrol", "keys", "sites=zu\u0308rich")[0] == 0
+    folder = Path("keys/sites/z\xfcrich")
+    (folder / "site.toml").write_text("name = 'zu\u0308rich'", "utf-8")
+    assert Site.read(folder, {}).settings.name == "z\xfcrich"
+
+
 def test_what_a_site_lacks_stops_its_start(site, call):
     (site / "site.toml").write_text("name = 'north'")
     for folder, said in [(".", "is not a site's folder"), (site, "The site has no `data`")]:

@@ -9,11 +9,12 @@ from fedpeel.errors import InputError
 from fedpeel.federation.folder import Federation
 from fedpeel.federation.superlink import UNREGISTERED, SuperLink
 from fedpeel.settings import Settings, sources
+from fedpeel.settings.names import SiteName
 from fedpeel.transport import addresses
 
 
 class EnrolOptions(Settings):
-    sites: tuple[str, ...] = ()
+    sites: tuple[SiteName, ...] = ()
     """Each gets a folder with all that it needs, and a key unless it has one."""
     all: bool = False
     """Also every site that the folder has already."""

@@ -5,10 +5,11 @@ from pathlib import Path
 from fedpeel.cli.commands.enrol import shut_out
 from fedpeel.federation.folder import Federation
 from fedpeel.settings import Settings, sources
+from fedpeel.settings.names import SiteName
 
 
 class RevokeOptions(Settings):
-    sites: tuple[str, ...]
+    sites: tuple[SiteName, ...]
     """Their keys are refused from now on."""
 
 
