@@ -9,7 +9,7 @@ USER ${UID}
 FROM python:3.11-slim-bookworm AS requirements
 COPY pyproject.toml /
 RUN python -c "import tomllib; p = tomllib.load(open('/pyproject.toml', 'rb'))['project']; \
-x = p['optional-dependencies']; print(*p['dependencies'], *x['medical'], *x['onnx'], sep='\n')" > /requirements.txt
+x = p['optional-dependencies']; print(*p['dependencies'], *x['lora'], *x['medical'], *x['onnx'], sep='\n')" > /requirements.txt
 
 # The server, a site and the tools. All is installed here, and nothing at run time.
 FROM python:3.11-slim-bookworm AS node
@@ -27,6 +27,8 @@ COPY fedpeel /source/fedpeel
 COPY deploy/demo_sites.py /source/deploy/
 RUN python -m pip install --no-cache-dir --no-deps /source
 ENV FLWR_TELEMETRY_ENABLED=0 FLWR_DISABLE_UPDATE_CHECK=1 HF_HUB_DISABLE_TELEMETRY=1
+# Without this, torch compiles some GPU kernels at run time, and the image has no C compiler.
+ENV TORCH_DISABLE_NATIVE_JIT=1
 ENV HOME=/state FLWR_HOME=/state/flower FEDPEEL_CACHE=/state/cache
 USER ${UID}
 WORKDIR /work

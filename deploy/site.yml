@@ -17,7 +17,19 @@ services:
     init: true
     cap_drop: [ALL]
     security_opt: ["no-new-privileges:true"]
-    volumes: ["state:/state", "${DATA:?the folder of its data}:/data:ro", "${KEYS:?the folder that enrol made}:/keys:ro"]
+    volumes:
+      - state:/state
+      # Compose takes a relative path from deploy/. It must not make an empty folder there.
+      - type: bind
+        source: ${DATA:?the absolute path of its data}
+        target: /data
+        read_only: true
+        bind: { create_host_path: false }
+      - type: bind
+        source: ${KEYS:?the absolute path of the folder that enrol made}
+        target: /keys
+        read_only: true
+        bind: { create_host_path: false }
     working_dir: /keys
     environment:
       FEDPEEL_SITE_DATA: /data

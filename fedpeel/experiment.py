@@ -139,6 +139,8 @@ class Experiment(Recipe):
     """Of each client, and of the server. Default: chosen from the machine."""
     channels_last: bool | None = None
     """The memory layout of images. Default: the faster for the processor and the model."""
+    reuse_frozen: bool | None = None
+    """Run a model's frozen first layers only once for each sample. Default: true, if it has any."""
     out: str | None = None
     """The run folder. Default: a new one under runs/."""
 

@@ -28,9 +28,7 @@ def stream(*key: int | str) -> np.random.Generator:
 def seeded(*key: int | str) -> Iterator[None]:
     """Seed the global generators of torch, NumPy and Python, and restore them afterwards."""
     seed = _seed_of(key)
-    generators = [torch.default_generator]
-    if torch.cuda.is_initialized():
-        generators.append(torch.cuda.default_generators[torch.cuda.current_device()])
+    generators = _torch_generators()
     torch_states = [generator.get_state() for generator in generators]
     numpy_state: Any = list(np.random.get_state())
     numpy_state[1] = numpy_state[1].tolist()  # which is restored thrice as fast as an array
@@ -46,3 +44,21 @@ def seeded(*key: int | str) -> Iterator[None]:
             generator.set_state(state)
         np.random.set_state(tuple(numpy_state))
         random.setstate(python_state)
+
+
+def generator_states() -> tuple[object, ...]:
+    """Return the state of all global generators, to see whether code draws from any."""
+    own = (each.get_state().numpy().tobytes() for each in _torch_generators())
+    return *own, *host_generators()
+
+
+def _torch_generators() -> list[torch.Generator]:
+    if not torch.cuda.is_initialized():
+        return [torch.default_generator]
+    return [torch.default_generator, torch.cuda.default_generators[torch.cuda.current_device()]]
+
+
+def host_generators() -> tuple[object, ...]:
+    """Return the state of Python's and NumPy's global generators, to see whether code draws."""
+    _, key, *rest = np.random.get_state()
+    return random.getstate(), np.asarray(key).tobytes(), rest

@@ -88,6 +88,20 @@ def moved(tree: Mapping[str, Any], device: torch.device) -> Tree:
     }
 
 
+@torch.no_grad()
+def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """Copy each source into its target. On a GPU, tensors of one kind take one kernel together."""
+    groups: dict[object, tuple[list[Tensor], list[Tensor]]] = {}
+    for target, source in zip(targets, sources, strict=True):
+        # torch fuses a list only if all its pairs agree in device, dtype and layout.
+        kind = target.dtype, source.dtype, source.is_cpu, target.stride() == source.stride()
+        into, taken = groups.setdefault(kind, ([], []))
+        into.append(target)
+        taken.append(source)
+    for into, taken in groups.values():
+        torch._foreach_copy_(into, taken)
+
+
 def _place(tensor: Tensor, device: torch.device | None) -> torch.device | None:
     lacking = device and device.type in WITHOUT_FLOAT64 and tensor.dtype == torch.float64
     return None if lacking else device

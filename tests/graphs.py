@@ -36,6 +36,12 @@ class _Stream:
     def join(self) -> None:
         pass
 
+    def free_memory(self) -> int:
+        return 2**40
+
+    def empty_cache(self) -> None:
+        pass
+
     def capture(self, step: Callable[[], None]) -> Replay:
         recorder = _Recorder()
         try:

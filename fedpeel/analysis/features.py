@@ -1,5 +1,6 @@
 """Collecting the input of every layer."""
 
+import copy
 from collections.abc import Collection, Mapping
 from contextlib import ExitStack
 from functools import partial
@@ -36,6 +37,7 @@ class FeatureTap:
     row for every sample. One that is called twice counts once, at its first call. With `chosen`,
     only those count that hold one of these tensors. With `pools`, a global pooling is a layer too.
     With `places`, from `pixels.sampled`, the rows are those pixels of a convolution's input.
+    `without` names modules at the model's start that are not to be watched.
 
         with FeatureTap(model) as tap:
             model(inputs)
@@ -49,6 +51,7 @@ class FeatureTap:
         chosen: Collection[str] | None = None,
         pools: bool = False,
         places: Tensor | None = None,
+        without: Collection[str] = (),
     ) -> None:
         self._model, self._samples, self._places = model, samples, places
         self._present: Tensor | None = None
@@ -65,6 +68,10 @@ class FeatureTap:
         }
         self._layers |= global_pools(model) if pools else {}
         self._modules |= self._layers
+        for name in without:
+            self._modules.pop(name, None)
+            self._layers.pop(name, None)
+        self._starts_raw = not without
         self._first: set[str] = set()
         self._chunks: dict[str, list[Tensor]] = {}
         self._called: set[str] = set()
@@ -78,6 +85,13 @@ class FeatureTap:
             if getattr(getattr(module, "self_attn", module), "batch_first", True) is False
             for inner in module.modules()
         }
+
+    def fresh(self) -> Self:
+        """Return a tap on the same layers that has collected nothing."""
+        twin = copy.copy(self)
+        twin._first, twin._chunks, twin._called = set(), {}, set()
+        twin._seen, twin._hooks = 0, ExitStack()
+        return twin
 
     def __enter__(self) -> Self:
         hook = self._hooks.enter_context
@@ -115,7 +129,7 @@ class FeatureTap:
 
     def _begin(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         first = _first_tensor(args, kwargs)
-        self._raw, self._batch = True, 0 if first is None else len(first)
+        self._raw, self._batch = self._starts_raw, 0 if first is None else len(first)
         self._wanted = min(self._batch, (self._samples or self._seen + self._batch) - self._seen)
         self._seen += self._wanted
         self._called.clear()

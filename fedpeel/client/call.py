@@ -1,19 +1,26 @@
 """One request on a worker: its slot, its limits, and the states that it reads and leaves."""
 
+import copy
+import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Self
 
 import torch
 
 from fedpeel.client.runtime import runtime_for
-from fedpeel.client.slots import Slot
+from fedpeel.client.slots import Reusable
 from fedpeel.errors import InputError, RefusedError
 from fedpeel.randomness import seeded
 from fedpeel.runs.store import Store
+from fedpeel.secure.primitives import KEY_BYTES
 from fedpeel.strategies.base import implied, shared_frozen
+from fedpeel.strategies.traits import personalises
+from fedpeel.training.batches import Batches
 from fedpeel.training.client import Client
-from fedpeel.training.determinism import deterministic_kernels
+from fedpeel.training.determinism import deterministic_kernels, tf32
 from fedpeel.training.hardware import pinned_threads
 from fedpeel.transport.messages import Message, Request
 from fedpeel.transport.timeout import within
@@ -26,11 +33,23 @@ class ClientCall:
     def __init__(self, message: Message[Request]) -> None:
         self.message, self.request = message, message.header
         self.runtime = runtime_for(self.request.setup, message.node_config)
-        self.slot = self._claim_a_slot()
+        self.runtime.fast_path.follow(self.request.path)
+        self.slot = self.runtime.slots.claim()
         self.states: Tree = {}
         """For the reply."""
         self.codec_state: Tree = {}
+        self.on_stream = not self.runtime.fast_path.has_failed
+        self._secret = os.urandom(KEY_BYTES) if self.request.mechanism else b""
         self._spent, self._resumed = 0.0, 0.0
+
+    def again(self) -> Self:
+        """Return a call that repeats this one without a stream, for a comparison.
+
+        Under DP-SGD it has the same batches and noise. Only one of the two results is ever sent.
+        """
+        twin = copy.copy(self)
+        twin.on_stream, twin._spent = False, 0.0
+        return twin
 
     @property
     def seconds(self) -> float:
@@ -38,19 +57,25 @@ class ClientCall:
         return self._spent + time.perf_counter() - self._resumed
 
     @contextmanager
-    def running(self, pauses: bool = False, deterministic: bool = False) -> Iterator[None]:
-        """Unless it then `pauses`, what the block has made can be used anywhere."""
+    def running(self, trains: bool = False, pauses: bool = False) -> Iterator[None]:
+        """Run the block within the request's limits, and on its stream.
+
+        `trains` is for the strategy's hooks. Unless the block `pauses`, what it has made can be
+        used anywhere afterwards.
+        """
         runtime, experiment = self.runtime, self.runtime.experiment
-        exact = (deterministic or experiment.deterministic) and runtime.device.type != "cpu"
-        notes = runtime.notes if experiment.deterministic else []
         self._resumed = time.perf_counter()
         try:
-            with (
-                pinned_threads(experiment.threads or 1),
-                within(experiment.timeout, self._spent),
-                deterministic_kernels(notes) if exact else nullcontext(),
-                self.slot.active(),
-            ):
+            with ExitStack() as stack:
+                stack.enter_context(pinned_threads(experiment.threads or 1))
+                stack.enter_context(within(experiment.timeout, self._spent))
+                if runtime.device.type != "cpu":
+                    stack.enter_context(tf32(trains and experiment.precision == "tf32"))
+                    if experiment.deterministic:
+                        strict = trains and runtime.fast_path.strict
+                        stack.enter_context(deterministic_kernels(strict, runtime.note))
+                if self.on_stream:
+                    stack.enter_context(self.slot.active())
                 yield
         except BaseException:
             pauses = False
@@ -73,12 +98,16 @@ class ClientCall:
         sent, self.codec_state = self.message.payload, stored.get("codec", {})
         client = self.runtime.restore(request.client, request.round, stored, sent, self.slot)
         client._class_shares = request.class_shares
+        if self.reusable.skipper and self._trains_on_plain_samples():
+            client.data = self.with_frozen_outputs("train", client.data)
         if request.left_out:
             frozen = shared_frozen(strategy, client.modules)
             client.received["weights"] |= copied({name: frozen[name] for name in request.left_out})
         if not request.continues:
             with seeded(self.runtime.experiment.seed, client.round, client.who.name, "receive"):
                 strategy.receive(client)
+                if self.reusable.skipper:
+                    self.reusable.skipper.accept_weights()
                 if client.round > 1:  # before that, nothing has been aggregated
                     strategy.adapt.apply(client)
                 if not request.hook:
@@ -86,13 +115,42 @@ class ClientCall:
                     strategy.adapt.personalise(client)
         return client
 
+    @property
+    def reusable(self) -> Reusable:
+        """The client's modules and their graphs, once `client` has been called."""
+        return self.slot.built[self.runtime.variant(self.runtime.profiles[self.request.client])]
+
+    def with_frozen_outputs(self, split: str, data: Batches) -> Batches:
+        """Return the split's samples with the outputs of the model's frozen first layers."""
+        runtime, name, skipper = self.runtime, self.request.client, self.reusable.skipper
+        if skipper is None:
+            return data
+        model, columns = self.reusable.modules["model"], None
+        training = model.training
+        model.eval()
+        if skipper.is_as_found():
+            plain = partial(runtime.batches, name, split)
+            with tf32(False):
+                columns = runtime.frozen_outputs.columns(name, split, skipper.prefix, model, plain)
+        model.train(training)
+        if columns is None:
+            return data
+        runtime.fast_path.add_to_report(reuses_frozen=True)
+        return data.with_outputs(skipper.prefix, columns)
+
+    def _trains_on_plain_samples(self) -> bool:
+        """Return whether this request may pass the training samples, unchanged, to the model."""
+        experiment = self.runtime.experiment
+        trains = bool(self.request.hook) or personalises(experiment.strategy)
+        return trains and experiment.task.needs_labels and not experiment.augment
+
     def run_hook(self) -> tuple[Client, Tree]:
         """The client as the strategy's hook leaves it, and the hook's answer."""
         client, experiment, hook = self.client(), self.runtime.experiment, self.request.hook
         if experiment.dp.protects("sample"):
             if hook != "train" or self.request.mechanism is None:
                 raise RefusedError("Under DP-SGD it trains only with the noise that it is told.")
-            client._mechanism = self.request.mechanism
+            client._mechanism, client._secret = self.request.mechanism, self._secret
         with seeded(experiment.seed, client.round, client.who.name, "hook", hook):
             payload = getattr(experiment.strategy, hook)(client)
         if not isinstance(payload, dict):
@@ -126,8 +184,8 @@ class ClientCall:
         came: Tensors = self.message.payload.get("weights", {})
         return implied(self.runtime.experiment.strategy, client.modules) | came
 
-    def check_frozen(self, client: Client) -> None:
-        if name := self.slot.built[self.runtime.variant(client.who)].changed_frozen():
+    def check_frozen(self) -> None:
+        if name := self.reusable.changed_frozen():
             raise InputError(
                 f"{name} is frozen, but training has changed it. Frozen weights never travel. Make "
                 "it a buffer, or leave it trainable and hold it with client.fit(only=...)."
@@ -143,13 +201,3 @@ class ClientCall:
             return store.save(tree)
         self.states[role] = copied(tree)
         return ""
-
-    def _claim_a_slot(self) -> Slot:
-        """If all are taken, a client that began early has to begin again."""
-        started = self.runtime.started
-        taken = [slot for slot, _ in started.values()]
-        if free := [slot for slot in self.runtime.slots if slot not in taken]:
-            return free[0]
-        slot, _ = started.popitem()[1]
-        slot.join()
-        return slot

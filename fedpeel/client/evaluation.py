@@ -2,15 +2,19 @@
 
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from fedpeel.analysis.features import FeatureTap
 from fedpeel.analysis.layers import LayerValues, layer_distances, layer_parameters, layer_statistics
 from fedpeel.analysis.paired import Discordant, Paired
 from fedpeel.client.call import ClientCall
 from fedpeel.client.runtime import ClientRuntime
 from fedpeel.randomness import seeded
+from fedpeel.training.batches import Batches
 from fedpeel.training.client import Client
 from fedpeel.training.hardware import pinned_threads
 from fedpeel.transport.messages import Message, Reply
@@ -26,6 +30,8 @@ class Measurement:
     features: Tensors = field(default_factory=dict)
     parameters: Tensors = field(default_factory=dict)
     layers: LayerValues = field(default_factory=dict)
+    known_distances: LayerValues = field(default_factory=dict)
+    """Of the frozen first layers, which are in `layers` but not in `features`."""
     right: Tensor | None = None
     """Whether each test sample was right, or else its score. It stays with the client."""
 
@@ -33,7 +39,7 @@ class Measurement:
 def evaluate_pre(call: ClientCall, client: Client, reply: Message[Reply]) -> Message[Reply]:
     """Add the trained model's measurements to its reply, and keep what post is set against."""
     runtime, request = call.runtime, call.request
-    pre = measure(runtime, client.who.name, client.model, request.analyse)
+    pre = measure(call, client.model, request.analyse)
     kept: Tree = {"features": pre.features, "parameters": pre.parameters} if pre.features else {}
     if kept and client.who.name in request.studied:
         kept["model"] = client.model.state_dict()
@@ -50,12 +56,13 @@ def evaluate_post(call: ClientCall, client: Client) -> Message[Reply]:
     own, shared = client.model.state_dict(), runtime.experiment.strategy.shared
     is_global = shared == "model" and unchanged(own, came).keys() == own.keys()
     kept = call.load("pre_state", runtime.folder.scratch)
-    post = measure(runtime, client.who.name, client.model, analyse="features" in kept)
+    post = measure(call, client.model, analyse="features" in kept)
     layers, statistics = {"post": post.layers}, {"post": post.statistics}
     if "features" in kept:
         pre = moved({key: kept[key] for key in ("features", "parameters")}, runtime.device)
         with threads_for(post.parameters):
-            layers["pair"] = layer_distances(post.features, post.parameters, *pre.values())
+            moves = layer_distances(post.features, post.parameters, *pre.values())
+        layers["pair"] = post.known_distances | moves
     reply = Reply(layers=layers)
     if "right" in kept and post.right is not None:
         reply = reply.model_copy(update=_compared(kept["right"], post.right))
@@ -79,31 +86,91 @@ def make_ready(runtime: ClientRuntime, name: str, model: nn.Module) -> None:
 
 
 @torch.no_grad()
-def measure(runtime: ClientRuntime, name: str, model: nn.Module, analyse: bool) -> Measurement:
+def measure(call: ClientCall, model: nn.Module, analyse: bool) -> Measurement:
     """One pass over each held-out split. The analysis listens in on the test split's."""
+    runtime, name = call.runtime, call.request.client
     experiment, result = runtime.experiment, Measurement()
-    analyse = analyse and runtime.may_analyse
     make_ready(runtime, name, model)
     for split, rows in runtime.shares[name].items():
         if split == "train" or not len(rows):
             continue
         batches = runtime.batches(name, split)
-        tap, classes = runtime.tap(model, rows) if analyse and split == "test" else (None, None)
-        with seeded(experiment.seed, name, "measure"), tap or nullcontext():
-            outputs = torch.cat([model(batch.inputs) for batch in batches])
+        if model is call.reusable.modules["model"]:
+            batches = call.with_frozen_outputs(split, batches)
+        tap, classes = None, None
+        if analyse and runtime.may_analyse and split == "test":
+            known = _known_layers(call, model, batches)
+            result.layers, result.known_distances = known["statistics"], known["distances"]
+            tap, classes = runtime.tap(model, rows, known["modules"])
+        forward = partial(_forward, model, tap)
+        with seeded(experiment.seed, name, "measure"):
+            if call.on_stream:
+                key = name, split, model, tap is None
+                found = call.reusable.scoring.run(key, forward, batches)
+            else:
+                found = forward(batches)
+        outputs = found["outputs"]
         if outputs.isnan().any():
             raise FloatingPointError("the model's outputs hold NaN")
         result.statistics[split] = experiment.scoring.by_domain(outputs, batches)
         if split == "test" and experiment.task.has_classes:
             result.right = experiment.task.sample_scores(outputs, batches.labels)
-        if tap is not None and classes is not None:
-            result.features = tap.features()
+        if classes is not None:
+            result.features = found["features"]
             result.parameters = layer_parameters(model, result.features)
-            if experiment.task.has_classes:
-                with threads_for(result.parameters):
-                    labels, subspaces = classes.to(runtime.device), runtime.subspaces
-                    result.layers = layer_statistics(model, result.features, labels, subspaces)
+            own = _statistics(runtime, model, result.features, result.parameters, classes)
+            result.layers = result.layers | own
     return result
+
+
+def _forward(model: nn.Module, tap: FeatureTap | None, batches: Batches) -> Tree:
+    """Return the model's `outputs`, and the `features` that a copy of the tap collects."""
+    with tap.fresh() if tap else nullcontext() as listening:
+        outputs = torch.cat([model(batch.inputs) for batch in batches])
+    return {"outputs": outputs, "features": listening.features() if listening else {}}
+
+
+def _statistics(
+    runtime: ClientRuntime,
+    model: nn.Module,
+    features: Tensors,
+    parameters: Tensors,
+    classes: Tensor,
+) -> LayerValues:
+    if not runtime.experiment.task.has_classes:
+        return {}
+    with threads_for(parameters):
+        return layer_statistics(model, features, classes.to(runtime.device), runtime.subspaces)
+
+
+def _known_layers(call: ClientCall, model: nn.Module, test: Batches) -> dict[str, Any]:
+    """Return the frozen first `modules`, with their layers' `statistics` and `distances`.
+
+    They are the same in every round, so they are computed once.
+    """
+    runtime, name = call.runtime, call.request.client
+    nothing: dict[str, Any] = {"modules": [], "statistics": {}, "distances": {}}
+    if test.outputs is None:
+        return nothing
+    prefix = test.outputs.prefix
+
+    def compute() -> dict[str, Any]:
+        rows = runtime.shares[name]["test"][: runtime.experiment.analysis.samples]
+        tap, classes = runtime.tap(model, rows)
+        with seeded(runtime.experiment.seed, name, "measure"):
+            every = _forward(model, tap, runtime.batches_of(rows))["features"]
+        if every.keys() <= prefix.covered:
+            return nothing
+        features = {layer: every[layer] for layer in every if layer in prefix.covered}
+        parameters = layer_parameters(model, features)
+        return {
+            "modules": sorted(prefix.covered),
+            "statistics": _statistics(runtime, model, features, parameters, classes),
+            "distances": layer_distances(features, parameters, features, parameters),
+        }
+
+    known: dict[str, Any] = runtime.frozen_outputs.remembered(name, prefix, compute)
+    return known
 
 
 def threads_for(parameters: Tensors) -> AbstractContextManager[None]:
@@ -122,4 +189,4 @@ def _global(call: ClientCall, client: Client, came: Tensors) -> Tree:
     if any(name not in came or came[name].shape != own[name].shape for name in own):
         return {}
     strategy.load(client.modules, copied(call.message.payload.get("weights", {}), runtime.device))
-    return {"global": measure(runtime, client.who.name, module, analyse=False).statistics}
+    return {"global": measure(call, module, analyse=False).statistics}

@@ -12,7 +12,7 @@ from fedpeel.trees import copied, unchanged
 def export(call: ClientCall, client: Client) -> Message[Reply]:
     """Save and score the client's *post* model. What is as it came is stored once for all."""
     runtime, own = call.runtime, client.model.state_dict()
-    final = measure(runtime, client.who.name, client.model, analyse=False)
+    final = measure(call, client.model, analyse=False)
     common = unchanged(own, call.shared_as_sent(client))
     personal = {name: own[name] for name in own if name not in common}
     parts = [runtime.folder.clients.save(part) for part in (common, personal) if part]
@@ -44,3 +44,4 @@ def _leave_usable(runtime: ClientRuntime, request: Request, parts: list[str]) ->
     )
     runtime.folder.keep_code(manifest.code)
     runtime.folder.write_manifest(manifest)
+    runtime.folder.remove_frozen_outputs()

@@ -1,7 +1,7 @@
 """Answering a request, and above all one to train."""
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -11,15 +11,15 @@ from fedpeel.client.call import ClientCall
 from fedpeel.client.context import tidy
 from fedpeel.client.export import export
 from fedpeel.client.failures import failure_of
-from fedpeel.client.replay_check import check_replays
 from fedpeel.client.runtime import runtime_for
+from fedpeel.client.self_check import begin_hook
 from fedpeel.models.origins import without
 from fedpeel.randomness import seeded
 from fedpeel.strategies.base import shared_frozen
 from fedpeel.text import listed
 from fedpeel.training.client import Client
 from fedpeel.training.noise import clipped
-from fedpeel.training.replay import CaptureError
+from fedpeel.training.replay_policy import GraphError
 from fedpeel.transport import messages
 from fedpeel.transport.compression import compressed
 from fedpeel.transport.messages import Message, Reply, Request
@@ -49,41 +49,29 @@ def handle(kind: str, message: Message[Request]) -> Message[Reply]:
 def train(message: Message[Request]) -> Message[Reply]:
     """Run one hook. `train` is a round's last, so the model is then the *pre* model."""
     runtime = runtime_for(message.header.setup, message.node_config)
-    _, finish = runtime.started.pop(_key(message.header), (None, None))
-    reply: Message[Reply] = (finish or _begin(ClientCall(message)))()
-    return replace(reply, header=reply.header.model_copy(update={"notes": list(runtime.notes)}))
+    _, finish = runtime.slots.started.pop(_key(message.header), (None, None))
+    call, client, payload = (finish or begin_hook(ClientCall(message)))()
+    with call.running():
+        reply = _reply(call, client, payload)
+    runtime.slots.grow()
+    return reply
 
 
 def train_ahead(message: Message[Request]) -> bool:
     """Give a GPU this request's training before `train` is asked for it. False: it has no room."""
     with suppress(Exception):  # `train` meets it again, and tells the server
         runtime, key = runtime_for(message.header.setup, message.node_config), _key(message.header)
-        if key not in runtime.started and len(runtime.started) < len(runtime.slots) > 1:
+        runtime.fast_path.follow(message.header.path)
+        slots = runtime.slots
+        if key not in slots.started and slots.have_room():
             runtime.folder.take_client_files(message.files)
             call = ClientCall(message)
             try:
-                runtime.started[key] = call.slot, _begin(call)
-            except (Exception, ClientTimeout, CaptureError, SystemExit) as error:
-                runtime.started[key] = call.slot, partial(_raise, error)
-        return key in runtime.started
+                slots.started[key] = call.slot, begin_hook(call)
+            except (Exception, ClientTimeout, GraphError, SystemExit) as error:
+                slots.started[key] = call.slot, partial(_raise, error)
+        return key in slots.started
     return False
-
-
-def _begin(call: ClientCall) -> Callable[[], Message[Reply]]:
-    """Run the hook. A GPU may still be at it when this returns, and the result waits for that."""
-    policy = call.runtime.policy
-    policy.unchecked = {}
-    with call.running(pauses=True):
-        client, payload = call.run_hook()
-    unchecked = policy.unchecked
-
-    def finish() -> Message[Reply]:
-        with call.running():
-            reply = _reply(call, client, payload)
-        check_replays(call.message, policy, unchecked)
-        return reply
-
-    return finish
 
 
 def _reply(call: ClientCall, client: Client, payload: Tree) -> Message[Reply]:
@@ -95,7 +83,7 @@ def _reply(call: ClientCall, client: Client, payload: Tree) -> Message[Reply]:
         raise FloatingPointError(f"the loss is {task_loss}")
     if path := first_non_finite(payload):
         raise FloatingPointError(f"{path} holds NaN or infinity")
-    call.check_frozen(client)
+    call.check_frozen()
     payload, secrets = _as_it_travels(call, client, payload) if last else (payload, "")
     state = call.lasting_state(client) if last else call.whole_state(client)
     # A method's `state` may hold infinity on purpose, as the start of a minimum.
@@ -146,11 +134,15 @@ def _with_states(kind: str, message: Message[Request]) -> Message[Reply]:
     if runtime.deployed and request.hook and not request.continues:
         tidy(folder, request)
     folder.take_client_files(message.files)
-    try:
-        reply = _answer(kind, message)
-    except CaptureError as error:
-        runtime.policy.disable(str(error))
-        reply = _answer(kind, message)
+    reply = None
+    while reply is None:
+        try:
+            reply = _answer(kind, message)
+        except (Exception, GraphError) as error:
+            if not runtime.fast_path.recovers_from(error):
+                raise
+    told = {"notes": list(runtime.notes), "path": runtime.fast_path.report}
+    reply = replace(reply, header=reply.header.model_copy(update=told))
     if runtime.deployed:
         folder.clients.sync()
     if request.setup.folder:
@@ -165,8 +157,14 @@ def _with_states(kind: str, message: Message[Request]) -> Message[Reply]:
 def _answer(kind: str, message: Message[Request]) -> Message[Reply]:
     if kind == messages.TRAIN:
         return train(message)
-    with (call := ClientCall(message)).running():
-        return secure.step(kind, call) if kind in secure.STEPS else _POST[kind](call, call.client())
+    call = ClientCall(message)
+    if kind in secure.STEPS:
+        with call.running():
+            return secure.step(kind, call)
+    with call.running(trains=True):  # a method may personalise the post model
+        client = call.client()
+    with call.running():
+        return _POST[kind](call, client)
 
 
 def _key(request: Request) -> Hashable:

@@ -18,16 +18,25 @@ from fedpeel.data.source import Rows
 from fedpeel.errors import InputError, describe, located
 from fedpeel.experiment import Experiment
 from fedpeel.models import MODELS
+from fedpeel.models.origins import Origins
 from fedpeel.models.outputs import notes_on
 from fedpeel.randomness import seeded
 from fedpeel.runs.folder import RunFolder
 from fedpeel.settings import code
 from fedpeel.text import listed, printable, suggest
-from fedpeel.training import hardware
+from fedpeel.training import gpus, hardware
 from fedpeel.training.augmentation import CHANGES
 from fedpeel.training.batches import resident_bytes
 from fedpeel.training.client import Client
-from fedpeel.transport.messages import ClientInfo, Message, Population, Registration, Reply, Request
+from fedpeel.transport.messages import (
+    ClientInfo,
+    Message,
+    Population,
+    Registration,
+    Reply,
+    Request,
+    tokenizer_digest,
+)
 from fedpeel.trees import size_in_bytes
 
 _MOST_COLOURS, _TRIAL_SAMPLES = 4, 32
@@ -39,6 +48,8 @@ def describe_clients(message: Message[Request]) -> Message[Reply]:
     dataset = given.load_data()
     experiment = suited(given, dataset).with_values(device=device)
     runtime = ClientRuntime.simulated(experiment, dataset, RunFolder(Path()))
+    if given.device is None and device == "cpu" and (cause := gpus.why_unusable()):
+        runtime.note(f"This run trains on the CPU, although the machine has a GPU. {cause}")
     return Message(Reply(population=population_of(runtime)))
 
 
@@ -53,13 +64,16 @@ def describe_site(message: Message[Request]) -> Message[Reply]:
         print(f"guessed: {printable('; '.join(dataset.guesses))}", file=sys.stderr)
     for warning in warnings:
         print(f"warning: {warning}", file=sys.stderr)
-    own = client_info(name, share, dataset)
+    own, preparation = client_info(name, share, dataset), dataset.unfitted
+    if preparation.tokenizer:
+        digest = tokenizer_digest(preparation.tokenizer)
+        preparation = preparation.model_copy(update={"tokenizer": digest})
     registration = Registration(
         info=own if dataset.has_domains else own.model_copy(update={"domain": name}),
         dataset=dataset.digest,
         classes=dataset.classes,
         domains=context.domains(dataset),
-        preparation=dataset.unfitted,
+        preparation=preparation,
         summary=dataset.summary(share["train"]),
         analysis=context.analysis,
         warnings=len(warnings),
@@ -76,6 +90,8 @@ def population_of(runtime: ClientRuntime) -> Population:
     experiment = runtime.experiment.with_values(clients=runtime.dealt)
     largest = max(runtime.profiles.values(), key=lambda who: who.samples)
     variants = [runtime.restore(name, 0, {}, {}).modules for name in _one_of_each(runtime)]
+    if experiment.reuse_frozen is None and any(Origins.of(at["model"]).frozen for at in variants):
+        experiment = experiment.with_values(reuse_frozen=True)
     parameters = [sum(each.numel() for each in own["model"].parameters()) for own in variants]
     weights = max(size_in_bytes(modules.state_dict()) for modules in variants)
     activations *= min(experiment.batch_size, largest.samples)
@@ -149,7 +165,7 @@ def _settle_layout(runtime: ClientRuntime) -> int:
         layouts.reverse()
     for channels_last in layouts:
         runtime.experiment = experiment.with_values(channels_last=channels_last)
-        runtime.discard_modules()
+        runtime.slots.discard_modules()
         try:
             return _try_a_step(runtime)
         except InputError:

@@ -3,12 +3,12 @@
 import hashlib
 import json
 import tempfile
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import torch
@@ -19,24 +19,27 @@ from fedpeel.analysis import pixels
 from fedpeel.analysis.features import FeatureTap
 from fedpeel.analysis.subspaces import Subspaces
 from fedpeel.client.context import ClientContext
-from fedpeel.client.slots import Reusable, Slot
+from fedpeel.client.fast_path import FastPath
+from fedpeel.client.frozen_outputs import FrozenOutputs
+from fedpeel.client.slots import Reusable, Slot, Slots
 from fedpeel.data import cache
 from fedpeel.data.shares import whole_share
 from fedpeel.data.source import Rows
 from fedpeel.errors import RunError
 from fedpeel.experiment import Experiment
-from fedpeel.models import MODELS, select
+from fedpeel.models import select
+from fedpeel.models.origins import Origins
 from fedpeel.randomness import stream
 from fedpeel.runs.folder import RunFolder
 from fedpeel.settings import code, fingerprints
-from fedpeel.strategies.base import is_built_in
-from fedpeel.strategies.traits import has_plain_step
 from fedpeel.training.batches import MOST_RESIDENT_BYTES, Batches, resident_bytes, scoring_size
 from fedpeel.training.client import Client, Profile
+from fedpeel.training.determinism import tf32
 from fedpeel.training.flops import FlopMeter
+from fedpeel.training.frozen.prefix import Prefix
+from fedpeel.training.frozen.search import TRIAL_SAMPLES, find_prefix
+from fedpeel.training.frozen.skipper import Skipper
 from fedpeel.training.loops import Loops
-from fedpeel.training.replay import ReplayPolicy
-from fedpeel.training.tasks.labelled import Labelled
 from fedpeel.transport import flower
 from fedpeel.transport.messages import INHERITS, Setup
 from fedpeel.trees import Tensors, Tree, copied
@@ -59,6 +62,8 @@ class ClientRuntime:
         self.device = torch.device(experiment.device or "cpu")
         self.make = experiment.models(len(dataset.classes), dataset.preparation)
         self.deployed, self.may_analyse, self.dealt = bool(everybody), True, len(shares)
+        self.serves = False
+        """Whether it answers a run's requests, and is not only there to inspect the run."""
         self.frozen = ""
         """The stored tensors that replace those which the shared module is built with."""
         self.inherited: Callable[[], Tensors] = dict
@@ -66,12 +71,12 @@ class ClientRuntime:
         self.subspaces: Subspaces = {}
         sizes = dict.fromkeys(everybody, 0) | {name: len(shares[name]["train"]) for name in shares}
         self.profiles = {who.name: who for who in experiment.profiles(sizes)}
-        self.policy = _replay_policy(experiment)
-        self.slots = [Slot(self.device) for _ in range(experiment.streams or 1)]
-        self.started: dict[Hashable, tuple[Slot, Callable[[], Any]]] = {}
-        """Clients whose training a slot has begun ahead of their turn, and how to finish each."""
-        self.notes = self.policy.notes
+        self.notes: list[str] = []
         """What the user should know of how this worker trains."""
+        self.slots = Slots(self.device, experiment.streams or 1)
+        self.fast_path = FastPath(experiment, self.slots, self.deployed, self.note)
+        self.frozen_outputs = FrozenOutputs(folder.frozen_outputs, self.device, self.note)
+        self._prefixes: dict[Hashable, Prefix | None] = {}
         self._uploaded: dict[tuple[str, str], Batches] = {}
         self._room = MOST_RESIDENT_BYTES
 
@@ -96,7 +101,8 @@ class ClientRuntime:
         return digest.hexdigest()
 
     def note(self, text: str) -> None:
-        self.notes += [text] * (text not in self.notes)
+        if text not in self.notes:
+            self.notes.append(text)
 
     def variant(self, who: Profile) -> Hashable:
         return who.model, self.experiment.strategy.variant(who)
@@ -121,7 +127,9 @@ class ClientRuntime:
         channels_last = bool(self.experiment.channels_last)
         return Batches.of(self.dataset, rows, size, self.device, channels_last)
 
-    def tap(self, model: nn.Module, rows: Rows) -> tuple[FeatureTap, Tensor]:
+    def tap(
+        self, model: nn.Module, rows: Rows, without: Collection[str] = ()
+    ) -> tuple[FeatureTap, Tensor]:
         """On the layers that the experiment analyses, and the class of each row that it gives."""
         analysis = self.experiment.analysis
         chosen = select(model, analysis.layers) if analysis.layers else None
@@ -129,7 +137,8 @@ class ClientRuntime:
         places, classes = None, torch.from_numpy(self.dataset.labels[rows])
         if self.experiment.task.target == "mask":
             places, classes = pixels.sampled(self.dataset.targets_of(rows))
-        return FeatureTap(model, analysis.samples, chosen, analysis.before_pooling, places), classes
+        tap = FeatureTap(model, analysis.samples, chosen, analysis.before_pooling, places, without)
+        return tap, classes
 
     def restore(
         self, name: str, round: int, stored: Tree, received: Tree, slot: Slot | None = None
@@ -138,10 +147,13 @@ class ClientRuntime:
         experiment, who = self.experiment, self.profiles[name]
         if INHERITS in stored:
             stored = self._with_inherited(name, stored)
-        slot, variant = slot or self.slots[0], self.variant(who)
+        slot, variant = slot or self.slots.first, self.variant(who)
         if variant not in slot.built:
-            loops = Loops(experiment, experiment.strategy.can_replay, self.policy, slot.stream)
-            slot.built[variant] = Reusable(self._build(who), loops)
+            policy = self.fast_path.policy
+            loops = Loops(experiment, experiment.strategy.can_replay, policy, slot.stream)
+            slot.built[variant] = built = Reusable(self._build(who), loops)
+            if self.serves and (prefix := self._prefix_of(variant, built.modules["model"])):
+                built.skipper = Skipper(built.modules["model"], prefix)
         reusable = slot.built[variant]
         client = Client(
             round,
@@ -158,9 +170,17 @@ class ClientRuntime:
         client.epochs_done.update({key: int(n) for key, n in stored.get("epochs", {}).items()})
         return client
 
-    def discard_modules(self) -> None:
-        for slot in self.slots:
-            slot.built.clear()
+    def _prefix_of(self, variant: Hashable, model: nn.Module) -> Prefix | None:
+        """Return the frozen first layers that this variant's models can skip."""
+        frozen = Origins.of(model).frozen
+        if not (frozen and self.experiment.reuse_frozen):
+            return None
+        if variant not in self._prefixes:
+            rows = np.concatenate([own["train"][:TRIAL_SAMPLES] for own in self.shares.values()])
+            inputs = self.batches_of(rows[:TRIAL_SAMPLES]).example(TRIAL_SAMPLES).inputs
+            with tf32(False):
+                self._prefixes[variant] = find_prefix(model, frozen, inputs)
+        return self._prefixes[variant]
 
     def _with_inherited(self, name: str, first: Tree) -> Tree:
         """The server never had what a site kept private, so the site puts that in."""
@@ -198,7 +218,8 @@ def runtime_for(setup: Setup, config: Mapping[str, object]) -> ClientRuntime:
         _current[key] = (
             _deployed(setup, ClientContext.of(config)) if setup.agreement else _simulated(setup)
         )
-        _current[key].frozen = setup.frozen
+        _current[key].frozen, _current[key].serves = setup.frozen, True
+        _current[key].frozen_outputs.alone = setup.inline
     return _current[key]
 
 
@@ -253,15 +274,3 @@ def _deployed(setup: Setup, context: ClientContext) -> ClientRuntime:
 def _pooled(shares: dict[str, data.Share], seed: int) -> data.Share:
     joined = {at: np.concatenate([share[at] for share in shares.values()]) for at in data.SPLITS}
     return {at: stream(seed, "pooled", at).permutation(rows) for at, rows in joined.items()}
-
-
-def _replay_policy(experiment: Experiment) -> ReplayPolicy:
-    strategy, task = experiment.strategy, experiment.task
-    loss = task.loss if isinstance(task, Labelled) else ""
-    own_model = any(each.name not in MODELS for each in experiment.model.members().values())
-    built_in = all(map(is_built_in, (strategy, strategy.adapt, task)))
-    own_step = any(map(code.is_reference, (loss, *experiment.augment)))
-    trusted = built_in and not (own_model or own_step or experiment.model.lora)
-    keeps = trusted and loss != "class-weighted" and has_plain_step(strategy)
-    enabled = experiment.graphs and not code.is_reference(experiment.optimizer)
-    return ReplayPolicy(trusted, keeps, is_built_in(strategy), enabled)

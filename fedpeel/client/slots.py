@@ -1,15 +1,73 @@
 """A worker's room for one client at a time. A GPU has several, whose work runs side by side."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import torch
 from torch import nn
 
+from fedpeel.client.scoring_graphs import ScoringGraphs
 from fedpeel.models.origins import Origins
+from fedpeel.training import hardware
+from fedpeel.training.frozen.skipper import Skipper
 from fedpeel.training.loops import Loops
 from fedpeel.training.streams import STREAMS
-from fedpeel.trees import Tree, unchanged
+from fedpeel.trees import Tree, copy_all, unchanged
+
+
+class Slots:
+    """A worker's slots. There is one until the first client has shown how much memory it takes."""
+
+    def __init__(self, device: torch.device, most: int) -> None:
+        self.first = Slot(device)
+        self.all = [self.first]
+        self.started: dict[Hashable, tuple[Slot, Callable[[], Any]]] = {}
+        """Clients whose training a slot has begun ahead of their turn, and how to finish each."""
+        self._device, self._most, self._free_before = device, most, 0
+        if self.first.stream and most > 1:
+            self.first.stream.empty_cache()
+            self._free_before = self.first.stream.free_memory()
+
+    def have_room(self) -> bool:
+        """Return whether another client can begin ahead of its turn."""
+        return len(self.all) > 1 and len(self.started) < len(self.all)
+
+    def claim(self) -> "Slot":
+        """Return a free slot. If all are taken, a client that began early has to begin again."""
+        taken = [slot for slot, _ in self.started.values()]
+        if free := [slot for slot in self.all if slot not in taken]:
+            return free[0]
+        slot, _ = self.started.popitem()[1]
+        slot.join()
+        return slot
+
+    def grow(self) -> None:
+        """After the first client, add as many slots as the GPU's free memory holds."""
+        if self.first.stream and self._free_before:
+            free = self.first.stream.free_memory()  # torch keeps what it took at the peak
+            count = min(self._most, hardware.streams_that_fit(self._free_before - free, free))
+            self.all += [Slot(self._device) for _ in range(count - 1)]
+            self._free_before = 0
+
+    def shrink(self, count: int) -> None:
+        """Keep only so many slots, for good."""
+        self.abandon()
+        del self.all[count:]
+        self._free_before = 0
+
+    def abandon(self) -> None:
+        """Make the clients that began early begin again."""
+        self.join()
+        self.started.clear()
+
+    def discard_modules(self) -> None:
+        for slot in self.all:
+            slot.built.clear()
+
+    def join(self) -> None:
+        for slot in self.all:
+            slot.join()
 
 
 class Slot:
@@ -35,6 +93,8 @@ class Reusable:
 
     def __init__(self, modules: nn.ModuleDict, loops: Loops) -> None:
         self.modules, self.loops = modules, loops
+        self.scoring = ScoringGraphs(loops)
+        self.skipper: Skipper | None = None
         self._initial = {name: tensor.detach().clone() for name, tensor in self._tensors().items()}
         self._start = self._initial
         self._trainable = {name: p.requires_grad for name, p in modules.named_parameters()}
@@ -45,10 +105,12 @@ class Reusable:
             f"{module}.{name}": stored[module][name] for module in stored for name in stored[module]
         }
         self._start = self._initial | own
-        for name, tensor in self._tensors().items():
-            tensor.copy_(self._start[name])
+        tensors = self._tensors()
+        copy_all(list(tensors.values()), [self._start[name] for name in tensors])
         for name, parameter in self.modules.named_parameters():
             parameter.requires_grad_(self._trainable[name]).grad = None
+        if self.skipper:
+            self.skipper.accept_all()
         return self.modules.train()
 
     def changed_frozen(self) -> str | None:

@@ -1,13 +1,16 @@
 """Making networks from the `model` setting."""
 
+import copy
 import inspect
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from fedpeel.analysis.kinds import CONVOLUTIONS
 from fedpeel.analysis.outputs import logits_of
@@ -17,7 +20,8 @@ from fedpeel.models.choice import SUPPLIED, ModelSettings
 from fedpeel.models.group_norm import replace_batch_norm
 from fedpeel.models.outputs import expect_scores
 from fedpeel.models.parts import Layers, linear_head, mark_head, select
-from fedpeel.randomness import seeded
+from fedpeel.randomness import Key, seeded
+from fedpeel.settings import code
 from fedpeel.text import suggest
 
 _WANTED = {
@@ -26,6 +30,8 @@ _WANTED = {
     "labels": "one score for each of the {} labels",
     "mask": "a map for each of the {} classes, as large as the input",
 }
+_REUSING: dict[tuple[int, str], tuple[bool, object]] = {}
+"""The answers of `_reuses_tensors`, by function and arguments. Each keeps its function alive."""
 
 
 @dataclass(frozen=True)
@@ -67,20 +73,12 @@ class Models:
         function = settings.function()
         declared = inspect.signature(function).parameters
         supplied = {name: getattr(self, name) for name in SUPPLIED if name in declared}
-        with seeded(self.seed, "initial weights", *[] if seed is None else [seed]):
-            try:
-                network = function(**supplied, **settings.arguments())
-            except Exception as error:
-                raise InputError(f"model={settings.name}: {describe(error)}") from None
-            if not isinstance(network, nn.Module):
-                raise InputError(
-                    f"model={settings.name} returned a {type(network).__name__}, not an nn.Module."
-                )
-            if isinstance(network, torch.jit.ScriptModule):
-                raise InputError(
-                    f"model={settings.name} is TorchScript, whose layers cannot be watched. Give "
-                    "the module without torch.jit, and its weights with model.weights."
-                )
+        name, arguments = str(settings.name), supplied | settings.arguments()
+        key: Key = self.seed, "initial weights", *([] if seed is None else [seed])
+        with seeded(*key):
+            shared = _reuses_tensors(name, function, arguments)
+        with seeded(*key):
+            network = _built(name, function, arguments, copied=shared)
             for layer in (
                 network.modules() if seed is not None and "copies" in vars(function) else ()
             ):
@@ -166,6 +164,45 @@ class Models:
                     f"{describe(error)}. Let its function declare `input_shape`, or set data.size."
                 ) from None
         return self._tried(network, settings, again=False)
+
+
+def _built(
+    name: str, function: Callable[..., Any], arguments: dict[str, Any], copied: bool = False
+) -> nn.Module:
+    try:
+        network = function(**arguments)
+        if copied:
+            network = copy.deepcopy(network)
+    except Exception as error:
+        raise InputError(f"model={name}: {describe(error)}") from None
+    if not isinstance(network, nn.Module):
+        raise InputError(f"model={name} returned a {type(network).__name__}, not an nn.Module.")
+    if isinstance(network, torch.jit.ScriptModule):
+        raise InputError(
+            f"model={name} is TorchScript, whose layers cannot be watched. Give the module "
+            "without torch.jit, and its weights with model.weights."
+        )
+    return network
+
+
+def _reuses_tensors(name: str, function: Callable[..., Any], arguments: dict[str, Any]) -> bool:
+    """Return whether two calls of a user's function give networks that share memory.
+
+    That happens with a backbone that is loaded once, at the top of a file. Such a network has to
+    be copied, or the server and the clients would train the same tensors.
+    """
+    if not code.is_reference(name) or "copies" in vars(function):
+        return False
+    key = id(function), repr(arguments)
+    if key not in _REUSING:
+        first, second = (_built(name, function, arguments) for _ in range(2))
+        _REUSING[key] = not _storages(first).isdisjoint(_storages(second)), function
+    return _REUSING[key][0]
+
+
+def _storages(network: nn.Module) -> set[int]:
+    tensors = (*network.parameters(), *network.buffers())
+    return {id(t) if is_lazy(t) or t.is_sparse else t.untyped_storage()._cdata for t in tensors}
 
 
 def _logits_only(network: nn.Module, inputs: object, output: object) -> object:

@@ -28,6 +28,14 @@ def is_frozen_norm(module: nn.Module) -> bool:
     return bool(own) and not any(parameter.requires_grad for parameter in own)
 
 
+def training_mode(model: nn.Module) -> nn.Module:
+    """Put the model in training mode, except for its frozen normalisation layers."""
+    model.train()
+    for layer in filter(is_frozen_norm, model.modules()):
+        layer.eval()
+    return model
+
+
 def ties(model: nn.Module) -> list[list[str]]:
     """The state-dict names of each tensor that has several."""
     names: dict[int, list[str]] = {}

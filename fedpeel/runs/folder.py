@@ -38,6 +38,8 @@ class RunFolder:
         self.clients = Store(self.checkpoint / "clients", durable)
         self.scratch = Store(self.checkpoint / "scratch", durable=False)
         """What a client sets aside within a round."""
+        self.frozen_outputs = self.checkpoint / "frozen-outputs"
+        """What the frozen layers give for each sample, while the run is under way."""
         self._manifest = self.checkpoint / "manifest.json"
         self._spending = path / "privacy.json"
         self._synced: set[str] = set()
@@ -142,8 +144,13 @@ class RunFolder:
         for name, (length, _) in manifest.tables.items():
             os.truncate(self._table(name), length)
         self.sweep(manifest)
+        self.remove_frozen_outputs()
         for draft in (*self.path.glob(f"{DRAFT}*"), *self.checkpoint.glob(f"{DRAFT}*")):
             draft.unlink()
+
+    def remove_frozen_outputs(self) -> None:
+        """Delete them. They can be computed again, and tell nearly as much as the samples do."""
+        shutil.rmtree(self.frozen_outputs, ignore_errors=True)
 
     def spending(self, required: bool = False) -> Spending | None:
         """Of differential privacy, in a run that has it."""
@@ -208,6 +215,7 @@ class RunFolder:
 def _summary(manifest: Manifest, status: str, error: str | None) -> dict[str, Any]:
     last, best = manifest.last, manifest.best
     test, target = last.scores.get("test", {}), manifest.problem.preparation.get("target")
+    paths = {place: path.summary() for place, path in sorted(manifest.paths.items())}
     return {
         "format": FORMAT,
         "status": status,
@@ -221,6 +229,7 @@ def _summary(manifest: Manifest, status: str, error: str | None) -> dict[str, An
         "model_round": manifest.kept().round,
         **manifest.totals,
         "seconds": round(manifest.seconds, 3),
+        "training": {"sites": paths} if manifest.at_sites else paths.get(""),
         "notes": manifest.notes,
         "versions": _versions(),
     }

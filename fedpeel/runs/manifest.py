@@ -13,6 +13,7 @@ from fedpeel.runs import FORMAT
 from fedpeel.runs.files import sync_folder, write_whole
 from fedpeel.runs.results import Scores
 from fedpeel.runs.store import DamageError
+from fedpeel.runs.training_path import TrainingPath
 
 Rename = Callable[[str], str]
 
@@ -93,6 +94,8 @@ class Manifest(BaseModel):
     """The `at_sites` of the run that this one starts from."""
     submissions: list[int] = []
     """Flower's numbers of a deployed run, and of each resume."""
+    paths: dict[str, TrainingPath] = {}
+    """How clients have trained since the last start, by site. A simulation has one empty name."""
 
     def kept(self) -> Snapshot:
         """The snapshot whose models the run leaves."""

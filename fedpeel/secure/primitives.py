@@ -57,9 +57,9 @@ def recovered(shares: Mapping[int, bytes]) -> bytes:
     return bytes(Shamir.combine(points, ssss=False))
 
 
-def keystream(key: bytes) -> CipherContext:
-    """No key makes two streams, so the nonce can be fixed."""
-    return Cipher(algorithms.ChaCha20(key, bytes(16)), None).encryptor()
+def keystream(key: bytes, block: int = 0) -> CipherContext:
+    """Return ChaCha20 from that block on. No key makes two streams, so the nonce can be 0."""
+    return Cipher(algorithms.ChaCha20(key, block.to_bytes(16, "little")), None).encryptor()
 
 
 def add_masks(vector: NDArray[np.int64], masks: Iterable[tuple[bytes, int]]) -> None:

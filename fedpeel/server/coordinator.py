@@ -13,6 +13,7 @@ from fedpeel.randomness import seeded
 from fedpeel.report.display import Display
 from fedpeel.runs.commits import Committer
 from fedpeel.runs.folder import RunFolder
+from fedpeel.runs.training_path import TrainingPath
 from fedpeel.server.accountant import Accountant
 from fedpeel.server.participant import Participant
 from fedpeel.server.plan import Plan
@@ -24,6 +25,8 @@ from fedpeel.transport.deployed import DeployedTransport
 from fedpeel.transport.messages import SECURE, STUDY, TRAIN, Failure, Message, Reply, Request
 from fedpeel.transport.simulated import SimulatedTransport
 from fedpeel.trees import Tree, copied, leaves
+
+_UNREPORTED = TrainingPath()
 
 
 class Coordinator:
@@ -45,6 +48,8 @@ class Coordinator:
         )
         self.said = set(committer.committed.notes)
         """The clients' notes that the user has seen."""
+        self.paths: dict[str, TrainingPath] = {}
+        """As `Manifest.paths`. A resumed run may be on another machine, so it starts empty."""
         self._transport = (
             DeployedTransport(grid, experiment.timeout, display, plan.population.nodes)
             if at_sites
@@ -96,6 +101,7 @@ class Coordinator:
                 pre_state=client.pre_state,
                 secrets=client.secrets,
                 mechanism=client.mechanism if kind == TRAIN else None,
+                path=self.paths.get(self._place_of(client), _UNREPORTED),
                 **request,
             )
             named = {"state": client.state, "pre_state": client.pre_state}
@@ -113,6 +119,9 @@ class Coordinator:
         """Take charge of the states that came with it."""
         if not reply.header.failure:
             self._lacking_frozen.discard(client.who.name)
+        if path := reply.header.path:
+            place = self._place_of(client)
+            self.paths[place] = self.paths.get(place, path).joined(path)
         folder = self.folder
         folder.take_client_files(reply.files)
         stores = {"state": folder.clients} if lasts else {}
@@ -121,6 +130,9 @@ class Coordinator:
             for role, tree in reply.states.items()
         }
         return replace(reply, header=reply.header.model_copy(update=names)) if names else reply
+
+    def _place_of(self, client: Participant) -> str:
+        return client.who.name if self.plan.population.agreement else ""
 
     def forget_secrets(self, client: Participant) -> None:
         self.committer.release(client.secrets)

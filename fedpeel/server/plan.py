@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -113,7 +114,7 @@ class Plan:
         machine = (
             f"{engine}: {workers}{counted(experiment.threads or 1, 'thread')} a client, "
             f"{experiment.device}"
-            + (f" with {counted(experiment.streams, 'stream')}" if experiment.streams else "")
+            + (f" with up to {counted(experiment.streams, 'stream')}" if experiment.streams else "")
         )
         source, steps = short_name(experiment.data.name), experiment.local_steps
         method, codec = (
@@ -230,8 +231,8 @@ def _sized(experiment: Experiment, population: Population, hosted: bool) -> Expe
         population.machine, workers, population.step_bytes
     )
     if device.type in STREAMS:
-        fitting = hardware.choose_streams(machine, a_round, population.client_bytes, workers)
-        experiment = experiment.with_values(streams=min(wanted or fitting, a_round))
+        useful = min(hardware.MAX_STREAMS, math.ceil(a_round / workers))
+        experiment = experiment.with_values(streams=min(wanted or useful, a_round))
     return experiment.with_values(workers=workers, threads=threads)
 
 

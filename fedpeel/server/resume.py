@@ -1,5 +1,6 @@
 """What may differ between a run and its continuation, and what is refused."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from fedpeel.errors import InputError
@@ -48,6 +49,13 @@ def check_place(folder: RunFolder, deployed: bool) -> None:
     if manifest is not None and bool(manifest.at_sites) != deployed:
         where = "with `flwr run` on its sites" if manifest.at_sites else "in simulation"
         raise InputError(f"A run goes on where it began: resume this one {where}.")
+
+
+def as_it_began(plan: Plan, manifest: Manifest) -> Plan:
+    """Return the plan without `reuse-frozen` if the run began so. It can change the last bits."""
+    if "reuse-frozen" in manifest.settings:
+        return plan
+    return replace(plan, experiment=plan.experiment.with_values(reuse_frozen=None))
 
 
 def check_continuation(folder: RunFolder, manifest: Manifest, plan: Plan) -> None:

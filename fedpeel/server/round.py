@@ -203,8 +203,7 @@ class Round:
         client.failure = header.failure
         if header.failure:
             return None
-        self.warnings += [note for note in header.notes if note not in self._coordinator.said]
-        self._coordinator.said.update(header.notes)
+        self._pass_on(header.notes)
         client.bytes_up += size_in_bytes(reply.payload)
         client.flops += header.flops
         client.seconds += header.seconds
@@ -236,6 +235,11 @@ class Round:
         if header.unmeasured:
             self._report_unmeasured(client, header.unmeasured)
         return update
+
+    def _pass_on(self, notes: list[str]) -> None:
+        """Tell the user those of a client's notes that are new to the run."""
+        self.warnings += [note for note in notes if note not in self._coordinator.said]
+        self._coordinator.said.update(notes)
 
     def _drain(self) -> None:
         """Receive the answers that the strategy had no use for."""
@@ -276,6 +280,7 @@ class Round:
         )
         for client, reply in replies:
             client.add_measurements(reply)
+            self._pass_on(reply.header.notes)
             if reply.header.failure:
                 done = "studied" if kind == STUDY else "scored"
                 self._report_unmeasured(client, reply.header.failure, done)

@@ -27,7 +27,7 @@ from fedpeel.server.coordinator import Coordinator
 from fedpeel.server.joining import Newcomers, commit_members
 from fedpeel.server.participant import Participant
 from fedpeel.server.plan import Plan
-from fedpeel.server.resume import check_continuation
+from fedpeel.server.resume import as_it_began, check_continuation
 from fedpeel.server.round import Round
 from fedpeel.server.start import Start, frozen_for_nodes
 from fedpeel.training.hardware import pinned_threads
@@ -48,6 +48,8 @@ def run_rounds(plan: Plan, workers: Workers, display: Display, resume: bool = Fa
     with locked(path), pinned_threads(experiment.threads or 1), ExitStack() as cleanup:
         manifest = folder.manifest() if resume else None
         if manifest is not None:
+            plan = as_it_began(plan, manifest)
+            experiment = plan.experiment
             check_continuation(folder, manifest, plan)
             exported = all(client.name in manifest.exports for client in plan.clients)
             if folder.is_finished() and exported and schedule.is_over(experiment, manifest):
@@ -129,6 +131,7 @@ def _advance(
             for name, total in manifest.totals.items()
         },
         "unresumable": round.unresumable or manifest.unresumable,
+        "paths": manifest.paths | coordinator.paths,
         "seconds": time.monotonic() - clock,
         "notes": [*manifest.notes, *round.warnings[: max(0, _MOST_NOTES - len(manifest.notes))]],
     }
@@ -175,6 +178,7 @@ def _export(coordinator: Coordinator, manifest: Manifest) -> Manifest:
     )
     manifest = folder.commit(manifest.model_copy(update={"exports": exports}), {})
     folder.sweep(manifest)
+    folder.remove_frozen_outputs()
     confusion = folder.server.load(manifest.confusion)
     matrices = metrics.confusion_rows(manifest.last.round, confusion, population.classes)
     folder.append(manifest, "metrics", [*matrices, *final.rows])

@@ -33,7 +33,7 @@ from fedpeel.site import guard, storage
 from fedpeel.site.policy import ANY
 from fedpeel.site.settings import Site
 from fedpeel.text import counted, listed, quantity
-from fedpeel.training import hardware
+from fedpeel.training import gpus, hardware
 from fedpeel.transport.messages import Setup
 
 _SECONDS = 10
@@ -118,9 +118,8 @@ def _data(site: Site, task: str) -> str:
 def _gpu(site: Site) -> str:
     if torch.cuda.is_available():
         return f"It trains on {torch.cuda.get_device_name(hardware.choose_device('cuda'))}."
-    if shutil.which("nvidia-smi"):
-        cause = "cannot use its driver" if torch.version.cuda else "was built without CUDA"
-        return f"It trains on the CPU: there is an NVIDIA driver, but this torch {cause}."
+    if cause := gpus.why_unusable():
+        return f"It trains on the CPU. {cause}"
     return "It trains on the CPU: no GPU is visible."
 
 

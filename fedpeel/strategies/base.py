@@ -50,6 +50,9 @@ class Strategy(Component):
     """Set it beside an `aggregate` that needs only the updates' sum, and may get only that."""
     fits_once: ClassVar[bool] = False
     """Set it beside client hooks that use the samples only through one `fit`, as DP-SGD needs."""
+    steady_step: ClassVar[bool] = False
+    """How a built-in method declares that its `loss` and `gradients` depend on the client only
+    through the tensors in `state` and `received`, so that one CUDA graph serves all clients."""
 
     @classmethod
     def accepts_families(cls) -> bool:

@@ -33,6 +33,11 @@ def has_plain_step(strategy: Strategy) -> bool:
     return _inherits(strategy, "loss", "gradients")
 
 
+def has_steady_step(strategy: Strategy) -> bool:
+    """Whether all that it adds follows from the tensors in the client's `state` and `received`."""
+    return not has_plain_step(strategy) and _declares(strategy, "steady_step", "loss", "gradients")
+
+
 def sends_nothing(strategy: Strategy) -> bool:
     return strategy.shared is None and strategy.uploads.startswith("nothing")
 

@@ -15,7 +15,7 @@ from fedpeel.precision import WITHOUT_FLOAT64
 from fedpeel.training.tracing import Observer, flattened
 
 _NAME = "lazy"
-_CROSSING = ("copy_", "_to_copy")
+_CROSSING = ("copy_", "_foreach_copy_", "_to_copy")
 _INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
 
 

@@ -33,7 +33,7 @@ class Tapped(InlineGrid):
             self.exchanges.append((down.header, down.payload, up.payload))
         if down.header.hook == "train" and (kept := up.states.get("state")):
             runtime = runtime_for(down.header.setup, {})
-            built = runtime.slots[0].built[runtime.variant(runtime.profiles[down.header.client])]
+            built = runtime.slots.first.built[runtime.variant(runtime.profiles[down.header.client])]
             shared = [
                 each.cpu() for each in runtime.experiment.strategy.weights(built.modules).values()
             ]
@@ -63,7 +63,7 @@ class Reordering(InlineGrid):
         forget_runtime()
         first = flower.read(super().handle(message), Reply)
         runtime = runtime_for(flower.read(message, Request).header.setup, {})
-        for built in runtime.slots[0].built.values():
+        for built in runtime.slots.first.built.values():
             for tensor in built.modules.state_dict().values():
                 tensor.fill_(torch.nan if tensor.is_floating_point() else 1)
         torch.rand(7)

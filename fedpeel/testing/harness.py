@@ -62,7 +62,7 @@ def bits(run: Run) -> tuple[dict[str, Any], dict[str, list[str]]]:
 
 
 def assert_same(first: Run, second: Run) -> None:
-    """The same bits and the same tables, times aside."""
+    """The same bits and the same tables, apart from times and the path that ran."""
     assert bits(first) == bits(second)
     pd.testing.assert_frame_equal(
         *(run.clients.drop(columns="seconds") for run in (first, second)), check_exact=True
@@ -70,5 +70,5 @@ def assert_same(first: Run, second: Run) -> None:
     for name in ("layers.csv", "metrics.csv", "partition.csv", "model.safetensors"):
         files = [run.path / name for run in (first, second)]
         assert len({file.exists() and file.read_bytes() for file in files}) == 1, name
-    summaries = [run.summary | {"seconds": 0} for run in (first, second)]
+    summaries = [run.summary | {"seconds": 0, "training": None} for run in (first, second)]
     assert summaries[0] == summaries[1]

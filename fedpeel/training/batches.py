@@ -1,18 +1,21 @@
 """A client's samples, cut into batches. They stay on its device, unless they are too many."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fedpeel.data import Dataset
 from fedpeel.data.preparation import Target
 from fedpeel.data.source import Rows
 from fedpeel.training.flops import FlopMeter
+from fedpeel.training.frozen.prefix import Prefix
+from fedpeel.training.frozen.skipper import mark
 
 MOST_RESIDENT_BYTES = 2**30
 _VALUES_A_BATCH = 2**19
@@ -27,18 +30,30 @@ class Batch(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _OnDisk:
-    """Stands in for the tensor of these rows' inputs, and reads only those that are asked for."""
+class OnDisk:
+    """Stands in for a tensor with a row for each sample, and reads only the rows that are used."""
 
-    dataset: Dataset
-    rows: Rows
+    read: Callable[[slice | Rows], NDArray[Any]]
     device: torch.device
 
     def __getitem__(self, chosen: slice | Rows) -> Tensor:
-        return torch.from_numpy(self.dataset.take(self.rows[chosen])).to(self.device)
+        return torch.from_numpy(self.read(chosen)).to(self.device)
 
     def index_select(self, dimension: int, positions: Tensor) -> Tensor:
         return self[positions.cpu().numpy()]
+
+
+Column = Tensor | OnDisk
+
+
+@dataclass(frozen=True)
+class PrefixOutputs:
+    """What a model's frozen first layers give for each sample."""
+
+    prefix: Prefix
+    columns: Sequence[Column]
+    made_from: tuple[Column, int] | None = None
+    """The inputs and their version, where a hook could replace or change those."""
 
 
 def scoring_size(dataset: Dataset) -> int:
@@ -56,7 +71,7 @@ def resident_bytes(dataset: Dataset, rows: Rows) -> int:
 class Batches:
     """Iterates in a fixed order. Pixels become floats from −1 to 1 one batch at a time."""
 
-    inputs: Tensor | _OnDisk
+    inputs: Column
     labels: Tensor
     domains: Tensor
     num_classes: int
@@ -66,6 +81,7 @@ class Batches:
     meter: FlopMeter | None = None
     order: Tensor | None = None
     target: Target | None = None
+    _outputs: PrefixOutputs | None = None
 
     @classmethod
     def of(
@@ -76,7 +92,7 @@ class Batches:
         device: torch.device,
         channels_last: bool,
     ) -> Self:
-        on_disk = _OnDisk(dataset, rows, device)
+        on_disk = OnDisk(lambda chosen: dataset.take(rows[chosen]), device)
         inputs = on_disk[:] if resident_bytes(dataset, rows) else on_disk
         columns = dataset.targets_of(rows), dataset.domains[rows]
         labels, domains = (torch.from_numpy(column).to(device) for column in columns)
@@ -101,9 +117,28 @@ class Batches:
         whole = batches >= len(self)
         return self if whole else replace(self, order=self.order[: batches * self.batch_size])
 
+    def example(self, size: int) -> Batch:
+        """Return a batch of the first samples, repeated if there are fewer than `size`."""
+        order = torch.arange(size, device=self.labels.device) % len(self.labels)
+        return replace(self, order=order, batch_size=size).batch(0)
+
     def with_inputs(self, inputs: Tensor) -> Self:
         """The same samples as other tensors, such as their features."""
         return replace(self, inputs=inputs, pixels=False)
+
+    def with_outputs(self, prefix: Prefix, columns: Sequence[Column]) -> Self:
+        """Return the same samples, on which a model skips its frozen prefix."""
+        made_from = self.inputs, getattr(self.inputs, "_version", 0)
+        return replace(self, _outputs=PrefixOutputs(prefix, columns, made_from))
+
+    @property
+    def outputs(self) -> PrefixOutputs | None:
+        """The frozen prefix's outputs, if they are known and the inputs have not changed."""
+        if self._outputs is None or self._outputs.made_from is None:
+            return self._outputs
+        inputs, version = self._outputs.made_from
+        same = inputs is self.inputs and version == getattr(inputs, "_version", 0)
+        return self._outputs if same else None
 
     def __len__(self) -> int:
         # A remainder of up to half a batch joins the batch before it. BatchNorm cannot train on one
@@ -123,15 +158,16 @@ class Batches:
         return self.meter.batch(size, known) if self.meter else nullcontext()
 
     def rows(self, first: int, end: int) -> list[Tensor]:
-        """The inputs, labels and domains of these batches together, as they are stored."""
+        """Return these batches' inputs, labels, domains and any `outputs`, as they are stored."""
+        known = self.outputs.columns if self.outputs else ()
         span = slice(first * self.batch_size, None if end >= len(self) else end * self.batch_size)
         return [
             column[span] if self.order is None else column.index_select(0, self.order[span])
-            for column in (self.inputs, self.labels, self.domains)
+            for column in (self.inputs, self.labels, self.domains, *known)
         ]
 
     def batch(self, index: int) -> Batch:
-        inputs, labels, domains = self.rows(index, index + 1)
+        inputs, labels, domains, *known = self.rows(index, index + 1)
         if self.pixels:
             inputs = inputs.permute(0, 3, 1, 2).float().div_(127.5).sub_(1)
         elif self.order is None:
@@ -139,4 +175,6 @@ class Batches:
         if inputs.ndim == 4:
             layout = torch.channels_last if self.channels_last else torch.contiguous_format
             inputs = inputs.contiguous(memory_format=layout)
+        if self.outputs:
+            mark(inputs, self.outputs.prefix, known)
         return Batch(inputs, labels if labels.is_floating_point() else labels.long(), domains)

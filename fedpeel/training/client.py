@@ -13,13 +13,14 @@ from torch import Tensor, nn
 
 from fedpeel.errors import InputError
 from fedpeel.models import Layers, head_inputs, select
-from fedpeel.models.parts import NO_HEAD, is_frozen_norm
+from fedpeel.models.parts import NO_HEAD, training_mode
 from fedpeel.randomness import seeded
 from fedpeel.training import products
 from fedpeel.training.augmentation import augmented
 from fedpeel.training.batches import Batch, Batches
 from fedpeel.training.dp_sgd import NoisyGradients
-from fedpeel.training.loops import Fit, Loops
+from fedpeel.training.eager import Fit
+from fedpeel.training.loops import Loops
 from fedpeel.training.noise import Mechanism
 from fedpeel.training.recipe import Recipe
 from fedpeel.training.tasks import Objective
@@ -100,6 +101,8 @@ class Client:
     """The optimiser's steps that `fit` has taken so far in this hook."""
     _mechanism: Mechanism | None = None
     """Of DP-SGD: the steps that its round has been charged for."""
+    _secret: bytes = field(default=b"", repr=False)
+    """Of DP-SGD: the key from which its batches and its noise follow."""
 
     @property
     def model(self) -> nn.Module:
@@ -142,7 +145,7 @@ class Client:
         if self._mechanism:
             if self.steps or loss or epochs is not None or len(trained) > 1:
                 raise InputError("DP-SGD allows one `fit` a round, of one module and no `loss`.")
-            self._fit_with_noise(trained[0], only, lr, self._mechanism)
+            self._fit_with_noise(modules[0], only, lr, self._mechanism)
             return
         recipe, data, run = self._recipe, self.data, self._objective
         most = recipe.local_steps if epochs is None else None
@@ -169,37 +172,40 @@ class Client:
         ):
             groups = self._by_rate(parameters, lr)
             named = dict(zip(modules, trained, strict=True))
-            loop = self._loops.begin(Fit(named, groups, data, sizes, backward, bool(loss)))
-            for done in range(epochs):
-                epoch = self.epochs_done[modules[0]]
-                self.epochs_done[modules[0]] += 1
-                with seeded(self._seed, self.round, self.who.name, "epoch", epoch):
-                    first = done * len(data)
-                    loop.epoch(data.shuffled().first(steps - first), backward, first)
+            fit = Fit(named, groups, data, sizes, backward, self._trees, repeats=loss is None)
+            with self._loops.running(fit) as loop:
+                for done in range(epochs):
+                    epoch = self.epochs_done[modules[0]]
+                    self.epochs_done[modules[0]] += 1
+                    with seeded(self._seed, self.round, self.who.name, "epoch", epoch):
+                        first = done * len(data)
+                        loop.epoch(data.shuffled().first(steps - first), backward, first)
         self._losses.append((loop.total.clone(), sum(sizes)))
         self.steps += steps
 
     def _fit_with_noise(
-        self,
-        model: nn.Module,
-        only: Layers,
-        lr: float | Mapping[str, float] | None,
-        mechanism: Mechanism,
+        self, name: str, only: Layers, lr: float | Mapping[str, float] | None, mechanism: Mechanism
     ) -> None:
-        """The strategy's hooks get the noisy gradient, and nothing of the samples."""
-        recipe, hidden = self._recipe, cast(Any, None)
-        zero = torch.zeros((), device=self.data.labels.device)
+        """Train by DP-SGD. The strategy's hooks get the noisy gradient, and no sample."""
+        model, hidden = self.modules[name], cast(Any, None)
+        kind = _WatchedStep if self._loops.replays else Step
+
+        def run_hooks(index: int) -> Tensor:
+            zero = torch.zeros((), device=self.data.labels.device)
+            step = kind(self, index, mechanism.steps, model, hidden, hidden, zero, [])
+            if (penalty := self._hooks.loss(step)).requires_grad:
+                penalty.backward()
+            self._finish_gradients(step, parameters)
+            return zero
+
         with in_training([model], only) as parameters:
-            optimizer = recipe.new_optimizer(self._by_rate(parameters, lr))
-            optimizer.zero_grad()
-            for index in NoisyGradients(recipe, model, self.data).steps(mechanism, parameters):
-                step = Step(self, index, mechanism.steps, model, hidden, hidden, zero, [])
-                if (penalty := self._hooks.loss(step)).requires_grad:
-                    penalty.backward()
-                self._finish_gradients(step, parameters)
-                optimizer.step()
-                optimizer.zero_grad()
+            noisy = NoisyGradients(self._recipe, model, self.data)
+            groups = self._by_rate(parameters, lr)
+            noisy.fit(self._loops, groups, mechanism, self._secret, run_hooks, self._trees)
         self.steps += mechanism.steps
+
+    def _trees(self) -> list[Tree]:
+        return [self.state, self.received]
 
     @torch.no_grad()
     def _finish_gradients(self, step: Step, parameters: list[nn.Parameter]) -> None:
@@ -241,7 +247,7 @@ class Client:
         return groups
 
     def _precision(self) -> Any:
-        if self._recipe.precision == "fp32":
+        if self._recipe.precision != "bf16":
             return nullcontext()
         return torch.autocast(self.data.labels.device.type, torch.bfloat16)
 
@@ -251,14 +257,12 @@ def in_training(modules: list[nn.Module], only: Layers) -> Iterator[list[nn.Para
     """Put the modules in training mode, with all but `only` frozen for the time being."""
     paused: list[nn.Parameter] = []
     for module in modules:
-        module.train()
         chosen = select(module, only)
         for name, parameter in module.named_parameters():
             if only and parameter.requires_grad and name not in chosen:
                 parameter.requires_grad_(False)
                 paused.append(parameter)
-        for layer in filter(is_frozen_norm, module.modules()):
-            layer.eval()
+        training_mode(module)
     try:
         parameters = [each for each in nn.ModuleList(modules).parameters() if each.requires_grad]
         if not parameters:

@@ -1,40 +1,63 @@
-"""The same bits from the same seed on a GPU, whose fastest kernels add in any order."""
+"""Which kernels a GPU may use: those that repeat their bits, and whether they round to TF32."""
 
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 
-_WARNING = r"(.+?) (does not have a deterministic implementation|defaults to a non-deterministic)"
+_COMPLAINT = r"(.+?) (does not have a deterministic implementation|defaults to a non-deterministic)"
 
 
 @contextmanager
-def deterministic_kernels(notes: list[str]) -> Iterator[None]:
-    """An operation that has none still runs, and is named in `notes`."""
+def deterministic_kernels(strict: bool, note: Callable[[str], None]) -> Iterator[None]:
+    """Use only kernels that give the same bits every time.
+
+    An operation that has none raises if `strict`. Otherwise it runs, and `note` is told. Attention
+    has such a kernel, but torch chooses it only when strict.
+    """
     cudnn, filling = torch.backends.cudnn, torch.utils.deterministic
     mode, timing = torch.get_deterministic_debug_mode(), cudnn.benchmark
     fills, show = filling.fill_uninitialized_memory, warnings.showwarning  # type: ignore[attr-defined]
 
-    def note(message: Warning | str, *details: Any) -> None:
-        if not (found := re.match(_WARNING, str(message))):
-            return show(message, *details)
-        text = (
-            f"{found[1]} has no deterministic kernel on this device, so the same seed may give "
-            "other weights. deterministic=false silences this."
-        )
-        return notes.extend([text] * (text not in notes))
+    def show_or_note(message: Warning | str, *details: Any) -> None:
+        if text := note_on(message):
+            note(text)
+        else:
+            show(message, *details)
 
     # Unlike `use_deterministic_algorithms`, this does not import the compiler.
-    torch.set_deterministic_debug_mode(mode or "warn")
+    torch.set_deterministic_debug_mode("error" if strict else "warn")
     cudnn.benchmark = filling.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     try:
         with warnings.catch_warnings():
-            warnings.filterwarnings("always", _WARNING)
-            warnings.showwarning = note  # type: ignore[assignment]
+            warnings.filterwarnings("always", _COMPLAINT)
+            warnings.showwarning = show_or_note  # type: ignore[assignment]
             yield
     finally:
         torch.set_deterministic_debug_mode(mode)
         cudnn.benchmark, filling.fill_uninitialized_memory = timing, fills  # type: ignore[attr-defined]
+
+
+def note_on(complaint: object) -> str:
+    """Return a note for the user if torch says that an operation has no deterministic kernel."""
+    if not (found := re.match(_COMPLAINT, str(complaint))):
+        return ""
+    return (
+        f"{found[1]} has no deterministic kernel on this device, so the same seed may give "
+        "other weights. deterministic=false silences this."
+    )
+
+
+@contextmanager
+def tf32(allowed: bool) -> Iterator[None]:
+    """Allow or forbid 10-bit mantissas in products. torch's default allows them in convolutions."""
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    before = cudnn.allow_tf32, matmul.allow_tf32
+    cudnn.allow_tf32 = matmul.allow_tf32 = allowed
+    try:
+        yield
+    finally:
+        cudnn.allow_tf32, matmul.allow_tf32 = before

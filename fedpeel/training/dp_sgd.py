@@ -1,22 +1,28 @@
 """DP-SGD (Abadi et al., 2016): Poisson samples, clipped gradients, and noise in every step."""
 
-import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fedpeel.data.source import Rows
 from fedpeel.errors import InputError, describe
 from fedpeel.randomness import seeded
+from fedpeel.secure.primitives import derived, keystream
 from fedpeel.settings import code
 from fedpeel.text import listed
 from fedpeel.training.augmentation import augmented
 from fedpeel.training.batches import Batch, Batches
+from fedpeel.training.eager import Fit
 from fedpeel.training.flops import FlopMeter
-from fedpeel.training.noise import Mechanism, add_noise
+from fedpeel.training.loops import Loops
+from fedpeel.training.noise import GaussianNoise, Mechanism
+from fedpeel.training.optimizers import Groups
 from fedpeel.training.recipe import Recipe
 from fedpeel.training.tasks.labelled import Labelled
+from fedpeel.trees import Tree
 
 _OTHER_LEVEL = "Choose another model, `freeze` those layers, or use dp.level=client."
 
@@ -27,40 +33,75 @@ class NoisyGradients:
     model: nn.Module
     data: Batches
 
-    def steps(self, mechanism: Mechanism, parameters: list[nn.Parameter]) -> Iterator[int]:
-        """Leave each step's gradient in `grad`, and yield the step's index."""
-        from opacus.utils.uniform_sampler import UniformWithReplacementSampler
+    def fit(
+        self,
+        loops: Loops,
+        groups: Groups,
+        mechanism: Mechanism,
+        secret: bytes,
+        run_hooks: Callable[[int], Tensor],
+        trees: Callable[[], list[Tree]],
+    ) -> None:
+        """Take the mechanism's steps. `run_hooks` gets each one's index once `grad` is noisy.
 
+        Batches, dropout and noise follow from `secret`, and not from the run's seed. Whoever knew
+        them would know which samples a step has.
+        """
         from fedpeel.training.per_sample import watching
 
-        data, clip, meter = self.data, self.recipe.dp.clip, FlopMeter()
-        expected = mechanism.rate * data.samples if mechanism.rate == 1 else self.recipe.batch_size
-        sampler = UniformWithReplacementSampler(
-            num_samples=data.samples, sample_rate=mechanism.rate, steps=mechanism.steps
-        )
-        draws, losses, flops = iter(sampler), self._losses(), dict[int, int]()
+        data, device = replace(self.data, meter=None), self.data.labels.device
+        parameters = [each for group in groups.values() for each in group]
+        clip, losses, on_gpu = self.recipe.dp.clip, self._losses(), loops.stream is not None
+        expected = data.samples if mechanism.rate == 1 else self.recipe.batch_size
+        drawn = _poisson_batches(derived(secret, "batches"), data.samples, mechanism)
+        # A graph has one size, so a GPU pads the batches to a few. Padding gets the weight 0.
+        padded = [_padded(each, self.recipe.batch_size) for each in drawn] if on_gpu else drawn
+        sizes = list(map(len, padded))
+        orders = torch.from_numpy(np.concatenate(padded)).to(device).split(sizes)
+        values = [each.numel() for each in parameters]
+        noise = GaussianNoise(derived(secret, "noise"), device, sum(values) * mechanism.steps)
+        draw = {
+            "samples": torch.zeros((), device=device),
+            "expected": torch.full((), float(expected), device=device),
+            "noise": torch.zeros(sum(values), dtype=torch.float64, device=device),
+        }
+
+        def finish(index: int) -> Tensor:
+            for parameter, own in zip(parameters, draw["noise"].split(values), strict=True):
+                total = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+                parameter.grad = total.to_dense().add_(own.view(total.shape)).div_(draw["expected"])
+            with gradients.paused():
+                return run_hooks(index)
+
+        def backward(batch: Batch, index: int) -> Tensor:
+            counts = torch.arange(len(batch.labels), device=device) < draw["samples"]
+            gradients.leave_clipped_sum(torch.where(counts, losses(batch), 0))
+            return finish(index)
+
+        fit = Fit({"model": self.model}, groups, data, sizes, backward, trees, on_gpu, draw)
         with watching(self.model, clip) as gradients:
-            for index in range(mechanism.steps):
-                # Whoever knew the seed would know which samples a step has, and their dropout.
-                with seeded(secrets.token_hex()):
-                    if chosen := next(draws):
-                        order = torch.tensor(chosen, device=data.labels.device)
-                        batch = replace(data, order=order, batch_size=len(chosen)).batch(0)
-                        with meter.batch(next(iter(flops), len(chosen)), flops):
-                            gradients.leave_clipped_sum(losses(batch))
-                for parameter in parameters:
-                    dense = (
-                        torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-                    )
-                    parameter.grad = dense.to_dense()
-                sums = [each.grad for each in parameters if each.grad is not None]
-                add_noise(sums, mechanism.noise * clip)
-                torch._foreach_div_(sums, expected)
-                with gradients.paused():
-                    yield index
-        for size, count in flops.items() if data.meter else ():
-            assert data.meter is not None  # of the expected samples, since the drawn are secret
-            data.meter.add(round(count / size * expected * mechanism.steps))
+            if self.data.meter:  # of the expected samples, since the drawn ones are secret
+                flops = self._flops(lambda batch: gradients.leave_clipped_sum(losses(batch)))
+                self.data.meter.add(round(flops * expected * mechanism.steps))
+            with loops.running(fit) as loop:
+                for index, order in enumerate(orders):
+                    draw["samples"].fill_(len(drawn[index]))
+                    noise.fill(draw["noise"], mechanism.noise * clip)
+                    with seeded(secret.hex(), index):
+                        if len(order):
+                            batch = replace(data, order=order, batch_size=len(order))
+                            loop.epoch(batch, backward, index)
+                        else:
+                            finish(index)
+                            loop.descend()
+
+    def _flops(self, backward: Callable[[Batch], None]) -> float:
+        """Return a step's FLOPs for each sample, from a step that is thrown away."""
+        meter, batch = FlopMeter(), self.data.example(2)
+        with seeded("flops"), meter.apart():
+            backward(batch)
+        self.model.zero_grad()
+        return meter.total / 2
 
     def check(self, batch: Batch) -> None:
         """Refuse a model for which Opacus' norms are not those of the samples' own gradients."""
@@ -108,11 +149,25 @@ class NoisyGradients:
             if any(map(code.is_reference, kinds)):
                 parts = list(map(Batch._make, zip(*(each.split(1) for each in batch), strict=True)))
             parts = [augmented(each, kinds, classes) for each in parts]
-            inputs, labels, _ = map(torch.cat, zip(*parts, strict=True))
+            joined = map(torch.cat, zip(*parts, strict=True))
+            inputs, labels, _ = parts[0] if len(parts) == 1 else joined
             pairs = zip(self.model(inputs).split(1), labels.split(1), strict=True)
             return torch.stack([criterion(self.model, *pair) for pair in pairs])
 
         return losses
+
+
+def _poisson_batches(key: bytes, samples: int, mechanism: Mechanism) -> list[Rows]:
+    """Return each step's samples. Each is chosen by itself, with the mechanism's rate."""
+    stream, zeros, limit = keystream(key), bytes(4 * samples), int(mechanism.rate * 2**32)
+    words = (np.frombuffer(stream.update(zeros), "<u4") for _ in range(mechanism.steps))
+    return [np.flatnonzero(each.astype(np.int64) < limit) for each in words]
+
+
+def _padded(rows: Rows, batch_size: int) -> Rows:
+    """Return the rows, repeated up to a multiple of a quarter of the batch size."""
+    unit = max(8, batch_size // 4)
+    return np.resize(rows, len(rows) + -len(rows) % unit)
 
 
 def _gradients(loss: Tensor, parameters: dict[str, nn.Parameter]) -> dict[str, Tensor]:

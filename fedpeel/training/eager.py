@@ -1,15 +1,42 @@
 """The steps of one `fit`, each run by Python."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from fedpeel.training.batches import Batch, Batches
-from fedpeel.training.optimizers import Optimizer
+from fedpeel.training.optimizers import Groups, Optimizer
+from fedpeel.trees import Tree
 
 Backward = Callable[[Batch, int], Tensor]
 """Leaves the gradients for a batch and a step's index, and returns the task's loss."""
+
+
+@dataclass(frozen=True)
+class Fit:
+    """What one call of `Client.fit` trains, and how."""
+
+    modules: Mapping[str, nn.Module]
+    groups: Groups
+    data: Batches
+    sizes: list[int]
+    """Of each step's batch."""
+    backward: Backward
+    trees: Callable[[], list[Tree]]
+    """Gives the client's `state` and what it has `received`, which the hooks may use."""
+    repeats: bool
+    """Whether other clients' fits have the same step. One with a `loss` of its own does not."""
+    draw: Tree = field(default_factory=dict)
+    """Tensors that the caller fills before each step."""
+
+    def tensors(self) -> list[Tensor]:
+        """Return the tensors that last from one step to the next."""
+        modules = nn.ModuleList(self.modules.values())
+        carried = [each for each in tree_leaves(self.trees()) if isinstance(each, Tensor)]
+        return [*modules.parameters(), *modules.buffers(), *carried]
 
 
 class EagerLoop:
@@ -29,5 +56,9 @@ class EagerLoop:
 
     def _step(self, batch: Batch, backward: Backward, index: int) -> None:
         self.total.add_(backward(batch, index), alpha=len(batch.labels))
+        self.descend()
+
+    def descend(self) -> None:
+        """Take the optimiser's step with the gradients as they are, and clear them."""
         self._optimizer.step()
         self._optimizer.zero_grad()

@@ -7,6 +7,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torch.utils.flop_counter import flop_registry
 
 from fedpeel.training.tracing import Observer
@@ -72,6 +73,13 @@ class FlopMeter:
                 self._watching = None
                 self._regular += counter.flops
             known[size] = counter.flops
+
+
+def count_as_done(flops: int) -> None:
+    """Count work whose result was known, so that a method's FLOPs do not depend on a cache."""
+    for mode in _get_current_dispatch_mode_stack():
+        if isinstance(mode, _Counter):
+            mode.flops += flops
 
 
 class _Counter(Observer):

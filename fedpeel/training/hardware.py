@@ -13,14 +13,13 @@ from pathlib import Path
 import torch
 
 from fedpeel.errors import InputError, describe
+from fedpeel.training import gpus
 
 ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**28)}
 """Otherwise glibc gives each batch's tensors back to the kernel, and faults them in again."""
 _CPU_INFO = Path("/proc/cpuinfo")
 _WORKER_BYTES = 700e6  # Python with torch loaded
-_GPU_BYTES_A_WORKER = 4e9  # CUDA's context, clients' samples, and two rounds' states
-_GPU_BYTES_A_STREAM = 2e8  # cuBLAS's workspaces, and the staged samples
-_MAX_STREAMS = 8  # more add nothing
+MAX_STREAMS = 8  # more add nothing
 _MAX_THREADS = 8  # a client's batches are too small to use more
 _SMALL_STEP_BYTES = 2**19
 _MANY_FILTER_WEIGHTS = 2**23
@@ -32,8 +31,6 @@ class Machine:
     memory: int
     """Bytes that are free."""
     gpus: int = 0
-    gpu_memory: int = 0
-    """Of the smallest GPU."""
 
 
 def this_machine(device: str = "cpu") -> Machine:
@@ -46,9 +43,7 @@ def this_machine(device: str = "cpu") -> Machine:
         with suppress(OSError, ValueError):
             memory = min(memory, int(Path(limit).read_text()))
     count = torch.cuda.device_count() if device.startswith("cuda") else 0
-    gpus = [torch.cuda.get_device_properties(at) for at in range(count)]
-    smallest = min((gpu.total_memory for gpu in gpus), default=0)
-    return Machine(joblib.cpu_count(), memory, len(gpus), smallest)
+    return Machine(joblib.cpu_count(), memory, count)
 
 
 def allotted_cores() -> int | None:
@@ -62,8 +57,10 @@ def choose_device(requested: str | None) -> str:
     try:
         (torch.zeros(1, device=name) + 1).cpu()
     except Exception as error:
+        cause = gpus.why_unusable() if name.startswith("cuda") else ""
         raise InputError(
-            f"device={name} cannot be used here ({describe(error)[:120]}). Use device=cpu."
+            f"device={name} cannot be used here ({describe(error)[:120]}). "
+            + (cause or "Use device=cpu.")
         ) from None
     return name
 
@@ -82,12 +79,9 @@ def choose_workers(
     return max(1, math.floor(min(limits)))
 
 
-def choose_streams(machine: Machine, clients: int, client_bytes: int, workers: int) -> int:
-    """Each has its own modules, and memory for a step both within its graphs and outside them."""
-    sharing = math.ceil(workers / max(1, machine.gpus))
-    room = 0.8 * machine.gpu_memory / sharing - _GPU_BYTES_A_WORKER
-    fitting = math.floor(room / (2 * client_bytes + _GPU_BYTES_A_STREAM))
-    return max(1, min(_MAX_STREAMS, math.ceil(clients / workers), fitting))
+def streams_that_fit(taken: int, free: int) -> int:
+    """Return how many clients a GPU can train at once, if the first has taken so many bytes."""
+    return 1 + math.floor(0.8 * free / max(1, taken))
 
 
 def choose_threads(machine: Machine, workers: int, step_bytes: float = math.inf) -> int:
@@ -136,14 +130,14 @@ def pinned_threads(count: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-def caveats(device: str, precision: str, gpus: int, workers: int, hosted: bool) -> list[str]:
+def caveats(device: str, precision: str, count: int, workers: int, hosted: bool) -> list[str]:
     notes = []
-    used = 0 if not device.startswith("cuda") else min(gpus, workers) if device == "cuda" else 1
-    if used < gpus:
+    used = 0 if not device.startswith("cuda") else min(count, workers) if device == "cuda" else 1
+    if used < count:
         cure = "Leave out `device`, and use engine=ray with a worker for each."
         if hosted:
             cure = 'Flower grants none without --federation-config "client-resources-num-gpus=1".'
-        notes.append(f"This run leaves {gpus - used} of {gpus} GPUs unused. {cure}")
+        notes.append(f"This run leaves {count - used} of {count} GPUs unused. {cure}")
     if precision == "bf16" and not has_bf16(device):
         notes.append(f"This {device} only emulates bf16, which is far slower: use precision=fp32.")
     return notes

@@ -1,32 +1,23 @@
 """Choosing the loop for a `fit`, and keeping what the next client's can use again."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from torch import nn
 
 from fedpeel.randomness import seeded
-from fedpeel.training.batches import Batches
-from fedpeel.training.eager import Backward, EagerLoop
+from fedpeel.training.eager import EagerLoop, Fit
 from fedpeel.training.flops import FlopMeter
-from fedpeel.training.optimizers import Groups
+from fedpeel.training.pinned import Pinned
 from fedpeel.training.recipe import Recipe
-from fedpeel.training.replay import ReplayedLoop, ReplayPolicy
+from fedpeel.training.replay import ReplayedLoop
+from fedpeel.training.replay_policy import ReplayPolicy
 from fedpeel.training.streams import Stream
 from fedpeel.training.tracing import Trace
+from fedpeel.trees import copy_all
 
-_MOST_KEPT = 2  # a method may train two parts in turn, and a schedule outdates both every round
-
-
-@dataclass(frozen=True)
-class Fit:
-    modules: Mapping[str, nn.Module]
-    groups: Groups
-    data: Batches
-    sizes: list[int]
-    """Of each step's batch."""
-    backward: Backward
-    own_loss: bool
+_MOST_KEPT = 2  # a method may train two parts in turn
 
 
 @dataclass
@@ -42,52 +33,59 @@ class _Rehearsed:
         Watching can change a gradient's last bits. So a real step is watched either in every fit
         or in none, and never by what its worker happens to have seen.
         """
-        new = {size: at for at, size in enumerate(fit.data.sizes()) if size not in self.traces}
-        for size, position in new.items():
-            modules = nn.ModuleList(fit.modules.values())
-            batch, trace = fit.data.batch(position), Trace(fit.data.labels.device)
-            statistics = {buffer: buffer.clone() for buffer in modules.buffers()}
+        for size in sorted(set(fit.sizes) - self.traces.keys() - {0}):
+            batch, trace = fit.data.example(size), Trace(fit.data.labels.device)
+            changing = [each for each in fit.tensors() if not isinstance(each, nn.Parameter)]
+            before = [each.clone() for each in changing]
             with seeded("rehearsal"), FlopMeter().batch(size, self.flops), trace.watching():
                 fit.backward(batch, 0)
             self.traces[size] = trace
-            modules.zero_grad()
-            for buffer, before in statistics.items():
-                buffer.copy_(before)
+            nn.ModuleList(fit.modules.values()).zero_grad()
+            copy_all(changing, before)
 
 
 @dataclass
 class Loops:
-    """Of one set of modules."""
+    """Chooses the eager or replayed loop for each `fit`, and keeps one set of modules' graphs."""
 
     recipe: Recipe
     can_replay: Callable[[int, int], bool]
     policy: ReplayPolicy
     stream: Stream | None
     _rehearsed: dict[Hashable, _Rehearsed] = field(default_factory=dict)
-    _kept: dict[Hashable, ReplayedLoop] = field(default_factory=dict)
+    _kept: dict[Hashable, tuple[ReplayedLoop, Pinned]] = field(default_factory=dict)
 
     @property
     def replays(self) -> bool:
         return self.stream is not None and self.policy.enabled
 
-    def begin(self, fit: Fit) -> EagerLoop:
-        lasting, known = self.policy.keeps and not fit.own_loss, _Rehearsed()
-        trained = *fit.modules, *(tuple(map(id, group)) for group in fit.groups.values())
+    @contextmanager
+    def running(self, fit: Fit) -> Iterator[EagerLoop]:
+        """Yield the loop that takes this fit's steps."""
+        pins = self.policy.pins and self.stream is not None
+        lasting, known = fit.repeats and (self.policy.keeps or pins), _Rehearsed()
+        trees = [fit.draw, *fit.trees()] if lasting and pins else [fit.draw]
+        trained = (tuple(map(id, group)) for group in fit.groups.values())
+        key = *fit.modules, *trained, Pinned.layout(trees), fit.data.outputs is None
         if lasting:
-            known = self._rehearsed.setdefault(trained, known)
+            known = self._rehearsed.setdefault(key, known)
             known.complete(fit)
         if self.stream is None or not self.replays:
-            return EagerLoop(self.recipe.new_optimizer(fit.groups), fit.data, known.flops)
-        key = trained, *fit.groups  # a graph holds its learning rates
-        if lasting and key in self._kept:
-            loop = self._kept.pop(key)
-            loop.restart()
+            yield EagerLoop(self.recipe.new_optimizer(fit.groups), fit.data, known.flops)
+            return
+        if lasting and key in self._kept and self._kept[key][0].restart(fit):
+            loop, pinned = self._kept[key]
         else:
-            optimizer = self.recipe.new_optimizer(fit.groups)
+            optimizer, pinned = self.recipe.new_optimizer(fit.groups), Pinned(trees)
             loop = ReplayedLoop(
-                optimizer, fit.data, known.flops, known.traces, self.policy, self.stream, lasting
+                optimizer, fit, known.flops, known.traces, self.policy, self.stream, lasting
             )
         if lasting:
-            self._kept = dict([*self._kept.items(), (key, loop)][-_MOST_KEPT:])
-        loop.plan(fit.sizes, self.can_replay)
-        return loop
+            self._kept.pop(key, None)
+            self._kept = dict([*self._kept.items(), (key, (loop, pinned))][-_MOST_KEPT:])
+        loop.plan(fit, self.can_replay)
+        try:
+            with pinned.holding(trees):
+                yield loop
+        finally:
+            loop.finish()

@@ -11,6 +11,10 @@ from torch import Tensor
 
 from fedpeel.secure.primitives import KEY_BYTES, keystream
 from fedpeel.settings import Settings
+from fedpeel.training import chacha
+
+_HOST_WORDS = 2**16  # which stay in the processor's cache
+_DEVICE_WORDS = 2**24  # enough to hide the launch of 500 kernels
 
 
 class PrivacySettings(Settings):
@@ -44,17 +48,48 @@ class Mechanism(NamedTuple):
     steps: int
 
 
+class GaussianNoise:
+    """Normal values from ChaCha20, since torch's generators have seeds that can be guessed.
+
+    A GPU computes the keystream itself, for many steps at once, so no noise is uploaded.
+    """
+
+    def __init__(self, key: bytes, device: torch.device, total: int) -> None:
+        """`total` is the number of values that will be asked for."""
+        self._key, self._device, self._total = key, device, total
+        self._stream, self._made = keystream(key), 0
+        self._words = torch.zeros(0, dtype=torch.int64, device=device)
+
+    def fill(self, flat: Tensor, deviation: float) -> None:
+        """Overwrite a float64 vector with the next values."""
+        while len(flat):
+            if not len(self._words):
+                self._words = self._next_words(len(flat))
+            count = min(len(flat), len(self._words))
+            # Odd multiples of 2⁻⁵³ between −1 and 1, whose tails reach 8 deviations.
+            odd = self._words[:count].bitwise_right_shift_(10).bitwise_or_(1)
+            flat[:count].copy_(odd).mul_(2.0**-53).erfinv_().mul_(deviation * math.sqrt(2))
+            flat, self._words = flat[count:], self._words[count:]
+
+    def _next_words(self, wanted: int) -> Tensor:
+        if self._device.type == "cpu":
+            words = bytearray(8 * min(wanted, _HOST_WORDS))
+            self._stream.update_into(words, words)
+            return torch.frombuffer(words, dtype=torch.int64)
+        blocks = math.ceil(min(_DEVICE_WORDS, max(wanted, self._total - 8 * self._made)) / 8)
+        self._made += blocks
+        return chacha.keystream_on(self._device, self._key, self._made - blocks, blocks)
+
+
 @torch.no_grad()
 def add_noise(tensors: Sequence[Tensor], deviation: float) -> None:
-    """From ChaCha20 under a new key, since torch's generators have seeds that can be guessed."""
-    stream = keystream(os.urandom(KEY_BYTES))
-    for tensor in filter(Tensor.numel, tensors):
-        words = bytearray(8 * tensor.numel())
-        stream.update_into(words, words)
-        # Odd multiples of 2⁻⁵³ between −1 and 1, whose tails reach 8 deviations.
-        odd = torch.frombuffer(words, dtype=torch.int64).bitwise_right_shift_(10).bitwise_or_(1)
-        normal = odd.to(tensor.device).double().mul_(2.0**-53).erfinv_()
-        tensor.add_(normal.view(tensor.shape), alpha=deviation * math.sqrt(2))
+    """Add Gaussian noise from a new key."""
+    key, total = os.urandom(KEY_BYTES), sum(map(Tensor.numel, tensors))
+    noise = GaussianNoise(key, tensors[0].device if tensors else torch.device("cpu"), total)
+    for tensor in tensors:
+        normal = tensor.new_empty(tensor.shape, dtype=torch.float64)
+        noise.fill(normal.view(-1), deviation)
+        tensor.add_(normal)
 
 
 def clipped(weights: dict[str, Tensor], start: dict[str, Tensor], norm: float) -> dict[str, Tensor]:

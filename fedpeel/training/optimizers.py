@@ -5,7 +5,7 @@ would pay for that with every message. And their state begins as zeros, so that 
 what all others do, and a captured step can serve the next client too.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,14 +19,22 @@ Groups = Mapping[float, list[nn.Parameter]]
 
 
 class Optimizer:
-    def __init__(self, groups: Groups) -> None:
-        self._groups = groups
-        self._state = {each: self._zeros(each) for group in groups.values() for each in group}
+    def __init__(self, groups: Groups, fusable: bool = True) -> None:
+        self._groups = list(groups.values())
+        parameters = [each for group in self._groups for each in group]
+        self.fused = fusable and can_fuse(parameters)
+        """Whether one kernel updates a group. Its learning rates are then tensors on the device."""
+        self._rates: list[Any] = [
+            torch.full((), lr, device=parameters[0].device) if self.fused else lr for lr in groups
+        ]
+        self._state = {each: self._zeros(each) for each in parameters}
 
     @torch.no_grad()
     def step(self) -> None:
-        for lr, group in self._groups.items():
+        for lr, group in zip(self._rates, self._groups, strict=True):
             if gradients := {each: each.grad for each in group if each.grad is not None}:
+                if self.fused:
+                    gradients = {each: _laid_out_like(each, gradients[each]) for each in gradients}
                 state = map(list, zip(*map(self._state.__getitem__, gradients), strict=True))
                 self._update(lr, list(gradients), list(gradients.values()), *state)
 
@@ -34,11 +42,17 @@ class Optimizer:
         for parameter in self._state:
             parameter.grad = None
 
-    def restart(self) -> None:
+    def restart(self, rates: Sequence[float]) -> bool:
+        """Start afresh with these rates. Return False if a captured step would keep the old."""
+        if not self.fused and list(rates) != self._rates:
+            return False
+        if self.fused:
+            for tensor, lr in zip(self._rates, rates, strict=True):
+                tensor.fill_(lr)
         self.zero_grad()
-        for own in self._state.values():
-            for tensor in own:
-                tensor.zero_()
+        if state := [tensor for own in self._state.values() for tensor in own]:
+            torch._foreach_zero_(state)
+        return True
 
     def _zeros(self, parameter: Tensor) -> list[Tensor]:
         raise NotImplementedError
@@ -64,7 +78,7 @@ class SGD(Optimizer):
             parameters,
             gradients,
             state[0] if state else [None] * len(parameters),
-            fused=can_fuse(parameters) or None,
+            fused=self.fused or None,
             weight_decay=self._weight_decay,
             momentum=self._momentum,
             lr=lr,
@@ -77,11 +91,10 @@ class SGD(Optimizer):
 class Adam(Optimizer):
     def __init__(self, groups: Groups, weight_decay: float, decoupled: bool) -> None:
         self._weight_decay, self._rule = weight_decay, adamw if decoupled else adam
-        self._fused = can_fuse([each for group in groups.values() for each in group])
         super().__init__(groups)
 
     def _zeros(self, parameter: Tensor) -> list[Tensor]:
-        steps = torch.zeros((), device=parameter.device if self._fused else "cpu")
+        steps = torch.zeros((), device=parameter.device if self.fused else "cpu")
         return [torch.zeros_like(parameter), torch.zeros_like(parameter), steps]
 
     def _update(
@@ -95,7 +108,7 @@ class Adam(Optimizer):
             squares,
             [],
             steps,
-            fused=self._fused or None,
+            fused=self.fused or None,
             has_complex=any(each.is_complex() for each in parameters),
             amsgrad=False,
             beta1=0.9,
@@ -111,7 +124,7 @@ class Own(Optimizer):
     """A user's, which is made as torch's are. No graph replays it."""
 
     def __init__(self, groups: Groups, make: Callable[..., torch.optim.Optimizer]) -> None:
-        super().__init__(groups)
+        super().__init__(groups, fusable=False)
         self._own = make([{"params": groups[lr], "lr": lr} for lr in groups], lr=next(iter(groups)))
 
     def step(self) -> None:
@@ -121,5 +134,15 @@ class Own(Optimizer):
         return []
 
 
-def can_fuse(parameters: list[Tensor]) -> bool:
+def _laid_out_like(parameter: Tensor, gradient: Tensor) -> Tensor:
+    """Return the gradient with the parameter's strides, which a fused kernel requires.
+
+    A hook that assigns `p.grad = flat.view_as(p)` gives other strides under channels-last.
+    """
+    if gradient.stride() == parameter.stride():
+        return gradient
+    return torch.empty_like(parameter).copy_(gradient)
+
+
+def can_fuse(parameters: Sequence[Tensor]) -> bool:
     return all(each.is_cuda and each.is_floating_point() for each in parameters)

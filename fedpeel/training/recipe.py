@@ -39,8 +39,8 @@ class Recipe(Settings):
     """Any of flip, crop, rotate and your functions, applied to training batches."""
     freeze: Layers = ()
     """Parts of the model that are never trained."""
-    precision: Literal["fp32", "bf16"] = "fp32"
-    """Of training's forward pass. Weights and scoring stay in fp32."""
+    precision: Literal["fp32", "tf32", "bf16"] = "fp32"
+    """Of training. `tf32` acts only on a GPU. Weights and scoring stay in fp32."""
     dp: Later[PrivacySettings] = PrivacySettings()
 
     def new_optimizer(self, groups: Groups) -> Optimizer:

@@ -5,81 +5,29 @@ a step of each size runs as usual and is watched, the next is captured, and the 
 """
 
 from collections import Counter
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from fedpeel.errors import describe
-from fedpeel.training.batches import Batch, Batches
-from fedpeel.training.eager import Backward, EagerLoop
+from fedpeel.training.batches import Batch, Batches, PrefixOutputs
+from fedpeel.training.eager import Backward, EagerLoop, Fit
 from fedpeel.training.optimizers import Optimizer
+from fedpeel.training.replay_policy import REUSED, GraphError, ReplayPolicy, captured
 from fedpeel.training.streams import Replay, Stream
-from fedpeel.training.tracing import Trace
+from fedpeel.training.tracing import REBINDS, Trace, storages
 
 _FEWEST_REPLAYS = 3  # a capture costs about two steps, and a check has to see several
 _MOST_GRAPHS = 16  # of one loop: each size of a last batch needs its own
 _STAGED_BYTES, _STAGED_BATCHES = 2**26, 256
 
 
-class CaptureError(BaseException):
-    """The step's Python has run and its kernels have not, so the client has to start again.
-
-    It is no Exception, so that the client's own code does not catch it.
-    """
-
-
-@dataclass
-class ReplayPolicy:
-    """Which steps a worker replays. A replay repeats whatever Python decided in the capture."""
-
-    trusted: bool
-    """Whether all of a step's code is built in. If not, each kind of step needs a check first."""
-    keeps: bool
-    """Whether a step also reads only the modules and the batch: its graph serves any client."""
-    declares: bool
-    """Whether the method is built in, so that `can_replay` names every step of its own kind."""
-    enabled: bool = True
-    checked: dict[Hashable, int] = field(default_factory=dict)
-    """By a step's operations: the longest `fit` in which its replays gave the eager result."""
-    unchecked: dict[Hashable, int] = field(default_factory=dict)
-    """The same for those that have run eagerly for want of a check."""
-    notes: list[str] = field(default_factory=list)
-    tracing: Trace | None = None
-
-    def index_is_read(self) -> None:
-        """By a hook, which may then do something else in each step."""
-        if self.tracing and not self.declares:
-            self.tracing.obstacle = self.tracing.obstacle or "reads `step.index`"
-
-    def allows(self, trace: Trace, steps: int) -> bool:
-        if trace.obstacle:
-            self._note(trace.obstacle)
-            return False
-        kind = tuple(trace.operations)
-        if self.trusted or steps <= self.checked.get(kind, 0):
-            return True
-        self.unchecked[kind] = max(steps, self.unchecked.get(kind, 0))
-        return False
-
-    def disable(self, reason: str) -> None:
-        self.enabled = False
-        self._note(reason)
-
-    def _note(self, reason: str) -> None:
-        note = (
-            f"Training runs without CUDA graphs, and so more slowly, where a step {reason}. "
-            "Its results are the same. graphs=false silences this."
-        )
-        self.notes += [note] * (note not in self.notes)
-
-
 class ReplayedLoop(EagerLoop):
     def __init__(
         self,
         optimizer: Optimizer,
-        data: Batches,
+        fit: Fit,
         flops: dict[int, int],
         traces: dict[int, Trace],
         policy: ReplayPolicy,
@@ -87,23 +35,34 @@ class ReplayedLoop(EagerLoop):
         lasting: bool,
     ) -> None:
         """A `lasting` one will serve other clients too, so each of its captures pays."""
-        super().__init__(optimizer, data, flops)
+        super().__init__(optimizer, fit.data, flops)
         self._policy, self._stream, self._lasting = policy, stream, lasting
-        self._staged = _Staged(
-            data, _STAGED_BATCHES if lasting else min(_STAGED_BATCHES, len(data))
-        )
+        batches = _STAGED_BATCHES if lasting else min(_STAGED_BATCHES, len(fit.data))
+        self._staged = _Staged(fit.data, batches, max(fit.sizes, default=0))
         self._traces = traces
         self._graphs: dict[int, Replay] = {}
         """Both by the size of the batch."""
 
-    def restart(self) -> None:
-        self._optimizer.restart()
+    def restart(self, fit: Fit) -> bool:
+        """Make it ready for another fit. Return False if its graphs cannot serve that one."""
         self.total.zero_()
+        fits = max(fit.sizes, default=0) <= self._staged.capacity
+        return fits and self._optimizer.restart(list(fit.groups))
 
-    def plan(self, sizes: list[int], can_replay: Callable[[int, int], bool]) -> None:
-        """For a fit whose steps have batches of these sizes."""
-        self._replayable = [can_replay(index, len(sizes)) for index in range(len(sizes))]
-        self._left = Counter(size for at, size in enumerate(sizes) if self._replayable[at])
+    def plan(self, fit: Fit, can_replay: Callable[[int, int], bool]) -> None:
+        """Decide which of the fit's steps may be replayed."""
+        steps, self._tensors = len(fit.sizes), fit.tensors
+        self._replayable = [can_replay(index, steps) for index in range(steps)]
+        self._left = Counter(size for at, size in enumerate(fit.sizes) if self._replayable[at])
+        self._inherited, self._replayed = set(self._graphs), set[int]()
+
+    def finish(self) -> None:
+        """Tell the policy what was replayed, and let go of the client."""
+        for size in self._replayed:
+            self._policy.record(tuple(self._traces[size].operations), len(self._replayable))
+        if self._replayed & self._inherited:
+            self._policy.record(REUSED, 1)
+        del self._tensors
 
     def epoch(self, data: Batches, backward: Backward, first: int) -> None:
         for position, size in enumerate(data.sizes()):
@@ -116,44 +75,48 @@ class ReplayedLoop(EagerLoop):
             self._step(self._staged.next(size), backward, index)
 
         if not self._replayable[index]:
-            return step()
+            step()
+            return
         if size not in self._traces:
             self._traces[size] = self._traced(step)
-        else:
-            if size not in self._graphs and self._is_worth_capturing(size):
+        elif size in self._graphs or self._is_worth_capturing(size):
+            if size not in self._graphs:
                 self._graphs[size] = self._captured(step, self._traces[size])
-            self._graphs.get(size, step)()
+            self._replayed.add(size)
+            self._graphs[size]()
+        else:
+            step()
         self._left[size] -= 1
-        return None
 
     def _is_worth_capturing(self, size: int) -> bool:
         return (
             (self._lasting or self._left[size] >= _FEWEST_REPLAYS)
             and len(self._graphs) < _MOST_GRAPHS
-            and self._policy.allows(self._traces[size], len(self._replayable))
+            and self._policy.allows(self._traces[size])
         )
 
     def _traced(self, step: Callable[[], None]) -> Trace:
-        self._policy.tracing = trace = Trace(self.total.device)
+        """Run the step and return its trace."""
+        self._policy.tracing = trace = Trace(self.total.device, not self._policy.trusted)
+        before = storages(self._tensors())
         try:
             with trace.watching():
                 step()
         finally:
             self._policy.tracing = None
+        if storages(self._tensors()).keys() != before.keys():
+            trace.obstacle = trace.obstacle or REBINDS
         return trace
 
     def _captured(self, step: Callable[[], None], first: Trace) -> Replay:
         def compare() -> None:
             again = self._traced(step)
-            if again.obstacle or not again.repeats(first):
-                raise CaptureError(again.obstacle or "differs from the one before it")
+            if problem := again.obstacle or again.difference_from(first):
+                raise GraphError(f"a step {problem}")
 
-        try:
-            if not self._policy.trusted:
-                self._stream.capture(compare)  # and dropped: watching can change the kernels
-            return self._stream.capture(step)
-        except Exception as error:
-            raise CaptureError(f"cannot be captured ({describe(error)[:120]})") from None
+        if not self._policy.trusted:
+            captured(self._stream, compare)  # and dropped: watching can change the kernels
+        return captured(self._stream, step)
 
 
 class _Staged:
@@ -162,16 +125,21 @@ class _Staged:
     A graph gathers its own batch from them, so a replay needs nothing from the host.
     """
 
-    def __init__(self, data: Batches, most_batches: int) -> None:
-        sample = data.inputs[:1]
-        fitting = _STAGED_BYTES // (data.batch_size * sample.numel() * sample.element_size())
+    def __init__(self, data: Batches, most_batches: int, largest: int) -> None:
+        samples = replace(data, order=None, batch_size=1).rows(0, 1)
+        sample_bytes = sum(each[0].numel() * each.element_size() for each in samples)
+        fitting = _STAGED_BYTES // (data.batch_size * sample_bytes)
         self._batches = max(1, min(most_batches, fitting))
-        rows = (self._batches + 1) * data.batch_size  # a last batch may be the larger
-        inputs, labels, domains = self._columns = [
-            each.new_empty(rows, *each.shape[1:]) for each in (sample, data.labels, data.domains)
+        # A last batch may be larger than the others, and DP-SGD's have any size.
+        self.capacity = max((self._batches + 1) * data.batch_size, largest)
+        inputs, labels, domains, *known = self._columns = [
+            each.new_empty(self.capacity, *each.shape[1:]) for each in samples
         ]
-        self._data = replace(data, inputs=inputs, labels=labels, domains=domains, meter=None)
-        self._cursor: Tensor = torch.zeros((), dtype=torch.long, device=sample.device)
+        outputs = PrefixOutputs(data.outputs.prefix, known) if data.outputs else None
+        self._data = replace(
+            data, inputs=inputs, labels=labels, domains=domains, meter=None, _outputs=outputs
+        )
+        self._cursor: Tensor = torch.zeros((), dtype=torch.long, device=inputs.device)
 
     def prepare(self, data: Batches, position: int) -> None:
         """Before each batch of an epoch."""

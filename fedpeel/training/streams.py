@@ -3,7 +3,7 @@
 import gc
 import os
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Protocol
 
 import torch
@@ -20,6 +20,12 @@ class Stream(Protocol):
 
     def capture(self, step: Callable[[], None]) -> Replay:
         """Run the step's Python and none of its kernels. Each call of the result runs those."""
+
+    def free_memory(self) -> int:
+        """Return the bytes of the device that no process has taken."""
+
+    def empty_cache(self) -> None:
+        """Give back the memory that torch has taken and no tensor uses."""
 
 
 class CudaStream:
@@ -54,7 +60,7 @@ class CudaStream:
         A stream's graphs run one at a time and leave nothing in their memory, so they share it.
         """
         graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
-        pool = self._last_graph.pool() if self._last_graph else None
+        pool = self._last_graph.pool() if self._last_graph else torch.cuda.graph_pool_handle()
         _forget_workspaces()
         # The thread that commits may read tensors back meanwhile.
         graph.capture_begin(pool, capture_error_mode="thread_local")
@@ -64,19 +70,37 @@ class CudaStream:
         finally:
             if collecting:
                 gc.enable()
-            self._end(graph)
+            self._end(graph, pool)
             _forget_workspaces()
         self._last_graph = graph  # a pool lives only as long as some graph that uses it
         return graph.replay
 
-    def _end(self, graph: torch.cuda.CUDAGraph) -> None:
+    def free_memory(self) -> int:
+        return int(torch.cuda.mem_get_info(self._stream.device)[0])
+
+    def empty_cache(self) -> None:
+        torch.cuda.empty_cache()
+
+    def _end(self, graph: torch.cuda.CUDAGraph, pool: tuple[int, int]) -> None:
         try:
             graph.capture_end()
         except Exception:
             # Older versions then leave the state marked as capturing, and refuse every later draw.
             self._random_state = self._generator.clone_state()
             self._generator.graphsafe_set_state(self._random_state)
+            _stop_allocating_to(pool, self._stream.device.index)
             raise
+
+
+def _stop_allocating_to(pool: tuple[int, int], device: int) -> None:
+    """Tell torch's allocator that a failed capture is over.
+
+    Before pytorch/pytorch#180395, `capture_end` raised before it did so. Later versions have
+    already done it, and raise here.
+    """
+    end = getattr(torch._C, "_cuda_endAllocateToPool", None)
+    with suppress(RuntimeError):
+        (end or torch._C._cuda_endAllocateCurrentStreamToPool)(device, pool)  # type: ignore[attr-defined]
 
 
 def _forget_workspaces() -> None:

@@ -1,15 +1,16 @@
 """Watching the operations of a step, to see whether a replay would do the same."""
 
-import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from fedpeel.randomness import host_generators
+
+REBINDS = "replaces a tensor by a new one instead of changing it in place"
 _aten = torch.ops.aten
 _INDEXING = (_aten.index, _aten.index_put, _aten.index_put_, _aten._index_put_impl_)
 _WAITING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
@@ -41,8 +42,12 @@ class Observer(TorchDispatchMode):
 class Trace(Observer):
     """The operations of one step, and the first thing in it that a graph cannot hold."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, follows_memory: bool = False) -> None:
         super().__init__()
+        self._follows_memory = follows_memory
+        self._made: set[int] = set()
+        self._given: dict[int, torch.UntypedStorage] = {}
+        """The memory that the step used and did not make. Holding it keeps its address unique."""
         self.operations: list[Any] = []
         self.numbers: list[Any] = []
         """Those that Python gave the operations. A graph keeps them for good."""
@@ -51,22 +56,31 @@ class Trace(Observer):
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        before = _host_generators()
+        before = host_generators()
         with self:
             yield
-        if _host_generators() != before:
+        if host_generators() != before:
             self.obstacle = self.obstacle or "draws random numbers in Python or NumPy"
 
-    def repeats(self, other: "Trace") -> bool:
-        return (self.operations, self.numbers) == (other.operations, other.numbers)
+    def difference_from(self, earlier: "Trace") -> str:
+        """Return why a graph of the earlier step could not stand for this one, or ""."""
+        if (self.operations, self.numbers) != (earlier.operations, earlier.numbers):
+            return "differs from the one before it"
+        return REBINDS if self._given.keys() != earlier._given.keys() else ""
 
     def observe(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         given = list(flattened([*args, *kwargs.values()]))
         if func is not _aten.detach.default:  # autograd adds some or not, by who holds a tensor
             self.operations.append(func)
         self.numbers += [each for each in given if isinstance(each, int | float)]
+        if self._follows_memory:
+            self._follow([] if func is _aten.lift_fresh.default else given, flattened([result]))
         if not self.obstacle and (problem := self._problem(func, args, given, result)):
             self.obstacle = f"{problem} ({func.overloadpacket.__name__})"
+
+    def _follow(self, given: Iterable[Any], results: Iterable[Any]) -> None:
+        self._given |= {at: own for at, own in storages(given).items() if at not in self._made}
+        self._made |= storages(results).keys() - self._given.keys()
 
     def _problem(self, func: Any, args: Any, given: list[Any], result: Any) -> str:
         if func.overloadpacket in _INDEXING:
@@ -94,6 +108,7 @@ def flattened(values: Any) -> Iterator[Any]:
         yield from flattened(value) if isinstance(value, list | tuple) else [value]
 
 
-def _host_generators() -> tuple[object, ...]:
-    _, key, *rest = np.random.get_state()
-    return random.getstate(), np.asarray(key).tobytes(), rest
+def storages(values: Iterable[Any]) -> dict[int, torch.UntypedStorage]:
+    """Return the memory of the tensors among the values, by its identity."""
+    dense = (each for each in values if isinstance(each, Tensor) and not each.is_sparse)
+    return {storage._cdata: storage for storage in map(Tensor.untyped_storage, dense)}

@@ -1,5 +1,6 @@
 """What the server and a client send each other: a typed header, and trees of tensors."""
 
+import hashlib
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from fedpeel.data import Preparation
 from fedpeel.data.statistics import Summary
 from fedpeel.data.targets import strata
 from fedpeel.runs.attachments import Exhibit
+from fedpeel.runs.training_path import TrainingPath
 from fedpeel.training.hardware import Machine
 from fedpeel.training.noise import Mechanism
 from fedpeel.trees import Tree
@@ -93,6 +95,8 @@ class Request(Header):
     """Of DP-SGD: what the client's training in this round has been charged."""
     secrets: str = ""
     """What the last step of a secure aggregation has left."""
+    path: TrainingPath = TrainingPath()
+    """What the workers, or this site, have reported so far."""
 
 
 class ClientInfo(Header):
@@ -116,12 +120,20 @@ class Registration(Header):
     classes: list[str]
     domains: list[str]
     preparation: Preparation
-    """Of a table, with nothing fitted."""
+    """Of a table, with nothing fitted. A tokenizer is named by `tokenizer_digest`."""
     summary: Summary
     analysis: bool
     warnings: int
     notes: list[str] = []
     """What else its policy keeps at home or alters."""
+
+
+def tokenizer_digest(tokenizer: str) -> str:
+    """Return the name that a site's reply uses for the tokenizer that the server sent.
+
+    Flower sends a header in one piece, and a large tokenizer would exceed the proxy's limit.
+    """
+    return f"sha256:{hashlib.sha256(tokenizer.encode()).hexdigest()}"
 
 
 class Population(Header):
@@ -213,6 +225,7 @@ class Reply(Header):
     """Why measuring failed where the training did not."""
     notes: list[str] = []
     """What the user should see once in a run, however many clients say it."""
+    path: TrainingPath | None = None
 
 
 H = TypeVar("H", bound=Header)

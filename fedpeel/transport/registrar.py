@@ -17,6 +17,7 @@ from fedpeel.transport.messages import (
     Registration,
     Reply,
     Request,
+    tokenizer_digest,
 )
 
 LOADING_SECONDS = 6 * 3600  # a first run decodes all the data
@@ -94,9 +95,17 @@ class Registrar:
         elif self.nodes.get(name, node) != node and self.nodes[name] in enrolled:
             raise InputError(f"Two sites are named {name}. Change one's `name`.")
         else:
-            self.sites[name], self.nodes[name] = told, node
+            self.sites[name], self.nodes[name] = self._with_tokenizer(told), node
             self.failures.pop(name, None)
             self.unbound.update([] if bound else [name])
+
+    def _with_tokenizer(self, told: Registration) -> Registration:
+        """Return the registration with the server's tokenizer in place of its digest."""
+        sent = self._request.header.setup.tokenizer
+        if not sent or told.preparation.tokenizer != tokenizer_digest(sent):
+            return told
+        preparation = told.preparation.model_copy(update={"tokenizer": sent})
+        return told.model_copy(update={"preparation": preparation})
 
     def _has_answered(self, name: str) -> bool:
         """One that has crashed may be back in a minute."""

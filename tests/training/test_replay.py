@@ -14,7 +14,7 @@ from torch import nn
 from toys import Census, Faulty
 
 from fedpeel import Strategy
-from fedpeel.client import replay_check
+from fedpeel.client import self_check
 from fedpeel.engines.pool import dealt
 from fedpeel.strategies import FedARA, FedProx
 from fedpeel.testing.device import stand_in_device
@@ -226,7 +226,7 @@ def test_what_python_decides_in_a_step_is_never_frozen_and_is_named_once(strateg
 
 
 def test_the_check_is_what_saves_a_hook_that_counts(monkeypatch):
-    monkeypatch.setattr(replay_check, "same_values", lambda *_: True)
+    monkeypatch.setattr(self_check, "_distance", lambda *_: 0)
     with pytest.raises(AssertionError):
         both_ways(strategy=CountsInState)
 

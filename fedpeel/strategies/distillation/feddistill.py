@@ -25,6 +25,7 @@ class FedDistill(Strategy):
     shared = None
     needs = frozenset({"labels", "classes"})
     uploads = "each class's mean prediction and count"
+    steady_step = True
 
     def start(self, server: Server) -> None:
         server.state = {"total": torch.zeros(len(server.classes), len(server.classes)), "own": {}}

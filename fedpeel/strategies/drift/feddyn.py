@@ -25,6 +25,7 @@ class FedDyn(Strategy):
     portable_server = True
     aggregates_sums = True
     fits_once = True
+    steady_step = True
 
     def why_not_summed(self) -> str:
         uniform = self.rule == Mean(weighting="uniform")

@@ -16,6 +16,7 @@ class FedProx(Strategy):
     """The weight of the proximal term."""
 
     fits_once = True
+    steady_step = True
 
     def loss(self, step: Step) -> Tensor:
         distance = squared_distance(step.model, step.client.received["weights"])

@@ -21,6 +21,7 @@ class Scaffold(Strategy):
     portable_server = True
     aggregates_sums = True
     fits_once = True
+    steady_step = True
 
     def start(self, server: Server) -> None:
         server.state["control"] = self.trained_zeros(server.modules)

@@ -45,6 +45,7 @@ class Auto(prototypes.AveragesWithMeans):
     refuses = frozenset({"private", "adapt"})
     uploads = f"the model, {prototypes.UPLOADS}, and once its mix"
     aggregates_sums = True
+    steady_step = True
 
     def build(self, make: Models, variant: Hashable | None) -> dict[str, nn.Module]:
         model = make()

@@ -31,6 +31,7 @@ class FedFA(Strategy):
     needs = frozenset({"labels", "classes"})
     uploads = f"the model, and {prototypes.UPLOADS}"
     aggregates_sums = True
+    steady_step = True
 
     def start(self, server: Server) -> None:
         server.state["anchors"] = torch.eye(*head_of(server.modules["model"]).weight.shape)

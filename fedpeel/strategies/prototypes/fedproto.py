@@ -23,6 +23,7 @@ class FedProto(prototypes.SharesMeans):
     """The pull of features towards the global prototypes."""
 
     aggregates_sums = True
+    steady_step = True
 
     def build(self, make: Models, variant: Hashable | None) -> dict[str, nn.Module]:
         return {"model": PrototypeHead.install(make())}

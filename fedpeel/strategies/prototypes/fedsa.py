@@ -29,6 +29,7 @@ class FedSA(FedProto):
     decay: Annotated[float, Field(ge=0, le=1)] = 0.9999
 
     aggregates_sums = True
+    steady_step = True
 
     def start(self, server: Server) -> None:
         classes, size = head_of(server.modules["model"]).weight.shape

@@ -1,0 +1,42 @@
+"""Keeping a client's tensors at fixed addresses, so that one graph serves every client."""
+
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map
+
+from fedpeel.trees import Tree, copy_all, leaves
+
+
+class Pinned:
+    """Room for trees of one layout."""
+
+    def __init__(self, trees: list[Tree]) -> None:
+        self._trees: list[Tree] = tree_map(torch.empty_like, trees)
+
+    @staticmethod
+    def layout(trees: list[Tree]) -> Hashable:
+        """Return a value that is equal for the trees that can use the same room."""
+        return tuple(
+            (at, path, each.shape, each.stride(), each.dtype, each.device)
+            for at, tree in enumerate(trees)
+            for path, each in leaves(tree)
+        )
+
+    @contextmanager
+    def holding(self, trees: list[Tree]) -> Iterator[None]:
+        """Within the block the trees hold the fixed tensors. Then they get their own back."""
+        originals = [dict(tree) for tree in trees]
+        own: list[Tensor] = tree_leaves(originals)
+        fixed: list[Tensor] = tree_leaves(self._trees)
+        copy_all(fixed, own)
+        for tree, pinned in zip(trees, self._trees, strict=True):
+            tree.update(pinned)
+        try:
+            yield
+        finally:
+            for tree, original in zip(trees, originals, strict=True):
+                tree.update(original)
+        copy_all(own, fixed)

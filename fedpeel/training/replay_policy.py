@@ -1,0 +1,67 @@
+"""Which steps a worker replays from graphs, and a record of those that it has replayed."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+
+import torch
+
+from fedpeel.errors import describe
+from fedpeel.training.streams import Replay, Stream
+from fedpeel.training.tracing import Trace
+
+REUSED = "a graph from an earlier fit"
+
+
+class GraphError(BaseException):
+    """A capture has failed or a replay has gone wrong, so the client has to start again.
+
+    It is no Exception, so that the client's own code does not catch it.
+    """
+
+
+@dataclass
+class ReplayPolicy:
+    """The rules for replaying steps. A replay repeats whatever Python decided in the capture."""
+
+    note: Callable[[str], None]
+    """Tells the user."""
+    trusted: bool
+    """Whether all of a step's code is built in."""
+    keeps: bool
+    """Whether a step also reads only the modules and the batch: its graph serves any client."""
+    pins: bool
+    """Whether its graph serves any client once `state` and `received` lie at fixed addresses."""
+    declares: bool
+    """Whether the method is built in, so that `can_replay` names every step of its own kind."""
+    enabled: bool = True
+    used: dict[Hashable, int] = field(default_factory=dict)
+    """The kinds of step that the current client has replayed, each with its longest `fit`."""
+    tracing: Trace | None = None
+
+    def index_is_read(self) -> None:
+        """Record that a hook has read `step.index`, and so may do something else in each step."""
+        if self.tracing and not self.declares:
+            self.tracing.obstacle = self.tracing.obstacle or "reads `step.index`"
+
+    def allows(self, trace: Trace) -> bool:
+        """Return whether a graph can hold this step. If not, tell the user why."""
+        if trace.obstacle:
+            self.note(
+                "Training runs without CUDA graphs, and so more slowly, where a step "
+                f"{trace.obstacle}. Its results are the same. graphs=false silences this."
+            )
+        return not trace.obstacle
+
+    def record(self, kind: Hashable, steps: int) -> None:
+        """Record a replay in a `fit` of so many steps. Only a user's step can depend on that."""
+        self.used[kind] = max(1 if self.trusted else steps, self.used.get(kind, 0))
+
+
+def captured(stream: Stream, step: Callable[[], None]) -> Replay:
+    """Return the step as a graph, or raise GraphError."""
+    try:
+        return stream.capture(step)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        raise GraphError(f"a step cannot be captured ({describe(error)[:120]})") from None
