@@ -45,6 +45,7 @@ INTERNAL = {
     "Batches": {
         *("inputs", "meter", "of", "order", "pixels", "channels_last"),
         *("batch", "counting", "first", "rows", "sizes", "target"),
+        *("example", "outputs", "with_outputs"),
     },
     "Client": {"epochs_done"},
     "Models": {
@@ -63,7 +64,14 @@ INTERNAL = {
     "Partition": {"suited_to"},
     "Server": {"records", "warnings", "unresumable"},
     "Step": {"head_inputs"},
-    "Strategy": {"has_key", "resident", "portable_server", "packs_weights", "why_not_summed"},
+    "Strategy": {
+        "has_key",
+        "resident",
+        "portable_server",
+        "packs_weights",
+        "why_not_summed",
+        "steady_step",
+    },
 }
 TYPES = {
     "fedpeel.Layers": "A tuple that names parts of a model: `head`, `norm`, or a module.",

@@ -41,8 +41,13 @@ def resume(folder: PathLike, /, *, quiet: bool = False, **settings: Any) -> Run:
     return launch(experiment, quiet, resume=True)
 
 
-def launch(experiment: Experiment, quiet: bool = False, resume: bool = False) -> Run:
+def launch(
+    experiment: Experiment, quiet: bool = False, resume: bool = False, may_fork: bool = False
+) -> Run:
+    """Run the experiment. Only the command line `may_fork`, since it knows its own threads."""
     with Display(quiet=quiet) as display, Engine(client_app.app) as engine:
         engine.callback(forget_runtime)
         # The clients are described in this process, so bad input is refused before Ray starts.
-        return serve(experiment, InlineGrid(client_app.app), display, engine.workers, resume)
+        return serve(
+            experiment, InlineGrid(client_app.app), display, engine.workers, resume, may_fork
+        )

@@ -124,7 +124,7 @@ class Experiment(Recipe):
     """The chance that a sampled client is absent from a round."""
 
     engine: Literal["ray", "inline"] = "ray"
-    """`inline` runs every client in this process. It is the default where Ray is missing."""
+    """`inline` runs all clients in this process: the default with one worker or GPU, or no Ray."""
     device: str | None = None
     """Default: `cuda` where there is one, else `cpu`."""
     workers: Annotated[int, Field(ge=1, le=4096)] | None = None

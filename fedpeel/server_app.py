@@ -31,6 +31,7 @@ def serve(
     display: Display,
     workers: Workers | None = None,
     resume: bool = False,
+    may_fork: bool = False,
 ) -> Run:
     """`grid` describes the clients. It also trains them, unless `workers` gives another Grid."""
     if resume:
@@ -42,7 +43,8 @@ def serve(
     display.progress("writing the report")
     from fedpeel.report.run_page import write_report
 
-    display.conclude(findings.of(run), write_report(run))
+    cores = plan.population.machine.cores if may_fork else 1
+    display.conclude(findings.of(run), write_report(run, cores))
     return run
 
 

@@ -70,15 +70,13 @@ def nested(flat: Iterable[tuple[str, Tensor]]) -> Tree:
 
 def copied(tree: Mapping[str, Any], device: torch.device | None = None) -> Tree:
     """What packing and unpacking would give, in one copy. By default a tensor keeps its device."""
-    return nested(
-        (
-            path,
-            leaf.detach().to(
-                _place(leaf, device), copy=True, memory_format=torch.contiguous_format
-            ),
-        )
-        for path, leaf in leaves(tree)
-    )
+    flat = dict(leaves(tree))
+    copies = [
+        torch.empty(leaf.shape, dtype=leaf.dtype, device=_place(leaf, device) or leaf.device)
+        for leaf in flat.values()
+    ]
+    copy_all(copies, list(flat.values()))
+    return nested(zip(flat, copies, strict=True))
 
 
 def moved(tree: Mapping[str, Any], device: torch.device) -> Tree:
@@ -88,18 +86,21 @@ def moved(tree: Mapping[str, Any], device: torch.device) -> Tree:
     }
 
 
-@torch.no_grad()
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     """Copy each source into its target. On a GPU, tensors of one kind take one kernel together."""
     groups: dict[object, tuple[list[Tensor], list[Tensor]]] = {}
     for target, source in zip(targets, sources, strict=True):
-        # torch fuses a list only if all its pairs agree in device, dtype and layout.
-        kind = target.dtype, source.dtype, source.is_cpu, target.stride() == source.stride()
-        into, taken = groups.setdefault(kind, ([], []))
+        into, taken = groups.setdefault(None if target.is_cpu else _kind(target, source), ([], []))
         into.append(target)
         taken.append(source)
-    for into, taken in groups.values():
-        torch._foreach_copy_(into, taken)
+    with torch.no_grad():
+        for into, taken in groups.values():
+            torch._foreach_copy_(into, taken)
+
+
+def _kind(target: Tensor, source: Tensor) -> object:
+    """torch fuses a list only if all its pairs agree in device, dtype and layout."""
+    return target.dtype, source.dtype, source.is_cpu, target.stride() == source.stride()
 
 
 def _place(tensor: Tensor, device: torch.device | None) -> torch.device | None:
@@ -118,6 +119,8 @@ def text_of(tensor: Tensor) -> str:
 
 def cast_like(tensor: Tensor, model: Tensor) -> Tensor:
     """A mean of counters is rounded, not cut off."""
+    if tensor.dtype == model.dtype:
+        return tensor
     counter = tensor.is_floating_point() and not model.is_floating_point()
     return (tensor.round() if counter else tensor).to(model.dtype)
 
@@ -132,8 +135,11 @@ def numbers(scalars: Sequence[Tensor]) -> list[float]:
 
 def unchanged(own: Mapping[str, Tensor], came: Mapping[str, Tensor]) -> Tensors:
     names = [name for name in own if name in came and own[name].shape == came[name].shape]
-    equal = numbers([(own[name] == came[name].to(own[name].device)).all() for name in names])
-    return {name: own[name] for name, same in zip(names, equal, strict=True) if same}
+    pairs = {name: (own[name], came[name].to(own[name].device)) for name in names}
+    equal = {at: a.is_set_to(b) or a.equal(b) for at, (a, b) in pairs.items() if a.is_cpu}
+    on_device = {at: (a == b).all() for at, (a, b) in pairs.items() if not a.is_cpu}
+    equal |= dict(zip(on_device, map(bool, numbers(list(on_device.values()))), strict=True))
+    return {name: own[name] for name in names if equal[name]}
 
 
 def same_values(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
@@ -147,13 +153,23 @@ def size_in_bytes(tree: Mapping[str, Any]) -> int:
 
 def first_non_finite(tree: Mapping[str, Any]) -> str | None:
     """The path of a tensor that holds NaN or infinity, if there is one."""
+    return read_back(tree, ())[0]
+
+
+def read_back(tree: Mapping[str, Any], scalars: Sequence[Tensor]) -> tuple[str | None, list[float]]:
+    """Return `first_non_finite(tree)` and the scalars' values, waiting for a GPU only once."""
     floating = {path: leaf.detach() for path, leaf in leaves(tree) if leaf.is_floating_point()}
-    sums = numbers([tensor.sum() for tensor in floating.values()])
-    for (path, tensor), total in zip(floating.items(), sums, strict=True):
+    tensors = list(floating.values())
+    if any(each.is_cuda for each in tensors):
+        sums = list(torch._foreach_norm(tensors, 1))  # one kernel for all
+    else:
+        sums = [each.sum() for each in tensors]
+    values = numbers([*scalars, *sums])
+    for (path, tensor), total in zip(floating.items(), values[len(scalars) :], strict=True):
         # A sum is the cheaper test, but finite values can overflow it.
         if not math.isfinite(total) and not tensor.isfinite().all():
-            return path
-    return None
+            return path, values[: len(scalars)]
+    return None, values[: len(scalars)]
 
 
 def same_shapes(expected: Mapping[str, Any], found: Mapping[str, Any]) -> None:

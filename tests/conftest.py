@@ -6,12 +6,14 @@ from pathlib import Path
 
 import pytest
 import torch
+from graphs import stand_in_graphs
 from hypothesis import settings
 from threadpoolctl import threadpool_limits
 
 from fedpeel import cli
 from fedpeel.engines import cluster
-from fedpeel.training import hardware
+from fedpeel.testing.device import stand_in_device
+from fedpeel.training import hardware, optimizers
 
 settings.register_profile("quick", max_examples=60, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
@@ -26,8 +28,11 @@ runpy.run_path(QUICK / "sitecustomize.py")
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(QUICK), os.environ.get("PYTHONPATH")]))
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """The longest test goes first, so that no worker is left waiting for it."""
+    if not torch.cuda.is_available():
+        config.hook.pytest_deselected(items=[at for at in items if at.get_closest_marker("gpu")])
+        items[:] = [item for item in items if not item.get_closest_marker("gpu")]
     items.sort(key=lambda item: item.path.name != "test_compose.py")
     gc.freeze()  # Flower collects after each array that it converts
 
@@ -41,6 +46,30 @@ def own_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def own_working_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+BOTH = ["stand-in", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+@pytest.fixture(params=BOTH)
+def gpu(request, monkeypatch):
+    """The name of a device with graphs, streams and fused optimisers."""
+    if request.param == "cuda":
+        yield "cuda"
+        return
+    monkeypatch.setattr(optimizers, "can_fuse", lambda _: True)
+    with stand_in_graphs():
+        yield "cpu"
+
+
+@pytest.fixture(params=BOTH)
+def apart(request):
+    """The name of a device that is not the CPU. Its stand-in is slow."""
+    if request.param == "cuda":
+        yield "cuda"
+        return
+    with stand_in_device() as device, stand_in_graphs(device):
+        yield device
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ capture saw. Whatever Python decided meanwhile stays decided.
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -21,15 +22,45 @@ from fedpeel.training.tracing import Observer, flattened
 @contextmanager
 def stand_in_graphs(device: str = "cpu") -> Iterator[Counter[str]]:
     """Gives that device streams and graphs, and counts the `captures` and the `replays`."""
+    with patch.dict(STREAMS, {device: lambda _: _Stream()}), counting_graphs(device) as counts:
+        yield counts
+
+
+@contextmanager
+def altered_streams(device: str, **changes: Callable[..., Any]) -> Iterator[None]:
+    """Replaces methods of a device's streams, real or not. Each gets the old one first."""
+    make = STREAMS[device]
+
+    def altered(device: torch.device) -> Any:
+        stream = make(device)
+        for name, change in changes.items():
+            setattr(stream, name, partial(change, getattr(stream, name)))
+        return stream
+
+    with patch.dict(STREAMS, {device: altered}):
+        yield
+
+
+@contextmanager
+def counting_graphs(device: str) -> Iterator[Counter[str]]:
+    """Counts the `captures` and the `replays` of a device's streams, real or not."""
     counts: Counter[str] = Counter()
-    with patch.dict(STREAMS, {device: lambda _: _Stream(counts)}):
+
+    def capture(real: Callable[..., Replay], step: Callable[[], None]) -> Replay:
+        replay = real(step)
+        counts["captures"] += 1
+
+        def counted() -> None:
+            counts["replays"] += 1
+            replay()
+
+        return counted
+
+    with altered_streams(device, capture=capture):
         yield counts
 
 
 class _Stream:
-    def __init__(self, counts: Counter[str]) -> None:
-        self._counts = counts
-
     def active(self) -> AbstractContextManager[None]:
         return nullcontext()
 
@@ -49,13 +80,7 @@ class _Stream:
                 step()
         finally:
             recorder.undo()
-        self._counts["captures"] += 1
-
-        def replay() -> None:
-            self._counts["replays"] += 1
-            recorder.replay()
-
-        return replay
+        return recorder.replay
 
 
 class _Recorder(Observer):

@@ -25,7 +25,7 @@ import sys, types
 from fedpeel.transport import timeout
 timeout.GRACE_SECONDS = 10
 page = sys.modules["fedpeel.report.run_page"] = types.ModuleType("run_page")
-page.write_report = lambda run: (run.path / "report.html").touch()
+page.write_report = lambda run, *_: (run.path / "report.html").touch()
 """
 """For a process whose report is not what is tested. Drawing takes longer than a tiny run."""
 BRIEF = ("-c", f"{NO_FIGURES}from fedpeel.cli import main; main()")

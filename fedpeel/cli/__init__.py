@@ -1,5 +1,6 @@
 """The `fedpeel` command. Each subcommand imports what it needs, so that --help is instant."""
 
+import atexit
 import gc
 import importlib
 import os
@@ -69,7 +70,7 @@ def run(words: Words = None) -> None:
     from fedpeel.experiment import Experiment
 
     _own_the_process()
-    launch(Experiment.from_flat(_settings(words)))
+    launch(Experiment.from_flat(_settings(words)), may_fork=True)
 
 
 @app.command(context_settings=_FREE_FORM)
@@ -80,7 +81,9 @@ def resume(folder: Folder, words: Annotated[list[str] | None, _words("[rounds=N]
     from fedpeel.settings.sources import parse_words
 
     _own_the_process()
-    launch(experiment_to_resume(folder.resolve(), parse_words(words or [])), resume=True)
+    launch(
+        experiment_to_resume(folder.resolve(), parse_words(words or [])), resume=True, may_fork=True
+    )
 
 
 @app.command(context_settings=_FREE_FORM)
@@ -196,6 +199,19 @@ _at_a_site("purge", "run=NAME", "Delete all that the site holds of a run, and le
 
 
 @app.command()
+def doctor() -> None:
+    """Test this machine in about a minute: its GPU, its results and its speed.
+
+    Paste the output into a bug report.
+    """
+    from fedpeel.doctor import examine
+
+    _own_the_process()
+    if failed := examine(lambda line: print(printable(line), flush=True)):
+        raise RunError(f"{counted(failed, 'test')} failed.")
+
+
+@app.command()
 def new(folder: Folder) -> None:
     """Write a small Flower app with a strategy of your own to start from."""
     from fedpeel.cli.commands.new import write_app
@@ -220,6 +236,7 @@ def _own_the_process() -> None:
     from fedpeel.training.hardware import keep_freed_memory
 
     keep_freed_memory()
+    atexit.register(gc.freeze)  # or Python's last collections take seconds
 
 
 def _interrupt(*_: object) -> None:

@@ -4,7 +4,7 @@ import copy
 import os
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Self
 
@@ -17,7 +17,7 @@ from fedpeel.randomness import seeded
 from fedpeel.runs.store import Store
 from fedpeel.secure.primitives import KEY_BYTES
 from fedpeel.strategies.base import implied, shared_frozen
-from fedpeel.strategies.traits import personalises
+from fedpeel.strategies.traits import only_loads, personalises
 from fedpeel.training.batches import Batches
 from fedpeel.training.client import Client
 from fedpeel.training.determinism import deterministic_kernels, tf32
@@ -104,7 +104,8 @@ class ClientCall:
             frozen = shared_frozen(strategy, client.modules)
             client.received["weights"] |= copied({name: frozen[name] for name in request.left_out})
         if not request.continues:
-            with seeded(self.runtime.experiment.seed, client.round, client.who.name, "receive"):
+            key = self.runtime.experiment.seed, client.round, client.who.name, "receive"
+            with nullcontext() if only_loads(strategy) else seeded(*key):
                 strategy.receive(client)
                 if self.reusable.skipper:
                     self.reusable.skipper.accept_weights()

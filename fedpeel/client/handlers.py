@@ -24,7 +24,7 @@ from fedpeel.transport import messages
 from fedpeel.transport.compression import compressed
 from fedpeel.transport.messages import Message, Reply, Request
 from fedpeel.transport.timeout import ClientTimeout
-from fedpeel.trees import Tree, copied, first_non_finite
+from fedpeel.trees import Tree, copied
 
 _PREFLIGHT = {
     messages.DESCRIBE: preflight.describe_clients,
@@ -78,17 +78,18 @@ def _reply(call: ClientCall, client: Client, payload: Tree) -> Message[Reply]:
     """Check and encode the update, save the state, and measure the pre model."""
     folder, experiment = call.runtime.folder, call.runtime.experiment
     payload, left_out = without(shared_frozen(experiment.strategy, client.modules), payload)
-    last, task_loss, payload = call.request.hook == "train", client.task_loss, copied(payload)
-    if not math.isfinite(task_loss or 0):
-        raise FloatingPointError(f"the loss is {task_loss}")
-    if path := first_non_finite(payload):
-        raise FloatingPointError(f"{path} holds NaN or infinity")
-    call.check_frozen()
-    payload, secrets = _as_it_travels(call, client, payload) if last else (payload, "")
+    last, payload = call.request.hook == "train", copied(payload)
     state = call.lasting_state(client) if last else call.whole_state(client)
     # A method's `state` may hold infinity on purpose, as the start of a minimum.
-    if path := first_non_finite(state.get("modules", {})):
-        raise FloatingPointError(f"{path} holds NaN or infinity")
+    path, task_loss = client._read_back({"update": payload, "own": state.get("modules", {})})
+    if not math.isfinite(task_loss or 0):
+        raise FloatingPointError(f"the loss is {task_loss}")
+    if path:
+        raise FloatingPointError(f"{path.partition('/')[2]} holds NaN or infinity")
+    call.check_frozen()
+    payload, secrets = _as_it_travels(call, client, payload) if last else (payload, "")
+    if call.codec_state:
+        state["codec"] = call.codec_state
     meter = client.data.meter
     if meter and meter.uncounted:
         call.runtime.note(f"The FLOPs leave out {listed(sorted(meter.uncounted))}.")

@@ -105,9 +105,10 @@ class Reusable:
             f"{module}.{name}": stored[module][name] for module in stored for name in stored[module]
         }
         self._start = self._initial | own
-        tensors = self._tensors()
+        parameters = dict(self.modules.named_parameters())
+        tensors = parameters | dict(self.modules.named_buffers())
         copy_all(list(tensors.values()), [self._start[name] for name in tensors])
-        for name, parameter in self.modules.named_parameters():
+        for name, parameter in parameters.items():
             parameter.requires_grad_(self._trainable[name]).grad = None
         if self.skipper:
             self.skipper.accept_all()

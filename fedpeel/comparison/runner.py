@@ -19,7 +19,6 @@ from fedpeel.comparison.jobs import Job, at_once, in_turn
 from fedpeel.comparison.labels import is_part_of_problem
 from fedpeel.comparison.sweeps import Trial, trials
 from fedpeel.engines import InlineGrid
-from fedpeel.engines.cluster import remote_address
 from fedpeel.errors import InputError
 from fedpeel.experiment import gather
 from fedpeel.report.comparison_page import check_target
@@ -35,6 +34,7 @@ from fedpeel.settings.dependencies import digest_of
 from fedpeel.settings.sources import Flat
 from fedpeel.text import counted
 from fedpeel.training import hardware
+from fedpeel.training.hardware import remote_address
 
 _CORRECTIONS = "1"
 """Of results with these settings, so that a run from before one is not handed back."""

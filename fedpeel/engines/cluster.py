@@ -15,6 +15,7 @@ from typing import Any
 import psutil
 
 from fedpeel.errors import RunError, describe
+from fedpeel.training.hardware import remote_address
 
 _QUIET = {
     "FLWR_TELEMETRY_ENABLED": "0",
@@ -39,11 +40,6 @@ _MAX_OBJECT_STORE_BYTES = 2 * 2**30  # replies beyond it wait on disk
 _MAX_SOCKET_PREFIX = 30  # a socket's path has about 100 characters, and Ray uses 70 of them
 
 
-def remote_address() -> str | None:
-    address = os.environ.get("RAY_ADDRESS")
-    return None if address in (None, "", "local") else address
-
-
 @contextmanager
 def connected(workers: int) -> Iterator[Callable[[], bool]]:
     """Join the cluster that RAY_ADDRESS names, or else start a private one.
@@ -52,7 +48,7 @@ def connected(workers: int) -> Iterator[Callable[[], bool]]:
     """
     address = remote_address()
     with ExitStack() as stack:
-        stack.enter_context(_environment(_QUIET if address else _QUIET | _LOCAL))
+        stack.enter_context(environment(_QUIET if address else _QUIET | _LOCAL))
         import ray
 
         if ray.is_initialized():  # the caller's own, to be left running
@@ -68,7 +64,7 @@ def connected(workers: int) -> Iterator[Callable[[], bool]]:
         stack.enter_context(_warning_of_an_abrupt_end())
         stack.callback(lambda: _shut_down(None if address else known))
         try:
-            with _environment(start), _keeping_sigterm_handler():
+            with environment(start), _keeping_sigterm_handler(), _without_idle_helpers():
                 ray.init(**options)
         except Exception as error:
             raise RunError(
@@ -144,6 +140,21 @@ def _shut_down(known: set[psutil.Process] | None) -> None:
 
 
 @contextmanager
+def _without_idle_helpers() -> Iterator[None]:
+    """Keep `ray.init` from starting the autoscaler, and the process that reports usage.
+
+    A private cluster needs neither, they take a third of its start, and Ray has no option for it.
+    """
+    from ray._private.node import Node
+
+    with ExitStack() as undo:
+        for name in {"start_monitor", "start_api_server"} & vars(Node).keys():
+            undo.callback(setattr, Node, name, getattr(Node, name))
+            setattr(Node, name, lambda *_, **__: None)
+        yield
+
+
+@contextmanager
 def _keeping_sigterm_handler() -> Iterator[None]:
     handler = signal.getsignal(signal.SIGTERM)
     try:
@@ -154,7 +165,7 @@ def _keeping_sigterm_handler() -> Iterator[None]:
 
 
 @contextmanager
-def _environment(values: Mapping[str, str]) -> Iterator[None]:
+def environment(values: Mapping[str, str]) -> Iterator[None]:
     before = {name: os.environ.get(name) for name in values}
     os.environ.update(values)
     try:

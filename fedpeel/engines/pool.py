@@ -19,7 +19,6 @@ from flwr.clientapp import ClientApp
 from ray.exceptions import GetTimeoutError, RayActorError, RayError, RayTaskError
 
 from fedpeel.data import cache
-from fedpeel.engines.cluster import remote_address
 from fedpeel.engines.local import LocalGrid
 from fedpeel.engines.objects import as_arrays, emptied, filled
 from fedpeel.engines.worker import Worker
@@ -29,6 +28,7 @@ from fedpeel.runs.folder import RunFolder
 from fedpeel.server.plan import Plan
 from fedpeel.settings import code, sources
 from fedpeel.strategies.traits import aggregates_anywhere
+from fedpeel.training.hardware import remote_address
 from fedpeel.transport import flower, timeout
 
 _ATTEMPTS = 3

@@ -1,7 +1,7 @@
 """Naming the parts of any `nn.Module`: its head, its extractor, its normalisation layers."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
@@ -45,7 +45,13 @@ def ties(model: nn.Module) -> list[list[str]]:
 
 
 def with_ties(model: nn.Module, names: set[str]) -> set[str]:
-    return names.union(*(own for own in ties(model) if names.intersection(own))) if names else names
+    return tied_with(model.state_dict(keep_vars=True), names) if names else names
+
+
+def tied_with(tensors: Mapping[str, Tensor], names: set[str]) -> set[str]:
+    """Return the names, and every other name that one of their tensors has."""
+    chosen = {id(tensors[name]) for name in names if name in tensors}
+    return names | {name for name, tensor in tensors.items() if id(tensor) in chosen}
 
 
 def head_name(model: nn.Module) -> str | None:
@@ -120,7 +126,8 @@ def select(model: nn.Module, layers: Layers) -> set[str]:
 
     A tied tensor is chosen under all its names. One that the head has is not the extractor's.
     """
-    names = list(model.state_dict()) if layers else []
+    tensors = model.state_dict(keep_vars=True) if layers else {}
+    names = list(tensors)
     chosen: set[str] = set()
     for part in layers:
         found = _tensors_of(model, part, names)
@@ -134,7 +141,7 @@ def select(model: nn.Module, layers: Layers) -> set[str]:
             valid = ["head", "extractor", "norm", *filter(None, modules)]
             raise InputError(f"The model has no layer `{part}`. {suggest(part, valid)}")
         chosen |= found
-    return with_ties(model, chosen)
+    return tied_with(tensors, chosen)
 
 
 def _tensors_of(model: nn.Module, part: str, names: list[str]) -> set[str]:

@@ -1,7 +1,7 @@
 """report.html of one run."""
 
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import tomli_w
 
@@ -16,6 +16,7 @@ from fedpeel.report import (
     views,
 )
 from fedpeel.report.explorer import Explorer, explorer
+from fedpeel.report.forks import in_forks
 from fedpeel.report.page import Page
 from fedpeel.report.plots import Picture
 from fedpeel.report.table import Table
@@ -24,7 +25,8 @@ from fedpeel.runs.results import POST_OF_TRAINED, STAGES
 from fedpeel.text import counted
 
 
-def write_report(run: Run) -> Path:
+def write_report(run: Run, cores: int = 1) -> Path:
+    """Write report.html and the figures. Several `cores` need a process that may be forked."""
     summary, metric = run.summary, views.metric_of(run)
     warnings = list(summary["notes"])
     if summary["status"] != "finished":
@@ -47,13 +49,13 @@ def write_report(run: Run) -> Path:
         f"seed {run.settings.get('seed')} · fedpeel {summary['versions'].get('fedpeel')}",
         findings=findings.of(run),
         warnings=warnings,
-        sections=[*_figures(run), *(table for table in tables if table.rows)],
+        sections=[*_figures(run, cores), *(table for table in tables if table.rows)],
         settings=tomli_w.dumps(run.settings),
     )
     return page.write(run.path)
 
 
-def _figures(run: Run) -> list[Picture | Table | Explorer]:
+def _figures(run: Run, cores: int) -> list[Picture | Table | Explorer]:
     moved = not (views.no_layer_moved(run) or views.aggregates_nothing(run))
     weighs_by_angle = "warm-up" in run.settings.get("strategy", {}).get("rule", {})
     others = [
@@ -70,9 +72,9 @@ def _figures(run: Run) -> list[Picture | Table | Explorer]:
         *(run_figures.confusion, run_figures.partition, run_figures.cost),
     ]
     with plots.style():  # what is the method's own follows the scores
-        drawn: list[Any] = [run_figures.scores(run), *attached.sections(run)]
-        drawn += [draw(run) for draw in others]
-    return list(filter(None, drawn))
+        jobs = [partial(draw, run) for draw in (run_figures.scores, attached.sections, *others)]
+        scores, own, *rest = in_forks(jobs, cores)
+    return list(filter(None, [scores, *own, *rest]))
 
 
 def _scores(run: Run) -> Table:

@@ -231,12 +231,12 @@ def _summary(manifest: Manifest, status: str, error: str | None) -> dict[str, An
         "seconds": round(manifest.seconds, 3),
         "training": {"sites": paths} if manifest.at_sites else paths.get(""),
         "notes": manifest.notes,
-        "versions": _versions(),
+        "versions": versions(),
     }
 
 
 @cache
-def _versions() -> dict[str, str]:
+def versions() -> dict[str, str]:
     versions = {"fedpeel": __version__, "python": platform.python_version()}
     for name in ("flwr", "ray", "torch", "numpy"):
         with suppress(metadata.PackageNotFoundError):  # engine=inline works without Ray

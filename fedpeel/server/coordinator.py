@@ -53,7 +53,7 @@ class Coordinator:
         self._transport = (
             DeployedTransport(grid, experiment.timeout, display, plan.population.nodes)
             if at_sites
-            else SimulatedTransport(grid, experiment.timeout, display)
+            else SimulatedTransport(grid, experiment.timeout, display, not beside_clients)
         )
         setup = plan.setup(at_sites or (str(folder.path) if shares_disk else ""))
         self._setup = setup.model_copy(

@@ -23,6 +23,7 @@ from fedpeel.settings import code, fingerprints, sources
 from fedpeel.text import counted, listed, short_name
 from fedpeel.training import hardware
 from fedpeel.training.client import Profile
+from fedpeel.training.hardware import remote_address
 from fedpeel.training.streams import STREAMS
 from fedpeel.transport import flower
 from fedpeel.transport.messages import DESCRIBE, ClientInfo, Message, Population, Request, Setup
@@ -167,6 +168,9 @@ def prepare(grid: Grid, given: Experiment, display: Display, hosted: bool = Fals
     notes = protections.caveats(experiment, experiment.strategy, analyses, inherits)
     population = population.model_copy(update={"notes": [*population.notes, *notes]})
     experiment = _sized(experiment, population, hosted).with_values(callbacks=given.callbacks)
+    if experiment.workers == 1 and not ("engine" in given.model_fields_set or remote_address()):
+        # One Ray worker only adds seconds to the start, and sends a GPU's tensors through the host.
+        experiment = experiment.with_values(engine="inline")
     own = references(given)
     files, objects = fingerprints.of_files(own), fingerprints.of_objects(own)
     submission = grid.run.run_id if population.agreement else 0

@@ -1,8 +1,13 @@
 """Frozen, validated settings whose errors name the key."""
 
+import ast
+import inspect
 import re
+import textwrap
 from collections.abc import Mapping
 from enum import Enum
+from functools import cache
+from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar, get_origin
 
@@ -41,7 +46,6 @@ class Settings(BaseModel):
         validate_by_name=True,
         allow_inf_nan=False,
         coerce_numbers_to_str=True,
-        use_attribute_docstrings=True,
         defer_build=True,
     )
 
@@ -74,6 +78,15 @@ class Settings(BaseModel):
         return hyphenated(key) in map(hyphenated, cls.model_fields)
 
     @classmethod
+    def description_of(cls, name: str) -> str:
+        """Return a field's description, or else the docstring below it.
+
+        pydantic can read those for every class, but that adds half a second to each start.
+        """
+        owner = next((at for at in cls.__mro__ if name in inspect.get_annotations(at)), cls)
+        return cls.model_fields[name].description or _docstrings(owner).get(name, "")
+
+    @classmethod
     def from_table(cls, table: Mapping[str, Any]) -> Self:
         try:
             return cls.model_validate(table)
@@ -89,6 +102,21 @@ class Settings(BaseModel):
             ):
                 table[hyphenated(name)] = _plain(value, hyphenated(name))
         return table
+
+
+@cache
+def _docstrings(cls: type) -> dict[str, str]:
+    """Return the string below each annotated attribute. A class without source has none."""
+    try:
+        (definition,) = ast.parse(textwrap.dedent(inspect.getsource(cls))).body
+    except (OSError, TypeError, SyntaxError):
+        return {}
+    found = {}
+    for pair in pairwise(ast.iter_child_nodes(definition)):
+        match pair:
+            case ast.AnnAssign(target=ast.Name(name)), ast.Expr(ast.Constant(str(text))):
+                found[name] = text
+    return found
 
 
 def _is_unset(value: Any, field: FieldInfo | None) -> bool:

@@ -9,14 +9,14 @@ from torch import Tensor, nn
 
 from fedpeel.models import Layers, Models, select
 from fedpeel.models.origins import Origins
-from fedpeel.models.parts import with_ties
+from fedpeel.models.parts import tied_with, with_ties
 from fedpeel.runs.attachments import Exhibit
 from fedpeel.settings import Component
 from fedpeel.strategies.adaptations import Adaptation, AnyAdaptation
 from fedpeel.strategies.rules import AnyRule, Mean
 from fedpeel.strategies.server import Server, Update
 from fedpeel.training.client import Client, Profile, Step
-from fedpeel.trees import Tensors, Tree, cast_like, same_shapes
+from fedpeel.trees import Tensors, Tree, cast_like, copy_all, same_shapes
 
 
 class Strategy(Component):
@@ -169,10 +169,11 @@ class Strategy(Component):
         if self.shared is None:
             return {}
         module = modules[self.shared]
-        omitted = with_ties(module, self.kept_home(module))
+        tensors = module.state_dict(keep_vars=True)
+        omitted = tied_with(tensors, self.kept_home(module))
         if is_built_in(self):  # a user's hooks see them, and the engine leaves the frozen ones out
             omitted = omitted | Origins.of(module).frozen | Origins.of(module).aliases
-        return {name: value for name, value in module.state_dict().items() if name not in omitted}
+        return {name: value.detach() for name, value in tensors.items() if name not in omitted}
 
     def trained_zeros(self, modules: nn.ModuleDict) -> Tensors:
         """Zeros like each parameter that both travels and trains."""
@@ -195,14 +196,13 @@ class Strategy(Component):
             resident[name] = {key: each.detach() for key, each in own.items()}
         return {name: own for name, own in resident.items() if own}
 
-    @torch.no_grad()
     def load(self, modules: nn.ModuleDict, weights: Mapping[str, Tensor]) -> None:
         """Copy tensors into the shared module. Each keeps its dtype: a counter is rounded."""
-        own = modules[self.shared].state_dict() if self.shared else {}
+        own = modules[self.shared].state_dict(keep_vars=True) if self.shared else {}
         for name, tensor in weights.items():
             if tensor.shape != own[name].shape:
                 raise ValueError(f"{name} has shape {tuple(own[name].shape)}: it cannot change")
-            own[name].copy_(cast_like(tensor, own[name]))
+        copy_all([own[at] for at in weights], [cast_like(weights[at], own[at]) for at in weights])
 
 
 def is_built_in(component: object) -> bool:

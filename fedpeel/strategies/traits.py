@@ -28,6 +28,11 @@ def merges_plainly(strategy: Strategy) -> bool:
     return _inherits(strategy, "receive")
 
 
+def only_loads(strategy: Strategy) -> bool:
+    """Whether a client does nothing with what it receives but to copy the weights in."""
+    return _inherits(strategy, "receive", "load") and not personalises(strategy)
+
+
 def has_plain_step(strategy: Strategy) -> bool:
     """Whether it adds nothing to the task's loss and its gradients."""
     return _inherits(strategy, "loss", "gradients")

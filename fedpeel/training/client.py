@@ -24,7 +24,7 @@ from fedpeel.training.loops import Loops
 from fedpeel.training.noise import Mechanism
 from fedpeel.training.recipe import Recipe
 from fedpeel.training.tasks import Objective
-from fedpeel.trees import Tree, numbers
+from fedpeel.trees import Tree, read_back
 
 
 @dataclass(frozen=True)
@@ -123,8 +123,13 @@ class Client:
     @property
     def task_loss(self) -> float | None:
         """The mean over all samples that `fit` has trained on, or None if it has not run."""
+        return self._read_back({})[1]
+
+    def _read_back(self, tree: Tree) -> tuple[str | None, float | None]:
+        """Return `first_non_finite(tree)` and `task_loss`, waiting for a GPU only once."""
+        path, totals = read_back(tree, [total for total, _ in self._losses])
         samples = sum(count for _, count in self._losses)
-        return sum(numbers([total for total, _ in self._losses])) / samples if samples else None
+        return path, sum(totals) / samples if samples else None
 
     def fit(
         self,

@@ -52,6 +52,12 @@ def allotted_cores() -> int | None:
     return int(allotted) if allotted.isdigit() and int(allotted) else None
 
 
+def remote_address() -> str | None:
+    """Return the address of the Ray cluster that a run is to join, if there is one."""
+    address = os.environ.get("RAY_ADDRESS")
+    return None if address in (None, "", "local") else address
+
+
 def choose_device(requested: str | None) -> str:
     name = requested or ("cuda" if torch.cuda.is_available() else "cpu")
     try:

@@ -35,7 +35,8 @@ class _Rehearsed:
         """
         for size in sorted(set(fit.sizes) - self.traces.keys() - {0}):
             batch, trace = fit.data.example(size), Trace(fit.data.labels.device)
-            changing = [each for each in fit.tensors() if not isinstance(each, nn.Parameter)]
+            # Through `data`, so that putting them back does not count as a change to a frozen one.
+            changing = [each.data for each in fit.tensors() if not isinstance(each, nn.Parameter)]
             before = [each.clone() for each in changing]
             with seeded("rehearsal"), FlopMeter().batch(size, self.flops), trace.watching():
                 fit.backward(batch, 0)

@@ -22,6 +22,8 @@ class SimulatedTransport:
     grid: Grid
     timeout: float
     progress: Progress
+    server_draws: bool = True
+    """Whether the server may draw random numbers between two replies."""
 
     def deliver(
         self, kind: str, messages: Sequence[Message[Request]], activity: str
@@ -47,7 +49,8 @@ class SimulatedTransport:
 
     def _own_randomness(self) -> AbstractContextManager[None]:
         """Inline, clients would draw from the server's generators."""
-        return seeded("clients") if getattr(self.grid, "in_process", False) else nullcontext()
+        shared = self.server_draws and getattr(self.grid, "in_process", False)
+        return seeded("clients") if shared else nullcontext()
 
     def _await(self, message_id: str, awaited: str) -> Message[Reply]:
         # Simulated clients queue for workers, so the clock starts when a client's turn has come.

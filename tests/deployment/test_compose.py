@@ -5,6 +5,8 @@ import json
 import os
 import re
 import shutil
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -237,3 +239,21 @@ def the_log_has_every_message_that_a_supernode_sent(stack):
     kinds = ("weights", "other-tensors", "masked weights", "keys")
     sent = sum(entry["sent"].get(at, 0) for entry in entries for at in kinds)
     assert sent == sum(run.clients.query("client == 'north'").bytes_up.sum() for run in runs) > 0
+
+
+def test_a_sites_folders_are_never_made_empty():
+    site = configuration(ROOT, "deploy/site.yml", DATA="./images", KEYS="/k")["services"]["site"]
+    binds = [volume for volume in site["volumes"] if volume["type"] == "bind"]
+    written = (ROOT / "deploy/site.yml").read_text()
+    assert [each.get("bind", {}).get("create_host_path", False) for each in binds] == [False] * 2
+    assert written.count("create_host_path: false") == 2  # Compose may leave out a default
+
+
+def test_the_image_installs_every_extra_that_a_site_can_need():
+    recipe = (ROOT / "Dockerfile").read_text().replace("\\\n", "")
+    (script,) = re.findall(r'RUN python -c "(.*)" > /requirements.txt', recipe)
+    script = script.replace("/pyproject.toml", str(ROOT / "pyproject.toml"))
+    names = re.findall(
+        r"^[\w-]+", subprocess.check_output([sys.executable, "-c", script], text=True), re.M
+    )
+    assert {"peft", "nibabel", "pydicom", "onnxruntime", "flwr"} <= set(names)

@@ -129,7 +129,7 @@ def test_a_ray_worker_replays_several_clients_at_once_and_may_die_among_them(tmp
     fault = {"name": "streamed.py:Counted", "fault": "die", "once": tmp_path / "died"}
     settings = words(strategy=fault, engine="ray", workers=1, streams=3, batch_size=8, out="run")
     result = shell("run", *settings, command=BRIEF)
-    assert "with 3 streams" in result.stdout, result.stderr
+    assert "with up to 3 streams" in result.stdout, result.stderr
     assert {"died", "replays-True"} <= {file.name for file in tmp_path.iterdir()}
     assert_same(Run("run"), play("inline", strategy="scaffold", batch_size=8))
 

@@ -76,6 +76,9 @@ def test_sites_get_the_tokenizer_from_the_server_and_end_with_the_simulations_we
     sites = Sites({at: Path("set", at).resolve() for at in ("east", "west")})
     deployed, simulated = sites.run_on("deployed", **settings), play("simulated", **settings)
     assert bits(deployed)[0]["weights"] == bits(simulated)[0]["weights"]
+    # A large tokenizer would not pass the proxy, so no reply repeats it.
+    assert "WordLevel" in sites.exchanges[0][0].header.model_dump_json()
+    assert not any("WordLevel" in reply.header.model_dump_json() for _, reply in sites.exchanges)
 
 
 @pytest.mark.parametrize(

@@ -16,8 +16,7 @@ import fedpeel
 from fedpeel import InputError, RunError
 from fedpeel.server.accountant import epsilon_of, least_noise
 from fedpeel.trained import SavedRun
-from fedpeel.training import dp_sgd
-from fedpeel.training.noise import Mechanism, add_noise
+from fedpeel.training.noise import GaussianNoise, Mechanism, add_noise
 from fedpeel.transport import flower
 from fedpeel.transport.messages import Request, failed
 
@@ -60,7 +59,7 @@ def test_the_noise_is_normal_and_no_seed_repeats_it():
 def noises(monkeypatch):
     """No noise is added, and its deviations are noted."""
     asked = []
-    monkeypatch.setattr(dp_sgd, "add_noise", lambda _, deviation: asked.append(deviation))
+    monkeypatch.setattr(GaussianNoise, "fill", lambda _, __, deviation: asked.append(deviation))
     return asked
 
 
@@ -107,13 +106,13 @@ def test_every_step_draws_its_own_samples_and_even_an_empty_one_has_noise(noises
         sizes[-1] += len(labels)
         return functional.cross_entropy(output, labels)
 
-    monkeypatch.setattr(dp_sgd, "add_noise", lambda *_: sizes.append(0))
+    monkeypatch.setattr(GaussianNoise, "fill", lambda *_: sizes.append(0))
     sizes.append(0)
     settings = DP | {"batch-size": 2, "local-steps": 100, "task.loss": loss, "rounds": 1}
     settings = {key: value for key, value in tiny(**settings).items() if key != "epochs"}
     fedpeel.testing.harness.play(settings | {"model": "mlp", "out": "run"})
-    drawn = torch.tensor(sizes[1:-1]).float()
-    assert len(drawn) == 299
+    by_client = torch.tensor(sizes[1:]).view(3, 100)
+    drawn = by_client[:, :-1].flatten().float()  # a client's last is followed by a trial step
     assert (drawn.min(), abs(drawn.mean() - 2) < 0.5, 1 < drawn.var() < 3.5) == (0, True, True)
     for ((_, rate, steps),) in charges("run").values():
         assert (rate, steps) == (2 / fedpeel.Run("run").clients.train_samples[0], 100)

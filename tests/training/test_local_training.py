@@ -192,22 +192,13 @@ def test_augmentation_and_bf16_act_and_repeat(settings):
         (Machine(cores=128, memory=16e9), 100, None, (7, 8)),  # memory decides
         (Machine(cores=16, memory=1e12), 4, None, (4, 4)),  # the round's clients do
         (Machine(cores=16, memory=1e12), 100, 8, (2, 8)),
-        (Machine(cores=64, memory=1e12, gpus=2, gpu_memory=8e9), 100, None, (2, 8)),  # one a GPU
+        (Machine(cores=64, memory=1e12, gpus=2), 100, None, (2, 8)),  # one a GPU
         (Machine(cores=1, memory=1e8), 5, None, (1, 1)),
     ],
 )
 def test_workers_follow_cores_memory_gpus_and_clients(machine, clients, threads, expected):
     workers = hardware.choose_workers(machine, clients, 1e9, threads, on_gpu=machine.gpus > 0)
     assert (workers, hardware.choose_threads(machine, workers)) == expected
-
-
-@pytest.mark.parametrize(
-    ("gpu_memory", "clients", "workers", "expected"),
-    [(80e9, 100, 2, 8), (80e9, 5, 2, 3), (12e9, 100, 2, 2), (24e9, 100, 4, 2), (2e9, 100, 2, 1)],
-)
-def test_streams_follow_a_workers_clients_and_gpu_memory(gpu_memory, clients, workers, expected):
-    machine = Machine(cores=64, memory=1e12, gpus=2, gpu_memory=gpu_memory)
-    assert hardware.choose_streams(machine, clients, 1e9, workers) == expected
 
 
 def test_a_grouped_convolutions_gradients_each_cost_a_forward_pass():

@@ -1,6 +1,7 @@
 """Replayed steps against eager ones, on a stand-in for CUDA's graphs and streams."""
 
 import random
+from unittest.mock import patch
 
 import graphs
 import numpy as np
@@ -13,10 +14,11 @@ from kit import Tapped, assert_same, bits, go_on, play
 from torch import nn
 from toys import Census, Faulty
 
+import fedpeel
 from fedpeel import Strategy
-from fedpeel.client import self_check
+from fedpeel.client import scoring_graphs, self_check
 from fedpeel.engines.pool import dealt
-from fedpeel.strategies import FedARA, FedProx
+from fedpeel.strategies import STRATEGIES, FedARA, FedProx
 from fedpeel.testing.device import stand_in_device
 from fedpeel.training import batches, optimizers, replay
 
@@ -25,11 +27,12 @@ BRIEF = {"rounds": 2, "batch-size": 8, "evaluate.every": 2, "analysis.every": 0}
 BUILT_IN = {"model": "small-convnet"}
 
 
-def both_ways(device="cpu", **settings):
+def both_ways(device="cpu", scoring=False, **settings):
     """The run with graphs, which must equal the one without, and the stand-in's counts."""
     settings = BRIEF | settings | {"device": device}
     eager = play("eager", **settings)
-    with stand_in_graphs(device) as counts:
+    most = patch.object(scoring_graphs, "_MOST_GRAPHS", 64 if scoring else 0)
+    with stand_in_graphs(device) as counts, most:
         run = play("replayed", **settings)
     assert bits(run) == bits(eager)
     for column in ("status", "loss", "flops"):
@@ -45,7 +48,7 @@ def test_the_stand_in_runs_nothing_in_a_capture_and_no_python_in_a_replay():
         total.add_(torch.rand(2).mul(0) + len(calls))
 
     state = torch.get_rng_state()
-    replayed = graphs._Stream(graphs.Counter()).capture(step)
+    replayed = graphs._Stream().capture(step)
     assert (total.tolist(), torch.get_rng_state().equal(state)) == ([0, 0], True)
     replayed(), replayed(), replayed()
     assert (total.tolist(), calls) == ([3, 3], [1])
@@ -87,7 +90,9 @@ def test_fused_adamw_is_replayed_and_starts_afresh_for_each_client(monkeypatch):
     ("strategy", "captures", "replays"),
     [
         ("fedavg", 2, 6 * 7),  # one graph for each size of batch
-        ("fedprox", 6, 6 * 5),  # one for each fit, which leaves its first and last steps eager
+        ("fedprox", 2, 6 * 7),  # what it has received lies at fixed addresses
+        ("scaffold", 2, 6 * 7),  # and so does its state
+        ("fedsr", 6, 6 * 5),  # one for each fit, which leaves its first and last steps eager
     ],
 )
 def test_a_graph_serves_the_next_client_if_its_step_holds_nothing_of_this_one(
@@ -95,6 +100,32 @@ def test_a_graph_serves_the_next_client_if_its_step_holds_nothing_of_this_one(
 ):
     _, counts = both_ways(**BUILT_IN, strategy=strategy, streams=1)
     assert counts == {"captures": captures, "replays": replays}
+
+
+@pytest.mark.parametrize(
+    "strategy", [name for name, cls in STRATEGIES.entries.items() if cls.steady_step]
+)
+def test_a_method_that_declares_a_steady_step_has_the_eager_bits_from_few_graphs(strategy):
+    run, counts = both_ways(**BUILT_IN, strategy=strategy, streams=1, rounds=4, fraction=0.7)
+    assert (run.summary["notes"], counts["captures"] <= 6) == ([], True)
+
+
+@pytest.mark.parametrize("optimizer", [{}, {"optimizer": "adamw", "lr": 0.001}], ids=str)
+def test_a_schedule_changes_the_rate_of_a_fused_optimiser_without_a_capture(optimizer, monkeypatch):
+    monkeypatch.setattr(optimizers, "can_fuse", lambda _: True)
+    run, counts = both_ways(**BUILT_IN | optimizer, schedule="cosine", rounds=3, streams=1)
+    assert counts["captures"] == 2
+    monkeypatch.setattr(optimizers, "can_fuse", lambda _: False)
+    unfused = play("unfused", **BRIEF | BUILT_IN | optimizer | {"schedule": "cosine", "rounds": 3})
+    assert run.clients.loss.tolist() == pytest.approx(unfused.clients.loss.tolist(), rel=0.02)
+
+
+def test_scoring_and_the_layer_analysis_are_replayed_to_the_eager_numbers():
+    measured = {"evaluate.every": 1, "analysis.every": 1, "rounds": 3, "streams": 1}
+    run, counts = both_ways(scoring=True, **BUILT_IN | measured)
+    assert counts["captures"] == 2 + 3  # and one for each client's test split
+    assert counts["replays"] == 9 * 7 + 3 * 4  # not its first pass, nor that of the check
+    assert_same(run, fedpeel.Run("eager"))
 
 
 @pytest.mark.parametrize("on_disk", [False, True])
@@ -120,9 +151,9 @@ class Harmless(FedProx):
 
 
 @pytest.mark.parametrize("strategy", ["fedavg", Harmless, Census])
-def test_a_users_code_is_replayed_once_it_has_passed_the_check(strategy):
+def test_a_users_code_is_replayed_and_passes_the_check(strategy):
     run, counts = both_ways(strategy=strategy, streams=1)
-    assert counts["replays"] >= 6 * 5  # the first client's are those of the check
+    assert counts["replays"] >= 6 * 5
     assert run.summary["notes"] == []
 
 
@@ -205,10 +236,10 @@ class OwnARA(FedARA):
 @pytest.mark.parametrize(
     ("strategy", "reason"),
     [
-        (CountsInState, "gives another result"),
-        (CountsInAClosure, "gives another result"),
-        (CountsFromRoundTwo, "gives another result"),
-        (RebindsATensor, "gives another result"),
+        (CountsInState, "gave another result"),
+        (CountsInAClosure, "gave another result"),
+        (CountsFromRoundTwo, "gave another result"),
+        (RebindsATensor, "replaces a tensor"),
         (WeighsByItsCount, "differs from the one before it"),
         (BranchesOnTheIndex, "reads `step.index`"),
         (OwnARA, "reads `step.index`"),
@@ -275,10 +306,11 @@ def test_as_many_clients_train_at_once_as_there_are_streams():
         def check(self, server, sent, update):
             events.append(-1)
 
-    settings = {"strategy": Told, "clients": 6, "rounds": 2, "graphs": False}
+    settings = {"strategy": Told, "clients": 6, "rounds": 3, "graphs": False}
     with stand_in_graphs():
         run = play("run", Tapped(), **settings, streams=3)
-    assert list(np.cumsum(events)) == [1, 2, 3, 2, 3, 2, 3, 2, 3, 2, 1, 0] * 2
+    assert events[:2] == [1, -1]  # the first client shows how much memory one takes
+    assert list(np.cumsum(events[-12:])) == [1, 2, 3, 2, 3, 2, 3, 2, 3, 2, 1, 0]
     assert_same(run, play("plain", **settings))
 
 

@@ -89,7 +89,7 @@ def keys(
         key, default = (prefix + hyphenated(name)).removesuffix(".name"), field.default
         default = getattr(defaults, name, default)
         if isinstance(default, Component) or not isinstance(default, Settings):
-            about = " ".join((field.description or "").split())
+            about = " ".join(settings.description_of(name).split())
             yield key, "(needed)" if field.is_required() else _written(default), about
         if isinstance(default, Settings):
             yield from keys(type(default), f"{key}.", default)

@@ -60,11 +60,17 @@ class Prefix:
     """That it takes for one sample."""
     dense: bool = False
     """Whether the NaN have memory of their own, for a `forward` that writes into them."""
+    trims: bool = False
+    """Whether one pixel of each image is enough, since only the prefix reads the images."""
 
     @property
     def bytes(self) -> int:
         """The size of the `kept` tensors for one sample."""
         return sum(torch.Size(cut.shape).numel() * cut.dtype.itemsize for cut in self.kept)
+
+    def trimmed(self, inputs: Tensor) -> Tensor:
+        """Return what the model is given while it skips the prefix."""
+        return inputs[..., :1, :1] if self.trims else inputs
 
     def record(self, model: nn.Module, inputs: Tensor) -> list[Tensor] | None:
         """Return the `kept` tensors for these inputs, or None if the model takes another way."""

@@ -122,7 +122,8 @@ def _reduced(prefix: Prefix, model: nn.Module, inputs: Tensor) -> Iterator[Prefi
             fewer = replace(option, kept=tuple(each for each in option.kept if each != cut))
             if fewer.kept and suffices(fewer):
                 option = fewer
-        yield option
+        trimming = replace(option, trims=inputs.ndim > 3)
+        yield trimming if suffices(trimming) else option
 
 
 def _holds_in_training_and_for_each_sample(
@@ -140,12 +141,14 @@ def _gives(
     wanted: Tensor, prefix: Prefix, model: nn.Module, inputs: Tensor, values: list[Tensor]
 ) -> bool:
     """Return whether the model gives the `wanted` output without running its prefix."""
-    with suppress(RuntimeError, ValueError), prefix.skipping(dict(model.named_modules()), values):
-        return _is_close(_output(model, inputs), wanted)
+    with suppress(Exception), prefix.skipping(dict(model.named_modules()), values):
+        return _is_close(_output(model, prefix.trimmed(inputs)), wanted)
     return False
 
 
 def _is_close(found: Tensor, wanted: Tensor) -> bool:
+    if found.shape != wanted.shape:
+        return False
     found, wanted = found.cpu().double(), wanted.cpu().double()
     return found.allclose(wanted, rtol=0, atol=1e-4 * float(wanted.nan_to_num().abs().max()))
 

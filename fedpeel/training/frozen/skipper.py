@@ -85,13 +85,15 @@ class Skipper:
     def _contents(self) -> list[object]:
         return list(chain.from_iterable(self._views))
 
-    def _begin(self, _: nn.Module, args: tuple[Any, ...]) -> None:
-        known = getattr(args[0], _KNOWN, None) if len(args) == 1 else None
+    def _begin(self, _: nn.Module, args: tuple[Tensor, ...]) -> Tensor | None:
+        known: _Known | None = getattr(args[0], _KNOWN, None) if len(args) == 1 else None
         if not known or known.prefix is not self.prefix or known.version != args[0]._version:
-            return
-        if self.is_as_found() and not args[0].requires_grad:
-            self._skipping.enter_context(self.prefix.skipping(self._modules, known.values))
-            flops.count_as_done(self.prefix.flops * len(args[0]))
+            return None
+        if args[0].requires_grad or not self.is_as_found():
+            return None
+        self._skipping.enter_context(self.prefix.skipping(self._modules, known.values))
+        flops.count_as_done(self.prefix.flops * len(args[0]))
+        return self.prefix.trimmed(args[0])
 
     def _end(self, *_: Any) -> None:
         self._skipping.close()
@@ -101,11 +103,10 @@ class Skipper:
 class _Hook:
     """A hook that a copy of the model does not inherit, since the copy may get other weights."""
 
-    function: Callable[..., None] | None
+    function: Callable[..., Any] | None
 
-    def __call__(self, *args: Any) -> None:
-        if self.function:
-            self.function(*args)
+    def __call__(self, *args: Any) -> Any:
+        return self.function(*args) if self.function else None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Hook, (None,)
