@@ -66,3 +66,24 @@ def _train(arguments, barrier):
         functional.cross_entropy(model(inputs), labels).backward()
         optimizer.step()
     return time.perf_counter() - started
+
+
+def resnet_forward_seconds(images):
+    """For so many images of 64 px in eval mode, shared among the cores."""
+    return on_processes(_forward, [images // CORES] * CORES)
+
+
+@torch.no_grad()
+def _forward(images, barrier):
+    from torchvision.models import resnet18
+
+    hardware.keep_freed_memory()
+    torch.set_num_threads(1)
+    model = resnet18(num_classes=7).eval().to(memory_format=torch.channels_last)
+    inputs = torch.randn(64, 3, 64, 64).contiguous(memory_format=torch.channels_last)
+    model(inputs)
+    barrier.wait()
+    started = time.perf_counter()
+    for done in range(0, images, len(inputs)):
+        model(inputs[: images - done])
+    return time.perf_counter() - started

@@ -3,8 +3,11 @@
 python benchmarks/speed/measure.py rounds --data cifar10 [--limit 30000]
 python benchmarks/speed/measure.py resnet --data pacs
 python benchmarks/speed/measure.py analysis --data cifar10 [--limit 30000]
+python benchmarks/speed/measure.py frozen --data pacs
 python benchmarks/speed/measure.py clients|aggregation|table|start|busy
-python benchmarks/speed/measure.py gpu [--data cifar10 --photos office-caltech]
+python benchmarks/speed/measure.py demo [--beside CHECKOUT]
+
+`fedpeel doctor` gives the figures of a GPU.
 """
 
 import argparse
@@ -29,15 +32,25 @@ import numpy as np
 import pandas as pd
 import psutil
 import torch
-from gpu import gpu
-from timing import UNMEASURED, timed_rounds
 
 import fedpeel
+from fedpeel import client_app
+from fedpeel.client.runtime import forget_runtime
 from fedpeel.data import DataSettings, load
+from fedpeel.doctor import runs
+from fedpeel.doctor.runs import UNMEASURED
+from fedpeel.engines import Engine
+from fedpeel.settings import sources
 from fedpeel.trained import SavedRun
 from fedpeel.training import hardware
 
 FLOPS_AN_IMAGE = 43e6
+
+
+def timed_rounds(count, **settings):
+    with Engine(client_app.app) as engine:
+        engine.callback(forget_runtime)
+        return runs.timed_rounds(engine, count, sources.flatten(settings))
 
 
 def cnn_job(options):
@@ -55,7 +68,7 @@ def rounds(options, scratch):
         settings = variants[name]
         timing = timed_rounds(options.rounds, **job, out=scratch / name, **settings)
         seconds = statistics.median(timing.seconds)
-        rate, accuracy = timing.samples / seconds, timing.last.score("accuracy", "global")
+        rate, accuracy = timing.samples / seconds, timing.results[-1].score("accuracy", "global")
         print(f"{name}: {seconds:.2f} s, {rate:.0f} images/s, {rate / limit:.0%}, {accuracy=}")
     runtime = SavedRun(scratch / name).site
     for index, client in enumerate(runtime.shares):
@@ -98,6 +111,22 @@ def resnet(options, scratch):
         print(f"bare, {processes=}, {channels_last=}: {taken:.1f} s")
 
 
+def frozen(options, scratch):
+    """Rounds of a head on a frozen ResNet-18, beside one bare forward pass over their samples."""
+    job = {"data": {"name": options.data, "size": 64}, "freeze": "extractor"}
+    job["model"] = {"name": "resnet18", "weights": options.weights}
+    variants = {"with scores and analysis": {}, "training alone": UNMEASURED}
+    timings = {
+        name: timed_rounds(options.rounds, **job, **settings, out=scratch / name)
+        for name, settings in variants.items()
+    }
+    whole = bare.resnet_forward_seconds(timings["training alone"].samples)
+    print(f"a bare forward pass over the training samples: {whole:.1f} s")
+    for name, timing in timings.items():
+        seconds = statistics.median(timing.seconds)
+        print(f"a further round of 3 epochs, {name}: {seconds:.2f} s, {seconds / whole:.3f} of it")
+
+
 def analysis(options, scratch):
     """The default scoring and analysis, as a share of the time of the CNN's rounds on one thread.
 
@@ -136,7 +165,7 @@ def crowd(count: int = 4000):
 
 
 def clients(options, scratch):
-    """Clients with a private head and next to no work, so all their time is overhead."""
+    """Clients with a private head and one step on 3 samples, so their time is mostly overhead."""
     cases = (("inline", 1000, 100), ("ray", 100, 100), ("ray", 1000, 10), ("ray", 1000, 100))
     for engine, total, a_round in cases:
         job = {"data": f"{__file__}:crowd", "strategy": "fedper", "epochs": 1, **UNMEASURED}
@@ -235,6 +264,25 @@ def start(options, scratch):
         begun.unlink()
 
 
+def demo(options, scratch):
+    """The whole command, in turn with that of another checkout."""
+    checkouts = [Path(fedpeel.__file__).parents[1], *filter(None, [options.beside])]
+
+    def seconds(checkout, *words):
+        out = f"out={tempfile.mkdtemp(dir=scratch)}"
+        started = time.perf_counter()
+        subprocess.check_output([sys.executable, "-m", "fedpeel", "run", out, *words], cwd=checkout)
+        return time.perf_counter() - started
+
+    for checkout in checkouts:
+        seconds(checkout, "rounds=1", "engine=inline")  # fills the caches
+    turns = [[seconds(checkout) for checkout in checkouts] for _ in range(3)]
+    for checkout, taken in zip(checkouts, zip(*turns, strict=True), strict=True):
+        print(f"{checkout}:", *(f"{each:.1f}" for each in taken), "s")
+    if options.beside:
+        print(f"ratio: {statistics.median(ours / theirs for ours, theirs in turns):.2f}")
+
+
 def busy(options, scratch):
     """The whole command of a two-round demo, alone and beside a spinning process for each core."""
 
@@ -256,14 +304,14 @@ def busy(options, scratch):
 
 
 if __name__ == "__main__":
-    every = (rounds, resnet, analysis, clients, aggregation, table, start, busy, gpu)
+    every = (rounds, resnet, frozen, analysis, clients, aggregation, table, start, demo, busy)
     parts = {each.__name__: each for each in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--data", default="demo")
-    parser.add_argument("--photos", help="the ResNet's data in `gpu`, with four domains")
+    parser.add_argument("--weights", default="hf://timm/resnet18.a1_in1k", help="in `frozen`")
+    parser.add_argument("--beside", type=Path, help="a checkout of another commit, in `demo`")
     parser.add_argument("--rounds", type=int, default=3, help="of which the first is not timed")
-    parser.add_argument("--stand-in", action="store_true", help="try `gpu` on a CPU, in small")
     parser.add_argument("--limit", type=int)
     parser.add_argument("--steps", type=int, default=8, help="of each client in `resnet`")
     parser.add_argument("--cores", type=int, nargs="*", default=[1, bare.CORES])

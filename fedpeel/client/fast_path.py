@@ -1,5 +1,6 @@
 """Whether a worker uses graphs and streams, and what it does when they let it down."""
 
+import sys
 from collections.abc import Callable, Hashable, Mapping
 
 import torch
@@ -11,6 +12,7 @@ from fedpeel.runs.training_path import Check, TrainingPath
 from fedpeel.settings import code
 from fedpeel.strategies.base import is_built_in
 from fedpeel.strategies.traits import has_plain_step, has_steady_step
+from fedpeel.text import printable
 from fedpeel.training.determinism import note_on
 from fedpeel.training.replay_policy import GraphError, ReplayPolicy
 from fedpeel.training.tasks.labelled import Labelled
@@ -60,8 +62,15 @@ class FastPath:
         self._checked |= {at: max(kinds[at], self._checked.get(at, 0)) for at in kinds}
         self.add_to_report(check=check, checked_rounds=(request.round,))
 
-    def fail(self, reason: str) -> None:
-        """Train eagerly and one client at a time from now on, and say so."""
+    def fail(self, reason: str, cause: str = "") -> None:
+        """Train eagerly and one client at a time from now on, and say so.
+
+        `cause` is the text of an error. A site does not send it, since it could quote a sample.
+        """
+        if cause and self._deployed:
+            print(f"warning: {reason}: {printable(cause)}", file=sys.stderr)
+        elif cause:
+            reason = f"{reason} ({cause[:120]})"
         self.policy.enabled = False
         self._slots.shrink(1)
         self.add_to_report(check="failed", reason=reason)
@@ -80,7 +89,7 @@ class FastPath:
         """Remove the cause of an error, if possible. Return whether to try the request again."""
         streams = len(self._slots.all)
         if isinstance(error, GraphError):
-            self.fail(str(error))
+            self.fail(str(error), error.cause)
         elif isinstance(error, torch.OutOfMemoryError) and streams > 1:
             self._slots.shrink(streams // 2)
         elif isinstance(error, torch.OutOfMemoryError) and self._may_hold_graphs():

@@ -41,7 +41,7 @@ def begin_hook(call: ClientCall) -> Callable[[], Trained]:
     except Exception as error:
         if is_setback(error) or not path.needs_check(call.request, kinds_used()):
             raise
-        return partial(_after_error, call, describe(error)[:120])
+        return partial(_after_error, call, describe(error))
     return partial(_checked, trained, kinds_used())
 
 
@@ -67,7 +67,7 @@ def _checked(fast: Trained, kinds: Kinds) -> Trained:
 def _after_error(call: ClientCall, error: str) -> Trained:
     """Return the eager result. If that raises too, the error was the client's own."""
     eager = _run_eagerly(call)
-    call.runtime.fast_path.fail(f"a client failed with them, and not without ({error})")
+    call.runtime.fast_path.fail("a client failed with them, and not without", error)
     return eager
 
 

@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -54,10 +54,19 @@ def note_on(complaint: object) -> str:
 @contextmanager
 def tf32(allowed: bool) -> Iterator[None]:
     """Allow or forbid 10-bit mantissas in products. torch's default allows them in convolutions."""
-    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
-    before = cudnn.allow_tf32, matmul.allow_tf32
-    cudnn.allow_tf32 = matmul.allow_tf32 = allowed
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    # torch 2.9 added a second set of flags. It refuses to read the first set if they disagree.
+    newer: list[Any] = [matmul, cudnn.conv, cudnn.rnn] if hasattr(cudnn, "conv") else []
+
+    def set_flags(older: Sequence[bool], precisions: Sequence[str]) -> None:
+        matmul.allow_tf32, cudnn.allow_tf32 = older
+        for backend, precision in zip(newer, precisions, strict=True):
+            backend.fp32_precision = precision
+
+    precisions = [backend.fp32_precision for backend in newer]
+    older = [each == "tf32" for each in precisions[:2]] or [matmul.allow_tf32, cudnn.allow_tf32]
+    set_flags([allowed] * 2, ["tf32" if allowed else "ieee"] * len(newer))
     try:
         yield
     finally:
-        cudnn.allow_tf32, matmul.allow_tf32 = before
+        set_flags(older, precisions)

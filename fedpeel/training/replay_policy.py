@@ -18,6 +18,11 @@ class GraphError(BaseException):
     It is no Exception, so that the client's own code does not catch it.
     """
 
+    def __init__(self, reason: str, cause: str = "") -> None:
+        super().__init__(reason)
+        self.cause = cause
+        """The text of the error that led to this one."""
+
 
 @dataclass
 class ReplayPolicy:
@@ -64,4 +69,4 @@ def captured(stream: Stream, step: Callable[[], None]) -> Replay:
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
-        raise GraphError(f"a step cannot be captured ({describe(error)[:120]})") from None
+        raise GraphError("a step cannot be captured", describe(error)) from None

@@ -83,6 +83,20 @@ def test_kernels_are_strictly_deterministic_and_use_tf32_only_if_asked(settings,
     assert (torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32) == (True, False)
 
 
+def test_tf32_is_off_even_if_a_users_file_has_turned_it_on_with_torchs_newer_flags():
+    script = """
+import torch
+from fedpeel.training.determinism import tf32
+backends = torch.backends
+if hasattr(backends.cudnn, "conv"):
+    backends.fp32_precision = backends.cuda.matmul.fp32_precision = "tf32"
+    with tf32(False):
+        assert backends.cudnn.conv.fp32_precision == backends.cuda.matmul.fp32_precision == "ieee"
+    assert backends.cudnn.conv.fp32_precision == backends.cuda.matmul.fp32_precision == "tf32"
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
 @pytest.mark.gpu
 def test_a_convolution_has_the_precision_of_float32():
     class Exact(Strategy):

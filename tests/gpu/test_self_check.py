@@ -173,3 +173,12 @@ def test_every_strategy_passes_its_check_on_a_gpu(name):
     run = play("run", device="cuda", strategy={"name": name, **own}, **BRIEF)
     found = run.summary["training"]
     assert (found["check"], found["path"].startswith("graphs")) == ("same bits", True), found
+
+
+def test_a_site_keeps_the_text_of_an_error_at_home(gpu, capsys):
+    sites = Sites(dict.fromkeys(NAMES, "fedpeel.testing.toys:pictures"))
+    with altered_streams(gpu, **crashing()):
+        run = sites.run_on("run", **BRIEF | {"device": gpu, "batch-size": 32, "rounds": 1})
+    assert run.summary["training"]["sites"]["east"]["check"] == "failed"
+    assert not any("illegal" in reply.header.model_dump_json() for _, reply in sites.exchanges)
+    assert "illegal memory access" in capsys.readouterr().err
