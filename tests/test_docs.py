@@ -170,14 +170,14 @@ def test_commands_run(page, belongings, call, monkeypatch):
         trials(without_options(flat))
         small = {"clients": 4} if "clients" in flat else {}
         if flat.get("model") in ("resnet18", "htfe2"):
-            flat = {key: flat[key] for key in flat if key != "strategy.parameters"} | {
-                "model": "cnn"
-            }
+            of_the_model = "strategy.parameters", "model.weights"
+            flat = {key: flat[key] for key in flat if key not in of_the_model} | {"model": "cnn"}
         if flat.get("strategy") == "fedar":
             flat |= {"strategy.encoder": "random"}
         return flat | SHRUNK | small | {"data": str(belongings / "images"), "seed": 0}
 
     monkeypatch.setattr(cli, "_settings", shrunk)
+    monkeypatch.setattr("fedpeel.doctor.examine", Mock(return_value=0))  # it has its own tests
     for home, name in (
         (report, "write_report"),
         (report, "write_comparison"),

@@ -213,7 +213,7 @@ def test_a_mask_moves_with_its_image(kind):
 
 @pytest.mark.parametrize("task", TASKS)
 def test_dp_sgd_without_its_noise_and_clipping_is_plain_gradient_descent(task, monkeypatch):
-    monkeypatch.setattr("fedpeel.training.dp_sgd.add_noise", lambda *_: None)
+    monkeypatch.setattr("fedpeel.training.noise.GaussianNoise.fill", lambda *_: None)
     settings = write(task) | {"batch-size": 999, "rounds": 1, "model.group-norm": True}
     if task == "segmentation":  # a batch's Dice is not the mean of its samples'
         settings["task.loss"] = "cross-entropy"

@@ -41,20 +41,21 @@ class RunningMean:
         """Each tensor times its scale. A weight is a logarithm, so exp(−loss) cannot underflow."""
         self._log_total = float(np.logaddexp(self._log_total, log_weight))
         share = math.exp(log_weight - self._log_total)
-        held: list[Tensor] = []
-        values: list[Tensor] = []
+        # A GPU moves all tensors of one dtype with one kernel.
+        groups: dict[object, tuple[list[Tensor], list[Tensor]]] = {}
         for name, tensor in tensors.items():
             value, scale = _as_float(tensor), (scales or {}).get(name, 1)
             if name not in self._held:
                 self._held[name] = value * scale
             elif scale == 1:
+                held, values = groups.setdefault((value.device, value.dtype), ([], []))
                 held.append(self._settled(name))
                 values.append(value)
             else:
                 self._owed[name] = self._owed.get(name, 1) * (1 - share)
                 own = self._settled(name) if self._owed[name] < 1e-6 else self._held[name]
                 own.add_(value, alpha=share * scale / self._owed.get(name, 1))
-        if held:
+        for held, values in groups.values():
             torch._foreach_lerp_(held, values, share)
 
     def _settled(self, name: str) -> Tensor:
