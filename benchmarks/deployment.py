@@ -12,7 +12,7 @@ from contextlib import chdir
 from pathlib import Path
 
 from fedpeel import Run
-from fedpeel.settings.sources import parse_words
+from fedpeel.config.sources import parse_words
 from fedpeel.testing.harness import bits, play
 
 ROOT = Path(__file__).resolve().parent.parent

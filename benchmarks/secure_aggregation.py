@@ -12,9 +12,9 @@ import time
 from collections import Counter
 
 from fedpeel import client_app
-from fedpeel.engines import InlineGrid
 from fedpeel.testing.harness import TINY, play
 from fedpeel.transport import flower
+from fedpeel.transport.engines import InlineGrid
 from fedpeel.transport.messages import MASK, Request, failed
 
 

@@ -10,8 +10,8 @@ import torch
 from torch.nn import functional
 
 from fedpeel.models import Models, ModelSettings
+from fedpeel.tasks.views import view
 from fedpeel.training import products
-from fedpeel.training.views import view
 
 
 def milliseconds(jobs, repeats):

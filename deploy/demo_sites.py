@@ -8,7 +8,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from fedpeel.federation.folder import Federation
+from fedpeel.deployment.federation.folder import Federation
 
 OPEN_POLICY = """\
 # A site of the demo holds nothing private, so it runs any code and shows its errors.

@@ -24,17 +24,18 @@ from fedpeel.cli.commands import (
 )
 from fedpeel.client.context import ClientContext
 from fedpeel.comparison.runner import CompareOptions
+from fedpeel.config import Settings
 from fedpeel.data import DATASETS
 from fedpeel.data.partitions import Pool
+from fedpeel.deployment.site.audit import Entry
+from fedpeel.deployment.site.policy import Policy
+from fedpeel.deployment.site.settings import SiteSettings
 from fedpeel.experiment import Experiment
 from fedpeel.models import MODELS, ModelSettings
 from fedpeel.runs.tables import COLUMNS
-from fedpeel.settings import Settings
-from fedpeel.site.audit import Entry
-from fedpeel.site.policy import Policy
-from fedpeel.site.settings import SiteSettings
 from fedpeel.strategies import STRATEGIES, Strategy
-from fedpeel.training.batches import Batch, Batches
+from fedpeel.tasks.batch import Batch
+from fedpeel.training.batches import Batches
 
 DOCS = Path(__file__).parent
 MODULES = ("fedpeel", "fedpeel.analysis", "fedpeel.flower", "fedpeel.testing")
@@ -244,6 +245,3 @@ def pages():
 if __name__ == "__main__":
     for path, text in pages().items():
         path.write_text(text, "utf-8")
-    promised = DOCS.parent / "tests/promised.txt"
-    lines = {*promised.read_text("utf-8").splitlines(), *surface()}  # none is ever taken back
-    promised.write_text("".join(f"{line}\n" for line in sorted(lines)), "utf-8")

@@ -16,19 +16,21 @@ if TYPE_CHECKING:
     from fedpeel.runs.results import RoundResult
     from fedpeel.strategies.adaptations import Adaptation
     from fedpeel.strategies.base import Strategy
+    from fedpeel.strategies.payload import Payload
     from fedpeel.strategies.rules import Rule
     from fedpeel.strategies.server import Server, Update
+    from fedpeel.tasks import Task
     from fedpeel.trained import Classifier, load
     from fedpeel.training.client import Client, Profile, Step
     from fedpeel.training.schedules import Schedule
-    from fedpeel.training.tasks import Task
-    from fedpeel.transport.codecs import Codec
     from fedpeel.trees import Tree
+    from fedpeel.updates.codecs import Codec
 
 __all__ = [
     "Adaptation", "Classifier", "Client", "Codec", "Comparison", "Exhibit", "InputError", "Layers",
-    "Models", "Panel", "Partition", "Profile", "RoundResult", "Rule", "Run", "RunError", "Schedule",
-    "Server", "Step", "Strategy", "Task", "Tree", "Update", "compare", "load", "resume", "run",
+    "Models", "Panel", "Partition", "Payload", "Profile", "RoundResult", "Rule", "Run", "RunError",
+    "Schedule", "Server", "Step", "Strategy", "Task", "Tree", "Update", "compare", "load", "resume",
+    "run",
 ]  # fmt: skip
 
 # Imported on first use, so that `fedpeel --help` does not wait for torch.
@@ -43,13 +45,14 @@ _HOMES = {
     "runs.results": ("RoundResult",),
     "strategies.adaptations": ("Adaptation",),
     "strategies.base": ("Strategy",),
+    "strategies.payload": ("Payload",),
     "strategies.rules": ("Rule",),
     "strategies.server": ("Server", "Update"),
     "trained": ("Classifier", "load"),
     "training.client": ("Client", "Profile", "Step"),
     "training.schedules": ("Schedule",),
-    "training.tasks": ("Task",),
-    "transport.codecs": ("Codec",),
+    "tasks": ("Task",),
+    "updates.codecs": ("Codec",),
     "trees": ("Tree",),
 }
 

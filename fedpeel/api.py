@@ -6,13 +6,13 @@ from typing import Any
 
 from fedpeel import client_app
 from fedpeel.client.runtime import forget_runtime
-from fedpeel.engines import Engine, InlineGrid
+from fedpeel.config import code, sources
 from fedpeel.experiment import Experiment, gather
 from fedpeel.report.display import Display
 from fedpeel.runs.reader import Run
 from fedpeel.server.resume import experiment_to_resume
 from fedpeel.server_app import serve
-from fedpeel.settings import code, sources
+from fedpeel.transport.engines import Engine, InlineGrid
 
 __all__ = ["resume", "run"]
 

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
+from fedpeel.config import code
 from fedpeel.errors import InputError
 from fedpeel.runs.results import RoundResult
-from fedpeel.settings import code
 from fedpeel.text import suggest
 
 Callback = Callable[[RoundResult], object]

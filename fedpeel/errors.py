@@ -1,4 +1,7 @@
-"""The ways in which a command ends badly. Each message names the cause and the cure."""
+"""The errors that a command can end with.
+
+Each message names the cause and the cure. Its wording may change, but its `code` does not.
+"""
 
 import sysconfig
 import traceback
@@ -6,28 +9,49 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-__all__ = ["InputError", "RunError", "describe", "located"]
-
 
 class InputError(ValueError):
-    """A setting, file or folder is unusable. The command line exits with status 2."""
+    """A setting, file or folder is unusable. The command line exits with status 2.
+
+    Args:
+        message: The cause and the cure.
+        code: A stable name for the cause, such as `settings.unknown-key`.
+    """
+
+    def __init__(self, message: str, *, code: str = "input") -> None:
+        super().__init__(message)
+        self.code = code
 
 
 class RefusedError(InputError):
-    """A site will not do what it was asked. The server is told, so the message names no data."""
+    """A site refuses a request. The server reads the message, so it must not quote any data."""
 
-    def __init__(self, message: str, at_site: str = "") -> None:
-        super().__init__(message)
+    def __init__(self, message: str, at_site: str = "", *, code: str = "refused") -> None:
+        super().__init__(message, code=code)
         self.at_site = at_site
-        """What only the site may read."""
+        """Details that only the site may read."""
 
 
 class RunError(RuntimeError):
-    """A run had to stop, and can be resumed. The command line exits with status 1."""
+    """A run had to stop, and can be resumed. The command line exits with status 1.
+
+    Args:
+        message: The cause and the cure.
+        code: A stable name for the cause, such as `round.too-few-answers`.
+    """
+
+    def __init__(self, message: str, *, code: str = "run") -> None:
+        super().__init__(message)
+        self.code = code
+
+
+def code_of(error: BaseException | None, default: str) -> str:
+    """Return the code of one of fedpeel's errors, or `default` for any other."""
+    return error.code if isinstance(error, InputError | RunError) else default
 
 
 def describe(error: BaseException) -> str:
-    """An exception as one line, without its type where the message is ours."""
+    """Return an exception as one line. Its type is left out if the error is one of fedpeel's."""
     if isinstance(error, SystemExit):
         return f"sys.exit({error.code!r}) was called before the work was done"
     message = " ".join(str(error).split())
@@ -37,7 +61,7 @@ def describe(error: BaseException) -> str:
 
 
 def located(error: BaseException) -> str:
-    """`describe`, with the last line of the user's own code that led to the error."""
+    """Return `describe(error)`, with the last line of the user's own code that led to it."""
     package = str(Path(__file__).parent)
     own = [
         frame
@@ -51,8 +75,8 @@ def located(error: BaseException) -> str:
 
 @contextmanager
 def failing_on_exit() -> Iterator[None]:
-    """Or a user's hook could end an unfinished run with status 0."""
+    """Turn `sys.exit` into a `RunError`, so that a hook cannot end an unfinished run with 0."""
     try:
         yield
     except SystemExit as error:
-        raise RunError(located(error)) from None
+        raise RunError(located(error), code="code.exited") from None

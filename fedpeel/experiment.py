@@ -17,7 +17,9 @@ from pydantic import (
 from torch import nn
 
 from fedpeel import callbacks as round_callbacks
-from fedpeel import protections
+from fedpeel.config import Reference, Settings, code, sources
+from fedpeel.config.names import SiteName
+from fedpeel.config.sources import Flat, Locate
 from fedpeel.data import DATASETS, PARTITIONS, Dataset, DataSettings, Partition, Preparation, load
 from fedpeel.data.partitions import Automatic
 from fedpeel.errors import InputError, located
@@ -26,19 +28,16 @@ from fedpeel.models import Layers, Models, ModelSettings
 from fedpeel.models.inputs import Part
 from fedpeel.models.origins import OriginTracker
 from fedpeel.randomness import seeded
-from fedpeel.settings import Reference, Settings, code, sources
-from fedpeel.settings.base import Later
-from fedpeel.settings.names import SiteName
-from fedpeel.settings.sources import Flat, Locate
 from fedpeel.strategies import STRATEGIES, Strategy
 from fedpeel.strategies.base import is_built_in
 from fedpeel.strategies.traits import sends_nothing
+from fedpeel.tasks.labelled import Labelled
+from fedpeel.tasks.scoring import Scoring
 from fedpeel.text import listed, suggest
 from fedpeel.training.client import Profile
 from fedpeel.training.recipe import Recipe
-from fedpeel.training.scoring import Scoring
-from fedpeel.training.tasks.labelled import Labelled
-from fedpeel.transport.codecs import CODECS, Codec
+from fedpeel.updates import protections
+from fedpeel.updates.codecs import CODECS, Codec
 
 MAX_CLIENTS = 100_000
 MAX_ROUNDS = 1_000_000
@@ -67,9 +66,9 @@ class AnalysisSettings(Settings):
     """The parts of the model whose layers are analysed. Default: all."""
     layer: str | None = None
     """The layer whose input t-SNE shows. Default: the last."""
-    before_pooling: Later[bool] = False
+    before_pooling: bool = False
     """Analyse also the map that enters a global pooling layer, as the paper does for ResNets."""
-    probe: Later[Literal["lbfgs", "sgd"]] = "lbfgs"
+    probe: Literal["lbfgs", "sgd"] = "lbfgs"
     """`sgd` is the paper's: slower, and given at the best of 100 epochs on the test samples."""
 
 
@@ -79,9 +78,9 @@ class Experiment(Recipe):
     """How the data is dealt out. A JSON file is a saved partition."""
     clients: Annotated[int, Field(ge=1, le=MAX_CLIENTS)] | None = None
     """Default: one a domain, else 10."""
-    sites: Later[tuple[SiteName, ...]] = ()
+    sites: tuple[SiteName, ...] = ()
     """Deployed: the sites that take part, by name. Default: those that are connected."""
-    join: Later[bool] = False
+    join: bool = False
     """Deployed: whether a site that connects during the run joins it in the next round."""
     fraction: Annotated[float, Field(gt=0, le=1)] = 1.0
     """The share of clients that trains in a round."""
@@ -94,14 +93,14 @@ class Experiment(Recipe):
     """Decides the initial weights, the sampling, the batches and, by default, the partition."""
     init: str | None = None
     """A run folder whose models this run starts from."""
-    secure_aggregation: Later[bool] = False
+    secure_aggregation: bool = False
     """Mask the updates, so that the server learns only their weighted sum."""
-    compression: Later[Annotated[Codec, CODECS.choice]] = Codec()
+    compression: Annotated[Codec, CODECS.choice] = Codec()
     """How a client's change is made smaller: `int8`, `top-k`, or your subclass of `Codec`."""
 
     metric: Reference = "accuracy"
     """The score that headlines and choices use, or your function. Default: the task's first."""
-    lower_is_better: Later[bool] = False
+    lower_is_better: bool = False
     """Of your own metric. Its function may say so too, by an attribute `lower_is_better`."""
     stage: Literal["pre", "post", "global"] = "post"
     """Whose score choices use: the trained, the merged or the server's model's."""

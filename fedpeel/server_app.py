@@ -8,6 +8,7 @@ from pathlib import Path
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
+from fedpeel.config import code, sources
 from fedpeel.errors import InputError, RunError
 from fedpeel.experiment import Experiment, gather
 from fedpeel.report import findings
@@ -17,7 +18,6 @@ from fedpeel.runs.reader import Run
 from fedpeel.server.plan import prepare
 from fedpeel.server.resume import check_place, experiment_to_resume
 from fedpeel.server.run import Workers, run_rounds
-from fedpeel.settings import code, sources
 from fedpeel.transport import flower
 
 __all__ = ["app"]

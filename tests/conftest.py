@@ -11,9 +11,9 @@ from hypothesis import settings
 from threadpoolctl import threadpool_limits
 
 from fedpeel import cli
-from fedpeel.engines import cluster
 from fedpeel.testing.device import stand_in_device
 from fedpeel.training import hardware, optimizers
+from fedpeel.transport.engines import cluster
 
 settings.register_profile("quick", max_examples=60, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")

@@ -4,11 +4,14 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
+import pytest
 from safetensors.torch import load_file
 
-from fedpeel.settings import sources
+from fedpeel.config import sources
+from fedpeel.errors import InputError, RunError
 from fedpeel.testing import harness
 from fedpeel.testing.grids import Tapped
 from fedpeel.testing.harness import assert_same, bits, go_on  # noqa: F401
@@ -43,6 +46,16 @@ class Losing(Tapped):
         if request.client in self.lost.get(kind.rpartition(".")[2], ()):
             return flower.reply(message, failed("crashed", "gone"))
         return super().handle(message)
+
+
+@contextmanager
+def raises(code, *named):
+    """The block must raise one of fedpeel's errors with this code, and name these things."""
+    with pytest.raises((InputError, RunError)) as caught:
+        yield caught
+    assert caught.value.code == code, caught.value
+    for each in named:
+        assert each in str(caught.value)
 
 
 def tiny(**settings):

@@ -18,16 +18,16 @@ from kit import tiny
 import fedpeel
 from fedpeel import Run, client_app
 from fedpeel.client.runtime import forget_runtime
-from fedpeel.engines import InlineGrid
+from fedpeel.config import code
+from fedpeel.deployment.site import audit, guard
+from fedpeel.deployment.site.settings import Site
 from fedpeel.experiment import Experiment, gather
 from fedpeel.report.display import Display
 from fedpeel.server.plan import prepare
 from fedpeel.server.resume import experiment_to_resume
 from fedpeel.server.run import run_rounds
-from fedpeel.settings import code
-from fedpeel.site import audit, guard
-from fedpeel.site.settings import Site
 from fedpeel.transport import flower
+from fedpeel.transport.engines import InlineGrid
 from fedpeel.transport.messages import Reply, Request
 
 NAMES = ("east", "north", "west")

@@ -18,9 +18,9 @@ from fedpeel.cli.commands import listing, probe, report
 from fedpeel.comparison import index, jobs
 from fedpeel.comparison.runner import CompareOptions
 from fedpeel.comparison.sweeps import trials
+from fedpeel.config import sources
 from fedpeel.experiment import Experiment, gather
 from fedpeel.report import run_page
-from fedpeel.settings import sources
 from fedpeel.testing import harness
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -36,13 +36,13 @@ import torch
 import fedpeel
 from fedpeel import client_app
 from fedpeel.client.runtime import forget_runtime
+from fedpeel.config import sources
 from fedpeel.data import DataSettings, load
 from fedpeel.doctor import runs
 from fedpeel.doctor.runs import UNMEASURED
-from fedpeel.engines import Engine
-from fedpeel.settings import sources
 from fedpeel.trained import SavedRun
 from fedpeel.training import hardware
+from fedpeel.transport.engines import Engine
 
 FLOPS_AN_IMAGE = 43e6
 
@@ -190,8 +190,8 @@ def aggregation(options, scratch):
     from flwr.serverapp.strategy.strategy_utils import aggregate_arrayrecords
     from torchvision.models import resnet18
 
-    from fedpeel.engines import cluster, objects
     from fedpeel.strategies import rules
+    from fedpeel.transport.engines import cluster, objects
     from fedpeel.trees import first_non_finite, pack, unpack
 
     torch.set_num_threads(1)

@@ -16,7 +16,7 @@ from fedpeel.text import counted, printable
 from fedpeel.version import __version__
 
 if TYPE_CHECKING:
-    from fedpeel.settings.sources import Flat
+    from fedpeel.config.sources import Flat
 
 __all__ = ["main"]
 
@@ -77,8 +77,8 @@ def run(words: Words = None) -> None:
 def resume(folder: Folder, words: Annotated[list[str] | None, _words("[rounds=N]")] = None) -> None:
     """Continue a stopped run, or extend a finished one."""
     from fedpeel.api import launch
+    from fedpeel.config.sources import parse_words
     from fedpeel.server.resume import experiment_to_resume
-    from fedpeel.settings.sources import parse_words
 
     _own_the_process()
     launch(
@@ -220,8 +220,8 @@ def new(folder: Folder) -> None:
 
 
 def _settings(words: list[str] | None) -> "Flat":
+    from fedpeel.config.sources import parse_words
     from fedpeel.experiment import gather
-    from fedpeel.settings.sources import parse_words
 
     rest = list(words or [])
     first = rest[0] if rest else ""

@@ -2,8 +2,8 @@
 
 from typing import TypeVar
 
+from fedpeel.config import Settings, sources
 from fedpeel.experiment import gather
-from fedpeel.settings import Settings, sources
 
 
 class ModelOptions(Settings):

@@ -15,16 +15,16 @@ from fedpeel.client.slots import Reusable
 from fedpeel.errors import InputError, RefusedError
 from fedpeel.randomness import seeded
 from fedpeel.runs.store import Store
-from fedpeel.secure.primitives import KEY_BYTES
 from fedpeel.strategies.base import implied, shared_frozen
 from fedpeel.strategies.traits import only_loads, personalises
+from fedpeel.threads import pinned_threads
 from fedpeel.training.batches import Batches
 from fedpeel.training.client import Client
 from fedpeel.training.determinism import deterministic_kernels, tf32
-from fedpeel.training.hardware import pinned_threads
 from fedpeel.transport.messages import Message, Request
 from fedpeel.transport.timeout import within
 from fedpeel.trees import Tensors, Tree, copied
+from fedpeel.updates.secure.primitives import KEY_BYTES
 
 
 class ClientCall:

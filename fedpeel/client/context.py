@@ -11,14 +11,14 @@ from typing import Self
 
 import numpy as np
 
+from fedpeel.config import Settings, sources
+from fedpeel.config.base import hyphenated
 from fedpeel.data import DATASETS, Dataset, DataSettings, identifiers
 from fedpeel.errors import InputError, RefusedError, RunError
 from fedpeel.experiment import Experiment
 from fedpeel.permissions import private_folder
 from fedpeel.runs.files import write_whole
 from fedpeel.runs.folder import RunFolder
-from fedpeel.settings import Settings, sources
-from fedpeel.settings.base import hyphenated
 from fedpeel.text import listed
 from fedpeel.training import hardware
 from fedpeel.transport import flower

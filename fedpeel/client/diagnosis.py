@@ -12,7 +12,7 @@ from fedpeel.errors import InputError
 from fedpeel.models import head_name
 from fedpeel.randomness import seeded
 from fedpeel.strategies.adaptations import Average, FineTune, Prior, Recalibrate, class_prior
-from fedpeel.training.batches import Batch
+from fedpeel.tasks.batch import Batch
 from fedpeel.training.client import Client
 from fedpeel.trees import Tensors
 

@@ -14,9 +14,9 @@ from fedpeel.analysis.paired import Discordant, Paired
 from fedpeel.client.call import ClientCall
 from fedpeel.client.runtime import ClientRuntime
 from fedpeel.randomness import seeded
+from fedpeel.threads import pinned_threads
 from fedpeel.training.batches import Batches
 from fedpeel.training.client import Client
-from fedpeel.training.hardware import pinned_threads
 from fedpeel.transport.messages import Message, Reply
 from fedpeel.trees import Tensors, Tree, copied, moved, unchanged
 

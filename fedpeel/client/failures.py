@@ -8,7 +8,7 @@ import torch
 
 from fedpeel.errors import InputError, RefusedError, RunError, describe, located
 from fedpeel.text import printable
-from fedpeel.transport.messages import Failure
+from fedpeel.transport.messages import Failure, FailureKind
 from fedpeel.transport.timeout import ClientTimeout
 
 
@@ -28,11 +28,10 @@ def failure_of(error: Exception | ClientTimeout | SystemExit) -> Failure:
     if isinstance(error, RefusedError):
         if error.at_site:
             print(f"error: {printable(error.at_site)}", file=sys.stderr)
-        return Failure(kind="refused", message=str(error), at_site=error.at_site)
+        return Failure(kind="refused", message=str(error), code=error.code, at_site=error.at_site)
     if isinstance(error, InputError | RunError):
-        return Failure(
-            kind="input" if isinstance(error, InputError) else "fatal", message=str(error)
-        )
+        kind: FailureKind = "input" if isinstance(error, InputError) else "fatal"
+        return Failure(kind=kind, message=str(error), code=error.code)
     if isinstance(error, FloatingPointError):
         return Failure(kind="non-finite", message=str(error) or describe(error))
     return Failure(kind="error", message=located(error)[:500], traceback=trace)

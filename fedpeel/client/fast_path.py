@@ -6,16 +6,16 @@ from collections.abc import Callable, Hashable, Mapping
 import torch
 
 from fedpeel.client.slots import Slots
+from fedpeel.config import code
 from fedpeel.experiment import Experiment
 from fedpeel.models import MODELS
 from fedpeel.runs.training_path import Check, TrainingPath
-from fedpeel.settings import code
 from fedpeel.strategies.base import is_built_in
 from fedpeel.strategies.traits import has_plain_step, has_steady_step
+from fedpeel.tasks.labelled import Labelled
 from fedpeel.text import printable
 from fedpeel.training.determinism import note_on
 from fedpeel.training.replay_policy import GraphError, ReplayPolicy
-from fedpeel.training.tasks.labelled import Labelled
 from fedpeel.transport.messages import Request
 
 _CHECKED_ROUNDS = 2  # a method's state is empty in the first, so the second can differ

@@ -21,10 +21,10 @@ from fedpeel.training.client import Client
 from fedpeel.training.noise import clipped
 from fedpeel.training.replay_policy import GraphError
 from fedpeel.transport import messages
-from fedpeel.transport.compression import compressed
 from fedpeel.transport.messages import Message, Reply, Request
 from fedpeel.transport.timeout import ClientTimeout
 from fedpeel.trees import Tree, copied
+from fedpeel.updates.compression import compressed
 
 _PREFLIGHT = {
     messages.DESCRIBE: preflight.describe_clients,

@@ -12,6 +12,7 @@ from fedpeel import data
 from fedpeel.client.context import ClientContext
 from fedpeel.client.model_checks import check_model, check_sample_gradients
 from fedpeel.client.runtime import ClientRuntime
+from fedpeel.config import code
 from fedpeel.data.leaks import leaks
 from fedpeel.data.shares import whole_share
 from fedpeel.data.source import Rows
@@ -22,7 +23,6 @@ from fedpeel.models.origins import Origins
 from fedpeel.models.outputs import notes_on
 from fedpeel.randomness import seeded
 from fedpeel.runs.folder import RunFolder
-from fedpeel.settings import code
 from fedpeel.text import listed, printable, suggest
 from fedpeel.training import gpus, hardware
 from fedpeel.training.augmentation import CHANGES

@@ -22,6 +22,7 @@ from fedpeel.client.context import ClientContext
 from fedpeel.client.fast_path import FastPath
 from fedpeel.client.frozen_outputs import FrozenOutputs
 from fedpeel.client.slots import Reusable, Slot, Slots
+from fedpeel.config import code, fingerprints
 from fedpeel.data import cache
 from fedpeel.data.shares import whole_share
 from fedpeel.data.source import Rows
@@ -31,7 +32,6 @@ from fedpeel.models import select
 from fedpeel.models.origins import Origins
 from fedpeel.randomness import stream
 from fedpeel.runs.folder import RunFolder
-from fedpeel.settings import code, fingerprints
 from fedpeel.training.batches import MOST_RESIDENT_BYTES, Batches, resident_bytes, scoring_size
 from fedpeel.training.client import Client, Profile
 from fedpeel.training.determinism import tf32

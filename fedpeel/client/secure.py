@@ -2,11 +2,11 @@
 
 from fedpeel.client.call import ClientCall
 from fedpeel.errors import RefusedError
-from fedpeel.secure import protocol
 from fedpeel.strategies import sums
 from fedpeel.training.client import Client
 from fedpeel.transport.messages import MASK, SHARE, UNMASK, Message, Reply
 from fedpeel.trees import Tree
+from fedpeel.updates.secure import protocol
 
 STEPS = {SHARE: protocol.share, MASK: protocol.mask, UNMASK: protocol.unmask}
 

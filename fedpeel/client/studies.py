@@ -22,10 +22,10 @@ from fedpeel.data import UNLABELLED
 from fedpeel.data.source import Rows
 from fedpeel.models import head_name
 from fedpeel.randomness import seeded, stream
-from fedpeel.training.batches import Batch
+from fedpeel.tasks import Task
+from fedpeel.tasks.batch import Batch
+from fedpeel.threads import pinned_threads
 from fedpeel.training.client import Client
-from fedpeel.training.hardware import pinned_threads
-from fedpeel.training.tasks import Task
 from fedpeel.transport.messages import Message, Reply
 from fedpeel.trees import Tensors, Tree, copied
 

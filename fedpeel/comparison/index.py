@@ -5,13 +5,13 @@ from typing import Annotated
 
 from pydantic import BaseModel, Field
 
+from fedpeel.config import Settings
 from fedpeel.errors import InputError, RunError
 from fedpeel.report.comparison_page import Written, write_comparison
 from fedpeel.report.standings import Entry
 from fedpeel.runs import FORMAT
 from fedpeel.runs.files import write_whole
 from fedpeel.runs.reader import Run
-from fedpeel.settings import Settings
 
 INDEX = "comparison.json"
 

@@ -12,7 +12,7 @@ from pickle import PicklingError
 from typing import Any, Self
 
 from fedpeel import client_app
-from fedpeel.engines import Engine
+from fedpeel.config import code, sources
 from fedpeel.errors import InputError, RunError
 from fedpeel.experiment import Experiment
 from fedpeel.report.display import Brief, Display
@@ -22,8 +22,8 @@ from fedpeel.runs.reader import Run
 from fedpeel.server.plan import Plan
 from fedpeel.server.resume import PRACTICAL, experiment_to_resume
 from fedpeel.server.run import run_rounds
-from fedpeel.settings import code, sources
 from fedpeel.training import hardware
+from fedpeel.transport.engines import Engine
 
 _ATTEMPTS = 2
 

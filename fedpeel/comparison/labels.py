@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from fedpeel.config import Component, sources
 from fedpeel.errors import InputError
 from fedpeel.report.standings import Entry
 from fedpeel.runs.reader import Run
-from fedpeel.settings import Component, sources
 
 # A method may choose these. Any other setting changes the problem or the budget.
 _TUNABLE = {

@@ -18,7 +18,9 @@ from fedpeel.comparison.index import INDEX, Index, Member, Options
 from fedpeel.comparison.jobs import Job, at_once, in_turn
 from fedpeel.comparison.labels import is_part_of_problem
 from fedpeel.comparison.sweeps import Trial, trials
-from fedpeel.engines import InlineGrid
+from fedpeel.config import code, fingerprints, sources
+from fedpeel.config.dependencies import digest_of
+from fedpeel.config.sources import Flat
 from fedpeel.errors import InputError
 from fedpeel.experiment import gather
 from fedpeel.report.comparison_page import check_target
@@ -29,12 +31,10 @@ from fedpeel.runs.folder import RunFolder
 from fedpeel.runs.reader import Run
 from fedpeel.server.plan import Plan, prepare, references
 from fedpeel.server.resume import PRACTICAL
-from fedpeel.settings import code, fingerprints, sources
-from fedpeel.settings.dependencies import digest_of
-from fedpeel.settings.sources import Flat
 from fedpeel.text import counted
 from fedpeel.training import hardware
 from fedpeel.training.hardware import remote_address
+from fedpeel.transport.engines import InlineGrid
 
 _CORRECTIONS = "1"
 """Of results with these settings, so that a run from before one is not handed back."""

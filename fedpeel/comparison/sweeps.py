@@ -7,17 +7,17 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from fedpeel.comparison.labels import is_tunable, shown, spelled
+from fedpeel.config import Catalogue, Settings, sources
+from fedpeel.config.base import hyphenated
+from fedpeel.config.sources import Flat, Sweep
 from fedpeel.data import PARTITIONS
 from fedpeel.errors import InputError
 from fedpeel.experiment import Experiment
 from fedpeel.models import ModelSettings
-from fedpeel.settings import Catalogue, Settings, sources
-from fedpeel.settings.base import hyphenated
-from fedpeel.settings.sources import Flat, Sweep
 from fedpeel.strategies import STRATEGIES
+from fedpeel.tasks import TASKS
 from fedpeel.text import listed, suggest
 from fedpeel.training.schedules import SCHEDULES
-from fedpeel.training.tasks import TASKS
 
 MAX_RUNS = 10_000
 _CATALOGUES: dict[str, Catalogue[Any]] = {

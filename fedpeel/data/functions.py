@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from PIL.Image import Image
 
+from fedpeel.config import code
 from fedpeel.data import fields, images, masks, targets
 from fedpeel.data.cache import cache_folder
 from fedpeel.data.labels import by_number
@@ -19,7 +20,6 @@ from fedpeel.data.tables.samples import Part, listing_of
 from fedpeel.data.tables.table import of_frame
 from fedpeel.errors import InputError, describe
 from fedpeel.randomness import seeded
-from fedpeel.settings import code
 
 _TARGET_KEYS = ("label", "labels", "y", "target", "mask")
 _Place = tuple[str, str]

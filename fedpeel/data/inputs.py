@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL.Image import Image
 
+from fedpeel.config.files import TextFile
 from fedpeel.data import fields, folders, images, masks, npz, scans
 from fedpeel.data.numbers import as_input
 from fedpeel.data.preparation import Preparation
@@ -21,7 +22,6 @@ from fedpeel.data.tables.remarks import cell_notes, unknown_note
 from fedpeel.data.tables.roles import expected_names, roles_in
 from fedpeel.data.tables.table import Table, of_mappings
 from fedpeel.errors import InputError
-from fedpeel.settings.files import TextFile
 from fedpeel.text import listed
 
 _AT_ONCE = 128

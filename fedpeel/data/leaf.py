@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fedpeel.config.files import TextFile
 from fedpeel.data import arrays, folders, names
 from fedpeel.data.npz import Array
 from fedpeel.data.preparation import Preparation
@@ -21,7 +22,6 @@ from fedpeel.data.source import Listing, Source, split_named, stamp_of
 from fedpeel.data.tables.samples import Part, listing_of
 from fedpeel.data.tables.table import Table, read_once
 from fedpeel.errors import InputError
-from fedpeel.settings.files import TextFile
 from fedpeel.text import quantity
 
 _START = re.compile(rb'[^{\[]{0,999}\{\s*"(users|num_samples|hierarchies|user_data)"\s*:')

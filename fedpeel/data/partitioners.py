@@ -8,11 +8,11 @@ from typing import Any, ClassVar
 import numpy as np
 from pydantic import create_model
 
+from fedpeel.config import Catalogue, code
 from fedpeel.data.hub import optional
 from fedpeel.data.partitions import BUILT_IN, NOBODY, Partition, Pool
 from fedpeel.data.source import UNLABELLED, Rows
 from fedpeel.errors import InputError, describe
-from fedpeel.settings import Catalogue, code
 from fedpeel.text import suggest
 
 _SHORT, _MODULE = "flwr-", "flwr_datasets.partitioner"

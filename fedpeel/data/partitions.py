@@ -6,10 +6,9 @@ from typing import Annotated, ClassVar
 import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveInt
 
+from fedpeel.config import Component
 from fedpeel.data.source import UNLABELLED, Rows
 from fedpeel.errors import InputError
-from fedpeel.settings import Component
-from fedpeel.settings.base import Later
 from fedpeel.text import listed
 
 NOBODY = -1
@@ -159,7 +158,7 @@ class Dirichlet(LabelSkew):
     """Smaller is more skewed."""
     min_samples: PositiveInt | None = None
     """Smaller clients are topped up from the largest. Default: 10, where there are enough."""
-    self_balancing: Later[bool] = False
+    self_balancing: bool = False
     """PFLlib's split: a client that holds an even share of all samples gets no further class."""
 
     def assign_labelled(self, labels: Rows, clients: int, rng: np.random.Generator) -> Rows:
@@ -195,7 +194,7 @@ class Pathological(LabelSkew):
 
     classes: PositiveInt = 2
     """Classes a client."""
-    unequal: Later[bool] = False
+    unequal: bool = False
     """PFLlib's sizes: of the clients with the same classes, one gets what the others fall short."""
 
     def assign_labelled(self, labels: Rows, clients: int, rng: np.random.Generator) -> Rows:

@@ -4,12 +4,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from fedpeel.config.files import TextFile
 from fedpeel.data import folders, images
 from fedpeel.data.digit_five import digit_five
 from fedpeel.data.settings import TABLE_KEYS, DataSettings
 from fedpeel.data.source import Listing, Source, groups_from_names, stamp_of
 from fedpeel.errors import InputError
-from fedpeel.settings.files import TextFile
 from fedpeel.text import counted
 
 _PACS = {"art_painting", "cartoon", "photo", "sketch"}

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from fedpeel.config import code
 from fedpeel.data import folders, hub, images, leaf, masks, published
 from fedpeel.data.arrays import npz_files
 from fedpeel.data.cache import cache_folder
@@ -17,7 +18,6 @@ from fedpeel.data.source import Listing, Source, split_named
 from fedpeel.data.tables import formats
 from fedpeel.data.tables.files import has_roles, table_files
 from fedpeel.errors import InputError
-from fedpeel.settings import code
 from fedpeel.text import listed
 
 _MOST_TABLES_AMONG_IMAGES = 1_000

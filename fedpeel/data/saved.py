@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from fedpeel.config.files import read_text
 from fedpeel.data.dataset import Dataset
 from fedpeel.data.settings import DataSettings
 from fedpeel.data.source import SPLITS, UNLABELLED, Share, split_named
 from fedpeel.errors import InputError
-from fedpeel.settings.files import read_text
 from fedpeel.text import printable
 
 _MAX_BYTES = 2_000_000_000

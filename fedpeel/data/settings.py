@@ -5,10 +5,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, FiniteFloat, PositiveInt, field_validator
 
+from fedpeel.config import Named, Reference
 from fedpeel.data.preparation import Decimal, Percent, TargetKind
 from fedpeel.errors import InputError
-from fedpeel.settings import Named, Reference
-from fedpeel.settings.base import Later
 
 MAX_IMAGE_SIDE = 2048
 MAX_WORDS = 2**17
@@ -46,15 +45,15 @@ class DataSettings(Named):
     """The side that images are resized to. Default: 32, or a named data set's own."""
     channels: Literal[1, 3] | None = None
     """1 for grey or 3 for colour. Default: 3, or a named data set's own."""
-    window: Later[tuple[FiniteFloat, FiniteFloat] | Literal["standardise"] | None] = None
+    window: tuple[FiniteFloat, FiniteFloat] | Literal["standardise"] | None = None
     """The values of a medical scan that become −1 and 1, or `standardise`. Default: / 1,000."""
-    folders: Later[str | None] = None
+    folders: str | None = None
     """What each level of an image folder is, such as `site/class/group` or `class/volume`."""
     broken: Literal["stop", "skip"] | None = None
     """What to do about an image that cannot be read. Default: stop."""
     classes: Names | None = None
     """Use only these classes. `all` lifts a benchmark's usual choice."""
-    recode: Later[Names | None] = None
+    recode: Names | None = None
     """Labels to rename, as in [no:0,yes:1], or [south/2:1] for one site's."""
     subset: str | None = None
     """The configuration of an hf:// data set, or the one sheet of a workbook to read."""
@@ -62,7 +61,7 @@ class DataSettings(Named):
     """The column that is to be predicted, if it has no usual name. A task may take several."""
     domain: str | None = None
     """The column that holds the domain, if it has no usual name."""
-    split: Later[str | None] = None
+    split: str | None = None
     """The column that holds train, val and test, if it is not found."""
     image: str | None = None
     """The column that holds images or their paths, if it is not found."""
@@ -70,7 +69,7 @@ class DataSettings(Named):
     """The columns that hold text, if they have no usual name."""
     words: Annotated[int, Field(ge=2, le=MAX_WORDS)] | None = None
     """The number of inputs that the words of a text are hashed into. Default: 5,000."""
-    tokens: Later[Annotated[int, Field(ge=2, le=MAX_WORDS)] | None] = None
+    tokens: Annotated[int, Field(ge=2, le=MAX_WORDS)] | None = None
     """How much of a text a Hugging Face model reads. Default: 128."""
     features: Names | None = None
     """The columns of numbers and categories to learn from. Default: all that suit."""
@@ -80,11 +79,11 @@ class DataSettings(Named):
     """Columns whose numbers are codes for categories."""
     decimal: Decimal | None = None
     """The mark before decimals, `point` or `comma`, where a table leaves it open."""
-    percent: Later[Percent | None] = None
+    percent: Percent | None = None
     """Whether `45%` is the `number` 45 or the `fraction` 0.45. Default: number."""
     encoding: str | None = None
     """Of a table that is not UTF-8, UTF-16 or Windows-1252."""
-    reading: Later[Literal[1] | None] = None
+    reading: Literal[1] | None = None
     """1 reads files with the first release's mistakes, so that a run from it can be resumed."""
     group: str | None = None
     """A column, or a regular expression on file names. A group stays in one client and split."""

@@ -10,11 +10,11 @@ import torch
 from fedpeel import client_app
 from fedpeel.client.runtime import forget_runtime
 from fedpeel.doctor import bits, machine, speed
-from fedpeel.engines import Engine
-from fedpeel.engines.cluster import environment
 from fedpeel.errors import describe
 from fedpeel.training import gpus
 from fedpeel.training.streams import STREAMS
+from fedpeel.transport.engines import Engine
+from fedpeel.transport.engines.cluster import environment
 
 
 def examine(say: Callable[[str], None]) -> int:

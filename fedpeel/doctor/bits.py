@@ -7,14 +7,14 @@ from tempfile import mkdtemp
 
 import torch
 
+from fedpeel.config.sources import Flat
 from fedpeel.doctor.runs import run_on
-from fedpeel.engines import Engine
 from fedpeel.runs.reader import Run
-from fedpeel.settings.sources import Flat
 from fedpeel.strategies.base import Strategy
 from fedpeel.testing import harness
 from fedpeel.text import listed
 from fedpeel.training.client import Step
+from fedpeel.transport.engines import Engine
 
 _CASES: dict[str, Flat] = {
     "FedAvg": {"model": "small-convnet", "augment": ["flip", "crop"]},

@@ -8,7 +8,7 @@ from itertools import pairwise
 import psutil
 
 from fedpeel import client_app
-from fedpeel.engines import Engine, InlineGrid
+from fedpeel.config.sources import Flat
 from fedpeel.errors import RunError
 from fedpeel.experiment import Experiment, gather
 from fedpeel.report.display import Display
@@ -16,7 +16,7 @@ from fedpeel.runs.reader import Run
 from fedpeel.runs.results import RoundResult
 from fedpeel.server.plan import prepare
 from fedpeel.server.run import run_rounds
-from fedpeel.settings.sources import Flat
+from fedpeel.transport.engines import Engine, InlineGrid
 
 UNMEASURED: Flat = {"evaluate.every": 1000, "analysis.every": 0}
 

@@ -12,9 +12,9 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
 
 from fedpeel.doctor.runs import UNMEASURED, timed_rounds
-from fedpeel.engines import Engine
 from fedpeel.models import MODELS
 from fedpeel.runs.reader import Run
+from fedpeel.transport.engines import Engine
 
 _CLASSES, _MOST_PLAIN_STEPS = 10, 300
 

@@ -8,12 +8,12 @@ from typing import Any, Self, get_origin
 from pydantic import ConfigDict, PositiveInt, TypeAdapter, ValidationError, model_validator
 from torch import nn
 
+from fedpeel.config import Named, Reference, code
+from fedpeel.config.base import UnknownKeyError, hyphenated
 from fedpeel.errors import InputError
 from fedpeel.models import convolutional, deep, dense, hugging_face, pretrained, spatial
 from fedpeel.models.families import FAMILIES, Ratio
 from fedpeel.models.parts import Layers
-from fedpeel.settings import Named, Reference, code
-from fedpeel.settings.base import Later, UnknownKeyError, hyphenated
 from fedpeel.text import suggest
 
 MODELS: dict[str, Callable[..., Any]] = {
@@ -52,15 +52,15 @@ class ModelSettings(Named):
     """Factorise the layers, at this share of their full rank."""
     initial_rank: Ratio | None = None
     """Start each layer that `rank` would factorise as a product of two random factors this thin."""
-    initial_whole: Later[Layers] = ()
+    initial_whole: Layers = ()
     """The parts that `initial-rank` leaves as they are."""
     weights: str | None = None
     """To start from: torchvision's `default`, a file, or hf://NAME. `none` is random."""
     normalize: bool | None = None
     """Scale pixels as for ImageNet. Default: true for images and pre-trained weights."""
-    lora: Later[PositiveInt | None] = None
+    lora: PositiveInt | None = None
     """Train only the head, and adapters of this rank beside the other layers. It needs peft."""
-    group_norm: Later[bool] = False
+    group_norm: bool = False
     """Put GroupNorm in place of every BatchNorm that is not frozen. `dp` does that too."""
 
     @model_validator(mode="after")

@@ -14,6 +14,7 @@ from torch.nn.parameter import is_lazy
 
 from fedpeel.analysis.kinds import CONVOLUTIONS
 from fedpeel.analysis.outputs import logits_of
+from fedpeel.config import code
 from fedpeel.errors import InputError, describe
 from fedpeel.models import inputs, lora, lowrank, pretrained
 from fedpeel.models.choice import SUPPLIED, ModelSettings
@@ -21,7 +22,6 @@ from fedpeel.models.group_norm import replace_batch_norm
 from fedpeel.models.outputs import expect_scores
 from fedpeel.models.parts import Layers, linear_head, mark_head, select
 from fedpeel.randomness import Key, seeded
-from fedpeel.settings import code
 from fedpeel.text import suggest
 
 _WANTED = {

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from fedpeel.settings import Reference
+from fedpeel.config import Reference
 
 Members = list[dict[str, Any]]
 """The `model` table of each."""

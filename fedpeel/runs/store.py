@@ -28,7 +28,8 @@ _LARGE_BYTES = 2**21
 class DamageError(RunError):
     def __init__(self, path: Path, problem: str) -> None:
         super().__init__(
-            f"The checkpoint is damaged: {path} {problem}. Restore it from a copy, or start anew."
+            f"The checkpoint is damaged: {path} {problem}. Restore it from a copy, or start anew.",
+            code="run.damaged",
         )
 
 
@@ -38,7 +39,7 @@ def as_bad_input(prefix: str = "") -> Iterator[None]:
     try:
         yield
     except DamageError as error:
-        raise InputError(f"{prefix}{error}") from None
+        raise InputError(f"{prefix}{error}", code=error.code) from None
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,6 @@ from typing import Any
 
 from flwr.serverapp import Grid
 
-from fedpeel.errors import InputError, RunError
 from fedpeel.models.origins import without
 from fedpeel.randomness import seeded
 from fedpeel.report.display import Display
@@ -143,5 +142,5 @@ class Coordinator:
         if failure.traceback:
             self.folder.log(event, failure.traceback)
         if failure.kind in ("input", "fatal"):
-            raise (InputError if failure.kind == "input" else RunError)(failure.message)
+            raise failure.as_error()
         self.display.warn(f"{event} ({failure})")

@@ -12,8 +12,8 @@ from fedpeel.server import study_rows
 from fedpeel.server.participant import Participant
 from fedpeel.strategies.rules.cosines import Baseline
 from fedpeel.strategies.server import Update
-from fedpeel.training.scores import added, packed, recalls, unpacked
-from fedpeel.training.scoring import Scoring
+from fedpeel.tasks.scores import added, packed, recalls, unpacked
+from fedpeel.tasks.scoring import Scoring
 from fedpeel.transport.messages import Population
 from fedpeel.trees import Tensors, Tree
 

@@ -10,16 +10,14 @@ import torch
 from flwr.serverapp import Grid
 from torch import nn
 
-from fedpeel import protections
-from fedpeel.errors import InputError, RunError, failing_on_exit
+from fedpeel.config import code, fingerprints, sources
+from fedpeel.errors import InputError, failing_on_exit
 from fedpeel.experiment import Experiment
 from fedpeel.models import Models
 from fedpeel.report.display import Display
 from fedpeel.runs import AT_SITES
 from fedpeel.runs.folder import RunFolder
-from fedpeel.secure.protocol import FEWEST_CLIENTS
 from fedpeel.server.registration import register
-from fedpeel.settings import code, fingerprints, sources
 from fedpeel.text import counted, listed, short_name
 from fedpeel.training import hardware
 from fedpeel.training.client import Profile
@@ -29,6 +27,8 @@ from fedpeel.transport import flower
 from fedpeel.transport.messages import DESCRIBE, ClientInfo, Message, Population, Request, Setup
 from fedpeel.transport.registrar import LOADING_SECONDS, Registrar
 from fedpeel.transport.simulated import SimulatedTransport
+from fedpeel.updates import protections
+from fedpeel.updates.secure.protocol import FEWEST_CLIENTS
 
 _OUTPUTS = {"class": "class", "numbers": "target", "labels": "label", "mask": "class"}
 
@@ -189,8 +189,7 @@ def _population(grid: Grid, given: Experiment, display: Display) -> Population:
     reply = next(transport.deliver(DESCRIBE, [message], "loading the data")).header
     if reply.population is None:
         assert reply.failure is not None
-        kind = InputError if reply.failure.kind == "input" else RunError
-        raise kind(reply.failure.message)
+        raise reply.failure.as_error()
     return reply.population
 
 

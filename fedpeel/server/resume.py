@@ -3,14 +3,14 @@
 from dataclasses import replace
 from pathlib import Path
 
+from fedpeel.config import fingerprints, sources
+from fedpeel.config.sources import Flat, Locate
 from fedpeel.errors import InputError
 from fedpeel.experiment import Experiment, gather
 from fedpeel.runs.folder import RunFolder
 from fedpeel.runs.manifest import Manifest
 from fedpeel.runs.store import as_bad_input
 from fedpeel.server.plan import Plan
-from fedpeel.settings import fingerprints, sources
-from fedpeel.settings.sources import Flat, Locate
 from fedpeel.transport import flower
 
 PRACTICAL = {

@@ -11,7 +11,6 @@ from fedpeel.errors import RunError, describe
 from fedpeel.models.origins import without
 from fedpeel.randomness import seeded
 from fedpeel.runs.manifest import Snapshot
-from fedpeel.secure.protocol import FEWEST_CLIENTS
 from fedpeel.server import metrics, sampling
 from fedpeel.server.coordinator import Coordinator
 from fedpeel.server.noisy_mean import noisy_mean
@@ -22,9 +21,10 @@ from fedpeel.strategies import sums
 from fedpeel.strategies.rules.cosines import Baseline
 from fedpeel.strategies.server import Extra, Hook, ReadOnce, Server, Update
 from fedpeel.training.client import Profile
-from fedpeel.transport.compression import restored
 from fedpeel.transport.messages import EVALUATE, STUDY, TRAIN, Failure, Message, Reply
 from fedpeel.trees import Tree, copied, first_non_finite, moved, size_in_bytes
+from fedpeel.updates.compression import restored
+from fedpeel.updates.secure.protocol import FEWEST_CLIENTS
 
 
 class Round:

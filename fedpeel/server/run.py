@@ -14,7 +14,7 @@ from pathlib import Path
 from flwr.serverapp import Grid
 
 from fedpeel import callbacks
-from fedpeel.errors import InputError, RunError, failing_on_exit, located
+from fedpeel.errors import InputError, RunError, code_of, failing_on_exit, located
 from fedpeel.report.display import Display
 from fedpeel.runs.commits import Committer
 from fedpeel.runs.files import fresh_folder, locked
@@ -30,7 +30,7 @@ from fedpeel.server.plan import Plan
 from fedpeel.server.resume import as_it_began, check_continuation
 from fedpeel.server.round import Round
 from fedpeel.server.start import Start, frozen_for_nodes
-from fedpeel.training.hardware import pinned_threads
+from fedpeel.threads import pinned_threads
 from fedpeel.transport.messages import EXPORT
 
 Workers = Callable[[Plan], AbstractContextManager[Grid]]
@@ -215,6 +215,5 @@ def _recording_failure(folder: RunFolder) -> Iterator[None]:
         if not isinstance(error, Exception):
             error.add_note(advice.strip())
             raise
-        raise (InputError if isinstance(error, InputError) else RunError)(
-            message + advice
-        ) from error
+        kind = InputError if isinstance(error, InputError) else RunError
+        raise kind(message + advice, code=code_of(error, "server.stopped")) from error

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 
 from fedpeel.errors import RunError
-from fedpeel.secure import fixed_point, protocol
-from fedpeel.secure.primitives import KEY_BYTES, SEALED_BYTES, SEED_BYTES
 from fedpeel.server.coordinator import Coordinator
 from fedpeel.server.participant import Participant
 from fedpeel.transport.messages import MASK, SHARE, UNMASK, Failure
 from fedpeel.trees import Tree, leaves, same_shapes, size_in_bytes
+from fedpeel.updates.secure import fixed_point, protocol
+from fedpeel.updates.secure.primitives import KEY_BYTES, SEALED_BYTES, SEED_BYTES
 
 _GREATEST_ERROR = 1e-5
 

@@ -16,8 +16,8 @@ from fedpeel.server.plan import Plan
 from fedpeel.server.runtime import ServerRuntime
 from fedpeel.server.warm_start import WarmStart, first_state
 from fedpeel.strategies.base import implied, shared_frozen
+from fedpeel.threads import pinned_threads
 from fedpeel.training.client import Profile
-from fedpeel.training.hardware import pinned_threads
 from fedpeel.trees import unchanged
 
 

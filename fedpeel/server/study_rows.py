@@ -9,7 +9,7 @@ from fedpeel.analysis import causes, decomposition
 from fedpeel.analysis.embedding import tsne
 from fedpeel.analysis.paired import Estimate
 from fedpeel.server.participant import Participant
-from fedpeel.training.hardware import pinned_threads
+from fedpeel.threads import pinned_threads
 
 Row = dict[str, Any]
 _JOINT_POINTS = 800

@@ -9,17 +9,17 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fedpeel.analysis.prior import ClassPrior
+from fedpeel.config import Catalogue, Component
 from fedpeel.errors import InputError
 from fedpeel.models import head_inputs, head_name
 from fedpeel.models.outputs import ending_of
 from fedpeel.models.parts import NO_HEAD, head_of, linear_head
-from fedpeel.settings import Catalogue, Component
+from fedpeel.tasks.features import features_of
+from fedpeel.tasks.labelled import Criterion
 from fedpeel.training import averaging
 from fedpeel.training.batches import Batches
 from fedpeel.training.client import Client
-from fedpeel.training.features import features_of
 from fedpeel.training.optimizers import SGD
-from fedpeel.training.tasks.labelled import Criterion
 
 _HEAD_LOSSES: dict[str, Criterion] = {
     "numbers": functional.mse_loss,

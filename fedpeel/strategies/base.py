@@ -7,12 +7,13 @@ import torch
 from pydantic import model_validator
 from torch import Tensor, nn
 
+from fedpeel.config import Component
 from fedpeel.models import Layers, Models, select
 from fedpeel.models.origins import Origins
 from fedpeel.models.parts import tied_with, with_ties
 from fedpeel.runs.attachments import Exhibit
-from fedpeel.settings import Component
 from fedpeel.strategies.adaptations import Adaptation, AnyAdaptation
+from fedpeel.strategies.payload import Payload
 from fedpeel.strategies.rules import AnyRule, Mean
 from fedpeel.strategies.server import Server, Update
 from fedpeel.training.client import Client, Profile, Step
@@ -41,7 +42,10 @@ class Strategy(Component):
     pools_data: ClassVar[bool] = False
     """Whether one client gets the samples of all."""
     uploads: ClassVar[str] = "the model"
-    """What leaves a client, in words."""
+    """What leaves a client, in words. It is only shown to readers."""
+    payload: ClassVar[Payload | None] = Payload()
+    """What leaves a client besides the weights. None means that it may be anything, as it does
+    for your subclass that overrides `train` or `round` and declares nothing."""
     portable_server: ClassVar[bool] = False
     """How a built-in method declares that its own server half `traits.aggregates_anywhere`."""
     packs_weights: ClassVar[bool] = False

@@ -3,7 +3,7 @@
 import inspect
 from typing import Any
 
-from fedpeel.settings import Catalogue
+from fedpeel.config import Catalogue
 from fedpeel.strategies.base import Strategy
 
 
@@ -17,13 +17,13 @@ class Strategies(Catalogue[Strategy]):
             )
         if not (_is_flowers(thing) or _needs_no_arguments(thing)):
             return None
-        from fedpeel.strategies.hosted.signatures import hosting
+        from fedpeel.integrations.hosted.signatures import hosting
 
         return hosting(thing)
 
     def build(self, value: Any) -> Strategy:
         if _is_flowers(value) and not inspect.isclass(value):
-            from fedpeel.strategies.hosted.signatures import as_table
+            from fedpeel.integrations.hosted.signatures import as_table
 
             value = as_table(value)
         return super().build(value)

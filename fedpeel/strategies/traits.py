@@ -2,6 +2,7 @@
 
 from fedpeel.strategies.adaptations import Adaptation
 from fedpeel.strategies.base import Strategy, is_built_in
+from fedpeel.strategies.payload import Payload
 
 _SERVER_HALF = (
     *("start", "round", "send", "check", "aggregate", "exhibits"),
@@ -41,6 +42,16 @@ def has_plain_step(strategy: Strategy) -> bool:
 def has_steady_step(strategy: Strategy) -> bool:
     """Whether all that it adds follows from the tensors in the client's `state` and `received`."""
     return not has_plain_step(strategy) and _declares(strategy, "steady_step", "loss", "gradients")
+
+
+def declared_payload(strategy: Strategy) -> Payload | None:
+    """Return what the clients send besides the weights, or None if that is not known."""
+    for cls in type(strategy).__mro__:
+        if "payload" in vars(cls):
+            return strategy.payload
+        if not cls.__module__.startswith("fedpeel.") and vars(cls).keys() & {"train", "round"}:
+            return None
+    return None
 
 
 def sends_nothing(strategy: Strategy) -> bool:

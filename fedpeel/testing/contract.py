@@ -9,12 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from fedpeel import client_app
-from fedpeel.engines import InlineGrid
+from fedpeel.config import sources
 from fedpeel.errors import InputError
 from fedpeel.models import select
 from fedpeel.models.parts import ties
 from fedpeel.runs.reader import Run
-from fedpeel.settings import sources
 from fedpeel.strategies import STRATEGIES
 from fedpeel.testing import harness
 from fedpeel.testing.device import stand_in_device
@@ -23,6 +22,7 @@ from fedpeel.testing.harness import assert_same, bits, committed
 from fedpeel.testing.privacy import found_in
 from fedpeel.text import listed
 from fedpeel.trained import SavedRun, load
+from fedpeel.transport.engines import InlineGrid
 from fedpeel.trees import leaves, size_in_bytes
 
 # Three clients with two classes each, two of them a round: each lacks classes and sits rounds out.

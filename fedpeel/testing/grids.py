@@ -9,8 +9,8 @@ from torch import Tensor
 
 from fedpeel import client_app
 from fedpeel.client.runtime import forget_runtime, runtime_for
-from fedpeel.engines import InlineGrid
 from fedpeel.transport import flower
+from fedpeel.transport.engines import InlineGrid
 from fedpeel.transport.messages import TRAIN, Message, Reply, Request, failed
 from fedpeel.trees import Tree, leaves, moved, same_values
 

@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from fedpeel import client_app
-from fedpeel.engines import InlineGrid
+from fedpeel.config import sources
 from fedpeel.experiment import Experiment, gather
 from fedpeel.report.display import Display
 from fedpeel.runs.folder import RunFolder
@@ -16,7 +16,7 @@ from fedpeel.runs.reader import Run
 from fedpeel.server.plan import prepare
 from fedpeel.server.resume import experiment_to_resume
 from fedpeel.server.run import run_rounds
-from fedpeel.settings import sources
+from fedpeel.transport.engines import InlineGrid
 
 TINY: sources.Flat = {
     "data": "fedpeel.testing.toys:pictures",

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from fedpeel import data
+from fedpeel.config import code
 from fedpeel.data import masks
 from fedpeel.errors import InputError
 from fedpeel.models import head_inputs
-from fedpeel.settings import code
 from fedpeel.trained.saved import SavedRun
 
 _AT_ONCE = 128

@@ -6,10 +6,10 @@ import torch
 from fedpeel import data
 from fedpeel.data.source import Rows
 from fedpeel.errors import InputError
+from fedpeel.tasks import scores
+from fedpeel.tasks.scoring import Scoring
 from fedpeel.trained.classifier import Classifier
-from fedpeel.training import scores
 from fedpeel.training.batches import Batches, scoring_size
-from fedpeel.training.scoring import Scoring
 from fedpeel.trees import Tensors
 
 

@@ -10,13 +10,13 @@ from pathlib import Path
 from torch import nn
 
 from fedpeel.client.runtime import ClientRuntime
+from fedpeel.config import code, fingerprints
 from fedpeel.data import Preparation
 from fedpeel.errors import InputError
 from fedpeel.experiment import Experiment
 from fedpeel.models import lowrank
 from fedpeel.runs.folder import RunFolder
 from fedpeel.runs.store import as_bad_input
-from fedpeel.settings import code, fingerprints
 from fedpeel.text import listed, suggest
 
 _FOR_TRAINING = ("callbacks", "partition", "optimizer", "augment")

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fedpeel.settings import code
-from fedpeel.training.batches import Batch
+from fedpeel.config import code
+from fedpeel.tasks.batch import Batch
 
 _MAX_DEGREES = 15
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import torch
 from numpy.typing import NDArray
@@ -13,20 +13,13 @@ from torch import Tensor
 from fedpeel.data import Dataset
 from fedpeel.data.preparation import Target
 from fedpeel.data.source import Rows
+from fedpeel.tasks.batch import Batch
 from fedpeel.training.flops import FlopMeter
 from fedpeel.training.frozen.prefix import Prefix
 from fedpeel.training.frozen.skipper import mark
 
 MOST_RESIDENT_BYTES = 2**30
 _VALUES_A_BATCH = 2**19
-
-
-class Batch(NamedTuple):
-    """Prepared inputs, with each sample's class index or other target, and its domain's index."""
-
-    inputs: Tensor
-    labels: Tensor
-    domains: Tensor
 
 
 @dataclass(frozen=True)

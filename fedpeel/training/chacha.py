@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fedpeel.errors import RunError
-from fedpeel.secure.primitives import keystream
+from fedpeel.updates.secure.primitives import keystream
 
 
 def keystream_on(device: torch.device, key: bytes, first: int, blocks: int) -> Tensor:

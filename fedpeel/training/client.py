@@ -15,15 +15,16 @@ from fedpeel.errors import InputError
 from fedpeel.models import Layers, head_inputs, select
 from fedpeel.models.parts import NO_HEAD, training_mode
 from fedpeel.randomness import seeded
+from fedpeel.tasks import Objective
+from fedpeel.tasks.batch import Batch
 from fedpeel.training import products
 from fedpeel.training.augmentation import augmented
-from fedpeel.training.batches import Batch, Batches
+from fedpeel.training.batches import Batches
 from fedpeel.training.dp_sgd import NoisyGradients
 from fedpeel.training.eager import Fit
 from fedpeel.training.loops import Loops
 from fedpeel.training.noise import Mechanism
 from fedpeel.training.recipe import Recipe
-from fedpeel.training.tasks import Objective
 from fedpeel.trees import Tree, read_back
 
 

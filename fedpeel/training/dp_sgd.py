@@ -7,22 +7,23 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fedpeel.config import code
 from fedpeel.data.source import Rows
 from fedpeel.errors import InputError, describe
 from fedpeel.randomness import seeded
-from fedpeel.secure.primitives import derived, keystream
-from fedpeel.settings import code
+from fedpeel.tasks.batch import Batch
+from fedpeel.tasks.labelled import Labelled
 from fedpeel.text import listed
 from fedpeel.training.augmentation import augmented
-from fedpeel.training.batches import Batch, Batches
+from fedpeel.training.batches import Batches
 from fedpeel.training.eager import Fit
 from fedpeel.training.flops import FlopMeter
 from fedpeel.training.loops import Loops
 from fedpeel.training.noise import GaussianNoise, Mechanism
 from fedpeel.training.optimizers import Groups
 from fedpeel.training.recipe import Recipe
-from fedpeel.training.tasks.labelled import Labelled
 from fedpeel.trees import Tree
+from fedpeel.updates.secure.primitives import derived, keystream
 
 _OTHER_LEVEL = "Choose another model, `freeze` those layers, or use dp.level=client."
 

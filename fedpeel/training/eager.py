@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from fedpeel.training.batches import Batch, Batches
+from fedpeel.tasks.batch import Batch
+from fedpeel.training.batches import Batches
 from fedpeel.training.optimizers import Groups, Optimizer
 from fedpeel.trees import Tree
 

@@ -13,7 +13,7 @@ from torch.utils.flop_counter import flop_registry
 from fedpeel.training.tracing import Observer
 
 if TYPE_CHECKING:
-    from fedpeel.training.batches import Batch
+    from fedpeel.tasks.batch import Batch
 
 _COSTLY = re.compile(
     "fft|trilinear|rnn(?!_flatten)|attention|transformer|conv|mm$|linalg_(?!vec|check)"

@@ -4,8 +4,8 @@ import ctypes
 import math
 import os
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -119,21 +119,6 @@ def keep_freed_memory() -> None:
     with suppress(OSError, AttributeError):
         for option, name in ((-3, "MALLOC_MMAP_THRESHOLD_"), (-1, "MALLOC_TRIM_THRESHOLD_")):
             ctypes.CDLL("libc.so.6").mallopt(option, int(os.environ.get(name, ALLOCATOR[name])))
-
-
-@contextmanager
-def pinned_threads(count: int) -> Iterator[None]:
-    """Sums and decompositions differ in their last bits with the number of threads.
-
-    Small work takes one: more gain it nothing, and on a busy machine each of its thousands of
-    operations would wait for a thread that is not running.
-    """
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
 
 
 def caveats(device: str, precision: str, count: int, workers: int, hosted: bool) -> list[str]:

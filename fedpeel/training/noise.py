@@ -9,9 +9,9 @@ import torch
 from pydantic import Field, PositiveFloat, model_validator
 from torch import Tensor
 
-from fedpeel.secure.primitives import KEY_BYTES, keystream
-from fedpeel.settings import Settings
+from fedpeel.config import Settings
 from fedpeel.training import chacha
+from fedpeel.updates.secure.primitives import KEY_BYTES, keystream
 
 _HOST_WORDS = 2**16  # which stay in the processor's cache
 _DEVICE_WORDS = 2**24  # enough to hide the launch of 500 kernels

@@ -4,14 +4,13 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
+from fedpeel.config import Reference, Settings, code
 from fedpeel.models import Layers
-from fedpeel.settings import Reference, Settings, code
-from fedpeel.settings.base import Later
+from fedpeel.tasks import TASKS, Supervised, Task
 from fedpeel.training.augmentation import CHANGES
 from fedpeel.training.noise import PrivacySettings
 from fedpeel.training.optimizers import SGD, Adam, Groups, Optimizer, Own
 from fedpeel.training.schedules import SCHEDULES, Schedule
-from fedpeel.training.tasks import TASKS, Supervised, Task
 
 
 class Recipe(Settings):
@@ -19,7 +18,7 @@ class Recipe(Settings):
     """What is learned."""
     epochs: Annotated[int, Field(ge=1, le=100_000)] = 3
     """Passes over a client's data in a round."""
-    local_steps: Later[Annotated[int, Field(ge=1, le=10_000_000)] | None] = None
+    local_steps: Annotated[int, Field(ge=1, le=10_000_000)] | None = None
     """Steps in a round, in place of `epochs`. A small client goes over its data again."""
     batch_size: PositiveInt = 32
     """Samples in a training step. A remainder of up to half a batch joins the last one."""
@@ -41,7 +40,7 @@ class Recipe(Settings):
     """Parts of the model that are never trained."""
     precision: Literal["fp32", "tf32", "bf16"] = "fp32"
     """Of training. `tf32` acts only on a GPU. Weights and scoring stay in fp32."""
-    dp: Later[PrivacySettings] = PrivacySettings()
+    dp: PrivacySettings = PrivacySettings()
 
     def new_optimizer(self, groups: Groups) -> Optimizer:
         if self.optimizer == "sgd":

@@ -11,7 +11,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from fedpeel.training.batches import Batch, Batches, PrefixOutputs
+from fedpeel.tasks.batch import Batch
+from fedpeel.training.batches import Batches, PrefixOutputs
 from fedpeel.training.eager import Backward, EagerLoop, Fit
 from fedpeel.training.optimizers import Optimizer
 from fedpeel.training.replay_policy import REUSED, GraphError, ReplayPolicy, captured

@@ -5,7 +5,7 @@ from typing import Annotated, Self
 
 from pydantic import Field, PositiveInt
 
-from fedpeel.settings import Catalogue, Component
+from fedpeel.config import Catalogue, Component
 
 
 class Schedule(Component):

@@ -14,6 +14,7 @@ from fedpeel.analysis.paired import Discordant, Paired
 from fedpeel.data import Preparation
 from fedpeel.data.statistics import Summary
 from fedpeel.data.targets import strata
+from fedpeel.errors import InputError, RunError
 from fedpeel.runs.attachments import Exhibit
 from fedpeel.runs.training_path import TrainingPath
 from fedpeel.training.hardware import Machine
@@ -188,12 +189,19 @@ class Failure(Header):
     kind: FailureKind
     """`input` and `fatal` are not the client's doing, so they stop the run instead."""
     message: str
+    code: str = ""
+    """The code of the error behind it, if that is one of fedpeel's."""
     traceback: str = ""
     at_site: str = Field("", exclude=True)
     """For a site's own log. It is never sent."""
 
     def __str__(self) -> str:
         return f"{self.kind}: {self.message}"
+
+    def as_error(self) -> InputError | RunError:
+        """Return the error that stops the run because of this failure."""
+        kind = InputError if self.kind == "input" else RunError
+        return kind(self.message, code=self.code or f"client.{self.kind}")
 
 
 class Reply(Header):

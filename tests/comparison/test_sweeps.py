@@ -4,8 +4,8 @@ import pytest
 
 from fedpeel import InputError
 from fedpeel.comparison.sweeps import trials
+from fedpeel.config.sources import flatten, parse_words
 from fedpeel.experiment import gather
-from fedpeel.settings.sources import flatten, parse_words
 from fedpeel.strategies import FedProx
 
 

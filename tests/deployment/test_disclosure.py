@@ -14,8 +14,8 @@ from sites import NAMES, SMALL, Guarded, Sites
 
 from fedpeel import InputError, data
 from fedpeel.data import identifiers
-from fedpeel.site import counts
-from fedpeel.training import scores
+from fedpeel.deployment.site import counts
+from fedpeel.tasks import scores
 from fedpeel.trees import leaves
 
 pytestmark = pytest.mark.usefixtures("app")

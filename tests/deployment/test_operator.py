@@ -14,8 +14,8 @@ from kit import TOYS, bits, play
 from sites import SMALL
 
 from fedpeel import InputError
-from fedpeel.federation.folder import Federation
-from fedpeel.federation.submission import Submission
+from fedpeel.deployment.federation.folder import Federation
+from fedpeel.deployment.federation.submission import Submission
 from fedpeel.server_app import _from_run_config
 
 
@@ -42,7 +42,7 @@ class Registry:
 @pytest.fixture
 def registry(monkeypatch):
     registry = Registry()
-    monkeypatch.setattr("fedpeel.federation.folder.SuperLink", lambda *_: registry)
+    monkeypatch.setattr("fedpeel.deployment.federation.folder.SuperLink", lambda *_: registry)
     return registry
 
 

@@ -15,8 +15,8 @@ from sites import NAMES, SMALL, Guarded, Sites
 
 import fedpeel
 from fedpeel import InputError, RunError
-from fedpeel.site import approval
-from fedpeel.site.policy import OUTPUTS, Policy
+from fedpeel.deployment.site import approval
+from fedpeel.deployment.site.policy import OUTPUTS, Policy
 from fedpeel.transport import flower
 from fedpeel.transport.messages import DESCRIBE, STUDY, TRAIN, Reply
 

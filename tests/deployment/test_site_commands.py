@@ -11,8 +11,8 @@ from unittest.mock import Mock
 
 import pytest
 
-from fedpeel.site import executor
-from fedpeel.site.settings import Site
+from fedpeel.deployment.site import executor
+from fedpeel.deployment.site.settings import Site
 from fedpeel.transport import flower
 from fedpeel.transport.messages import TRAIN, Message, Reply, Request, Setup
 

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedpeel.engines.objects import as_arrays, as_tree
+from fedpeel.transport.engines.objects import as_arrays, as_tree
 from fedpeel.trees import copied, leaves, pack, unpack
 
 DTYPES = [torch.bool, torch.uint8, torch.int64, torch.half, torch.bfloat16, torch.double]

@@ -32,8 +32,8 @@ from kit import (
 
 import fedpeel
 from fedpeel import InputError, Run, RunError, server_app
-from fedpeel.engines import InlineGrid
 from fedpeel.transport import flower
+from fedpeel.transport.engines import InlineGrid
 
 # More clients than Flower has nodes, with private state, and not all of them in every round.
 STATEFUL = {"strategy": "scaffold", "strategy.private": "norm", "clients": 6, "fraction": 0.67}

@@ -7,7 +7,7 @@ from kit import shell
 
 from fedpeel import client_app
 from fedpeel.doctor import bits, speed
-from fedpeel.engines import Engine
+from fedpeel.transport.engines import Engine
 
 TINY_JOBS = """
 from fedpeel.doctor import speed

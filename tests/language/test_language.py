@@ -17,8 +17,15 @@ from torch.testing import assert_close
 from transformers import BertConfig, BertModel
 
 from fedpeel import InputError
-from fedpeel.language import PhraseSource, as_toml, embed, encoders, semantic_space, writers
-from fedpeel.language.names import in_words
+from fedpeel.strategies.language import (
+    PhraseSource,
+    as_toml,
+    embed,
+    encoders,
+    semantic_space,
+    writers,
+)
+from fedpeel.strategies.language.names import in_words
 
 TEXTS = ["a photo of a 3", "red", "a tall furry stroke"]
 KEY = "sk-not-a-real-key"
@@ -55,7 +62,7 @@ def test_a_worked_space(monkeypatch, size):
     vectors = {"p0": axes[0], "p1": axes[1], "p2": axes[2], "red": axes[3], "round": axes[5]}
     vectors["scarlet"] = axes[3] + 0.1 * axes[4]
     monkeypatch.setattr(
-        "fedpeel.language.space.embed",
+        "fedpeel.strategies.language.space.embed",
         lambda _, texts: torch.stack([vectors[t] + 5 * axes[9] for t in texts]),
     )
     phrases = {"a": ["red"], "b": ["scarlet", "round"], "c": ["round"]}

@@ -8,9 +8,9 @@ from kit import Tapped, assert_same, go_on, play, weights
 from torch import nn
 
 import fedpeel
-from fedpeel.transport.codecs import Int8, TopK
-from fedpeel.transport.compression import compressed, restored
 from fedpeel.trees import pack, size_in_bytes, unpack
+from fedpeel.updates.codecs import Int8, TopK
+from fedpeel.updates.compression import compressed, restored
 
 
 def through(codec, change):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from fedpeel.errors import RefusedError
-from fedpeel.secure import fixed_point, primitives, protocol
+from fedpeel.updates.secure import fixed_point, primitives, protocol
 
 
 class Session:

@@ -7,9 +7,9 @@ from kit import Tapped, assert_same, bits, go_on, play, start, words
 from toys import Faulty
 
 from fedpeel import Run, RunError, Strategy, client_app
-from fedpeel.engines import InlineGrid
 from fedpeel.report.display import Display
 from fedpeel.transport import flower, simulated, timeout
+from fedpeel.transport.engines import InlineGrid
 from fedpeel.transport.messages import EVALUATE, TRAIN, Request
 
 EVERYBODY = ("east", "north", "west")

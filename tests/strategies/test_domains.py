@@ -28,7 +28,7 @@ from torch.testing import assert_close
 from fedpeel import InputError, Step
 from fedpeel.strategies import FedSR
 from fedpeel.strategies.domains.fdse import consensus
-from fedpeel.training.batches import Batch
+from fedpeel.tasks.batch import Batch
 
 
 def test_fedsr():

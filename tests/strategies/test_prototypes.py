@@ -30,12 +30,12 @@ from torch.nn.functional import cosine_similarity, cross_entropy, normalize
 from torch.testing import assert_close
 
 from fedpeel import Step
-from fedpeel.language import embed
 from fedpeel.runs.folder import RunFolder
 from fedpeel.strategies import FedGen
 from fedpeel.strategies.distillation.fedgen import Generator
+from fedpeel.strategies.language import embed
+from fedpeel.tasks.batch import Batch
 from fedpeel.testing.harness import committed
-from fedpeel.training.batches import Batch
 
 
 def sent(grid, round, key):

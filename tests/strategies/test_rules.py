@@ -15,11 +15,11 @@ from torch import nn, tensor
 from torch.testing import assert_close
 
 from fedpeel import Profile, Server, Update
-from fedpeel.engines import InlineGrid
 from fedpeel.flower import LDAWA
 from fedpeel.strategies.rules import RULES, LayerDivergence, Mean
 from fedpeel.strategies.rules.mean import RunningMean
 from fedpeel.transport import flower
+from fedpeel.transport.engines import InlineGrid
 
 CURRENT = {
     "a.weight": tensor([[1.0, 0.0]]),

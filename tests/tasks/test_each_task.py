@@ -18,10 +18,10 @@ from torch.nn import functional
 import fedpeel
 from fedpeel import InputError
 from fedpeel.report import findings
+from fedpeel.tasks.batch import Batch
 from fedpeel.testing import harness
 from fedpeel.testing.device import stand_in_device
 from fedpeel.training.augmentation import augmented
-from fedpeel.training.batches import Batch
 
 SITES = ("east", "west")
 TASKS = {"regression": "r2", "multilabel": "auroc", "segmentation": "dice"}

@@ -5,8 +5,8 @@ import torch
 from kit import play, tiny
 
 import fedpeel
+from fedpeel.tasks import Supervised
 from fedpeel.trained import SavedRun
-from fedpeel.training.tasks import Supervised
 
 
 class Brier(Supervised):

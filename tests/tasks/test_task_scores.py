@@ -12,10 +12,9 @@ from torchmetrics.functional import classification, segmentation
 from fedpeel.analysis.attribution import Restorations
 from fedpeel.data.preparation import Target
 from fedpeel.metrics import Metric
-from fedpeel.training import scores
+from fedpeel.tasks import TASKS, scores
+from fedpeel.tasks.scoring import Scoring
 from fedpeel.training.batches import Batches
-from fedpeel.training.scoring import Scoring
-from fedpeel.training.tasks import TASKS
 
 SEEDS = st.integers(0, 10**6)
 

@@ -14,8 +14,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import fedpeel
 from fedpeel import InputError, RunError, Strategy
+from fedpeel.config import code
 from fedpeel.models import Models, ModelSettings
-from fedpeel.settings import code
 
 X = torch.randn(60, 4, generator=torch.Generator().manual_seed(0))
 Y = (X[:, 0] > 0).long()

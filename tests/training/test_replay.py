@@ -17,10 +17,10 @@ from toys import Census, Faulty
 import fedpeel
 from fedpeel import Strategy
 from fedpeel.client import scoring_graphs, self_check
-from fedpeel.engines.pool import dealt
 from fedpeel.strategies import STRATEGIES, FedARA, FedProx
 from fedpeel.testing.device import stand_in_device
 from fedpeel.training import batches, optimizers, replay
+from fedpeel.transport.engines.pool import dealt
 
 # Three clients of 60 samples: seven batches of 8, of which the last has 12.
 BRIEF = {"rounds": 2, "batch-size": 8, "evaluate.every": 2, "analysis.every": 0}

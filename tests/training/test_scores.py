@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn import metrics
 
-from fedpeel.training import scores as scoring
+from fedpeel.tasks import Supervised
+from fedpeel.tasks import scores as scoring
 from fedpeel.training.batches import Batches
-from fedpeel.training.tasks import Supervised
 from fedpeel.trees import size_in_bytes
 
 

@@ -13,8 +13,7 @@ from fedpeel import InputError
 from fedpeel.models import Models, ModelSettings
 from fedpeel.randomness import seeded
 from fedpeel.report.run_page import write_report
-from fedpeel.training import views
-from fedpeel.training.tasks import BarlowTwins, SimCLR
+from fedpeel.tasks import BarlowTwins, SimCLR, views
 
 STEPS = torch.arange(48.0, dtype=torch.float64).reshape(8, 6)
 FIRST = STEPS.pow(1.5).sin()

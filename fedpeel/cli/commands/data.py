@@ -5,12 +5,12 @@ from pathlib import Path
 import numpy as np
 
 from fedpeel import data
+from fedpeel.config.sources import Flat, is_json_file
 from fedpeel.data.leaks import leaks
 from fedpeel.data.saved import write_partition
 from fedpeel.experiment import Experiment
 from fedpeel.report.display import Display
 from fedpeel.report.table import Table
-from fedpeel.settings.sources import Flat, is_json_file
 from fedpeel.text import counted, listed
 
 _MOST_ROWS = 200

@@ -5,11 +5,11 @@ from typing import Annotated
 
 from pydantic import AfterValidator
 
+from fedpeel.config import Settings, sources
+from fedpeel.config.names import SiteName
+from fedpeel.deployment.federation.folder import Federation
+from fedpeel.deployment.federation.superlink import UNREGISTERED, SuperLink
 from fedpeel.errors import InputError
-from fedpeel.federation.folder import Federation
-from fedpeel.federation.superlink import UNREGISTERED, SuperLink
-from fedpeel.settings import Settings, sources
-from fedpeel.settings.names import SiteName
 from fedpeel.transport import addresses
 
 

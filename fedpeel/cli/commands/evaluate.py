@@ -11,11 +11,11 @@ from fedpeel.errors import InputError
 from fedpeel.metrics import Metric
 from fedpeel.report.display import Display
 from fedpeel.report.table import Table
+from fedpeel.tasks.scores import class_counts, recalls
 from fedpeel.text import counted, percent
 from fedpeel.trained import SavedRun
 from fedpeel.trained.classifier import classifier_of
 from fedpeel.trained.evaluate import rows_in, statistics_by_domain
-from fedpeel.training.scores import class_counts, recalls
 
 
 class EvaluateOptions(ModelOptions):

@@ -7,9 +7,9 @@ from pydantic import Field
 
 from fedpeel.cli.commands.probe import attach
 from fedpeel.cli.options import options_from
+from fedpeel.config import Settings
 from fedpeel.report.display import Display
 from fedpeel.runs.files import locked
-from fedpeel.settings import Settings
 from fedpeel.trained import SavedRun
 from fedpeel.trained.landscape import landscape as loss_landscape
 

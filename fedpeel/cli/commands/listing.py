@@ -6,20 +6,20 @@ from pathlib import Path
 from typing import Any
 
 from fedpeel.comparison.labels import shown
+from fedpeel.config import Catalogue, Component, Settings, sources
+from fedpeel.config.base import hyphenated
 from fedpeel.data import DATASETS, PARTITIONS, DataSettings
 from fedpeel.errors import InputError
 from fedpeel.experiment import Experiment
 from fedpeel.models import MODELS, ModelSettings
 from fedpeel.models.deep import classifier_names
-from fedpeel.settings import Catalogue, Component, Settings, sources
-from fedpeel.settings.base import hyphenated
 from fedpeel.strategies import STRATEGIES
 from fedpeel.strategies.adaptations import ADAPTATIONS
 from fedpeel.strategies.rules import RULES
+from fedpeel.tasks import TASKS
 from fedpeel.text import suggest
 from fedpeel.training.schedules import SCHEDULES
-from fedpeel.training.tasks import TASKS
-from fedpeel.transport.codecs import CODECS
+from fedpeel.updates.codecs import CODECS
 
 CATALOGUES: dict[str, Catalogue[Any]] = {
     "strategies": STRATEGIES,

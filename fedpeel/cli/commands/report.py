@@ -4,6 +4,7 @@ from pathlib import Path
 
 from fedpeel.comparison.index import INDEX, Index, Options
 from fedpeel.comparison.labels import entries_for
+from fedpeel.config.sources import parse_words
 from fedpeel.errors import InputError
 from fedpeel.report import findings
 from fedpeel.report.comparison_page import write_comparison
@@ -11,7 +12,6 @@ from fedpeel.report.display import Display
 from fedpeel.report.run_page import write_report
 from fedpeel.runs.files import fresh_folder
 from fedpeel.runs.reader import Run
-from fedpeel.settings.sources import parse_words
 
 
 def report_on(words: list[str]) -> None:

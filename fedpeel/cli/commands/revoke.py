@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from fedpeel.cli.commands.enrol import shut_out
-from fedpeel.federation.folder import Federation
-from fedpeel.settings import Settings, sources
-from fedpeel.settings.names import SiteName
+from fedpeel.config import Settings, sources
+from fedpeel.config.names import SiteName
+from fedpeel.deployment.federation.folder import Federation
 
 
 class RevokeOptions(Settings):

@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TypeVar
 
+from fedpeel.config import Settings, sources
+from fedpeel.deployment.site import audit, storage
+from fedpeel.deployment.site.settings import Site
 from fedpeel.errors import InputError, RunError
 from fedpeel.report.table import Table
-from fedpeel.settings import Settings, sources
-from fedpeel.site import audit, storage
-from fedpeel.site.settings import Site
 from fedpeel.text import counted, listed, printable, quantity, suggest
 from fedpeel.training import hardware
 from fedpeel.transport.messages import SECURE
@@ -36,7 +36,7 @@ class PurgeOptions(Settings):
 
 
 def start(words: list[str]) -> None:
-    from fedpeel.site.node import serve
+    from fedpeel.deployment.site.node import serve
 
     site, _ = _read(words, Settings)
     hardware.keep_freed_memory()
@@ -44,7 +44,7 @@ def start(words: list[str]) -> None:
 
 
 def check(words: list[str]) -> None:
-    from fedpeel.site.checks import run_all
+    from fedpeel.deployment.site.checks import run_all
 
     site, options = _read(words, CheckOptions)
     failed = []

@@ -8,13 +8,13 @@ from pathlib import Path
 from flwr.proto.node_pb2 import NodeInfo
 from flwr.proto.run_pb2 import Run
 
+from fedpeel.config import Settings, sources
+from fedpeel.deployment.federation.folder import Federation
+from fedpeel.deployment.federation.superlink import UNREGISTERED, failure_of
 from fedpeel.errors import InputError, RunError
-from fedpeel.federation.folder import Federation
-from fedpeel.federation.superlink import UNREGISTERED, failure_of
 from fedpeel.report.table import Table
 from fedpeel.runs.folder import RunFolder
 from fedpeel.runs.manifest import Manifest
-from fedpeel.settings import Settings, sources
 from fedpeel.text import listed
 
 _OF_NODES = {"registered": "never connected", UNREGISTERED: "revoked"}

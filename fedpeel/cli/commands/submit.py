@@ -4,10 +4,10 @@ import re
 import time
 from pathlib import Path
 
+from fedpeel.deployment.federation.folder import Federation
+from fedpeel.deployment.federation.submission import Submission
+from fedpeel.deployment.federation.superlink import SuperLink, failure_of
 from fedpeel.errors import RunError
-from fedpeel.federation.folder import Federation
-from fedpeel.federation.submission import Submission
-from fedpeel.federation.superlink import SuperLink, failure_of
 from fedpeel.text import printable
 
 _FLOWERS_OWN = re.compile(r"(\x1b\[\d+m)?(DEBUG|INFO)\b|.*Successfully installed ")

@@ -8,11 +8,11 @@ from contextlib import suppress
 from functools import partial
 from itertools import islice
 
+from fedpeel.config.files import TextFile
 from fedpeel.data.tables import cells, grid
 from fedpeel.data.tables.summaries import Row
 from fedpeel.data.tables.table import Table
 from fedpeel.errors import InputError
-from fedpeel.settings.files import TextFile
 
 _SEPARATORS = ",;\t|"
 _NO_ROW = re.compile(r"|```\w*|sep=.?|\x1a")

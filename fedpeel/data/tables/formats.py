@@ -3,12 +3,12 @@
 from collections.abc import Collection
 from pathlib import Path
 
+from fedpeel.config.files import TextFile
 from fedpeel.data.settings import DataSettings
 from fedpeel.data.tables.delimited import delimited_table
 from fedpeel.data.tables.jsonlines import json_table
 from fedpeel.data.tables.table import Table
 from fedpeel.data.tables.workbook import sheets
-from fedpeel.settings.files import TextFile
 
 PARQUET = (".parquet", ".pq")
 WORKBOOK = (".xlsx", ".xlsm")

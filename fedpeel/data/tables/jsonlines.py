@@ -4,9 +4,9 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from fedpeel.config.files import TextFile
 from fedpeel.data.tables.table import Table, of_mappings
 from fedpeel.errors import InputError
-from fedpeel.settings.files import TextFile
 
 _LAYOUT = 'Write one object a line, as in {"text": "...", "label": "..."}.'
 

@@ -4,8 +4,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from fedpeel.strategies.base import Strategy
+from fedpeel.tasks.features import frozen_extractor
 from fedpeel.training.client import Client, Step
-from fedpeel.training.features import frozen_extractor
 from fedpeel.trees import Tree
 
 

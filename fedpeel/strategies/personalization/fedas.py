@@ -7,8 +7,8 @@ from fedpeel.models import Layers
 from fedpeel.strategies.base import Strategy
 from fedpeel.strategies.rules import AnyRule, Mean
 from fedpeel.strategies.server import Server, Update
+from fedpeel.tasks.features import frozen_extractor
 from fedpeel.training.client import Client, Step
-from fedpeel.training.features import frozen_extractor
 from fedpeel.trees import Tree, same_shapes
 
 

@@ -9,8 +9,8 @@ from fedpeel.models import select
 from fedpeel.models.parts import head_of
 from fedpeel.strategies.parts import prototypes
 from fedpeel.strategies.server import Server, Update, noting
+from fedpeel.tasks.features import features_of
 from fedpeel.training.client import Client, Profile, Step
-from fedpeel.training.features import features_of
 from fedpeel.trees import Tensors, Tree, same_shapes
 
 

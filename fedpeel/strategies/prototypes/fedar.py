@@ -7,12 +7,11 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fedpeel.language import PhraseSource, as_toml, semantic_space
-from fedpeel.language.names import in_words
 from fedpeel.models import Models, head_name
 from fedpeel.runs.attachments import Exhibit, Panel
-from fedpeel.settings.base import Later
 from fedpeel.strategies.base import Strategy
+from fedpeel.strategies.language import PhraseSource, as_toml, semantic_space
+from fedpeel.strategies.language.names import in_words
 from fedpeel.strategies.prototypes.guided import GuidedHead
 from fedpeel.strategies.server import Server, Update
 from fedpeel.training.client import Client, Profile, Step
@@ -47,7 +46,7 @@ class FedAR(Strategy):
     """The weight of the attribute loss."""
     modulate: bool = True
     """Whether attributes weigh the positions of the feature map."""
-    pool: Later[bool] = False
+    pool: bool = False
     """Average the map straight after that, as the paper does. The layers that follow it go."""
     examples: NonNegativeInt = 6
     """Training images that the report shows under their modulation map. 0: none."""

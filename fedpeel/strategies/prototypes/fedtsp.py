@@ -6,10 +6,10 @@ import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from fedpeel.language import PhraseSource, Prompted, as_toml
-from fedpeel.language.names import in_words
 from fedpeel.models import Models
 from fedpeel.models.parts import head_of
+from fedpeel.strategies.language import PhraseSource, Prompted, as_toml
+from fedpeel.strategies.language.names import in_words
 from fedpeel.strategies.parts import prototypes
 from fedpeel.strategies.parts.descent import descend
 from fedpeel.strategies.server import Server, Update

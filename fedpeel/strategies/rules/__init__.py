@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from fedpeel.settings import Catalogue
+from fedpeel.config import Catalogue
 from fedpeel.strategies.rules.base import Rule
 from fedpeel.strategies.rules.discrepancy import Discrepancy
 from fedpeel.strategies.rules.divergence import LayerDivergence, ModelDivergence

@@ -1,6 +1,6 @@
 from collections.abc import Iterable
 
-from fedpeel.settings import Component
+from fedpeel.config import Component
 from fedpeel.strategies.server import Server, Update
 from fedpeel.trees import Tensors
 

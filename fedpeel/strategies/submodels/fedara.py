@@ -12,7 +12,6 @@ from fedpeel.models import Layers, Models, lowrank
 from fedpeel.models.families import Ratio
 from fedpeel.models.origins import frozen_tensors
 from fedpeel.runs.attachments import Exhibit, Panel
-from fedpeel.settings.base import Later
 from fedpeel.strategies.base import Strategy
 from fedpeel.strategies.parts.prototypes import class_means
 from fedpeel.strategies.server import Server, Update
@@ -48,7 +47,7 @@ class FedARA(Strategy):
     """The pull towards the anchors. The paper has 5 for CIFAR-100, and 10 at equal ranks."""
     warm_up: NonNegativeInt = 10
     """The rounds over which λ_t rises linearly to λ."""
-    plain_rounds: Later[NonNegativeInt] = 0
+    plain_rounds: NonNegativeInt = 0
     """First rounds with neither term, after which λ_t starts to rise. The authors' code has 1."""
     frobenius: NonNegativeFloat = 1e-3
     """β."""

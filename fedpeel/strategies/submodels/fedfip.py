@@ -10,7 +10,6 @@ from torch.nn import functional
 
 from fedpeel.models import Models
 from fedpeel.runs.attachments import Exhibit, Panel
-from fedpeel.settings.base import Later
 from fedpeel.strategies.base import Strategy
 from fedpeel.strategies.server import Server, Update
 from fedpeel.strategies.submodels import fisher
@@ -33,7 +32,7 @@ class FedFIP(Strategy):
 
     keep: Annotated[float, Field(gt=0, le=1)] = 0.5
     """ρ: the share of each layer's channels that all clients have."""
-    ranking: Later[Literal["layer", "network"]] = "layer"
+    ranking: Literal["layer", "network"] = "layer"
     """Where channels compete for that share, and where their mean importance is 1."""
     phi: NonNegativeFloat = 1.0
     """φ: the importance above which a client keeps a pruned channel."""
@@ -41,7 +40,7 @@ class FedFIP(Strategy):
     """μ: the share of a domain's prototype that lasts from round to round."""
     lambda_: NonNegativeFloat = 0.01
     """The weight of the contrastive term. Above 0, a step costs about twice the FLOPs."""
-    signature: Later[Literal["gates", "filters"]] = "gates"
+    signature: Literal["gates", "filters"] = "gates"
     """Whose squared gradients V holds. `filters` takes a pass for each domain of a batch."""
     samples: PositiveInt = 64
     """The most samples of each domain that a client estimates importance on."""

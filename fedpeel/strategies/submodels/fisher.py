@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fedpeel.strategies.submodels.pruning import Pruner
-from fedpeel.training.batches import Batch
+from fedpeel.tasks.batch import Batch
 from fedpeel.training.client import Client, Step
 
 _BATCH = 16  # every layer's inputs and gradients are held for this many samples at once

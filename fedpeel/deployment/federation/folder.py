@@ -1,0 +1,90 @@
+"""The folder that `fedpeel enrol` keeps: the authority, the server's files, and each site's."""
+
+import re
+from importlib import resources
+from pathlib import Path
+
+import tomli_w
+
+from fedpeel.config import sources
+from fedpeel.deployment.federation import credentials
+from fedpeel.deployment.federation.superlink import SuperLink
+from fedpeel.errors import InputError
+from fedpeel.permissions import private_folder
+from fedpeel.text import suggest
+
+_CONNECTION = "federation"
+
+
+class Federation:
+    def __init__(self, path: Path) -> None:
+        self.path = path.resolve()
+        self.server, self.operator = self.path / "server", self.path / "operator"
+        self.runs, self._address = self.path / "runs", self.server / "address"
+
+    def authority(self) -> credentials.Authority:
+        return credentials.Authority(private_folder(self.path / "authority"))
+
+    def has_lost_authority(self) -> bool:
+        """If so, a server that is running has a certificate that nothing here can verify."""
+        return (self.server / "ca.crt").exists() and not (self.path / "authority/ca.key").exists()
+
+    def address(self) -> str | None:
+        """HOST:PORT at which the sites reach the server, as it was last given."""
+        return self._address.read_text().strip() if self._address.exists() else None
+
+    def remember_address(self, address: str) -> None:
+        self._address.write_text(f"{address}\n")
+
+    def sites(self) -> list[str]:
+        keys = (self.path / "sites").glob(f"*/{credentials.PUBLIC_KEY}")
+        return sorted(key.parent.name for key in keys)
+
+    def site(self, name: str) -> Path:
+        if not re.fullmatch(r"\w[\w.-]*", name):
+            raise InputError(f"`{name}` cannot name a site's folder: use letters, digits and `-`.")
+        return self.path / "sites" / name
+
+    def public_key(self, name: str) -> bytes:
+        return credentials.public_key(self.site(name) / credentials.PUBLIC_KEY)
+
+    def is_revoked(self, name: str) -> bool:
+        return (self.site(name) / "revoked").exists()
+
+    def mark_revoked(self, name: str) -> None:
+        if name not in self.sites():
+            raise InputError(f"There is no site `{name}`. {suggest(name, self.sites())}")
+        (self.site(name) / "revoked").touch()
+
+    def add_site(self, name: str) -> None:
+        """With all that it needs. What its folder has already is kept."""
+        folder = self.site(name)
+        if self.is_revoked(name):
+            raise InputError(
+                f"{name}'s key is revoked. To give it a new one, first delete {folder}."
+            )
+        self.authority().admit(private_folder(folder))
+        if not (policy := folder / "policy.toml").exists():
+            policy.write_bytes(resources.files(__package__).joinpath("policy.toml").read_bytes())
+        file = folder / "site.toml"
+        old = sources.read_toml(file) if file.exists() else {}
+        new = old | {"name": name} | ({"server": self.address()} if self.address() else {})
+        if new != old:
+            file.write_text(tomli_w.dumps(new), "utf-8")
+
+    def remember_superlink(self, address: str) -> None:
+        """In the form in which `flwr` reads it, with this folder as FLWR_HOME."""
+        trusted = str(self.authority().share(self.operator))
+        connection = {"address": address, "root-certificates": trusted}
+        table = {"superlink": {"default": _CONNECTION, _CONNECTION: connection}}
+        (self.operator / "config.toml").write_text(tomli_w.dumps(table), "utf-8")
+
+    def superlink(self) -> SuperLink:
+        config = self.operator / "config.toml"
+        table = sources.flatten(sources.read_toml(config)) if config.exists() else {}
+        if (address := table.get(f"superlink.{_CONNECTION}.address")) is None:
+            raise InputError(
+                f"{self.path} knows no SuperLink. Start it, and then: "
+                f"fedpeel enrol {self.path} superlink=HOST:PORT"
+            )
+        return SuperLink(str(address), self.operator / "ca.crt")

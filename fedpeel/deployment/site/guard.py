@@ -1,0 +1,201 @@
+"""Answering one message within the site's policy, and saying for the log what that sent."""
+
+import json
+import sys
+from dataclasses import replace
+from typing import Any
+
+from flwr.app import Message as FlowerMessage
+
+from fedpeel.client import handlers
+from fedpeel.client.context import ClientContext
+from fedpeel.client.failures import failure_of
+from fedpeel.client.runtime import runtime_for
+from fedpeel.config import code, sources
+from fedpeel.data import Dataset, Share, identifiers
+from fedpeel.data.shares import whole_share
+from fedpeel.deployment.site import approval, counts, outputs, storage
+from fedpeel.deployment.site.audit import Entry
+from fedpeel.deployment.site.policy import Policy
+from fedpeel.deployment.site.settings import Site
+from fedpeel.errors import InputError, RefusedError
+from fedpeel.strategies import STRATEGIES, Strategy
+from fedpeel.strategies.traits import sends_nothing
+from fedpeel.text import listed, printable
+from fedpeel.transport import flower
+from fedpeel.transport.messages import (
+    EVALUATE,
+    EXPORT,
+    REGISTER,
+    SECURE,
+    STUDY,
+    TRAIN,
+    Message,
+    Reply,
+    Request,
+)
+
+_KINDS = (REGISTER, TRAIN, *SECURE, EVALUATE, STUDY, EXPORT)
+_ONLY_MASKED = "The site's policy lets an update leave only masked. Set secure-aggregation=true."
+_NOT_ROUNDED = (
+    "The site's min-count cannot be applied to class means under secure aggregation. Choose a "
+    "strategy that sends none."
+)
+
+
+def answer(site: Site, message: FlowerMessage, app: bytes) -> tuple[FlowerMessage, Entry]:
+    """`app` is the run's bundle. Whatever goes wrong, the reply is only a failure."""
+    entry, policy = entry_for(message), Policy(outputs=())
+    try:
+        with storage.locked(site):
+            policy = _policy(site, entry)
+            reply = _checked(site, policy, message, app, entry)
+    except Exception as error:
+        reply = Message(Reply(failure=failure_of(error), site=site.settings.name or ""))
+    if failure := reply.header.failure or reply.header.unmeasured:
+        entry.failure = f"{failure} {failure.at_site}".strip()
+        print(failure.traceback or printable(str(failure)), file=sys.stderr)
+    if "errors" not in policy.outputs:
+        reply = outputs.without_errors(reply)
+    return sealed(message, reply, entry), entry
+
+
+def entry_for(message: FlowerMessage) -> Entry:
+    about = message.metadata
+    return Entry(
+        kind=about.message_type,
+        submission=about.run_id,
+        message=about.message_id,
+        fedpeel=approval.installed_digest(),
+    )
+
+
+def sealed(to: FlowerMessage, reply: Message[Reply], entry: Entry) -> FlowerMessage:
+    """The reply as it travels, every byte of which the entry then accounts for."""
+    sent = flower.reply(to, reply)
+    content, sizes = flower.bytes_of(sent), outputs.sizes(entry.kind, reply)
+    entry.sent = {**sizes, "header": len(content) - sizes.total()}
+    entry.sha256 = approval.digest(content)
+    return sent
+
+
+def check_data(context: ClientContext, dataset: Dataset, share: Share, policy: Policy) -> None:
+    """A name says that some sample has it, which is a count too."""
+    least = policy.min_count
+    if len(share["train"]) < least:
+        raise RefusedError(f"It has fewer training samples than its min-count of {least}.")
+    held = (pair for each in identifiers.names_of_samples(dataset) for pair in each.items())
+    context.withhold([name for name, n in held if n < least], f"have fewer than {least} samples")
+
+
+def _policy(site: Site, entry: Entry) -> Policy:
+    try:
+        if site.policy_file.exists():
+            entry.policy = approval.digest(site.policy_file.read_bytes())
+        return site.policy()
+    except (InputError, OSError) as error:
+        told = "Its policy cannot be read. The site's log says why."
+        raise RefusedError(told, at_site=str(error)) from None
+
+
+def _checked(
+    site: Site, policy: Policy, message: FlowerMessage, app: bytes, entry: Entry
+) -> Message[Reply]:
+    bundle, kind = approval.Bundle(app, policy, site.code), entry.kind
+    bundle.check_app()
+    request = replace(flower.read(message, Request), node_config=site.node_config(policy))
+    setup, hook = request.header.setup, request.header.hook
+    tables = [json.loads(text) for text in (setup.planned, setup.experiment) if text]
+    # A request to measure has the number of the round that its model would begin.
+    measures = kind not in (TRAIN, *SECURE)
+    entry.run, entry.round = setup.folder, max(0, request.header.round - measures)
+    entry.strategy = str(tables[0]["strategy"]["name"]).removeprefix(f"{flower.BUNDLE}/")
+    named = bundle.digests_of(dict(setup.code))
+    entry.files = named | ({} if policy.approves_file("") else bundle.approved())
+
+    # The server chooses the hook, and any method of any strategy would take a client.
+    foreign_hook = hook not in ("", "train") and (hasattr(Strategy, hook) or hook[0] == "_")
+    if kind not in _KINDS or foreign_hook or setup.inline or not _is_deployed(kind, request):
+        raise RefusedError("No server of a deployed run sends such a request.")
+    if storage.is_purged(site, setup.folder):
+        raise RefusedError("It has purged this run, and takes no further part in it.")
+    bundle.check_files(named)
+    if not policy.allows_strategy(entry.strategy):
+        raise RefusedError(
+            f"The site's policy does not allow strategy={entry.strategy}. It allows "
+            f"{listed(policy.strategies, 20) or 'none'}."
+        )
+    storage.drop_stale_cache(site)
+    with bundle.importable(ClientContext.of(request.node_config).data.name):
+        _check_experiment(json.loads(flower.localised(json.dumps(tables[0]))), policy, entry)
+        reply = _reply(kind, request, policy)
+    if "scores" not in policy.outputs:
+        reply = outputs.without_scores(reply)
+    sent = set(outputs.sizes(kind, reply))
+    outputs.require_allowed(sent, policy, f"strategy={entry.strategy}")
+    masked = reply.header.secrets and reply.payload.keys() <= {"keys", "weight"}
+    if policy.secure_aggregation and kind == TRAIN and reply.payload and not masked:
+        raise RefusedError(_ONLY_MASKED)
+    if policy.min_count > 1 and "masked class-means" in sent:
+        raise RefusedError(_NOT_ROUNDED)
+    return reply
+
+
+def _is_deployed(kind: str, request: Message[Request]) -> bool:
+    """Without an agreement, a client would simulate on data that the server names."""
+    setup = request.header.setup
+    return kind == REGISTER or bool(setup.agreement and not setup.planned)
+
+
+def _check_experiment(table: dict[str, Any], policy: Policy, entry: Entry) -> None:
+    """So that a run is refused when it registers its sites, and not in some later round."""
+    for reference in code.references_in(sources.flatten(table | {"data": None}).values()):
+        code.load(reference)
+    strategy, masks = STRATEGIES.build(table["strategy"]), table.get("secure-aggregation")
+    if policy.secure_aggregation and not (masks or sends_nothing(strategy)):
+        raise RefusedError(_ONLY_MASKED)
+    sends = outputs.declared(strategy)
+    if "class-means" in sends and masks and policy.min_count > 1:
+        raise RefusedError(_NOT_ROUNDED)
+    outputs.require_allowed(sends, policy, f"strategy={entry.strategy}")
+    if "class-means" in sends and table.get("local-steps") and policy.min_count > 1:
+        raise RefusedError(
+            "Under `local-steps` a class's mean may be of fewer samples than the site's min-count. "
+            "Use `epochs`."
+        )
+
+
+def _reply(kind: str, request: Message[Request], policy: Policy) -> Message[Reply]:
+    header, context = request.header, ClientContext.of(request.node_config)
+    if kind == REGISTER:
+        experiment = context.experiment(header.setup)
+        dataset = context.load_data(experiment, header.setup)
+        share = whole_share(dataset, experiment.data, experiment.partition_seed, context.name)
+    else:
+        runtime = runtime_for(header.setup, request.node_config)
+        experiment, dataset, share = (
+            runtime.experiment,
+            runtime.dataset,
+            runtime.shares[context.name],
+        )
+    check_data(context, dataset, share, policy)
+    enough = min(len(share["test"]), experiment.analysis.samples) >= policy.min_count
+    studied = header.studied if "studies" in policy.outputs else []
+    header = header.model_copy(update={"analyse": header.analyse and enough, "studied": studied})
+    if kind == STUDY and "studies" not in policy.outputs:
+        return Message(Reply())
+    reply = handlers.handle(kind, replace(request, header=header))
+    if told := reply.header.registration:
+        told = told.model_copy(update={"notes": _notes(policy)})
+        reply = replace(reply, header=reply.header.model_copy(update={"registration": told}))
+    rounds = policy.min_count > 1 and kind not in SECURE
+    return counts.rounded(reply, dataset, share, policy.min_count) if rounds else reply
+
+
+def _notes(policy: Policy) -> list[str]:
+    """Each follows the site's name. That it sends no analysis says the same of the studies."""
+    optional = ("scores", *["studies"] * ("analysis" in policy.outputs))
+    notes = [f"sends no {output}." for output in optional if output not in policy.outputs]
+    if policy.min_count > 1:
+        notes.append(f"rounds its counts, and so its scores, to multiples of {policy.min_count}.")
+    return notes

@@ -1,0 +1,1 @@
+"""Other projects' strategies, data sets and services. Catalogues import them only when named."""

@@ -1,8 +1,0 @@
-"""Classes described in words, and words turned into vectors. It runs on the server."""
-
-from fedpeel.language.encoders import RANDOM, embed
-from fedpeel.language.phrases import PhraseSource, as_toml
-from fedpeel.language.prompts import Prompted
-from fedpeel.language.space import semantic_space
-
-__all__ = ["RANDOM", "PhraseSource", "Prompted", "as_toml", "embed", "semantic_space"]

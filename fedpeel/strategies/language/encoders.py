@@ -1,0 +1,80 @@
+"""A vector for each text."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fedpeel.models.hub import opened
+from fedpeel.randomness import seeded, stream
+from fedpeel.strategies.language.memory import remembered, version_of
+from fedpeel.trees import pack, unpack
+
+RANDOM = "random"
+"""In place of an encoder: vectors that know nothing of what the words mean."""
+_BATCH, _TOKENS, _RANDOM_SIZE = 64, 77, 512
+_CURE = "sentence-transformers/all-MiniLM-L6-v2 is a small one."
+
+
+def embed(encoder: str, texts: Sequence[str]) -> Tensor:
+    """CLIP's own text embedding, and for any other model the mean over its tokens."""
+    if encoder == RANDOM:
+        draws = [stream("text", text).standard_normal(_RANDOM_SIZE) for text in texts]
+        return torch.stack([torch.from_numpy(draw).float() for draw in draws])
+
+    def encoded() -> bytes:
+        model, starts = Encoder(encoder), range(0, len(texts), _BATCH)
+        return pack({"vectors": torch.cat([model(texts[at : at + _BATCH]) for at in starts])})
+
+    data = remembered(encoder, texts, encoded)
+    vectors: Tensor = unpack(data)["vectors"]
+    return vectors
+
+
+class Encoder:
+    """A frozen Hugging Face model and its tokenizer."""
+
+    def __init__(self, name: str) -> None:
+        self._model, self._tokenizer = opened(_loaded, name, "strategy.encoder", _CURE)
+        inner = getattr(self._model, "text_model", self._model)
+        self._text = inner.get_encoder() if self._model.config.is_encoder_decoder else inner
+        self.embeddings: Any = next(
+            each for each in self._text.modules() if isinstance(each, torch.nn.Embedding)
+        )
+        """The table of tokens."""
+
+    def __call__(self, texts: Sequence[str]) -> Tensor:
+        tokens = self._tokenizer(
+            list(texts), padding=True, truncation=True, max_length=_TOKENS, return_tensors="pt"
+        )
+        mask: Tensor = tokens["attention_mask"]
+        output = self._text(tokens["input_ids"], attention_mask=mask)
+        if hasattr(self._model, "text_projection"):
+            return torch.as_tensor(self._model.text_projection(output.pooler_output))
+        return torch.sum(output.last_hidden_state * mask[..., None], 1) / mask.sum(1, keepdim=True)
+
+
+def kept_encoder(name: str) -> Encoder:
+    """For a method that needs it in every round. The last one stays in memory."""
+    return _kept(name, ascii(version_of(name)))
+
+
+@lru_cache(maxsize=1)
+def _kept(name: str, version: str) -> Encoder:
+    with seeded("encoder"):  # or the draws that follow would tell whether it was there already
+        return Encoder(name)
+
+
+def _loaded(name: str, **where: Any) -> tuple[Any, Any]:
+    from transformers import AutoModel, AutoTokenizer, CLIPTextModelWithProjection, PretrainedConfig
+
+    kind = PretrainedConfig.get_config_dict(name, **where)[0].get("model_type")
+    loader: Any = CLIPTextModelWithProjection if kind == "clip_text_model" else AutoModel
+    model = loader.from_pretrained(name, trust_remote_code=False, **where).float().eval()
+    tokenizer: Any = AutoTokenizer.from_pretrained(name, trust_remote_code=False, **where)
+    if len(tokenizer) <= len(tokenizer.all_special_tokens):
+        raise ValueError("its tokenizer's files are missing")
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    return model.requires_grad_(False), tokenizer

@@ -1,0 +1,35 @@
+"""Encoding texts whose first tokens are trainable vectors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fedpeel.strategies.language.encoders import RANDOM, embed, kept_encoder
+
+
+class Prompted:
+    """Gives the mean encoding of each group of texts, differentiably in that group's prompt."""
+
+    def __init__(self, encoder: str, groups: Sequence[Sequence[str]]) -> None:
+        self._texts = [text for group in groups for text in group]
+        self._sizes = [len(group) for group in groups]
+        self._encoder = None if encoder == RANDOM else kept_encoder(encoder)
+        table = self._encoder.embeddings.weight if self._encoder else embed(RANDOM, [""])
+        self.width: int = table.shape[1]
+        """Of a prompt's vectors."""
+
+    def __call__(self, prompts: Tensor) -> Tensor:
+        """`prompts` is groups × tokens × width. They follow the token that starts a text."""
+        each = prompts.repeat_interleave(torch.tensor(self._sizes), 0)
+
+        def substitute(table: Any, ids: Any, tokens: Tensor) -> Tensor:
+            return torch.cat([tokens[:, :1], each, tokens[:, 1 + each.shape[1] :]], 1)
+
+        if self._encoder is None:
+            vectors = embed(RANDOM, self._texts) + each.sum(1)
+        else:
+            with self._encoder.embeddings.register_forward_hook(substitute):
+                vectors = self._encoder(self._texts)
+        return torch.stack([group.mean(0) for group in vectors.split(self._sizes)])

@@ -1,0 +1,24 @@
+"""What a model learns from a batch, whatever the strategy."""
+
+from fedpeel.config import Catalogue
+from fedpeel.tasks.base import Objective, Task
+from fedpeel.tasks.multilabel import Multilabel
+from fedpeel.tasks.regression import Regression
+from fedpeel.tasks.segmentation import Segmentation
+from fedpeel.tasks.selfsupervised import BarlowTwins, SimCLR
+from fedpeel.tasks.supervised import Supervised
+
+__all__ = ["TASKS", "Objective", "Supervised", "Task"]
+
+TASKS: Catalogue[Task] = Catalogue(
+    "task",
+    Task,
+    {
+        "supervised": Supervised,
+        "regression": Regression,
+        "multilabel": Multilabel,
+        "segmentation": Segmentation,
+        "simclr": SimCLR,
+        "barlow-twins": BarlowTwins,
+    },
+)

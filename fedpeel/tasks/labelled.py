@@ -1,0 +1,52 @@
+"""What the tasks that learn from targets have in common."""
+
+from collections.abc import Callable
+from typing import ClassVar
+
+from pydantic import field_validator
+from torch import Tensor, nn
+
+from fedpeel.config import Reference, code
+from fedpeel.models.outputs import as_returned
+from fedpeel.tasks.base import Objective, Task
+from fedpeel.tasks.batch import Batch
+from fedpeel.text import suggest
+from fedpeel.training.batches import Batches
+
+Criterion = Callable[[Tensor, Tensor], Tensor]
+
+
+class Labelled(Task):
+    loss: Reference
+
+    _losses: ClassVar[tuple[str, ...]]
+
+    @field_validator("loss")
+    @classmethod
+    def _check_loss(cls, loss: str) -> str:
+        if loss not in cls._losses and not code.is_reference(loss):
+            raise ValueError(f"there is no loss `{loss}`. {suggest(loss, cls._losses)}")
+        if loss not in cls._losses and not callable(code.load(loss)):
+            raise ValueError(f"`{loss}` is not a function.")
+        return loss
+
+    def objective(self, data: Batches) -> Objective:
+        criterion = self._bound_criterion(data)
+
+        def run(model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
+            output = model(batch.inputs)
+            return output, criterion(model, output, batch.labels)
+
+        return run
+
+    def _bound_criterion(self, data: Batches) -> Callable[[nn.Module, Tensor, Tensor], Tensor]:
+        """The loss of a model's output and its labels."""
+        if self.loss in self._losses:
+            built_in = self._criterion(data)
+            return lambda _, output, labels: built_in(output, labels)
+        own = code.load(self.loss)
+        own = own() if isinstance(own, type) else own
+        return lambda model, output, labels: own(*as_returned(model, output, labels))
+
+    def _criterion(self, data: Batches) -> Criterion:
+        raise NotImplementedError

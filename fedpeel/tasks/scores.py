@@ -1,0 +1,162 @@
+"""Scores from statistics that add up over clients, so that no client sends a prediction."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fedpeel.tasks.batch import Batch
+from fedpeel.threads import pinned_threads
+from fedpeel.training.batches import Batches
+from fedpeel.trees import Tensors, Tree
+
+CLASS_METRICS = ("accuracy", "balanced-accuracy", "macro-f1", "auroc", "auprc")
+
+# Bins are even in asinh(log-odds): fine near the decision, and still apart where softmax saturates.
+_BINS = 1024
+_REACH = 5.0
+
+
+def by_domain(
+    statistics: Callable[[Tensor, Batch], Tensors], outputs: Tensor, batches: Batches
+) -> Tree:
+    """Each domain's sums under its index, as they travel: only the cells that are not zero."""
+    totals: dict[int, Tensors] = {}
+    with pinned_threads(1):
+        for output, batch in zip(outputs.split(batches.sizes()), batches, strict=True):
+            for domain in (domains := batch.domains.unique().tolist()):
+                rows = batch.domains == domain if len(domains) > 1 else slice(None)
+                own = statistics(output[rows], Batch(*(column[rows] for column in batch)))
+                own = {name: tensor.cpu() for name, tensor in own.items()}
+                own["samples"] = torch.tensor(len(batch.labels[rows]))
+                totals[domain] = added([totals.get(domain, {}), own])
+        return {
+            str(domain): {name: packed(tensor) for name, tensor in total.items()}
+            for domain, total in totals.items()
+        }
+
+
+def packed(tensor: Tensor) -> Tensors:
+    """The cells that are not zero, by their place in the flattened tensor."""
+    shape = torch.tensor(tensor.shape, dtype=torch.int64)
+    if not tensor.is_sparse:
+        cells = tensor.flatten().nonzero()[:, 0]
+        return {"shape": shape, "cells": cells.int(), "values": tensor.flatten()[cells]}
+    indices, values = _cells(tensor)
+    flat = torch.from_numpy(np.ravel_multi_index(tuple(indices), tensor.shape))
+    return {"shape": shape, "cells": flat, "values": torch.tensor(values)}
+
+
+def unpacked(sent: Tree) -> Tensors:
+    """One domain's statistics, from what `by_domain` gave. The confusion matrix stays sparse."""
+    total = {}
+    for name, each in sent.items():
+        shape, cells, values = each["shape"].tolist(), each["cells"].long(), each["values"]
+        if name == "confusion":
+            total[name] = _sparse(np.unravel_index(cells.numpy(), shape), values, shape)
+        else:
+            total[name] = values.new_zeros(shape).put_(cells, values)
+    return total
+
+
+def _sparse(indices: Sequence[Any], values: Tensor, shape: Sequence[int]) -> Tensor:
+    places = torch.from_numpy(np.stack(indices))
+    # With the argument `check_invariants` in place of this, torch 2.11 warns that it is off.
+    with torch.sparse.check_sparse_tensor_invariants():
+        return torch.sparse_coo_tensor(places, values, tuple(shape))
+
+
+def _cells(tensor: Tensor) -> tuple[NDArray[Any], NDArray[Any]]:
+    merged = tensor.coalesce()
+    return merged.indices().numpy(), merged.values().numpy()
+
+
+def added(parts: Iterable[Tensors]) -> Tensors:
+    total: Tensors = {}
+    for part in parts:
+        total |= {name: total[name] + part[name] if name in total else part[name] for name in part}
+    return total
+
+
+def class_statistics(output: Tensor, labels: Tensor) -> Tensors:
+    """Sparse true × predicted class, and the histogram of the classes' log-odds."""
+    output, labels, count = output.cpu().double(), labels.cpu(), output.shape[1]
+    return {
+        "confusion": _sparse([labels, output.argmax(1)], torch.ones_like(labels), (count, count)),
+        "histogram": histogram(_log_odds(output), labels[:, None] == torch.arange(count)),
+    }
+
+
+def histogram(log_odds: Tensor, truth: Tensor) -> Tensor:
+    """Class × (other samples, its own) × bin of its score."""
+    count = log_odds.shape[1]
+    position = (log_odds.asinh() / _REACH).nan_to_num(0).clamp(-1, 1)
+    bins = ((position + 1) / 2 * (_BINS - 1)).round().long()
+    cells = (torch.arange(count) * 2 + truth) * _BINS + bins
+    return cells.flatten().bincount(minlength=count * 2 * _BINS).view(count, 2, _BINS)
+
+
+def _log_odds(outputs: Tensor) -> Tensor:
+    """log(p / (1 − p)) under softmax. The top class's is taken from the others: its p may be 1."""
+    log_p = outputs.log_softmax(1)
+    top = log_p.argmax(1, keepdim=True)
+    others = log_p.scatter(1, top, -torch.inf).logsumexp(1, keepdim=True)
+    return log_p - torch.log1p(-log_p.exp()).scatter(1, top, others)
+
+
+def class_metrics(total: Tensors) -> dict[str, float | None]:
+    """AUROC and AUPRC set each class against the rest. Of two classes, AUPRC is the second's."""
+    right, sizes, predicted = class_counts(total)
+    occurring = sizes > 0
+    ranked = total["histogram"].numpy()[occurring & (sizes < sizes.sum())]
+    return {
+        "accuracy": float(right.sum() / sizes.sum()),
+        "balanced-accuracy": float(np.mean(right[occurring] / sizes[occurring])),
+        "macro-f1": mean_f1(right, sizes, predicted),
+        "auroc": auroc(ranked),
+        "auprc": auprc(ranked[len(sizes) == 2 :]),
+    }
+
+
+def mean_f1(right: NDArray[Any], sizes: NDArray[Any], predicted: NDArray[Any]) -> float | None:
+    """Over the classes that occur or are predicted, as in scikit-learn."""
+    either = sizes + predicted
+    return float(np.mean(2 * right[either > 0] / either[either > 0])) if either.any() else None
+
+
+def class_counts(total: Tensors) -> list[NDArray[Any]]:
+    """For each class: its right answers, its samples, and all answers that name it."""
+    (true, predicted), counts = _cells(total["confusion"])
+    sums = (true, counts * (true == predicted)), (true, counts), (predicted, counts)
+    return [np.bincount(at, weights, len(total["confusion"])) for at, weights in sums]
+
+
+def recalls(total: Tensors) -> dict[int, float]:
+    """For the classes that occur."""
+    right, sizes, _ = class_counts(total)
+    return {int(at): float(right[at] / sizes[at]) for at in np.flatnonzero(sizes)}
+
+
+def _with_both_kinds(histogram: NDArray[Any]) -> NDArray[Any]:
+    """The classes that some samples have and some lack."""
+    return np.asarray(histogram[histogram.sum(2).min(1) > 0])
+
+
+def auroc(histogram: NDArray[Any]) -> float | None:
+    if not len(histogram := _with_both_kinds(histogram)):
+        return None
+    others, own = histogram.astype(np.float64).transpose(1, 0, 2)
+    beaten = others.cumsum(1) - others / 2
+    return float(np.mean((own * beaten).sum(1) / (own.sum(1) * others.sum(1))))
+
+
+def auprc(histogram: NDArray[Any]) -> float | None:
+    """The average precision, as in scikit-learn."""
+    if not len(histogram := _with_both_kinds(histogram)):
+        return None
+    others, own = histogram[..., ::-1].astype(np.float64).transpose(1, 0, 2)
+    precision = own.cumsum(1) / np.maximum((own + others).cumsum(1), 1)
+    return float(np.mean((own * precision).sum(1) / own.sum(1)))

@@ -1,0 +1,69 @@
+"""A task's scores and the user's own, from a client's outputs to the numbers."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from fedpeel.config import code
+from fedpeel.errors import InputError, located
+from fedpeel.metrics import Metric
+from fedpeel.tasks import Task, scores
+from fedpeel.training.batches import Batches
+from fedpeel.trees import Tensors, Tree
+
+_OWN = "own metric"
+
+
+@dataclass(frozen=True)
+class Scoring:
+    task: Task
+    headline: Metric
+    function: str | None = None
+    """The user's, which gives the headline."""
+
+    @property
+    def known(self) -> list[Metric]:
+        """The scores of which it is known which way is better."""
+        names = dict.fromkeys([self.headline, *self.task.metric_names])
+        return [self.headline if name == self.headline else Metric(name) for name in names]
+
+    def by_domain(self, outputs: Tensor, data: Batches) -> Tree:
+        """Each domain's statistics under its index, as they travel."""
+        if data.target and data.target.means:
+            outputs = data.target.restored(outputs.cpu().double())
+            labels = data.target.restored(data.labels.cpu().double())
+            data = replace(data, labels=labels, domains=data.domains.cpu())
+        sums = scores.by_domain(self.task.statistics, outputs, data)
+        for domain in sums if self.function else ():
+            rows = data.domains == int(domain)
+            labels = data.labels[rows].cpu()
+            own = self._own(
+                outputs[rows].cpu(), labels if labels.is_floating_point() else labels.long()
+            )
+            sums[domain][_OWN] = scores.packed(own)
+        return sums
+
+    def metrics(self, total: Tensors) -> dict[str, float | None]:
+        found = self.task.metrics({name: total[name] for name in total if name != _OWN})
+        if _OWN not in total:
+            return found
+        weighted, count = total[_OWN].tolist()
+        return {str(self.headline): weighted / count if count else None} | found
+
+    def _own(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        """Its sum over the samples for which it is defined, and their number."""
+        try:
+            given = code.load(str(self.function))(outputs, labels)
+            values = torch.as_tensor(math.nan if given is None else given).double()
+        except Exception as error:
+            raise InputError(f"metric={self.function} failed: {located(error)}") from None
+        if values.numel() not in (1, len(labels)):
+            raise InputError(
+                f"metric={self.function} must return one number, or one for each sample, but its "
+                f"result has the shape {tuple(values.shape)}."
+            )
+        values = values.flatten().expand(len(labels))
+        defined = values[values.isfinite()]
+        return torch.tensor([float(defined.sum()), len(defined)], dtype=torch.float64)

@@ -1,0 +1,68 @@
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedpeel.config import Reference
+from fedpeel.tasks import scores
+from fedpeel.tasks.batch import Batch
+from fedpeel.tasks.labelled import Criterion, Labelled
+from fedpeel.training.batches import Batches
+from fedpeel.trees import Tensors
+
+
+class Segmentation(Labelled):
+    """Give each pixel or voxel a class.
+
+    Dice and IoU count the pixels of all samples together. They are means over the classes that
+    occur or are predicted, but for the first, which is the background.
+    """
+
+    loss: Reference = "dice+cross-entropy"
+    """`dice+cross-entropy`, `cross-entropy`, or your function of (output, masks)."""
+
+    target = "mask"
+    metric_names = ("dice", "iou")
+    _losses = ("dice+cross-entropy", "cross-entropy")
+
+    def _criterion(self, data: Batches) -> Criterion:
+        def loss(output: Tensor, masks: Tensor) -> Tensor:
+            # By hand, since torch's cross-entropy over pixels does not repeat its bits on a GPU.
+            log_p = output.float().flatten(2).log_softmax(1)
+            truth = (
+                masks.flatten(1)[:, None]
+                == torch.arange(log_p.shape[1], device=masks.device)[:, None]
+            )
+            entropy = -(log_p * truth).sum(1).mean()
+            if self.loss == "cross-entropy":
+                return entropy
+            p, truth = log_p[:, 1:].exp(), truth[:, 1:]
+            dice = (2 * (p * truth).sum((0, 2)) + 1) / ((p + truth).sum((0, 2)) + 1)
+            return entropy + 1 - dice.mean()
+
+        return loss
+
+    def statistics(self, output: Tensor, batch: Batch) -> Tensors:
+        return {"overlap": _overlaps(output, batch.labels).sum(0)}
+
+    def metrics(self, total: Tensors) -> dict[str, float | None]:
+        right, sizes, predicted = total["overlap"].numpy()[:, 1:]
+        union = sizes + predicted - right
+        iou = float(np.mean(right[union > 0] / union[union > 0])) if union.any() else None
+        return {"dice": scores.mean_f1(right, sizes, predicted), "iou": iou}
+
+    def sample_scores(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        """Dice, linearised in each sample's counts."""
+        right, sizes, predicted = _overlaps(outputs, labels)[:, :, 1:].double().unbind(1)
+        present = (sizes + predicted).any(0)
+        right, both = right[:, present], (sizes + predicted)[:, present]
+        dice = 2 * right.sum(0) / both.sum(0)
+        return (dice + (2 * right - dice * both) / both.mean(0)).mean(1).nan_to_num(1)
+
+
+def _overlaps(output: Tensor, masks: Tensor) -> Tensor:
+    """Samples × (right, true, predicted) × classes, in pixels."""
+    count, classes = output.shape[:2]
+    first = torch.arange(count)[:, None] * classes
+    truth, predicted = (first + each.flatten(1).cpu() for each in (masks, output.max(1).indices))
+    cells = (truth[truth == predicted], truth.flatten(), predicted.flatten())
+    return torch.stack([at.bincount(minlength=count * classes).view(count, -1) for at in cells], 1)

@@ -1,0 +1,24 @@
+from torch.nn import functional
+
+from fedpeel.config import Reference
+from fedpeel.tasks.labelled import Criterion, Labelled
+from fedpeel.training.batches import Batches
+
+
+class Supervised(Labelled):
+    """Classify labelled samples."""
+
+    loss: Reference = "cross-entropy"
+    """`cross-entropy`, `class-weighted`, or your function of (output, labels)."""
+
+    _losses = ("cross-entropy", "class-weighted")
+
+    def _criterion(self, data: Batches) -> Criterion:
+        if self.loss == "cross-entropy":
+            return functional.cross_entropy
+        # Each class that the client has weighs the same in total, and a sample 1 on average.
+        counts = data.labels.bincount(minlength=data.num_classes)
+        weights = data.samples / ((counts > 0).sum() * counts.clamp(min=1))
+        return lambda output, labels: functional.cross_entropy(
+            output, labels, weights, reduction="none"
+        ).mean()

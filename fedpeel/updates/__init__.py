@@ -1,0 +1,1 @@
+"""What happens to an update between a client's training and the server's rule."""
