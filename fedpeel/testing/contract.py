@@ -15,6 +15,8 @@ from fedpeel.models import select
 from fedpeel.models.parts import ties
 from fedpeel.runs.reader import Run
 from fedpeel.strategies import STRATEGIES
+from fedpeel.strategies.payload import Payload
+from fedpeel.strategies.traits import declared_payload
 from fedpeel.testing import harness
 from fedpeel.testing.device import stand_in_device
 from fedpeel.testing.grids import Lossy, Reordering, Tapped
@@ -135,7 +137,7 @@ class StrategyContract:
 
         def is_declared(path: str) -> bool:
             part, key, *_ = path.split("/")
-            return part == "state" and key.replace("_", " ").rstrip("s") in strategy.uploads
+            return part == "state" and key in (strategy.payload or Payload()).state
 
         secrets = [(path, tensor) for path, tensor in tapped.private if not is_declared(path)]
         runtime = SavedRun(usual.path).site
@@ -144,8 +146,16 @@ class StrategyContract:
             secrets += [(f"a sample of {name}", x) for batch in batches for x in batch.inputs]
         found = found_in(tapped.replies, secrets, [tensor for _, tensor in down])
         assert not found, (
-            f"Sent: {listed(found)}. If a `state` key is to travel, name it in `uploads`."
+            f"Sent: {listed(found)}. If a `state` key is to travel, add it to `payload.state`."
         )
+
+    def test_its_replies_hold_only_declared_keys(self, usual: Run, tapped: Tapped) -> None:
+        payload = declared_payload(STRATEGIES.build(usual.settings["strategy"]))
+        if payload is None:
+            pytest.skip("The strategy declares no `payload`, so its clients may send any key.")
+        sent = {key for _, _, answer in tapped.exchanges for key in answer}
+        undeclared = sorted(sent - {"weights", *payload.keys})
+        assert not undeclared, f"Add {listed(undeclared)} to `payload.keys`."
 
     def test_the_bytes_recorded_are_those_that_travelled(self, usual: Run, tapped: Tapped) -> None:
         assert usual.summary["bytes_down"] == sum(

@@ -7,7 +7,7 @@ import torch
 from graphs import stand_in_graphs
 from kit import TOYS, play
 
-from fedpeel import Layers, RunError, Strategy, precision, testing
+from fedpeel import Layers, Payload, RunError, Strategy, precision, testing
 from fedpeel.strategies import STRATEGIES
 from fedpeel.testing.device import stand_in_device
 from fedpeel.testing.grids import Lossy, Tapped
@@ -119,7 +119,7 @@ def test_the_privacy_check_catches_a_strategy_that_leaks(leak, hook):
 
 
 class Declaring(Leaking):
-    uploads = "the model, and a secret"
+    payload = Payload(keys=("note",), state=("secret",))
 
 
 @pytest.mark.parametrize("strategy", [Leaking(), Declaring(leak="state")])

@@ -17,6 +17,7 @@ from fedpeel.errors import InputError, RunError
 from fedpeel.integrations.hosted import attributes, messages
 from fedpeel.strategies.base import Strategy
 from fedpeel.strategies.parts.penalties import squared_distance
+from fedpeel.strategies.payload import Payload
 from fedpeel.strategies.rules import Mean
 from fedpeel.strategies.server import Server, Update
 from fedpeel.training.client import Client, Profile, Step
@@ -41,6 +42,7 @@ class Hosted(Strategy):
     """Treat it as Flower's differential-privacy wrappers are: unseeded noise, and no analysis."""
 
     refuses = frozenset({"rule"})
+    payload = Payload(keys=("norm_bit",))
 
     def make(self) -> Any:
         raise NotImplementedError

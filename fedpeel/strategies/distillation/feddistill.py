@@ -25,6 +25,7 @@ class FedDistill(Strategy):
     shared = None
     needs = frozenset({"labels", "classes"})
     uploads = "each class's mean prediction and count"
+    payload = prototypes.MEANS
     steady_step = True
 
     def start(self, server: Server) -> None:

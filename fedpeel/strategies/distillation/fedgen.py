@@ -10,6 +10,7 @@ from torch.nn import functional
 from fedpeel.models import Models
 from fedpeel.models.parts import classify, head_of
 from fedpeel.strategies.parts.descent import descend
+from fedpeel.strategies.payload import Payload
 from fedpeel.strategies.personalization.lg_fedavg import LGFedAvg
 from fedpeel.strategies.server import Server, Update, noting
 from fedpeel.training.client import Client, Profile, Step
@@ -35,6 +36,7 @@ class FedGen(LGFedAvg):
 
     needs = LGFedAvg.needs | {"classes"}
     uploads = "the head, and each class's count"
+    payload = Payload(keys=("counts",))
     aggregates_sums = True
 
     def build(self, make: Models, variant: Hashable | None) -> dict[str, nn.Module]:

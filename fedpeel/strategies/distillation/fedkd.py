@@ -11,6 +11,7 @@ from fedpeel.models import Models, lowrank
 from fedpeel.models.parts import head_of
 from fedpeel.strategies.distillation.helper_model import HelperModelStrategy
 from fedpeel.strategies.parts.penalties import distillation
+from fedpeel.strategies.payload import Payload
 from fedpeel.strategies.server import Server, Update
 from fedpeel.training.client import Client, Profile, Step
 from fedpeel.trees import Tensors, Tree, cast_like, moved
@@ -32,6 +33,7 @@ class FedKD(HelperModelStrategy):
     """The share of a change's squared singular values that is kept."""
 
     uploads = "low-rank factors of a helper model's change"
+    payload = Payload(keys=("change",))
     packs_weights = True
     aggregates_sums = True
 

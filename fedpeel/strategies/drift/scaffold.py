@@ -3,6 +3,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from fedpeel.strategies.base import Strategy
+from fedpeel.strategies.payload import Payload
 from fedpeel.strategies.server import Server, Update, noting
 from fedpeel.training.client import Client, Profile, Step
 from fedpeel.trees import Tree, same_shapes
@@ -18,6 +19,7 @@ class Scaffold(Strategy):
     """
 
     uploads = "the model, and the change of its control variate"
+    payload = Payload(keys=("control",), state=("control",))
     portable_server = True
     aggregates_sums = True
     fits_once = True

@@ -9,11 +9,14 @@ from torch.nn import functional
 
 from fedpeel.models.parts import classify, head_of
 from fedpeel.strategies.base import Strategy
+from fedpeel.strategies.payload import Payload
 from fedpeel.strategies.server import Server, Update, noting
 from fedpeel.training.client import Client, Profile, Step
 from fedpeel.trees import Tensors, Tree, same_shapes
 
 UPLOADS = "each class's mean feature and count"
+MEANS = Payload(keys=("means", "counts"))
+"""The payload of a client that sends what `class_means` returns."""
 
 
 @torch.no_grad()
@@ -40,6 +43,7 @@ class SharesMeans(Strategy):
     shared = None
     needs = frozenset({"labels", "classes", "one-feature-size"})
     uploads = UPLOADS
+    payload = MEANS
 
     def train(self, client: Client) -> Tree:
         client.fit()
@@ -53,6 +57,7 @@ class AveragesWithMeans(Strategy):
     """FedAvg, in which clients also get the `prototypes`, and answer with their class means."""
 
     needs = frozenset({"labels", "classes"})
+    payload = MEANS
     aggregates_sums = True
 
     def pull(self, model: nn.Module) -> float:

@@ -11,6 +11,7 @@ from fedpeel.models import Models
 from fedpeel.models.parts import head_of, is_frozen_norm, is_norm
 from fedpeel.runs.attachments import Exhibit, Panel
 from fedpeel.strategies.parts import prototypes
+from fedpeel.strategies.payload import Payload
 from fedpeel.strategies.personalization import mixing
 from fedpeel.strategies.personalization.mixing import Mix
 from fedpeel.strategies.server import Server, Update, noting
@@ -44,6 +45,7 @@ class Auto(prototypes.AveragesWithMeans):
     needs = frozenset({"labels", "classes"})
     refuses = frozenset({"private", "adapt"})
     uploads = f"the model, {prototypes.UPLOADS}, and once its mix"
+    payload = Payload(keys=("means", "counts", "mix"), state=("mix",))
     aggregates_sums = True
     steady_step = True
 

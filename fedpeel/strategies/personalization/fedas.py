@@ -5,6 +5,7 @@ from torch.nn import functional
 
 from fedpeel.models import Layers
 from fedpeel.strategies.base import Strategy
+from fedpeel.strategies.payload import Payload
 from fedpeel.strategies.rules import AnyRule, Mean
 from fedpeel.strategies.server import Server, Update
 from fedpeel.tasks.features import frozen_extractor
@@ -28,6 +29,7 @@ class FedAS(Strategy):
 
     needs = frozenset({"labels", "trainable-extractor"})
     uploads = "the extractor, and the trace of its Fisher information"
+    payload = Payload(keys=("weight",))
 
     def receive(self, client: Client) -> None:
         super().receive(client)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from fedpeel.models import select
 from fedpeel.models.parts import head_of
 from fedpeel.strategies.parts import prototypes
+from fedpeel.strategies.payload import Payload
 from fedpeel.strategies.server import Server, Update, noting
 from fedpeel.tasks.features import features_of
 from fedpeel.training.client import Client, Profile, Step
@@ -33,6 +34,7 @@ class FedPAC(prototypes.AveragesWithMeans):
     needs = frozenset({"labels", "classes", "trainable-head", "trainable-extractor"})
     refuses = frozenset({"private"})
     uploads = f"the model, {prototypes.UPLOADS} before and after training, and their variance"
+    payload = Payload(keys=("means", "counts", "before"))
 
     def pull(self, model: nn.Module) -> float:
         return self.lambda_

@@ -7,6 +7,7 @@ from fedpeel.models import Models
 from fedpeel.runs.attachments import Exhibit, Panel
 from fedpeel.strategies.adaptations import Recalibrate
 from fedpeel.strategies.base import Strategy
+from fedpeel.strategies.payload import Payload
 from fedpeel.strategies.personalization.gated import Gate, Gated
 from fedpeel.strategies.server import Server, Update, noting
 from fedpeel.training.client import Client, Profile
@@ -32,6 +33,7 @@ class Peel(Strategy):
     needs = frozenset({"labels", "classes"})
     refuses = frozenset({"private"})
     uploads = "the model, and the mean and spread of its samples' statistics at home"
+    payload = Payload(keys=("home",), state=("home",))
 
     def build(self, make: Models, variant: Hashable | None) -> dict[str, nn.Module]:
         common, gate = make(), Gate(make.input_shape)

@@ -30,6 +30,7 @@ class FedFA(Strategy):
 
     needs = frozenset({"labels", "classes"})
     uploads = f"the model, and {prototypes.UPLOADS}"
+    payload = prototypes.MEANS
     aggregates_sums = True
     steady_step = True
 

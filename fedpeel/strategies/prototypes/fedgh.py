@@ -24,6 +24,7 @@ class FedGH(LGFedAvg):
     needs = LGFedAvg.needs | {"classes", "trainable-head"}
     refuses = frozenset({"private", "rule"})
     uploads = prototypes.UPLOADS
+    payload = prototypes.MEANS
 
     def train(self, client: Client) -> Tree:
         client.fit()

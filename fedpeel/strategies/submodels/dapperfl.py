@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from fedpeel.models import Models
 from fedpeel.strategies.base import Strategy
+from fedpeel.strategies.payload import Payload
 from fedpeel.strategies.server import Server, Update
 from fedpeel.strategies.submodels.pruning import Pruner, without_mask
 from fedpeel.training.client import Client, Step
@@ -36,6 +37,7 @@ class DapperFL(Strategy):
 
     needs = frozenset({"labels"})
     uploads = "the channels that it has not pruned"
+    payload = Payload(keys=("mask",))
     packs_weights = True
     aggregates_sums = True
 

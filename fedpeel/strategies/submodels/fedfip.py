@@ -11,6 +11,7 @@ from torch.nn import functional
 from fedpeel.models import Models
 from fedpeel.runs.attachments import Exhibit, Panel
 from fedpeel.strategies.base import Strategy
+from fedpeel.strategies.payload import Payload
 from fedpeel.strategies.server import Server, Update
 from fedpeel.strategies.submodels import fisher
 from fedpeel.strategies.submodels.pruning import Pruner, without_mask
@@ -47,6 +48,7 @@ class FedFIP(Strategy):
 
     needs = frozenset({"labels"})
     uploads = "each channel's importance, by domain too, and the shared channels"
+    payload = Payload(keys=("importance", "domains"), state=("importance",))
     portable_server = True
     packs_weights = True
 

@@ -8,6 +8,7 @@ from torch import nn
 from fedpeel.models import Models
 from fedpeel.models.families import Ratio
 from fedpeel.strategies.base import Strategy
+from fedpeel.strategies.payload import Payload
 from fedpeel.strategies.rules.mean import EntryMean
 from fedpeel.strategies.server import Server, Update
 from fedpeel.strategies.submodels.pruning import Channels
@@ -29,6 +30,7 @@ class FedSPU(Strategy):
 
     refuses = frozenset({"rule"})
     uploads = "the weights between its active neurons"
+    payload = Payload(keys=("active",))
     packs_weights = True
 
     def has_global_model(self) -> bool:
