@@ -82,7 +82,7 @@ def _are_volumes(parts: Sequence[Part], settings: SourceSettings, like: Preparat
     x = parts[0].arrays["x"]
     cubes = x.dtype == np.uint8 and len(x.shape) == 4 and min(x.shape[1:]) == max(x.shape[1:]) > 4
     named = {array.name for part in parts for array in part.arrays.values()} == _MEDMNIST
-    wanted = bool(like.window) if like else named and settings.reading != 1
+    wanted = bool(like.window) if like else named
     return cubes and wanted and settings.target != "mask"
 
 

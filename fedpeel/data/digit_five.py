@@ -30,9 +30,8 @@ _AS_IN_KD3A = {("syn", at): (f"synth_{at}_32x32.mat", "X", "y") for at in ("trai
 _Part = tuple[str, str]
 
 
-def digit_five(root: Path, reading: int | None) -> Source | None:
-    named = FILES if reading == 1 else {part: _file(root, part) for part in FILES}
-    present = [part for part, (file, _, _) in named.items() if (root / file).is_file()]
+def digit_five(root: Path) -> Source | None:
+    present = [part for part in FILES if (root / _file(root, part)[0]).is_file()]
     stamp = stamp_of(root / _file(root, part)[0] for part in present)
     return Source(lambda: _listing(root, present), stamp) if present else None
 

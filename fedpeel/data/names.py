@@ -38,12 +38,9 @@ def splits_of(names: Sequence[PurePath], spelled: Sequence[str]) -> list[str | N
     return splits
 
 
-def sites_of(
-    names: Sequence[PurePath], splits: Sequence[str | None], reading: int | None = None
-) -> list[str]:
+def sites_of(names: Sequence[PurePath], splits: Sequence[str | None]) -> list[str]:
     """What tells names without a suffix apart, other than a split and a number as a shard."""
-    shards = [_FROM_THE_NUMBER_ON] if reading == 1 else [_FROM_THE_NUMBER_ON, _THE_NUMBER_ALONE]
-    for shard in shards:
+    for shard in (_FROM_THE_NUMBER_ON, _THE_NUMBER_ALONE):
         levels = (
             [
                 "-".join(filter(None, (_site(at, shard) for at in own.parent.parts)))

@@ -36,8 +36,8 @@ def recognised(folder: Path, settings: DataSettings) -> Source | None:
     for _ in range(_MOST_WRAPPERS + 1):
         inside = {path.name: path for path in folders.entries(folder) if path.is_dir()}
         # Dassl unpacks Digit-Five's images beside the folder of its files.
-        source = digit_five(folder, settings.reading)
-        source = source or digit_five(folder / "Digit-Five", settings.reading)
+        source = digit_five(folder)
+        source = source or digit_five(folder / "Digit-Five")
         source = source or _of_images(folder, inside, settings)
         if source:
             settings.refuse(("label", "domain", *TABLE_KEYS), "a published benchmark")
@@ -57,7 +57,7 @@ def _of_images(root: Path, inside: dict[str, Path], settings: DataSettings) -> S
     if inside.keys() == _OFFICE:
         return _ten_of(root, inside, _OFFICE_TEN, [], settings)
     domains = {name: path for name, path in inside.items() if name in _DOMAINNET}
-    beside = {"splits", "txt", *["splits_mini"] * (settings.reading != 1)}
+    beside = {"splits", "txt", "splits_mini"}
     if domains and inside.keys() - domains.keys() <= beside:
         lists = [
             file

@@ -83,8 +83,6 @@ class DataSettings(Named):
     """Whether `45%` is the `number` 45 or the `fraction` 0.45. Default: number."""
     encoding: str | None = None
     """Of a table that is not UTF-8, UTF-16 or Windows-1252."""
-    reading: Literal[1] | None = None
-    """1 reads files with the first release's mistakes, so that a run from it can be resumed."""
     group: str | None = None
     """A column, or a regular expression on file names. A group stays in one client and split."""
     test: Annotated[float, Field(gt=0, lt=1)] = 0.25

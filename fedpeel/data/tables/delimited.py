@@ -19,14 +19,12 @@ _NO_ROW = re.compile(r"|```\w*|sep=.?|\x1a")
 _MOST_CELL_CHARACTERS = 10_000_000
 
 
-def delimited_table(
-    file: TextFile, expected: Collection[str], bare: bool, reading: int | None
-) -> Table:
+def delimited_table(file: TextFile, expected: Collection[str], bare: bool) -> Table:
     """A `bare` file is as the UCI repository's: mostly without a header, and perhaps aligned."""
     csv.field_size_limit(max(csv.field_size_limit(), _MOST_CELL_CHARACTERS))
     separator = _separator(file, expected, _SEPARATORS + " " * bare)
     rows = partial(_rows, file, separator, separator != "\t" or _quotes_pair_up(file))
-    return grid.table_of(str(file.path), file.path.name, rows, expected, separator, bare, reading)
+    return grid.table_of(str(file.path), file.path.name, rows, expected, separator, bare)
 
 
 def _rows(file: TextFile, separator: str, quoted: bool, strict: bool = True) -> Iterator[Row]:

@@ -44,7 +44,7 @@ def layout(
     columns: list[Column] = []
     unused = {} if settings.features else {name: "" for name in roles.rest if name not in surveys}
     for name, found in surveys.items():
-        numeric = name not in coded and _mostly_numbers(found, settings.reading)
+        numeric = name not in coded and _mostly_numbers(found)
         asked = name in coded or bool(settings.features)
         reason = _unusable(found, numeric, name in coded)
         if reason and asked:
@@ -86,12 +86,14 @@ def layout(
     return found_layout.read_as(settings.decimal, settings.percent), [note] * bool(left)
 
 
-def _mostly_numbers(found: Sequence[Survey], reading: int | None) -> bool:
+def _mostly_numbers(found: Sequence[Survey]) -> bool:
     """`<5` is a number among numbers, and a category beside `5-9` or `>=5` alone."""
     censored = sum(each.censored for each in found)
     numbers = sum(each.numbers for each in found) - censored
     others = sum(each.dates + each.others + each.nested for each in found)
-    return numbers > 0 and numbers >= others + censored * bool(others or reading == 1)
+    if others:
+        others += censored
+    return numbers > 0 and numbers >= others
 
 
 def _unusable(found: Sequence[Survey], numeric: bool, coded: bool) -> str | None:

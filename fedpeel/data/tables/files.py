@@ -35,7 +35,7 @@ def _listing(
 ) -> Listing:
     paths, tables = zip(*_named(root, files, settings, like), strict=True)
     splits = names.splits_of(paths, [table.name for table in tables])
-    sites = names.sites_of(paths, splits, settings.reading)
+    sites = names.sites_of(paths, splits)
     listing = listing_of(list(map(Part, tables, splits, sites)), settings, like)
     own = roles_in(tables[0], settings, like)
     noun = "sheet" if len(tables) > len(files) else "file"

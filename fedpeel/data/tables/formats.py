@@ -38,7 +38,7 @@ def open_tables(path: Path, expected: Collection[str], settings: DataSettings) -
         tables = [
             json_table(file)
             if suffix in _JSON
-            else delimited_table(file, expected, suffix == ".data", settings.reading)
+            else delimited_table(file, expected, suffix == ".data")
         ]
         tables[0].notes += file.notes
     for table in tables:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator
 from itertools import islice
 
 from fedpeel.data.tables import cells
-from fedpeel.data.tables.summaries import Row, without_last_total, without_summaries
+from fedpeel.data.tables.summaries import Row, without_summaries
 from fedpeel.data.tables.table import Table, read_once
 from fedpeel.errors import InputError
 from fedpeel.text import counted
@@ -22,7 +22,6 @@ def table_of(
     expected: Collection[str],
     separator: str = "",
     bare: bool = False,
-    reading: int | None = None,
 ) -> Table:
     """`expected` are column names, which tell the header from what stands above it.
 
@@ -67,7 +66,7 @@ def table_of(
 
     def fitting() -> Iterator[Row]:
         width, passed = len(header), list[int]()
-        for place, row in (without_last_total if reading == 1 else without_summaries)(body, passed):
+        for place, row in without_summaries(body, passed):
             if (len(row) < width and separator) or "".join(row[width:]).strip():
                 quotes = f", and put quotes around any cell that holds {separator!r}"
                 raise InputError(

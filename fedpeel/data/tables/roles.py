@@ -85,12 +85,9 @@ def roles_in(table: Table, settings: DataSettings, like: Preparation | None) -> 
     for label in chosen.intersection(named):
         raise InputError(f"`{label}` is the label, so it cannot also be an input.")
     coded = set(map(cells.key, settings.categorical or ()))
-    find_split = _split_at_first if settings.reading == 1 else _split_column
-    split = given.get("split") or take(find_split(table, [n for n in free if n not in coded]))
+    split = given.get("split") or take(_split_column(table, [n for n in free if n not in coded]))
     wants_image = like.pictorial if like else not chosen
-    image = given.get("image") or take(
-        _image_column(table, free, settings) if wants_image else None
-    )
+    image = given.get("image") or take(_image_column(table, free) if wants_image else None)
     text: tuple[str, ...] = ()
     if like:
         renamed = _usual("text", free) if like.kind == "text" and len(like.text) == 1 else None
@@ -157,20 +154,12 @@ def _split_column(table: Table, free: list[str]) -> str | None:
     return next(iter(found), None)
 
 
-def _split_at_first(table: Table, free: list[str]) -> str | None:
-    """The rule of `data.reading=1`."""
-    usual = _usual("split", free)
-    return (
-        usual if usual and split_named(cells.written(_first(table, [usual]).get(usual))) else None
-    )
-
-
 def _splits_in(table: Table, column: str) -> set[str | None]:
     chunks = (chunk.cells[column] for chunk in table.chunks([column]))
     return {split for own in chunks for split in own.map(split_in)}
 
 
-def _image_column(table: Table, free: list[str], settings: DataSettings) -> str | None:
+def _image_column(table: Table, free: list[str]) -> str | None:
     first = _first(table, free)
     usual = _usual("image", free)
     if usual and first.get(usual):
@@ -179,8 +168,6 @@ def _image_column(table: Table, free: list[str], settings: DataSettings) -> str 
         nameless = isinstance(cell, dict) and cell.get("bytes") and not file_name(cell)
         if nameless or Path(file_name(cell)).suffix.lower() in images.SUFFIXES:
             return column
-    if settings.reading == 1:
-        return None
     # Measurements often stand beside the name of a scan that is not at hand.
     likely = (
         at

@@ -19,7 +19,6 @@ _STATISTIC = re.compile(
     r"|n|min(imum)?|max(imum)?|sd|std|std?\.? ?dev|standard deviation|variance|[257][05]%)[.:]?",
     re.I,
 )
-_BARE_TOTAL = re.compile(r"(grand )?(totals?|sum|summe|gesamt):?\s*", re.I)
 _LONGEST_WORD = 60
 _FIRST_ROWS = 50
 _LAST_ROWS = 12
@@ -100,15 +99,6 @@ def without_summaries(rows: Callable[[], Iterator[Row]], passed: list[int]) -> I
         start -= 1
     yield from below[:start]
     passed += [place for place, _ in below[start:]]
-
-
-def without_last_total(rows: Callable[[], Iterator[Row]], passed: list[int]) -> Iterator[Row]:
-    """The rule of `data.reading=1`: a last row that begins with `Total`, as no other does."""
-    every = list(rows())
-    totals = [place for place, row in every if row[1:] and _BARE_TOTAL.fullmatch(row[0])]
-    if every and totals == [every[-1][0]]:
-        passed.append(every.pop()[0])
-    return iter(every)
 
 
 def _says(pattern: re.Pattern[str], row: list[str]) -> bool:
