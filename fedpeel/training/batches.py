@@ -140,8 +140,12 @@ class Batches:
         return whole + (rest > (self.batch_size // 2 if whole else 0))
 
     def __iter__(self) -> Iterator[Batch]:
-        batches = map(self.batch, range(len(self)))
-        return batches if self.meter is None else self.meter.watching(batches, {})
+        """Yield the batches, and count the FLOPs of what the caller does with each."""
+        flops_by_size: dict[int, int] = {}
+        for index in range(len(self)):
+            batch = self.batch(index)
+            with self.counting(len(batch.labels), flops_by_size):
+                yield batch
 
     def sizes(self) -> list[int]:
         whole = [self.batch_size] * (len(self) - 1)

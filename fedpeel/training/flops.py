@@ -4,16 +4,13 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torch.utils.flop_counter import flop_registry
 
 from fedpeel.training.tracing import Observer
-
-if TYPE_CHECKING:
-    from fedpeel.tasks.batch import Batch
 
 _COSTLY = re.compile(
     "fft|trilinear|rnn(?!_flatten)|attention|transformer|conv|mm$|linalg_(?!vec|check)"
@@ -48,12 +45,6 @@ class FlopMeter:
         self._occasional += counter.flops
         if self._watching:
             self._watching.flops -= counter.flops
-
-    def watching(self, batches: Iterator["Batch"], known: dict[int, int]) -> Iterator["Batch"]:
-        """Yield the batches, and count what the caller does with each."""
-        for batch in batches:
-            with self.batch(len(batch.labels), known):
-                yield batch
 
     @contextmanager
     def batch(self, size: int, known: dict[int, int]) -> Iterator[None]:
