@@ -20,11 +20,13 @@ from fedpeel.text import suggest
 
 
 def hyphenated(name: str) -> str:
-    """The key for a Python name. `lambda_` is `lambda`."""
+    """Return the key for a Python name: `batch-size` for `batch_size`, `lambda` for `lambda_`."""
     return name.rstrip("_").replace("_", "-")
 
 
 class UnknownKeyError(InputError):
+    """A key that no setting has. `Settings.from_table` adds the nearest of the `valid` keys."""
+
     def __init__(self, key: str, valid: list[str]) -> None:
         super().__init__(f"unknown key `{key}`", code="settings.unknown-key")
         self.key, self.valid = key, valid
@@ -59,29 +61,34 @@ class Settings(BaseModel):
 
     @classmethod
     def dotted_keys(cls) -> list[str]:
-        """Its own, and those of the settings that it holds by default."""
+        """Return the keys of this class, and those of the nested settings in its defaults."""
         keys = []
         for name, field in cls.model_fields.items():
-            inner = field.default.dotted_keys() if isinstance(field.default, Settings) else []
-            own = hyphenated(name)
-            keys += [own, *(f"{own}.{key}" for key in inner)] * cls.has_key(name)
+            if not cls.has_key(name):
+                continue
+            key = hyphenated(name)
+            keys.append(key)
+            if isinstance(field.default, Settings):
+                keys += [f"{key}.{inner}" for inner in field.default.dotted_keys()]
         return keys
 
     @classmethod
     def has_key(cls, key: str) -> bool:
+        """Return whether users may set this key. A subclass may hide a field that it inherits."""
         return hyphenated(key) in map(hyphenated, cls.model_fields)
 
     @classmethod
     def description_of(cls, name: str) -> str:
-        """Return a field's description, or else the docstring below it.
+        """Return a field's description, or the docstring below the field if it has none.
 
-        pydantic can read those for every class, but that adds half a second to each start.
+        pydantic could read them for every class, but that adds half a second to each start.
         """
         owner = next((at for at in cls.__mro__ if name in inspect.get_annotations(at)), cls)
         return cls.model_fields[name].description or _docstrings(owner).get(name, "")
 
     @classmethod
     def from_table(cls, table: Mapping[str, Any]) -> Self:
+        """Validate a table, and raise an `InputError` that names the key if a value is unusable."""
         try:
             return cls.model_validate(table)
         except ValidationError as error:
@@ -90,12 +97,11 @@ class Settings(BaseModel):
             raise InputError(_explain(first), code=code) from None
 
     def as_table(self) -> dict[str, Any]:
-        """The settings as TOML or JSON would hold them. An unset value is left out."""
+        """Return the settings as TOML or JSON would hold them, without the unset values."""
         fields, table = type(self).model_fields, {}
         for name, value in self:
-            if not _is_unset(value, fields.get(name)) and (
-                name not in fields or self.has_key(name)
-            ):
+            is_key = name not in fields or self.has_key(name)
+            if is_key and not _is_unset(value, fields.get(name)):
                 table[hyphenated(name)] = _plain(value, hyphenated(name))
         return table
 
@@ -120,7 +126,10 @@ def _is_unset(value: Any, field: FieldInfo | None) -> bool:
 
 
 def _completed(key: str, value: Any, field: FieldInfo) -> Any:
-    """One value stands for a list of one, and a table without a name adjusts the default."""
+    """Return a value in the form that its field expects.
+
+    A single value becomes a list of one. A table without a `name` is merged into the default.
+    """
     if isinstance(value, bool) and not re.search("bool|Any", str(field.annotation)):
         raise ValueError(f"`{key}` cannot be {str(value).lower()}.")
     if get_origin(field.annotation) in (tuple, list) and not isinstance(value, list | tuple):
@@ -131,6 +140,7 @@ def _completed(key: str, value: Any, field: FieldInfo) -> Any:
 
 
 def _plain(value: Any, key: str) -> Any:
+    """Return a value in the types that TOML has."""
     if isinstance(value, Settings):
         return value.as_table()
     if isinstance(value, list | tuple):
@@ -139,15 +149,19 @@ def _plain(value: Any, key: str) -> Any:
         return {str(name): _plain(item, key) for name, item in value.items()}
     if isinstance(value, Enum):
         return _plain(value.value, key)
-    if isinstance(value, int | float | str | Path):
-        return str(value) if isinstance(value, Path) else value
+    if isinstance(value, Path):
+        return str(value)
+    if isinstance(value, int | float | str):
+        return value
     raise InputError(
         f"`{key}` is {value!r:.60}, which experiment.toml cannot hold. "
-        "Use a number, text, true or false, or a list of those."
+        "Use a number, text, true or false, or a list of those.",
+        code="settings.cannot-be-saved",
     )
 
 
 def _explain(error: ErrorDetails) -> str:
+    """Return one of pydantic's errors as a message that names the dotted key."""
     # Besides keys, a location holds list positions and the members of unions.
     types = {"int", "float", "str", "bool", "constrained-int", "constrained-float"}
     path = [

@@ -1,4 +1,4 @@
-"""Users' own code, named as `path/to/file.py:Name` or `module:Name`."""
+"""Loading users' own code by its reference: `path/to/file.py:Name` or `module:Name`."""
 
 import hashlib
 import importlib
@@ -19,10 +19,10 @@ from fedpeel.text import suggest
 _REFERENCE = re.compile(r"(.+\.py|[A-Za-z_][\w.]*):([A-Za-z_][\w.<>#]*)")
 
 live_objects: dict[str, Any] = {}
-"""Classes and functions given in Python. They may have no file, so workers get a copy of these."""
+"""The objects given in Python, by reference. They may have no file, so workers get copies."""
 
 loader: Callable[[str], Any] | None = None
-"""A site's, which takes the place of `load`, and calls `resolve` only for what it has approved."""
+"""A replacement for `load`. A site sets one that calls `resolve` only for code that it approved."""
 
 _imported: dict[Path, tuple[bytes, ModuleType]] = {}
 _importing: list[Path] = []
@@ -34,36 +34,46 @@ def is_reference(text: str) -> bool:
 
 
 def references_in(values: Iterable[Any]) -> list[str]:
-    """Among settings, by themselves or in a list. A file's name may look like one."""
-    items = (item for value in values for item in (value if isinstance(value, list) else [value]))
-    texts = [item for item in items if isinstance(item, str)]
+    """Return the references among settings' values and lists, without paths that look like one."""
+    texts = [item for item in _items(values) if isinstance(item, str)]
     return [text for text in texts if is_reference(text) and not os.path.lexists(text)]
 
 
+def _items(values: Iterable[Any]) -> Iterator[Any]:
+    for value in values:
+        yield from value if isinstance(value, list) else [value]
+
+
 def one_of(*names: str) -> AfterValidator:
-    """For a setting that is one of these names, or a user's function."""
+    """Return a validator for a setting that takes one of these names, or a user's function."""
 
     def check(given: str) -> str:
-        if given not in names and not is_reference(given):
-            raise ValueError(f"there is no `{given}`. {suggest(given, names)}")
-        if given not in names and not callable(load(given)):
-            raise ValueError(f"`{given}` is not a function.")
+        if given in names:
+            return given
+        if not is_reference(given):
+            raise InputError(
+                f"there is no `{given}`. {suggest(given, names)}", code="settings.unknown-name"
+            )
+        if not callable(load(given)):
+            raise InputError(f"`{given}` is not a function.", code="code.wrong-kind")
         return given
 
     return AfterValidator(check)
 
 
 def is_importable(reference: str) -> bool:
+    """Return whether another process could load the reference. A notebook's object cannot be."""
     home, name = reference.rsplit(":", 1)
     return "#" not in name and home != "__main__"
 
 
 def is_at_hand(reference: str) -> bool:
+    """Return whether this process can load the reference."""
     return reference in live_objects or is_importable(reference)
 
 
 def reference_to(thing: Any) -> str:
-    """The text under which `load` finds a class, a function or another object again."""
+    """Return the reference under which `load` finds a class, function or other object again."""
     module_name = getattr(thing, "__module__", type(thing).__module__) or "__main__"
     name = getattr(thing, "__qualname__", type(thing).__name__).replace("<lambda>", "lambda")
     file = getattr(sys.modules.get(module_name), "__file__", None) or ""
@@ -76,60 +86,70 @@ def reference_to(thing: Any) -> str:
         same = [known for known in namesakes if live_objects[known] is thing]
         reference = same[0] if same else f"{reference}#{len(namesakes)}"
     elif home.endswith(".py") and module_name != "__main__":
-        return reference  # loaded from its file, where a worker finds it too
+        return reference  # a worker can import it from the same file
     live_objects[reference] = thing
     return reference
 
 
 def live_objects_in(values: Iterable[Any]) -> dict[str, Any]:
-    """Those that these settings name, by themselves or in a list."""
-    items = (item for value in values for item in (value if isinstance(value, list) else [value]))
-    return {name: live_objects[name] for name in map(str, items) if name in live_objects}
+    """Return the live objects that are named among settings' values and lists."""
+    return {name: live_objects[name] for name in map(str, _items(values)) if name in live_objects}
 
 
 def load(reference: str) -> Any:
+    """Return the object that a reference names, through a site's `loader` if there is one."""
     return (loader or resolve)(reference)
 
 
 def resolve(reference: str) -> Any:
+    """Return the object that a reference names, and import its module if necessary."""
     if reference in live_objects:
         return live_objects[reference]
     home, name = reference.rsplit(":", 1)
     if not is_importable(reference):
         raise InputError(
             f"`{reference}` was given as a Python object that cannot be imported. Give it again "
-            "from Python, or define it at the top level of a file."
+            "from Python, or define it at the top level of a file.",
+            code="code.not-importable",
         )
     try:
         module = _import_file(Path(home)) if home.endswith(".py") else importlib.import_module(home)
     except InputError:
         raise
     except (Exception, SystemExit) as error:
-        raise InputError(f"Could not import {home}: {describe(error)}") from None
+        raise InputError(
+            f"Could not import {home}: {describe(error)}", code="code.import-failed"
+        ) from None
     thing: Any = module
     for part in name.split("."):
         if not hasattr(thing, part):
             own = [key for key, value in vars(thing).items() if callable(value)]
-            raise InputError(f"{home} has no `{part}`. {suggest(part, own)}")
+            raise InputError(
+                f"{home} has no `{part}`. {suggest(part, own)}", code="code.no-such-name"
+            )
         thing = getattr(thing, part)
     return thing
 
 
 def refuse_while_importing() -> None:
-    """Stop a script that starts a run from starting another when its classes are imported."""
+    """Raise if a user's file is being imported.
+
+    Otherwise a script that starts a run would start another when its classes are loaded.
+    """
     if _importing:
         raise InputError(
             f"{_importing[-1]} starts a run when it is imported. "
-            'Put that call under `if __name__ == "__main__":`.'
+            'Put that call under `if __name__ == "__main__":`.',
+            code="code.runs-on-import",
         )
 
 
 @contextmanager
 def substituted(copies: Mapping[str, Path]) -> Iterator[None]:
-    """Import these copies in place of the files that they are listed under."""
+    """Within the block, import each copy in place of the file that it is listed under."""
     folders = [str(copy.parent) for copy in copies.values()]
     _copies.update({Path(file): copy for file, copy in copies.items()})
-    sys.path[:0] = folders  # for the modules that they import by name
+    sys.path[:0] = folders  # so that a copy can import the copies beside it
     try:
         yield
     finally:
@@ -138,7 +158,7 @@ def substituted(copies: Mapping[str, Path]) -> Iterator[None]:
 
 
 def home_of(reference: str) -> ModuleType | None:
-    """The module in which the thing is written."""
+    """Return the module that defines the referenced object."""
     home = reference.rsplit(":", 1)[0]
     load(reference)
     if not home.endswith(".py"):
@@ -147,7 +167,10 @@ def home_of(reference: str) -> ModuleType | None:
 
 
 def forget_edited_files() -> None:
-    """Only for the start of a run: during one, a file stays as it was first imported."""
+    """Make the next `load` import again the files that have changed.
+
+    Call this only as a run starts. During a run, a file must stay as it was first imported.
+    """
     for path, (source, _) in list(_imported.items()):
         if not path.is_file() or path.read_bytes() != source:
             del _imported[path]
@@ -158,7 +181,7 @@ def _import_file(path: Path) -> ModuleType:
     if path in _imported:
         return _imported[path][1]
     if not path.is_file():
-        raise InputError(f"There is no file {path}.")
+        raise InputError(f"There is no file {path}.", code="code.no-such-file")
     source = path.read_bytes()
     module = ModuleType(f"_fedpeel_user_{hashlib.sha256(bytes(path)).hexdigest()[:12]}")
     module.__file__ = str(path)

@@ -9,13 +9,14 @@ from pydantic import BeforeValidator, PlainValidator, model_validator
 
 from fedpeel.config import code
 from fedpeel.config.base import Settings
+from fedpeel.errors import InputError
 from fedpeel.text import listed, suggest
 
 _names: dict[type, str] = {}
 
 
 class Named(Settings):
-    """Settings with a `name`, which may be given alone."""
+    """Settings that have a `name`. A bare name stands for a table that holds only that name."""
 
     @model_validator(mode="before")
     @classmethod
@@ -24,11 +25,11 @@ class Named(Settings):
 
 
 class Component(Settings):
-    """Settings with behaviour: a strategy, a partition, a task."""
+    """Settings that also have behaviour, such as a strategy, a partition or a task."""
 
     @property
     def name(self) -> str:
-        """What a user writes to choose this class."""
+        """The name or reference by which a user chooses this class."""
         return _names.get(type(self)) or code.reference_to(type(self))
 
     def as_table(self) -> dict[str, Any]:
@@ -39,50 +40,68 @@ C = TypeVar("C", bound=Component)
 
 
 class Catalogue(Generic[C]):
-    """The built-in components of one kind. Users' subclasses of `base` are accepted beside them."""
+    """The built-in components of one kind. A user's subclass of `base` is accepted too.
+
+    Args:
+        kind: The key that chooses a component, such as `strategy`.
+        base: The class that all components of this kind derive from.
+        entries: The built-in classes by name. The first is the default.
+        group: The entry-point group under which installed packages offer more.
+    """
 
     def __init__(
         self, kind: str, base: type[Any], entries: Mapping[str, type[C]], group: str = ""
     ) -> None:
-        """`group` is the entry points under which installed packages offer more."""
         self.kind, self.base, self.entries, self._group = kind, base, dict(entries), group
         _names.update({cls: name for name, cls in entries.items()})
         self.choice = PlainValidator(self.build)
-        """Annotates a field that takes a name, a table with `name`, a class or an instance."""
+        """Validates a field that takes a name, a table with `name`, a class or an instance."""
 
     def installed(self) -> dict[str, str]:
-        """Other packages' names, and the reference that each stands for. Ours come first."""
+        """Return the references that other packages offer, by name. A built-in name wins."""
         points = metadata.entry_points(group=self._group) if self._group else ()
         return {each.name: each.value for each in points if each.name not in self.entries}
 
     def adopt(self, thing: Any) -> type[C] | None:
-        """A component that stands for something else, such as another library's class."""
+        """Return a component that wraps `thing`, such as another library's class, or None."""
         return None
 
     def find(self, name: Any) -> type[C]:
-        if isinstance(name, str) and name in self.entries:
-            return self.entries[name]
-        if isinstance(name, str) and not code.is_reference(name) and name in self.installed():
-            offered = self.find(self.installed()[name])
-            if offered not in self.entries.values():
-                _names[offered] = name
-            return offered
+        """Return the class for a name, for a reference, or for a class that was given in Python."""
         if isinstance(name, str) and not code.is_reference(name):
-            hint = " A file needs its class too: `file.py:Name`." if name.endswith(".py") else ""
-            known = [*self.entries, *self.installed()]
-            raise ValueError(f"there is no {self.kind} `{name}`. {suggest(name, known)}{hint}")
+            return self._named(name)
         found = code.load(name) if isinstance(name, str) else name
         if inspect.isclass(found) and issubclass(found, self.base):
             return cast(type[C], found)
         if (adopted := self.adopt(found)) is None:
-            raise ValueError(f"`{name}` is not a subclass of {self.base.__name__}.")
+            raise InputError(
+                f"`{name}` is not a subclass of {self.base.__name__}.", code="code.wrong-kind"
+            )
         _names[adopted] = name if isinstance(name, str) else code.reference_to(name)
         return adopted
 
+    def _named(self, name: str) -> type[C]:
+        if name in self.entries:
+            return self.entries[name]
+        installed = self.installed()
+        if name not in installed:
+            advice = suggest(name, [*self.entries, *installed])
+            if name.endswith(".py"):
+                advice += " A file needs its class too: `file.py:Name`."
+            raise InputError(
+                f"there is no {self.kind} `{name}`. {advice}", code="settings.unknown-name"
+            )
+        offered = self.find(installed[name])
+        if offered not in self.entries.values():
+            _names[offered] = name
+        return offered
+
     def having(self, key: str) -> list[str]:
+        """Return the names of the built-in components that have this key."""
         return [name for name, cls in self.entries.items() if cls.has_key(key)]
 
     def build(self, value: Any) -> C:
+        """Return the component for a name, a table with `name`, a class or an instance."""
         if isinstance(value, self.base):
             return cast(C, value)
         table = dict(value) if isinstance(value, Mapping) else {"name": value}
@@ -90,9 +109,10 @@ class Catalogue(Generic[C]):
         chosen = self.find(name)
         for key in table:
             if not chosen.has_key(key) and (owners := self.having(key)):
-                raise ValueError(
+                raise InputError(
                     f"`{self.kind}.{key}` is not a setting of {name}, "
-                    f"but of {self.kind}={listed(owners)}."
+                    f"but of {self.kind}={listed(owners)}.",
+                    code="settings.unknown-key",
                 )
         return chosen.model_validate(table)
 
@@ -104,4 +124,4 @@ def _as_reference(value: Any) -> Any:
 
 
 Reference = Annotated[str, BeforeValidator(_as_reference)]
-"""A name or a `file.py:name`. In Python, the function itself will do."""
+"""A name, or a reference such as `file.py:name`. In Python, the function itself is accepted."""

@@ -1,9 +1,8 @@
-"""A digest of all that a user's classes and functions read: their code, and the values it names.
+"""A digest of a user's classes and functions, and of every value that they read.
 
-Two equal digests mean the same behaviour. Where that cannot be known, no two are equal.
+Equal digests mean equal behaviour, so a comparison may reuse a run that has the same digest.
 """
 
-import dis
 import hashlib
 import inspect
 import os
@@ -21,9 +20,8 @@ from pydantic import BaseModel
 from torch import Tensor
 
 from fedpeel.config import code
-from fedpeel.config.fingerprints import code_blocks
+from fedpeel.config.walker import Marker, code_blocks, names_in, operands, walk
 
-_PLAIN = (type(None), type(...), int, float, complex, str, bytes, range, slice)
 _INDIRECT = {"open", "input", "eval", "exec", "globals", "__import__", "import_module"}
 _READING = ("load", "read", "fromfile", "genfromtxt", "memmap", "urlopen")
 _READING_METHODS = {"read_text", "read_bytes", "from_pretrained"}
@@ -31,35 +29,29 @@ _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "p
 
 
 class _UnknownError(Exception):
-    pass
+    """The code may read something that no digest can cover, such as a file."""
 
 
 def digest_of(references: Iterable[str]) -> str:
-    digest, seen = hashlib.sha256(), dict[int, Any]()
+    """Return a digest of the referenced code and the values that it reads.
+
+    If the code may read anything else, the digest is random, and so equals no other.
+    """
+    digest = hashlib.sha256()
+    things = [code.load(each) for each in sorted(references)]
     try:
-        for fact in _facts([code.load(each) for each in sorted(references)], seen):
+        for found in walk(things, _parts, revisits_tuples=True):
+            fact = found.label if isinstance(found, Marker) else found
             digest.update(ascii(fact).encode() + b"\0")
     except (_UnknownError, RecursionError):
         return secrets.token_hex(32)
     return digest.hexdigest()
 
 
-def _facts(thing: Any, seen: dict[int, Any]) -> Iterator[object]:
-    if isinstance(thing, _PLAIN):
-        yield thing
-    elif id(thing) in seen and not isinstance(thing, tuple):
-        yield "again", list(seen).index(id(thing))
-    else:
-        seen |= {} if isinstance(thing, tuple) else {id(thing): thing}
-        yield type(thing).__name__
-        for part in _parts(thing):
-            yield from _facts(part, seen)
-        yield "end"
-
-
 def _parts(thing: Any) -> Iterable[Any]:
+    """Return everything in an object that can affect what it does."""
     if thing is os.environ:
-        return ()  # the entries that the code names are among its constants
+        return ()  # `_of_function` adds only the variables that the code names
     if isinstance(thing, tuple | list):
         return thing
     if isinstance(thing, Mapping):
@@ -86,6 +78,11 @@ def _parts(thing: Any) -> Iterable[Any]:
             return _of_function(thing)
         if inspect.isclass(thing):
             return _of_class(thing)
+    return _pickled_parts(thing)
+
+
+def _pickled_parts(thing: Any) -> Iterable[Any]:
+    """Return the values from which pickle would rebuild the object."""
     try:
         reduced = thing.__reduce_ex__(4)
     except Exception:
@@ -110,21 +107,19 @@ def _of_class(cls: type) -> Iterable[Any]:
 
 
 def _of_function(function: FunctionType) -> Iterator[Any]:
-    blocks = list(code_blocks(function.__code__))
-    names = {name for block in blocks for name in block.co_names}
-    steps = [step for block in blocks for step in dis.get_instructions(block)]
-    read = dict.fromkeys(s.argval for s in steps if s.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
+    names = set(names_in(function.__code__))
+    read = dict.fromkeys(operands(function.__code__, "LOAD_GLOBAL", "LOAD_NAME"))
     if _INDIRECT & read.keys() or _READING_METHODS & names:
         raise _UnknownError
-    for block in blocks:
+    for block in code_blocks(function.__code__):
         constants = tuple(each for each in block.co_consts if not isinstance(each, CodeType))
         yield block.co_code, block.co_names, constants
         if {"environ", "getenv"} & names:
             yield tuple(
                 os.environ.get(each) for each in constants if isinstance(each, str) and each
             )
-    imported = (sys.modules.get(step.argval) for step in steps if step.opname == "IMPORT_NAME")
-    values = [*map(function.__globals__.get, read), *imported]
+    values = [function.__globals__.get(name) for name in read]
+    values += [sys.modules.get(name) for name in operands(function.__code__, "IMPORT_NAME")]
     values += [cell.cell_contents for cell in function.__closure__ or ()]
     yield function.__defaults__, function.__kwdefaults__
     for value in values:
@@ -132,7 +127,7 @@ def _of_function(function: FunctionType) -> Iterator[Any]:
 
 
 def _reached(value: Any, names: list[str], visited: set[str]) -> Iterator[Any]:
-    """Of a module, the attributes that the function may name."""
+    """Yield the value itself or, for a module, those of its attributes that are in `names`."""
     foreign = inspect.isroutine(value) and not _is_own(getattr(value, "__module__", None))
     if foreign and (value.__name__.startswith(_READING) or value.__name__ in _INDIRECT):
         raise _UnknownError
@@ -145,7 +140,7 @@ def _reached(value: Any, names: list[str], visited: set[str]) -> Iterator[Any]:
 
 
 def _is_own(module: str | None) -> bool:
-    """A library's code is taken to stay as it is."""
+    """Return whether the user wrote this module. Installed libraries are assumed not to change."""
     if module == "__main__":
         return True
     file = getattr(sys.modules.get(module or ""), "__file__", None)

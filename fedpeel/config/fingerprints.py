@@ -1,4 +1,4 @@
-"""Noticing that a user's code has changed, whether or not it lives in a file."""
+"""Fingerprints of a user's code, by which a run notices that the code has changed."""
 
 import hashlib
 import importlib.util
@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from fedpeel.config import code
+from fedpeel.config.walker import names_in, walk
 
 _LIBRARIES = ("fedpeel", "pandas", "torch", "torchvision", "transformers")
 _IMPORT = re.compile(r"^[ \t]*(?:from\s+([\w.]+)\s+)?import\s+(\([^)]*|[\w., ]*)", re.M)
@@ -25,7 +26,7 @@ def of_file(file: Path) -> str:
 
 
 def of_files(references: Iterable[str]) -> dict[str, str]:
-    """For the files that the references name, and the modules beside them that those import."""
+    """Return a digest for each file that the references name, and for its local imports."""
     files: set[Path] = set()
     for module in filter(None, map(code.home_of, references)):
         if root := _file_of(module):
@@ -34,21 +35,27 @@ def of_files(references: Iterable[str]) -> dict[str, str]:
 
 
 def of_objects(references: Iterable[str]) -> dict[str, str]:
-    """For what no file can give back: a notebook's classes, closures, lambdas and partials."""
+    """Return a fingerprint for each reference that cannot be imported from a file.
+
+    Those are a notebook's classes and functions, closures, lambdas, partials and networks. Stored
+    runs hold these fingerprints, so an object's fingerprint must never change.
+    """
     return {
-        reference: hashlib.sha256(ascii([*_essence(code.load(reference), [])]).encode()).hexdigest()
+        reference: _of_object(code.load(reference))
         for reference in references
         if not code.is_importable(reference)
     }
 
 
 def changed(digests: dict[str, str]) -> Iterator[Path]:
+    """Yield the files that are gone, or that no longer have these digests."""
     for name, digest in digests.items():
         if not Path(name).is_file() or of_file(Path(name)) != digest:
             yield Path(name)
 
 
 def _collect(module: ModuleType, folder: Path, files: set[Path]) -> None:
+    """Add the module's file to `files`, with the files under `folder` that it imports."""
     file = _file_of(module)
     if file is None or file in files or not file.is_relative_to(folder):
         return
@@ -70,17 +77,17 @@ def _file_of(module: ModuleType) -> Path | None:
     return file.resolve() if file.suffix == ".py" and file.is_file() else None
 
 
-def _essence(thing: Any, seen: list[Any]) -> Iterator[object]:
-    """Bytecode and constants, and the same of the code and plain values that it refers to."""
-    if thing is None or isinstance(thing, int | float | str | bytes):
-        yield thing
-    elif not any(thing is known for known in seen):
-        seen.append(thing)
-        for part in _parts(thing):
-            yield from _essence(part, seen)
+def _of_object(thing: Any) -> str:
+    found = walk(thing, _code_parts, revisits_tuples=False)
+    facts = [each for each in found if isinstance(each, int | float | str | bytes | None)]
+    return hashlib.sha256(ascii(facts).encode()).hexdigest()
 
 
-def _parts(thing: Any) -> Iterable[Any]:
+def _code_parts(thing: Any) -> Iterable[Any]:
+    """Return the code, constants and weights in an object.
+
+    Lists, dicts and instances are left out: a run may change them, and must still resume.
+    """
     if isinstance(thing, tuple):
         return thing
     if isinstance(thing, CodeType):
@@ -96,17 +103,14 @@ def _parts(thing: Any) -> Iterable[Any]:
     if not (inspect.isfunction(thing) or inspect.isclass(thing)):
         return ()
     if thing.__module__ != "__main__" and "<" not in thing.__qualname__:
-        return [thing.__qualname__]
+        return [thing.__qualname__]  # it can be imported
     if inspect.isclass(thing):
-        own = (item for item in vars(thing).items() if item[0][0] != "_" or callable(item[1]))
-        return *thing.__bases__, *own
-    names = [name for block in code_blocks(thing.__code__) for name in block.co_names]
+        members = [
+            (name, value)
+            for name, value in vars(thing).items()
+            if not name.startswith("_") or callable(value)
+        ]
+        return *thing.__bases__, *members
     captured = inspect.getclosurevars(thing).nonlocals.values()
-    return thing.__code__, thing.__defaults__, *captured, *map(thing.__globals__.get, names)
-
-
-def code_blocks(block: CodeType) -> Iterator[CodeType]:
-    yield block
-    for constant in block.co_consts:
-        if isinstance(constant, CodeType):
-            yield from code_blocks(constant)
+    named = map(thing.__globals__.get, names_in(thing.__code__))
+    return thing.__code__, thing.__defaults__, *captured, *named

@@ -1,4 +1,4 @@
-"""The name of a site, wherever someone types it."""
+"""The type of a setting that holds a site's name."""
 
 import unicodedata
 from typing import Annotated
@@ -6,4 +6,7 @@ from typing import Annotated
 from pydantic import AfterValidator
 
 SiteName = Annotated[str, AfterValidator(lambda name: unicodedata.normalize("NFC", name))]
-"""An accented letter has two encodings that look alike, and a key is bound to one name."""
+"""A site's name in Unicode's composed form (NFC).
+
+An accented letter has two encodings that look alike, and a site's key is bound to exactly one name.
+"""

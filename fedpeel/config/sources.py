@@ -19,7 +19,7 @@ from fedpeel.errors import InputError
 
 Flat = dict[str, Any]
 Locate = Callable[[str], Path]
-"""Makes a path absolute, as the user wrote it."""
+"""A function that turns a path, as the user wrote it, into an absolute one."""
 
 MAX_FILE_BYTES = 1_000_000
 _OUTSIDE_QUOTES = re.compile(r"""("(?:\\.|[^"\\\n])*"|'[^'\n]*')|[\xa0\u202f]""")
@@ -33,27 +33,34 @@ class Sweep(list[Any]):
 
 
 def beside(folder: Path) -> Locate:
+    """Return a `Locate` that takes relative paths to start in `folder`."""
     return lambda path: (folder / Path(path).expanduser()).resolve()
 
 
 def read_toml(path: Path, layout: str = _LAYOUT) -> dict[str, Any]:
-    """`layout` tells the user what the file should hold."""
+    """Return a TOML file's table. `layout` ends an error message, and says what is expected."""
     text = read_text(path, MAX_FILE_BYTES)
     try:
         # Text that was copied from a web page has no-break spaces, which TOML takes only in quotes.
         table = tomllib.loads(_OUTSIDE_QUOTES.sub(lambda found: found[1] or " ", text))
     except RecursionError:
-        raise InputError(f"{path} is nested too deeply. {layout}") from None
+        raise InputError(
+            f"{path} is nested too deeply. {layout}", code="settings.invalid-toml"
+        ) from None
     except tomllib.TOMLDecodeError as error:
         place = re.search(r"at line (\d+)", str(error))
         lines = text.split("\n")
         line = lines[int(place[1]) - 1 if place else -1].strip()[:100]
         raise InputError(
             f"{path} is not valid TOML: {error}: `{line}`. Write `key = value`, with text in "
-            f"straight quotes, a point in decimals, and `/` in paths. {layout}"
+            f"straight quotes, a point in decimals, and `/` in paths. {layout}",
+            code="settings.invalid-toml",
         ) from None
     if not table:
-        raise InputError(f"{path} holds no settings. For the defaults, leave the file out.")
+        raise InputError(
+            f"{path} holds no settings. For the defaults, leave the file out.",
+            code="settings.empty-file",
+        )
     return table
 
 
@@ -62,24 +69,32 @@ def is_json_file(name: object) -> bool:
 
 
 def parse_words(words: Iterable[str]) -> Flat:
+    """Return the flat form of `key=value` words. Values that commas separate become a `Sweep`."""
     flat: Flat = {}
     for word in words:
         written, equals, text = word.partition("=")
         if not equals or not written or written.startswith("-"):
-            raise InputError(f"`{word}` is not a setting: write key=value, as in rounds=3.")
+            raise InputError(
+                f"`{word}` is not a setting: write key=value, as in rounds=3.",
+                code="settings.not-key-value",
+            )
         key = _normal_key(written)
         if key in flat:
-            raise InputError(f"`{key}` is given twice: keep one.")
+            raise InputError(f"`{key}` is given twice: keep one.", code="settings.repeated-key")
         if not text:
-            raise InputError(f"`{key}=` has no value: write it without a space after the `=`.")
-        whole = key in ("out", "init") or (key == "data" and os.path.lexists(text))
-        values = [text] if whole else _split(text)
+            raise InputError(
+                f"`{key}=` has no value: write it without a space after the `=`.",
+                code="settings.not-key-value",
+            )
+        is_one_path = key in ("out", "init") or (key == "data" and os.path.lexists(text))
+        values = [text] if is_one_path else _split(text)
         parsed = values if key in _PATH_KEYS else [_parse_value(value) for value in values]
         flat[key] = Sweep(parsed) if len(parsed) > 1 else parsed[0]
     return flat
 
 
 def flatten(table: Mapping[str, Any], prefix: str = "") -> Flat:
+    """Return the flat form of nested tables, without the values that are None."""
     flat: Flat = {}
     for written, given in table.items():
         key = _normal_key(prefix + written)
@@ -94,7 +109,7 @@ def flatten(table: Mapping[str, Any], prefix: str = "") -> Flat:
 
 
 def _holds_samples(value: Any) -> bool:
-    """A Dataset or a DataFrame, or a dict of them by client or split."""
+    """Return whether this is a Dataset or a DataFrame, or a dict of them by client or split."""
     if isinstance(value, Mapping):
         return bool(value) and "name" not in value and all(map(_holds_samples, value.values()))
     has_items = hasattr(value, "__getitem__") or isinstance(value, Iterable)
@@ -102,6 +117,7 @@ def _holds_samples(value: Any) -> bool:
 
 
 def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """Return flat settings as nested tables. This reverses `flatten`."""
     table: dict[str, Any] = {}
     for key in sorted(flat, key=lambda key: key.count(".")):
         *branches, last = key.split(".")
@@ -115,7 +131,7 @@ def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def override(base: Flat, changes: Flat) -> Flat:
-    """Choosing another component drops the settings of the one that it replaces."""
+    """Return `base` with the changes. Choosing another component drops the old one's settings."""
     replaced = tuple(
         f"{key}."
         for key, value in changes.items()
@@ -125,6 +141,8 @@ def override(base: Flat, changes: Flat) -> Flat:
 
 
 def with_absolute_paths(flat: Flat, locate: Locate, data_names: Container[str]) -> Flat:
+    """Return the settings with every path made absolute. `data_names` are data sets, not paths."""
+
     def absolute(key: str, value: Any) -> Any:
         if isinstance(value, list | tuple):
             return type(value)(absolute(key, item) for item in value)
@@ -148,7 +166,7 @@ def with_absolute_paths(flat: Flat, locate: Locate, data_names: Container[str]) 
 
 
 def _located_if_there(value: str, locate: Locate) -> str:
-    """A component's setting is a path if it looks like one and names something that exists."""
+    """Return the value as an absolute path if such a file or folder exists, and else unchanged."""
     with suppress(ValueError, OSError, RuntimeError):
         if locate(value).exists():
             return str(locate(value))
@@ -160,10 +178,13 @@ def _normal_key(key: str) -> str:
 
 
 def _split(text: str) -> list[str]:
-    """Split at the commas that are outside brackets and quotes."""
+    """Split the text at the commas that are outside brackets and quotes."""
     parts, depth = [""], 0
     for token in re.findall(r"""\"[^"]*"|'[^']*'|.""", text, re.S):
-        depth += (token in "[({") - (token in "])}")
+        if token in "[({":
+            depth += 1
+        elif token in "])}":
+            depth -= 1
         if token == "," and depth == 0:
             parts.append("")
         else:

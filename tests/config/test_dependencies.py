@@ -31,7 +31,7 @@ READERS = {
 
 
 def digest(source, value):
-    """As of a notebook's cells."""
+    """Run the source as a notebook's cell, with `value` for X, and return its `own`'s digest."""
     cells = {"__name__": "__main__"}
     exec(HEAD + source.replace("X", str(value)), cells)
     return digest_of([code.reference_to(cells["own"])])

@@ -6,7 +6,7 @@ import pytest
 import tomli_w
 from hypothesis import given
 from hypothesis import strategies as st
-from kit import ROOT
+from kit import ROOT, raises
 
 from fedpeel import InputError
 from fedpeel.config.sources import Sweep, flatten, parse_words
@@ -57,7 +57,7 @@ def test_no_break_spaces_count_as_spaces_outside_quotes():
 
 def test_a_value_that_no_file_could_hold_is_refused_and_not_turned_into_text():
     flat = flatten({"model": {"name": lambda activation: None, "activation": object()}})
-    with pytest.raises(InputError, match=r"`activation` is .* experiment\.toml cannot hold"):
+    with raises("settings.cannot-be-saved", "`activation`"):
         Experiment.from_flat(flat).as_table()
 
 
@@ -87,7 +87,10 @@ def test_resolved_settings_survive_toml():
 
 def test_brackets_are_a_list_and_a_bare_comma_is_a_sweep():
     flat = parse_words(["a=[1,0.5]", "b=1,0.5", "c=[x,y],[z]", "d='1,2'", "e=1e-3", "f=007"])
-    assert flat == {"a": [1, 0.5], "b": [1, 0.5], "c": [["x", "y"], ["z"]]} | {
+    assert flat == {
+        "a": [1, 0.5],
+        "b": [1, 0.5],
+        "c": [["x", "y"], ["z"]],
         "d": "1,2",
         "e": 0.001,
         "f": "007",
@@ -122,7 +125,49 @@ def test_any_words_give_an_experiment_or_a_message(pairs):
 
 def test_a_file_past_the_size_limit_is_refused():
     Path("a.toml").write_text("#" * 1_000_001)
-    with pytest.raises(InputError, match="limit of 1 MB"):
+    with raises("settings.file-too-large", "1 MB"):
+        from_words("", Path("a.toml"))
+
+
+@pytest.mark.parametrize(
+    ("words", "code", "named"),
+    [
+        ("rounds", "settings.not-key-value", "`rounds`"),
+        ("rounds=", "settings.not-key-value", "`rounds=`"),
+        ("batch_size=1 batch-size=2", "settings.repeated-key", "`batch-size`"),
+        ("ronds=2", "settings.unknown-key", "`rounds`"),
+        ("strategy.mu=1", "settings.unknown-key", "fedprox"),
+        ("rounds=0", "settings.invalid", "`rounds=0`"),
+        ("strategy=fedprx", "settings.unknown-name", "`fedprox`"),
+        ("optimizer=adm", "settings.unknown-name", "`adam`"),
+        ("optimizer=math:pi", "code.wrong-kind", "`math:pi`"),
+        ("strategy=own.py:plain", "code.wrong-kind", "Strategy"),
+        ("strategy=own.py:plan", "code.no-such-name", "`plain`"),
+        ("strategy=gone.py:Own", "code.no-such-file", "gone.py"),
+        ("strategy=broken.py:Own", "code.import-failed", "ZeroDivisionError"),
+        ("strategy=__main__:Own", "code.not-importable", "`__main__:Own`"),
+    ],
+)
+def test_an_unusable_word_is_refused_with_the_code_of_its_cause(words, code, named):
+    Path("own.py").write_text("plain = dict")
+    Path("broken.py").write_text("1 / 0")
+    with raises(code, named):
+        from_words(words)
+
+
+@pytest.mark.parametrize(
+    ("content", "code"),
+    [
+        (None, "settings.no-such-file"),
+        (b"# nothing", "settings.empty-file"),
+        (b"rounds: 3", "settings.invalid-toml"),
+        (b"PK\x03\x04", "data.not-text"),
+    ],
+)
+def test_an_unusable_file_is_refused_with_the_code_of_its_cause(content, code):
+    if content is not None:
+        Path("a.toml").write_bytes(content)
+    with raises(code, "a.toml"):
         from_words("", Path("a.toml"))
 
 
