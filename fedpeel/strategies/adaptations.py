@@ -57,7 +57,8 @@ class Prior(Adaptation):
         if bias is None or not bias.requires_grad:
             raise InputError(
                 "strategy.adapt=prior shifts the head's bias: give the head one, and do not "
-                "`freeze` it."
+                "`freeze` it.",
+                code="strategy.needs-head-bias",
             )
 
     @torch.no_grad()
@@ -95,7 +96,10 @@ class FineTune(Adaptation):
 
     def check(self, model: nn.Module) -> None:
         if not any(each.requires_grad for each in _head(model).parameters()):
-            raise InputError("strategy.adapt=fine-tune trains the head: do not `freeze` it.")
+            raise InputError(
+                "strategy.adapt=fine-tune trains the head: do not `freeze` it.",
+                code="strategy.needs-trainable-layers",
+            )
 
     def apply(self, client: Client) -> None:
         model, data, kind = client.model, client.data, client._recipe.task.target
@@ -123,7 +127,8 @@ class Recalibrate(Adaptation):
         if not _batch_norms(model):
             raise InputError(
                 "strategy.adapt=recalibrate needs a model with BatchNorm layers that are not "
-                "frozen, such as model=small-convnet."
+                "frozen, such as model=small-convnet.",
+                code="strategy.needs-batch-norm",
             )
 
     def apply(self, client: Client) -> None:
@@ -160,7 +165,7 @@ def _head_input(model: nn.Module, inputs: Tensor) -> Tensor:
 
 def _head(model: nn.Module) -> nn.Module:
     if (name := head_name(model)) is None:
-        raise InputError(NO_HEAD)
+        raise InputError(NO_HEAD, code="model.no-head")
     return model.get_submodule(name)
 
 

@@ -1,17 +1,11 @@
-import json
-import threading
-import time
 import tomllib
-from email.utils import formatdate
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from kit import ROOT, play
+from kit import ROOT, play, raises
 from texts import SIZES, WORDS, save_clip, save_tokenizer, save_writer
 from torch.testing import assert_close
 from transformers import BertConfig, BertModel
@@ -28,7 +22,6 @@ from fedpeel.strategies.language import (
 from fedpeel.strategies.language.names import in_words
 
 TEXTS = ["a photo of a 3", "red", "a tall furry stroke"]
-KEY = "sk-not-a-real-key"
 
 
 @pytest.fixture(autouse=True)
@@ -75,17 +68,19 @@ def test_a_worked_space(monkeypatch, size):
 
 
 def test_the_shipped_phrases_are_four_to_six_a_class():
-    shipped = tomllib.loads((ROOT / "fedpeel/language/shipped.toml").read_text("utf-8"))
+    shipped = tomllib.loads((ROOT / "fedpeel/strategies/language/shipped.toml").read_text("utf-8"))
     assert [len(table) for table in shipped.values()] == [10, 10, 100, 7, 11, 200]
     assert all(4 <= len(set(own)) <= 6 for table in shipped.values() for own in table.values())
     phrases, origin = PhraseSource().of(["Back Pack", "mouse"])
     assert ("Office-Caltech" in origin, "a thin cable" in phrases["mouse"]) == (True, True)
-    with pytest.raises(InputError, match=r"No phrases ship.*strategy\.phrases\.file"):
+    with raises("strategy.no-phrases", "benign", "strategy.phrases.file"):
         PhraseSource().of(["benign", "malignant"])
 
 
 def test_tiny_imagenet_has_phrases_and_words_under_its_published_names():
-    published = tomllib.loads((ROOT / "fedpeel/language/wordnet.toml").read_text("utf-8"))
+    published = tomllib.loads(
+        (ROOT / "fedpeel/strategies/language/wordnet.toml").read_text("utf-8")
+    )
     phrases, origin = PhraseSource().of(list(published))
     assert ("Tiny-ImageNet" in origin, len(phrases)) == (True, 200)
     assert "bright orange scales" in phrases["n01443537"]
@@ -109,17 +104,22 @@ def test_saved_phrases_read_back(phrases):
 
 
 @pytest.mark.parametrize(
-    ("text", "message"),
+    ("text", "code", "named"),
     [
-        ('cat = ["fur"]', "no phrases for dog"),
-        ("dog = 3", "`dog` is not a list"),
-        ("dog: fur", "not valid TOML"),
+        ('cat = ["fur"]', "strategy.no-phrases", "dog"),
+        ("dog = 3", "strategy.bad-phrases", "`dog`"),
     ],
 )
-def test_a_bad_file_of_phrases_is_explained(text, message):
+def test_a_bad_file_of_phrases_is_explained(text, code, named):
     Path("phrases.toml").write_text(text)
-    with pytest.raises(InputError, match=message):
+    with raises(code, named):
         PhraseSource(file="phrases.toml").of(["cat", "dog"])
+
+
+def test_a_file_of_phrases_that_is_not_toml_is_refused_with_an_example():
+    Path("phrases.toml").write_text("dog: fur")
+    with pytest.raises(InputError, match="floppy ears"):
+        PhraseSource(file="phrases.toml").of(["dog"])
 
 
 @pytest.mark.parametrize(
@@ -141,10 +141,10 @@ def test_a_local_model_writes_phrases_and_a_useless_or_slow_one_is_refused():
     questions = [each.format("cat") for each in writers._QUESTIONS]
     save_writer("good", questions, "red , round , tall , furry")
     assert PhraseSource(writer="good").of(["cat"])[0] == {"cat": ["red", "round", "tall", "furry"]}
-    with pytest.raises(InputError, match="no answer within"):
+    with raises("strategy.writer-too-slow", "good"):
         PhraseSource(writer="good", timeout=1e-6).of(["dog"])
     save_writer("bad", questions, "red")
-    with pytest.raises(InputError, match="usable phrases for `cat`"):
+    with raises("strategy.too-few-phrases", "`cat`"):
         PhraseSource(writer="bad").of(["cat"])
 
 
@@ -163,95 +163,3 @@ def test_a_local_reasoning_models_thoughts_are_no_phrases(opening, opened, thoug
     save_writer("thinker", [f"{question} {opened}"], answer, template)
     found, _ = PhraseSource(writer="thinker").of(["cat"])
     assert found == {"cat": ["red", "round", "tall", "furry"]}
-
-
-@pytest.fixture
-def server(monkeypatch):
-    class Stub(BaseHTTPRequestHandler):
-        def do_POST(self):
-            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            stub.seen.append((self.path, self.headers["Authorization"], body["model"]))
-            self.send_response(429 if stub.busy else stub.status)
-            if stub.busy and (after := stub.busy.pop(0)):
-                self.send_header("Retry-After", after)
-            self.send_header("Location", f"{stub.url}/elsewhere")
-            self.end_headers()
-            for piece in stub.pieces:
-                time.sleep(stub.pause)
-                self.wfile.write(piece.encode())
-
-        def log_message(self, *_):
-            pass
-
-    stub = ThreadingHTTPServer(("127.0.0.1", 0), Stub)
-    stub.handle_error = lambda *_: None  # a client that gives up
-    stub.url, stub.seen, stub.status, stub.pause = (
-        f"http://127.0.0.1:{stub.server_port}/v1",
-        [],
-        200,
-        0,
-    )
-    stub.busy = []
-    monkeypatch.setenv(writers.KEY, KEY)
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    threading.Thread(target=stub.serve_forever, args=[0.01], daemon=True).start()
-    yield stub
-    stub.shutdown()
-    stub.server_close()
-
-
-def answer(content):
-    return json.dumps({"choices": [{"message": {"content": content}}]})
-
-
-def test_a_busy_server_is_asked_again_when_it_says(server, monkeypatch):
-    pauses, now = [], time.time()
-    clock = SimpleNamespace(sleep=pauses.append, time=lambda: now, monotonic=time.monotonic)
-    monkeypatch.setattr(writers, "time", clock)
-    server.pieces = [answer("red, round, tall, furry")]
-    server.busy = ["7", formatdate(now + 30, usegmt=True), None, "0"]
-    source = PhraseSource(writer="some-model", url=server.url)
-    assert source.of(["cat"])[0] == {"cat": ["red", "round", "tall", "furry"]}
-    assert pauses == pytest.approx([7, 29.5, 36.5, 1], abs=0.51)
-    server.busy = ["3600"]
-    with pytest.raises(InputError, match=r"429.*raise strategy\.phrases\.timeout"):
-        source.of(["cat", "dog"])
-    assert (len(pauses), len(server.seen)) == (4, 6)
-
-
-def test_a_server_writes_phrases_and_its_key_reaches_no_file(server, tmp_path):
-    content = f"red\nround\nkey {KEY}\ntall\nfurry"
-    server.pieces = [answer(content)]
-    phrases = {"writer": "some-model", "url": server.url}
-    play("run", strategy={"name": "fedar", "encoder": "random", "phrases": phrases}, rounds=1)
-    assert server.seen == [("/v1/chat/completions", f"Bearer {KEY}", "some-model")] * 4
-    assert tomllib.loads(Path("run/strategy/phrases.toml").read_text())["2"][:2] == ["red", "round"]
-    assert not [
-        file for file in tmp_path.rglob("*") if file.is_file() and KEY.encode() in file.read_bytes()
-    ]
-    for url in (f"http://me:{KEY}@127.0.0.1/v1", f"{server.url}?key={KEY}"):
-        with pytest.raises(InputError, match="may hold no key") as refusal:
-            PhraseSource.from_table(phrases | {"url": url})
-        assert KEY not in str(refusal.value)
-
-
-@pytest.mark.parametrize(
-    ("status", "pieces", "pause", "message"),
-    [
-        (200, ["<html>"], 0, "did not answer as an OpenAI-compatible"),
-        (200, ['{"choices": [{"message": {"content": null}}]}'], 0, "did not answer as"),
-        (200, ['{"choices": [{"message": {"content": "No."}}]}'], 0, "usable phrases"),
-        (200, [answer("<think>\nlet me see\nfur\nears\na tail")], 0, "got 0 usable phrases"),
-        (200, ["[" * 2_000_000], 0, "did not answer as"),
-        (401, [f"wrong key {KEY}"], 0, "answered 401.*FEDPEEL_API_KEY"),
-        (307, [""], 0, "answered 307"),
-        (200, ["{"], 5, "no answer within 2 s"),
-        (200, [" "] * 50, 0.1, "no answer within 2 s"),
-    ],
-    ids=["html", "null", "refusal", "thinking", "huge", "key", "redirect", "silent", "dripping"],
-)
-def test_a_bad_answer_is_explained(server, status, pieces, pause, message):
-    server.status, server.pieces, server.pause = status, pieces, pause
-    with pytest.raises(InputError, match=message) as refusal:
-        PhraseSource(writer="some-model", url=server.url, timeout=2).of(["cat"])
-    assert KEY not in str(refusal.value)

@@ -54,7 +54,10 @@ class Hosted(Strategy):
         trial = self.make()
         for each in _nested(trial):
             if isinstance(each, flower.FedXgbBagging | flower.FedXgbCyclic):
-                raise InputError(f"{self.name} is for XGBoost's trees, not for neural networks.")
+                raise InputError(
+                    f"{self.name} is for XGBoost's trees, not for neural networks.",
+                    code="strategy.flower-unsupported",
+                )
             if type(each).start is not flower.Strategy.start:
                 server.warn(f"{type(each).__name__}.start is not called: fedpeel runs the rounds.")
         self._configure(server, trial, ConfigRecord({**self.config}), round=1)
@@ -108,7 +111,8 @@ class Hosted(Strategy):
         for each in _nested(strategy):
             if getattr(each, "num_sampled_clients", 0) > len(server.clients):
                 raise InputError(
-                    f"strategy.num-sampled-clients is more than the {len(server.clients)} clients."
+                    f"strategy.num-sampled-clients is more than the {len(server.clients)} clients.",
+                    code="strategy.flower-too-few-clients",
                 )
         offered, by_node = messages.as_record(current), {messages.node_of(w): w for w in clients}
         with _quietly():
@@ -117,7 +121,10 @@ class Hosted(Strategy):
             )
             sent = {by_node[message.metadata.dst_node_id]: message for message in given}
         if not sent:
-            raise InputError(f"{self.name} chose no client to train in round {round}.")
+            raise InputError(
+                f"{self.name} chose no client to train in round {round}.",
+                code="strategy.flower-too-few-clients",
+            )
         return sent, {who: messages.instructions(sent[who], offered, current) for who in sent}
 
     def _combine(
@@ -137,8 +144,9 @@ class Hosted(Strategy):
         for name, tensor in new.items():
             if name.endswith("running_var") and (tensor < 0).any():
                 raise RunError(
-                    f"{self.name} has made {name} negative, and no variance can be. Keep BatchNorm "
-                    "out of its reach: start a new run with strategy.private=norm."
+                    f"{self.name} has made {name} negative, which a variance cannot be. To keep "
+                    "BatchNorm out of the aggregation, start a new run with strategy.private=norm.",
+                    code="strategy.negative-variance",
                 )
         self.load(server.modules, self._counters(server, updates) | new)
 

@@ -36,14 +36,16 @@ class Roll:
         if len(pauses) == 3 and min(pauses) > _PATIENCE_SECONDS / 3:
             raise InputError(
                 f"The strategy waits for more nodes than the round's {len(self._nodes)}. Lower its "
-                "min-available-nodes and min-train-nodes, or raise clients or fraction."
+                "min-available-nodes and min-train-nodes, or raise clients or fraction.",
+                code="strategy.flower-too-few-clients",
             )
         return list(self._nodes)
 
     def __getattr__(self, name: str) -> Any:
         raise InputError(
             f"The strategy uses `grid.{name}`, but here it can only list the nodes and return "
-            "messages. For more exchanges in a round, subclass fedpeel.Strategy."
+            "messages. For more exchanges in a round, subclass fedpeel.Strategy.",
+            code="strategy.flower-unsupported",
         )
 
 
@@ -73,12 +75,17 @@ def instructions(message: Message, offered: ArrayRecord, current: Tensors) -> Tr
         raise InputError(
             f"The strategy sends {listed(unknown)}, which its clients would ignore. They act on "
             f"one set of arrays and on {listed(UNDERSTOOD)}. For a client of your own, subclass "
-            "fedpeel.Strategy."
+            "fedpeel.Strategy.",
+            code="strategy.flower-unsupported",
         )
     tree: Tree = {"config": {key: torch.tensor(config[key], dtype=torch.float64) for key in config}}
     arrays = next(iter(content.array_records.values()), ArrayRecord())
     if list(arrays) != list(offered):
-        raise InputError("The strategy sends other arrays than the model's: that is not supported.")
+        raise InputError(
+            "The strategy sends arrays that are not the model's. For a message of your own, "
+            "subclass fedpeel.Strategy.",
+            code="strategy.flower-unsupported",
+        )
     if any(arrays[name].data != offered[name].data for name in arrays):
         tree["weights"] = current | as_tensors(arrays)
     return tree

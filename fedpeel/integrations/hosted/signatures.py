@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from flwr.serverapp import strategy as flower
 from pydantic import Field, PlainValidator, create_model, model_validator
 
-from fedpeel.errors import InputError, located
+from fedpeel.errors import InputError, code_of, located
 from fedpeel.integrations.hosted.adapter import Hosted
 
 _PLAIN: dict[str, Any] = {"int": int, "float": float, "str": str, "bool": bool}
@@ -30,10 +30,15 @@ def hosting(thing: Any) -> type[Hosted]:
             try:
                 made = _made(thing, given)
             except Exception as error:
-                raise InputError(f"{self.name} could not be built: {located(error)}") from None
+                raise InputError(
+                    f"{self.name} could not be built: {located(error)}",
+                    code=code_of(error, "strategy.flower-not-built"),
+                ) from None
             if not isinstance(made, flower.Strategy):
                 raise InputError(
-                    f"{self.name} is not a subclass of Strategy, and returns none of Flower's."
+                    f"{self.name} is not a subclass of Strategy, and does not return a Flower "
+                    "strategy.",
+                    code="strategy.not-a-strategy",
                 )
             return made
 
@@ -56,7 +61,8 @@ def as_table(instance: flower.Strategy) -> dict[str, Any]:
             return table | {_key(name): value for name, value in arguments.items()}
     raise InputError(
         f"This {type(instance).__name__} cannot be rebuilt from its attributes. Give its class and "
-        "arguments, as {'name': TheClass, ...}, or a function that returns it."
+        "arguments, as {'name': TheClass, ...}, or a function that returns it.",
+        code="strategy.flower-not-built",
     )
 
 

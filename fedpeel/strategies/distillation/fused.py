@@ -29,11 +29,16 @@ def beheaded(model: nn.Module, example: Tensor, size: int = 0) -> tuple[nn.Modul
     if size not in (0, head.in_features):
         raise InputError(
             f"The method joins the features of two models, but they have {size} and "
-            f"{head.in_features}. Set model.features={max(size, head.in_features)}."
+            f"{head.in_features}. Set model.features={max(size, head.in_features)}.",
+            code="strategy.feature-sizes-differ",
         )
     model.set_submodule(name, nn.Identity())
     with head_inputs(model.eval()) as features:
         output = model(example)
     if output.shape != features[-1].shape or not output.equal(features[-1]):
-        raise InputError(f"The method needs a model that does nothing after its head, `{name}`.")
+        raise InputError(
+            f"The method needs a model that does nothing after its head, `{name}`. "
+            "Make the model return the head's output unchanged.",
+            code="strategy.needs-final-head",
+        )
     return model.train(), head

@@ -63,8 +63,9 @@ def split_layers(model: nn.Module, example: Tensor) -> nn.Module:
         model.eval()(example)
     if not pairs:
         raise InputError(
-            "The method splits layers that BatchNorm follows, and the model has none. "
-            "Choose one that has, such as model=small-convnet."
+            "The method splits each layer that is followed by BatchNorm, and the model has none. "
+            "Choose a model with BatchNorm, such as model=small-convnet.",
+            code="strategy.needs-batch-norm",
         )
     for name in pairs:
         model.set_submodule(name, Erasing(model.get_submodule(name)))

@@ -38,7 +38,8 @@ class PhraseSource(Settings):
         parts = urlsplit(url)
         if "@" in url or parts.query or parts.fragment:
             raise ValueError(
-                f"it is saved with the run, so it may hold no key or query: set ${writers.KEY}."
+                "the address is saved with the run, so it may hold no key or query. "
+                "Put the key in $FEDPEEL_API_KEY."
             )
         if parts.scheme not in ("http", "https") or not parts.hostname:
             raise ValueError("give an address such as http://localhost:8000/v1.")
@@ -64,8 +65,10 @@ class PhraseSource(Settings):
             if len(found := _matched(table, classes)) == len(classes):
                 return found, f"Model-written: the phrases that fedpeel ships for {name}."
         raise InputError(
-            f"No phrases ship for the classes {listed(classes, 4)}. Set strategy.phrases.file to a "
-            f"TOML file, or strategy.phrases.writer to a language model. {_LAYOUT}"
+            f"fedpeel has no phrases for the classes {listed(classes, 4)}. Set "
+            f"strategy.phrases.file to a TOML file, or strategy.phrases.writer to a language "
+            f"model. {_LAYOUT}",
+            code="strategy.no-phrases",
         )
 
 
@@ -83,10 +86,14 @@ def _from_file(path: Path, classes: Sequence[str]) -> Phrases:
     for name, own in table.items():
         texts = isinstance(own, list) and all(isinstance(each, str) for each in own)
         if not (texts and "".join(own).strip()):
-            raise InputError(f"{path}: `{name}` is not a list of phrases. {_LAYOUT}")
+            raise InputError(
+                f"{path}: `{name}` is not a list of phrases. {_LAYOUT}", code="strategy.bad-phrases"
+            )
     found = _matched(table, classes)
     if missing := [name for name in classes if name not in found]:
-        raise InputError(f"{path} has no phrases for {listed(missing)}. {_LAYOUT}")
+        raise InputError(
+            f"{path} has no phrases for {listed(missing)}. {_LAYOUT}", code="strategy.no-phrases"
+        )
     return found
 
 

@@ -1,13 +1,11 @@
-"""Asking a language model what a class looks like. It is told the class's name and nothing else."""
+"""Asks a language model what a class looks like. The model is told only the class's name."""
 
 import json
-import os
 import re
 import time
 from collections.abc import Callable, Sequence
-from datetime import UTC
-from email.utils import parsedate_to_datetime
 from functools import cache, partial
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -17,9 +15,13 @@ from fedpeel.models.hub import opened
 from fedpeel.strategies.language.memory import remembered
 from fedpeel.strategies.language.names import in_words
 
-KEY = "FEDPEEL_API_KEY"
-_FEWEST, _MOST, _MOST_WORDS = 4, 6, 8
-_MOST_TOKENS, _MOST_THINKING_TOKENS, _MOST_BYTES = 100, 4000, 1_000_000
+_SERVER_CLIENT = "fedpeel.integrations.llm"
+"""The integration that talks to a server. It is imported only when a run gives a `url`."""
+_FEWEST_PHRASES = 4
+_MOST_PHRASES = 6
+_MOST_WORDS = 8
+_MOST_TOKENS = 100
+_MOST_THINKING_TOKENS = 4000
 # A chat template may open the thinking itself, and a limit may cut it off before it is closed.
 _THINKING = r"(?s)\A.*</think>|<think>.*"
 _QUESTIONS = (
@@ -35,10 +37,16 @@ Ask = Callable[[str], str]
 def write(
     classes: Sequence[str], model: str, url: str | None, timeout: float
 ) -> dict[str, list[str]]:
+    """Return phrases for each class, from the server at `url` or else from a local model.
+
+    Answers are cached, and a local model is loaded only if a class is missing from the cache.
+    """
     local = cache(lambda: opened(partial(_local, timeout), model, "strategy.phrases.writer"))
 
     def ask(question: str) -> str:
-        return _remote(url, model, timeout, question) if url else local()(question)
+        if url:
+            return str(import_module(_SERVER_CLIENT).ask(url, model, timeout, question))
+        return local()(question)
 
     def describe(name: str) -> bytes:
         return remembered(model, (url, name, _QUESTIONS, _THINKING), partial(_describe, ask, name))
@@ -50,7 +58,7 @@ def phrases_in(reply: str) -> list[str]:
     """The short, distinct items of a list: numbered, in bullets, in JSON, or between commas."""
     lines = re.sub(rf"{_THINKING}|```\w*", "", reply).splitlines()
     items = [line for line in lines if line.strip() and not line.rstrip().endswith(":")]
-    if len(items) < _FEWEST:
+    if len(items) < _FEWEST_PHRASES:
         items = re.split("[,;\n]", "\n".join(items))
     cleaned = (
         re.sub(r"^\W*(\d+[.)]\s|and |or )?\W*|[*\"]|\W*$", "", item).lower() for item in items
@@ -64,11 +72,12 @@ def _describe(ask: Ask, name: str) -> bytes:
     for question in _QUESTIONS:
         reply = ask(question.format(name))
         found = list(dict.fromkeys(found + phrases_in(reply)))
-        if len(found) >= _FEWEST:
-            return json.dumps(found[:_MOST]).encode()
+        if len(found) >= _FEWEST_PHRASES:
+            return json.dumps(found[:_MOST_PHRASES]).encode()
     raise InputError(
-        f"Three questions got {len(found)} usable phrases for `{name}`, and it takes {_FEWEST}. "
-        f"The last reply was {reply[:100]!r}. {_INSTEAD}"
+        f"Three questions got {len(found)} usable phrases for `{name}`, but {_FEWEST_PHRASES} are "
+        f"needed. The last reply was {reply[:100]!r}. {_INSTEAD}",
+        code="strategy.too-few-phrases",
     )
 
 
@@ -95,86 +104,14 @@ def _local(timeout: float, name: str, **where: Any) -> Ask:
         limits = {"max_new_tokens": most, "max_time": timeout}
         (output,) = model.generate(ids, do_sample=False, repetition_penalty=1.2, **limits)
         if time.monotonic() - started > timeout:
-            raise InputError(_too_slow(name, timeout))
+            raise InputError(
+                f"{name} gave no answer within {timeout:g} s. Raise strategy.phrases.timeout.",
+                code="strategy.writer-too-slow",
+            )
         new = output if translates else output[ids.shape[1] :]
-        opened_thinking = "<think>" * question.rstrip().endswith("<think>")
-        return f"{opened_thinking}{tokenizer.decode(new, skip_special_tokens=True)}"
+        answer: str = tokenizer.decode(new, skip_special_tokens=True)
+        if question.rstrip().endswith("<think>"):
+            return f"<think>{answer}"
+        return answer
 
     return ask
-
-
-def _remote(url: str, model: str, timeout: float, question: str) -> str:
-    key = os.environ.get(KEY, "").strip()
-    if not (key.isascii() and key.isprintable()):
-        raise InputError(f"${KEY} holds characters that no key has. Copy it again.")
-    request = {"model": model, "messages": [{"role": "user", "content": question}]}
-    waited = 0.0
-    while True:
-        response, body = _post(url, request, key, timeout)
-        if response.status_code != 429:
-            break
-        pause = _pause(response.headers.get("Retry-After", ""), waited)
-        if (waited := waited + pause) > timeout:
-            raise InputError(
-                f"{url} answered 429 (too many requests), and to wait as it asks would take over "
-                f"{timeout:g} s. Check your quota, raise strategy.phrases.timeout, or run again "
-                "later: the phrases written so far are kept."
-            )
-        time.sleep(pause)
-
-    def without_key(text: str) -> str:  # a server may repeat it
-        return text.replace(key, "…") if key else text
-
-    text = without_key(body.decode(errors="replace"))
-    if response.status_code != 200:
-        cure = f"Set ${KEY}." if response.status_code in (401, 403) else "Check url and writer."
-        raise InputError(f"{url} answered {response.status_code}: {text[:150]!r}. {cure}")
-    try:
-        return without_key(json.loads(body)["choices"][0]["message"]["content"].strip())
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        raise InputError(
-            f"{url} did not answer as an OpenAI-compatible server does: {text[:150]!r}. "
-            "Check strategy.phrases.url, which usually ends in /v1."
-        ) from None
-
-
-def _post(url: str, request: object, key: str, timeout: float) -> tuple[Any, bytes]:
-    import httpx
-
-    address = url.rstrip("/").removesuffix("/chat/completions")
-    body, deadline = b"", time.monotonic() + timeout
-    try:
-        with httpx.stream(
-            "POST",
-            f"{address}/chat/completions",
-            json=request,
-            headers={"Authorization": f"Bearer {key}"} if key else {},
-            timeout=timeout,
-        ) as response:
-            for chunk in response.iter_bytes():
-                body += chunk
-                if time.monotonic() > deadline:
-                    raise InputError(_too_slow(url, timeout))
-                if len(body) > _MOST_BYTES:
-                    break
-    except httpx.TimeoutException:
-        raise InputError(_too_slow(url, timeout)) from None
-    except (httpx.HTTPError, httpx.InvalidURL) as error:
-        reason = type(error).__name__
-        raise InputError(f"Could not reach {url} ({reason}). Check strategy.phrases.url.") from None
-    return response, body
-
-
-def _pause(retry_after: str, waited: float) -> float:
-    """The header gives seconds or a date. Without one, each pause doubles the wait so far."""
-    if re.fullmatch(r"\d+(\.\d+)?", retry_after):
-        return max(1.0, float(retry_after))
-    try:
-        moment = parsedate_to_datetime(retry_after)
-    except ValueError:
-        return max(1.0, waited)
-    return max(1.0, moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() - time.time())
-
-
-def _too_slow(who: str, timeout: float) -> str:
-    return f"{who} gave no answer within {timeout:g} s. Raise strategy.phrases.timeout."

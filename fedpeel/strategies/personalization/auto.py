@@ -55,7 +55,8 @@ class Auto(prototypes.AveragesWithMeans):
         if self.prior and (bias is None or not bias.requires_grad):
             raise InputError(
                 "strategy=auto puts a client's class prior in the head's bias, which is missing "
-                "or frozen. Give the head one that trains, or set strategy.prior=false."
+                "or frozen. Give the head a trainable bias, or set strategy.prior=false.",
+                code="strategy.needs-head-bias",
             )
         return {"model": model}
 

@@ -38,7 +38,11 @@ class FedALA(Strategy):
     def build(self, make: Models, variant: Hashable | None) -> dict[str, nn.Module]:
         modules = super().build(make, variant)
         if not self._blended(nn.ModuleDict(modules)):
-            raise InputError("strategy.layers are all private or frozen: name shared ones.")
+            raise InputError(
+                "All layers in strategy.layers are private or frozen. Name a layer that is shared "
+                "and trained.",
+                code="strategy.needs-trainable-layers",
+            )
         return modules
 
     def train(self, client: Client) -> Tree:

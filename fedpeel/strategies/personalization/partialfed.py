@@ -27,7 +27,9 @@ class PartialFed(Strategy):
         stages = blocks(module, fewest=4, most=8)
         if self.stage > len(stages):
             raise InputError(
-                f"strategy.stage={self.stage}, but the model has {len(stages)}: {listed(stages)}."
+                f"strategy.stage={self.stage}, but the model has only {len(stages)} stages: "
+                f"{listed(stages)}.",
+                code="strategy.no-such-stage",
             )
         first = max(0, self.stage - 1) if self.mode == "skip" else 0
         return super().kept_home(module).union(*list(stages.values())[first : self.stage])

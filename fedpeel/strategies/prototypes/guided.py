@@ -54,7 +54,8 @@ class GuidedHead(nn.Module):
         if (found := last_map(model, example)) is None:
             raise InputError(
                 "Guidance by language weighs the positions of a feature map, and this model makes "
-                "none. Use images and a convolutional model, such as model=cnn."
+                "none. Use images and a convolutional model, such as model=cnn.",
+                code="strategy.needs-feature-map",
             )
         last, channels, later = found
         head = cls(channels if pool else old.in_features, old.out_features, channels, *sizes)
@@ -122,6 +123,7 @@ def _remove(model: nn.Module, names: list[str], example: Tensor) -> None:
     except Exception as error:
         raise InputError(
             f"strategy.pool removes the layers after the last map, and this model cannot run "
-            f"without them ({describe(error)}). Leave that setting out."
+            f"without them ({describe(error)}). Leave that setting out.",
+            code="strategy.cannot-pool",
         ) from None
     model.train()

@@ -36,8 +36,9 @@ def highest_ratio(model: nn.Module, whole: Layers, cost: Cost, budget: float) ->
 
     if (least := spent(1)) > budget:
         raise InputError(
-            f"No rank brings the model within a budget of {budget:,.0f}: the least is {least:,}. "
-            "Raise the budget, or choose a smaller model."
+            f"No rank brings the model within a budget of {budget:,.0f}: the lowest rank costs "
+            f"{least:,}. Raise the budget, or choose a smaller model.",
+            code="strategy.budget-too-small",
         )
     fitting, too_high = 1, _STEPS + 1
     while too_high - fitting > 1:

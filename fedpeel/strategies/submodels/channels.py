@@ -56,7 +56,8 @@ def channel_groups(model: nn.Module, example: Tensor) -> list[Group]:
     except Exception as error:
         raise InputError(
             f"The model cannot be pruned: torch.fx cannot trace it ({describe(error)[:200]}). "
-            "Its forward must not branch on the data."
+            "Its forward must not branch on the data.",
+            code="strategy.cannot-prune",
         ) from None
     finally:
         model.train()
@@ -70,11 +71,15 @@ def channel_groups(model: nn.Module, example: Tensor) -> list[Group]:
         if group.obstacle:
             raise InputError(
                 f"The model cannot be pruned: the channels of `{group.filters[0]}` pass through "
-                f"{group.obstacle}. Convolutions, linear layers, BatchNorm, pooling, ReLU and its "
-                "kin, and skip connections can be followed: try model=resnet18."
+                f"{group.obstacle}. Pruning supports convolutions, linear layers, BatchNorm, "
+                "pooling, activations such as ReLU, and skip connections. Try model=resnet18.",
+                code="strategy.cannot-prune",
             )
     if not groups:
-        raise InputError("The model cannot be pruned: it has no layer but its head.")
+        raise InputError(
+            "The model cannot be pruned: its only layer is its head. Add a hidden layer.",
+            code="strategy.cannot-prune",
+        )
     return groups
 
 
