@@ -1,45 +1,28 @@
 """Samples in arrays: one .npz file, or one for each site or split."""
 
-import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from fedpeel.data import images, masks, names, npz, targets
-from fedpeel.data.labels import by_number
-from fedpeel.data.npz import Array
+from fedpeel.data import images, masks, names, npz
+from fedpeel.data.npz import Part
 from fedpeel.data.numbers import as_input
 from fedpeel.data.preparation import Preparation
-from fedpeel.data.settings import MAX_IMAGE_SIDE, TABLE_KEYS, SourceSettings
-from fedpeel.data.source import Listing, Rows, Source, stamp_of
-from fedpeel.data.tables import cells
+from fedpeel.data.request import SourceSettings
+from fedpeel.data.settings import MAX_IMAGE_SIDE, TABLE_KEYS
+from fedpeel.data.source import Listing, Rows, Source, ids_by_split, stamp_of
 from fedpeel.errors import InputError
 
 _MEDMNIST = {f"{split}_{at}" for split in ("train", "val", "test") for at in ("images", "labels")}
-
-
-@dataclass(frozen=True)
-class Part:
-    arrays: dict[str, Array]
-    """By role."""
-    split: str
-    site: str = ""
-    """The domain, where no array gives one."""
-
-    def __len__(self) -> int:
-        return self.arrays["x"].shape[0]
 
 
 def npz_files(
     root: Path, files: list[Path], settings: SourceSettings, like: Preparation | None
 ) -> Source:
     settings.refuse(TABLE_KEYS, "arrays")
-    if len(settings.labels) > 1:
+    if isinstance(settings.label, tuple):
         raise InputError(f"data.label: name one array of {files[0]}. It may have several columns.")
     paths = [file.relative_to(root).with_suffix("") for file in files]
     splits = names.splits_of(paths, list(map(str, files)))
@@ -83,91 +66,42 @@ def _are_volumes(parts: Sequence[Part], settings: SourceSettings, like: Preparat
     cubes = x.dtype == np.uint8 and len(x.shape) == 4 and min(x.shape[1:]) == max(x.shape[1:]) > 4
     named = {array.name for part in parts for array in part.arrays.values()} == _MEDMNIST
     wanted = bool(like.window) if like else named
-    return cubes and wanted and settings.target != "mask"
+    return cubes and wanted and not settings.target.per_pixel
 
 
 def listing_of(
     parts: Sequence[Part], settings: SourceSettings, like: Preparation | None
 ) -> Listing:
-    kind, seen = settings.target, _image_shape(parts[0])
-    for part in parts:
-        if kind != "class" and "label" not in part.arrays:
-            raise InputError(f"{part.arrays['x'].path} lacks the targets of a split. {npz.LAYOUT}")
-    sides = masks.sides_of(parts[0].arrays["label"].shape[1:]) if kind == "mask" else None
-    pixels = like.kind == "image" if like else seen is not None and sides in (None, seen[:2])
-
-    def column(role: str) -> list[str]:
-        return [
-            name
-            for part in parts
-            for name in (
-                _names(part.arrays[role])
-                if role in part.arrays
-                else [part.site * (role == "domain")] * len(part)
-            )
-        ]
-
-    def samples(role: str, rows: Rows) -> Iterator[tuple[str, NDArray[Any]]]:
-        start = 0
-        for array in (part.arrays[role] for part in parts):
-            own = rows[slice(*rows.searchsorted([start, start + array.shape[0]]))] - start
-            names = (f"{array.path} {array.name}[{row}]" for row in own)
-            yield from zip(names, array.samples(own), strict=True)
-            start += array.shape[0]
+    """Return the listing of arrays. With `like`, they are read as that run's inputs."""
+    image_shape, sides = _image_shape(parts[0]), None
+    if settings.target.per_pixel:
+        sides = masks.sides_of(parts[0].targets().shape[1:])
+    if like:
+        pixels = like.kind == "image"
+    else:
+        pixels = image_shape is not None and sides in (None, image_shape[:2])
 
     def read(rows: Rows) -> Iterator[Any]:
-        for name, sample in samples("x", rows):
+        for name, sample in npz.samples_of(parts, "x", rows):
             if pixels:
                 yield images.from_array(sample, name)
             else:
                 values = np.atleast_1d(as_input(sample, name))
                 yield masks.channels_first(values, sides) if sides else values
 
-    numbers = {part.split: count() for part in parts}
-    ids = [f"{part.split}:{next(numbers[part.split])}" for part in parts for _ in range(len(part))]
-    labels = [name or None for name in (column("label") if kind == "class" else [""] * len(ids))]
-    if "0" in labels:  # beside 0 it marks a sample without a label, but −1 and 1 are two classes
-        labels = [None if name == "-1" else name for name in labels]
-    domains, groups = column("domain"), column("group")
+    splits = [part.split for part in parts for _ in range(len(part))]
+    domains = [name for part in parts for name in part.names("domain", part.site)]
+    groups = [name for part in parts for name in part.names("group")]
     listing = Listing(
-        ids,
-        labels,
-        [name.partition(":")[0] for name in ids],
-        read,
+        ids=ids_by_split(splits),
+        labels=[None] * len(splits),
+        splits=splits,
+        read=read,
         domains=domains if any(domains) else None,
         groups=groups if any(groups) else None,
-        classes=by_number(labels),
         how_to_label="Save them as `y`, or name their array with data.label.",
         pixels=pixels,
         scans=_are_volumes(parts, settings, like),
     )
-    if kind == "mask":
-        listing.masks = lambda rows: (mask for _, mask in samples("label", rows))
-    elif kind != "class" and ids:
-        arrays = [part.arrays["label"] for part in parts if len(part)]
-        values = [targets.checked(at.whole(), kind, f"`{at.name}` in {at.path}") for at in arrays]
-        if len({each.shape[1] for each in values}) > 1:
-            raise InputError(
-                f"The arrays beside {arrays[0].path} differ in their number of targets."
-            )
-        listing.values = np.concatenate(values)
-        listing.classes = targets.numbered_names(listing.values, kind)
+    settings.target.read_arrays(listing, parts)
     return listing
-
-
-def _names(array: Array) -> list[str]:
-    values = array.whole().reshape(array.shape[0], math.prod(array.shape[1:]))
-    if values.shape[1] != 1:
-        if not (np.isin(values, (0, 1)).all() and ((values == 1).sum(axis=1) == 1).all()):
-            raise InputError(
-                f"`{array.name}` in {array.path} must have one value a sample, or be one-hot. "
-                "Or set task=multilabel, task=regression or task=segmentation."
-            )
-        values = values.argmax(axis=1)
-    plain = values.ravel().tolist()
-    if values.dtype.kind == "f" and (values % 1 > 0).any():
-        raise InputError(
-            f"`{array.name}` in {array.path} must hold whole numbers or names. To predict a "
-            "quantity, set task=regression."
-        )
-    return [cells.name(v.decode(errors="replace") if isinstance(v, bytes) else v) for v in plain]

@@ -11,11 +11,10 @@ from numpy.typing import NDArray
 from fedpeel.data import statistics
 from fedpeel.data.labels import matched
 from fedpeel.data.preparation import InputField, Preparation, Target, Window
+from fedpeel.data.request import TargetReader
 from fedpeel.data.source import UNLABELLED, Rows, Share
 from fedpeel.data.tables.records import Categories, Encoder
-from fedpeel.data.targets import Targets, strata
-from fedpeel.errors import InputError
-from fedpeel.text import listed
+from fedpeel.data.targets import Targets, reader_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,9 +52,14 @@ class Dataset:
     guesses: Sequence[str] = ()
 
     @property
+    def target_reader(self) -> TargetReader:
+        """The reader of this data set's kind of target."""
+        return reader_of(self.targets.kind if self.targets else "class")
+
+    @property
     def strata(self) -> list[str]:
         """The classes, or what stands for them where the task has none."""
-        return strata(self.unfitted.target_kind, self.classes)
+        return self.target_reader.strata(self.classes)
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -97,7 +101,7 @@ class Dataset:
         summary = statistics.Summary()
         if self.layout:
             summary |= statistics.summarise(self.layout, self.inputs, self.categories, rows)
-        if self.targets and self.targets.kind == "numbers":
+        if self.targets and self.target_reader.continuous:
             summary |= statistics.summarise_targets(self.targets.values[np.sort(rows)])
         return summary
 
@@ -118,22 +122,16 @@ class Dataset:
             return self.labels[rows]
         values, target = self.targets.take(rows, self.classes), self.preparation.target
         assert target is not None
-        if target.kind == "numbers":
+        if self.target_reader.continuous:
             return np.asarray((values - target.means) / target.scales, np.float32)
         return values
 
     def numbered_like(self, classes: Sequence[str], source: str) -> "Dataset":
         """With a run's classes, which have to include its own."""
-        kind, labels = self.unfitted.target_kind, self.labels.copy()
-        if kind == "numbers" and len(classes) != len(self.classes):
-            raise InputError(
-                f"The model predicts {listed(classes)}, but {source} has {listed(self.classes)}. "
-                "Name the columns with data.label."
-            )
-        if kind in ("labels", "mask"):
-            matched(np.arange(len(self.classes)), self.classes, classes, source)
+        reader, labels = self.target_reader, self.labels.copy()
+        reader.check_outputs(self.classes, classes, source)
         if (known := labels != UNLABELLED).any():
-            labels[known] = matched(labels[known], self.strata, strata(kind, classes), source)
+            labels[known] = matched(labels[known], self.strata, reader.strata(classes), source)
         return replace(self, labels=labels, classes=list(classes))
 
     @cached_property

@@ -1,7 +1,8 @@
 """Torch data sets and DataFrames, given as they are or by a function. Tensors stay as they are."""
 
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+import weakref
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,12 +11,13 @@ from numpy.typing import NDArray
 from PIL.Image import Image
 
 from fedpeel.config import code
-from fedpeel.data import fields, images, masks, targets
+from fedpeel.data import fields, images, masks
 from fedpeel.data.cache import cache_folder
-from fedpeel.data.labels import by_number
+from fedpeel.data.labels import name_of
 from fedpeel.data.preparation import InputField, Preparation
-from fedpeel.data.settings import TABLE_KEYS, SourceSettings
-from fedpeel.data.source import UNLABELLED, Listing, Rows, Source, split_named
+from fedpeel.data.request import SourceSettings
+from fedpeel.data.settings import TABLE_KEYS
+from fedpeel.data.source import Listing, Rows, Source, split_named
 from fedpeel.data.tables.samples import Part, listing_of
 from fedpeel.data.tables.table import of_frame
 from fedpeel.errors import InputError, describe
@@ -30,25 +32,27 @@ def from_function(settings: SourceSettings, like: Preparation | None) -> Source:
     return Source(lambda: _listing(settings, like), stamp=None)
 
 
-class _Spool:
-    """Samples wait on the disk, since a data set may be large and readable only once."""
+class _Spool(Sequence[Any]):
+    """A list of arrays that is kept on disk, since a data set may be large and readable once."""
 
     def __init__(self) -> None:
-        self.file = tempfile.TemporaryFile(dir=cache_folder())  # noqa: SIM115
+        self._file = tempfile.TemporaryFile(dir=cache_folder())  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
         self._kinds: dict[Any, Any] = {}
         self._entries: list[tuple[int, Any]] = []
 
-    def add(self, sample: NDArray[np.generic]) -> None:
+    def append(self, sample: NDArray[np.generic]) -> None:
         kind = (sample.dtype, sample.shape, sample.nbytes)
-        self._entries.append((self.file.tell(), self._kinds.setdefault(kind, kind)))
-        self.file.write(sample.tobytes())
+        self._entries.append((self._file.tell(), self._kinds.setdefault(kind, kind)))
+        self._file.write(sample.tobytes())
 
-    def read(self, rows: Rows) -> Iterator[NDArray[np.generic]]:
-        with self.file:
-            for row in rows:
-                start, (dtype, shape, size) = self._entries[row]
-                self.file.seek(start)
-                yield np.frombuffer(self.file.read(size), dtype).reshape(shape)
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __getitem__(self, row: Any) -> Any:
+        start, (dtype, shape, size) = self._entries[row]
+        self._file.seek(start)
+        return np.frombuffer(self._file.read(size), dtype).reshape(shape)
 
 
 def _listing(settings: SourceSettings, like: Preparation | None) -> Listing:
@@ -87,49 +91,43 @@ def _parts(given: Any, place: _Place) -> Iterator[tuple[_Place, Any]]:
 class _Samples:
     def __init__(self, settings: SourceSettings) -> None:
         self._settings, self._inputs = settings, _Spool()
-        self._masks = _Spool() if settings.target == "mask" else None
-        self._targets: list[Any] = []
+        self._targets: _Spool | list[Any] = _Spool() if settings.target.per_pixel else []
         self._fields: tuple[InputField, ...] = ()
         self._pixels = False
 
     def listing(self, parts: Mapping[_Place, Any]) -> Listing:
-        ids, splits, domains, kind = [], [], [], self._settings.target
+        ids, splits, domains = [], [], []
         for (client, split), part in parts.items():
             for row, sample in enumerate(_samples(part)):
                 x, target, domain = _split(sample)
                 splits.append(split or "train")
                 ids.append(f"{client}/{splits[-1]}:{row}".lstrip("/"))
-                domains.append(client or ("" if domain is None else _name(domain)))
+                domains.append(client or ("" if domain is None else name_of(_plain(domain))))
                 self._add(x, target, ids[-1])
         if any(domains) and not all(domains):
             raise InputError("some samples have a domain and some have none.")
-        keys = [*["size", "channels"] * (not self._pixels), "label", "domain", "group", *TABLE_KEYS]
-        self._settings.refuse(keys, "samples that stay as they are")
-        labels = list(map(_label, self._targets)) if kind == "class" else [None] * len(ids)
+        unused = ["label", "domain", "group", *TABLE_KEYS]
+        if not self._pixels:
+            unused = ["size", "channels", *unused]
+        self._settings.refuse(unused, "samples that stay as they are")
         listing = Listing(
             ids,
-            labels,
+            [None] * len(ids),
             splits,
             read=self._read,
             domains=domains if any(domains) else None,
-            classes=by_number(labels),
             how_to_label="Let each sample be (x, label).",
             pixels=self._pixels,
             fields=self._fields,
-            masks=self._masks.read if self._masks else None,
         )
-        if kind in ("numbers", "labels") and ids:
-            if len({each.shape for each in self._targets}) > 1:
-                raise InputError("the targets differ in their shapes. Give all the same.")
-            listing.values = targets.checked(np.stack(self._targets), kind, "the target")
-            listing.classes = targets.numbered_names(listing.values, kind)
+        self._settings.target.read_samples(listing, self._targets)
         return listing
 
     def _add(self, x: Any, target: Any, name: str) -> None:
-        if self._settings.target != "class":
-            if target is None:
-                raise InputError(f"sample {name} has no target. Let each be (x, target).")
+        if target is not None:
             target = _plain(target)
+        elif not self._settings.target.is_class:
+            raise InputError(f"sample {name} has no target. Let each be (x, target).")
         if not self._targets:
             self._pixels = isinstance(x, Image)
             if isinstance(x, Mapping):
@@ -144,14 +142,13 @@ class _Samples:
             raise InputError(f"x is a {type(x).__name__}: make it a tensor.")
         else:
             x = _array(x, name)
-        if self._masks:
-            self._masks.add(target)
-            x = x if self._pixels else masks.channels_first(x, masks.sides_of(target.shape))
-        self._inputs.add(x)
-        self._targets.append(None if self._masks else target)
+        if self._settings.target.per_pixel and not self._pixels:
+            x = masks.channels_first(x, masks.sides_of(target.shape))
+        self._inputs.append(x)
+        self._targets.append(target)
 
     def _read(self, rows: Rows) -> Iterator[Any]:
-        samples = self._inputs.read(rows)
+        samples = (self._inputs[row] for row in rows)
         return (images.from_array(x, "an image") for x in samples) if self._pixels else samples
 
 
@@ -194,18 +191,3 @@ def _array(value: Any, name: str) -> NDArray[np.generic]:
     if not np.isfinite(values).all():
         raise InputError(f"sample {name} holds NaN or infinity. Fill or remove it.")
     return np.array(values, np.float32 if values.dtype.kind == "f" else None)
-
-
-def _name(value: Any) -> str:
-    if np.size(plain := _plain(value)) != 1:
-        raise InputError("a label has several values. For those, set task=multilabel, say.")
-    if isinstance(item := plain.item(), float) and not item.is_integer():
-        raise InputError(
-            f"{item} is not a class or domain: use whole numbers or names, or task=regression."
-        )
-    return item if isinstance(item, str) else str(int(item))
-
-
-def _label(value: Any) -> str | None:
-    name = None if value is None else _name(value)
-    return None if name == str(UNLABELLED) else name

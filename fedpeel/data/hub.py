@@ -6,7 +6,7 @@ from types import ModuleType
 from typing import Any
 
 from fedpeel.data.preparation import Preparation
-from fedpeel.data.settings import SourceSettings
+from fedpeel.data.request import SourceSettings
 from fedpeel.data.source import Listing, Source, split_named, stamp_of
 from fedpeel.data.tables.samples import Part, listing_of
 from fedpeel.data.tables.table import Table

@@ -21,6 +21,7 @@ from fedpeel.data.tables.records import Encoder, Recorder
 from fedpeel.data.tables.remarks import cell_notes, unknown_note
 from fedpeel.data.tables.roles import expected_names, roles_in
 from fedpeel.data.tables.table import Table, of_mappings
+from fedpeel.data.targets import reader_of
 from fedpeel.errors import InputError
 from fedpeel.text import listed
 
@@ -100,8 +101,9 @@ def _as_many(preparation: Preparation, samples: Any) -> Sequence[Any]:
 
 
 def _as_array(preparation: Preparation, values: NDArray[Any]) -> NDArray[Any]:
-    has_mask = preparation.target_kind == "mask"
-    return masks.channels_first(values, preparation.shape[1:]) if has_mask else values
+    if reader_of(preparation.target_kind).per_pixel:
+        return masks.channels_first(values, preparation.shape[1:])
+    return values
 
 
 def _as_row(preparation: Preparation, sample: Any) -> Mapping[Any, Any]:

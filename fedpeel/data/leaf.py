@@ -14,10 +14,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedpeel.config.files import TextFile
-from fedpeel.data import arrays, folders, names
+from fedpeel.data import arrays, folders, names, npz
 from fedpeel.data.npz import Array
 from fedpeel.data.preparation import Preparation
-from fedpeel.data.settings import TABLE_KEYS, SourceSettings
+from fedpeel.data.request import SourceSettings
+from fedpeel.data.settings import TABLE_KEYS
 from fedpeel.data.source import Listing, Source, split_named, stamp_of
 from fedpeel.data.tables.samples import Part, listing_of
 from fedpeel.data.tables.table import Table, read_once
@@ -78,7 +79,7 @@ def _has_numbers(file: Path) -> bool:
         return bool(re.compile(rb'"x"\s*:\s*\[\s*\[\s*[-0-9]').search(text))
 
 
-def _parts(file: Path, split: str | None) -> list[arrays.Part]:
+def _parts(file: Path, split: str | None) -> list[npz.Part]:
     def loader(user: str) -> Callable[[], NDArray[Any]]:
         return lambda: _users(file)[user][0]
 
@@ -89,7 +90,7 @@ def _parts(file: Path, split: str | None) -> list[arrays.Part]:
             "x": Array(file, f"x of {user}", x.shape, x.dtype, loader(user)),
             "label": Array(file, f"y of {user}", labels.shape, labels.dtype, labels.view),
         }
-        parts.append(arrays.Part(own, split or "train", user))
+        parts.append(npz.Part(own, split or "train", user))
     return parts
 
 

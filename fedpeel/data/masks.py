@@ -1,8 +1,6 @@
 """Segmentation masks: reading their values, and pairing their files with those of the images."""
 
-import re
-import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,20 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ImageOps
 
-from fedpeel.data import folders, images, scans
-from fedpeel.data.numbers import as_input
-from fedpeel.data.settings import TABLE_KEYS, DataSettings
-from fedpeel.data.source import Listing, Rows, Source, groups_from_names, split_named, stamp_of
+from fedpeel.data import images, scans
+from fedpeel.data.source import Rows
 from fedpeel.errors import InputError
-from fedpeel.text import counted
 
 LAYOUT = "Arrange the files as site/images/NAME.png beside site/masks/NAME.png."
 EXACTLY = "Save masks as PNG with one value for each class, and resize them by nearest neighbour."
-_ROLES = dict.fromkeys(("images", "image", "imgs", "img", "volumes", "imagestr"), "image")
-_ROLES |= dict.fromkeys(
-    ("masks", "mask", "labels", "annotations", "segmentations", "labelstr"), "mask"
-)
-_MARK = re.compile(r"[-_. ](mask|seg|segmentation|gt|label|labels)$|^mask[-_]")
 _COLOUR = 1 << 40  # added to a colour's 24 bits, so that it is no number that a mask would hold
 
 
@@ -32,7 +22,7 @@ def decode(mask: Path | NDArray[Any], name: str) -> Rows:
     if isinstance(mask, Path) and scans.suffix_of(mask):
         mask = scans.read(mask, name)
     elif isinstance(mask, Path):
-        mask = array_in(mask) if _is_array(mask) else _of_image(mask)
+        mask = array_in(mask) if is_array(mask) else _of_image(mask)
     if mask.dtype.kind not in "biuf" or (mask.dtype.kind == "f" and not (mask % 1 == 0).all()):
         raise InputError(f"There are values in {name} that are not whole numbers. {EXACTLY}")
     return mask.astype(np.int64).reshape(sides_of(mask.shape))
@@ -72,6 +62,10 @@ def painted(indices: NDArray[Any], classes: Sequence[str]) -> NDArray[Any]:
     return np.array(colours, np.uint8).take(indices, 0)
 
 
+def is_array(file: Path) -> bool:
+    return file.suffix.lower() == ".npy"
+
+
 def array_in(file: Path) -> NDArray[Any]:
     try:
         return np.asarray(np.lib.format.open_memmap(file, "r"))
@@ -94,90 +88,3 @@ def _of_image(file: Path) -> NDArray[Any]:
         raise images.unreadable(str(file), error) from None
     grey = (red == green) & (green == blue)
     return np.asarray(np.where(grey, red, _COLOUR + (red << 16) + (green << 8) + blue))
-
-
-def are_among(root: Path, files: Sequence[Path]) -> bool:
-    names = {part.lower() for file in files for part in file.relative_to(root).parent.parts}
-    return {"image", "mask"} <= {_ROLES.get(name) for name in names}
-
-
-def mask_folder(root: Path, files: list[Path], settings: DataSettings) -> Source:
-    settings.refuse(
-        ("label", "domain", "folders", *TABLE_KEYS), f"{root}, a folder of images and masks"
-    )
-    return Source(lambda: _listing(root, files, settings), stamp_of(files), size=64)
-
-
-def _listing(root: Path, every: list[Path], settings: DataSettings) -> Listing:
-    found = _by_role(root, [file for file in every if not scans.suffix_of(file)])
-    if not found["image"].keys() & found["mask"].keys():
-        found = _by_role(root, every)
-    inputs, masks = found["image"], found["mask"]
-    notes = folders.not_read(root, set(every) - {*inputs.values(), *masks.values()})
-    keys = [key for key in inputs if key in masks]
-    if not keys:
-        raise InputError(" ".join([f"{root} has no image with a mask.", *notes, LAYOUT]))
-    for own, other, what in ((inputs, masks, "a mask"), (masks, inputs, "an image")):
-        if alone := [own[key].relative_to(root).as_posix() for key in own if key not in other]:
-            count = counted(len(alone), "file")
-            notes.append(f"Left out for want of {what}: {count} (such as {alone[0]}).")
-    ids = [unicodedata.normalize("NFC", inputs[key].relative_to(root).as_posix()) for key in keys]
-    if len({(_is_array(inputs[key]), bool(scans.suffix_of(inputs[key]))) for key in keys}) > 1:
-        raise InputError(f"{root} mixes pictures, scans or .npy files as images. Keep one kind.")
-    for key in keys:
-        _check_sides(inputs[key], masks[key])
-    pixels = not _is_array(inputs[keys[0]])
-
-    def read(rows: Rows) -> Iterator[Path | NDArray[Any]]:
-        for key in map(keys.__getitem__, rows):
-            if pixels:
-                yield inputs[key]
-                continue
-            sample = as_input(array_in(inputs[key]), str(inputs[key]))
-            yield channels_first(sample, decode(masks[key], str(masks[key])).shape)
-
-    splits, domains, _ = zip(*keys, strict=True)
-    return Listing(
-        ids,
-        [None] * len(ids),
-        [split or "train" for split in splits],
-        read,
-        domains=domains if any(domains) else None,
-        groups=groups_from_names(ids, settings.group) if settings.group else None,
-        notes=notes,
-        pixels=pixels,
-        scans=bool(scans.suffix_of(inputs[keys[0]])),
-        masks=lambda rows: (masks[keys[row]] for row in rows),
-    )
-
-
-def _by_role(root: Path, files: list[Path]) -> dict[str, dict[tuple[str, str, str], Path]]:
-    """The images and the masks, each by its split, its site and its name."""
-    found: dict[str, dict[tuple[str, str, str], Path]] = {"image": {}, "mask": {}}
-    for file in files:
-        above = [unicodedata.normalize("NFC", at) for at in file.relative_to(root).parent.parts]
-        roles = [_ROLES[name.lower()] for name in above if name.lower() in _ROLES]
-        if not roles or not (
-            file.suffix.lower() in (".npy", *images.SUFFIXES) or scans.suffix_of(file)
-        ):
-            continue
-        split = next(filter(None, map(split_named, above)), "")
-        sites = [name for name in above if name.lower() not in _ROLES and not split_named(name)]
-        if len(sites) > 1:
-            raise InputError(f"{file} lies too many folders deep. {LAYOUT}")
-        name = _MARK.sub("", unicodedata.normalize("NFC", scans.stem(file)).casefold())
-        first = found[roles[-1]].setdefault((split, "".join(sites), name), file)
-        if first != file:
-            raise InputError(f"{first} and {file} are the same {roles[-1]} by name. Keep one.")
-    return found
-
-
-def _check_sides(image: Path, mask: Path) -> None:
-    if {scans.suffix_of(image), scans.suffix_of(mask)} <= set(scans.NIFTI):
-        own, other = scans.nifti_sides(image), scans.nifti_sides(mask)
-        if own != other:
-            raise InputError(f"{mask} is {other}, but its image is {own}. Resample it to that.")
-
-
-def _is_array(file: Path) -> bool:
-    return file.suffix.lower() == ".npy"

@@ -4,7 +4,7 @@ import math
 import re
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from fedpeel.data import pickles
 from fedpeel.data.settings import DataSettings
 from fedpeel.data.source import Rows, split_named, stamp_of
+from fedpeel.data.tables import cells
 from fedpeel.errors import InputError
 from fedpeel.text import listed, quantity
 
@@ -70,6 +71,66 @@ class Array:
             )
         with _archive(self.path) as archive, archive.open(f"{self.name}.npy") as member:
             yield member
+
+
+@dataclass(frozen=True)
+class Part:
+    """The arrays of one split of one site."""
+
+    arrays: dict[str, Array]
+    """By role: `x`, and optionally `label`, `domain` and `group`."""
+    split: str
+    site: str = ""
+    """The domain of the samples, if no array gives one."""
+
+    def __len__(self) -> int:
+        return self.arrays["x"].shape[0]
+
+    def targets(self) -> Array:
+        """Return the array of targets, and refuse a part that has none."""
+        if "label" not in self.arrays:
+            raise InputError(
+                f"{self.arrays['x'].path} lacks the targets of a split. {LAYOUT}",
+                code="data.no-targets",
+            )
+        return self.arrays["label"]
+
+    def names(self, role: str, default: str = "") -> list[str]:
+        """Return each sample's class, domain or group, or `default` if there is no such array."""
+        if role not in self.arrays:
+            return [default] * len(self)
+        array = self.arrays[role]
+        values = array.whole().reshape(array.shape[0], math.prod(array.shape[1:]))
+        if values.shape[1] != 1:
+            if not (np.isin(values, (0, 1)).all() and ((values == 1).sum(axis=1) == 1).all()):
+                raise InputError(
+                    f"`{array.name}` in {array.path} must have one value per sample, or be "
+                    "one-hot. Or set task=multilabel, task=regression or task=segmentation.",
+                    code="data.bad-targets",
+                )
+            values = values.argmax(axis=1)
+        if values.dtype.kind == "f" and (values % 1 > 0).any():
+            raise InputError(
+                f"`{array.name}` in {array.path} must hold whole numbers or names. To predict a "
+                "quantity, set task=regression.",
+                code="data.bad-targets",
+            )
+        return [
+            cells.name(value.decode(errors="replace") if isinstance(value, bytes) else value)
+            for value in values.ravel().tolist()
+        ]
+
+
+def samples_of(parts: Sequence[Part], role: str, rows: Rows) -> Iterator[tuple[str, NDArray[Any]]]:
+    """Yield the name and values of these rows, which count through all parts in rising order."""
+    start = 0
+    for part in parts:
+        array = part.arrays[role]
+        first, end = rows.searchsorted([start, start + len(part)])
+        own = rows[first:end] - start
+        names = (f"{array.path} {array.name}[{row}]" for row in own)
+        yield from zip(names, array.samples(own), strict=True)
+        start += len(part)
 
 
 def arrays_in(path: Path, settings: DataSettings) -> dict[str, dict[str, Array]]:

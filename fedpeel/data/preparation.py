@@ -17,7 +17,6 @@ from torch import Tensor
 Decimal = Literal["point", "comma"]
 Percent = Literal["number", "fraction"]
 Window = tuple[float, float] | Literal["standardise", "thousandths"]
-TargetKind = Literal["numbers", "labels", "mask"]
 
 
 class Column(BaseModel):
@@ -59,7 +58,7 @@ class Target(BaseModel):
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
-    kind: TargetKind
+    kind: str
     means: tuple[float, ...] = ()
     scales: tuple[PositiveFloat, ...] = ()
     """Of numbers, over all training rows. A prediction is mean + scale · the network's output."""
@@ -132,7 +131,7 @@ class Preparation(BaseModel):
         return self
 
     @property
-    def target_kind(self) -> TargetKind | Literal["class"]:
+    def target_kind(self) -> str:
         return self.target.kind if self.target else "class"
 
     def with_target(self, target: Target | None) -> Self:

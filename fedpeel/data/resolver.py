@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fedpeel.config import code
-from fedpeel.data import folders, hub, images, leaf, masks, published
+from fedpeel.data import folders, hub, images, leaf, mask_folders, published
 from fedpeel.data.arrays import npz_files
 from fedpeel.data.cache import cache_folder
 from fedpeel.data.demo import demo
@@ -13,7 +13,8 @@ from fedpeel.data.functions import from_function
 from fedpeel.data.named import from_torchvision
 from fedpeel.data.names import split_of
 from fedpeel.data.preparation import Preparation
-from fedpeel.data.settings import TABLE_KEYS, SourceSettings
+from fedpeel.data.request import SourceSettings
+from fedpeel.data.settings import TABLE_KEYS
 from fedpeel.data.source import Listing, Source, split_named
 from fedpeel.data.tables import formats
 from fedpeel.data.tables.files import has_roles, table_files
@@ -127,8 +128,8 @@ def _file(path: Path, settings: SourceSettings, like: Preparation | None) -> Sou
 
 def _folder(root: Path, settings: SourceSettings, like: Preparation | None) -> Source:
     files = folders.files_under(root)
-    if masks.are_among(root, files) and settings.target == "mask":
-        return masks.mask_folder(root, files, settings)
+    if settings.target.per_pixel and mask_folders.are_among(root, files):
+        return mask_folders.mask_folder(root, files, settings)
     tables = [
         file
         for file in files
@@ -150,7 +151,7 @@ def _folder(root: Path, settings: SourceSettings, like: Preparation | None) -> S
     elif archives and not pictures:
         source, used = npz_files(root, archives, settings, like), archives
         files = [file for file in files if file != root / "config.json"]  # PFLlib's
-    elif masks.are_among(root, files):
+    elif mask_folders.are_among(root, files):
         source = folders.image_folder(root, files, settings)
         note = "The images and the masks are read as classes. To segment, set task=segmentation."
         return replace(source, listing=lambda: _with_note(source.listing(), note))

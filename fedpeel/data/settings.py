@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, FiniteFloat, PositiveInt, field_validator
 
 from fedpeel.config import Named, Reference
-from fedpeel.data.preparation import Decimal, Percent, TargetKind
+from fedpeel.data.preparation import Decimal, Percent
 from fedpeel.errors import InputError
 
 MAX_IMAGE_SIDE = 2048
@@ -136,10 +136,3 @@ class DataSettings(Named):
         for key in keys:
             if getattr(self, key):
                 raise InputError(f"data.{key} does not apply to {source}. Leave it out.")
-
-
-class SourceSettings(DataSettings):
-    """With what the task and the model need of the data."""
-
-    target: TargetKind | Literal["class"] = "class"
-    tokenizer: str | None = None

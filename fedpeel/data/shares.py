@@ -194,7 +194,7 @@ def _hold_out(dataset: Dataset, rows: Rows, fraction: float, rng: np.random.Gene
 def _stratified(dataset: Dataset, rows: Rows, count: int, rng: np.random.Generator) -> Rows:
     """`count` of the rows, with every class in its proportion to within one sample."""
     classes: NDArray[Any] = dataset.labels[rows]
-    if targets := dataset.targets:  # a site by itself has other strata, but the same targets
-        classes = targets.values[rows, 0] if targets.kind == "numbers" else np.zeros(len(rows))
+    if dataset.targets:  # a site by itself has other strata, but the same targets
+        classes = dataset.target_reader.sort_key(dataset.targets.values, rows)
     ordered = rows[np.lexsort((rng.random(len(rows)), dataset.domains[rows], classes))]
     return ordered[(np.arange(count) * len(rows) + rng.integers(len(rows))) // count]

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -75,6 +76,12 @@ class Source:
 
 def split_named(word: str) -> str | None:
     return next((split for split, names in _SPLIT_NAMES.items() if word.lower() in names), None)
+
+
+def ids_by_split(splits: Sequence[str]) -> list[str]:
+    """Return an id such as `train:0` for each sample, from its split and its place in it."""
+    numbers = {split: count() for split in set(splits)}
+    return [f"{split}:{next(numbers[split])}" for split in splits]
 
 
 def stamp_of(files: Iterable[Path]) -> list[tuple[str | int, ...]]:

@@ -72,10 +72,11 @@ def merge(layout: Preparation, summaries: Mapping[str, Summary]) -> Preparation:
         return _fitted(column, reduce(ColumnSummary.joined, (own[column.name] for own in ordered)))
 
     target = layout.target
-    if names := [name for name in ordered[0] if name.startswith("TARGET ")]:
+    names = [name for name in ordered[0] if name.startswith("TARGET ")]
+    if target and names:
         numbers = [fitted(Column(name=name, kind="number")) for name in names]
         means, scales = zip(*((each.mean, each.scale) for each in numbers), strict=True)
-        target = Target(kind="numbers", means=means, scales=scales)
+        target = Target(kind=target.kind, means=means, scales=scales)
     if layout.tabular:
         columns, words = tuple(map(fitted, layout.columns)), layout.words
         found = Preparation.of_table(columns, layout.text, words, layout.decimal, layout.tokenizer)

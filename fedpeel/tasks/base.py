@@ -1,13 +1,12 @@
 from collections.abc import Callable
-from typing import ClassVar, Literal
+from typing import ClassVar
 
 from torch import Tensor, nn
 
 from fedpeel.config import Component
-from fedpeel.data.preparation import TargetKind
 from fedpeel.tasks import scores
-from fedpeel.tasks.batch import Batch
-from fedpeel.training.batches import Batches
+from fedpeel.tasks.batch import Batch, Samples
+from fedpeel.tasks.targets import TargetSpec, target_spec
 from fedpeel.trees import Tensors
 
 Objective = Callable[[nn.Module, Batch], tuple[Tensor, Tensor]]
@@ -21,18 +20,23 @@ class Task(Component):
     needs_images: ClassVar[bool] = False
     has_classes: ClassVar[bool] = True
     """Whether classes, or what stands for them, tell in the outputs. If not, none is analysed."""
-    target: ClassVar[TargetKind | Literal["class"]] = "class"
+    target: ClassVar[str] = "class"
     """What a batch's `labels` hold: a class, numbers, a 0 or 1 for several labels, or a mask."""
     metric_names: ClassVar[tuple[str, ...]] = scores.CLASS_METRICS
     """Those of `metrics` that can be the headline. The first is the default."""
 
+    @property
+    def target_spec(self) -> TargetSpec:
+        """The object that reads, encodes and shapes the kind of target that `target` names."""
+        return target_spec(self.target)
+
     def equip(self, model: nn.Module) -> None:
         """Add to a new model whatever the task trains beside it."""
 
-    def ready_to_score(self, model: nn.Module, data: Callable[[], Batches]) -> None:
+    def ready_to_score(self, model: nn.Module, data: Callable[[], Samples]) -> None:
         """Make the model's output a prediction. No such change lasts into the next round."""
 
-    def objective(self, data: Batches) -> Objective:
+    def objective(self, data: Samples) -> Objective:
         """The objective for a client with this training data."""
         raise NotImplementedError
 

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from fedpeel.models import head_inputs
-from fedpeel.training.batches import Batches
+from fedpeel.tasks.batch import Samples
 
 
 @torch.no_grad()
-def features_of(model: nn.Module, data: Batches) -> tuple[Tensor, Tensor]:
+def features_of(model: nn.Module, data: Samples) -> tuple[Tensor, Tensor]:
     """The head's input for each sample, in eval mode, and the labels. Both are on the CPU."""
     features, labels = [], []
     with head_inputs(model.eval()) as tapped:

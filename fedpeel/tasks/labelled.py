@@ -9,9 +9,8 @@ from torch import Tensor, nn
 from fedpeel.config import Reference, code
 from fedpeel.models.outputs import as_returned
 from fedpeel.tasks.base import Objective, Task
-from fedpeel.tasks.batch import Batch
+from fedpeel.tasks.batch import Batch, Samples
 from fedpeel.text import suggest
-from fedpeel.training.batches import Batches
 
 Criterion = Callable[[Tensor, Tensor], Tensor]
 
@@ -30,7 +29,7 @@ class Labelled(Task):
             raise ValueError(f"`{loss}` is not a function.")
         return loss
 
-    def objective(self, data: Batches) -> Objective:
+    def objective(self, data: Samples) -> Objective:
         criterion = self._bound_criterion(data)
 
         def run(model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -39,7 +38,7 @@ class Labelled(Task):
 
         return run
 
-    def _bound_criterion(self, data: Batches) -> Callable[[nn.Module, Tensor, Tensor], Tensor]:
+    def _bound_criterion(self, data: Samples) -> Callable[[nn.Module, Tensor, Tensor], Tensor]:
         """The loss of a model's output and its labels."""
         if self.loss in self._losses:
             built_in = self._criterion(data)
@@ -48,5 +47,5 @@ class Labelled(Task):
         own = own() if isinstance(own, type) else own
         return lambda model, output, labels: own(*as_returned(model, output, labels))
 
-    def _criterion(self, data: Batches) -> Criterion:
+    def _criterion(self, data: Samples) -> Criterion:
         raise NotImplementedError

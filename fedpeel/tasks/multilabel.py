@@ -5,9 +5,8 @@ from torch.nn import functional
 
 from fedpeel.config import Reference
 from fedpeel.tasks import scores
-from fedpeel.tasks.batch import Batch
+from fedpeel.tasks.batch import Batch, Samples
 from fedpeel.tasks.labelled import Criterion, Labelled
-from fedpeel.training.batches import Batches
 from fedpeel.trees import Tensors
 
 
@@ -25,7 +24,7 @@ class Multilabel(Labelled):
     metric_names = ("auroc", "auprc", "macro-f1")
     _losses = ("cross-entropy",)
 
-    def _criterion(self, data: Batches) -> Criterion:
+    def _criterion(self, data: Samples) -> Criterion:
         return functional.binary_cross_entropy_with_logits
 
     def statistics(self, output: Tensor, batch: Batch) -> Tensors:

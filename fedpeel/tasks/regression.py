@@ -3,9 +3,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from fedpeel.config import Reference
-from fedpeel.tasks.batch import Batch
+from fedpeel.tasks.batch import Batch, Samples
 from fedpeel.tasks.labelled import Criterion, Labelled
-from fedpeel.training.batches import Batches
 from fedpeel.trees import Tensors
 
 _LOSSES: dict[str, Criterion] = {
@@ -29,7 +28,7 @@ class Regression(Labelled):
     metric_names = ("r2", "rmse", "mae")
     _losses = tuple(_LOSSES)
 
-    def _criterion(self, data: Batches) -> Criterion:
+    def _criterion(self, data: Samples) -> Criterion:
         return _LOSSES[self.loss]
 
     def statistics(self, output: Tensor, batch: Batch) -> Tensors:

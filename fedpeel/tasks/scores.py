@@ -8,9 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedpeel.tasks.batch import Batch
+from fedpeel.tasks.batch import Batch, Samples
 from fedpeel.threads import pinned_threads
-from fedpeel.training.batches import Batches
 from fedpeel.trees import Tensors, Tree
 
 CLASS_METRICS = ("accuracy", "balanced-accuracy", "macro-f1", "auroc", "auprc")
@@ -21,7 +20,7 @@ _REACH = 5.0
 
 
 def by_domain(
-    statistics: Callable[[Tensor, Batch], Tensors], outputs: Tensor, batches: Batches
+    statistics: Callable[[Tensor, Batch], Tensors], outputs: Tensor, batches: Samples
 ) -> Tree:
     """Each domain's sums under its index, as they travel: only the cells that are not zero."""
     totals: dict[int, Tensors] = {}

@@ -10,7 +10,7 @@ from fedpeel.config import code
 from fedpeel.errors import InputError, located
 from fedpeel.metrics import Metric
 from fedpeel.tasks import Task, scores
-from fedpeel.training.batches import Batches
+from fedpeel.tasks.batch import Samples
 from fedpeel.trees import Tensors, Tree
 
 _OWN = "own metric"
@@ -29,7 +29,7 @@ class Scoring:
         names = dict.fromkeys([self.headline, *self.task.metric_names])
         return [self.headline if name == self.headline else Metric(name) for name in names]
 
-    def by_domain(self, outputs: Tensor, data: Batches) -> Tree:
+    def by_domain(self, outputs: Tensor, data: Samples) -> Tree:
         """Each domain's statistics under its index, as they travel."""
         if data.target and data.target.means:
             outputs = data.target.restored(outputs.cpu().double())

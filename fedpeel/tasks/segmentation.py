@@ -4,9 +4,8 @@ from torch import Tensor
 
 from fedpeel.config import Reference
 from fedpeel.tasks import scores
-from fedpeel.tasks.batch import Batch
+from fedpeel.tasks.batch import Batch, Samples
 from fedpeel.tasks.labelled import Criterion, Labelled
-from fedpeel.training.batches import Batches
 from fedpeel.trees import Tensors
 
 
@@ -24,7 +23,7 @@ class Segmentation(Labelled):
     metric_names = ("dice", "iou")
     _losses = ("dice+cross-entropy", "cross-entropy")
 
-    def _criterion(self, data: Batches) -> Criterion:
+    def _criterion(self, data: Samples) -> Criterion:
         def loss(output: Tensor, masks: Tensor) -> Tensor:
             # By hand, since torch's cross-entropy over pixels does not repeat its bits on a GPU.
             log_p = output.float().flatten(2).log_softmax(1)

@@ -9,11 +9,10 @@ from torch.nn import functional
 from fedpeel.analysis.probes import fit_probe
 from fedpeel.models import head_inputs, linear_head
 from fedpeel.tasks.base import Objective, Task
-from fedpeel.tasks.batch import Batch
+from fedpeel.tasks.batch import Batch, Samples
 from fedpeel.tasks.features import features_of
 from fedpeel.tasks.views import colour_matrices, view
 from fedpeel.threads import pinned_threads
-from fedpeel.training.batches import Batches
 
 _PROBE_STEPS = 50
 
@@ -54,7 +53,7 @@ class TwoViews(Task):
         last = nn.Linear(self.hidden or head.in_features, self.dimensions)
         head.projector = nn.Sequential(*layers, last)
 
-    def objective(self, data: Batches) -> Objective:
+    def objective(self, data: Samples) -> Objective:
         colour_matrices(data.labels.device)
 
         def project(model: nn.Module, views: Tensor) -> Tensor:
@@ -71,7 +70,7 @@ class TwoViews(Task):
 
         return run
 
-    def ready_to_score(self, model: nn.Module, data: Callable[[], Batches]) -> None:
+    def ready_to_score(self, model: nn.Module, data: Callable[[], Samples]) -> None:
         own = data()
         labelled = (own.labels.cpu() >= 0).nonzero()[: self.probe_samples, 0]
         if len(labelled):

@@ -1,8 +1,8 @@
 from torch.nn import functional
 
 from fedpeel.config import Reference
+from fedpeel.tasks.batch import Samples
 from fedpeel.tasks.labelled import Criterion, Labelled
-from fedpeel.training.batches import Batches
 
 
 class Supervised(Labelled):
@@ -13,7 +13,7 @@ class Supervised(Labelled):
 
     _losses = ("cross-entropy", "class-weighted")
 
-    def _criterion(self, data: Batches) -> Criterion:
+    def _criterion(self, data: Samples) -> Criterion:
         if self.loss == "cross-entropy":
             return functional.cross_entropy
         # Each class that the client has weighs the same in total, and a sample 1 on average.

@@ -172,7 +172,7 @@ def test_one_parquet_file_with_domains_groups_and_named_columns():
 def test_a_missing_label_and_a_cut_off_file_are_named():
     parquet("all.parquet", [0, 1, 2], label=["a", None, "b"])
     assert loaded("all.parquet").notes == [
-        "Left out for want of a label: 1 sample (such as train:1)."
+        "Left out for lack of a label: 1 sample (such as train:1)."
     ]
     assert list(loaded("all.parquet", unlabelled=True).labels) == [0, -1, 1]
     Path("all.parquet").write_bytes(Path("all.parquet").read_bytes()[:-20])

@@ -31,7 +31,7 @@ def test_numbers_are_read_as_people_write_them_and_a_missing_one_is_told():
     )
     assert (dataset.classes, values.tolist()) == (["days", "cost"], [[2.5, 1200.5], [4, 5]])
     assert [column.name for column in dataset.layout.columns] == ["a"]
-    assert "want of a target: 1 sample (such as train:1)" in dataset.notes[-1]
+    assert "lack of a target: 1 sample (such as train:1)" in dataset.notes[-1]
 
 
 def test_numbers_are_scaled_by_the_training_rows_of_all_sites():
@@ -129,7 +129,7 @@ def test_a_masks_distinct_values_are_its_classes(name, mask, classes):
     dataset, found = read("set", "mask", size=8)
     assert (dataset.classes, dataset.domain_names) == (classes, ["a"])
     assert found.tolist() == [MASK.repeat(2, 0).repeat(2, 1).tolist()]
-    assert "want of a mask: 1 file (such as a/images/alone.jpg)" in dataset.notes[0]
+    assert "lack of a mask: 1 file (such as a/images/alone.jpg)" in dataset.notes[0]
     if isinstance(mask, np.ndarray) and len(mask) == 4:
         assert masks.painted(MASK, classes).tolist() == mask.tolist()
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedpeel.data.settings import SourceSettings
+from fedpeel.data.request import SourceSettings
 from fedpeel.data.source import Listing
 from fedpeel.data.tables import cells, pictures
 from fedpeel.data.tables.columns import Cells
@@ -127,7 +127,7 @@ def _could_be(
     few = 2 <= len(distinct) <= max(2, len(values) // 3)
     named = bool(_WORDS[role].intersection(words_of(table.spelled(name))))
     if role == "label":
-        return (named or name in ("y", "category")) and (few or settings.target == "numbers")
+        return (named or name in ("y", "category")) and (few or settings.target.continuous)
     if role == "split" and few:
         held = {split_in(word) for value in distinct for word in re.findall("[a-z]+", value)}
         return ("train" in held and len(held - {None}) > 1) or (named and len(distinct) <= 10)

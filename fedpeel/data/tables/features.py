@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from fedpeel.data.preparation import Column, Preparation
-from fedpeel.data.settings import SourceSettings
+from fedpeel.data.request import SourceSettings
 from fedpeel.data.tables.roles import Roles, words_of
 from fedpeel.data.tables.survey import MAX_CATEGORIES, Survey
 from fedpeel.data.tables.table import Table

@@ -5,7 +5,7 @@ from pathlib import Path, PurePath
 
 from fedpeel.data import names
 from fedpeel.data.preparation import Preparation
-from fedpeel.data.settings import SourceSettings
+from fedpeel.data.request import SourceSettings
 from fedpeel.data.source import Listing, Source, stamp_of
 from fedpeel.data.tables import formats
 from fedpeel.data.tables.roles import expected_names, roles_in

@@ -2,15 +2,15 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, count
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
 from fedpeel.data import scans
 from fedpeel.data.preparation import Preparation
-from fedpeel.data.settings import SourceSettings
-from fedpeel.data.source import Listing, Rows, groups_from_names
-from fedpeel.data.tables import cells, features
+from fedpeel.data.request import SourceSettings
+from fedpeel.data.source import Listing, Rows, groups_from_names, ids_by_split
+from fedpeel.data.tables import features
 from fedpeel.data.tables.columns import Cells
 from fedpeel.data.tables.doubts import add_doubts
 from fedpeel.data.tables.pictures import file_name, picture, pictures
@@ -18,12 +18,10 @@ from fedpeel.data.tables.records import Recorder
 from fedpeel.data.tables.remarks import cell_notes, unified
 from fedpeel.data.tables.roles import Roles, roles_in, split_in
 from fedpeel.data.tables.survey import survey
-from fedpeel.data.tables.table import Chunk, Table
-from fedpeel.data.tables.targets import add_targets
+from fedpeel.data.tables.table import Table
 from fedpeel.errors import InputError
 from fedpeel.text import listed
 
-_MOST_FRACTIONAL_LABELS = 20
 T = TypeVar("T")
 
 
@@ -52,8 +50,8 @@ def listing_of(
                 "Make them alike, or move it away."
             )
     listing = _described(parts, roles, main, settings)
-    if settings.target in ("numbers", "labels"):
-        add_targets(listing, {table: own.labels for table, own in roles.items()}, settings)
+    columns = {table: own.labels for table, own in roles.items()}
+    settings.target.read_columns(listing, columns, main, settings)
     listing.notes += [note for table in roles for note in table.notes]
     listing.notes += [f"Tables without rows: {listed(empty)}."] * bool(empty)
     if roles[main].image:
@@ -73,18 +71,15 @@ def listing_of(
 def _described(
     parts: Sequence[Part], roles: dict[Table, Roles], main: Table, settings: SourceSettings
 ) -> Listing:
-    """Everything but the inputs."""
-    labels: list[str | None] = []
+    """Return a listing with each row's split, domain and group, but without inputs or targets."""
     splits: list[str] = []
     domains: list[str] = []
     groups: list[str] = []
     for part in parts:
         table, own = part.table, roles[part.table]
-        needed = (own.domain, own.group, own.split)
-        label = own.label if settings.target == "class" else None
-        columns = list(filter(None, (label, *needed)))
+        columns = list(filter(None, (own.domain, own.group, own.split)))
         for chunk in table.chunks(columns):
-            named = {name: _names(table, chunk, name, name in needed) for name in columns}
+            named = {name: table.names(chunk, name, required=True) for name in columns}
             rows = len(chunk.places)
             found: list[Any] = [part.split or "train"] * rows
             if own.split:
@@ -95,53 +90,24 @@ def _described(
                     "val or test. Correct it, or name the column in data.drop."
                 )
             splits += found
-            labels += Cells(named[label]).map(cells.label) if label else [None] * rows
             domains += named[own.domain] if own.domain else [part.site] * rows
             groups += named[own.group] if own.group else []
-    numbers = {split: count() for split in set(splits)}
-    ids = [f"{split}:{next(numbers[split])}" for split in splits]
     if settings.group and not groups:
         groups = _groups_from_images(roles, main, settings.group)
-    classes = main.class_names.get(roles[main].label or "")
-    _check_labels(main, roles[main].label, set(filter(None, labels)))
-    labels, class_notes = (labels, []) if classes else unified(labels, "class")
-    domains, domain_notes = unified(domains, "domain")
+    domains, notes = unified(domains, "domain")
     taken = roles[main].label
     cure = f"`{main.spelled(taken)}` is empty. Fill it, or name another" if taken else "Name their"
     return Listing(
-        ids,
-        labels,
-        splits,
+        ids=ids_by_split(splits),
+        labels=[None] * len(splits),
+        splits=splits,
         read=lambda rows: iter(()),
         domains=domains if any(domains) else None,
         groups=groups or None,
-        classes=classes,
-        notes=class_notes + domain_notes,
+        notes=notes,
         how_to_label=f"{cure} column with data.label: "
         f"there are {listed(map(main.spelled, main.columns), 12)}.",
     )
-
-
-def _names(table: Table, chunk: Chunk, column: str, needed: bool) -> list[str]:
-    names = chunk.cells[column].map(
-        lambda cell: None if cells.is_nested(cell) else cells.name(cell)
-    )
-    if None in names:
-        place = table.at(chunk.places[names.index(None)])
-        raise InputError(f"{place}: `{column}` must hold one value a row, not several.")
-    if needed and "" in names:
-        place = table.at(chunk.places[names.index("")])
-        raise InputError(f"{place} has no `{column}`. Fill it in.")
-    return names
-
-
-def _check_labels(table: Table, column: str | None, labels: set[str]) -> None:
-    values = [max(filter(None, cells.readings(label) or ()), default=0.0) for label in labels]
-    if sum(not value.is_integer() for value in values) > _MOST_FRACTIONAL_LABELS:
-        raise InputError(
-            f"`{column}` of {table.name} holds measurements, not classes. Set task=regression, or "
-            "name another column with data.label."
-        )
 
 
 def _groups_from_images(roles: dict[Table, Roles], main: Table, pattern: str) -> list[str]:

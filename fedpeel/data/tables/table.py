@@ -78,6 +78,22 @@ class Table:
                 chunk.cells[column] = Cells(chunk.cells[column].map(names.get))
             yield chunk
 
+    def names(self, chunk: Chunk, column: str, required: bool = False) -> list[str]:
+        """Return a column's cells as names of classes, domains or groups."""
+        names = chunk.cells[column].map(
+            lambda cell: None if cells.is_nested(cell) else cells.name(cell)
+        )
+        if None in names:
+            place = self.at(chunk.places[names.index(None)])
+            raise InputError(
+                f"{place}: `{column}` must hold one value per row, not several.",
+                code="data.bad-value",
+            )
+        if required and "" in names:
+            place = self.at(chunk.places[names.index("")])
+            raise InputError(f"{place} has no `{column}`. Fill it in.", code="data.bad-value")
+        return names
+
     def at(self, place: int) -> str:
         return f"{self.name}, {self.unit} {place}"
 

@@ -1,0 +1,9 @@
+"""The kinds of target: what a task predicts, from the files to the model's output."""
+
+from fedpeel.tasks.targets.base import TargetSpec, target_spec
+from fedpeel.tasks.targets.classes import OneClass
+from fedpeel.tasks.targets.labels import SeveralLabels
+from fedpeel.tasks.targets.masks import Mask
+from fedpeel.tasks.targets.numbers import Numbers
+
+__all__ = ["Mask", "Numbers", "OneClass", "SeveralLabels", "TargetSpec", "target_spec"]
