@@ -1,5 +1,6 @@
 """Every setting of an experiment. A key is the same in TOML, on the command line and in Python."""
 
+import sys
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -28,6 +29,8 @@ from fedpeel.models import Layers, Models, ModelSettings
 from fedpeel.models.inputs import Part
 from fedpeel.models.origins import OriginTracker
 from fedpeel.randomness import seeded
+from fedpeel.runs import migrate
+from fedpeel.runs.folder import RunFolder
 from fedpeel.strategies import STRATEGIES, Strategy
 from fedpeel.strategies.base import is_built_in
 from fedpeel.strategies.traits import sends_nothing
@@ -41,7 +44,7 @@ from fedpeel.updates.codecs import CODECS, Codec
 
 MAX_CLIENTS = 100_000
 MAX_ROUNDS = 1_000_000
-Study = Literal["attribution", "probes", "tsne", "training", "other-domains"]
+Study = Literal["attribution", "restoration", "probes", "tsne", "training", "other-domains"]
 
 
 class EvaluateSettings(Settings):
@@ -57,7 +60,9 @@ class AnalysisSettings(Settings):
     samples: Annotated[int, Field(ge=2)] = 512
     """The most samples of a client's split that are analysed."""
     studies: tuple[Study, ...] = ("attribution", "probes", "tsne", "training")
-    """The costlier analyses. `other-domains` tries a client's models on other clients' data."""
+    """The costlier analyses. `attribution` splits the loss by aggregation into its causes. Two more
+    are optional: `restoration` puts the trained layers back one by one, and `other-domains` scores
+    a client's models on the other clients' data."""
     study_every: NonNegativeInt = 0
     """Rounds between them, among the analysed ones. 0: only the last round."""
     clients: PositiveInt = 8
@@ -324,6 +329,11 @@ def gather(file: Path | None, changes: Flat, locate: Locate | None = None) -> Fl
     changes = sources.with_absolute_paths(changes, locate or sources.beside(Path()), DATASETS)
     if file is None:
         return changes
-    written = sources.flatten(sources.read_toml(file))
+    table = sources.read_toml(file)
+    if migrate.uses_first_reading(table):
+        print(f"warning: {migrate.READING_NOTE}", file=sys.stderr)
+    of_older_run = file.name == "experiment.toml" and RunFolder(file.parent).has_older_format()
+    table = migrate.run_settings(table) if of_older_run else migrate.experiment_file(table)
+    written = sources.flatten(table)
     base = sources.with_absolute_paths(written, sources.beside(file.parent), DATASETS)
     return sources.override(base, changes)

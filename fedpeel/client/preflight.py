@@ -23,6 +23,7 @@ from fedpeel.models.origins import Origins
 from fedpeel.models.outputs import notes_on
 from fedpeel.randomness import seeded
 from fedpeel.runs.folder import RunFolder
+from fedpeel.runs.split import Split
 from fedpeel.text import listed, printable, suggest
 from fedpeel.training import gpus, hardware
 from fedpeel.training.augmentation import CHANGES
@@ -47,10 +48,11 @@ def describe_clients(message: Message[Request]) -> Message[Reply]:
     device = hardware.choose_device(given.device)
     dataset = given.load_data()
     experiment = suited(given, dataset).with_values(device=device)
-    runtime = ClientRuntime.simulated(experiment, dataset, RunFolder(Path()))
+    stored = Split.from_tree(message.payload) if message.payload else None
+    runtime = ClientRuntime.simulated(experiment, dataset, RunFolder(Path()), stored)
     if given.device is None and device == "cpu" and (cause := gpus.why_unusable()):
         runtime.note(f"This run trains on the CPU, although the machine has a GPU. {cause}")
-    return Message(Reply(population=population_of(runtime)))
+    return Message(Reply(population=population_of(runtime)), runtime.split.as_tree())
 
 
 def describe_site(message: Message[Request]) -> Message[Reply]:
@@ -87,7 +89,7 @@ def population_of(runtime: ClientRuntime) -> Population:
     _check_fit(runtime.experiment, dataset)
     activations = _settle_layout(runtime)
     _note_volumes(runtime)
-    experiment = runtime.experiment.with_values(clients=runtime.dealt)
+    experiment = runtime.experiment.with_values(clients=len(runtime.split.shares))
     largest = max(runtime.profiles.values(), key=lambda who: who.samples)
     variants = [runtime.restore(name, 0, {}, {}).modules for name in _one_of_each(runtime)]
     if experiment.reuse_frozen is None and any(Origins.of(at["model"]).frozen for at in variants):

@@ -1,6 +1,5 @@
 """What a worker keeps between messages: the data, and one set of modules for each variant."""
 
-import hashlib
 import json
 import tempfile
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
@@ -32,6 +31,7 @@ from fedpeel.models import select
 from fedpeel.models.origins import Origins
 from fedpeel.randomness import stream
 from fedpeel.runs.folder import RunFolder
+from fedpeel.runs.split import Split
 from fedpeel.training.batches import MOST_RESIDENT_BYTES, Batches, resident_bytes, scoring_size
 from fedpeel.training.client import Client, Profile
 from fedpeel.training.determinism import tf32
@@ -61,7 +61,9 @@ class ClientRuntime:
         self.folder = folder
         self.device = torch.device(experiment.device or "cpu")
         self.make = experiment.models(len(dataset.classes), dataset.preparation)
-        self.deployed, self.may_analyse, self.dealt = bool(everybody), True, len(shares)
+        self.split = Split(dataset.digest, shares)
+        """The shares as they were dealt, even if the strategy then pools them."""
+        self.deployed, self.may_analyse = bool(everybody), True
         self.serves = False
         """Whether it answers a run's requests, and is not only there to inspect the run."""
         self.frozen = ""
@@ -81,24 +83,28 @@ class ClientRuntime:
         self._room = MOST_RESIDENT_BYTES
 
     @classmethod
-    def simulated(cls, experiment: Experiment, dataset: data.Dataset, folder: RunFolder) -> Self:
-        shares = dealt = data.deal(
-            dataset, experiment.data, experiment.partition, experiment.clients
-        )
+    def simulated(
+        cls, experiment: Experiment, dataset: data.Dataset, folder: RunFolder, stored: Split | None
+    ) -> Self:
+        """Return the runtime of all clients. They hold the `stored` rows if the data is the same.
+
+        A partition file is read again, so that a resume notices when it has been changed.
+        """
+        if stored and stored.dataset == dataset.digest and experiment.partition.name != "saved":
+            dealt = stored.shares
+        else:
+            dealt = data.deal(dataset, experiment.data, experiment.partition, experiment.clients)
+        shares = dealt
         if experiment.strategy.pools_data:
             shares = {"all": _pooled(dealt, experiment.partition_seed)}
         runtime = cls(experiment, dataset.fitted_to(shares), shares, folder)
-        runtime.dealt = len(dealt)
+        runtime.split = Split(dataset.digest, dealt)
         return runtime
 
     @property
     def digest(self) -> str:
-        """Of the samples, and of who holds which."""
-        digest = hashlib.sha256(self.dataset.digest.encode())
-        for name, share in self.shares.items():
-            for split, rows in share.items():
-                digest.update(f"{name}/{split}".encode() + rows.tobytes())
-        return digest.hexdigest()
+        """The digest of the samples, and of which client trains on which."""
+        return Split(self.dataset.digest, self.shares).digest
 
     def note(self, text: str) -> None:
         if text not in self.notes:
@@ -242,7 +248,7 @@ def _simulated(setup: Setup) -> ClientRuntime:
     if not setup.folder:
         folder.make_stores()
         folder.take_client_files(preloaded)
-    return ClientRuntime.simulated(experiment, dataset, folder)
+    return ClientRuntime.simulated(experiment, dataset, folder, folder.split())
 
 
 def _deployed(setup: Setup, context: ClientContext) -> ClientRuntime:
@@ -261,10 +267,11 @@ def _deployed(setup: Setup, context: ClientContext) -> ClientRuntime:
     if dataset.digest != digests[name]:
         raise RunError("Its data has changed during the run.")
     dataset = context.as_agreed(dataset, setup.agreement)
-    share = whole_share(dataset, experiment.data, experiment.partition_seed, name)
-    runtime = ClientRuntime(
-        experiment, dataset, {name: share}, context.folder(setup), list(digests)
-    )
+    folder = context.folder(setup)
+    if (split := folder.split()) is None:
+        share = whole_share(dataset, experiment.data, experiment.partition_seed, name)
+        folder.keep_split(split := Split(digests[name], {name: share}))
+    runtime = ClientRuntime(experiment, dataset, split.shares, folder, list(digests))
     runtime.make = replace(runtime.make, pretrained=False)  # the server sends such weights
     runtime.may_analyse = context.analysis
     runtime.inherited = partial(context.inherited, setup)

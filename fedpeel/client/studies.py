@@ -65,11 +65,13 @@ def study(call: ClientCall, client: Client) -> Message[Reply]:
     probes: _Probes = {}
     with seeded(runtime.experiment.seed, name, "study"):
         # Without labels in training, the head is a probe that fits only its own model.
-        if "attribution" in settings.studies and task.needs_labels and task.has_classes:
+        if task.needs_labels and task.has_classes:
             batches = list(runtime.batches_of(share["test"][: settings.samples]))
-            scored = partial(_scores, task, model, batches)
-            restorations = attribute(model, pre, scored, head_name(model))
-            decomposition = diagnose(client, pre, batches)
+            if "restoration" in settings.studies:
+                scored = partial(_scores, task, model, batches)
+                restorations = attribute(model, pre, scored, head_name(model))
+            if "attribution" in settings.studies:
+                decomposition = diagnose(client, pre, batches)
         for stage in ("post", "pre"):
             if stage == "pre":
                 model.load_state_dict(pre)

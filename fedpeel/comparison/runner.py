@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -26,6 +27,7 @@ from fedpeel.experiment import gather
 from fedpeel.report.comparison_page import check_target
 from fedpeel.report.display import Brief, Display
 from fedpeel.report.standings import word_for
+from fedpeel.runs import migrate
 from fedpeel.runs.files import locked
 from fedpeel.runs.folder import RunFolder
 from fedpeel.runs.reader import Run
@@ -93,7 +95,7 @@ def launch(flat: Flat, quiet: bool = False) -> Comparison:
             plans = [
                 _inline(trial, plan, parallel) for trial, plan in zip(wanted, plans, strict=True)
             ]
-        members = [_member(trial, plan) for trial, plan in zip(wanted, plans, strict=True)]
+        members = [_member(trial, plan, folder) for trial, plan in zip(wanted, plans, strict=True)]
         for note in plans[0].population.notes + plans[0].caveats() * (parallel == 1):
             display.warn(note)
         display.say(
@@ -157,9 +159,21 @@ def _inline(trial: Trial, plan: Plan, parallel: int) -> Plan:
     return replace(plan, experiment=experiment)
 
 
-def _member(trial: Trial, plan: Plan) -> Member:
-    """A run's folder is named by all that decides its result, so a change makes a new run."""
-    flat = sources.flatten(trial.experiment.as_table())
+def _member(trial: Trial, plan: Plan, folder: Path) -> Member:
+    table = trial.experiment.as_table()
+    older = _run_name(trial, plan, migrate.as_first_saved(table))
+    return Member(
+        folder=older if (folder / older).exists() else _run_name(trial, plan, table),
+        method=trial.method,
+        settings=trial.settings,
+        condition=trial.condition,
+        rounds=plan.experiment.rounds,
+    )
+
+
+def _run_name(trial: Trial, plan: Plan, table: dict[str, Any]) -> str:
+    """Return a folder name from all that decides the run's result, so a change makes a new run."""
+    flat = sources.flatten(table)
     decisive = {key: flat[key] for key in flat.keys() - PRACTICAL}
     stem = _slug(plan.experiment.strategy.name.rpartition(":")[2])
     named = (value for key, value in decisive.items() if key.startswith(("strategy.", "model.")))
@@ -176,24 +190,21 @@ def _member(trial: Trial, plan: Plan) -> Member:
     if experiment.init:
         others["init"] = fingerprints.of_file(Path(experiment.init, "checkpoint/manifest.json"))
     content = _hash(decisive, plan.population.shares, plan.code | others, plan.objects)
-    return Member(
-        folder=f"{stem}-seed{plan.experiment.seed}-{content}",
-        method=trial.method,
-        settings=trial.settings,
-        condition=trial.condition,
-        rounds=plan.experiment.rounds,
-    )
+    return f"{stem}-seed{plan.experiment.seed}-{content}"
 
 
 def _default_folder(wanted: list[Trial]) -> Path:
-    """The same command finds its folder again, and so does one with more methods or seeds."""
-    problems = []
-    for trial in wanted:
-        flat = sources.flatten(trial.experiment.as_table())
-        problems.append({key: flat[key] for key in flat if is_part_of_problem(key)})
-    data = _slug(Path(wanted[0].experiment.data.name).name)
-    distinct = sorted({_hash(problem) for problem in problems})
-    return Path("runs").resolve() / f"compare-{data}-{_hash(distinct)}"
+    """Return a folder that the same command finds again, also with more methods or seeds."""
+    tables = [trial.experiment.as_table() for trial in wanted]
+    stem = Path("runs").resolve() / f"compare-{_slug(Path(wanted[0].experiment.data.name).name)}"
+    older = Path(f"{stem}-{_hash_of_problems(map(migrate.as_first_saved, tables))}")
+    return older if older.exists() else Path(f"{stem}-{_hash_of_problems(tables)}")
+
+
+def _hash_of_problems(tables: Iterable[dict[str, Any]]) -> str:
+    flats = map(sources.flatten, tables)
+    problems = ({key: flat[key] for key in flat if is_part_of_problem(key)} for flat in flats)
+    return _hash(sorted({_hash(problem) for problem in problems}))
 
 
 def _slug(name: str) -> str:

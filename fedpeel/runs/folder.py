@@ -14,6 +14,7 @@ from typing import Any
 
 import tomli_w
 from pydantic import TypeAdapter, ValidationError
+from safetensors import SafetensorError
 
 from fedpeel.errors import InputError
 from fedpeel.permissions import private_folder
@@ -22,8 +23,10 @@ from fedpeel.runs.files import DRAFT, LOCK, sync_folder, write_whole
 from fedpeel.runs.manifest import Manifest
 from fedpeel.runs.results import STAGES
 from fedpeel.runs.spending import Spending
+from fedpeel.runs.split import Split
 from fedpeel.runs.store import DamageError, Store
 from fedpeel.runs.tables import Row
+from fedpeel.trees import pack, unpack
 from fedpeel.version import __version__
 
 _MAX_LOG_BYTES = 5_000_000
@@ -40,6 +43,7 @@ class RunFolder:
         """What a client sets aside within a round."""
         self.frozen_outputs = self.checkpoint / "frozen-outputs"
         """What the frozen layers give for each sample, while the run is under way."""
+        self.split_file = self.checkpoint / "split.safetensors"
         self._manifest = self.checkpoint / "manifest.json"
         self._spending = path / "privacy.json"
         self._synced: set[str] = set()
@@ -64,11 +68,28 @@ class RunFolder:
         return None
 
     def is_finished(self) -> bool:
+        return self._published_value("status") == "finished"
+
+    def has_older_format(self) -> bool:
+        return self._published_value("format") in range(FORMAT)
+
+    def _published_value(self, key: str) -> object:
+        """Return a value of summary.json, or None if that cannot be read."""
         with suppress(OSError, ValueError, KeyError, TypeError):
-            return bool(
-                json.loads((self.path / "summary.json").read_bytes())["status"] == "finished"
-            )
-        return False
+            return json.loads((self.path / "summary.json").read_bytes())[key]
+        return None
+
+    def split(self) -> Split | None:
+        """Return which client holds which sample, if the run has stored that."""
+        try:
+            return Split.from_tree(unpack(self.split_file.read_bytes()))
+        except FileNotFoundError:
+            return None
+        except (SafetensorError, ValueError, KeyError):
+            raise DamageError(self.split_file, "has changed") from None
+
+    def keep_split(self, split: Split) -> None:
+        write_whole(self.split_file, pack(split.as_tree()))
 
     def verify(self, manifest: Manifest) -> None:
         self.server.verify(manifest.server_names())
@@ -103,7 +124,12 @@ class RunFolder:
 
     def take_client_files(self, files: Mapping[str, bytes]) -> None:
         for key, data in files.items():
-            (self.clients if key.startswith("clients/") else self.scratch).write(data)
+            if key == self.split_file.name:
+                write_whole(self.split_file, data)
+            elif key.startswith("clients/"):
+                self.clients.write(data)
+            else:
+                self.scratch.write(data)
 
     def keep_code(self, files: Mapping[str, str]) -> None:
         for file, digest in files.items():

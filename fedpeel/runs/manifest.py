@@ -9,7 +9,7 @@ from typing import Any, Self
 from pydantic import BaseModel, ValidationError
 
 from fedpeel.errors import InputError
-from fedpeel.runs import FORMAT
+from fedpeel.runs import FORMAT, migrate
 from fedpeel.runs.files import sync_folder, write_whole
 from fedpeel.runs.results import Scores
 from fedpeel.runs.store import DamageError
@@ -136,12 +136,19 @@ class Manifest(BaseModel):
             if content.pop("sha256") != _checksum(content):
                 raise DamageError(path, "has changed")
             if content["format"] > FORMAT:
-                raise InputError(f"{path} was written by a newer fedpeel: upgrade to open it.")
+                raise too_new(path)
+            if content["format"] < FORMAT:
+                content = migrate.manifest(content)
             return cls.model_validate(content)
         except InputError:
             raise
         except (ValueError, ValidationError, KeyError, TypeError, AttributeError):
             raise DamageError(path, "cannot be read") from None
+
+
+def too_new(path: Path) -> InputError:
+    message = f"{path} was written by a newer fedpeel: upgrade to open it."
+    return InputError(message, code="run.newer-format")
 
 
 def _checksum(content: dict[str, Any]) -> str:

@@ -12,7 +12,8 @@ import pandas as pd
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 
 from fedpeel.errors import InputError, describe
-from fedpeel.runs import FORMAT, attachments, tables
+from fedpeel.runs import FORMAT, attachments, migrate, tables
+from fedpeel.runs.manifest import too_new
 from fedpeel.runs.results import Scores
 
 # From 3.1 on pandas reads a float's last digit by itself, and warns of this option.
@@ -53,6 +54,8 @@ class Run:
         self.settings: dict[str, Any] = self._read(
             "experiment.toml", lambda data: tomllib.loads(data.decode("utf-8-sig"))
         )
+        if self.summary["format"] < FORMAT:
+            self.settings = migrate.run_settings(self.settings)
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
@@ -96,7 +99,7 @@ class Run:
     def _parse_summary(self, data: bytes) -> Any:
         summary = json.loads(data)
         if summary["format"] > FORMAT:
-            raise InputError(f"{self.path} was written by a newer fedpeel: upgrade to open it.")
+            raise too_new(self.path)
         _Summary.model_validate_json(data)
         return summary
 

@@ -36,7 +36,8 @@ class Accountant:
             cure = f"To finish with the models of round {done}, resume with rounds={done}."
             raise InputError(
                 f"The privacy budget of {listed(spent, 3)} is spent: dp.epsilon={dp.epsilon:g}. A "
-                f"round that was cut short counts too. {cure if done else 'Start a new run.'}"
+                f"round that was cut short counts too. {cure if done else 'Start a new run.'}",
+                code="privacy.budget-spent",
             )
         self._planned = {who.name: self._calibrated(who, count) for who, count in rounds.items()}
         if dp.level == "client" and self._planned:  # one noise covers the sum

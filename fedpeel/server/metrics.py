@@ -4,8 +4,6 @@ import statistics
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import torch
-
 from fedpeel.analysis.paired import Discordant, Paired
 from fedpeel.runs.results import POST_OF_TRAINED, STAGES, RoundResult, Scores
 from fedpeel.server import study_rows
@@ -165,10 +163,8 @@ def agreement_rows(round: int, update: Update, before: Baseline) -> Iterator[Row
 def confusion_rows(round: int, confusion: Tree, classes: Sequence[str]) -> Iterator[Row]:
     """The cells that are not zero. `class` is the true class and `item` the predicted one."""
     for split, stages in confusion.items():
-        for stage, stored in stages.items():
+        for stage, cells in stages.items():
             place = {"round": round, "split": split, "stage": stage, "metric": "confusion"}
-            # Format 1 also has checkpoints with the whole matrix.
-            cells = packed(stored) if isinstance(stored, torch.Tensor) else stored
             for cell, value in zip(cells["cells"].tolist(), cells["values"].tolist(), strict=True):
                 true, predicted = divmod(cell, len(classes))
                 yield place | {"class": classes[true], "item": classes[predicted], "value": value}

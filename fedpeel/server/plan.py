@@ -17,6 +17,8 @@ from fedpeel.models import Models
 from fedpeel.report.display import Display
 from fedpeel.runs import AT_SITES
 from fedpeel.runs.folder import RunFolder
+from fedpeel.runs.split import Split
+from fedpeel.runs.store import as_bad_input
 from fedpeel.server.registration import register
 from fedpeel.text import counted, listed, short_name
 from fedpeel.training import hardware
@@ -48,6 +50,8 @@ class Plan:
     """The manifest's, once there is one."""
     submission: int = 0
     """Flower's number of a deployed run."""
+    split: Split | None = None
+    """Which client holds which sample. The sites of a deployed run keep their own."""
 
     @property
     def profiles(self) -> list[Profile]:
@@ -153,7 +157,7 @@ def prepare(grid: Grid, given: Experiment, display: Display, hosted: bool = Fals
     """Ask who the clients are, and fit the experiment to them and to the machine."""
     if flower.has_sites(grid):
         given = given.with_values(data=given.data.model_copy(update={"name": AT_SITES}))
-    population = _population(grid, given, display)
+    population, split = _population(grid, given, display)
     experiment = Experiment.from_table(json.loads(population.experiment))
     if hosted and given.device != "cpu":  # Flower hides the GPUs that it does not grant
         machine = replace(population.machine, gpus=torch.cuda.device_count())
@@ -174,23 +178,26 @@ def prepare(grid: Grid, given: Experiment, display: Display, hosted: bool = Fals
     own = references(given)
     files, objects = fingerprints.of_files(own), fingerprints.of_objects(own)
     submission = grid.run.run_id if population.agreement else 0
-    plan = Plan(experiment, population, files, objects, hosted, submission=submission)
+    plan = Plan(experiment, population, files, objects, hosted, submission=submission, split=split)
     _check(plan)
     return plan
 
 
-def _population(grid: Grid, given: Experiment, display: Display) -> Population:
+def _population(grid: Grid, given: Experiment, display: Display) -> tuple[Population, Split | None]:
     if flower.has_sites(grid):
         earlier = RunFolder(Path(given.out)).manifest() if given.out else None
         registrar = registrar_for(grid, given, display, earlier.at_sites if earlier else "")
-        return register(given, registrar, earlier)
-    message = Message(Request(setup=Setup(experiment=_for_nodes(given))))
+        return register(given, registrar, earlier), None
+    with as_bad_input():
+        stored = RunFolder(Path(given.out)).split() if given.out else None
+    request = Request(setup=Setup(experiment=_for_nodes(given)))
+    message = Message(request, stored.as_tree() if stored else {})
     transport = SimulatedTransport(grid, LOADING_SECONDS, display)
-    reply = next(transport.deliver(DESCRIBE, [message], "loading the data")).header
-    if reply.population is None:
-        assert reply.failure is not None
-        raise reply.failure.as_error()
-    return reply.population
+    reply = next(transport.deliver(DESCRIBE, [message], "loading the data"))
+    if reply.header.failure:
+        raise reply.header.failure.as_error()
+    assert reply.header.population is not None
+    return reply.header.population, Split.from_tree(reply.payload)
 
 
 def registrar_for(grid: Grid, given: Experiment, display: Display, run: str) -> Registrar:

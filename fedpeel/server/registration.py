@@ -113,7 +113,7 @@ def _resumed(
 
 
 def _recovered(given: Experiment, registrar: Registrar, earlier: Manifest) -> Members:
-    """Format 1 began without a record of the sites, so all of them have to say it once more."""
+    """Return the members of a run that has no record of them. Every site has to be there."""
     old = earlier.problem.clients
     if missing := [name for name in old if name not in registrar.sites]:
         raise InputError(
@@ -123,9 +123,8 @@ def _recovered(given: Experiment, registrar: Registrar, earlier: Manifest) -> Me
     members = Members.first(given, {name: registrar.sites[name] for name in old})
     if members.digest != earlier.data:
         raise InputError(
-            "A site's data has changed since the run began. Restore it. If it is as it was, an "
-            "earlier release read it otherwise: add data.reading=1. Or start a new run from this "
-            f"one's models, with init={given.out}"
+            "A site's data has changed since the run began, or an earlier release misread it. "
+            f"Restore it, or start a new run from this one's models, with init={given.out}"
         )
     return members
 

@@ -1,12 +1,12 @@
 """What may differ between a run and its continuation, and what is refused."""
 
-from dataclasses import replace
 from pathlib import Path
 
-from fedpeel.config import fingerprints, sources
+from fedpeel.config import code, fingerprints, sources
 from fedpeel.config.sources import Flat, Locate
 from fedpeel.errors import InputError
 from fedpeel.experiment import Experiment, gather
+from fedpeel.runs import FORMAT, migrate
 from fedpeel.runs.folder import RunFolder
 from fedpeel.runs.manifest import Manifest
 from fedpeel.runs.store import as_bad_input
@@ -19,9 +19,8 @@ PRACTICAL = {
 }
 """Keys that alter no round that succeeds, beyond a GPU's rounding."""
 # A run may also end at another time. And its data may move, since the content is compared.
-_FREE = PRACTICAL | {"rounds", "patience", "out", "data", "data.reading", "partition.file"}
+_FREE = PRACTICAL | {"rounds", "patience", "out", "data", "partition.file"}
 _FREE |= {"sites", "join"}
-_AS_FORMAT_1_BEGAN = {"model.transform-input": False}
 
 
 def experiment_to_resume(path: Path, changes: Flat, locate: Locate | None = None) -> Experiment:
@@ -37,8 +36,6 @@ def experiment_to_resume(path: Path, changes: Flat, locate: Locate | None = None
         _check_resumable(folder, manifest)
     flat = gather(path / "experiment.toml", changes, locate) | {"out": str(path)}
     experiment = Experiment.from_flat(flat)
-    if manifest is not None and experiment.model.leaves_transform_open():
-        experiment = Experiment.from_flat(flat | _AS_FORMAT_1_BEGAN)
     if manifest is not None:
         _check_settings(folder, manifest, experiment, flat)
     return experiment
@@ -51,11 +48,12 @@ def check_place(folder: RunFolder, deployed: bool) -> None:
         raise InputError(f"A run goes on where it began: resume this one {where}.")
 
 
-def as_it_began(plan: Plan, manifest: Manifest) -> Plan:
-    """Return the plan without `reuse-frozen` if the run began so. It can change the last bits."""
-    if "reuse-frozen" in manifest.settings:
-        return plan
-    return replace(plan, experiment=plan.experiment.with_values(reuse_frozen=None))
+def in_current_format(folder: RunFolder, manifest: Manifest) -> Manifest:
+    """Return the manifest that a resume commits, after storing what the migration has changed."""
+    if manifest.format == FORMAT:
+        return manifest
+    confusion = folder.server.save(migrate.confusion(folder.server.load(manifest.confusion)))
+    return manifest.model_copy(update={"format": FORMAT, "confusion": confusion})
 
 
 def check_continuation(folder: RunFolder, manifest: Manifest, plan: Plan) -> None:
@@ -73,8 +71,9 @@ def check_continuation(folder: RunFolder, manifest: Manifest, plan: Plan) -> Non
     elif plan.population.shares != manifest.data:
         raise InputError(
             f"The data in {plan.experiment.data.name}, or its partition, has changed since the run "
-            "began. Restore it. If it is as it was, an earlier release read it otherwise: add "
-            f"data.reading=1. {_instead(folder)}"
+            "began, or an earlier release misread it. A run never goes on with other samples. "
+            f"Restore the data. {_instead(folder)}",
+            code="resume.data-changed",
         )
     with as_bad_input():
         folder.verify(manifest)
@@ -90,8 +89,9 @@ def _check_resumable(folder: RunFolder, manifest: Manifest) -> None:
 def _check_settings(
     folder: RunFolder, manifest: Manifest, experiment: Experiment, given: Flat
 ) -> None:
-    tables = manifest.settings, experiment.as_table()
-    before, now = (_AS_FORMAT_1_BEGAN | sources.flatten(table) for table in tables)
+    before, now = sources.flatten(manifest.settings), sources.flatten(experiment.as_table())
+    if manifest.format < FORMAT:  # a user's subclass of a method inherits keys that were not saved
+        before = {key: now[key] for key in now if _is_inherited(key, now, given)} | before
     # What the user named comes first: it is the cause of any other difference.
     free = _FREE | ({"clients"} if manifest.at_sites else set())  # sites may join
     for key in sorted((before | now).keys() - free, key=lambda k: (k not in given, k)):
@@ -105,6 +105,11 @@ def _check_settings(
             f"rounds={experiment.rounds}, but the run has already done {manifest.last.round}. "
             "`rounds` is the total: give a higher one."
         )
+
+
+def _is_inherited(key: str, now: Flat, given: Flat) -> bool:
+    """Return whether the key is a default of one of the user's own classes."""
+    return code.is_reference(str(now.get(key.partition(".")[0]))) and key not in given
 
 
 def _check_code(folder: RunFolder, manifest: Manifest) -> None:

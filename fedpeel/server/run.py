@@ -27,7 +27,7 @@ from fedpeel.server.coordinator import Coordinator
 from fedpeel.server.joining import Newcomers, commit_members
 from fedpeel.server.participant import Participant
 from fedpeel.server.plan import Plan
-from fedpeel.server.resume import as_it_began, check_continuation
+from fedpeel.server.resume import check_continuation, in_current_format
 from fedpeel.server.round import Round
 from fedpeel.server.start import Start, frozen_for_nodes
 from fedpeel.threads import pinned_threads
@@ -48,8 +48,6 @@ def run_rounds(plan: Plan, workers: Workers, display: Display, resume: bool = Fa
     with locked(path), pinned_threads(experiment.threads or 1), ExitStack() as cleanup:
         manifest = folder.manifest() if resume else None
         if manifest is not None:
-            plan = as_it_began(plan, manifest)
-            experiment = plan.experiment
             check_continuation(folder, manifest, plan)
             exported = all(client.name in manifest.exports for client in plan.clients)
             if folder.is_finished() and exported and schedule.is_over(experiment, manifest):
@@ -100,6 +98,9 @@ def _reopen(folder: RunFolder, manifest: Manifest, plan: Plan) -> Manifest:
     folder.publish(manifest, "running")
     folder.remove_report()
     folder.roll_back(manifest)
+    manifest = in_current_format(folder, manifest)
+    if plan.split:
+        folder.keep_split(plan.split)
     frozen = manifest.frozen or frozen_for_nodes(plan, folder, manifest.last)
     changes = {"settings": plan.experiment.as_table(), "exports": {}, "frozen": frozen}
     if manifest.at_sites:

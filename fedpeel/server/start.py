@@ -44,6 +44,8 @@ class Start:
         server, population = self._server, plan.population
         folder.keep_code(plan.code)
         folder.keep_texts(server.files)
+        if plan.split:
+            folder.keep_split(plan.split)
         folder.clients.sweep()  # a power cut may have damaged what an earlier start left
         states = first_states(plan, folder, server.clients, self._warm_start)
         label = re.sub(r"\W+", "-", folder.path.name).strip("-")[:80] or "run"
@@ -85,9 +87,9 @@ def first_states(
 
 
 def frozen_for_nodes(plan: Plan, folder: RunFolder, snapshot: Snapshot) -> str:
-    """Store the shared tensors that no request will bring, unless the nodes build the same.
+    """Store those of the server's tensors that no request brings, and return their name.
 
-    They are the frozen ones, and in an older run one that was shared through a tie.
+    The name is empty if the nodes build the same tensors by themselves.
     """
     strategy, modules = plan.experiment.strategy, plan.server_modules()
     built = modules[strategy.shared].state_dict() if strategy.shared else {}

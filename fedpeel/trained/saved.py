@@ -15,6 +15,7 @@ from fedpeel.data import Preparation
 from fedpeel.errors import InputError
 from fedpeel.experiment import Experiment
 from fedpeel.models import lowrank
+from fedpeel.runs import migrate
 from fedpeel.runs.folder import RunFolder
 from fedpeel.runs.store import as_bad_input
 from fedpeel.text import listed, suggest
@@ -71,9 +72,7 @@ class SavedRun:
         if trained:
             with as_bad_input():
                 stored = self.folder.clients.load_parts(self.manifest.exports[client])
-            # Format 1 also has runs in which FedARA factorised a frozen layer.
-            unknown = stored.keys() - network.state_dict().keys()
-            ranks = {at[:-6]: len(stored[at]) for at in unknown if at.endswith(".first")}
+            ranks = migrate.factorised_layers(stored, network.state_dict())
             lowrank.factorise(network, ranks, fill=False).load_state_dict(stored)
         return network.eval()
 
@@ -83,13 +82,17 @@ class SavedRun:
         if self.manifest.at_sites:
             raise InputError("This needs all the run's data, and a deployed run's is at its sites.")
         table = {**self.manifest.settings, "callbacks": [], "device": "cpu"}
-        for data in (table["data"], table["data"] | {"reading": 1}):
-            with self._own_code():
-                experiment = Experiment.from_table(table | {"data": data})
-                runtime = ClientRuntime.simulated(experiment, experiment.load_data(), self.folder)
-            if runtime.digest == self.manifest.data:
-                return runtime
-        raise InputError(f"The data in {experiment.data.name} has changed since the run.")
+        with self._own_code(), as_bad_input():
+            experiment = Experiment.from_table(table)
+            dataset, split = experiment.load_data(), self.folder.split()
+            runtime = ClientRuntime.simulated(experiment, dataset, self.folder, split)
+        if runtime.digest != self.manifest.data:
+            raise InputError(
+                f"The data in {experiment.data.name} has changed since the run, or an earlier "
+                "release misread it. Restore it, or make a new run.",
+                code="run.data-changed",
+            )
+        return runtime
 
     def _global_module(self, trained: bool = True) -> nn.Module | None:
         strategy = self.experiment.strategy

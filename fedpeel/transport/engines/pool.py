@@ -96,6 +96,8 @@ class RayGrid(LocalGrid):
         self._sources = {} if self.shares_disk else {at: Path(at).read_bytes() for at in plan.code}
         folder = RunFolder(Path(str(plan.experiment.out)))
         self._frozen = {} if self.shares_disk else folder.client_files([plan.frozen])
+        if not self.shares_disk:
+            self._frozen[folder.split_file.name] = folder.split_file.read_bytes()
         self._slots = self._usable = len(slots)
         self._lock = threading.Lock()
         self._free: queue.SimpleQueue[_ActorSlot] = queue.SimpleQueue()
