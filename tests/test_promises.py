@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 import fedpeel
 from fedpeel import data
-from fedpeel.config import sources
+from fedpeel.config import fingerprints, sources
 from fedpeel.experiment import Experiment, gather
 from fedpeel.report.run_page import write_report
 from fedpeel.runs import manifest as manifests
@@ -100,7 +100,7 @@ def test_a_run_on_misread_data_is_refused_untouched_and_can_start_another(commit
     with raises("resume.data-changed", f"init={Path.cwd() / 'misread'}"):
         go_on("misread", rounds=2)
     assert contents("misread") == before
-    kept = {"data.split": "none", "data.categorical": ["fold"], "init": "misread", "out": "new"}
+    kept = {"data.features": ["age", "visits", "fold"], "init": "misread", "out": "new"}
     assert harness.play(gather(Path("misread/experiment.toml"), kept)).summary["rounds"] == 1
 
 
@@ -116,6 +116,9 @@ def test_a_stored_comparison_is_found_and_nothing_is_run_again(commit, monkeypat
     unpack(commit)
     monkeypatch.syspath_prepend(Path.cwd())
     monkeypatch.delitem(sys.modules, "own", raising=False)
+    real = fingerprints.of_files  # the path of own.py is a part of the folders' names
+    as_then = {f"/tmp/fixture/{commit}/own.py": real(["own:samples"]).popitem()[1]}
+    monkeypatch.setattr(fingerprints, "of_files", lambda _: as_then)
     (folder,) = Path("runs").resolve().iterdir()
     stored = sorted(file.parent for file in folder.glob("*/summary.json"))
     settings = {"data": "own:samples", "model": {"name": "mlp", "widths": [4, 4]}, "clients": 3}
@@ -151,7 +154,9 @@ def test_the_migration_writes_out_every_key_that_is_saved_today():
     chosen += [("task", name) for name in TASKS.entries if name in saved["task"]]
     chosen += [("partition", name) for name in saved["partition"]]
     for key, name in chosen:
-        migrated = migrate.run_settings(saved["experiment"] | {key: saved[key][name]})
+        stored = saved["experiment"] | {key: saved[key][name]}
+        stored["metric"] = TASKS.build(stored["task"]).metric_names[0]
+        migrated = migrate.run_settings(stored)
         today = Experiment.from_table(migrated).as_table()
         assert sources.flatten(today) == sources.flatten(migrated), name
         assert migrate.run_settings(migrated) == migrated
