@@ -1,4 +1,4 @@
-"""float64, which Apple's GPUs lack."""
+"""Computing in float64, also where the device lacks it, as Apple's GPUs do."""
 
 from torch import Tensor
 
@@ -6,5 +6,5 @@ WITHOUT_FLOAT64 = {"mps"}
 
 
 def as_float64(tensor: Tensor) -> Tensor:
-    """On its own device where that can hold it, and else on the CPU."""
+    """Return the tensor in float64: on its own device if that supports it, or else on the CPU."""
     return (tensor.cpu() if tensor.device.type in WITHOUT_FLOAT64 else tensor).double()

@@ -1,7 +1,7 @@
 """Random streams named by keys such as (seed, round, client, purpose).
 
-A stream depends on its key alone, so neither the order of work, nor the worker that does it, nor
-a draw from another stream can move it.
+A stream depends only on its key. It does not depend on the order of the work, on the worker that
+does the work, or on draws from other streams.
 """
 
 import hashlib
@@ -21,6 +21,7 @@ def _seed_of(key: Key) -> int:
 
 
 def stream(*key: int | str) -> np.random.Generator:
+    """Return a new NumPy generator that is seeded by the key."""
     return np.random.default_rng(_seed_of(key))
 
 
@@ -31,7 +32,7 @@ def seeded(*key: int | str) -> Iterator[None]:
     generators = _torch_generators()
     torch_states = [generator.get_state() for generator in generators]
     numpy_state: Any = list(np.random.get_state())
-    numpy_state[1] = numpy_state[1].tolist()  # which is restored thrice as fast as an array
+    numpy_state[1] = numpy_state[1].tolist()  # a list is restored three times as fast as an array
     python_state = random.getstate()
     for generator in generators:
         generator.manual_seed(seed)

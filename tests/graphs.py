@@ -21,14 +21,14 @@ from fedpeel.training.tracing import Observer, flattened
 
 @contextmanager
 def stand_in_graphs(device: str = "cpu") -> Iterator[Counter[str]]:
-    """Gives that device streams and graphs, and counts the `captures` and the `replays`."""
+    """Give the device streams and graphs, and yield the counts of `captures` and `replays`."""
     with patch.dict(STREAMS, {device: lambda _: _Stream()}), counting_graphs(device) as counts:
         yield counts
 
 
 @contextmanager
 def altered_streams(device: str, **changes: Callable[..., Any]) -> Iterator[None]:
-    """Replaces methods of a device's streams, real or not. Each gets the old one first."""
+    """Replace methods of a device's streams, real or not. Each change gets the old method first."""
     make = STREAMS[device]
 
     def altered(device: torch.device) -> Any:
@@ -43,7 +43,7 @@ def altered_streams(device: str, **changes: Callable[..., Any]) -> Iterator[None
 
 @contextmanager
 def counting_graphs(device: str) -> Iterator[Counter[str]]:
-    """Counts the `captures` and the `replays` of a device's streams, real or not."""
+    """Yield the counts of `captures` and `replays` on a device's streams, real or not."""
     counts: Counter[str] = Counter()
 
     def capture(real: Callable[..., Replay], step: Callable[[], None]) -> Replay:
@@ -123,5 +123,5 @@ class _Recorder(Observer):
 
 
 def _memory(tensor: Tensor) -> Any:
-    """Of the stand-in device's tensors too."""
+    """Return a tensor's storage, also for a tensor on the stand-in device."""
     return getattr(tensor, "on_cpu", tensor).untyped_storage()

@@ -17,7 +17,7 @@ CONFIGS = {
 
 
 def save_text_model(kind, folder):
-    """Returns the model and the tokenizer, as transformers has them."""
+    """Save a tiny model with its tokenizer, and return both as transformers has them."""
     plain = Tokenizer(models.WordLevel({word: at for at, word in enumerate(WORDS)}, "[UNK]"))
     plain.pre_tokenizer = pre_tokenizers.Whitespace()
     plain.post_processor = processors.TemplateProcessing("[CLS] $A", special_tokens=[("[CLS]", 2)])

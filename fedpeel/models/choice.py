@@ -33,63 +33,73 @@ MODELS: dict[str, Callable[..., Any]] = {
     **FAMILIES,
 }
 SUPPLIED = ("num_classes", "input_shape")
-_OWN_KEYS = ["head", "features", "rank", "initial_rank", "initial_whole", "weights", "normalize"]
-_OWN_KEYS += ["lora", "group_norm"]
+"""The arguments that fedpeel passes to a model's function, if the function declares them."""
 
 
 class ModelSettings(Named):
-    """Any further key is an argument of the model's function."""
+    """The choice of network. Any key that is not listed is an argument of the model's function."""
 
     model_config = ConfigDict(extra="allow")
 
     name: Reference | None = None
-    """Ours, torchvision's, hf://NAME, your function or a module. Default: a small one."""
+    """A built-in or torchvision name, hf://NAME, your function or a module. Default: by the data."""
     head: str | None = None
-    """The module that classifies. Default: the last linear layer that runs."""
+    """The name of the module that classifies. Default: the last linear layer that runs."""
     features: PositiveInt | None = None
-    """Bring the head's input to this size, by adaptive average pooling."""
+    """The size that the head's input is brought to, by adaptive average pooling."""
     rank: Ratio | None = None
-    """Factorise the layers, at this share of their full rank."""
+    """Replace each layer by two low-rank factors, at this share of the layer's full rank."""
     initial_rank: Ratio | None = None
-    """Start each layer that `rank` would factorise as a product of two random factors this thin."""
+    """Draw each layer's first weights at this share of full rank. The layers are not factorised."""
     initial_whole: Layers = ()
-    """The parts that `initial-rank` leaves as they are."""
+    """The parts of the model that `initial-rank` leaves with their usual initial weights."""
     weights: str | None = None
-    """To start from: torchvision's `default`, a file, or hf://NAME. `none` is random."""
+    """The initial weights: torchvision's `default`, a file, or hf://NAME. `none` means random."""
     normalize: bool | None = None
-    """Scale pixels as for ImageNet. Default: true for images and pre-trained weights."""
+    """Scale pixels as pre-trained weights expect. Default: true for images with such weights."""
     lora: PositiveInt | None = None
-    """Train only the head, and adapters of this rank beside the other layers. It needs peft."""
+    """Train only the head and LoRA adapters of this rank. This needs the peft package."""
     group_norm: bool = False
-    """Put GroupNorm in place of every BatchNorm that is not frozen. `dp` does that too."""
+    """Replace every BatchNorm that is not frozen by GroupNorm. `dp.epsilon` does that too."""
 
     @model_validator(mode="after")
     def _check_arguments(self) -> Self:
         if self.initial_whole and not self.initial_rank:
-            raise ValueError("`initial-whole` makes an exception to `initial-rank`: give that too.")
+            raise InputError(
+                "`initial-whole` makes an exception to `initial-rank`: give that too.",
+                code="model.conflicting-settings",
+            )
         if self.initial_rank and self.is_pretrained():
-            raise ValueError("`initial-rank` would replace the pre-trained weights: choose one.")
+            raise InputError(
+                "`initial-rank` would replace the pre-trained weights: choose one.",
+                code="model.conflicting-settings",
+            )
         if self.lora and self.rank:
-            raise ValueError("`lora` adapts whole layers, which `rank` would replace: choose one.")
+            raise InputError(
+                "`lora` adapts whole layers, which `rank` would replace: choose one.",
+                code="model.conflicting-settings",
+            )
         if self.name is not None:
             self.arguments()
             self.members()
         elif self.model_extra:
-            raise UnknownKeyError(next(iter(self.model_extra)), [*map(hyphenated, _OWN_KEYS)])
+            raise UnknownKeyError(next(iter(self.model_extra)), _own_keys())
         return self
 
     def members(self) -> dict[str, "ModelSettings"]:
-        """The different models, by label. There is one, unless this names a family."""
+        """Return the settings of each member of a family by label, or of the single model."""
         if self.name not in FAMILIES:
             return {str(self.name): self}
         tables = self.function()(**self.arguments())
         if not tables or any(table["name"] in FAMILIES for table in tables):
-            raise InputError("a family needs members, and none of them can be a family.")
-        given = self.model_dump(include=set(_OWN_KEYS), exclude_defaults=True)
+            raise InputError(
+                "a family needs members, and none of them can be a family.",
+                code="model.invalid-family",
+            )
+        shared = ModelSettings.model_fields.keys() - {"name"}
+        given = self.model_dump(include=shared, exclude_defaults=True)
         members = [ModelSettings.from_table(table | given) for table in tables]
-        return {
-            f"{each.name}{f' at rank {each.rank:g}' if each.rank else ''}": each for each in members
-        }
+        return {_label(each): each for each in members}
 
     def suited_to(
         self,
@@ -98,19 +108,18 @@ class ModelSettings(Named):
         masks: bool = False,
         volumes: bool = False,
     ) -> Self:
-        name = self.name or (
-            "unet" if masks else "convnet3d" if volumes else _default_for(input_shape)
-        )
+        """Return the settings with the defaults that depend on the data filled in."""
+        name = self.name or _default_for(input_shape, masks, volumes)
         named = self.model_copy(update={"name": name})
-        normalize = self.normalize
-        normalize = (pixels and named.is_pretrained()) or None if normalize is None else normalize
-        changes: dict[str, Any] = {"normalize": normalize}
+        changes: dict[str, Any] = {}
+        if self.normalize is None and pixels and named.is_pretrained():
+            changes["normalize"] = True
         if named.leaves_transform_open():
             changes["transform-input"] = True
         return named.model_copy(update=changes)
 
     def leaves_transform_open(self) -> bool:
-        """torchvision's GoogLeNet and Inception expect their own scaling of the input."""
+        """Return whether these weights expect torchvision's input scaling, and no key sets it."""
         given = map(hyphenated, self.model_extra or {})
         needs = self.name in ("googlenet", "inception-v3", "inception_v3")
         return needs and pretrained.is_torchvisions(self.weights) and "transform-input" not in given
@@ -120,25 +129,33 @@ class ModelSettings(Named):
         return self.weights != "none" and bool(self.weights or from_hub)
 
     def tokenizer(self) -> str | None:
+        """Return the content of the model's tokenizer.json, or None if it has no tokenizer."""
         name = str(self.name)
         return hugging_face.tokenizer_of(name) if hugging_face.is_hub_model(name) else None
 
     def function(self) -> Callable[..., Any]:
+        """Return the function that builds the network or, for a family, lists the members."""
         name = str(self.name)
         if name not in MODELS and not code.is_reference(name):
             if hugging_face.is_hub_model(name):
                 return hugging_face.hub_classifier(name, trained=self.weights is None)
-            known, spelled = [*MODELS, *deep.classifier_names()], name.replace("_", "-")
+            known = [*MODELS, *deep.classifier_names()]
+            spelled = name.replace("_", "-")
             if spelled not in known:
-                raise InputError(f"there is no model `{name}`. {suggest(name, known)}")
+                raise InputError(
+                    f"there is no model `{name}`. {suggest(name, known)}",
+                    code="settings.unknown-name",
+                )
             return MODELS.get(spelled) or deep.classifier(spelled)
         function: Callable[..., Any] = MODELS.get(name) or code.load(name)
         if not callable(function):
-            raise InputError("give a network, or a function that builds one.")
+            raise InputError(
+                "give a network, or a function that builds one.", code="model.not-a-network"
+            )
         return _copier(function) if isinstance(function, nn.Module) else function
 
     def options(self) -> dict[str, inspect.Parameter]:
-        """The function's arguments that are the user's to set, by key."""
+        """Return the arguments of the model's function that a user may set, by key."""
         return {
             hyphenated(name): parameter
             for name, parameter in inspect.signature(self.function()).parameters.items()
@@ -147,10 +164,11 @@ class ModelSettings(Named):
         }
 
     def arguments(self) -> dict[str, Any]:
+        """Return the further keys as validated arguments for the model's function."""
         options, arguments = self.options(), {}
         for key, value in (self.model_extra or {}).items():
             if (option := options.get(hyphenated(key))) is None:
-                raise UnknownKeyError(key, [*map(hyphenated, _OWN_KEYS), *options])
+                raise UnknownKeyError(key, [*_own_keys(), *options])
             kind = option.annotation if self.name in MODELS else Any
             single = get_origin(kind) is tuple and not isinstance(value, list | tuple)
             try:
@@ -159,18 +177,34 @@ class ModelSettings(Named):
                 )
             except ValidationError:
                 raise InputError(
-                    f"`{key}={value}` is not possible: it must be like {option.default}."
+                    f"`{key}={value}` is not possible: it must be like {option.default}.",
+                    code="settings.invalid",
                 ) from None
         return arguments
 
 
-def _default_for(shape: tuple[int, ...]) -> str:
+def _own_keys() -> list[str]:
+    return [hyphenated(name) for name in ModelSettings.model_fields if name != "name"]
+
+
+def _label(member: ModelSettings) -> str:
+    return f"{member.name} at rank {member.rank:g}" if member.rank else str(member.name)
+
+
+def _default_for(shape: tuple[int, ...], masks: bool, volumes: bool) -> str:
+    if masks:
+        return "unet"
+    if volumes:
+        return "convnet3d"
     if len(shape) != 3:
         return "mlp"
-    return "convnet1d" if min(shape[1:]) == 1 < max(shape[1:]) else "small-convnet"
+    is_signal = min(shape[1:]) == 1 and max(shape[1:]) > 1
+    return "convnet1d" if is_signal else "small-convnet"
 
 
 def _copier(network: nn.Module) -> Callable[[], nn.Module]:
+    """Return a model function that gives copies of a network that the user passed in."""
+
     def build() -> nn.Module:
         return copy.deepcopy(network).cpu()
 

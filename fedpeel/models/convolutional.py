@@ -40,7 +40,7 @@ def convnet(
 
 
 def small_convnet(num_classes: int, input_shape: Shape) -> nn.Module:
-    """`convnet` at widths 16/16/32/256/64. The default for images."""
+    """`convnet` with the widths 16, 16, 32, 256 and 64. It is the default for images."""
     return convnet(num_classes, input_shape, widths=(16, 16, 32, 256, 64))
 
 
@@ -78,11 +78,16 @@ def _plain(
 
 
 def image_shape(shape: Shape, smallest: int) -> Shape:
+    """Return the shape if it is that of an image with sides of at least `smallest`, or raise."""
     if len(shape) != 3:
         raise InputError(
             f"This model takes images (channels, height, width), but a sample has shape {shape}. "
-            "Use model=mlp, or your own."
+            "Use model=mlp, or your own.",
+            code="model.wrong-input",
         )
     if min(shape[1:]) < smallest:
-        raise InputError(f"This model needs images of {smallest} pixels or more: raise data.size.")
+        raise InputError(
+            f"This model needs images of {smallest} pixels or more: raise data.size.",
+            code="model.wrong-input",
+        )
     return shape

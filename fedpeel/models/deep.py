@@ -1,6 +1,6 @@
 """The networks that torchvision defines, fitted to the data's channels and to small images.
 
-Their ImageNet stems leave a 1×1 map of a 32 px image. `small-stem` leaves 4×4.
+With its ImageNet stem, such a network reduces a 32 px image to a 1×1 map. `small-stem` leaves 4×4.
 """
 
 from collections import OrderedDict
@@ -34,7 +34,8 @@ def _resnet(depth: int) -> Callable[..., nn.Module]:
     ) -> nn.Module:
         from torchvision.models import resnet
 
-        stages, block = _BLOCKS[depth], resnet.Bottleneck if depth >= 50 else resnet.BasicBlock
+        stages = _BLOCKS[depth]
+        block = resnet.Bottleneck if depth >= 50 else resnet.BasicBlock
         network = resnet.ResNet(block, [*stages, 1, 1, 1][:4], num_classes)
         if len(stages) < 4:
             for number in range(len(stages) + 1, 5):
@@ -76,7 +77,8 @@ def googlenet(
 ) -> nn.Module:
     """GoogLeNet without its auxiliary heads. `small-stem` drops two of its five halvings.
 
-    `transform-input` is torchvision's, and is set along with its weights.
+    `transform-input` applies the input scaling that torchvision's weights expect. It is turned on
+    by default with those weights.
     """
     import torchvision
 
@@ -97,13 +99,15 @@ def mobilenet_v2(num_classes: int, input_shape: Shape, small_stem: bool = False)
 
 
 def classifier_names() -> list[str]:
-    """All that torchvision has, with `-` for `_`."""
+    """Return the names of all of torchvision's classifiers, with `-` for `_`."""
     from torchvision import models
 
     return [name.replace("_", "-") for name in models.list_models(module=models)]
 
 
 def classifier(name: str) -> Callable[..., nn.Module]:
+    """Return a model function for one of torchvision's classifiers."""
+
     def build(num_classes: int, input_shape: Shape) -> nn.Module:
         from torchvision import models
 
@@ -128,10 +132,12 @@ def classifier(name: str) -> Callable[..., nn.Module]:
 
 
 def as_colour(module: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """Repeat a grey image's channel three times. This is a forward pre-hook."""
     return (inputs[0].expand(-1, 3, -1, -1),)
 
 
 def _with_stem(network: nn.Module, name: str, input_shape: Shape, small: bool) -> nn.Module:
+    """Replace the first convolution if the data has other channels, or if `small` asks for 3×3."""
     channels, _, _ = image_shape(input_shape, smallest=1)
     old: Any = network.get_submodule(name)
     if small or channels != old.in_channels:

@@ -17,7 +17,7 @@ def mlp(
 def with_dense_layers(
     layers: OrderedDict[str, nn.Module], width: int, widths: tuple[int, ...], num_classes: int
 ) -> nn.Module:
-    """`layers`, which give `width` values, then hidden layers of `widths`, and a head."""
+    """Append hidden layers of `widths` and a head to `layers`, which give `width` values."""
     earlier = sum(isinstance(layer, nn.ReLU) for layer in layers.values())
     layers["flatten"] = nn.Flatten()
     for number, wider in enumerate(widths, start=1):

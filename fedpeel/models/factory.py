@@ -15,7 +15,7 @@ from torch.nn.parameter import is_lazy
 from fedpeel.analysis.kinds import CONVOLUTIONS
 from fedpeel.analysis.outputs import logits_of
 from fedpeel.config import code
-from fedpeel.errors import InputError, describe
+from fedpeel.errors import InputError, code_of, describe
 from fedpeel.models import inputs, lora, lowrank, pretrained
 from fedpeel.models.choice import SUPPLIED, ModelSettings
 from fedpeel.models.group_norm import replace_batch_norm
@@ -31,77 +31,71 @@ _WANTED = {
     "mask": "a map for each of the {} classes, as large as the input",
 }
 _REUSING: dict[tuple[int, str], tuple[bool, object]] = {}
-"""The answers of `_reuses_tensors`, by function and arguments. Each keeps its function alive."""
+"""`_reuses_tensors`' answers by function id and arguments, each with its function kept alive."""
 
 
 @dataclass(frozen=True)
 class Models:
-    """Makes the experiment's network. Calls with one `seed` give the same initial weights."""
+    """The factory for the experiment's network, which a strategy's `build` hook gets as `make`.
+
+    Call it to get a new network. Calls with the same arguments give the same initial weights, on
+    the server and on every client.
+
+    Example:
+        class TwoModels(fedpeel.Strategy):
+            def build(self, make, variant):
+                return {"model": make(), "second": make(seed=1)}
+    """
 
     settings: ModelSettings
     num_classes: int
+    """The number of outputs that the task needs, usually one for each class."""
     input_shape: tuple[int, ...]
+    """The shape of one sample, without the batch axis."""
     seed: int = 0
     input_dtype: torch.dtype = torch.float32
+    """The dtype of the network's input."""
     freeze: Layers = ()
     equip: Callable[[nn.Module], None] | None = None
-    """Adds what the task needs."""
+    """A function that adds what the task needs to a network, such as a projector."""
     member: str | None = None
-    """Of a family, the one that the client in question has. Default: the first."""
+    """The member of a family that the client in question has. Default: the first."""
     pretrained: bool = True
-    """False where the weights are about to be replaced, so that none are fetched."""
+    """Whether to load pre-trained weights. It is False if they would be replaced at once."""
     needs_scores: bool = False
     """Whether the output goes to a built-in task's loss."""
     made: tuple[Callable[[nn.Module], object], ...] = ()
-    """These are shown each network before a strategy gets it."""
+    """Functions that are called with each new network, before a strategy gets it."""
     target: str = "class"
     parts: tuple[inputs.Part, ...] = ()
     """The tensors that an input holds, if it has several."""
 
     def __call__(self, model: str | None = None, *, seed: int | None = None) -> nn.Module:
-        """The network that `model` names, or else the client's own.
+        """Build a network.
 
-        A `seed` gives other initial weights, which still follow from the experiment's.
+        Args:
+            model: The name of a model, or of a member of the experiment's family. The default is
+                the experiment's model or, in a family, the client's own member.
+            seed: A number that selects other initial weights. They still depend on the run's seed.
+
+        Returns:
+            A new network, with the parts that `freeze` names frozen.
         """
-        members = self.settings.members()
-        model = model or self.member or next(iter(members))
-        settings = members.get(model) or ModelSettings(
-            name=model, group_norm=self.settings.group_norm
-        )
-        if not self.pretrained:
-            settings = settings.model_copy(update={"weights": "none"})
-        function = settings.function()
+        settings = self._settings_of(model)
+        key: Key = (self.seed, "initial weights")
+        if seed is not None:
+            key = (*key, seed)
+        name, function = str(settings.name), settings.function()
         declared = inspect.signature(function).parameters
-        supplied = {name: getattr(self, name) for name in SUPPLIED if name in declared}
-        name, arguments = str(settings.name), supplied | settings.arguments()
-        key: Key = self.seed, "initial weights", *([] if seed is None else [seed])
+        supplied = {each: getattr(self, each) for each in SUPPLIED if each in declared}
+        arguments = supplied | settings.arguments()
         with seeded(*key):
             shared = _reuses_tensors(name, function, arguments)
         with seeded(*key):
             network = _built(name, function, arguments, copied=shared)
-            for layer in (
-                network.modules() if seed is not None and "copies" in vars(function) else ()
-            ):
-                getattr(layer, "reset_parameters", lambda: None)()
-            network.register_forward_hook(_logits_only)
-            if self.parts:
-                inputs.expect_parts(network, self.parts)
-            if settings.normalize:
-                pretrained.expect_pixels(network)
-            self._mark_head(network, settings)
-            if settings.weights not in (None, "none"):
-                pretrained.load_weights(network, str(settings.name), str(settings.weights))
-            if settings.initial_rank:
-                thin = lowrank.ranks(network, settings.initial_rank, settings.initial_whole)
-                lowrank.draw_as_products(network, thin)
-            if settings.features:
-                _resize_features(network, settings.features)
-            if settings.rank:
-                lowrank.factorise(network, lowrank.ranks(network, settings.rank))
-            if settings.lora:
-                lora.add_adapters(network, settings.lora)
-            if self.equip:
-                self.equip(network)
+            if seed is not None and "copies" in vars(function):
+                _reset_parameters(network)
+            self._adapt(network, settings)
         frozen = select(network, self.freeze)
         for name, parameter in network.named_parameters():
             parameter.requires_grad_(parameter.requires_grad and name not in frozen)
@@ -112,7 +106,7 @@ class Models:
         return network
 
     def smallest(self) -> nn.Module:
-        """Of a family, the member with the fewest parameters. Otherwise the one model."""
+        """Build the member of a family that has the fewest parameters, or else the only model."""
         members = list(self.settings.members())
         if len(members) == 1:
             return self()
@@ -121,16 +115,55 @@ class Models:
         return self(min(members, key=sizes.__getitem__))
 
     def example(self, samples: int = 2) -> Tensor:
+        """Return a batch of zeros that the network can take, for trying out its shapes.
+
+        Args:
+            samples: The number of samples in the batch.
+        """
         return torch.zeros(samples, *self.input_shape, dtype=self.input_dtype)
 
+    def _settings_of(self, model: str | None) -> ModelSettings:
+        members = self.settings.members()
+        model = model or self.member or next(iter(members))
+        settings = members.get(model)
+        if settings is None:
+            settings = ModelSettings(name=model, group_norm=self.settings.group_norm)
+        return settings if self.pretrained else settings.model_copy(update={"weights": "none"})
+
+    def _adapt(self, network: nn.Module, settings: ModelSettings) -> None:
+        """Fit a new network to the data and the task, and apply the `model` keys to it."""
+        network.register_forward_hook(_logits_only)
+        if self.parts:
+            inputs.expect_parts(network, self.parts)
+        if settings.normalize:
+            pretrained.expect_pixels(network)
+        self._mark_head(network, settings)
+        if settings.weights not in (None, "none"):
+            pretrained.load_weights(network, str(settings.name), str(settings.weights))
+        if settings.initial_rank:
+            thin = lowrank.ranks(network, settings.initial_rank, settings.initial_whole)
+            lowrank.draw_as_products(network, thin)
+        if settings.features:
+            _resize_features(network, settings.features)
+        if settings.rank:
+            lowrank.factorise(network, lowrank.ranks(network, settings.rank))
+        if settings.lora:
+            lora.add_adapters(network, settings.lora)
+        if self.equip:
+            self.equip(network)
+
     def _mark_head(self, network: nn.Module, settings: ModelSettings) -> None:
-        """Run the network once, to see that it fits the data and which linear layer comes last."""
+        """Run the network once, to check that it fits the data and find its last linear layer."""
         modules = dict(network.named_modules())
         if settings.head is not None and settings.head not in modules:
             advice = suggest(settings.head, filter(None, modules))
-            raise InputError(f"model.head: the model has no layer `{settings.head}`. {advice}")
+            raise InputError(
+                f"model.head: the model has no layer `{settings.head}`. {advice}",
+                code="model.no-such-layer",
+            )
         called: list[str] = []
-        kinds = (nn.Linear, *CONVOLUTIONS * (self.target == "mask"))
+        gives_maps = self.target == "mask"
+        kinds = (nn.Linear, *CONVOLUTIONS) if gives_maps else (nn.Linear,)
         handles = [
             module.register_forward_hook(partial(lambda name, *_: called.append(name), name))
             for name, module in modules.items()
@@ -139,7 +172,8 @@ class Models:
         output = self._tried(network.eval(), settings)
         for handle in handles:
             handle.remove()
-        shape = (2, self.num_classes, *self.input_shape[1:] * (self.target == "mask"))
+        sides = self.input_shape[1:] if gives_maps else ()
+        shape = (2, self.num_classes, *sides)
         found = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
         if self.needs_scores and isinstance(output, Tensor):
             output = expect_scores(network, output, self.target, shape)
@@ -147,13 +181,14 @@ class Models:
             raise InputError(
                 f"model={settings.name} must return {_WANTED[self.target].format(shape[1])}, but "
                 f"for 2 samples it returned {found}, and not {shape}. "
-                "Let its function declare `num_classes`."
+                "Let its function declare `num_classes`.",
+                code="model.wrong-output",
             )
         mark_head(network, settings.head or next(reversed(called), None))
         network.train()
 
     def _tried(self, network: nn.Module, settings: ModelSettings, again: bool = True) -> object:
-        """With a graph, which shows how the output came about."""
+        """Return the output for an example, with the autograd graph that shows its last steps."""
         try:
             with torch.enable_grad():
                 return network(self.example())
@@ -161,7 +196,8 @@ class Models:
             if not (again and inputs.suit_precision(network)):
                 raise InputError(
                     f"model={settings.name} cannot take samples of shape {self.input_shape}: "
-                    f"{describe(error)}. Let its function declare `input_shape`, or set data.size."
+                    f"{describe(error)}. Let its function declare `input_shape`, or set data.size.",
+                    code="model.wrong-input",
                 ) from None
         return self._tried(network, settings, again=False)
 
@@ -169,20 +205,33 @@ class Models:
 def _built(
     name: str, function: Callable[..., Any], arguments: dict[str, Any], copied: bool = False
 ) -> nn.Module:
+    """Call the model's function, and refuse a result that is not a usable network."""
     try:
         network = function(**arguments)
         if copied:
             network = copy.deepcopy(network)
     except Exception as error:
-        raise InputError(f"model={name}: {describe(error)}") from None
+        raise InputError(
+            f"model={name}: {describe(error)}", code=code_of(error, "model.build-failed")
+        ) from None
     if not isinstance(network, nn.Module):
-        raise InputError(f"model={name} returned a {type(network).__name__}, not an nn.Module.")
+        raise InputError(
+            f"model={name} returned a {type(network).__name__}, not an nn.Module.",
+            code="model.not-a-network",
+        )
     if isinstance(network, torch.jit.ScriptModule):
         raise InputError(
             f"model={name} is TorchScript, whose layers cannot be watched. Give the module "
-            "without torch.jit, and its weights with model.weights."
+            "without torch.jit, and its weights with model.weights.",
+            code="model.torchscript",
         )
     return network
+
+
+def _reset_parameters(network: nn.Module) -> None:
+    for layer in network.modules():
+        if reset := getattr(layer, "reset_parameters", None):
+            reset()
 
 
 def _reuses_tensors(name: str, function: Callable[..., Any], arguments: dict[str, Any]) -> bool:
@@ -210,6 +259,7 @@ def _logits_only(network: nn.Module, inputs: object, output: object) -> object:
 
 
 def _resize_features(network: nn.Module, size: int) -> None:
+    """Put a pooling to `size` values before a new head, unless the head has that size already."""
     name, head = linear_head(network, "model.features")
     if head.in_features != size:
         parts = OrderedDict(

@@ -8,7 +8,7 @@ from pydantic import Field
 from fedpeel.config import Reference
 
 Members = list[dict[str, Any]]
-"""The `model` table of each."""
+"""The `model` table of each member of a family."""
 Ratio = Annotated[float, Field(gt=0, le=1)]
 
 
@@ -20,12 +20,12 @@ def cnn1_5() -> Members:
 def low_rank(
     base: Reference = "cnn1", ratios: tuple[Ratio, ...] = (1, 0.5, 0.35, 0.25, 0.15)
 ) -> Members:
-    """A family: one model, factorised at several rank ratios as FedARA does it."""
+    """A family: one model, factorised at several rank ratios as in FedARA."""
     return [{"name": base, "rank": ratio} for ratio in ratios]
 
 
 def mixed(members: tuple[Reference, ...] = ("cnn", "small-convnet")) -> Members:
-    """A family of the models that you list, your own among them, with 512 features each."""
+    """A family of the models that you list, which may be your own, with 512 features each."""
     return [{"name": name, "features": 512} for name in members]
 
 
@@ -36,7 +36,7 @@ def _extractors(*names: str) -> Callable[..., Members]:
 
     members.__doc__ = (
         f"A family with CIFAR stems and 512 features: {', '.join(names)}.\n\n"
-        "`small-stem=false` leaves them their ImageNet stems."
+        "With `small-stem=false` they keep their ImageNet stems."
     )
     return members
 

@@ -12,7 +12,10 @@ T = TypeVar("T")
 
 
 def opened(load: Callable[..., T], name: str, key: str, cure: str = "") -> T:
-    """`load(name, local_files_only=...)`. The hub is asked only for what is not on disk yet."""
+    """Return `load(name, local_files_only=...)`, and ask the hub only if the files are not on disk.
+
+    If that fails, the error names the setting `key` and ends with `cure`.
+    """
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")  # it would call a web service
     from transformers.utils import logging
@@ -28,5 +31,6 @@ def opened(load: Callable[..., T], name: str, key: str, cure: str = "") -> T:
             reason = describe(error)[:200]
     raise InputError(
         f"Could not load `{name}` ({reason}). Set {key} to a Hugging Face name that this machine "
-        f"can download, or to a folder that holds the model. {cure}".strip()
+        f"can download, or to a folder that holds the model. {cure}".strip(),
+        code="model.load-failed",
     )

@@ -16,14 +16,20 @@ from fedpeel.models.hub import HUB, opened
 
 
 def is_hub_model(name: str) -> bool:
+    """Return whether this names a Hugging Face model: hf://NAME, or a folder with config.json."""
     return name.startswith(HUB) or (Path(name[:1000]) / "config.json").is_file()
 
 
 def hub_classifier(name: str, trained: bool) -> Callable[..., nn.Module]:
+    """Return a model function for a Hugging Face model. Without `trained`, weights are random."""
+
     def build(num_classes: int, input_shape: Shape) -> nn.Module:
         """A Hugging Face classifier of images or text, with a new head."""
-        if not _reads_text(_opened(_config, name)) and image_shape(input_shape, smallest=1)[0] != 3:
-            raise InputError("it takes colour images: set data.channels=3.")
+        reads_images = not _reads_text(_opened(_config, name))
+        if reads_images and image_shape(input_shape, smallest=1)[0] != 3:
+            raise InputError(
+                "it takes colour images: set data.channels=3.", code="model.wrong-input"
+            )
         network: nn.Module = _opened(partial(_classifier, num_classes, trained), name)
         return network
 
@@ -31,12 +37,12 @@ def hub_classifier(name: str, trained: bool) -> Callable[..., nn.Module]:
 
 
 def tokenizer_of(name: str) -> str | None:
-    """As tokenizer.json would hold it, if the model reads text."""
+    """Return the content of the model's tokenizer.json, or None if the model reads no text."""
     return _opened(_tokenizer, name) if _reads_text(_opened(_config, name)) else None
 
 
 def hub_files(name: str) -> dict[str, str]:
-    """The texts from which a folder can build this model, without its weights."""
+    """Return the files that a folder needs to build this model without its weights, by name."""
     network = _opened(partial(_classifier, 2, False), name)
     scaling = vars(network).get("fedpeel_pixels", ())
     pixels = dict(zip(("image_mean", "image_std"), scaling, strict=False))
@@ -69,7 +75,7 @@ def _tokenizer(name: str, **where: Any) -> str:
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False, **where)
-    if len(tokenizer) <= len(tokenizer.all_special_ids):  # as it is made without its files
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers' result without files
         raise OSError("it has no tokenizer files")
     return str(tokenizer.backend_tokenizer.to_str())
 
@@ -78,17 +84,18 @@ def _classifier(classes: int, trained: bool, name: str, **where: Any) -> Any:
     from transformers import AutoModelForImageClassification, AutoModelForSequenceClassification
 
     config = _config(name, **where)
-    config.num_labels, config.dtype, text = classes, torch.float32, _reads_text(config)
+    config.num_labels = classes
+    config.dtype = torch.float32
+    text = _reads_text(config)
     kind = AutoModelForSequenceClassification if text else AutoModelForImageClassification
-    if text and config.pad_token_id is None:  # a decoder finds a text's end by it
+    if text and config.pad_token_id is None:  # a decoder needs it to find the end of a text
         config.pad_token_id = config.eos_token_id
-    network = (
-        kind.from_pretrained(
+    if trained:
+        network = kind.from_pretrained(
             name, config=config, ignore_mismatched_sizes=True, trust_remote_code=False, **where
         )
-        if trained
-        else kind.from_config(config)
-    )
+    else:
+        network = kind.from_config(config)
     if text:
         network.register_forward_pre_hook(_with_attention_mask, with_kwargs=True)
     else:
@@ -97,6 +104,7 @@ def _classifier(classes: int, trained: bool, name: str, **where: Any) -> Any:
 
 
 def _expect_images(network: nn.Module, name: str, on_disk: bool) -> None:
+    """Let the network take images of any size, and record the scaling of pixels that it expects."""
     from transformers import ImageProcessingMixin
 
     if "interpolate_pos_encoding" in inspect.signature(network.forward).parameters:
@@ -115,11 +123,14 @@ def _at_any_size(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[
 
 
 def _with_attention_mask(network: Any, args: tuple[Tensor, ...], kwargs: dict[str, Any]) -> Any:
-    """Tokens come padded with −1."""
+    """Turn tokens that are padded with −1 into `input_ids` and an `attention_mask`."""
     if len(args) != 1 or kwargs:
         return None
     if args[0].is_floating_point():
-        raise InputError("it reads text: give a table, and name the column with data.text")
+        raise InputError(
+            "it reads text: give a table, and name the column with data.text",
+            code="model.wrong-input",
+        )
     present = args[0] >= 0
     tokens = torch.where(present, args[0], network.config.pad_token_id or 0)
     return (), {"input_ids": tokens, "attention_mask": present.long()}

@@ -1,4 +1,4 @@
-"""Making a batch what a network takes: several tensors, or another precision."""
+"""Adapting a batch to what a network takes: several tensors, or another precision."""
 
 import inspect
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class Part(NamedTuple):
-    """One of the tensors that a sample holds one after another. A tuple's have no names."""
+    """One of several input tensors that a sample stores end to end. Only a dict's have names."""
 
     name: str
     shape: torch.Size
@@ -22,14 +22,16 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class _Split:
+    """A forward pre-hook that cuts a flat batch into its parts."""
+
     parts: Sequence[Part]
     spread: bool
-    """Whether each is an argument of its own."""
+    """Whether each part is an argument of its own, and not an item of one dict or tuple."""
 
     def __call__(self, network: nn.Module, args: Any, kwargs: dict[str, Any]) -> Arguments | None:
         widths = [part.shape.numel() for part in self.parts]
         if kwargs or len(args) != 1 or getattr(args[0], "shape", ())[1:] != (sum(widths),):
-            return None  # its user calls it as it was written
+            return None  # the caller passes the parts separately already
         tensors = tuple(
             flat.reshape(-1, *part.shape).to(part.dtype)
             for part, flat in zip(self.parts, args[0].split(widths, 1), strict=True)
@@ -41,7 +43,10 @@ class _Split:
 
 
 def expect_parts(network: nn.Module, parts: Sequence[Part]) -> None:
-    """As arguments where `forward` has them, and else as one dict or tuple."""
+    """Make the network take flat batches that hold these parts.
+
+    The parts become separate arguments if `forward` declares them, and else one dict or tuple.
+    """
     names = [part.name for part in parts]
     args, kwargs = ((), dict.fromkeys(names)) if all(names) else (names, {})
     try:
@@ -52,9 +57,10 @@ def expect_parts(network: nn.Module, parts: Sequence[Part]) -> None:
 
 
 def suit_precision(network: nn.Module) -> bool:
-    """For a network that fails on float32 inputs. False: that is not for its weights.
+    """Adapt a network with 16-bit or 64-bit weights to float32 inputs. Return False for others.
 
-    Steps and averages of 16-bit weights would mostly be lost to rounding.
+    16-bit weights become float32, because steps and averages would mostly be lost to rounding.
+    float64 weights stay, and the inputs and outputs are converted.
     """
     dtypes = {each.dtype for each in network.parameters()}
     if dtypes & {torch.float16, torch.bfloat16}:

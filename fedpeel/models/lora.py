@@ -10,25 +10,32 @@ from fedpeel.models.parts import head_name
 
 
 def add_adapters(network: nn.Module, rank: int) -> None:
-    """Beside each linear layer and plain convolution. Only they and the head then train.
+    """Add an adapter to each linear layer and ungrouped convolution, outside the head.
 
-    A Hugging Face model's head is all that it has beyond its base model.
+    Afterwards only the adapters and the head train. The head of a Hugging Face model is everything
+    outside its base model.
     """
     try:
         peft = importlib.import_module("peft")
     except ImportError:
-        raise InputError("model.lora needs one more package: pip install peft") from None
+        raise InputError(
+            "model.lora needs one more package: pip install peft", code="model.missing-package"
+        ) from None
     base = getattr(network, "base_model_prefix", "")
     children = [name for name, _ in network.named_children()]
     heads = [name for name in children if name != base] if base in children else []
-    heads += filter(None, [head_name(network)])
+    if head := head_name(network):
+        heads.append(head)
     adapted = [
         name
         for name, module in network.named_modules()
         if name and not is_inside(name, heads) and _takes_adapter(module)
     ]
     if not adapted:
-        raise InputError("model.lora: the model has no linear or convolutional layer but its head.")
+        raise InputError(
+            "model.lora: the model has no linear or convolutional layer but its head.",
+            code="model.no-such-layer",
+        )
     trained = [each for name in heads for each in network.get_submodule(name).parameters()]
     trained = [each for each in trained if each.requires_grad]
     transposed = any(type(each).__name__ == "Conv1D" for each in network.modules())
@@ -44,6 +51,10 @@ def add_adapters(network: nn.Module, rank: int) -> None:
 
 
 def _takes_adapter(module: nn.Module) -> bool:
-    """`Conv1D` is GPT-2's linear layer. torch's attention has a subclass, and never calls it."""
+    """Return whether an adapter on this module would be used.
+
+    `Conv1D` is GPT-2's linear layer. Subclasses of `nn.Linear` are left out, because torch's
+    attention holds one and never calls it.
+    """
     plain = type(module) is nn.Linear or type(module).__name__ == "Conv1D"
     return plain or (isinstance(module, nn.Conv2d) and module.groups == 1)

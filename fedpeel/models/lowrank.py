@@ -19,9 +19,9 @@ _CONVOLUTIONS: dict[type, Any] = {
 
 
 def split(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """√S·Vᵀ and U·√S at full rank, shaped as a layer's two factors. The strongest come first.
+    """Return a weight's two factors √S·Vᵀ and U·√S at full rank, largest singular values first.
 
-    A k×k convolution is unfolded to (c_out·k) × (c_in·k), and so runs as k×1 and then 1×k.
+    A k×k convolution is unfolded to (c_out·k) × (c_in·k), so its factors run as k×1 and then 1×k.
     """
     kernel = weight.shape[2:]
     matrix = weight.movedim(-1, 1).flatten(0, 1).flatten(1) if kernel else weight
@@ -35,14 +35,17 @@ def split(weight: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def product(first: Tensor, second: Tensor) -> Tensor:
-    """The weight that two factors stand for."""
+    """Return the weight that two factors stand for."""
     if first.ndim == 2:
         return second @ first
     return torch.einsum("ork,ri...->oi...k", second.flatten(2), first.squeeze(-1))
 
 
 def compress(tensor: Tensor, energy: float) -> dict[str, Tensor]:
-    """The fewest factors that keep this share of the squared norm, or the `whole` if smaller."""
+    """Return the thinnest two factors that keep the share `energy` of the tensor's squared norm.
+
+    If the factors would not be smaller, return the tensor itself under the key `whole`.
+    """
     if tensor.ndim < 2 or not tensor.is_floating_point() or not tensor.isfinite().all():
         return {"whole": tensor}
     first, second = split(tensor.flatten(1))
@@ -54,17 +57,17 @@ def compress(tensor: Tensor, energy: float) -> dict[str, Tensor]:
 
 
 def expand(compressed: Mapping[str, Tensor]) -> Tensor:
-    """What `compress` was given, nearly, and perhaps flattened to a matrix."""
+    """Return the approximation that `compress` kept. A factorised tensor comes back as a matrix."""
     return compressed["whole"] if "whole" in compressed else product(**compressed)
 
 
 class LowRank(nn.Module):
-    """Computes what the layer would with the weight `product(first, second)`, unformed."""
+    """A layer with the weight `product(first, second)`, which it applies without forming it."""
 
     def __init__(self, layer: Any, rank: int) -> None:
         super().__init__()
         self.stands_for = type(layer)
-        """Tells the layer analysis that this is one layer."""
+        """The class that this replaces. The layer analysis then treats the factors as one layer."""
         vars(self).update(
             {key: getattr(layer, key) for key in layer.__constants__ if key in vars(layer)}
         )
@@ -91,7 +94,7 @@ class LowRank(nn.Module):
         return output
 
     def norm_gradients(self) -> tuple[Tensor, Tensor]:
-        """The gradients of ‖weight‖²_F for `first` and `second`, from two rank × rank matrices."""
+        """Return the gradients of ‖weight‖²_F for both factors, without forming the weight."""
         swapped = self.second.transpose(0, 1)
         first, second = self.first.flatten(1), swapped.flatten(1)
         of_first, of_second = 2 * (second @ second.T) @ first, 2 * (first @ first.T) @ second
@@ -99,10 +102,10 @@ class LowRank(nn.Module):
 
 
 def ranks(model: nn.Module, ratio: float, whole: Layers = ()) -> dict[str, int]:
-    """max(1, round(ratio · full rank)) for each layer whose factors would then be the smaller.
+    """Return the rank, max(1, round(ratio · full rank)), of each layer that factors would shrink.
 
-    Besides `whole`, these stay whole: the head, the first convolution, grouped convolutions, tied
-    weights, and subclasses, which may compute something else.
+    These layers are left out: the parts in `whole`, the head, the first convolution, grouped
+    convolutions, layers with tied weights, and subclasses, which may compute something else.
     """
     uses = Counter(id(each) for _, each in model.named_parameters(remove_duplicate=False))
     layers: dict[str, Any] = {
@@ -111,7 +114,8 @@ def ranks(model: nn.Module, ratio: float, whole: Layers = ()) -> dict[str, int]:
         if type(layer) is nn.Linear or type(layer) in _CONVOLUTIONS
     }
     stem = next((name for name in layers if type(layers[name]) is not nn.Linear), None)
-    spared, chosen = select(model, ("head", *whole)), {}
+    spared = select(model, ("head", *whole))
+    chosen = {}
     for name, layer in layers.items():
         plain = getattr(layer, "groups", 1) == 1 and uses[id(layer.weight)] == 1
         if name and name != stem and plain and f"{name}.weight" not in spared:
@@ -124,7 +128,7 @@ def ranks(model: nn.Module, ratio: float, whole: Layers = ()) -> dict[str, int]:
 
 @torch.no_grad()
 def factorise(model: nn.Module, ranks: Mapping[str, int], fill: bool = True) -> nn.Module:
-    """Replace the layers in place. With `fill` they start from their truncated SVD, else from 0."""
+    """Replace layers by `LowRank` ones, in place. They start from an SVD if `fill`, else at 0."""
     for name, rank in ranks.items():
         layer: Any = model.get_submodule(name)
         thin = LowRank(layer, rank)
@@ -138,9 +142,9 @@ def factorise(model: nn.Module, ranks: Mapping[str, int], fill: bool = True) -> 
 
 @torch.no_grad()
 def draw_as_products(model: nn.Module, ranks: Mapping[str, int]) -> None:
-    """Give each layer, which stays whole, the product of two Kaiming-uniform factors as its weight.
+    """Set each layer's weight to the product of two Kaiming-uniform factors of its rank.
 
-    A linear layer's bias is drawn as that of the second factor.
+    The layers are not factorised. A linear layer's bias is drawn as the second factor's would be.
     """
     for name, rank in ranks.items():
         layer: Any = model.get_submodule(name)
@@ -160,7 +164,7 @@ def _factor_shapes(weight: torch.Size, rank: int) -> tuple[tuple[int, ...], tupl
 
 
 def _convolution_steps(layer: Any) -> tuple[tuple[Any, ...], dict[str, Any], dict[str, Any]]:
-    """Any padding that comes beforehand, and each factor's share of the layer's geometry."""
+    """Return any padding to apply first, and the stride, dilation and padding of each factor."""
     geometry = {"stride": (layer.stride, 1), "dilation": (layer.dilation, 1)}
     padding: tuple[Any, ...] = ()
     if layer.padding_mode == "zeros" and not isinstance(layer.padding, str):

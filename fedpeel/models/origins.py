@@ -1,4 +1,4 @@
-"""What a strategy's modules hold of the networks that it was given, and what is frozen or tied."""
+"""Which tensors in a strategy's modules come from the model, and which are frozen or tied."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -12,23 +12,24 @@ from fedpeel.trees import Tensors, Tree
 
 @dataclass(frozen=True)
 class Origins:
-    """By name, since a move to another device may make new tensors."""
+    """Facts about a module's tensors, by name because a move to a device may copy the tensors."""
 
     frozen: frozenset[str] = frozenset()
-    """The module's names for what the model or `freeze` has frozen."""
+    """The module's names for the tensors that the model itself or `freeze` has frozen."""
     aliases: frozenset[str] = frozenset()
-    """Its names for a tied tensor, but for the first."""
+    """The module's names for tied tensors, except for each tensor's first name."""
     kept: frozenset[str] = frozenset()
-    """The network's own names for those of its tensors that the module holds."""
+    """The original network's names for those of its tensors that the module still holds."""
 
     @classmethod
     def of(cls, module: nn.Module) -> Self:
+        """Return what `OriginTracker.mark` recorded on the module, or empty sets."""
         found: Self = vars(module).get("fedpeel_origins", cls())
         return found
 
 
 class OriginTracker:
-    """Is shown each new network, and then marks the modules that were built from them."""
+    """Remembers each network that it is called with, and marks the modules built from those."""
 
     def __init__(self) -> None:
         self._given: list[tuple[str, Tensor]] = []
@@ -42,23 +43,25 @@ class OriginTracker:
         held = module.state_dict(keep_vars=True)
         ids = set(map(id, held.values()))
         vars(module)["fedpeel_origins"] = Origins(
-            frozenset(
-                name for name, t in held.items() if id(t) in self._frozen and not t.requires_grad
+            frozen=frozenset(
+                name
+                for name, tensor in held.items()
+                if id(tensor) in self._frozen and not tensor.requires_grad
             ),
-            frozenset(name for names in ties(module) for name in names[1:]),
-            frozenset(name for name, tensor in self._given if id(tensor) in ids),
+            aliases=frozenset(name for names in ties(module) for name in names[1:]),
+            kept=frozenset(name for name, tensor in self._given if id(tensor) in ids),
         )
 
 
 def frozen_tensors(network: nn.Module) -> Tensors:
-    """Parameters that take no gradient, and the statistics of such normalisation layers."""
+    """Return the parameters that take no gradient, and the statistics of frozen normalisation."""
     frozen = {id(each) for each in network.parameters() if not each.requires_grad}
     frozen |= {id(t) for norm in filter(is_frozen_norm, network.modules()) for t in norm.buffers()}
     return {name: t for name, t in network.state_dict(keep_vars=True).items() if id(t) in frozen}
 
 
 def without(frozen: Collection[str], payload: Tree) -> tuple[Tree, list[str]]:
-    """A payload without these `weights`, and the names that it had."""
+    """Return the payload without the `frozen` names in its `weights`, and the names it dropped."""
     weights = payload.get("weights")
     if not frozen or not isinstance(weights, Mapping):
         return payload, []

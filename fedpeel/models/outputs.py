@@ -1,4 +1,4 @@
-"""Making a network's output what the task's loss expects: scores, with an axis for them."""
+"""Turning a network's output into what a task's loss expects: logits along the second axis."""
 
 from dataclasses import dataclass
 
@@ -22,61 +22,91 @@ _VIEWS = ("Squeeze", "Unsqueeze", "View", "Reshape", "UnsafeView", "Select")
 
 @dataclass(frozen=True)
 class Ending:
-    """A forward hook, from what the network returns to the scores."""
+    """A forward hook that turns what a network returns into logits."""
 
     flat: bool = False
-    """It has no axis for its one output."""
+    """Whether the network has one output and returns it without an axis of its own."""
     softmax: bool = False
+    """Whether the network ends in a softmax, which a logarithm undoes."""
     sigmoid: bool = False
+    """Whether the network ends in a sigmoid that has to be undone."""
     one_logit: bool = False
-    """That of the second of two classes. The first gets 0."""
+    """Whether the network gives only the second of two classes a logit. The first then gets 0."""
 
     def __call__(self, network: nn.Module, inputs: object, output: Tensor) -> Tensor:
-        output = output[:, None] if self.flat else output
+        if self.flat:
+            output = output[:, None]
         if self.softmax:
             return (output + 1e-30).log()
-        return self.for_both_classes(output.float().logit(1e-7) if self.sigmoid else output)
+        if self.sigmoid:
+            output = output.float().logit(1e-7)
+        return self.for_both_classes(output)
 
     def for_both_classes(self, logits: Tensor) -> Tensor:
         return torch.cat([torch.zeros_like(logits), logits], 1) if self.one_logit else logits
 
 
 def expect_scores(network: nn.Module, output: Tensor, kind: str, shape: tuple[int, ...]) -> Tensor:
-    """From the `output` for some samples, with its graph. `shape` is what the task wants of it."""
-    flat = output.ndim == len(shape) - 1 > 0
-    values, exclusive = (output[:, None] if flat else output).detach(), kind in ("class", "mask")
+    """Add the `Ending` that the network needs, and return `output` as that ending turns it.
+
+    `output` is the network's result for a few samples, with its autograd graph. `shape` is what
+    the task expects for those samples.
+    """
+    flat = output.ndim > 0 and output.ndim == len(shape) - 1
+    values = (output[:, None] if flat else output).detach()
     if values.ndim < 2:
         return output
-    one_logit = exclusive and (values.shape[1], shape[1]) == (1, 2)
-    sums, sigmoid = values.float().sum(1), kind != "numbers" and _ends_in_sigmoid(output)
-    softmax = bool((values >= 0).all()) and sums.allclose(torch.ones_like(sums), atol=1e-4)
-    softmax &= exclusive and not one_logit
-    ending = Ending(flat, softmax, sigmoid and (one_logit or not exclusive), one_logit)
+    exclusive = kind in ("class", "mask")
+    one_logit = exclusive and values.shape[1] == 1 and shape[1] == 2
+    softmax = exclusive and not one_logit and _are_probabilities(values)
+    sigmoid = kind != "numbers" and _ends_in_sigmoid(output)
+    loss_has_sigmoid = one_logit or not exclusive
+    ending = Ending(flat, softmax, sigmoid and loss_has_sigmoid, one_logit)
     if ending != Ending():
         network.register_forward_hook(ending)
-    note = _SOFTMAX if softmax else _UNDONE if ending.sigmoid else _SIGMOID * sigmoid
+    note = ""
+    if softmax:
+        note = _SOFTMAX
+    elif sigmoid:
+        note = _UNDONE if loss_has_sigmoid else _SIGMOID
     vars(network).update(fedpeel_ending=ending, fedpeel_note=note)
     return ending(network, (), output.detach())
 
 
 def ending_of(model: nn.Module) -> Ending:
+    """Return the model's `Ending`, or one that changes nothing."""
     found: Ending = vars(model).get("fedpeel_ending", Ending())
     return found
 
 
 def as_returned(model: nn.Module, output: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """For a user's own loss, which was written for what the model itself returns."""
+    """Undo the model's `Ending`, and return the output with labels that match it.
+
+    A user's own loss needs this, since it was written for what the model itself returns.
+    """
     ending = ending_of(model)
-    output = output[:, 1:] if ending.one_logit else output
-    output = output.exp() if ending.softmax else output.sigmoid() if ending.sigmoid else output
-    output = output[:, 0] if ending.flat else output
-    alike = ending.one_logit or ending.flat
-    return output, labels.to(output.dtype).view(output.shape) if alike else labels
+    if ending.one_logit:
+        output = output[:, 1:]
+    if ending.softmax:
+        output = output.exp()
+    elif ending.sigmoid:
+        output = output.sigmoid()
+    if ending.flat:
+        output = output[:, 0]
+    if ending.one_logit or ending.flat:
+        labels = labels.to(output.dtype).view(output.shape)
+    return output, labels
 
 
 def notes_on(model: nn.Module) -> list[str]:
+    """Return the messages for the user that were left on the model while it was built."""
     keys = ("fedpeel_note", "fedpeel_precision", "fedpeel_norms")
     return list(filter(None, (vars(each).get(key) for each in model.modules() for key in keys)))
+
+
+def _are_probabilities(values: Tensor) -> bool:
+    sums = values.float().sum(1)
+    return bool((values >= 0).all()) and sums.allclose(torch.ones_like(sums), atol=1e-4)
 
 
 def _ends_in_sigmoid(output: Tensor) -> bool:

@@ -14,7 +14,7 @@ from fedpeel.errors import InputError
 from fedpeel.text import suggest
 
 Layers = tuple[str, ...]
-"""Each is `head`, `extractor` (all but the head), `norm`, or a module's name (`*` allowed)."""
+"""Parts of a model: `head`, `extractor` (all but the head), `norm`, or module names with `*`."""
 NO_HEAD = "The model has no linear layer to be its head: set model.head."
 
 
@@ -23,7 +23,7 @@ def is_norm(module: nn.Module) -> bool:
 
 
 def is_frozen_norm(module: nn.Module) -> bool:
-    """Its running statistics are then frozen too."""
+    """Return whether this is a frozen normalisation layer. Its statistics are then frozen too."""
     own = list(module.parameters()) if is_norm(module) else []
     return bool(own) and not any(parameter.requires_grad for parameter in own)
 
@@ -37,7 +37,7 @@ def training_mode(model: nn.Module) -> nn.Module:
 
 
 def ties(model: nn.Module) -> list[list[str]]:
-    """The state-dict names of each tensor that has several."""
+    """Return the state-dict names of each tensor that has several names."""
     names: dict[int, list[str]] = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
         names.setdefault(id(tensor), []).append(name)
@@ -45,6 +45,7 @@ def ties(model: nn.Module) -> list[list[str]]:
 
 
 def with_ties(model: nn.Module, names: set[str]) -> set[str]:
+    """Return the names, and every other name that one of their tensors has in the model."""
     return tied_with(model.state_dict(keep_vars=True), names) if names else names
 
 
@@ -55,7 +56,7 @@ def tied_with(tensors: Mapping[str, Tensor], names: set[str]) -> set[str]:
 
 
 def head_name(model: nn.Module) -> str | None:
-    """The classifier: the module that `Models` marked as such, or else the last linear layer."""
+    """Return the name of the module that was marked as the head, or of the last linear layer."""
     linear = (name for name, module in model.named_modules() if isinstance(module, nn.Linear))
     marked: str | None = getattr(model, "fedpeel_head", None)
     return marked if marked is not None else next(reversed(list(linear)), None)
@@ -66,18 +67,20 @@ def mark_head(model: nn.Module, name: str | None) -> None:
 
 
 def linear_head(model: nn.Module, purpose: str) -> tuple[str, nn.Linear]:
+    """Return the head's name and layer, or raise an error that `purpose` needs a linear head."""
     name = head_name(model)
     head = model.get_submodule(name or "")
     if not name or not isinstance(head, nn.Linear):
         raise InputError(
-            f"{purpose} needs a model with an extractor and a linear head: see model.head."
+            f"{purpose} needs a model with an extractor and a linear head: see model.head.",
+            code="model.no-head",
         )
     return name, head
 
 
 @contextmanager
 def head_inputs(model: nn.Module) -> Iterator[list[Tensor]]:
-    """A list that receives the head's input at every call."""
+    """Yield a list to which every call of the head within the block appends its input."""
     inputs: list[Tensor] = []
     with ExitStack() as stack:
         if (name := head_name(model)) is not None:
@@ -87,15 +90,17 @@ def head_inputs(model: nn.Module) -> Iterator[list[Tensor]]:
 
 
 class LastMap(NamedTuple):
+    """The last module that gives a feature map, and that map's number of channels."""
+
     module: nn.Module
     channels: int
     later: list[str]
-    """The layers that run only after it."""
+    """The names of the layers that run only after this module."""
 
 
 @torch.no_grad()
 def last_map(model: nn.Module, example: Tensor) -> LastMap | None:
-    """Of the modules that run once, the last to give a map of more than one position."""
+    """Return the last module that runs once and gives a map of several positions, if any does."""
     maps: list[tuple[nn.Module, int]] = []
     calls: Counter[nn.Module] = Counter()
 
@@ -111,7 +116,8 @@ def last_map(model: nn.Module, example: Tensor) -> LastMap | None:
     model.train()
     for module, channels in reversed(maps):
         if calls[module] == 1:
-            after = set(filter(_is_layer, [*calls][[*calls].index(module) + 1 :]))
+            in_order = list(calls)
+            after = set(filter(_is_layer, in_order[in_order.index(module) + 1 :]))
             later = [name for name, each in model.named_modules() if each in after]
             return LastMap(module, channels, later)
     return None
@@ -122,9 +128,10 @@ def _is_layer(module: nn.Module) -> bool:
 
 
 def select(model: nn.Module, layers: Layers) -> set[str]:
-    """The state-dict names of the chosen parts. Naming a part that is not there is an error.
+    """Return the state-dict names of these parts of the model, or raise if a part is missing.
 
-    A tied tensor is chosen under all its names. One that the head has is not the extractor's.
+    A tied tensor is chosen under all its names. If the head shares a tensor with the extractor, the
+    tensor belongs to the head.
     """
     tensors = model.state_dict(keep_vars=True) if layers else {}
     names = list(tensors)
@@ -134,12 +141,16 @@ def select(model: nn.Module, layers: Layers) -> set[str]:
         if not found and part == "norm":
             raise InputError(
                 "The model has no normalisation layers for `norm` to name. "
-                "Choose one that has, such as model=small-convnet."
+                "Choose one that has, such as model=small-convnet.",
+                code="model.no-such-layer",
             )
         if not found:
             modules = dict.fromkeys(name.rpartition(".")[0] for name in names)
             valid = ["head", "extractor", "norm", *filter(None, modules)]
-            raise InputError(f"The model has no layer `{part}`. {suggest(part, valid)}")
+            raise InputError(
+                f"The model has no layer `{part}`. {suggest(part, valid)}",
+                code="model.no-such-layer",
+            )
         chosen |= found
     return tied_with(tensors, chosen)
 
@@ -148,7 +159,7 @@ def _tensors_of(model: nn.Module, part: str, names: list[str]) -> set[str]:
     if part in ("head", "extractor"):
         head = head_name(model)
         if head is None:
-            raise InputError(NO_HEAD)
+            raise InputError(NO_HEAD, code="model.no-head")
         inside = {name for name in names if not head or name.startswith(f"{head}.")}
         return inside if part == "head" else set(names) - with_ties(model, inside)
     if part == "norm":
@@ -158,9 +169,10 @@ def _tensors_of(model: nn.Module, part: str, names: list[str]) -> set[str]:
 
 
 def head_of(model: nn.Module) -> nn.Linear:
+    """Return the model's linear head, for a strategy that needs one."""
     return linear_head(model, "This method")[1]
 
 
 def classify(head: nn.Linear, features: Tensor) -> Tensor:
-    """The linear map alone, whatever else a head of a subclass does."""
+    """Apply only the head's weight and bias, without anything that a subclass adds."""
     return nn.functional.linear(features, head.weight, head.bias)

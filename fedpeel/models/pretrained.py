@@ -23,12 +23,12 @@ _COMPILED = re.compile(r"(^|(?<=\.))_orig_mod\.")
 
 
 def is_torchvisions(source: str | None) -> bool:
-    """A version of torchvision's weights, such as `default`."""
+    """Return whether `source` names a version of torchvision's weights, such as `default`."""
     return source not in (None, "none") and not re.search("[./]", str(source))
 
 
 def expect_pixels(network: nn.Module) -> None:
-    """Turn pixels from −1 to 1 into what the network was trained on: ImageNet's, unless it says."""
+    """Make the network rescale pixels from −1 to 1 as in its training, or else as for ImageNet."""
     own: tuple[Sequence[float] | None, ...] = vars(network).get("fedpeel_pixels", (None, None))
     mean, spread = (
         torch.tensor(a or b).view(-1, 1, 1) for a, b in zip(own, _IMAGENET, strict=True)
@@ -43,7 +43,7 @@ def _normalised(network: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor,
 
 
 def load_weights(network: nn.Module, model: str, source: str) -> None:
-    """All but the head must be there. The head is taken too if it fits."""
+    """Load the weights from `source`. Only the head may be missing or have another shape."""
     own = network.state_dict()
     given = _from_torchvision(model, source, network) if is_torchvisions(source) else _read(source)
     given = _renamed(given, own, source)
@@ -56,13 +56,14 @@ def load_weights(network: nn.Module, model: str, source: str) -> None:
         raise InputError(
             f"model.weights: {source} has no {missing[0]} of shape {tuple(own[missing[0]].shape)} "
             f"(it has {listed(given, 3)}). Use the model that it was saved from, with its "
-            "data.size and data.channels."
+            "data.size and data.channels.",
+            code="model.weights-mismatch",
         )
     network.load_state_dict(fitting, strict=False)
 
 
 def _renamed(given: Tensors, own: Collection[str], source: str) -> Tensors:
-    """Without what torch.compile, DataParallel or a Lightning module puts before the names."""
+    """Return the tensors without the prefixes that torch.compile, DataParallel or Lightning add."""
     given = {_COMPILED.sub("", name): tensor for name, tensor in given.items()}
     names = {_COMPILED.sub("", name).removeprefix("module."): name for name in own}
     cuts = ((name, found.end()) for name in given for found in re.finditer(r"^|\.", name))
@@ -71,9 +72,15 @@ def _renamed(given: Tensors, own: Collection[str], source: str) -> Tensors:
     if len(best) > 1 and not {"", "module."}.intersection(best):
         raise InputError(
             f"model.weights: {source} holds several such models, under {listed(best)}. Save the "
-            "state_dict() of one."
+            "state_dict() of one.",
+            code="model.ambiguous-weights",
         )
-    prefix = "" if "" in best or not best else "module." if "module." in best else best[0]
+    if not best or "" in best:
+        prefix = ""
+    elif "module." in best:
+        prefix = "module."
+    else:
+        prefix = best[0]
     found = {names[at]: given[prefix + at] for at in names if prefix + at in given}
     return found or given
 
@@ -86,7 +93,8 @@ def _read(source: str) -> Tensors:
         source = str(opened(fetch, source.removeprefix(HUB), "model.weights"))
     if not Path(source).is_file():
         raise InputError(
-            f"model.weights: there is no file {source}. A hub's name starts with {HUB}."
+            f"model.weights: there is no file {source}. A hub's name starts with {HUB}.",
+            code="model.no-such-weights",
         )
     try:
         if source.endswith(".safetensors"):
@@ -98,20 +106,27 @@ def _read(source: str) -> Tensors:
     except Exception as error:
         raise InputError(
             f"model.weights: {source} is not a file of plain tensors ({type(error).__name__}). "
-            "Save the model's state_dict(), with safetensors or torch.save."
+            "Save the model's state_dict(), with safetensors or torch.save.",
+            code="model.unreadable-weights",
         ) from None
 
 
 def _from_torchvision(model: str, version: str, network: nn.Module) -> Tensors:
-    """As its own builder loads them, since some files have older names."""
+    """Return torchvision's weights through its own builder, which renames old files' tensors."""
     from torchvision import models
 
     try:
         versions = models.get_model_weights(model.replace("-", "_")).__members__
     except ValueError:
-        raise InputError(f"model.weights: torchvision has none for {model}. Name a file.") from None
+        raise InputError(
+            f"model.weights: torchvision has none for {model}. Name a file.",
+            code="model.no-such-weights",
+        ) from None
     if version.upper() not in versions:
-        raise InputError(f"model.weights: there is no `{version}`. {suggest(version, versions)}")
+        raise InputError(
+            f"model.weights: there is no `{version}`. {suggest(version, versions)}",
+            code="model.no-such-weights",
+        )
     try:
         with seeded("torchvision"):
             chosen = {"weights": versions[version.upper()], "progress": False}
@@ -119,7 +134,8 @@ def _from_torchvision(model: str, version: str, network: nn.Module) -> Tensors:
     except (OSError, RuntimeError) as error:
         raise InputError(
             f"Could not download {versions[version.upper()].url} ({describe(error)[:120]}). "
-            "Fetch it on another machine, and set model.weights to the file."
+            "Fetch it on another machine, and set model.weights to the file.",
+            code="model.load-failed",
         ) from None
     if isinstance(network, models.VisionTransformer):
         sizes = network.image_size, network.patch_size

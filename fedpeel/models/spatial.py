@@ -18,7 +18,10 @@ Widths = tuple[PositiveInt, ...]
 def convnet1d(num_classes: int, input_shape: Shape, widths: Widths = (32, 64, 64)) -> nn.Module:
     """Convolutions along time, for windows of channels × time, or channels × 1 × time."""
     if sum(side > 1 for side in input_shape[1:]) > 1:
-        raise InputError(f"This model takes channels × time, but a sample has shape {input_shape}.")
+        raise InputError(
+            f"This model takes channels × time, but a sample has shape {input_shape}.",
+            code="model.wrong-input",
+        )
     shape = (1, *input_shape) if len(input_shape) == 1 else (input_shape[0], max(input_shape[1:]))
     return _classifier(num_classes, shape, widths, kernel=7)
 
@@ -26,7 +29,10 @@ def convnet1d(num_classes: int, input_shape: Shape, widths: Widths = (32, 64, 64
 def convnet3d(num_classes: int, input_shape: Shape, widths: Widths = (8, 16, 32)) -> nn.Module:
     """3-D convolutions, for volumes with or without a first axis of channels."""
     if len(input_shape) not in (3, 4):
-        raise InputError(f"This model takes volumes, but a sample has shape {input_shape}.")
+        raise InputError(
+            f"This model takes volumes, but a sample has shape {input_shape}.",
+            code="model.wrong-input",
+        )
     return _classifier(num_classes, (1, *input_shape)[-4:], widths, kernel=3)
 
 
@@ -68,7 +74,11 @@ class UNet(nn.Module):
 def unet(num_classes: int, input_shape: Shape, widths: Widths = (8, 16, 32)) -> nn.Module:
     """A small U-Net (Ronneberger et al., 2015), with BatchNorm. The default for masks."""
     if not (2 <= len(input_shape) <= 4 and widths):
-        raise InputError(f"It needs widths, and channels with 1 to 3 axes, not {input_shape}.")
+        raise InputError(
+            "This model needs at least one width, and samples with channels and 1 to 3 further "
+            f"axes. A sample has shape {input_shape}.",
+            code="model.wrong-input",
+        )
     return UNet(num_classes, input_shape[0], len(input_shape) - 1, widths)
 
 

@@ -1,1 +1,1 @@
-"""Local work on one client's data: the one training loop, and scoring."""
+"""Local training on one client's data: the training loop, its settings and its fast paths."""

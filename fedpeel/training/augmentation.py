@@ -14,32 +14,41 @@ _MAX_DEGREES = 15
 
 
 def augmented(batch: Batch, kinds: tuple[str, ...], classes: int = 0) -> Batch:
-    """With `classes`, the labels are masks of so many, and change along with their images."""
+    """Return the batch after each of the augmentations in `kinds`, built-in or the user's.
+
+    If `classes` is not 0, the labels are masks of that many classes, and change with their images.
+    """
     inputs, labels = batch.inputs, batch.labels
     for kind in kinds:
-        if kind not in CHANGES and classes:
-            inputs, labels = code.load(kind)(inputs, labels)
-        elif kind not in CHANGES:
-            inputs = code.load(kind)(inputs)
-        elif classes:
-            maps = labels[:, None] == torch.arange(classes, device=labels.device)[:, None, None]
-            both = CHANGES[kind](torch.cat([inputs, maps.to(inputs.dtype)], 1))
-            inputs, labels = both[:, :-classes], both[:, -classes:].argmax(1)
+        change = CHANGES.get(kind) or code.load(kind)
+        if not classes:
+            inputs = change(inputs)
+        elif kind in CHANGES:
+            inputs, labels = _with_masks(change, inputs, labels, classes)
         else:
-            inputs = CHANGES[kind](inputs)
+            inputs, labels = change(inputs, labels)
     if kinds and inputs.shape == batch.inputs.shape:
-        inputs = torch.empty_like(batch.inputs).copy_(inputs)  # in the memory layout that came
+        inputs = torch.empty_like(batch.inputs).copy_(inputs)  # restores the batch's memory layout
     return batch._replace(inputs=inputs, labels=labels)
 
 
+def _with_masks(
+    change: Callable[[Tensor], Tensor], images: Tensor, masks: Tensor, classes: int
+) -> tuple[Tensor, Tensor]:
+    """Change images and masks alike, by treating each class's map as a further channel."""
+    maps = masks[:, None] == torch.arange(classes, device=masks.device)[:, None, None]
+    both = change(torch.cat([images, maps.to(images.dtype)], 1))
+    return both[:, :-classes], both[:, -classes:].argmax(1)
+
+
 def flip(images: Tensor) -> Tensor:
-    """Mirror left and right, with probability one half."""
+    """Mirror each image left to right, with probability one half."""
     mirrored = torch.rand(len(images), 1, 1, 1, device=images.device) < 0.5
     return torch.where(mirrored, images.flip(3), images)
 
 
 def crop(images: Tensor) -> Tensor:
-    """Shift by up to an eighth of the side, as padding and cropping does. The gap holds zeros."""
+    """Shift each image by up to an eighth of its shorter side, and fill the gap with zeros."""
     count, _, height, width = images.shape
     margin, device = max(1, min(height, width) // 8), images.device
     top, left = torch.randint(2 * margin + 1, (2, count, 1, 1), device=device)
@@ -51,7 +60,7 @@ def crop(images: Tensor) -> Tensor:
 
 
 def rotate(images: Tensor) -> Tensor:
-    """Turn by up to 15° either way."""
+    """Rotate each image about its centre, by up to 15° in either direction."""
     angles = (torch.rand(len(images), device=images.device) * 2 - 1) * math.radians(_MAX_DEGREES)
     cos, sin, zero = angles.cos(), angles.sin(), torch.zeros_like(angles)
     aspect = images.shape[2] / images.shape[3]

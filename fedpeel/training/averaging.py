@@ -1,4 +1,4 @@
-"""The running mean of a client's pre models, which lives in its state."""
+"""A running mean of the models that a client has trained, kept in the client's state."""
 
 import torch
 from torch import nn
@@ -12,9 +12,10 @@ _POWER = 3
 
 @torch.no_grad()
 def add(client: Client) -> None:
-    """Its t-th model weighs t(t + 1)(t + 2), as in Shamir and Zhang (2013).
+    """Add the client's current model to the mean.
 
-    So the last third of them has 80% of the weight, however many rounds there are to come.
+    The t-th model has the weight t(t + 1)(t + 2), as in Shamir and Zhang (2013). So the latest
+    third of the models holds 80% of the weight, however long the run is.
     """
     own = _trained(client.model)
     kept = client.state.setdefault(_KEY, {"count": torch.tensor(0), "mean": {}})
@@ -25,14 +26,14 @@ def add(client: Client) -> None:
 
 @torch.no_grad()
 def move_towards(client: Client, share: float = 1.0) -> None:
-    """Move the client's model this share of the way to the mean, if it has trained yet."""
+    """Move the client's model this share of the way to the mean. Without a mean it stays put."""
     mean = client.state.get(_KEY, {}).get("mean", {})
     for name, parameter in _trained(client.model).items():
         parameter.lerp_(mean.get(name, parameter), share)
 
 
 def count(client: Client) -> int:
-    """Of the models that have been added."""
+    """Return how many models the mean holds."""
     return int(client.state.get(_KEY, {}).get("count", 0))
 
 

@@ -1,4 +1,4 @@
-"""A client as a strategy sees it, and the one local training loop."""
+"""The client that a strategy's hooks work on, and the loop that trains it."""
 
 import math
 from collections import Counter
@@ -30,41 +30,66 @@ from fedpeel.trees import Tree, read_back
 
 @dataclass(frozen=True)
 class Profile:
-    """What a strategy knows of a client."""
+    """The facts about a client that the server knows: its name, its size and its model.
+
+    A strategy finds one in `client.who`, in `update.who` and in `server.clients`.
+
+    Example:
+        class Sizes(fedpeel.Strategy):
+            def train(self, client):
+                print(f"{client.who.name} trains on {client.who.samples} samples")
+                return super().train(client)
+    """
 
     index: int
-    """Its position among the clients' sorted names."""
+    """The client's position among the sorted names of all clients."""
     name: str
+    """The client's name, as the run's tables show it."""
     samples: int
-    """The size of its training split."""
+    """The number of samples in the client's training split."""
     model: str
-    """The name of its model: of its own member, where `model` is a family."""
+    """The name of the client's model. If `model` is a family, this is the client's member."""
 
 
 @dataclass(frozen=True)
 class Step:
-    """One forward pass."""
+    """One forward pass on one batch, as a strategy's `loss` and `gradients` hooks get it.
+
+    Under DP-SGD the hooks may see no sample, so `batch` and `output` are None and `task_loss` is 0.
+
+    Example:
+        class SmallFeatures(fedpeel.Strategy):
+            def loss(self, step):
+                return step.task_loss + 0.01 * step.features.square().mean()
+    """
 
     client: "Client"
+    """The client that takes the step."""
     index: int
-    """Steps before this one in the same `fit`."""
+    """The number of steps before this one in the same call of `fit`."""
     steps: int
-    """Of the whole `fit`."""
+    """The number of steps in the whole call of `fit`."""
     model: nn.Module
+    """The module that made the forward pass."""
     batch: Batch
+    """The inputs, labels and domains. In `fit` they are already augmented."""
     output: Tensor
+    """The model's output, such as a score for each class."""
     task_loss: Tensor
+    """The task's loss on this batch, without any term that the strategy adds."""
     head_inputs: list[Tensor]
 
     @property
     def features(self) -> Tensor:
-        """The input of the model's head."""
+        """The input of the model's head in this pass."""
         if not self.head_inputs:
-            raise InputError(NO_HEAD)
+            raise InputError(NO_HEAD, code="model.no-head")
         return self.head_inputs[-1]
 
 
 class _WatchedStep(Step):
+    """A step that reports when a hook reads `index`, since a graph cannot replay such a hook."""
+
     def __getattribute__(self, name: str) -> Any:
         if name == "index":
             self.client._loops.policy.index_is_read()
@@ -75,55 +100,73 @@ Loss = Callable[[Step], Tensor]
 
 
 class StepHooks(Protocol):
+    """The hooks of a strategy that run in every training step."""
+
     def loss(self, step: Step) -> Tensor: ...
     def gradients(self, step: Step) -> None: ...
 
 
 @dataclass(eq=False)
 class Client:
-    """What a strategy's client hooks work on: its data, modules and state, and what it received."""
+    """One client in one round: its data, its modules, its state and what the server sent.
+
+    fedpeel passes a `Client` to a strategy's client hooks, such as `train`. Keep whatever a later
+    round needs in `state`, because the next round gets a new `Client`.
+
+    Example:
+        class HeadThenAll(fedpeel.Strategy):
+            def train(self, client):
+                client.fit(only=("head",), epochs=1)
+                client.fit()
+                return {"weights": self.weights(client.modules)}
+    """
 
     round: int
+    """The number of the round, counted from 1."""
     who: Profile
+    """The client's name, index, number of samples and model."""
     data: Batches
-    """The training split. No hook sees held-out samples."""
+    """The training split, in batches. No hook sees held-out samples."""
     modules: nn.ModuleDict
+    """The modules that the strategy's `build` made, by name."""
     state: Tree
-    """Whatever the method wants to find again in the client's next round."""
+    """The tensors that the strategy keeps for this client from one round to the next."""
     received: Tree
+    """The tensors that the server sent with this request, such as `weights`."""
     _recipe: Recipe
     _hooks: StepHooks
     _seed: int
     _loops: Loops
     epochs_done: Counter[str] = field(default_factory=Counter)
+    """The epochs that `fit` has run so far, by the name of its first module."""
     _class_shares: Sequence[float] = ()
     _losses: list[tuple[Tensor, int]] = field(default_factory=list)
     steps: int = 0
-    """The optimiser's steps that `fit` has taken so far in this hook."""
+    """The number of optimiser steps that `fit` has taken so far in this hook."""
     _mechanism: Mechanism | None = None
-    """Of DP-SGD: the steps that its round has been charged for."""
+    """Under DP-SGD, the steps that the privacy budget was charged for in this round."""
     _secret: bytes = field(default=b"", repr=False)
-    """Of DP-SGD: the key from which its batches and its noise follow."""
+    """Under DP-SGD, the key that determines the batches and the noise."""
 
     @property
     def model(self) -> nn.Module:
-        """The module whose `forward` is this client's prediction."""
+        """The module named `model`, which makes this client's predictions."""
         return self.modules["model"]
 
     @property
     def epochs(self) -> int:
-        """Of a `fit` that is not told otherwise. Under `local-steps` the last may be cut short."""
+        """The epochs that `fit` runs by default. Under `local-steps` the last may be cut short."""
         steps = self._recipe.local_steps
         return math.ceil(steps / len(self.data)) if steps else self._recipe.epochs
 
     @property
     def lr(self) -> float:
-        """This round's learning rate, after the schedule."""
+        """This round's learning rate, with the schedule applied."""
         return self._recipe.lr_in(self.round)
 
     @property
     def task_loss(self) -> float | None:
-        """The mean over all samples that `fit` has trained on, or None if it has not run."""
+        """The mean task loss over the samples that `fit` has trained on, or None before any."""
         return self._read_back({})[1]
 
     def _read_back(self, tree: Tree) -> tuple[str | None, float | None]:
@@ -141,23 +184,42 @@ class Client:
         epochs: int | None = None,
         lr: float | Mapping[str, float] | None = None,
     ) -> None:
-        """Train `modules`, or `only` some parts of them, with a fresh optimiser.
+        """Train modules on the client's data, with a new optimiser.
 
-        The first module makes each `Step`. `loss` stands in for the strategy's own, and `epochs`
-        and `lr`, which may go by module, for the experiment's. Randomness follows from how many
-        epochs the first module has had, so training another one apart does not move its bits.
+        Shuffling, dropout and augmentation are seeded by the number of epochs that the first module
+        has had in this round. Training another module in a separate call therefore leaves the first
+        module's result unchanged.
+
+        Args:
+            modules: The names of the modules to train. The first makes each step's forward pass.
+            only: The parts to train, such as `("head",)`. The default is all that are not frozen.
+            loss: A function from a `Step` to the loss, used in place of the strategy's `loss`.
+            epochs: The number of epochs, in place of the experiment's `epochs` or `local-steps`.
+            lr: The learning rate in place of the experiment's, or a dict of rates by module. The
+                schedule applies to it too.
+
+        Raises:
+            InputError: If nothing is left to train, or if DP-SGD does not allow this call.
+
+        Example:
+            client.fit(only=("head",), epochs=2, lr=0.1)
         """
         trained = [self.modules[name] for name in modules]
         if self._mechanism:
             if self.steps or loss or epochs is not None or len(trained) > 1:
-                raise InputError("DP-SGD allows one `fit` a round, of one module and no `loss`.")
+                raise InputError(
+                    "DP-SGD allows one `fit` a round, of one module and without `loss` or "
+                    "`epochs`. Choose another strategy, or use dp.level=client.",
+                    code="privacy.unsupported-strategy",
+                )
             self._fit_with_noise(modules[0], only, lr, self._mechanism)
             return
-        recipe, data, run = self._recipe, self.data, self._objective
-        most = recipe.local_steps if epochs is None else None
+        data, run = self.data, self._objective
+        most_steps = self._recipe.local_steps if epochs is None else None
         epochs = self.epochs if epochs is None else epochs
-        sizes = (data.sizes() * epochs)[:most]
-        steps, kind = len(sizes), _WatchedStep if self._loops.replays else Step
+        sizes = (data.sizes() * epochs)[:most_steps]
+        steps = len(sizes)
+        kind = _WatchedStep if self._loops.replays else Step
 
         def backward(batch: Batch, index: int) -> Tensor:
             batch = self._augmented(batch)
@@ -170,11 +232,11 @@ class Client:
             tapped.clear()
             return task_loss.detach()
 
-        detour = data.labels.is_cpu and products.mkl_holds_back()
+        onednn_is_faster = data.labels.is_cpu and products.mkl_holds_back()
         with (
             in_training(trained, only) as parameters,
             head_inputs(trained[0]) as tapped,
-            products.through_onednn() if detour else nullcontext(),
+            products.through_onednn() if onednn_is_faster else nullcontext(),
         ):
             groups = self._by_rate(parameters, lr)
             named = dict(zip(modules, trained, strict=True))
@@ -192,7 +254,7 @@ class Client:
     def _fit_with_noise(
         self, name: str, only: Layers, lr: float | Mapping[str, float] | None, mechanism: Mechanism
     ) -> None:
-        """Train by DP-SGD. The strategy's hooks get the noisy gradient, and no sample."""
+        """Train by DP-SGD. The strategy's hooks see the noisy gradient, but never a sample."""
         model, hidden = self.modules[name], cast(Any, None)
         kind = _WatchedStep if self._loops.replays else Step
 
@@ -215,7 +277,9 @@ class Client:
 
     @torch.no_grad()
     def _finish_gradients(self, step: Step, parameters: list[nn.Parameter]) -> None:
-        for parameter in parameters:  # Adam, clipping and drift corrections need it whole
+        """Run the strategy's `gradients` hook, and then clip."""
+        # Adam, clipping and drift corrections need dense gradients.
+        for parameter in parameters:
             if parameter.grad is not None and parameter.grad.is_sparse:
                 parameter.grad = parameter.grad.to_dense()
         self._hooks.gradients(step)
@@ -223,17 +287,41 @@ class Client:
             nn.utils.clip_grad_norm_(parameters, self._recipe.clip)
 
     def _augmented(self, batch: Batch) -> Batch:
-        masks = self._recipe.task.target == "mask"
-        return augmented(batch, self._recipe.augment, self.data.num_classes * masks)
+        mask_classes = self.data.num_classes if self._recipe.task.target == "mask" else 0
+        return augmented(batch, self._recipe.augment, mask_classes)
 
     def step(self, batch: Batch, module: str = "model") -> Step:
-        """A forward pass outside `fit`, in whichever mode the module is."""
+        """Make one forward pass outside `fit`, without augmentation and without an update.
+
+        The module stays in the mode that it is in, so call `eval()` first if that is wanted.
+
+        Args:
+            batch: A batch, usually from `client.data`.
+            module: The name of the module to run.
+
+        Returns:
+            A `Step` with the output, the task's loss and the features.
+
+        Example:
+            client.model.eval()
+            features = [client.step(batch).features.detach() for batch in client.data]
+        """
         with head_inputs(self.modules[module]) as tapped:
             output, task_loss = self._objective(self.modules[module], batch)
         return Step(self, 0, 1, self.modules[module], batch, output, task_loss, tapped)
 
     def occasional(self) -> AbstractContextManager[None]:
-        """Wraps work that only some steps do, so that its FLOPs are counted as often as it runs."""
+        """Return a context for work that only some steps do, so that its FLOPs are counted right.
+
+        Otherwise one step is measured, and all other steps of that size are taken to cost the same.
+
+        Example:
+            def gradients(self, step):
+                if step.index % 10 == 0:
+                    with step.client.occasional():
+                        weight = step.model.head.weight
+                        weight.grad += 0.01 * weight @ weight.T @ weight
+        """
         return self.data.meter.apart() if self.data.meter else nullcontext()
 
     @cached_property
@@ -243,9 +331,13 @@ class Client:
     def _by_rate(
         self, parameters: list[nn.Parameter], lr: float | Mapping[str, float] | None
     ) -> dict[float, list[nn.Parameter]]:
-        own = lr if isinstance(lr, Mapping) else {}
-        usual = self._recipe.lr if lr is None or isinstance(lr, Mapping) else lr
-        rates = {each: own[name] for name in own for each in self.modules[name].parameters()}
+        """Return the parameters grouped by this round's learning rate for each."""
+        usual = self._recipe.lr
+        rates: dict[nn.Parameter, float] = {}
+        if isinstance(lr, Mapping):
+            rates = {each: lr[name] for name in lr for each in self.modules[name].parameters()}
+        elif lr is not None:
+            usual = lr
         factor = self._recipe.schedule.factor(self.round)
         groups: dict[float, list[nn.Parameter]] = {}
         for parameter in parameters:
@@ -260,7 +352,10 @@ class Client:
 
 @contextmanager
 def in_training(modules: list[nn.Module], only: Layers) -> Iterator[list[nn.Parameter]]:
-    """Put the modules in training mode, with all but `only` frozen for the time being."""
+    """Put the modules in training mode, and yield the parameters to train.
+
+    If `only` names parts, all other parameters are frozen until the block ends.
+    """
     paused: list[nn.Parameter] = []
     for module in modules:
         chosen = select(module, only)
@@ -272,7 +367,9 @@ def in_training(modules: list[nn.Module], only: Layers) -> Iterator[list[nn.Para
     try:
         parameters = [each for each in nn.ModuleList(modules).parameters() if each.requires_grad]
         if not parameters:
-            raise InputError("Nothing is left to train: `freeze` fewer layers.")
+            raise InputError(
+                "Nothing is left to train: `freeze` fewer layers.", code="training.nothing-to-train"
+            )
         yield parameters
     finally:
         for parameter in paused:

@@ -1,4 +1,4 @@
-"""Which kernels a GPU may use: those that repeat their bits, and whether they round to TF32."""
+"""The choice of a GPU's kernels: whether they are deterministic, and whether they use TF32."""
 
 import re
 import warnings
@@ -13,14 +13,16 @@ _COMPLAINT = r"(.+?) (does not have a deterministic implementation|defaults to a
 
 @contextmanager
 def deterministic_kernels(strict: bool, note: Callable[[str], None]) -> Iterator[None]:
-    """Use only kernels that give the same bits every time.
+    """Within the block, use only kernels that give the same bits every time.
 
-    An operation that has none raises if `strict`. Otherwise it runs, and `note` is told. Attention
-    has such a kernel, but torch chooses it only when strict.
+    If `strict`, an operation that has no such kernel raises. Otherwise the operation runs, and
+    `note` gets a message. Attention has such a kernel, but torch chooses it only when strict.
     """
     cudnn, filling = torch.backends.cudnn, torch.utils.deterministic
-    mode, timing = torch.get_deterministic_debug_mode(), cudnn.benchmark
-    fills, show = filling.fill_uninitialized_memory, warnings.showwarning  # type: ignore[attr-defined]
+    mode = torch.get_deterministic_debug_mode()
+    timing = cudnn.benchmark
+    fills = filling.fill_uninitialized_memory  # type: ignore[attr-defined]
+    show = warnings.showwarning
 
     def show_or_note(message: Warning | str, *details: Any) -> None:
         if text := note_on(message):
@@ -53,7 +55,10 @@ def note_on(complaint: object) -> str:
 
 @contextmanager
 def tf32(allowed: bool) -> Iterator[None]:
-    """Allow or forbid 10-bit mantissas in products. torch's default allows them in convolutions."""
+    """Within the block, allow or forbid TF32, which rounds the factors of a product to 10 bits.
+
+    By default torch allows TF32 in convolutions.
+    """
     matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
     # torch 2.9 added a second set of flags. It refuses to read the first set if they disagree.
     newer: list[Any] = [matmul, cudnn.conv, cudnn.rnn] if hasattr(cudnn, "conv") else []

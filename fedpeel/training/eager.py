@@ -1,4 +1,4 @@
-"""The steps of one `fit`, each run by Python."""
+"""The eager training loop, in which Python runs every step."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ from fedpeel.training.optimizers import Groups, Optimizer
 from fedpeel.trees import Tree
 
 Backward = Callable[[Batch, int], Tensor]
-"""Leaves the gradients for a batch and a step's index, and returns the task's loss."""
+"""A function of a batch and a step's index, which fills `grad` and returns the task's loss."""
 
 
 @dataclass(frozen=True)
@@ -24,12 +24,12 @@ class Fit:
     groups: Groups
     data: Batches
     sizes: list[int]
-    """Of each step's batch."""
+    """The number of samples in each step's batch."""
     backward: Backward
     trees: Callable[[], list[Tree]]
-    """Gives the client's `state` and what it has `received`, which the hooks may use."""
+    """A function that returns the client's `state` and `received`, which the hooks may use."""
     repeats: bool
-    """Whether other clients' fits have the same step. One with a `loss` of its own does not."""
+    """Whether other clients take the same step. That is not so if `fit` was given a `loss`."""
     draw: Tree = field(default_factory=dict)
     """Tensors that the caller fills before each step."""
 
@@ -41,15 +41,19 @@ class Fit:
 
 
 class EagerLoop:
+    """Runs the steps of one `fit` in Python.
+
+    `flops` holds the known cost of a step by batch size. The loop adds the sizes that it measures.
+    """
+
     def __init__(self, optimizer: Optimizer, data: Batches, flops: dict[int, int]) -> None:
-        """`flops` has a step's by the size of its batch, and gains those that it lacks."""
         self.total = torch.zeros((), device=data.labels.device)
-        """The task's loss, summed over the samples. It stays on the device."""
+        """The task's loss summed over the samples, kept on the device so that no step waits."""
         self._optimizer, self._flops = optimizer, flops
         optimizer.zero_grad()
 
     def epoch(self, data: Batches, backward: Backward, first: int) -> None:
-        """A step for each batch, in the order that `data` has. `first` is the first one's index."""
+        """Take a step for each batch of `data`, in order. The first step has the index `first`."""
         for position, size in enumerate(data.sizes()):
             batch = data.batch(position)
             with data.counting(size, self._flops):

@@ -1,4 +1,4 @@
-"""Counting the floating-point operations of passes over a client's data."""
+"""Counting the floating-point operations (FLOPs) of a client's work."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -18,28 +18,30 @@ _COSTLY = re.compile(
 
 
 class FlopMeter:
-    """Adds up convolutions, matrix products, attention and recurrent layers.
+    """Adds up the FLOPs of convolutions, matrix products, attention and recurrent layers.
 
-    Watching every operation would slow training, so a pass watches its first batch of each size
-    and counts later ones as the same.
+    Watching every operation would slow training. So a pass watches its first batch of each size,
+    and assumes that later batches of that size cost the same.
     """
 
     def __init__(self) -> None:
-        self._regular = self._occasional = 0
+        self._regular = 0
+        self._occasional = 0
         self._watching: _Counter | None = None
         self.uncounted: set[str] = set()
-        """Operations that cost more than a few FLOPs a value, and have no formula here."""
+        """The names of costly operations that were seen, but have no formula here."""
 
     @property
     def total(self) -> int:
         return self._regular + self._occasional
 
     def add(self, flops: int) -> None:
+        """Add FLOPs that were counted in some other way."""
         self._occasional += flops
 
     @contextmanager
     def apart(self) -> Iterator[None]:
-        """Count this block by itself, and not as a part of every batch."""
+        """Count the block's work once, and not as part of what every batch costs."""
         with _Counter(self.uncounted) as counter:
             yield
         self._occasional += counter.flops
@@ -48,7 +50,7 @@ class FlopMeter:
 
     @contextmanager
     def batch(self, size: int, known: dict[int, int]) -> Iterator[None]:
-        """Count the work on one batch. `known` is what earlier ones cost, by size."""
+        """Count the work on one batch. `known` holds the costs by size, and gains a missing one."""
         if self._watching:  # a pass inside a watched step is part of that step
             yield
         elif size in known:
@@ -67,14 +69,14 @@ class FlopMeter:
 
 
 def count_as_done(flops: int) -> None:
-    """Count work whose result was known, so that a method's FLOPs do not depend on a cache."""
+    """Count work that a cache made unnecessary, so that FLOPs do not depend on the cache."""
     for mode in _get_current_dispatch_mode_stack():
         if isinstance(mode, _Counter):
             mode.flops += flops
 
 
 class _Counter(Observer):
-    """Unlike `FlopCounterMode` it decomposes nothing, so the step stays the same."""
+    """Counts each operation. Unlike `FlopCounterMode` it decomposes none, so results stay equal."""
 
     def __init__(self, uncounted: set[str]) -> None:
         super().__init__()
@@ -96,14 +98,17 @@ def _is_costly(namespace: str, name: str) -> bool:
 
 
 def _convolution_backward(gradient: Tensor, inputs: Tensor, weight: Tensor, *others: Any) -> int:
-    """Each gradient costs a forward pass. torch's formula overlooks groups in the weight's."""
+    """Return one forward pass's FLOPs for each gradient that is wanted.
+
+    torch's own formula overlooks groups in the weight's gradient.
+    """
     transposed, wanted = others[4], others[-1]
     forward = 2 * (inputs if transposed else gradient).numel() * weight.shape[1:].numel()
     return forward * int(sum(wanted[:2]))
 
 
 def _recurrent(inputs: Tensor, weights: Sequence[Tensor]) -> int:
-    """Each matrix is applied once to each step of each sample."""
+    """Return the FLOPs of applying each matrix once to each time step of each sample."""
     return 2 * inputs.shape[:-1].numel() * sum(each.numel() for each in weights if each.ndim > 1)
 
 

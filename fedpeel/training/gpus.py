@@ -15,9 +15,11 @@ _SECONDS = 20
 
 
 class Driver(NamedTuple):
+    """What `nvidia-smi` reports."""
+
     version: str = ""
     gpus: tuple[str, ...] = ()
-    """Their names."""
+    """The names of the GPUs."""
     error: str = ""
     """What `nvidia-smi` said, if it failed."""
 
@@ -37,14 +39,14 @@ def driver() -> Driver | None:
 
 
 def are_hidden() -> bool:
-    """Return whether CUDA_VISIBLE_DEVICES hides every GPU, which is somebody's choice."""
+    """Return whether CUDA_VISIBLE_DEVICES hides every GPU on purpose."""
     return os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
 
 
 def why_unusable() -> str:
     """Return why torch cannot use this machine's GPU, and the cure.
 
-    It is empty if torch can use the GPU, if there is none, or if it is hidden on purpose.
+    The text is empty if torch can use the GPU, if there is none, or if it is hidden on purpose.
     """
     if torch.cuda.is_available() or are_hidden() or (found := driver()) is None:
         return ""

@@ -16,10 +16,10 @@ from fedpeel.errors import InputError, describe
 from fedpeel.training import gpus
 
 ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**28)}
-"""Otherwise glibc gives each batch's tensors back to the kernel, and faults them in again."""
+"""glibc's settings for keeping freed memory. Without them every batch causes new page faults."""
 _CPU_INFO = Path("/proc/cpuinfo")
 _WORKER_BYTES = 700e6  # Python with torch loaded
-MAX_STREAMS = 8  # more add nothing
+MAX_STREAMS = 8  # more streams are no faster
 _MAX_THREADS = 8  # a client's batches are too small to use more
 _SMALL_STEP_BYTES = 2**19
 _MANY_FILTER_WEIGHTS = 2**23
@@ -29,12 +29,15 @@ _MANY_FILTER_WEIGHTS = 2**23
 class Machine:
     cores: int
     memory: int
-    """Bytes that are free."""
+    """The free memory in bytes."""
     gpus: int = 0
 
 
 def this_machine(device: str = "cpu") -> Machine:
-    """Only a run on CUDA asks about GPUs: with an old driver, asking fails."""
+    """Return this machine's cores, free memory and GPUs.
+
+    GPUs are counted only if `device` is CUDA, because asking an old driver fails.
+    """
     import joblib
     import psutil
 
@@ -47,7 +50,7 @@ def this_machine(device: str = "cpu") -> Machine:
 
 
 def allotted_cores() -> int | None:
-    """The cores that a runtime such as Flower's has given this process, if it says."""
+    """Return the number of cores that a runtime such as Flower's gave this process, if any."""
     allotted = os.environ.get("OMP_NUM_THREADS", "")
     return int(allotted) if allotted.isdigit() and int(allotted) else None
 
@@ -59,6 +62,7 @@ def remote_address() -> str | None:
 
 
 def choose_device(requested: str | None) -> str:
+    """Return the requested device, or the best one at hand, after checking that it works."""
     name = requested or ("cuda" if torch.cuda.is_available() else "cpu")
     try:
         (torch.zeros(1, device=name) + 1).cpu()
@@ -66,7 +70,8 @@ def choose_device(requested: str | None) -> str:
         cause = gpus.why_unusable() if name.startswith("cuda") else ""
         raise InputError(
             f"device={name} cannot be used here ({describe(error)[:120]}). "
-            + (cause or "Use device=cpu.")
+            + (cause or "Use device=cpu."),
+            code="device.unusable",
         ) from None
     return name
 
@@ -74,7 +79,7 @@ def choose_device(requested: str | None) -> str:
 def choose_workers(
     machine: Machine, clients: int, client_bytes: int, threads: int | None, on_gpu: bool
 ) -> int:
-    """As many as the cores, the memory, the GPUs and a round's clients can all keep busy."""
+    """Return the most workers that the cores, memory, GPUs and a round's clients can keep busy."""
     limits = [
         clients,
         machine.cores // (threads or 1),
@@ -86,18 +91,19 @@ def choose_workers(
 
 
 def streams_that_fit(taken: int, free: int) -> int:
-    """Return how many clients a GPU can train at once, if the first has taken so many bytes."""
+    """Return how many clients a GPU can train at once, if the first took `taken` bytes."""
     return 1 + math.floor(0.8 * free / max(1, taken))
 
 
 def choose_threads(machine: Machine, workers: int, step_bytes: float = math.inf) -> int:
+    """Return the number of threads for each worker. A small step gains nothing from several."""
     most = 1 if step_bytes < _SMALL_STEP_BYTES else _MAX_THREADS
     return max(1, min(most, machine.cores // workers))
 
 
 @cache
 def processor() -> tuple[str, str]:
-    """Its maker, where Linux tells, and the widest instructions that torch uses on it."""
+    """Return the processor's maker (known only on Linux) and the widest instructions torch uses."""
     maker = None
     with suppress(OSError), _CPU_INFO.open() as description:
         maker = re.search("AMD|Intel", description.read(200))
@@ -105,9 +111,10 @@ def processor() -> tuple[str, str]:
 
 
 def suits_channels_last(device: torch.device, filter_weights: Callable[[], int]) -> bool:
-    """It loses in one measured case: a ResNet's many filters, on an Intel processor with AVX-512.
+    """Return whether convolutions should use the channels-last layout.
 
-    This is a rule and not a trial of both, whose outcome, and so a run's bits, would vary.
+    That layout is faster except in one measured case: as many filters as a ResNet has, on an Intel
+    processor with AVX-512. Timing both layouts instead would make a run's bits vary.
     """
     if device.type != "cpu" or processor() != ("Intel", "AVX512"):
         return True
@@ -115,15 +122,21 @@ def suits_channels_last(device: torch.device, filter_weights: Callable[[], int])
 
 
 def keep_freed_memory() -> None:
-    """`ALLOCATOR` for this process. It cannot be undone, so only our own processes call this."""
+    """Apply `ALLOCATOR` to this process. That cannot be undone, so never call this in a user's."""
     with suppress(OSError, AttributeError):
         for option, name in ((-3, "MALLOC_MMAP_THRESHOLD_"), (-1, "MALLOC_TRIM_THRESHOLD_")):
             ctypes.CDLL("libc.so.6").mallopt(option, int(os.environ.get(name, ALLOCATOR[name])))
 
 
 def caveats(device: str, precision: str, count: int, workers: int, hosted: bool) -> list[str]:
+    """Return warnings about unused GPUs and emulated bf16. The machine has `count` GPUs."""
     notes = []
-    used = 0 if not device.startswith("cuda") else min(count, workers) if device == "cuda" else 1
+    if device == "cuda":
+        used = min(count, workers)
+    elif device.startswith("cuda"):
+        used = 1
+    else:
+        used = 0
     if used < count:
         cure = "Leave out `device`, and use engine=ray with a worker for each."
         if hosted:
@@ -135,8 +148,9 @@ def caveats(device: str, precision: str, count: int, workers: int, hosted: bool)
 
 
 def has_bf16(device: str) -> bool:
+    """Return whether the device computes bfloat16 in hardware."""
     if device.startswith("cuda"):
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     with suppress(OSError):
         return bool(re.search(r"\b(avx512_|amx_)?bf16\b", _CPU_INFO.read_text()))
-    return True  # only Linux tells
+    return True  # only Linux lists the processor's features

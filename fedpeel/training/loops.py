@@ -1,4 +1,4 @@
-"""Choosing the loop for a `fit`, and keeping what the next client's can use again."""
+"""Choosing the loop for a `fit`, and keeping graphs and measurements for the next client."""
 
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
@@ -22,20 +22,20 @@ _MOST_KEPT = 2  # a method may train two parts in turn
 
 @dataclass
 class _Rehearsed:
-    """What is known of a step that all clients share, by the size of its batch."""
+    """The FLOPs and traces of a step that all clients share, by batch size."""
 
     flops: dict[int, int] = field(default_factory=dict)
     traces: dict[int, Trace] = field(default_factory=dict)
 
     def complete(self, fit: Fit) -> None:
-        """Watch a step of each new size, and throw it away.
+        """Measure a trial step for each batch size that is new, and undo its effects.
 
-        Watching can change a gradient's last bits. So a real step is watched either in every fit
-        or in none, and never by what its worker happens to have seen.
+        Watching a step can change its gradients' last bits. So real steps must be watched in every
+        fit or in none, whatever their worker has happened to see before.
         """
         for size in sorted(set(fit.sizes) - self.traces.keys() - {0}):
             batch, trace = fit.data.example(size), Trace(fit.data.labels.device)
-            # Through `data`, so that putting them back does not count as a change to a frozen one.
+            # Restoring through `data` keeps a frozen buffer from counting as changed.
             changing = [each.data for each in fit.tensors() if not isinstance(each, nn.Parameter)]
             before = [each.clone() for each in changing]
             with seeded("rehearsal"), FlopMeter().batch(size, self.flops), trace.watching():
@@ -58,16 +58,18 @@ class Loops:
 
     @property
     def replays(self) -> bool:
+        """Whether steps may be replayed from graphs."""
         return self.stream is not None and self.policy.enabled
 
     @contextmanager
     def running(self, fit: Fit) -> Iterator[EagerLoop]:
         """Yield the loop that takes this fit's steps."""
         pins = self.policy.pins and self.stream is not None
-        lasting, known = fit.repeats and (self.policy.keeps or pins), _Rehearsed()
+        lasting = fit.repeats and (self.policy.keeps or pins)
         trees = [fit.draw, *fit.trees()] if lasting and pins else [fit.draw]
         trained = (tuple(map(id, group)) for group in fit.groups.values())
         key = *fit.modules, *trained, Pinned.layout(trees), fit.data.outputs is None
+        known = _Rehearsed()
         if lasting:
             known = self._rehearsed.setdefault(key, known)
             known.complete(fit)
@@ -77,16 +79,23 @@ class Loops:
         if lasting and key in self._kept and self._kept[key][0].restart(fit):
             loop, pinned = self._kept[key]
         else:
-            optimizer, pinned = self.recipe.new_optimizer(fit.groups), Pinned(trees)
+            optimizer = self.recipe.new_optimizer(fit.groups)
+            pinned = Pinned(trees)
             loop = ReplayedLoop(
                 optimizer, fit, known.flops, known.traces, self.policy, self.stream, lasting
             )
         if lasting:
-            self._kept.pop(key, None)
-            self._kept = dict([*self._kept.items(), (key, (loop, pinned))][-_MOST_KEPT:])
+            self._keep(key, loop, pinned)
         loop.plan(fit, self.can_replay)
         try:
             with pinned.holding(trees):
                 yield loop
         finally:
             loop.finish()
+
+    def _keep(self, key: Hashable, loop: ReplayedLoop, pinned: Pinned) -> None:
+        """Keep the loop for later fits, and drop the least recently used if there are too many."""
+        self._kept.pop(key, None)
+        self._kept[key] = loop, pinned
+        if len(self._kept) > _MOST_KEPT:
+            del self._kept[next(iter(self._kept))]

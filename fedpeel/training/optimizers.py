@@ -1,8 +1,8 @@
-"""torch's update rules, started afresh for each `fit`.
+"""Optimisers that call torch's update functions, and start afresh for each `fit`.
 
-They leave out torch's classes, whose first use imports the compiler for seconds: a deployed site
-would pay for that with every message. And their state begins as zeros, so that the first step does
-what all others do, and a captured step can serve the next client too.
+torch's optimiser classes are not used, because their first use imports the compiler. That takes
+seconds, which a deployed site would pay for every message. The state here begins as zeros, so the
+first step is like all others, and a captured step can serve the next client too.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -19,6 +19,8 @@ Groups = Mapping[float, list[nn.Parameter]]
 
 
 class Optimizer:
+    """The base of the optimisers. A subclass gives a parameter's first state and the update."""
+
     def __init__(self, groups: Groups, fusable: bool = True) -> None:
         self._groups = list(groups.values())
         parameters = [each for group in self._groups for each in group]
@@ -32,18 +34,21 @@ class Optimizer:
     @torch.no_grad()
     def step(self) -> None:
         for lr, group in zip(self._rates, self._groups, strict=True):
-            if gradients := {each: each.grad for each in group if each.grad is not None}:
-                if self.fused:
-                    gradients = {each: _laid_out_like(each, gradients[each]) for each in gradients}
-                state = map(list, zip(*map(self._state.__getitem__, gradients), strict=True))
-                self._update(lr, list(gradients), list(gradients.values()), *state)
+            gradients = {each: each.grad for each in group if each.grad is not None}
+            if not gradients:
+                continue
+            if self.fused:
+                gradients = {each: _laid_out_like(each, gradients[each]) for each in gradients}
+            by_parameter = [self._state[each] for each in gradients]
+            by_kind = [list(kind) for kind in zip(*by_parameter, strict=True)]
+            self._update(lr, list(gradients), list(gradients.values()), *by_kind)
 
     def zero_grad(self) -> None:
         for parameter in self._state:
             parameter.grad = None
 
     def restart(self, rates: Sequence[float]) -> bool:
-        """Start afresh with these rates. Return False if a captured step would keep the old."""
+        """Reset the state and set these rates. Return False if a graph would keep the old rates."""
         if not self.fused and list(rates) != self._rates:
             return False
         if self.fused:
@@ -90,7 +95,8 @@ class SGD(Optimizer):
 
 class Adam(Optimizer):
     def __init__(self, groups: Groups, weight_decay: float, decoupled: bool) -> None:
-        self._weight_decay, self._rule = weight_decay, adamw if decoupled else adam
+        self._weight_decay = weight_decay
+        self._rule = adamw if decoupled else adam
         super().__init__(groups)
 
     def _zeros(self, parameter: Tensor) -> list[Tensor]:
@@ -121,7 +127,7 @@ class Adam(Optimizer):
 
 
 class Own(Optimizer):
-    """A user's, which is made as torch's are. No graph replays it."""
+    """A user's optimiser, which is built as torch's are. Its steps are never replayed."""
 
     def __init__(self, groups: Groups, make: Callable[..., torch.optim.Optimizer]) -> None:
         super().__init__(groups, fusable=False)
@@ -145,4 +151,5 @@ def _laid_out_like(parameter: Tensor, gradient: Tensor) -> Tensor:
 
 
 def can_fuse(parameters: Sequence[Tensor]) -> bool:
+    """Return whether one fused kernel can update all of these parameters."""
     return all(each.is_cuda and each.is_floating_point() for each in parameters)

@@ -1,7 +1,7 @@
 """The sum of a batch's clipped gradients, by Opacus' fast gradient clipping (Lee and Kifer, 2021).
 
-One backward pass finds each sample's norm, and a second one takes the losses weighted by that.
-Only a run with `dp` imports this.
+One backward pass finds the norm of each sample's gradient. A second one weights each sample's loss
+by its clipping factor. Importing Opacus is slow, so only a run with `dp` imports this module.
 """
 
 from collections.abc import Iterator, Sequence
@@ -18,7 +18,10 @@ from torch import Tensor, nn
 
 class SampleGradients(GradSampleHooksFastGradientClipping):  # type: ignore[misc]
     def add_hooks(self, **_: Any) -> None:
-        """Opacus hooks the modules, which forbids `ReLU(inplace=True)` and ResNet's `+=`."""
+        """Hook each layer's output tensor.
+
+        Opacus would hook the modules, which forbids `ReLU(inplace=True)` and ResNet's `+=`.
+        """
         layers = list(self.iterate_submodules(self._module))
         for layer in (each for each in layers if type(each) not in self.GRAD_SAMPLERS):
             prepare_layer(layer)
@@ -27,7 +30,7 @@ class SampleGradients(GradSampleHooksFastGradientClipping):  # type: ignore[misc
         self._outputs: list[Tensor] = []
 
     def norms(self, losses: Tensor) -> dict[nn.Parameter, Tensor]:
-        """Of each sample's gradient, for the parameters that Opacus covers."""
+        """Return the norm of each sample's gradient, for each parameter that Opacus covers."""
         for parameter in self.trainable_parameters:
             parameter._norm_sample = None
         outputs, self._outputs = self._outputs, []
@@ -37,7 +40,7 @@ class SampleGradients(GradSampleHooksFastGradientClipping):  # type: ignore[misc
         return {each: norms for each, norms in found.items() if norms is not None}
 
     def leave_clipped_sum(self, losses: Tensor) -> None:
-        """In `grad`. A parameter that the norms do not cover gets nothing of the samples."""
+        """Add the sum of the clipped gradients to `grad`, only for parameters that have norms."""
         covered = self.norms(losses)
         norms = torch.stack([*covered.values()]).norm(dim=0)
         with self.paused():
@@ -46,6 +49,7 @@ class SampleGradients(GradSampleHooksFastGradientClipping):  # type: ignore[misc
 
     @contextmanager
     def paused(self) -> Iterator[None]:
+        """Within the block, passes through the model are not watched."""
         self.disable_hooks()
         try:
             yield
@@ -59,8 +63,8 @@ class SampleGradients(GradSampleHooksFastGradientClipping):  # type: ignore[misc
     def _watch(self, layer: nn.Module, inputs: Sequence[Tensor], output: Any) -> Any:
         if not (self.hooks_enabled and isinstance(output, Tensor) and output.requires_grad):
             return output
-        # Opacus unfolds a convolution's input by strides that channels-last does not have.
-        # `contiguous` would keep them where a map has one pixel, or one channel.
+        # Opacus assumes the default strides when it unfolds a convolution's input. `contiguous`
+        # would keep channels-last strides on a map with one pixel or one channel.
         plain = [each.clone(memory_format=torch.contiguous_format) for each in inputs]
         self.capture_activations_hook(layer, plain, output)
 
@@ -72,7 +76,7 @@ class SampleGradients(GradSampleHooksFastGradientClipping):  # type: ignore[misc
         return output.clone()
 
     def _forget(self) -> None:
-        """A layer whose output was not used still has its inputs."""
+        """Drop the inputs that Opacus still holds for layers whose output was not used."""
         for layer in self._module.modules():
             vars(layer).pop("activations", None)
             vars(layer).pop("max_batch_len", None)
@@ -82,6 +86,7 @@ class SampleGradients(GradSampleHooksFastGradientClipping):  # type: ignore[misc
 
 @contextmanager
 def watching(model: nn.Module, clip: float) -> Iterator[SampleGradients]:
+    """Hook the model for the length of the block, to clip each sample's gradient to `clip`."""
     hooks = SampleGradients(model, loss_reduction="sum", strict=False, max_grad_norm=clip)
     try:
         yield hooks

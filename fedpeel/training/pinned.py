@@ -11,14 +11,14 @@ from fedpeel.trees import Tree, copy_all, leaves
 
 
 class Pinned:
-    """Room for trees of one layout."""
+    """Tensors at fixed addresses, which can stand in for any trees of the same layout."""
 
     def __init__(self, trees: list[Tree]) -> None:
         self._trees: list[Tree] = tree_map(torch.empty_like, trees)
 
     @staticmethod
     def layout(trees: list[Tree]) -> Hashable:
-        """Return a value that is equal for the trees that can use the same room."""
+        """Return a key that is equal for all trees that can share one `Pinned`."""
         return tuple(
             (at, path, each.shape, each.stride(), each.dtype, each.device)
             for at, tree in enumerate(trees)
@@ -27,7 +27,7 @@ class Pinned:
 
     @contextmanager
     def holding(self, trees: list[Tree]) -> Iterator[None]:
-        """Within the block the trees hold the fixed tensors. Then they get their own back."""
+        """Swap the trees' tensors for the fixed ones within the block, and copy the values back."""
         originals = [dict(tree) for tree in trees]
         own: list[Tensor] = tree_leaves(originals)
         fixed: list[Tensor] = tree_leaves(self._trees)

@@ -1,7 +1,7 @@
-"""Matrix products through oneDNN, on processors where torch's usual library holds back.
+"""Matrix products through oneDNN, on processors where MKL, torch's usual library, is slow.
 
-On an AMD EPYC with AVX-512, MKL multiplies at half oneDNN's speed. Elsewhere nothing changes.
-The choice follows from the processor and torch alone, so a run and its resume make the same one.
+On an AMD EPYC with AVX-512, MKL multiplies at half oneDNN's speed. Other processors keep MKL. The
+choice depends only on the processor and on torch, so a run and its resume make the same one.
 """
 
 import warnings
@@ -14,11 +14,12 @@ from torch import Tensor
 
 from fedpeel.training.hardware import processor
 
-_TESTED_ON = ("2.6.", "2.14.")  # torch has no public way to these kernels
-_LEAST_WORK = 2**20  # multiplications, below which the detour costs more than it saves
+_TESTED_ON = ("2.6.", "2.14.")  # these kernels are private to torch
+_LEAST_WORK = 2**20  # with fewer multiplications, calling oneDNN costs more than it saves
 
 
 def mkl_holds_back() -> bool:
+    """Return whether oneDNN is faster than MKL here, and this version of torch is tested."""
     both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
     tested = torch.__version__.startswith(_TESTED_ON)
     return bool(both) and tested and processor() == ("AMD", "AVX512")
@@ -26,9 +27,12 @@ def mkl_holds_back() -> bool:
 
 @contextmanager
 def through_onednn() -> Iterator[None]:
-    """The kernels are replaced below autograd, so any model and its gradients get them."""
+    """Within the block, send large matrix products on the CPU to oneDNN.
+
+    The kernels are replaced below autograd, so this covers any model and its gradients.
+    """
     with torch.library._scoped_library("aten", "IMPL") as library:
-        with warnings.catch_warnings(action="ignore"):  # that a kernel is being replaced
+        with warnings.catch_warnings(action="ignore"):  # torch warns about replaced kernels
             library.impl("mm", _mm, "CPU")
             library.impl("addmm", _addmm, "CPU")
         yield

@@ -14,32 +14,34 @@ from fedpeel.training.schedules import SCHEDULES, Schedule
 
 
 class Recipe(Settings):
+    """The settings that decide how a client trains."""
+
     task: Annotated[Task, TASKS.choice] = Supervised()
-    """What is learned."""
+    """What the model learns, which decides the loss and the metrics."""
     epochs: Annotated[int, Field(ge=1, le=100_000)] = 3
-    """Passes over a client's data in a round."""
+    """The number of passes over a client's data in each round."""
     local_steps: Annotated[int, Field(ge=1, le=10_000_000)] | None = None
-    """Steps in a round, in place of `epochs`. A small client goes over its data again."""
+    """The steps in each round, in place of `epochs`. A small client repeats its data."""
     batch_size: PositiveInt = 32
-    """Samples in a training step. A remainder of up to half a batch joins the last one."""
+    """The samples in a training step. A remainder of up to half a batch joins the last batch."""
     optimizer: Annotated[Reference, code.one_of("sgd", "adam", "adamw")] = "sgd"
-    """`sgd`, `adam`, `adamw`, or your function of (parameters, lr). It starts afresh each round."""
+    """`sgd`, `adam`, `adamw`, or your function of (parameters, lr). Its state resets each round."""
     lr: Annotated[float, Field(ge=0, le=1e30)] = 0.01
     """The learning rate."""
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.5
-    """Of SGD."""
+    """The momentum of SGD. The other optimisers ignore it."""
     weight_decay: NonNegativeFloat = 0.0
-    """The L2 penalty of SGD and Adam, or the decoupled one of AdamW."""
+    """The L2 penalty of SGD and Adam, or the decoupled weight decay of AdamW."""
     schedule: Annotated[Schedule, SCHEDULES.choice] = Schedule()
     """How `lr` changes over rounds."""
     clip: PositiveFloat | None = None
-    """The largest norm of a step's gradient."""
+    """The largest norm that a step's gradient may have. Default: no clipping."""
     augment: tuple[Annotated[Reference, code.one_of(*CHANGES)], ...] = ()
-    """Any of flip, crop, rotate and your functions, applied to training batches."""
+    """Random changes to training batches: any of `flip`, `crop`, `rotate` and your functions."""
     freeze: Layers = ()
     """Parts of the model that are never trained."""
     precision: Literal["fp32", "tf32", "bf16"] = "fp32"
-    """Of training. `tf32` acts only on a GPU. Weights and scoring stay in fp32."""
+    """The precision of training. `tf32` acts only on a GPU. Weights and scoring stay in fp32."""
     dp: PrivacySettings = PrivacySettings()
 
     def new_optimizer(self, groups: Groups) -> Optimizer:
@@ -50,4 +52,5 @@ class Recipe(Settings):
         return Adam(groups, self.weight_decay, decoupled=self.optimizer == "adamw")
 
     def lr_in(self, round: int) -> float:
+        """Return the learning rate of a round, with the schedule applied."""
         return self.lr * self.schedule.factor(round)

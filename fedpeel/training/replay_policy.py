@@ -15,7 +15,7 @@ REUSED = "a graph from an earlier fit"
 class GraphError(BaseException):
     """A capture has failed or a replay has gone wrong, so the client has to start again.
 
-    It is no Exception, so that the client's own code does not catch it.
+    It does not derive from `Exception`, so that a strategy's own handlers cannot catch it.
     """
 
     def __init__(self, reason: str, cause: str = "") -> None:
@@ -29,19 +29,20 @@ class ReplayPolicy:
     """The rules for replaying steps. A replay repeats whatever Python decided in the capture."""
 
     note: Callable[[str], None]
-    """Tells the user."""
+    """The function that shows a message to the user."""
     trusted: bool
     """Whether all of a step's code is built in."""
     keeps: bool
-    """Whether a step also reads only the modules and the batch: its graph serves any client."""
+    """Whether a built-in step reads only modules and batch, so that its graph serves any client."""
     pins: bool
-    """Whether its graph serves any client once `state` and `received` lie at fixed addresses."""
+    """Whether a step's graph serves any client once `state` and `received` have fixed addresses."""
     declares: bool
-    """Whether the method is built in, so that `can_replay` names every step of its own kind."""
+    """Whether the strategy is built in, so that `can_replay` rules out every step that differs."""
     enabled: bool = True
     used: dict[Hashable, int] = field(default_factory=dict)
     """The kinds of step that the current client has replayed, each with its longest `fit`."""
     tracing: Trace | None = None
+    """The trace of the step that is being watched right now."""
 
     def index_is_read(self) -> None:
         """Record that a hook has read `step.index`, and so may do something else in each step."""
@@ -58,7 +59,7 @@ class ReplayPolicy:
         return not trace.obstacle
 
     def record(self, kind: Hashable, steps: int) -> None:
-        """Record a replay in a `fit` of so many steps. Only a user's step can depend on that."""
+        """Record a replay in a `fit` of so many steps. Only a user's step can depend on those."""
         self.used[kind] = max(1 if self.trusted else steps, self.used.get(kind, 0))
 
 

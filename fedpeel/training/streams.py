@@ -1,4 +1,4 @@
-"""A GPU's stream: work that runs beside other streams', and the graphs that are captured on it."""
+"""GPU streams, on which clients train side by side and graphs are captured."""
 
 import gc
 import os
@@ -12,14 +12,16 @@ Replay = Callable[[], None]
 
 
 class Stream(Protocol):
+    """A queue of work on a device, which runs alongside other such queues."""
+
     def active(self) -> AbstractContextManager[None]:
-        """Queue the block's work here, after all that the process's own stream has been given."""
+        """Queue the block's work on this stream, after the work on the process's current stream."""
 
     def join(self) -> None:
-        """Make the process's own stream wait for this one."""
+        """Make the process's current stream wait for this one."""
 
     def capture(self, step: Callable[[], None]) -> Replay:
-        """Run the step's Python and none of its kernels. Each call of the result runs those."""
+        """Record the step's kernels without running them, and return a function that runs them."""
 
     def free_memory(self) -> int:
         """Return the bytes of the device that no process has taken."""
@@ -29,8 +31,10 @@ class Stream(Protocol):
 
 
 class CudaStream:
+    """A `Stream` on an NVIDIA GPU, with its own state of the random generator."""
+
     def __init__(self, device: torch.device) -> None:
-        # cuBLAS repeats its bits across streams only with this, which it reads as it starts.
+        # cuBLAS is deterministic across streams only if this is set before it starts.
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         index = torch.cuda.current_device() if device.index is None else device.index
         self._stream = torch.cuda.Stream(index)
@@ -55,14 +59,16 @@ class CudaStream:
         torch.cuda.current_stream(self._stream.device).wait_stream(self._stream)
 
     def capture(self, step: Callable[[], None]) -> Replay:
-        """`torch.cuda.graph` would also wait for the whole device, and empty its cache.
+        """Capture the step as a CUDA graph, and return the function that replays it.
 
-        A stream's graphs run one at a time and leave nothing in their memory, so they share it.
+        `torch.cuda.graph` is avoided, because it waits for the whole device and empties its cache.
+        A stream's graphs share one memory pool: they run one at a time, and leave nothing in it.
         """
-        graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+        graph = torch.cuda.CUDAGraph()
+        collecting = gc.isenabled()
         pool = self._last_graph.pool() if self._last_graph else torch.cuda.graph_pool_handle()
         _forget_workspaces()
-        # The thread that commits may read tensors back meanwhile.
+        # The thread that saves checkpoints may copy tensors from the GPU during the capture.
         graph.capture_begin(pool, capture_error_mode="thread_local")
         gc.disable()  # destroying an old graph would spoil the capture
         try:
@@ -85,7 +91,7 @@ class CudaStream:
         try:
             graph.capture_end()
         except Exception:
-            # Older versions then leave the state marked as capturing, and refuse every later draw.
+            # An older torch leaves the state marked as capturing, and refuses every later draw.
             self._random_state = self._generator.clone_state()
             self._generator.graphsafe_set_state(self._random_state)
             _stop_allocating_to(pool, self._stream.device.index)
@@ -104,13 +110,13 @@ def _stop_allocating_to(pool: tuple[int, int], device: int) -> None:
 
 
 def _forget_workspaces() -> None:
-    """So that a graph's cuBLAS workspace lies in its own memory, and nothing else uses it.
+    """Drop cuBLAS's workspaces, so that each graph gets one inside its own memory pool.
 
-    Otherwise it is the stream's, which torch frees when any graph of that stream is destroyed
-    (pytorch/pytorch#193402). Torch's compiler does the same around its captures.
+    Otherwise a graph uses the stream's workspace, which torch frees when any graph of that stream
+    is destroyed (pytorch/pytorch#193402). torch's compiler does the same around its captures.
     """
     torch._C._cuda_clearCublasWorkspaces()
 
 
 STREAMS: dict[str, Callable[[torch.device], Stream]] = {"cuda": CudaStream}
-"""By the type of device. Any other has no streams and no graphs."""
+"""The class of stream for each type of device. Other devices have neither streams nor graphs."""

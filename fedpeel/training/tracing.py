@@ -17,10 +17,10 @@ _WAITING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
 class Observer(TorchDispatchMode):
-    """Sees each operation below autograd, the backward pass's too.
+    """A context that sees each operation below autograd, including those of the backward pass.
 
-    It changes none, but under it autograd adds gradients out of place. On maps of one pixel that
-    can give other strides, so other kernels and other last bits.
+    It changes no operation, but under it autograd adds gradients out of place. On feature maps of
+    one pixel that can give other strides, hence other kernels and other last bits.
     """
 
     def __init__(self) -> None:
@@ -31,7 +31,7 @@ class Observer(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # or the first step would import the compiler, which takes seconds
+        return False  # True would import the compiler in the first step, which takes seconds
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -40,22 +40,23 @@ class Observer(TorchDispatchMode):
 
 
 class Trace(Observer):
-    """The operations of one step, and the first thing in it that a graph cannot hold."""
+    """The operations of one step, and the first `obstacle` that keeps a graph from holding it."""
 
     def __init__(self, device: torch.device, follows_memory: bool = False) -> None:
         super().__init__()
         self._follows_memory = follows_memory
         self._made: set[int] = set()
         self._given: dict[int, torch.UntypedStorage] = {}
-        """The memory that the step used and did not make. Holding it keeps its address unique."""
+        """The storages that the step used but did not make. Holding them keeps addresses unique."""
         self.operations: list[Any] = []
         self.numbers: list[Any] = []
-        """Those that Python gave the operations. A graph keeps them for good."""
+        """The Python numbers that the operations got. A graph fixes them at capture."""
         self.obstacle = ""
         self._on_host = device.type == "cpu"
 
     @contextmanager
     def watching(self) -> Iterator[None]:
+        """Trace the block, and also notice if it draws random numbers in Python or NumPy."""
         before = host_generators()
         with self:
             yield
@@ -70,7 +71,8 @@ class Trace(Observer):
 
     def observe(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         given = list(flattened([*args, *kwargs.values()]))
-        if func is not _aten.detach.default:  # autograd adds some or not, by who holds a tensor
+        # Whether autograd adds a `detach` depends on who else holds the tensor.
+        if func is not _aten.detach.default:
             self.operations.append(func)
         self.numbers += [each for each in given if isinstance(each, int | float)]
         if self._follows_memory:
@@ -83,18 +85,18 @@ class Trace(Observer):
         self._made |= storages(results).keys() - self._given.keys()
 
     def _problem(self, func: Any, args: Any, given: list[Any], result: Any) -> str:
+        """Return why a graph cannot hold this operation, or "" if it can."""
         if func.overloadpacket in _INDEXING:
             masked = any(each is not None and each.dtype == torch.bool for each in args[1])
-            # One value for all places needs no count of them.
+            # Writing one value through a mask needs no count of its entries, so a graph can.
             if masked and (func.overloadpacket is _aten.index or args[2].ndim):
                 return "indexes by a mask"
         elif _WAITING.intersection(func.tags):
             return "reads a value back from the device"
         tensors = [each for each in (*given, *flattened([result])) if isinstance(each, Tensor)]
         if func is _aten.lift_fresh.default:
-            return (
-                "" if result.is_cpu and not result.ndim else "makes a tensor from Python's values"
-            )
+            is_number = result.is_cpu and result.ndim == 0
+            return "" if is_number else "makes a tensor from Python's values"
         if self._on_host or not (hosted := [each for each in tensors if each.is_cpu]):
             return ""
         # A single number on the host may go into an operation on the device.
@@ -104,6 +106,7 @@ class Trace(Observer):
 
 
 def flattened(values: Any) -> Iterator[Any]:
+    """Yield the values, with nested lists and tuples opened."""
     for value in values:
         yield from flattened(value) if isinstance(value, list | tuple) else [value]
 

@@ -10,7 +10,7 @@ import onnxruntime
 import pytest
 import torch
 import torchvision
-from kit import go_on, play, weights
+from kit import go_on, play, raises, weights
 from safetensors.torch import save_file
 from torch import nn
 from torch.nn import functional
@@ -161,8 +161,8 @@ def test_a_sparse_embedding_trains_as_a_dense_one(settings):
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")  # newer versions deprecate it
 def test_torchscript_is_refused_by_name():
-    with pytest.raises(InputError, match="is TorchScript"):
-        play("run", data=rows, model=lambda: torch.jit.script(network()), **FAST)
+    with raises("model.torchscript"):
+        started_from(None, lambda: torch.jit.script(network()))
 
 
 @pytest.mark.parametrize(
@@ -182,7 +182,10 @@ def test_signals_and_volumes_have_their_own_convolutions(shape, model, kernel, n
     settings = {"clients": 2, "rounds": 2, "batch-size": 8, "engine": "inline", "threads": 1}
     run = fedpeel.run(data="a.npz", analysis={"every": 0}, quiet=True, **settings | model)
     assert (weights(run)["conv1.weight"].ndim, run.accuracy["pre"] > 0.9) == (kernel, True)
-    assert note in "".join(run.summary["notes"]) if note else not run.summary["notes"]
+    if note:
+        assert note in "".join(run.summary["notes"])
+    else:
+        assert run.summary["notes"] == []
 
 
 def started_from(source, model=network):
@@ -203,14 +206,16 @@ def test_a_checkpoint_loads_whatever_wrapped_its_model(prefix, file):
 
 def test_a_checkpoint_of_two_models_is_refused():
     torch.save(nn.ModuleDict({"student": network(), "teacher": network()}).state_dict(), "a.pt")
-    with pytest.raises(InputError, match=r"several such models, under student\., teacher\."):
+    with raises("model.ambiguous-weights", "student., teacher."):
         started_from("a.pt")
 
 
 def as_published(name, state):
-    """DenseNet's file has `norm.1` for `norm1`."""
+    """Return the state as torchvision's file has it, where DenseNet's `norm1` is `norm.1`."""
+    if not name.startswith("densenet"):
+        return state
     pairs = [(f".{kind}{at}.", f".{kind}.{at}.") for kind in ("norm", "conv") for at in (1, 2)]
-    for old, new in pairs * name.startswith("densenet"):
+    for old, new in pairs:
         state = {
             key.replace(old, new): tensor for key, tensor in state.items() if "num_" not in key
         }

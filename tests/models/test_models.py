@@ -1,9 +1,8 @@
 import pytest
 import torch
-from kit import play, same_tensors
+from kit import play, raises, same_tensors
 from torch import nn
 
-from fedpeel import InputError
 from fedpeel.models import MODELS, Models, ModelSettings, select
 
 
@@ -63,7 +62,7 @@ def test_parts_are_found_by_role_and_by_name():
     assert select(model, ("head",)) == {"out.weight", "out.bias"}
     assert select(model, ("extractor",)) == set(model.state_dict()) - {"out.weight", "out.bias"}
     assert select(model, ("norm", "c*.bias")) == {"scale.weight", "scale.bias", "conv.bias"}
-    with pytest.raises(InputError, match="Did you mean `hidden`"):
+    with raises("model.no-such-layer", "`hidden`"):
         select(model, ("hiden",))
 
 
@@ -73,13 +72,28 @@ def test_a_model_that_cannot_run_channels_last_trains_without_it():
 
 
 @pytest.mark.parametrize(
-    ("function", "message"),
+    ("function", "code", "named"),
     [
-        (lambda: nn.Linear(3, 10), "cannot take samples of shape"),
-        (lambda: nn.Sequential(nn.Flatten(), nn.Linear(3072, 7)), "each of the 10 classes"),
-        (lambda: "resnet", "returned a str"),
+        (lambda: nn.Linear(3, 10), "model.wrong-input", "(3, 32, 32)"),
+        (lambda: nn.Sequential(nn.Flatten(), nn.Linear(3072, 7)), "model.wrong-output", "(2, 7)"),
+        (lambda: "resnet", "model.not-a-network", "str"),
+        (lambda: 1 / 0, "model.build-failed", "ZeroDivisionError"),
+        ("convnet1d", "model.wrong-input", "(3, 32, 32)"),
     ],
 )
-def test_a_model_that_does_not_fit_is_refused(function, message):
-    with pytest.raises(InputError, match=message):
+def test_a_model_that_does_not_fit_is_refused(function, code, named):
+    with raises(code, named):
         make(function)
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        {"initial-whole": ["fc1"]},
+        {"initial-rank": 0.5, "weights": "a.pt"},
+        {"lora": 2, "rank": 0.5},
+    ],
+)
+def test_settings_that_exclude_each_other_are_refused(table):
+    with raises("model.conflicting-settings", f"`{next(iter(table))}`"):
+        make("cnn", **table)

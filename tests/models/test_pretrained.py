@@ -4,13 +4,12 @@ from pathlib import Path
 import pytest
 import torch
 import torchvision
-from kit import play, weights
+from kit import play, raises, weights
 from safetensors.torch import save_file
 from torch.testing import assert_close
 from transformers import ViTConfig, ViTForImageClassification
 
 import fedpeel
-from fedpeel import InputError
 from fedpeel.models import Models, ModelSettings
 
 PIXELS = torch.rand(2, 3, 32, 32, generator=torch.Generator().manual_seed(0))
@@ -38,20 +37,20 @@ def test_a_resnet_computes_what_its_weights_did_on_imagenets_scale(source, monke
 
 
 @pytest.mark.parametrize(
-    ("table", "message"),
+    ("table", "code", "named"),
     [
-        ({"name": "cnn", "weights": "other.pt"}, "has no conv1.weight of shape"),
-        ({"name": "cnn", "weights": "pickle.pt"}, "not a file of plain tensors"),
-        ({"name": "cnn", "weights": "default"}, "torchvision has none for cnn"),
-        ({"name": "cnn", "weights": "owner/name"}, "starts with hf://"),
-        ({"name": "resnet18", "weights": "imagenet"}, "Did you mean `IMAGENET1K_V1`"),
-        ({"name": "efficientnet-b"}, "Did you mean `efficientnet-b"),
+        ({"name": "cnn", "weights": "other.pt"}, "model.weights-mismatch", "conv1.weight"),
+        ({"name": "cnn", "weights": "pickle.pt"}, "model.unreadable-weights", "pickle.pt"),
+        ({"name": "cnn", "weights": "default"}, "model.no-such-weights", "cnn"),
+        ({"name": "cnn", "weights": "owner/name"}, "model.no-such-weights", "hf://"),
+        ({"name": "resnet18", "weights": "imagenet"}, "model.no-such-weights", "`IMAGENET1K_V1`"),
+        ({"name": "efficientnet-b"}, "settings.unknown-name", "`efficientnet-b"),
     ],
 )
-def test_weights_that_do_not_fit_are_refused(table, message):
+def test_weights_that_do_not_fit_are_refused(table, code, named):
     torch.save({"w": torch.zeros(1)}, "other.pt")
     torch.save(torch.nn.Linear(1, 1), "pickle.pt")
-    with pytest.raises(InputError, match=message):
+    with raises(code, named):
         make(**table)
 
 

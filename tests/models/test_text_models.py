@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from kit import Tapped, bits, play, weights
+from kit import Tapped, bits, play, raises, weights
 from sites import Sites
 from text_models import CONFIGS, WORDS, save_text_model
 from torch.testing import assert_close
@@ -86,7 +86,6 @@ def test_sites_get_the_tokenizer_from_the_server_and_end_with_the_simulations_we
     [
         ({"data.words": 9}, "data.words does not apply to a model with its own tokenizer"),
         ({"model": "mlp"}, "data.tokens does not apply"),
-        ({"data": "demo", "data.tokens": None}, "it reads text"),
     ],
 )
 def test_settings_that_do_not_go_with_a_tokenizer_are_refused(settings, message):
@@ -95,11 +94,17 @@ def test_settings_that_do_not_go_with_a_tokenizer_are_refused(settings, message)
         play("run", **SETTINGS | settings)
 
 
+def test_a_text_model_refuses_images():
+    write("distilbert")
+    with raises("model.wrong-input", "data.text"):
+        play("run", model="./tiny")
+
+
 def test_a_model_without_tokenizer_files_is_refused():
     write("distilbert")
     for file in Path("tiny").glob("*token*"):
         file.unlink()
-    with pytest.raises(InputError, match="Could not load"):
+    with raises("model.load-failed", "tiny"):
         play("run", **SETTINGS)
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from kit import assert_same, go_on, play
+from kit import assert_same, go_on, play, raises
 from safetensors.torch import load
 from torch import nn
 
@@ -34,22 +34,30 @@ def test_sgd_gives_torchs_bits(momentum, decay):
 @pytest.mark.parametrize(
     ("device", "workers", "hosted", "said"),
     [
-        ("cuda", 4, False, ""),
         ("cuda", 1, False, "1 of 2 GPUs unused"),
         ("cuda:0", 4, False, "1 of 2 GPUs unused"),
         ("cpu", 2, True, "client-resources-num-gpus"),
     ],
 )
 def test_an_unused_gpu_is_reported(device, workers, hosted, said):
-    notes = hardware.caveats(device, "fp32", 2, workers, hosted)
-    assert [said in note for note in notes] == [True] * bool(said)
+    (note,) = hardware.caveats(device, "fp32", 2, workers, hosted)
+    assert said in note
 
 
-@pytest.mark.parametrize("native", [False, True])
-def test_emulated_bf16_is_reported(native, monkeypatch):
-    Path("cpuinfo").write_text("flags : avx2 avx512f" + " avx512_bf16" * native)
+def test_gpus_that_are_all_used_get_no_note():
+    assert hardware.caveats("cuda", "fp32", 2, 4, False) == []
+
+
+def test_a_device_that_does_not_work_is_refused():
+    with raises("device.unusable", "device=abacus"):
+        hardware.choose_device("abacus")
+
+
+@pytest.mark.parametrize(("flags", "notes"), [("avx2 avx512f", 1), ("avx512f avx512_bf16", 0)])
+def test_emulated_bf16_is_reported(flags, notes, monkeypatch):
+    Path("cpuinfo").write_text(f"flags : {flags}")
     monkeypatch.setattr(hardware, "_CPU_INFO", Path("cpuinfo"))
-    assert len(hardware.caveats("cpu", "bf16", 0, 1, False)) == (not native)
+    assert len(hardware.caveats("cpu", "bf16", 0, 1, False)) == notes
 
 
 @pytest.mark.parametrize(

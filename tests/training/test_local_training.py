@@ -4,14 +4,14 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from kit import Tapped, bits, go_on, play, same_tensors, weights
+from kit import Tapped, bits, go_on, play, raises, same_tensors, weights
 from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 from toys import network, pictures
 
-from fedpeel import InputError, Strategy
+from fedpeel import Strategy
 from fedpeel.training import augmentation, hardware, products
 from fedpeel.training.batches import Batches
 from fedpeel.training.flops import FlopMeter
@@ -97,7 +97,7 @@ def test_frozen_layers_keep_their_weights_and_statistics():
     changed = {name.split(".")[0] for name in end if not end[name].equal(start[name])}
     assert {"conv1", "bn1"} <= unchanged - changed
     assert {"conv2", "bn2", "head"} <= changed
-    with pytest.raises(InputError, match="Nothing is left to train"):
+    with raises("training.nothing-to-train", "`freeze`"):
         play("all", freeze=["extractor", "head"])
 
 

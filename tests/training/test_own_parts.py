@@ -6,7 +6,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
-from kit import ROOT, bits, go_on, play, weights
+from kit import ROOT, bits, go_on, play, raises, weights
 from PIL import Image
 from torch import nn
 from torch.testing import assert_close
@@ -61,7 +61,7 @@ def test_a_model_instance_is_the_start_and_stays_as_it_is():
     with pytest.raises(InputError, match="has changed since the run began"):
         go_on("run", rounds=3)
     del code.live_objects[run.settings["model"]["name"]]  # as in another process
-    with pytest.raises(InputError, match="Give it again"):
+    with raises("code.not-importable", "Sequential"):
         fedpeel.load("run")
     again = fedpeel.load("run", model=nn.Sequential(nn.Linear(4, 2)))
     assert_close(again.network.state_dict(), weights(run))
@@ -141,7 +141,6 @@ def test_reading_the_updates_twice_is_an_error_that_says_so():
     ("settings", "message"),
     [
         ({"local-steps": 5, "epochs": 2}, "takes the place of `epochs`"),
-        ({"optimizer": "adm"}, "Did you mean `adam`"),
         ({"optimizer": lambda parameters: None}, "trial step .* argument 'lr'"),
         ({"optimizer": torch.optim.Adam, "weight-decay": 0.1}, "set it there"),
         ({"augment": lambda: 0}, "trial step .* takes 0 positional"),

@@ -28,7 +28,7 @@ BUILT_IN = {"model": "small-convnet"}
 
 
 def both_ways(device="cpu", scoring=False, **settings):
-    """The run with graphs, which must equal the one without, and the stand-in's counts."""
+    """Return the run with graphs, which must equal the one without, and the stand-in's counts."""
     settings = BRIEF | settings | {"device": device}
     eager = play("eager", **settings)
     most = patch.object(scoring_graphs, "_MOST_GRAPHS", 64 if scoring else 0)
@@ -341,8 +341,7 @@ def test_an_operation_without_a_deterministic_kernel_is_named_once(deterministic
     with stand_in_device() as device:
         settings = {"model": "mlp", "data.limit": 48, "deterministic": deterministic}
         run = play("run", strategy=Scatters, device=device, **BRIEF | settings)
-    assert [note[:32] for note in run.summary["notes"]] == [
-        "put_ has no deterministic kernel"
-    ] * deterministic
+    expected = ["put_ has no deterministic kernel"] if deterministic else []
+    assert [note[:32] for note in run.summary["notes"]] == expected
     assert modes == {deterministic}
     assert not torch.are_deterministic_algorithms_enabled()

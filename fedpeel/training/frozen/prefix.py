@@ -1,7 +1,7 @@
-"""A model's frozen first layers: recording what they give, and running the model without them.
+"""A model's frozen first layers, its prefix: recording their outputs, and running without them.
 
-The model's own `forward` still runs. A skipped module returns its recorded output where something
-needs that, and NaN where nothing does.
+The model's own `forward` still runs. A skipped module returns its recorded output if the rest of
+the model needs that output, and NaN otherwise.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -22,9 +22,9 @@ class Cut(NamedTuple):
 
     module: str
     leaf: int
-    """Its position among the module's outputs, or `INPUT` for the module's first argument."""
+    """The tensor's position among the module's outputs, or `INPUT` for the first argument."""
     shape: tuple[int, ...]
-    """Of one row."""
+    """The shape of one sample's row."""
     dtype: torch.dtype
     layout: torch.memory_format
 
@@ -36,14 +36,14 @@ class Cut(NamedTuple):
 
 
 class Output(NamedTuple):
-    """What a skipped module returns."""
+    """The structure of what a skipped module returns."""
 
     structure: TreeSpec
     leaves: tuple[Cut | None, ...]
 
 
 class _RecordedError(Exception):
-    """Ends a forward pass that has given all that was wanted of it."""
+    """Raised to end a forward pass early, once every wanted tensor is recorded."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,15 +51,15 @@ class Prefix:
     """The first layers of a model, whose output for a sample never changes."""
 
     skipped: dict[str, Output]
-    """The outermost of its modules, by name."""
+    """The prefix's outermost modules by name, each with what it returns."""
     kept: tuple[Cut, ...]
     """The tensors that the rest of the model needs."""
     covered: frozenset[str]
-    """All of its modules."""
+    """The names of all modules in the prefix, including nested ones."""
     flops: int = 0
-    """That it takes for one sample."""
+    """The FLOPs that the prefix takes for one sample."""
     dense: bool = False
-    """Whether the NaN have memory of their own, for a `forward` that writes into them."""
+    """Whether each NaN has its own memory, which a `forward` that works in place needs."""
     trims: bool = False
     """Whether one pixel of each image is enough, since only the prefix reads the images."""
 
@@ -73,7 +73,7 @@ class Prefix:
         return inputs[..., :1, :1] if self.trims else inputs
 
     def record(self, model: nn.Module, inputs: Tensor) -> list[Tensor] | None:
-        """Return the `kept` tensors for these inputs, or None if the model takes another way."""
+        """Return the `kept` tensors for these inputs, or None if the pass misses one of them."""
         found: dict[Cut, Tensor] = {}
 
         def keep(cut: Cut, _: nn.Module, args: Any, output: Any = None) -> None:

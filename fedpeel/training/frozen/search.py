@@ -1,4 +1,4 @@
-"""Finding a model's frozen prefix by watching it run, and proving that it can be skipped."""
+"""Finding a model's frozen prefix by watching it run, and testing that it can be skipped."""
 
 from collections import Counter
 from collections.abc import Collection, Iterator
@@ -27,7 +27,7 @@ _STORABLE = (torch.float32, torch.float64, torch.int64, torch.bool)
 def find_prefix(model: nn.Module, frozen: Collection[str], inputs: Tensor) -> Prefix | None:
     """Return the layers that run before anything trainable or random, if skipping them pays.
 
-    `frozen` has the state-dict names that never change. The model's buffers may change.
+    `frozen` holds the state-dict names that never change. The search may alter the buffers.
     """
     before = _attributes(model)
     prefix = _watched(training_mode(model), frozen, inputs)
@@ -48,7 +48,8 @@ class _Watch(Observer):
     def __init__(self, changing: set[int], samples: int) -> None:
         super().__init__()
         self._changing, self._samples = changing, samples
-        self._generators, self._over = generator_states(), False
+        self._generators = generator_states()
+        self._over = False
         self.calls: Counter[str] = Counter()
         self.inputs: dict[str, Cut] = {}
         self.outputs: dict[str, Output | None] = {}
@@ -82,7 +83,7 @@ class _Watch(Observer):
 
 
 def _watched(model: nn.Module, frozen: Collection[str], inputs: Tensor) -> Prefix | None:
-    """Return the prefix with every tensor that it gives as `kept`."""
+    """Return the widest candidate: the prefix with every tensor that it gives as `kept`."""
     modules = {name: module for name, module in model.named_modules() if name}
     tensors = model.state_dict(keep_vars=True)
     changing = {id(tensors[name]) for name in tensors if name not in frozen}
@@ -99,7 +100,7 @@ def _watched(model: nn.Module, frozen: Collection[str], inputs: Tensor) -> Prefi
     if not skipped or any(_is_altered(modules[name]) for name in covered):
         return None
     kept = [cut for output in skipped.values() for cut in output.leaves if cut]
-    # The first module that trains may need less than the last frozen one gives: a class token.
+    # The first trained module may need only part of the frozen output, such as a class token.
     for name, cut in watch.inputs.items():
         if watch.calls[name] == 1 and not any(is_inside(each, [name]) for each in covered):
             kept.append(cut)
@@ -108,7 +109,7 @@ def _watched(model: nn.Module, frozen: Collection[str], inputs: Tensor) -> Prefi
 
 
 def _reduced(prefix: Prefix, model: nn.Module, inputs: Tensor) -> Iterator[Prefix]:
-    """Yield the prefix with only the tensors that the output depends on, for each kind of NaN."""
+    """Yield the prefix with only the `kept` tensors that are needed, with and without `dense`."""
     wanted, values = _output(model, inputs), prefix.record(model, inputs)
     if not values:
         return
@@ -154,7 +155,9 @@ def _is_close(found: Tensor, wanted: Tensor) -> bool:
 
 
 def _flops(prefix: Prefix, model: nn.Module, inputs: Tensor) -> int:
-    whole, rest, values = FlopMeter(), FlopMeter(), prefix.record(model, inputs)
+    """Return the FLOPs that skipping the prefix saves for one sample."""
+    whole, rest = FlopMeter(), FlopMeter()
+    values = prefix.record(model, inputs)
     with whole.apart():
         _output(model, inputs)
     with rest.apart(), prefix.skipping(dict(model.named_modules()), values or ()):

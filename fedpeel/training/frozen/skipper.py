@@ -18,24 +18,27 @@ _KNOWN = "fedpeel_known"
 
 @dataclass(frozen=True)
 class _Known:
+    """The prefix's outputs for one batch, and the version of the inputs that gave them."""
+
     prefix: Prefix
     values: list[Tensor]
     version: int
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the inputs does not inherit it."""
+        """Become an empty tuple in a copy, so that copied inputs count as unknown."""
         return tuple, ()
 
 
 def mark(inputs: Tensor, prefix: Prefix, values: list[Tensor]) -> None:
-    """Attach the prefix's outputs to a batch's inputs. A changed or new tensor has none."""
+    """Attach the prefix's outputs to a batch's inputs. A changed or copied tensor has none."""
     vars(inputs)[_KNOWN] = _Known(prefix, values, inputs._version)
 
 
 class Skipper:
-    """Hooks on one model. It runs whole wherever anything about the prefix is not as it was found.
+    """Hooks that make one model skip its prefix on batches whose outputs are known.
 
-    That covers a hook on one of its layers, another mode, and a changed attribute or weight.
+    The model runs in full whenever the prefix is not exactly as it was found: after a new hook on
+    one of its layers, in another mode, or with a changed attribute or weight.
     """
 
     def __init__(self, model: nn.Module, prefix: Prefix) -> None:
@@ -67,14 +70,15 @@ class Skipper:
         model.register_forward_hook(_Hook(self._end), always_call=True)
 
     def accept_all(self) -> None:
-        """Take the weights and other buffers as those that the outputs were made with."""
+        """Record the current weights and buffers as those that the outputs were made with."""
         self._versions = [_versions(self._weights), _versions(self._buffers)]
 
     def accept_weights(self) -> None:
-        """Do so for the weights alone, which a user's strategy loads again in every round."""
+        """Record only the weights as current. A user's strategy loads them again every round."""
         self._versions[0] = _versions(self._weights)
 
     def is_as_found(self) -> bool:
+        """Return whether the prefix is unchanged, so that its recorded outputs still hold."""
         now = self._contents()
         return (
             any(len(now) == len(then) and all(map(is_, now, then)) for then in self._found)
