@@ -42,7 +42,7 @@ class ModelSettings(Named):
     model_config = ConfigDict(extra="allow")
 
     name: Reference | None = None
-    """A built-in or torchvision name, hf://NAME, your function or a module. Default: by the data."""
+    """A built-in or torchvision name, hf://NAME, your function or module. Default: a small one."""
     head: str | None = None
     """The name of the module that classifies. Default: the last linear layer that runs."""
     features: PositiveInt | None = None

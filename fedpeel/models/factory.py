@@ -6,6 +6,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from pkgutil import resolve_name
 from typing import Any
 
 import torch
@@ -19,17 +20,11 @@ from fedpeel.errors import InputError, code_of, describe
 from fedpeel.models import inputs, lora, lowrank, pretrained
 from fedpeel.models.choice import SUPPLIED, ModelSettings
 from fedpeel.models.group_norm import replace_batch_norm
-from fedpeel.models.outputs import expect_scores
+from fedpeel.models.outputs import Predicted, expect_scores
 from fedpeel.models.parts import Layers, linear_head, mark_head, select
 from fedpeel.randomness import Key, seeded
 from fedpeel.text import suggest
 
-_WANTED = {
-    "class": "one score for each of the {} classes",
-    "numbers": "one number for each of the {} targets",
-    "labels": "one score for each of the {} labels",
-    "mask": "a map for each of the {} classes, as large as the input",
-}
 _REUSING: dict[tuple[int, str], tuple[bool, object]] = {}
 """`_reuses_tensors`' answers by function id and arguments, each with its function kept alive."""
 
@@ -42,9 +37,9 @@ class Models:
     the server and on every client.
 
     Example:
-        class TwoModels(fedpeel.Strategy):
-            def build(self, make, variant):
-                return {"model": make(), "second": make(seed=1)}
+        >>> class TwoModels(fedpeel.Strategy):
+        ...     def build(self, make, variant):
+        ...         return {"model": make(), "second": make(seed=1)}
     """
 
     settings: ModelSettings
@@ -67,6 +62,7 @@ class Models:
     made: tuple[Callable[[nn.Module], object], ...] = ()
     """Functions that are called with each new network, before a strategy gets it."""
     target: str = "class"
+    """The kind of target that the network predicts, as `Task.target` names it."""
     parts: tuple[inputs.Part, ...] = ()
     """The tensors that an input holds, if it has several."""
 
@@ -122,6 +118,12 @@ class Models:
         """
         return torch.zeros(samples, *self.input_shape, dtype=self.input_dtype)
 
+    @property
+    def _target_spec(self) -> Predicted:
+        # The tasks build on this package, so their table of specs cannot be imported at the top.
+        spec: Predicted = resolve_name("fedpeel.tasks.targets:target_spec")(self.target)
+        return spec
+
     def _settings_of(self, model: str | None) -> ModelSettings:
         members = self.settings.members()
         model = model or self.member or next(iter(members))
@@ -162,8 +164,8 @@ class Models:
                 code="model.no-such-layer",
             )
         called: list[str] = []
-        gives_maps = self.target == "mask"
-        kinds = (nn.Linear, *CONVOLUTIONS) if gives_maps else (nn.Linear,)
+        target = self._target_spec
+        kinds = (nn.Linear, *CONVOLUTIONS) if target.per_pixel else (nn.Linear,)
         handles = [
             module.register_forward_hook(partial(lambda name, *_: called.append(name), name))
             for name, module in modules.items()
@@ -172,15 +174,14 @@ class Models:
         output = self._tried(network.eval(), settings)
         for handle in handles:
             handle.remove()
-        sides = self.input_shape[1:] if gives_maps else ()
-        shape = (2, self.num_classes, *sides)
+        shape = (2, *target.output_shape(self.num_classes, self.input_shape))
         found = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
         if self.needs_scores and isinstance(output, Tensor):
-            output = expect_scores(network, output, self.target, shape)
+            output = expect_scores(network, output, target, shape)
         if not isinstance(output, Tensor) or output.shape != shape:
             raise InputError(
-                f"model={settings.name} must return {_WANTED[self.target].format(shape[1])}, but "
-                f"for 2 samples it returned {found}, and not {shape}. "
+                f"model={settings.name} must return {target.describe_output(self.num_classes)}, "
+                f"but for 2 samples it returned {found}, and not {shape}. "
                 "Let its function declare `num_classes`.",
                 code="model.wrong-output",
             )

@@ -1,6 +1,7 @@
 """Turning a network's output into what a task's loss expects: logits along the second axis."""
 
 from dataclasses import dataclass
+from typing import ClassVar, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +19,17 @@ _UNDONE = (
     "exact to leave the sigmoid out."
 )
 _VIEWS = ("Squeeze", "Unsqueeze", "View", "Reshape", "UnsafeView", "Select")
+
+
+class Predicted(Protocol):
+    """What a model must know about its target. `fedpeel.tasks.targets.TargetSpec` provides it."""
+
+    is_class: ClassVar[bool]
+    continuous: ClassVar[bool]
+    per_pixel: ClassVar[bool]
+
+    def output_shape(self, outputs: int, input_shape: tuple[int, ...]) -> tuple[int, ...]: ...
+    def describe_output(self, outputs: int) -> str: ...
 
 
 @dataclass(frozen=True)
@@ -46,7 +58,9 @@ class Ending:
         return torch.cat([torch.zeros_like(logits), logits], 1) if self.one_logit else logits
 
 
-def expect_scores(network: nn.Module, output: Tensor, kind: str, shape: tuple[int, ...]) -> Tensor:
+def expect_scores(
+    network: nn.Module, output: Tensor, target: Predicted, shape: tuple[int, ...]
+) -> Tensor:
     """Add the `Ending` that the network needs, and return `output` as that ending turns it.
 
     `output` is the network's result for a few samples, with its autograd graph. `shape` is what
@@ -56,10 +70,10 @@ def expect_scores(network: nn.Module, output: Tensor, kind: str, shape: tuple[in
     values = (output[:, None] if flat else output).detach()
     if values.ndim < 2:
         return output
-    exclusive = kind in ("class", "mask")
+    exclusive = target.is_class or target.per_pixel
     one_logit = exclusive and values.shape[1] == 1 and shape[1] == 2
     softmax = exclusive and not one_logit and _are_probabilities(values)
-    sigmoid = kind != "numbers" and _ends_in_sigmoid(output)
+    sigmoid = not target.continuous and _ends_in_sigmoid(output)
     loss_has_sigmoid = one_logit or not exclusive
     ending = Ending(flat, softmax, sigmoid and loss_has_sigmoid, one_logit)
     if ending != Ending():

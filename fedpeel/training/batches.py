@@ -69,10 +69,10 @@ class Batches:
     computes inside a loop over `client.data` counts towards the run's FLOPs.
 
     Example:
-        def mean_loss(client):
-            some = client.data.shuffled(fraction=0.25)
-            losses = [client.step(batch).task_loss.detach() for batch in some]
-            return sum(losses) / len(losses)
+        >>> def mean_loss(client):
+        ...     some = client.data.shuffled(fraction=0.25)
+        ...     losses = [client.step(batch).task_loss.detach() for batch in some]
+        ...     return sum(losses) / len(losses)
     """
 
     inputs: Column

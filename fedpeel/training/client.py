@@ -35,10 +35,10 @@ class Profile:
     A strategy finds one in `client.who`, in `update.who` and in `server.clients`.
 
     Example:
-        class Sizes(fedpeel.Strategy):
-            def train(self, client):
-                print(f"{client.who.name} trains on {client.who.samples} samples")
-                return super().train(client)
+        >>> class Sizes(fedpeel.Strategy):
+        ...     def train(self, client):
+        ...         print(f"{client.who.name} trains on {client.who.samples} samples")
+        ...         return super().train(client)
     """
 
     index: int
@@ -58,9 +58,9 @@ class Step:
     Under DP-SGD the hooks may see no sample, so `batch` and `output` are None and `task_loss` is 0.
 
     Example:
-        class SmallFeatures(fedpeel.Strategy):
-            def loss(self, step):
-                return step.task_loss + 0.01 * step.features.square().mean()
+        >>> class SmallFeatures(fedpeel.Strategy):
+        ...     def loss(self, step):
+        ...         return step.task_loss + 0.01 * step.features.square().mean()
     """
 
     client: "Client"
@@ -114,11 +114,11 @@ class Client:
     round needs in `state`, because the next round gets a new `Client`.
 
     Example:
-        class HeadThenAll(fedpeel.Strategy):
-            def train(self, client):
-                client.fit(only=("head",), epochs=1)
-                client.fit()
-                return {"weights": self.weights(client.modules)}
+        >>> class HeadThenAll(fedpeel.Strategy):
+        ...     def train(self, client):
+        ...         client.fit(only=("head",), epochs=1)
+        ...         client.fit()
+        ...         return {"weights": self.weights(client.modules)}
     """
 
     round: int
@@ -202,7 +202,7 @@ class Client:
             InputError: If nothing is left to train, or if DP-SGD does not allow this call.
 
         Example:
-            client.fit(only=("head",), epochs=2, lr=0.1)
+            >>> client.fit(only=("head",), epochs=2, lr=0.1)
         """
         trained = [self.modules[name] for name in modules]
         if self._mechanism:
@@ -287,7 +287,7 @@ class Client:
             nn.utils.clip_grad_norm_(parameters, self._recipe.clip)
 
     def _augmented(self, batch: Batch) -> Batch:
-        mask_classes = self.data.num_classes if self._recipe.task.target == "mask" else 0
+        mask_classes = self.data.num_classes if self._recipe.task.target_spec.per_pixel else 0
         return augmented(batch, self._recipe.augment, mask_classes)
 
     def step(self, batch: Batch, module: str = "model") -> Step:
@@ -303,8 +303,8 @@ class Client:
             A `Step` with the output, the task's loss and the features.
 
         Example:
-            client.model.eval()
-            features = [client.step(batch).features.detach() for batch in client.data]
+            >>> client.model.eval()
+            >>> features = [client.step(batch).features.detach() for batch in client.data]
         """
         with head_inputs(self.modules[module]) as tapped:
             output, task_loss = self._objective(self.modules[module], batch)
@@ -316,11 +316,11 @@ class Client:
         Otherwise one step is measured, and all other steps of that size are taken to cost the same.
 
         Example:
-            def gradients(self, step):
-                if step.index % 10 == 0:
-                    with step.client.occasional():
-                        weight = step.model.head.weight
-                        weight.grad += 0.01 * weight @ weight.T @ weight
+            >>> def gradients(self, step):
+            ...     if step.index % 10 == 0:
+            ...         with step.client.occasional():
+            ...             weight = step.model.head.weight
+            ...             weight.grad += 0.01 * weight @ weight.T @ weight
         """
         return self.data.meter.apart() if self.data.meter else nullcontext()
 

@@ -15,13 +15,12 @@ class Schedule(Component):
     such as `schedule.length` below.
 
     Example:
-        class WarmUp(fedpeel.Schedule):
-            length: int = 5
-
-            def factor(self, round):
-                return min(1, round / self.length)
-
-        fedpeel.run(schedule=WarmUp(length=3))
+        >>> class WarmUp(fedpeel.Schedule):
+        ...     length: int = 5
+        ...
+        ...     def factor(self, round):
+        ...         return min(1, round / self.length)
+        >>> fedpeel.run(schedule=WarmUp(length=3))
     """
 
     def factor(self, round: int) -> float:
