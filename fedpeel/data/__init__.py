@@ -4,8 +4,7 @@ from fedpeel.data.cache import open_cached
 from fedpeel.data.dataset import Dataset
 from fedpeel.data.inputs import prepare, read_inputs
 from fedpeel.data.loader import load, load_like
-from fedpeel.data.partitioners import PARTITIONS
-from fedpeel.data.partitions import Partition
+from fedpeel.data.partitions import PARTITIONS, Partition
 from fedpeel.data.preparation import Preparation
 from fedpeel.data.resolver import DATASETS
 from fedpeel.data.settings import DataSettings

@@ -7,19 +7,19 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import lru_cache
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+from numpy.lib.npyio import NpzFile
 from numpy.typing import NDArray
 
-from fedpeel.data import pickles
+from fedpeel.data.integrations import integration
 from fedpeel.data.settings import DataSettings
-from fedpeel.data.source import Rows, split_named, stamp_of
+from fedpeel.data.source import Rows, split_named
 from fedpeel.data.tables import cells
 from fedpeel.errors import InputError
-from fedpeel.text import listed, quantity
+from fedpeel.text import listed
 
 _USUAL_NAMES = {
     "x": ("x", "images", "image", "imgs", "features", "inputs", "data", "arr_0"),
@@ -28,7 +28,6 @@ _USUAL_NAMES = {
     "group": (),
 }
 LAYOUT = "Save np.savez(FILE, x=..., y=...), or x_train, y_train, x_test and y_test."
-_MOST_PICKLED_BYTES = 4_000_000_000
 
 
 @dataclass(frozen=True)
@@ -40,37 +39,45 @@ class Array:
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     load: Callable[[], NDArray[Any]] | None = None
-    """For one that can be read only as a whole."""
+    """Returns the whole array, if it is not a member of an .npz file."""
+    by_column: bool = False
+    """Whether it is stored in Fortran order, so that one sample cannot be read by itself."""
 
     def samples(self, rows: Rows | None = None) -> Iterator[NDArray[Any]]:
-        """These rows, which are in rising order."""
+        """Yield these rows, which must be in rising order, or else all rows.
+
+        NumPy reads only whole arrays from an .npz file, so rows are read from the archive here.
+        """
         wanted = range(self.shape[0]) if rows is None else rows.tolist()
+        if not wanted:
+            return
+        if self.load or self.by_column:
+            yield from map(self.whole().__getitem__, wanted)
+            return
+        self._require_plain()
         size = self.dtype.itemsize * math.prod(self.shape[1:])
-        if wanted and not self.load:
-            with self._opened() as member:
-                if not _header(member)[1]:  # by column, a sample's values lie all over the file
-                    start = member.tell()
-                    for row in wanted:
-                        member.seek(start + row * size)
-                        yield np.frombuffer(member.read(size), self.dtype).reshape(self.shape[1:])
-                    return
-        yield from map(self.whole().__getitem__, wanted) if wanted else ()
+        with opened(self.path) as file, file.zip.open(f"{self.name}.npy") as member:
+            read_header(member)
+            start = member.tell()
+            for row in wanted:
+                member.seek(start + row * size)
+                yield np.frombuffer(member.read(size), self.dtype).reshape(self.shape[1:])
 
     def whole(self) -> NDArray[Any]:
+        """Return the whole array."""
         if self.load:
             return self.load()
-        with self._opened() as member:
-            return np.lib.format.read_array(member, allow_pickle=False)
+        self._require_plain()
+        with opened(self.path) as file:
+            return np.asarray(file[f"{self.name}.npy"])
 
-    @contextmanager
-    def _opened(self) -> Iterator[IO[bytes]]:
+    def _require_plain(self) -> None:
         if self.dtype.kind not in "biufSU":
             raise InputError(
                 f"`{self.name}` in {self.path} holds Python objects or records, which are not "
-                "read. Save it with .astype(float) or .astype(str)."
+                "read. Save it with .astype(float) or .astype(str).",
+                code="data.unknown-format",
             )
-        with _archive(self.path) as archive, archive.open(f"{self.name}.npy") as member:
-            yield member
 
 
 @dataclass(frozen=True)
@@ -134,97 +141,89 @@ def samples_of(parts: Sequence[Part], role: str, rows: Rows) -> Iterator[tuple[s
 
 
 def arrays_in(path: Path, settings: DataSettings) -> dict[str, dict[str, Array]]:
-    """By split ("" for none) and then by role: `x`, and perhaps `label`, `domain` and `group`."""
+    """Return a file's arrays by split and then by role, such as `x` and `label`.
+
+    If no array's name holds a split, the only split is "".
+    """
     every = _every(path)
     names = [array.name for array in every]
-    found: dict[str, dict[str, Array]] = {}
     has_splits = any(split_named(word) for name in names for word in re.split("[-_ ]", name))
+    by_split: dict[str, dict[str, Array]] = {}
     for array in every:
         words = re.split("[-_ ]", array.name.lower())
-        split = next(filter(None, map(split_named, words)), "train" * has_splits)
+        split = next(filter(None, map(split_named, words)), "train" if has_splits else "")
         rest = "_".join(word for word in words if not split_named(word))
-        found.setdefault(split, {})[rest] = array
+        by_split.setdefault(split, {})[rest] = array
     parts: dict[str, dict[str, Array]] = {}
-    for split, arrays in found.items():
+    for split, arrays in by_split.items():
         part = parts[split] = {}
         for role, usual in _USUAL_NAMES.items():
             given = getattr(settings, role, None)
-            if key := next(
-                (key for key in ([given.lower()] if given else usual) if key in arrays), None
-            ):
-                part[role] = arrays[key]
+            present = [key for key in ([given.lower()] if given else usual) if key in arrays]
+            if present:
+                part[role] = arrays[present[0]]
             elif given:
-                raise InputError(f"data.{role}: {path} has no `{given}`, only {listed(names)}.")
-        if len(names) == 1:
-            parts[split] = {"x": next(iter(arrays.values()))}
+                raise InputError(
+                    f"data.{role}: {path} has no `{given}`, only {listed(names)}.",
+                    code="data.no-such-column",
+                )
+        if len(every) == 1:
+            parts[split] = {"x": every[0]}
     if not parts or not all("x" in part for part in parts.values()):
-        raise InputError(f"{path} lacks the inputs: it has {listed(names) or 'nothing'}. {LAYOUT}")
+        raise InputError(
+            f"{path} lacks the inputs: it has {listed(names) or 'nothing'}. {LAYOUT}",
+            code="data.no-inputs",
+        )
     for part in parts.values():
-        check_lengths(part)
+        _check_lengths(part)
     return parts
 
 
-def check_lengths(part: dict[str, Array]) -> None:
+def _check_lengths(part: dict[str, Array]) -> None:
     for array in part.values():
         if not array.shape or array.shape[0] != part["x"].shape[0] or 0 in array.shape[1:]:
             shapes = listed(f"`{each.name}` is {each.shape}" for each in part.values())
-            raise InputError(f"In {array.path}, {shapes}. Give each one entry a sample.")
+            raise InputError(
+                f"In {array.path}, {shapes}. Give each array one entry per sample.",
+                code="data.inconsistent",
+            )
 
 
 def _every(path: Path) -> list[Array]:
+    """Return all arrays of a file, from their headers."""
     arrays = []
-    with _archive(path) as archive:
-        for entry in (each for each in archive.infolist() if each.filename.endswith(".npy")):
-            with archive.open(entry) as member:
-                shape, _, dtype = _header(member)
+    with opened(path) as file:
+        for entry in file.zip.infolist():
+            if not entry.filename.endswith(".npy"):
+                continue
+            with file.zip.open(entry) as member:
+                shape, by_column, dtype = read_header(member)
             if not dtype.hasobject and math.prod(shape) * dtype.itemsize > entry.file_size:
                 raise EOFError
-            arrays.append(Array(path, entry.filename.removesuffix(".npy"), shape, dtype))
+            name = entry.filename.removesuffix(".npy")
+            arrays.append(Array(path, name, shape, dtype, by_column=by_column))
     match arrays:
-        case [Array(name=name, shape=(), dtype=dtype)] if dtype.hasobject:  # as PFLlib saves a dict
-            stamp = (path, name, str(stamp_of([path])))
-            return [
-                Array(path, key, own.shape, own.dtype, _loader(stamp, key))
-                for key, own in _pickled(*stamp).items()
-            ]
+        case [Array(name=name, shape=(), dtype=dtype)] if dtype.hasobject:  # a pickled dict
+            arrays = integration("pfllib")(path, name)
     return arrays
 
 
-def _loader(stamp: tuple[Path, str, str], key: str) -> Callable[[], NDArray[Any]]:
-    if (small := _pickled(*stamp)[key]).ndim < 2:  # labels, for which the file is not read again
-        return small.copy().view
-    return lambda: _pickled(*stamp)[key]
-
-
-@lru_cache(maxsize=1)
-def _pickled(path: Path, name: str, _: str) -> dict[str, NDArray[Any]]:
-    with _archive(path) as archive, archive.open(f"{name}.npy") as member:
-        if archive.getinfo(f"{name}.npy").file_size > _MOST_PICKLED_BYTES:
-            limit = quantity(_MOST_PICKLED_BYTES, "B")
-            raise InputError(f"{path} holds a pickle of more than the limit of {limit}. {LAYOUT}")
-        _header(member)
-        try:
-            return pickles.arrays_in(member)
-        except pickles.ForeignError as error:
-            raise InputError(
-                f"{path} holds a pickle with {error}. No code in a file is run, so only a dict of "
-                "plain arrays is read. If you trust it, convert it: "
-                f"np.savez(NEW, **np.load(FILE, allow_pickle=True)[{name!r}].item())."
-            ) from None
-
-
-def _header(member: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
-    npy = np.lib.format
-    old = npy.read_magic(member) == (1, 0)
-    return (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(member)
+def read_header(member: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    """Read an .npy header, and return the shape, whether the order is Fortran's, and the type."""
+    if np.lib.format.read_magic(member) == (1, 0):
+        return np.lib.format.read_array_header_1_0(member)
+    return np.lib.format.read_array_header_2_0(member)
 
 
 @contextmanager
-def _archive(path: Path) -> Iterator[zipfile.ZipFile]:
+def opened(path: Path) -> Iterator[Any]:
+    """Open an .npz file with NumPy. Damage that shows within the block becomes an `InputError`."""
     try:
-        with zipfile.ZipFile(path) as archive:
-            yield archive
+        with NpzFile(path, allow_pickle=False) as file:
+            yield file
     except InputError:
         raise
     except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, NotImplementedError):
-        raise InputError(f"{path} is not a whole .npz file. {LAYOUT}") from None
+        raise InputError(
+            f"{path} is not a whole .npz file. {LAYOUT}", code="data.damaged-file"
+        ) from None

@@ -1,12 +1,13 @@
 """Ways of dealing training samples out to clients."""
 
 from dataclasses import dataclass
-from typing import Annotated, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from fedpeel.config import Component
+from fedpeel.config import Catalogue, Component
+from fedpeel.data.integrations import integration
 from fedpeel.data.source import UNLABELLED, Rows
 from fedpeel.errors import InputError
 from fedpeel.text import listed
@@ -257,12 +258,26 @@ def _require_domains(partition: Partition, pool: Pool) -> None:
         )
 
 
-BUILT_IN: dict[str, type[Partition]] = {
-    "auto": Automatic,
-    "iid": IID,
-    "domain": ByDomain,
-    "mixed": Mixed,
-    "dirichlet": Dirichlet,
-    "pathological": Pathological,
-    "saved": Saved,
-}
+class _Partitions(Catalogue[Partition]):
+    """The built-in partitions, users' own, and the partitioners of flwr-datasets."""
+
+    def find(self, name: Any) -> type[Partition]:
+        if isinstance(name, str) and name in self.entries:
+            return self.entries[name]
+        adapted: type[Partition] | None = integration("flower-partitioner")(name)
+        return adapted or super().find(name)
+
+
+PARTITIONS: Catalogue[Partition] = _Partitions(
+    "partition",
+    Partition,
+    {
+        "auto": Automatic,
+        "iid": IID,
+        "domain": ByDomain,
+        "mixed": Mixed,
+        "dirichlet": Dirichlet,
+        "pathological": Pathological,
+        "saved": Saved,
+    },
+)

@@ -5,16 +5,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fedpeel.config import code
-from fedpeel.data import folders, hub, images, leaf, mask_folders, published
+from fedpeel.data import folders, images, mask_folders
 from fedpeel.data.arrays import npz_files
 from fedpeel.data.cache import cache_folder
 from fedpeel.data.demo import demo
 from fedpeel.data.functions import from_function
-from fedpeel.data.named import from_torchvision
+from fedpeel.data.integrations import integration
 from fedpeel.data.names import split_of
 from fedpeel.data.preparation import Preparation
 from fedpeel.data.request import SourceSettings
-from fedpeel.data.settings import TABLE_KEYS
+from fedpeel.data.settings import HUB_PREFIX, TABLE_KEYS
 from fedpeel.data.source import Listing, Source, split_named
 from fedpeel.data.tables import formats
 from fedpeel.data.tables.files import has_roles, table_files
@@ -34,7 +34,7 @@ class Known:
 
 
 def _download(kind: str, size: int, channels: int) -> Callable[[], Source]:
-    return lambda: from_torchvision(kind, cache_folder() / "downloads", size, channels)
+    return lambda: integration("torchvision")(kind, cache_folder() / "downloads", size, channels)
 
 
 DATASETS = {
@@ -75,8 +75,9 @@ def locate(settings: SourceSettings, like: Preparation | None) -> Source:
     known, path = DATASETS.get(settings.name), Path(settings.name)
     if known or not path.is_dir():
         settings.refuse(["folders"], "anything but a folder of images")
-    if settings.name.startswith(hub.PREFIX):
-        return hub.from_hub(settings, like)
+    if settings.name.startswith(HUB_PREFIX):
+        source: Source = integration("hub")(settings, like)
+        return source
     workbooks = folders.files_under(path) if settings.subset and path.is_dir() else [path]
     if not any(formats.suffix_of(file) in formats.WORKBOOK for file in workbooks):
         settings.refuse(["subset"], "anything but hf:// data and workbooks")
@@ -87,10 +88,10 @@ def locate(settings: SourceSettings, like: Preparation | None) -> Source:
         path = _own_copy(settings.name, known)
     if path.is_dir() and settings.folders:
         return folders.image_folder(path, folders.files_under(path), settings)
-    if files := leaf.files_in(path) if path.is_dir() else [path] * leaf.is_leaf(path):
-        return leaf.leaf_files(files, settings, like)
+    if path.exists() and (source := integration("benchmark")(path, settings, like)):
+        return source
     if path.is_dir():
-        return published.recognised(path, settings) or _folder(path, settings, like)
+        return _folder(path, settings, like)
     if path.is_file():
         return _file(path, settings, like)
     if code.is_reference(settings.name):

@@ -9,6 +9,7 @@ from fedpeel.config import Named, Reference
 from fedpeel.data.preparation import Decimal, Percent
 from fedpeel.errors import InputError
 
+HUB_PREFIX = "hf://"
 MAX_IMAGE_SIDE = 2048
 MAX_WORDS = 2**17
 

@@ -45,7 +45,7 @@ def test_uint8_arrays_are_images_of_their_own_size(axes):
     [
         ({"x": np.array([{}, {}]), "y": [0, 1]}, "Python objects"),
         ({"x": [[1], [np.nan]], "y": [0, 1]}, r"x\[1\] holds NaN"),
-        ({"x": [[1], [2]], "y": [0, 1, 1]}, "one entry a sample"),
+        ({"x": [[1], [2]], "y": [0, 1, 1]}, "one entry per sample"),
         ({"x": [[1], [2]], "y": [0.5, 1]}, "whole numbers or names"),
         ({"a": [[1], [2]], "b": [0, 1]}, "lacks the inputs: it has a, b"),
     ],

@@ -19,8 +19,9 @@ from hypothesis.extra import numpy as hnp
 from scipy.io import savemat
 
 from fedpeel import InputError
-from fedpeel.data import leaf, npz, pickles, prepare, read_inputs
+from fedpeel.data import prepare, read_inputs
 from fedpeel.data.tables import workbook
+from fedpeel.integrations.benchmarks import leaf, pfllib, pickles
 
 TABLE = patients()
 
@@ -300,7 +301,7 @@ def test_a_damaged_file_gives_samples_or_a_message(kind, place, junk, cut):
         ("xlsx", workbook, "MOST_BYTES"),
         ("xlsx", workbook, "_MOST_CELLS"),
         ("json", leaf, "_MOST_BYTES"),
-        ("npz", npz, "_MOST_PICKLED_BYTES"),
+        ("npz", pfllib, "_MOST_BYTES"),
     ],
 )
 def test_an_oversized_file_is_refused(kind, module, limit, monkeypatch):

@@ -6,10 +6,13 @@ from pathlib import Path
 
 from fedpeel.config.files import TextFile
 from fedpeel.data import folders, images
-from fedpeel.data.digit_five import digit_five
+from fedpeel.data.preparation import Preparation
+from fedpeel.data.request import SourceSettings
 from fedpeel.data.settings import TABLE_KEYS, DataSettings
 from fedpeel.data.source import Listing, Source, groups_from_names, stamp_of
 from fedpeel.errors import InputError
+from fedpeel.integrations.benchmarks import leaf
+from fedpeel.integrations.benchmarks.digit_five import digit_five
 from fedpeel.text import counted
 
 _PACS = {"art_painting", "cartoon", "photo", "sketch"}
@@ -31,7 +34,18 @@ Place = tuple[str, str, str]
 """An image's split, domain and class."""
 
 
-def recognised(folder: Path, settings: DataSettings) -> Source | None:
+def recognised(path: Path, settings: SourceSettings, like: Preparation | None) -> Source | None:
+    """Return the benchmark that this file or folder holds, or None if it has no known layout."""
+    if leaf.is_leaf(path):
+        return leaf.leaf_files([path], settings, like)
+    if not path.is_dir():
+        return None
+    if files := leaf.files_in(path):
+        return leaf.leaf_files(files, settings, like)
+    return _unpacked(path, settings)
+
+
+def _unpacked(folder: Path, settings: DataSettings) -> Source | None:
     """The benchmark in this folder, or in the only folder that it holds."""
     for _ in range(_MOST_WRAPPERS + 1):
         inside = {path.name: path for path in folders.entries(folder) if path.is_dir()}

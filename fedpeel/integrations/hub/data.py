@@ -7,13 +7,12 @@ from typing import Any
 
 from fedpeel.data.preparation import Preparation
 from fedpeel.data.request import SourceSettings
+from fedpeel.data.settings import HUB_PREFIX
 from fedpeel.data.source import Listing, Source, split_named, stamp_of
 from fedpeel.data.tables.samples import Part, listing_of
 from fedpeel.data.tables.table import Table
 from fedpeel.errors import InputError, describe
 from fedpeel.text import listed
-
-PREFIX = "hf://"
 
 
 def optional(module: str, wanted_for: str) -> ModuleType:
@@ -61,7 +60,7 @@ def _fetched(settings: SourceSettings) -> dict[str, Any]:
     try:
         # `load_split` would report the data set's name to Flower's telemetry. This does not.
         _ = flower.FederatedDataset(
-            dataset=settings.name.removeprefix(PREFIX).removeprefix("datasets/"),
+            dataset=settings.name.removeprefix(HUB_PREFIX).removeprefix("datasets/"),
             subset=settings.subset,
             preprocessor=keep,
             partitioners={},

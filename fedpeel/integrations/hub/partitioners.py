@@ -8,11 +8,11 @@ from typing import Any, ClassVar
 import numpy as np
 from pydantic import create_model
 
-from fedpeel.config import Catalogue, code
-from fedpeel.data.hub import optional
-from fedpeel.data.partitions import BUILT_IN, NOBODY, Partition, Pool
+from fedpeel.config import code
+from fedpeel.data.partitions import NOBODY, Partition, Pool
 from fedpeel.data.source import UNLABELLED, Rows
 from fedpeel.errors import InputError, describe
+from fedpeel.integrations.hub.data import optional
 from fedpeel.text import suggest
 
 _SHORT, _MODULE = "flwr-", "flwr_datasets.partitioner"
@@ -72,17 +72,17 @@ class Partitioner(Partition):
             raise InputError(f"partition={self.name} failed: {describe(error)}") from None
 
 
-class _Partitions(Catalogue[Partition]):
-    def find(self, name: Any) -> type[Partition]:
-        found = name
-        if isinstance(name, str) and re.fullmatch(rf"({_SHORT}|{_MODULE}:)[\w-]+", name):
-            found = _flowers(name)
-        elif isinstance(name, str) and code.is_reference(name):
-            found = code.load(name)
-        ancestors = found.__mro__ if inspect.isclass(found) else ()
-        if any(ancestor.__module__.startswith(_MODULE) for ancestor in ancestors):
-            return _adapted(found)
-        return super().find(name)
+def partition_for(name: Any) -> type[Partition] | None:
+    """Return the partition for a name, reference or class of flwr-datasets, or else None."""
+    found = name
+    if isinstance(name, str) and re.fullmatch(rf"({_SHORT}|{_MODULE}:)[\w-]+", name):
+        found = _flowers(name)
+    elif isinstance(name, str) and code.is_reference(name):
+        found = code.load(name)
+    ancestors = found.__mro__ if inspect.isclass(found) else ()
+    if any(ancestor.__module__.startswith(_MODULE) for ancestor in ancestors):
+        return _adapted(found)
+    return None
 
 
 def _short_name(name: str) -> str:
@@ -100,7 +100,7 @@ def _flowers(name: str) -> Any:
     wanted = _short_name(name.removeprefix(_SHORT).rpartition(":")[2])
     if wanted not in usable:
         advice = suggest(_SHORT + wanted, (_SHORT + each for each in usable))
-        raise ValueError(f"flwr-datasets has no `{name}` that deals out rows. {advice}")
+        raise InputError(f"flwr-datasets has no `{name}` that deals out rows. {advice}")
     return usable[wanted]
 
 
@@ -126,6 +126,3 @@ def _adapted(partitioner: Any) -> type[Partitioner]:
         else code.reference_to(partitioner)
     )
     return adapted
-
-
-PARTITIONS: Catalogue[Partition] = _Partitions("partition", Partition, BUILT_IN)

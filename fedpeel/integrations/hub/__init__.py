@@ -1,0 +1,1 @@
+"""Data sets and partitioners that come through flwr-datasets, the `hub` extra."""
