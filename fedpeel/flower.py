@@ -1,4 +1,4 @@
-"""L-DAWA for an existing Flower app, which need use nothing else of fedpeel."""
+"""L-DAWA as a Flower strategy, for an existing Flower app that uses nothing else of fedpeel."""
 
 import logging
 from collections.abc import Iterable
@@ -19,9 +19,23 @@ __all__ = ["LDAWA"]
 
 
 class LDAWA(FedAvg):
-    """Flower's FedAvg with the rule of `strategy=l-dawa`. Further arguments are FedAvg's.
+    """Flower's FedAvg with the aggregation rule of `strategy=l-dawa`.
 
-    Weighting by loss reads each reply's metric `loss_key`. Arrays keep their dtypes.
+    Each client's arrays are scaled by their cosine with the previous global arrays, and then
+    averaged. Arrays keep their dtypes.
+
+    Args:
+        weighting: How clients are weighted: "uniform", "samples", or "loss", which is
+            softmax(−training loss).
+        warm_up: The number of first rounds that use FedAvg's mean instead.
+        renormalize: Whether to clamp the cosines at 0 and divide by their weighted sum, so
+            that weights cannot shrink. This is not in the paper.
+        loss_key: The metric in each reply that holds the training loss, for `weighting="loss"`.
+        **fedavg: Further arguments of Flower's FedAvg, such as `fraction_train`.
+
+    Example:
+        >>> from fedpeel.flower import LDAWA
+        >>> strategy = LDAWA(weighting="samples", fraction_train=0.5)
     """
 
     def __init__(
@@ -42,12 +56,14 @@ class LDAWA(FedAvg):
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
+        """Remember the global arrays, and return FedAvg's training messages."""
         self._current = dict(arrays.to_torch_state_dict())
         return super().configure_train(server_round, arrays, config, grid)
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        """Return the new global arrays and the aggregated metrics, or None twice if all failed."""
         usable, _ = self._check_and_log_replies(replies, is_train=True)
         if not usable:
             return None, None

@@ -1,4 +1,4 @@
-"""Federated methods: one file each, holding its client half and its server half."""
+"""The built-in strategies. Each has one file, with its client half and its server half."""
 
 from fedpeel.strategies.aggregation.euc import EUC
 from fedpeel.strategies.aggregation.fairavg import FairAvg

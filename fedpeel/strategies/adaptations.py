@@ -1,4 +1,7 @@
-"""What a client does to the merged model before it uses it. Any method that averages takes one."""
+"""Adaptations: changes that a client makes to the merged model before using it.
+
+Any strategy that averages the model accepts one, as `strategy.adapt`.
+"""
 
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar
@@ -28,23 +31,60 @@ _HEAD_LOSSES: dict[str, Criterion] = {
 
 
 class Adaptation(Component):
-    """Use the merged model as it is."""
+    """Use the merged model as it is.
+
+    This is also the base class of adaptations. The merged model is the one that a client has after
+    loading the server's weights. Override `apply` to change the model that training continues from,
+    or `personalise` to change only the model that is scored and kept.
+
+    Example:
+        >>> class WithoutBias(fedpeel.Adaptation):
+        ...     def personalise(self, client):
+        ...         client.model.head.bias.data.zero_()
+        >>> strategy = fedpeel.Strategy(adapt=WithoutBias())
+    """
 
     needs_labels: ClassVar[bool] = False
+    """Whether the adaptation needs labelled samples."""
     needs_classes: ClassVar[bool] = False
-    """Whether a sample has to have one class."""
+    """Whether the adaptation needs exactly one class for each sample."""
 
     def check(self, model: nn.Module) -> None:
-        """Raise InputError if it cannot apply to this model."""
+        """Check, before any training, that the adaptation can be applied to a model.
+
+        Args:
+            model: A client's model.
+
+        Raises:
+            InputError: If the model is not suitable.
+        """
 
     def apply(self, client: Client) -> None:
-        """Runs after `receive`, from round 2 on. Training goes on from what it leaves."""
+        """Change the merged model, which training then continues from.
+
+        This hook runs after the strategy's `receive`, from round 2 on.
+
+        Args:
+            client: The client whose `model` is changed in place.
+        """
 
     def personalise(self, client: Client) -> None:
-        """Runs last for a *post* model, which is scored and kept but never trained on."""
+        """Change the *post* model, which is scored and kept but never trained on.
+
+        This hook runs after all other hooks that make the post model.
+
+        Args:
+            client: The client whose `model` is changed in place.
+        """
 
     def after_training(self, client: Client) -> None:
-        """Runs after `train`. It may keep something of the *pre* model in `client.state`."""
+        """Keep in `client.state` whatever is needed later of the *pre* model.
+
+        This hook runs after the strategy's `train`.
+
+        Args:
+            client: The client that has just trained.
+        """
 
 
 class Prior(Adaptation):
@@ -56,22 +96,24 @@ class Prior(Adaptation):
         bias = linear_head(model, "strategy.adapt=prior")[1].bias
         if bias is None or not bias.requires_grad:
             raise InputError(
-                "strategy.adapt=prior shifts the head's bias: give the head one, and do not "
+                "strategy.adapt=prior shifts the head's bias: give the head a bias, and do not "
                 "`freeze` it.",
                 code="strategy.needs-head-bias",
             )
 
     @torch.no_grad()
     def personalise(self, client: Client) -> None:
-        offsets, one_logit = class_prior(client).offsets, ending_of(client.model).one_logit
-        head_of(client.model).bias.add_(offsets.diff() if one_logit else offsets)
+        offsets = class_prior(client).offsets
+        if ending_of(client.model).one_logit:
+            offsets = offsets.diff()
+        head_of(client.model).bias.add_(offsets)
 
 
 class Average(Adaptation):
-    """Use the mean of the client's own pre models, with BatchNorm's statistics estimated anew.
+    """Use the mean of the client's own pre models, and re-estimate its BatchNorm statistics.
 
-    Recent rounds count most. Training goes on from the merged model, so the client still learns
-    from the others.
+    Recent rounds have the most weight in the mean. Training continues from the merged model, so the
+    client still learns from the others.
     """
 
     def after_training(self, client: Client) -> None:
@@ -83,14 +125,17 @@ class Average(Adaptation):
 
 
 class FineTune(Adaptation):
-    """Train the head alone on the client's data, with the layer-peeled paper's settings.
+    """Train only the head on the client's data, with the layer-peeled paper's settings.
 
-    The extractor is in eval mode meanwhile, so its features are computed once.
+    The extractor stays in eval mode, so its features are computed only once.
     """
 
     epochs: PositiveInt = 10
+    """The number of passes over the client's training data."""
     lr: NonNegativeFloat = 0.01
+    """The learning rate of the head."""
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.1
+    """The momentum of SGD."""
 
     needs_labels = True
 
@@ -102,9 +147,11 @@ class FineTune(Adaptation):
             )
 
     def apply(self, client: Client) -> None:
-        model, data, kind = client.model, client.data, client._recipe.task.target
-        head, loss = _head(model), _HEAD_LOSSES.get(kind, functional.cross_entropy)
-        if kind != "mask":  # every sample's maps would be too large to keep
+        model, data = client.model, client.data
+        kind = client._recipe.task.target
+        head = _head(model)
+        loss = _HEAD_LOSSES.get(kind, functional.cross_entropy)
+        if kind != "mask":  # in segmentation, all samples' feature maps would be too large to keep
             data = data.with_inputs(features_of(model, data)[0].to(data.labels.device))
         optimizer = SGD({self.lr: list(head.parameters())}, self.momentum)
         dtype = next(head.parameters()).dtype
@@ -118,10 +165,10 @@ class FineTune(Adaptation):
 
 
 class Recalibrate(Adaptation):
-    """Estimate BatchNorm's statistics anew on the client's data, as in AdaBN (Li et al., 2018)."""
+    """Re-estimate BatchNorm's statistics on the client's data, as AdaBN does (Li et al., 2018)."""
 
     samples: PositiveInt = 512
-    """The most training samples that the one forward pass covers."""
+    """The largest number of training samples to estimate the statistics from."""
 
     def check(self, model: nn.Module) -> None:
         if not _batch_norms(model):
@@ -136,6 +183,7 @@ class Recalibrate(Adaptation):
 
     @torch.no_grad()
     def apply_to(self, model: nn.Module, data: Batches) -> None:
+        """Re-estimate the statistics of any model. A model without BatchNorm is unchanged."""
         norms = {norm: norm.momentum for norm in _batch_norms(model.eval())}
         if not norms:
             return
@@ -151,6 +199,7 @@ class Recalibrate(Adaptation):
 
 
 def class_prior(client: Client) -> ClassPrior:
+    """Return the client's class counts, together with the class shares of all clients."""
     labels = client.data.labels
     pooled = torch.tensor(client._class_shares, device=labels.device)
     return ClassPrior(labels.bincount(minlength=len(pooled)).float(), pooled / pooled.sum())
@@ -170,6 +219,7 @@ def _head(model: nn.Module) -> nn.Module:
 
 
 def _batch_norms(model: nn.Module) -> list[Any]:
+    """Return the BatchNorm layers that track running statistics and are not frozen."""
     return [
         module
         for module in model.modules()

@@ -1,7 +1,8 @@
-"""The tests that every built-in strategy passes, for your own. They need pytest.
+"""The tests that every built-in strategy passes, to run on your own. They need pytest.
 
-class TestMyMethod(StrategyContract):
-    strategy = MyMethod
+Example:
+    >>> class TestMyMethod(StrategyContract):
+    ...     strategy = MyMethod
 """
 
 import sys
@@ -17,7 +18,7 @@ if pytest := sys.modules.get("pytest"):
 
 
 def __getattr__(name: str) -> Any:
-    """The toys and stand-ins beside it serve benchmarks too, where pytest may be missing."""
+    """Import `StrategyContract` lazily, since benchmarks use this package without pytest."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from fedpeel.testing.contract import StrategyContract

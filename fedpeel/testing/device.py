@@ -1,6 +1,7 @@
-"""A device that computes on the CPU but, like CUDA, refuses to mix with CPU tensors.
+"""A stand-in device that computes on the CPU but, like CUDA, refuses to mix with CPU tensors.
 
-Its tensors wrap CPU ones, and borrow the name of torch's lazy device so that autograd accepts them.
+Its tensors wrap CPU tensors. They use the name of torch's lazy device, so that autograd accepts
+them.
 """
 
 from collections.abc import Callable, Iterator
@@ -21,6 +22,7 @@ _INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
 
 @contextmanager
 def stand_in_device() -> Iterator[str]:
+    """Enable the stand-in device, and yield its name."""
     _start()
     with _Arrivals():
         yield _NAME
@@ -34,6 +36,8 @@ def _start() -> None:
 
 
 class _Away(Tensor):
+    """A tensor on the stand-in device."""
+
     on_cpu: Tensor
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -63,7 +67,7 @@ class _Away(Tensor):
 
 
 class _Arrivals(Observer):
-    """Also sees the calls that make a first tensor on the device."""
+    """Intercepts the calls that create a tensor on the device from none that is there already."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.aten.lift_fresh.default and args[0].device.type == _NAME:
@@ -73,17 +77,24 @@ class _Arrivals(Observer):
 
 
 def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run an operator on the wrapped CPU tensors, after checking that it mixes no devices."""
     name = func.overloadpacket.__name__
     tensors = [each for each in flattened([*args, *kwargs.values()]) if isinstance(each, Tensor)]
     away = any(isinstance(each, _Away) for each in tensors)
-    # CUDA lets single numbers cross, and indices into its own tensors.
-    bound = [args[0], *args[2:3]] if name in _INDEXING else [] if name in _CROSSING else tensors
+    # CUDA accepts CPU tensors as single numbers, as indices, and in copies between devices.
+    if name in _INDEXING:
+        bound = [args[0], *args[2:3]]
+    elif name in _CROSSING:
+        bound = []
+    else:
+        bound = tensors
     written = args[:1] if func._schema.is_mutable and name not in _CROSSING else ()
     strangers = [each for each in bound if each.ndim] + list(flattened(written))
     if away and not all(isinstance(each, _Away) for each in strangers):
         raise RuntimeError(f"{name} got tensors on two devices, {_NAME} and cpu")
     if kwargs.get("device") is not None:
-        away, kwargs = torch.device(kwargs["device"]).type == _NAME, kwargs | {"device": "cpu"}
+        away = torch.device(kwargs["device"]).type == _NAME
+        kwargs = kwargs | {"device": "cpu"}
     inner = mapped(lambda each: getattr(each, "on_cpu", each), [args, [*kwargs.values()]])
     result = func(*inner[0], **dict(zip(kwargs, inner[1], strict=True)))
     if away and _NAME in WITHOUT_FLOAT64 and getattr(result, "dtype", None) == torch.float64:
@@ -94,7 +105,10 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def mapped(change: Callable[[Tensor], Tensor], value: Any) -> Any:
-    """With each tensor in it changed. torch's pytree would take as long as the operation."""
+    """Return `value` with `change` applied to each tensor in its lists and tuples.
+
+    torch's pytree functions could do this, but would take as long as the operation itself.
+    """
     if isinstance(value, list | tuple):
         return type(value)([mapped(change, each) for each in value])
     return change(value) if isinstance(value, Tensor) else value

@@ -1,4 +1,4 @@
-"""Searching what clients sent for what should have stayed with them."""
+"""Searches what clients sent for values that should have stayed with them."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -16,10 +16,11 @@ _FEWEST_VALUES, _FEWEST_TO_CORRELATE = 4, 16
 def found_in(
     replies: Iterable[Message[Reply]], secrets: Iterable[tuple[str, Tensor]], known: list[Tensor]
 ) -> list[str]:
-    """The names of the secrets that a reply holds. The server has sent what is `known`.
+    """Return the names of the secrets that the replies hold.
 
-    One is found by most of its values, in any order and under any names. Outside `weights`, which
-    may well be near a private model, it is also found when it is scaled, shifted or rounded.
+    A secret is found if most of its values appear, in any order and under any names. Values in
+    `known`, which the server sent itself, do not count. A scaled, shifted or rounded copy is found
+    too, except in `weights`, which may legitimately be close to a private model.
     """
     sent = [part for reply in replies for part in _parts(reply) if part[1].numel()]
     values, public = _values(tensor for _, tensor in sent), _values(known)
@@ -41,14 +42,14 @@ def found_in(
 
 
 def _parts(reply: Message[Reply]) -> Iterator[tuple[str, Tensor]]:
-    """All that a deployed site would send. It sends no `states`, and is asked for no pictures."""
+    """Yield all that a deployed site would send. It sends no `states`, and no pictures."""
     yield from leaves({"payload": reply.payload, "statistics": reply.statistics})
     numbers = re.findall(r"\d+\.\d+", reply.header.model_dump_json(exclude={"exhibits"}))
     yield "header", torch.tensor([float(number) for number in numbers])
 
 
 def _values(tensors: Iterable[Tensor]) -> set[float]:
-    """Their magnitudes, without round numbers such as counts and initial values."""
+    """Return the magnitudes in the tensors, except round ones like counts and initial values."""
     every = torch.cat([torch.zeros(0), *(each.flatten().float().abs() for each in tensors)])
     return set(every[(every * 256).frac() > 0].tolist())
 

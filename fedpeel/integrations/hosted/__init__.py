@@ -1,1 +1,1 @@
-"""Flower's own strategies, run unchanged inside a fedpeel round."""
+"""Runs Flower's own strategies, unchanged, inside a fedpeel round."""

@@ -30,21 +30,26 @@ _PRIVATE = (
     flower.DifferentialPrivacyServerSideFixedClipping,
 )
 _alive: dict[str, tuple[Any, ConfigRecord]] = {}
-"""The strategy of the current run, if its attributes cannot be stored."""
+"""The current run's Flower strategy and config, kept here if they cannot be stored."""
 
 
 class Hosted(Strategy):
-    """Builds Flower's strategy anew in each round, with the attributes that the last left it."""
+    """A strategy that runs one of Flower's.
+
+    The Flower strategy is built again in each round, and given the attributes that it had at the
+    end of the previous round.
+    """
 
     config: dict[str, float] = {}  # noqa: RUF012
     """Flower's `train_config`. Clients act on lr, local-epochs and proximal-mu."""
     privacy: bool = False
-    """Treat it as Flower's differential-privacy wrappers are: unseeded noise, and no analysis."""
+    """Treat the strategy like Flower's privacy wrappers: unseeded noise, and no layer analysis."""
 
     refuses = frozenset({"rule"})
     payload = Payload(keys=("norm_bit",))
 
     def make(self) -> Any:
+        """Return a new instance of the Flower strategy."""
         raise NotImplementedError
 
     def promises_privacy(self) -> bool:
@@ -88,7 +93,8 @@ class Hosted(Strategy):
         client.state["mu"] = config.get("proximal-mu", 0.0)
         epochs = int(config["local-epochs"]) if "local-epochs" in config else None
         client.fit(lr=config.get("lr"), epochs=epochs)
-        client.state, weights = {}, self.weights(client.modules)
+        client.state = {}
+        weights = self.weights(client.modules)
         if "clipping_norm" not in config:
             return {"weights": weights}
         came = client.received["weights"]
@@ -107,6 +113,7 @@ class Hosted(Strategy):
     def _configure(
         self, server: Server, strategy: Any, config: ConfigRecord, round: int
     ) -> tuple[dict[Profile, Message], dict[Profile, Tree]]:
+        """Call `configure_train`, and return each chosen client's message, and that as a tree."""
         current, clients = self.weights(server.modules), server.present or server.clients
         for each in _nested(strategy):
             if getattr(each, "num_sampled_clients", 0) > len(server.clients):
@@ -114,7 +121,8 @@ class Hosted(Strategy):
                     f"strategy.num-sampled-clients is more than the {len(server.clients)} clients.",
                     code="strategy.flower-too-few-clients",
                 )
-        offered, by_node = messages.as_record(current), {messages.node_of(w): w for w in clients}
+        offered = messages.as_record(current)
+        by_node = {messages.node_of(who): who for who in clients}
         with _quietly():
             given = strategy.configure_train(
                 round, messages.as_record(current), config, messages.Roll(clients)
@@ -130,8 +138,10 @@ class Hosted(Strategy):
     def _combine(
         self, server: Server, strategy: Any, sent: dict[Profile, Message], updates: list[Update]
     ) -> None:
+        """Call `aggregate_train`, and load the result into the server's model."""
         if self.promises_privacy():
-            np.random.seed(None)  # or anyone who knows the seed could subtract the noise
+            # With seeded noise, anyone who knows the run's seed could subtract it.
+            np.random.seed(None)
             torch.seed()
             random.seed()
         with _quietly():
@@ -151,6 +161,12 @@ class Hosted(Strategy):
         self.load(server.modules, self._counters(server, updates) | new)
 
     def _counters(self, server: Server, updates: list[Update]) -> Tensors:
+        """Return the mean of the integer tensors, which the Flower strategy is not given.
+
+        Under differential privacy they are left unchanged, since no noise covers them.
+        """
+        if self.promises_privacy():
+            return {}
         current = self.weights(server.modules)
         names = [name for name, tensor in current.items() if not tensor.is_floating_point()]
         own = [
@@ -159,15 +175,17 @@ class Hosted(Strategy):
             )
             for each in updates
         ]
-        return {} if self.promises_privacy() else Mean().combine(server, current, own)
+        return Mean().combine(server, current, own)
 
     def _revived(self, server: Server) -> tuple[Any, ConfigRecord]:
+        """Return the Flower strategy and its config, as the previous round left them."""
         if "alive" in server.state:
             return _alive[text_of(server.state["alive"])]
         strategy = self.make()
         return strategy, attributes.restore(strategy, server.state["stored"])
 
     def _keep(self, server: Server, strategy: Any, config: ConfigRecord) -> None:
+        """Store the Flower strategy in `server.state`, or keep it in memory if that fails."""
         if "alive" in server.state:
             return
         try:
@@ -175,12 +193,13 @@ class Hosted(Strategy):
         except attributes.UnstorableError as error:
             token = uuid.uuid4().hex
             _alive.clear()
-            _alive[token], server.state = (strategy, config), {"alive": text_as_tensor(token)}
+            _alive[token] = strategy, config
+            server.state = {"alive": text_as_tensor(token)}
             server.forbid_resuming(f"the strategy's {error}, which cannot be saved")
 
 
 def _nested(strategy: Any) -> Iterator[Any]:
-    """A strategy, and those that it wraps."""
+    """Yield a Flower strategy, and all the strategies that it wraps."""
     yield strategy
     for each in vars(strategy).values():
         if isinstance(each, flower.Strategy):
@@ -189,6 +208,7 @@ def _nested(strategy: Any) -> Iterator[Any]:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
+    """Hide Flower's log messages below warnings."""
     logger = logging.getLogger("flwr")
     level = logger.level
     logger.setLevel(logging.WARNING)

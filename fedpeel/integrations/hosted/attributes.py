@@ -1,4 +1,4 @@
-"""A Flower strategy's attributes as a tree of tensors, so that its run can be resumed."""
+"""Stores a Flower strategy's attributes as a tree of tensors, so that its run can be resumed."""
 
 import inspect
 import json
@@ -18,11 +18,15 @@ _MAPPINGS: dict[str, Any] = {
 
 
 class UnstorableError(Exception):
-    """Its message names the attribute."""
+    """An attribute cannot be stored as tensors and JSON. The message names the attribute."""
 
 
 def stored(strategy: Strategy, config: ConfigRecord, fresh: Strategy) -> Tree:
-    """`fresh` is a newly built one, whose functions need no storing."""
+    """Return the strategy's attributes and the config as a tree of tensors.
+
+    `fresh` is a newly built instance of the strategy. Functions and classes that it has too are not
+    stored.
+    """
     tensors: Tensors = {}
     layout = [_encoded(strategy, "", tensors, fresh), _encoded(config, "config", tensors, None)]
     return {"layout": text_as_tensor(json.dumps(layout)), "tensors": tensors}
@@ -37,6 +41,7 @@ def restore(strategy: Strategy, tree: Tree) -> ConfigRecord:
 
 
 def _encoded(value: Any, path: str, tensors: Tensors, built: Any) -> Any:
+    """Return a JSON layout of `value`, and add the arrays in it to `tensors`."""
     kind = type(value)
     if value is None or kind in (bool, int, float, str):
         return value
@@ -68,6 +73,7 @@ def _is_same_code(value: Any, built: Any) -> bool:
 
 
 def _decoded(layout: Any, tensors: Tensors, built: Any) -> Any:
+    """Return the value that `_encoded` gave this layout for."""
     if not isinstance(layout, list):
         return layout
     kind, content = layout

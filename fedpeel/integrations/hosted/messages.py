@@ -1,7 +1,8 @@
-"""Between the messages that a Flower strategy speaks in and a round's trees and updates."""
+"""Converts between a Flower strategy's messages and fedpeel's trees and updates."""
 
 import time
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from fedpeel.trees import Tensors, Tree
 
 UNDERSTOOD = ("lr", "local-epochs", "proximal-mu", "clipping_norm")
 """The config keys that clients act on."""
-_FIRST_NODE = 10  # clear of the ids that Flower reserves
+_FIRST_NODE = 10  # above the node ids that Flower reserves
 _PATIENCE_SECONDS = 2.5
 
 
@@ -24,7 +25,10 @@ def node_of(who: Profile) -> int:
 
 
 class Roll:
-    """Stands in for the Grid: it lists the round's clients, and no others will ever come."""
+    """A stand-in for Flower's Grid, which lists the round's clients.
+
+    No further clients can connect, so a strategy that keeps polling for more is refused.
+    """
 
     def __init__(self, clients: Sequence[Profile]) -> None:
         self._nodes = sorted(map(node_of, clients))
@@ -32,7 +36,7 @@ class Roll:
 
     def get_node_ids(self) -> list[int]:
         self._asked.append(time.monotonic())
-        pauses = [b - a for a, b in zip(self._asked[-4:], self._asked[-4:][1:], strict=False)]
+        pauses = [later - earlier for earlier, later in pairwise(self._asked[-4:])]
         if len(pauses) == 3 and min(pauses) > _PATIENCE_SECONDS / 3:
             raise InputError(
                 f"The strategy waits for more nodes than the round's {len(self._nodes)}. Lower its "
@@ -50,7 +54,10 @@ class Roll:
 
 
 def as_record(tensors: Tensors) -> ArrayRecord:
-    """The floating-point ones, sorted by name. Flower would make floats of counters."""
+    """Return the floating-point tensors as a record, sorted by name.
+
+    Integer tensors are left out, because Flower would turn those counters into floats.
+    """
     wanted = sorted(name for name in tensors if tensors[name].is_floating_point())
     # NumPy has no bfloat16, and sums of float16 overflow.
     wide = (tensors[at].to(torch.promote_types(tensors[at].dtype, torch.float32)) for at in wanted)
@@ -63,7 +70,10 @@ def as_tensors(record: ArrayRecord) -> Tensors:
 
 
 def instructions(message: Message, offered: ArrayRecord, current: Tensors) -> Tree:
-    """What a message tells its client, beyond the weights that it gets anyway."""
+    """Return what a message tells its client, beyond the weights that it is sent anyway.
+
+    A message is refused if it holds anything that the client would ignore.
+    """
     content = message.content
     config = {key: each[key] for each in content.config_records.values() for key in each}
     config.pop("server-round", None)
@@ -92,6 +102,7 @@ def instructions(message: Message, offered: ArrayRecord, current: Tensors) -> Tr
 
 
 def reply_to(message: Message, update: Update) -> Message:
+    """Return a client's update as the reply that a Flower strategy expects."""
     metrics = MetricRecord(
         {"num-examples": update.who.samples, "train_loss": update.task_loss or 0.0}
     )

@@ -1,4 +1,4 @@
-"""Typed settings for a Flower strategy, from the arguments of its constructor."""
+"""Derives typed settings for a Flower strategy from the arguments of its constructor."""
 
 import copy
 import inspect
@@ -14,13 +14,14 @@ from fedpeel.errors import InputError, code_of, located
 from fedpeel.integrations.hosted.adapter import Hosted
 
 _PLAIN: dict[str, Any] = {"int": int, "float": float, "str": str, "bool": bool}
-# These say how messages are laid out, or belong to Flower's own evaluation.
+# Arguments with these endings are not offered as settings. They set the layout of messages, or
+# belong to Flower's own evaluation.
 _NOT_THE_USERS = ("_key", "_aggr_fn", "_evaluate", "_evaluate_nodes", "accountant")
 
 
 @cache
 def hosting(thing: Any) -> type[Hosted]:
-    """For a Flower strategy's class, an instance, or a function that returns one."""
+    """Return a strategy class that hosts a Flower strategy's class, instance or factory."""
     arguments = dict(_arguments(thing)) if inspect.isclass(thing) else {}
     keys = {name: _key(name) for name in arguments}
 
@@ -53,7 +54,7 @@ def hosting(thing: Any) -> type[Hosted]:
 
 
 def as_table(instance: flower.Strategy) -> dict[str, Any]:
-    """An instance as its class and arguments, which is what a run can record."""
+    """Return an instance's class and arguments, which is the form that a run can record."""
     table: dict[str, Any] = {"name": type(instance)}
     arguments = {name: getattr(instance, name, None) for name, _ in _arguments(type(instance))}
     with suppress(Exception):
@@ -75,13 +76,17 @@ def _made(thing: Any, given: dict[str, Any]) -> Any:
 
 
 def _key(name: str) -> str:
+    """Return the setting for a constructor's argument, renamed if fedpeel uses that name."""
     if name == "strategy":
         return "inner"
     return f"flower_{name}" if hasattr(Hosted, name) or name in Hosted.model_fields else name
 
 
 def _arguments(cls: type) -> Iterator[tuple[str, inspect.Parameter]]:
-    """A constructor that takes **kwargs is taken to pass them on to its parent's."""
+    """Yield the constructor's arguments that become settings.
+
+    A constructor that takes **kwargs is assumed to pass them on to its parent's constructor.
+    """
     seen = set()
     owners = [each for each in cls.__mro__[:-1] if "__init__" in vars(each)]
     for owner in owners:
@@ -90,7 +95,8 @@ def _arguments(cls: type) -> Iterator[tuple[str, inspect.Parameter]]:
             named = each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
             if named and each.name not in seen and not each.name.endswith(_NOT_THE_USERS):
                 seen.add(each.name)
-                # A parent's required argument is the subclass's to supply, and so is any object.
+                # The subclass itself supplies its parent's required arguments. An argument
+                # whose default is an object cannot be a setting.
                 if isinstance(each.default, int | float | str | None) or (
                     owner is owners[0] and each.default is each.empty
                 ):
@@ -100,6 +106,7 @@ def _arguments(cls: type) -> Iterator[tuple[str, inspect.Parameter]]:
 
 
 def _field(argument: inspect.Parameter) -> tuple[Any, Any]:
+    """Return the type and the default of the setting for a constructor's argument."""
     if argument.name == "strategy":
         about = Field(description="The Flower strategy that it wraps.")
         return Annotated[Any, PlainValidator(_inner), about], _inner(

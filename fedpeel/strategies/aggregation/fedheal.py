@@ -12,15 +12,20 @@ from fedpeel.trees import Tensors
 
 
 class FedHEAL(Strategy):
-    """Drop a client's inconsistent changes, and weigh up those that move far (Chen et al., 2024).
+    """Drop inconsistent changes, and give more weight to clients that move far (Chen et al., 2024).
 
-    A parameter's change counts if at least τ of the client's changes to it had that sign. With d
-    the squared norm of what counts, a client's weight gains Δp ← (1 − β) Δp + β d / Σd, and the
-    weights are then scaled to a sum of 1. The server holds a counter for each client and parameter.
+    A client's change to a parameter counts only if at least a share τ of the client's changes to
+    that parameter so far had the same sign. Let d be the squared norm of the changes that count.
+    The client's weight in the mean grows by Δp ← (1 − β) Δp + β d / Σd, and the weights are then
+    scaled to sum to 1.
+
+    The server stores a counter for each client and parameter.
     """
 
     tau: Annotated[float, Field(ge=0, le=1)] = 0.3
+    """τ: the share of a client's changes that must agree in sign for a change to count."""
     beta: Annotated[float, Field(ge=0, le=1)] = 0.4
+    """β: how quickly the clients' weights follow the distances that they move."""
 
     refuses = frozenset({"rule"})
 
@@ -31,7 +36,8 @@ class FedHEAL(Strategy):
 
     def join(self, server: Server, new: Sequence[Profile]) -> None:
         samples = torch.tensor([who.samples for who in server.clients]).double()
-        shares, state = samples[-len(new) :] / samples.sum(), server.state
+        shares = samples[-len(new) :] / samples.sum()
+        state = server.state
         state["weights"] = torch.cat([state["weights"] * (1 - shares.sum()), shares])
         state["momenta"] = torch.cat([state["momenta"], torch.zeros_like(shares)])
 
@@ -40,7 +46,8 @@ class FedHEAL(Strategy):
         counting, distances = zip(
             *(self._consistent(server, each) for each in received), strict=True
         )
-        present, moved = [update.who.index for update in received], torch.tensor(distances).double()
+        present = [update.who.index for update in received]
+        moved = torch.tensor(distances).double()
         weights, momenta = server.state["weights"], server.state["momenta"]
         momenta[present] = momenta[present].lerp(moved / moved.sum().clamp(min=1e-300), self.beta)
         weights[present] += momenta[present]
@@ -51,8 +58,9 @@ class FedHEAL(Strategy):
         self.load(server.modules, average.mean)
 
     def _consistent(self, server: Server, update: Update) -> tuple[Tensors, float]:
-        """The entries that count, which all of a buffer's do, and d."""
-        current, distance = self.weights(server.modules), 0.0
+        """Return a mask of the entries that count, and d. Every entry of a buffer counts."""
+        current = self.weights(server.modules)
+        distance = 0.0
         first = {"rounds": torch.tensor(0), "rises": self.trained_zeros(server.modules)}
         past = server.state["clients"].setdefault(str(update.who.index), first)
         past["rounds"] += 1

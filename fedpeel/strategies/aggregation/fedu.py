@@ -10,13 +10,18 @@ from fedpeel.trees import Tree
 class FedU(Strategy):
     """Take the global projector only while the encoder stays close (Zhuang et al., 2021).
 
-    This is the form that L-DAWA's authors compare with. A client whose encoder moved by `threshold`
-    or more in its last round starts the next from its own head, of which the projector is a part.
-    With strategy.rule=l-dawa strategy.rule.weighting=samples it is their L-DAWA_FedU.
+    If a client's encoder moved by `threshold` or more in its last round, the client starts the next
+    round from its own head, which includes the projector. This is the form of FedU that L-DAWA's
+    authors compare with. With `strategy.rule=l-dawa strategy.rule.weighting=samples` it is their
+    L-DAWA_FedU.
     """
 
     threshold: NonNegativeFloat = 0.4
-    """Of the mean L2 distance over convolution weights, or over matrices where there are none."""
+    """The encoder's mean L2 distance moved, from which a client keeps its own head.
+
+    The mean is over the convolution weights, or over all weight matrices if there are no
+    convolutions.
+    """
 
     fits_once = True
 
@@ -30,8 +35,7 @@ class FedU(Strategy):
         matrices = [name for name in weights if weights[name].ndim > 1 and name not in head]
         measured = [name for name in matrices if weights[name].ndim > 2] or matrices
         moved = [(weights[name] - client.received["weights"][name]).norm() for name in measured]
-        strayed = bool(moved) and bool(torch.stack(moved).mean() >= self.threshold)
-        client.state = (
-            {"head": {name: weights[name] for name in head & weights.keys()}} if strayed else {}
-        )
+        client.state = {}
+        if moved and torch.stack(moved).mean() >= self.threshold:
+            client.state["head"] = {name: weights[name] for name in head & weights.keys()}
         return update

@@ -1,1 +1,1 @@
-"""FedAvg, and training alone or on pooled data."""
+"""Baselines: FedAvg, training alone, and training on pooled data."""

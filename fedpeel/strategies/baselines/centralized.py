@@ -2,9 +2,10 @@ from fedpeel.strategies.base import Strategy
 
 
 class Centralized(Strategy):
-    """One model trains on all clients' samples: what pooling the data would give.
+    """Train one model on all clients' samples, to show what pooling the data would give.
 
-    It is scored on all their held-out samples, so its figures stand beside the other methods'.
+    The model is scored on all clients' held-out samples, so its scores are comparable with those of
+    the other methods.
     """
 
     shared = None

@@ -2,7 +2,7 @@ from fedpeel.strategies.base import Strategy
 
 
 class Local(Strategy):
-    """Every client trains alone and nothing is sent: the mark that a method has to beat."""
+    """Train each client alone and send nothing. A federated method has to beat this baseline."""
 
     shared = None
     uploads = "nothing"

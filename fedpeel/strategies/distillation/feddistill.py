@@ -12,15 +12,17 @@ from fedpeel.trees import Tree
 
 
 class FedDistill(Strategy):
-    """Share each class's mean prediction, and learn from the others' (Jeong et al., 2018).
+    """Share each class's mean prediction, and learn from other clients' (Jeong et al., 2018).
 
-    The loss gains γ · the cross-entropy from a teacher: the mean, over the other clients of the
-    last round, of their mean softmax output on the sample's class. PFLlib averages the scores
-    before softmax instead, and counts the client's own. The method is also known as FD.
+    A client adds γ times the cross-entropy from a teacher to its loss. The teacher of a sample is
+    the mean softmax output for the sample's class, averaged over the other clients of the last
+    round. The method is also known as FD.
+
+    PFLlib differs: it averages the scores before softmax, and includes the client's own.
     """
 
     gamma: NonNegativeFloat = 1.0
-    """The weight of distillation."""
+    """γ: the weight of the distillation loss."""
 
     shared = None
     needs = frozenset({"labels", "classes"})

@@ -20,19 +20,24 @@ from fedpeel.trees import Tree, same_shapes
 class FedGen(LGFedAvg):
     """Share the head, and a generator of features that it classifies well (Zhu et al., 2021).
 
-    The server fits the generator to the averaged head, on labels drawn by the clients' counts: the
-    paper's objective, without its code's term for diversity. A client's loss gains its own head's
-    cross-entropy on generated features. This is the form that shares no extractor.
+    The server trains the generator so that the averaged head classifies its features correctly. The
+    labels are drawn in proportion to the clients' class counts. A client adds to its loss λ times
+    its own head's cross-entropy on generated features.
+
+    The generator's objective is the paper's, without the diversity term in the authors' code. This
+    is the form of FedGen that shares no extractor.
     """
 
     lambda_: NonNegativeFloat = 1.0
-    """The weight of the generated features' loss."""
+    """λ: the weight of the loss on generated features."""
     noise: PositiveInt = 32
-    """The generator's random inputs."""
+    """The number of random inputs to the generator."""
     server_steps: NonNegativeInt = 100
+    """The number of steps that the server trains the generator for in each round."""
     server_batch_size: Annotated[int, Field(ge=2)] = 32
+    """The number of generated samples in each of the server's steps."""
     server_lr: NonNegativeFloat = 0.1
-    """Of Adam."""
+    """The learning rate of the generator, which is trained with Adam."""
 
     needs = LGFedAvg.needs | {"classes"}
     uploads = "the head, and each class's count"
@@ -46,8 +51,10 @@ class FedGen(LGFedAvg):
         return modules
 
     def send(self, server: Server, to: Profile) -> Tree:
-        trained = {"generator": server.modules["generator"].state_dict()}
-        return super().send(server, to) | (trained if server.round > 1 else {})
+        sent = super().send(server, to)
+        if server.round > 1:  # the generator is first trained at the end of round 1
+            sent["generator"] = server.modules["generator"].state_dict()
+        return sent
 
     def train(self, client: Client) -> Tree:
         head = head_of(client.model)
@@ -79,19 +86,23 @@ class FedGen(LGFedAvg):
 
 
 class Generator(nn.Module):
+    """A network that turns noise and a class into features for the head."""
+
     prior: Tensor
 
     def __init__(self, noise: int, head: Any) -> None:
         super().__init__()
-        self.noise, (classes, size) = noise, head.weight.shape
+        self.noise = noise
+        classes, size = head.weight.shape
         self.register_buffer("prior", torch.ones(classes))
         self.layers = nn.Sequential(
             nn.Linear(noise + classes, size), nn.BatchNorm1d(size), nn.ReLU(), nn.Linear(size, size)
         )
 
     def forward(self, count: int) -> tuple[Tensor, Tensor]:
-        """Features and their labels."""
-        labels, device = self.prior.multinomial(count, replacement=True), self.prior.device
+        """Return `count` generated features, and the labels that were drawn for them."""
+        device = self.prior.device
+        labels = self.prior.multinomial(count, replacement=True)
         one_hot = labels[:, None] == torch.arange(len(self.prior), device=device)
         noise = torch.randn(count, self.noise, device=device)
         return self.layers(torch.cat([noise, one_hot], 1)), labels

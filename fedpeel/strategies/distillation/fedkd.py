@@ -18,19 +18,22 @@ from fedpeel.trees import Tensors, Tree, cast_like, moved
 
 
 class FedKD(HelperModelStrategy):
-    """Mutual distillation with a helper whose updates travel as truncated SVDs (Wu et al., 2022).
+    """Distil mutually with a helper model whose updates travel as truncated SVDs (Wu et al., 2022).
 
-    Both models' losses gain (KL + mean((h − W h_helper)²)) / (CE + CE_helper), where the divisor is
-    a constant that we keep above 0.1. As in the paper it is a round's change that is factorised,
-    both ways (HtFLlib factorises the weights). A client that missed the last round gets the whole
-    helper.
+    The client's model and the helper each add (KL + mean((h − W h_helper)²)) / (CE + CE_helper) to
+    their loss, where h is the features and W is a trained matrix. The divisor gets no gradient, and
+    we keep it at 0.1 or more.
+
+    As in the paper, a round's change is factorised, in both directions. HtFLlib factorises the
+    weights instead. A client that missed the last round is sent the whole helper.
     """
 
     distil: NonNegativeFloat = 1.0
-    """The weight of both added terms."""
+    """The weight of the KL term and of the feature term."""
     helper_lr: NonNegativeFloat = 0.01
+    """The learning rate of the helper model."""
     energy: Annotated[float, Field(gt=0, le=1)] = 0.95
-    """The share of a change's squared singular values that is kept."""
+    """The share of a change's squared singular values that the truncated SVD keeps."""
 
     uploads = "low-rank factors of a helper model's change"
     payload = Payload(keys=("change",))
@@ -43,8 +46,9 @@ class FedKD(HelperModelStrategy):
     def build(self, make: Models, variant: Hashable | None) -> dict[str, nn.Module]:
         modules = super().build(make, variant)
         if variant is not None:
-            sizes = (head_of(modules[name]).in_features for name in ("helper", "model"))
-            modules["bridge"] = nn.Linear(next(sizes), next(sizes), bias=False)
+            helper_size = head_of(modules["helper"]).in_features
+            own_size = head_of(modules["model"]).in_features
+            modules["bridge"] = nn.Linear(helper_size, own_size, bias=False)
         return modules
 
     def send(self, server: Server, to: Profile) -> Tree:
@@ -80,7 +84,8 @@ class FedKD(HelperModelStrategy):
         _plus(self.weights(server.modules), update.payload["change"])
 
     def aggregate(self, server: Server, updates: Iterator[Update]) -> None:
-        current, informed = self.weights(server.modules), {}
+        current = self.weights(server.modules)
+        informed = {}  # the clients that have `current`, and so need only the next change
 
         def whole(update: Update) -> Update:
             for who in update.summed or [update.who]:
@@ -99,6 +104,7 @@ class FedKD(HelperModelStrategy):
 
 
 def _plus(weights: Tensors, changes: Tree) -> Tensors:
+    """Return the weights with the compressed changes added."""
     return {
         name: old + lowrank.expand(changes[name]).reshape(old.shape)
         for name, old in weights.items()

@@ -17,16 +17,18 @@ from fedpeel.trees import Tree
 class FedMRL(HelperModelStrategy):
     """Fuse a client's features with a small shared model's, and nest them (Yi et al., 2024).
 
-    A private linear layer maps both models' features to one vector. The client's head reads all of
-    it and gives the prediction, and the helper's head reads its first part. Both cross-entropies
-    are minimised. The helper's features keep their own size, where the paper's have that of the
+    A private linear layer maps both models' features to one vector. The client's head reads the
+    whole vector and makes the prediction. The helper's head reads only the first part of the
+    vector. Training minimises the cross-entropies of both heads.
+
+    Here the helper's features keep their own size. In the paper they have the size of that first
     part.
     """
 
     coarse: Annotated[float, Field(gt=0, le=1)] = 0.25
     """The share of the fused vector that the helper's head reads."""
     coarse_weight: NonNegativeFloat = 1.0
-    """Of that head's loss."""
+    """The weight of the loss of the helper's head."""
 
     uploads = "a small extractor and its head"
 

@@ -11,14 +11,16 @@ from fedpeel.trees import Tree
 
 
 class FML(HelperModelStrategy):
-    """A client's model and a shared helper teach each other (Shen et al., 2020).
+    """Let a client's model and a shared helper model teach each other (Shen et al., 2020).
 
-    The model minimises α · CE + (1 − α) · KL(helper ‖ model), and the helper the same with β and
-    the roles exchanged. The helpers are averaged with equal weights.
+    The client's model minimises α · CE + (1 − α) · KL(helper ‖ model). The helper minimises β · CE
+    + (1 − β) · KL(model ‖ helper). The server averages the helpers with equal weights.
     """
 
     alpha: Annotated[float, Field(ge=0, le=1)] = 0.5
+    """α: the weight of the labels in the client model's loss. Distillation gets the rest."""
     beta: Annotated[float, Field(ge=0, le=1)] = 0.5
+    """β: the weight of the labels in the helper's loss. Distillation gets the rest."""
     rule: AnyRule = Mean(weighting="uniform")
 
     uploads = "a helper model"

@@ -1,4 +1,4 @@
-"""Two extractors under one head."""
+"""A model with two extractors under one head."""
 
 import torch
 from torch import Tensor, nn
@@ -8,7 +8,7 @@ from fedpeel.models.parts import head_inputs, linear_head, mark_head
 
 
 class Fused(nn.Module):
-    """head(mix(own(x), small(x))), where `own` and `small` are networks without their heads."""
+    """The model head(mix(own(x), small(x))), where `own` and `small` are networks without heads."""
 
     side_branches = ("small",)
 
@@ -24,7 +24,10 @@ class Fused(nn.Module):
 
 @torch.no_grad()
 def beheaded(model: nn.Module, example: Tensor, size: int = 0) -> tuple[nn.Module, nn.Linear]:
-    """The model, changed so that it returns its features, and its head. `size` is their number."""
+    """Remove a model's head, and return the model, which now outputs features, and the head.
+
+    If `size` is given, the model must have that many features.
+    """
     name, head = linear_head(model, "A method with two extractors")
     if size not in (0, head.in_features):
         raise InputError(

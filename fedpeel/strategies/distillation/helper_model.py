@@ -7,7 +7,10 @@ from fedpeel.strategies.base import Strategy
 
 
 class HelperModelStrategy(Strategy):
-    """Each client keeps its own model, and only a helper travels: the family's smallest member."""
+    """The base of methods in which each client keeps its model and only a helper travels.
+
+    The helper is the smallest member of the model family.
+    """
 
     shared = "helper"
     needs = frozenset({"labels", "classes"})

@@ -14,13 +14,13 @@ from fedpeel.trees import Tree
 class PFedAFM(HelperModelStrategy):
     """Mix a client's own features with those of a small shared extractor (Yi et al., 2024).
 
-    The head reads α ⊙ own + (1 − α) ⊙ small. A client first trains its own extractor, the head and
-    α, which starts at 1 and stays in [0, 1]. It then trains the small extractor alone under that
-    head.
+    The head reads α ⊙ own + (1 − α) ⊙ small, where α starts at 1 and stays in [0, 1]. In each round
+    a client first trains its own extractor, the head and α. It then trains only the small
+    extractor, under the same head.
     """
 
     alpha_lr: NonNegativeFloat = 0.01
-    """The learning rate of α, which takes plain gradient steps."""
+    """The learning rate of α, which is trained by plain gradient descent."""
 
     needs = frozenset({"labels", "trainable-extractor"})
     uploads = "a small extractor"
@@ -44,7 +44,8 @@ class PFedAFM(HelperModelStrategy):
     def gradients(self, step: Step) -> None:
         alpha = step.client.model.get_parameter("mix.alpha")
         if alpha.grad is not None:
-            alpha.sub_(self.alpha_lr * alpha.grad).clamp_(0, 1).grad = None
+            alpha.sub_(self.alpha_lr * alpha.grad).clamp_(0, 1)
+            alpha.grad = None  # so that the optimiser does not take a second step
 
 
 class _Mixture(nn.Module):

@@ -1,1 +1,1 @@
-"""Methods for clients whose data are of different domains."""
+"""Methods for clients whose data come from different domains."""

@@ -1,4 +1,4 @@
-"""Layers that are split into an extractor for all domains and a cheap eraser of one's own."""
+"""FDSE's layers: a shared extractor for all domains, followed by a cheap personal eraser."""
 
 import math
 from contextlib import ExitStack
@@ -15,18 +15,29 @@ _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d)
 
 
 class Erasing(nn.Module):
-    """Half of a layer's filters, BatchNorm and ReLU. A depthwise layer makes the other half."""
+    """A layer split into a shared extractor and a personal eraser of domain skew.
+
+    The extractor keeps half of the layer's filters. The eraser applies BatchNorm and ReLU to their
+    output, and makes the other half of the channels with a depthwise layer.
+    """
 
     def __init__(self, layer: Any) -> None:
         super().__init__()
         self.channels = len(layer.weight)
-        half, maps = math.ceil(self.channels / 2), isinstance(layer, nn.Conv2d)
+        half = math.ceil(self.channels / 2)
         for name, tensor in list(layer.named_parameters()):
             setattr(layer, name, nn.Parameter(tensor.detach()[:half].clone(), tensor.requires_grad))
-        setattr(layer, "out_channels" if maps else "out_features", half)
         self.extractor = layer
-        self.own_norm = _NORMS[maps](half)
-        self.own_filter = nn.Conv2d(half, half, 3, padding=1, groups=half) if maps else _Scale(half)
+        self.own_norm: nn.Module
+        self.own_filter: nn.Module
+        if isinstance(layer, nn.Conv2d):
+            layer.out_channels = half
+            self.own_norm = nn.BatchNorm2d(half)
+            self.own_filter = nn.Conv2d(half, half, 3, padding=1, groups=half)
+        else:
+            layer.out_features = half
+            self.own_norm = nn.BatchNorm1d(half)
+            self.own_filter = _Scale(half)
 
     def forward(self, inputs: Tensor) -> Tensor:
         first = self.own_norm(self.extractor(inputs)).relu()
@@ -43,7 +54,10 @@ class _Scale(nn.Module):
 
 
 def split_layers(model: nn.Module, example: Tensor) -> nn.Module:
-    """Split each plain layer that feeds a BatchNorm. `following_norms` then gives those."""
+    """Replace each plain linear or convolutional layer that feeds a BatchNorm by `Erasing`.
+
+    The model is changed in place and returned. `following_norms` finds those BatchNorm layers.
+    """
     outputs: list[tuple[str, Tensor]] = []
     pairs: dict[str, str] = {}
 
@@ -74,10 +88,10 @@ def split_layers(model: nn.Module, example: Tensor) -> nn.Module:
 
 
 def following_norms(model: nn.Module) -> dict[str, nn.Module]:
-    """In execution order."""
+    """Return the BatchNorm layers that follow the split layers, by name, in execution order."""
     return {name: model.get_submodule(name) for name in vars(model)["fedpeel_following_norms"]}
 
 
-def is_erasers(name: str) -> bool:
-    """Of a state-dict name."""
+def belongs_to_eraser(name: str) -> bool:
+    """Return whether a state-dict name belongs to a personal eraser."""
     return name.split(".")[-2:-1] in (["own_norm"], ["own_filter"])

@@ -20,17 +20,21 @@ from fedpeel.trees import Tree
 class FDSE(Strategy):
     """Split each layer into a shared extractor and a personal eraser of skew (Wang et al., 2025).
 
-    The loss gains λ times the gap between each block's output statistics and the global
-    BatchNorm's, with the blocks weighed by softmax(β · depth). Layer by layer, the extractors move
-    along the shortest convex mix of the clients' unit changes, by their mean length. A client's
-    erasers become the mean of all under softmax(cos / τ), and their BatchNorm statistics stay with
-    it.
+    A client adds to its loss λ times the gap between each block's output statistics and those of
+    the global BatchNorm. The blocks are weighted by softmax(β · depth).
+
+    The server moves each layer of the extractors along the shortest convex combination of the
+    clients' unit changes, by the mean length of those changes. A client's erasers become a mean of
+    all clients' erasers, weighted by softmax(cosine / τ). The erasers' BatchNorm statistics stay
+    with the client.
     """
 
     lambda_: NonNegativeFloat = 0.01
+    """λ: the weight of the gap between local and global statistics."""
     beta: float = 0.1
+    """β: how much more the gaps of deeper blocks count."""
     temperature: PositiveFloat = 0.5
-    """τ."""
+    """τ: the temperature for mixing erasers. A lower value keeps them more personal."""
 
     needs = frozenset({"labels"})
     refuses = frozenset({"private", "rule"})
@@ -43,19 +47,20 @@ class FDSE(Strategy):
         return {"model": eraser.split_layers(make(), make.example())}
 
     def kept_home(self, module: nn.Module) -> set[str]:
-        return {name for name, _ in module.named_buffers() if eraser.is_erasers(name)}
+        return {name for name, _ in module.named_buffers() if eraser.belongs_to_eraser(name)}
 
     def send(self, server: Server, to: Profile) -> Tree:
         return {"weights": self.weights(server.modules) | server.state.get(str(to.index), {})}
 
     def train(self, client: Client) -> Tree:
         norms = eraser.following_norms(client.model)
-        came = client.model.state_dict() | client.received["weights"]  # frozen ones do not come
+        came = client.model.state_dict() | client.received["weights"]  # frozen tensors are not sent
         weights = (self.beta * torch.arange(len(norms))).softmax(0).tolist()
         gaps: dict[str, Tensor] = {}
 
         def measure(name: str, weight: float, norm: Any, inputs: tuple[Tensor]) -> None:
-            values, share = inputs[0].transpose(0, 1).flatten(1).float(), norm.momentum or 0.1
+            values = inputs[0].transpose(0, 1).flatten(1).float()
+            share = norm.momentum or 0.1
             mean = (1 - share) * norm.running_mean + share * values.mean(1)
             variance = (1 - share) * norm.running_var + share * values.var(1)
             gap = (mean - came[f"{name}.running_mean"]).square().mean()
@@ -72,7 +77,7 @@ class FDSE(Strategy):
         new = Mean().combine(server, current, received)
         for name in self.trained_zeros(server.modules):
             rows = torch.stack([update.payload["weights"][name].flatten() for update in received])
-            if eraser.is_erasers(name):
+            if eraser.belongs_to_eraser(name):
                 unit = functional.normalize(rows)
                 mixed = (unit @ unit.T / self.temperature).softmax(1) @ rows
                 for update, own in zip(received, mixed, strict=True):
@@ -85,7 +90,7 @@ class FDSE(Strategy):
 
 
 def consensus(changes: Tensor) -> Tensor:
-    """The shortest point in the hull of the rows' directions, times the rows' mean length."""
+    """Return the shortest convex combination of the rows' directions, times their mean length."""
     from scipy.optimize import nnls
 
     unit = functional.normalize(changes, eps=1e-30)

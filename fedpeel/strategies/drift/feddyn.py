@@ -11,15 +11,17 @@ from fedpeel.trees import Tree
 
 
 class FedDyn(Strategy):
-    """A regulariser that moves each client's optimum to the global one (Acar et al., 2021).
+    """Regularise each client so that its optimum moves to the global one (Acar et al., 2021).
 
-    With d_k the sum of a client's past moves w_k − g, its gradient gains α · (w − g + d_k). The
-    server takes the clients' mean and adds Σ d_k / N, N counting all clients. The paper's gradient
-    and h are −α times these. Buffers are only averaged.
+    Let g be the global model, and d_k the sum of client k's past moves w_k − g. The client adds α ·
+    (w − g + d_k) to its gradient. The server takes the clients' mean and adds Σ d_k / N, where N
+    counts all clients. Buffers are only averaged.
+
+    The paper's local gradient is −α · d_k, and its h is −α · Σ d_k / N.
     """
 
     alpha: NonNegativeFloat = 0.01
-    """α. At 0 the method is `fairavg`."""
+    """α: the strength of the regulariser. At 0 the method is `fairavg`."""
     rule: AnyRule = Mean(weighting="uniform")
 
     portable_server = True
@@ -35,7 +37,8 @@ class FedDyn(Strategy):
         server.state["drift"] = self.trained_zeros(server.modules) if self.alpha else {}
 
     def join(self, server: Server, new: Sequence[Profile]) -> None:
-        for drift in server.state["drift"].values():  # the mean of all, and theirs are zero
+        # The server's drift is the mean over all clients, and that of a new client is zero.
+        for drift in server.state["drift"].values():
             drift *= 1 - len(new) / len(server.clients)
 
     def train(self, client: Client) -> Tree:
@@ -58,14 +61,11 @@ class FedDyn(Strategy):
         current, drift = self.weights(server.modules), server.state["drift"]
 
         def move_drift(update: Update) -> None:
-            weights, share = (
-                update.payload["weights"],
-                len(server.clients) / max(1, len(update.summed)),
-            )
+            weights = update.payload["weights"]
+            divisor = len(server.clients) / max(1, len(update.summed))
             for name in drift:
-                drift[name] += (weights[name] - current[name]) / share
+                drift[name] += (weights[name] - current[name]) / divisor
 
         new = self.rule.combine(server, current, noting(updates, move_drift))
-        self.load(
-            server.modules, new | {name: new[name] + drift[name] for name in drift.keys() & new}
-        )
+        corrected = {name: new[name] + drift[name] for name in drift.keys() & new}
+        self.load(server.modules, new | corrected)

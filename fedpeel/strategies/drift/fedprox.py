@@ -9,11 +9,12 @@ from fedpeel.training.client import Step
 class FedProx(Strategy):
     """Keep local training near the received model (Li et al., 2020).
 
-    The loss gains μ/2 · ‖w − g‖², over the parameters that were received.
+    A client adds μ/2 · ‖w − g‖² to its loss, where g is the received model. Parameters that were
+    not received are left out of the norm.
     """
 
     mu: NonNegativeFloat = 0.01
-    """The weight of the proximal term."""
+    """μ: the weight of the proximal term."""
 
     fits_once = True
     steady_step = True

@@ -10,17 +10,19 @@ from fedpeel.trees import Tree
 
 
 class MOON(Strategy):
-    """Draw features to the global model's, and away from the last local one's (Li et al., 2021).
+    """Pull features to the global model's, and away from the last local model's (Li et al., 2021).
 
-    The loss gains μ · −log softmax([cos(z, z_global), cos(z, z_previous)] / τ)[0]. z is the head's
-    input, so the paper's projection layers are the model's to have. Both other models are in eval
-    mode. In a client's first round they would be equal, and the term has no gradient.
+    A client adds μ · −log softmax([cos(z, z_global), cos(z, z_previous)] / τ)[0] to its loss. The
+    global and the previous model are in eval mode. In a client's first round those two would be
+    equal, so the term has no gradient and is left out.
+
+    Here z is the input of the head. To have the paper's projection layers, put them in the model.
     """
 
     mu: NonNegativeFloat = 1.0
-    """The weight of the contrastive term."""
+    """μ: the weight of the contrastive term."""
     temperature: PositiveFloat = 0.5
-    """τ."""
+    """τ: the temperature of the contrastive term."""
 
     needs = frozenset({"labels"})
 

@@ -12,10 +12,13 @@ from fedpeel.trees import Tree, same_shapes
 class Scaffold(Strategy):
     """Correct each client's drift with control variates (Karimireddy et al., 2020).
 
-    Every step's gradient gains c − c_i. The new c_i is the mean raw gradient of the round. Under
-    plain SGD that equals the paper's option II, and unlike that formula it is still a gradient
-    under momentum, AdamW or clipping. The server adds ΣΔc_i / N to c, N counting all clients, and
-    combines the weights by `rule`, where the paper weighs clients equally.
+    In every step a client adds c − c_i to its gradient, where c is the server's control variate and
+    c_i is its own. The server adds ΣΔc_i / N to c, where N counts all clients.
+
+    The new c_i is the mean uncorrected gradient of the round. Under plain SGD this equals the
+    paper's option II. Unlike that formula, it is still a gradient under momentum, AdamW or
+    clipping. The server combines the weights by `rule`, whereas the paper weights all clients
+    equally.
     """
 
     uploads = "the model, and the change of its control variate"
@@ -29,7 +32,8 @@ class Scaffold(Strategy):
         server.state["control"] = self.trained_zeros(server.modules)
 
     def join(self, server: Server, new: Sequence[Profile]) -> None:
-        for control in server.state["control"].values():  # the mean of all, and theirs are zero
+        # The server's control is the mean over all clients, and that of a new client is zero.
+        for control in server.state["control"].values():
             control *= 1 - len(new) / len(server.clients)
 
     def send(self, server: Server, to: Profile) -> Tree:
@@ -40,7 +44,8 @@ class Scaffold(Strategy):
         client.state = {
             "correction": {name: c - old[name] for name, c in client.received["control"].items()},
             "sum": self.trained_zeros(client.modules),
-            "steps": torch.zeros((), device=client.data.labels.device),  # a replay must count too
+            # A tensor, so that steps replayed from a CUDA graph are counted too.
+            "steps": torch.zeros((), device=client.data.labels.device),
         }
         update = super().train(client)
         new = {name: total / client.state["steps"] for name, total in client.state["sum"].items()}

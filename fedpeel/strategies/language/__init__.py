@@ -1,4 +1,4 @@
-"""Classes described in words, and words turned into vectors. It runs on the server."""
+"""Describes classes in words, and turns words into vectors. This code runs on the server."""
 
 from fedpeel.strategies.language.encoders import RANDOM, embed
 from fedpeel.strategies.language.phrases import PhraseSource, as_toml

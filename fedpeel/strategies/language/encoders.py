@@ -1,4 +1,4 @@
-"""A vector for each text."""
+"""Text encoders, which give a vector for each text."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -13,13 +13,15 @@ from fedpeel.strategies.language.memory import remembered, version_of
 from fedpeel.trees import pack, unpack
 
 RANDOM = "random"
-"""In place of an encoder: vectors that know nothing of what the words mean."""
-_BATCH, _TOKENS, _RANDOM_SIZE = 64, 77, 512
+"""The name of a stand-in encoder, whose vectors are unrelated to what the words mean."""
+_BATCH = 64
+_TOKENS = 77
+_RANDOM_SIZE = 512
 _CURE = "sentence-transformers/all-MiniLM-L6-v2 is a small one."
 
 
 def embed(encoder: str, texts: Sequence[str]) -> Tensor:
-    """CLIP's own text embedding, and for any other model the mean over its tokens."""
+    """Return a vector for each text: CLIP's text embedding, or another model's mean over tokens."""
     if encoder == RANDOM:
         draws = [stream("text", text).standard_normal(_RANDOM_SIZE) for text in texts]
         return torch.stack([torch.from_numpy(draw).float() for draw in draws])
@@ -43,7 +45,7 @@ class Encoder:
         self.embeddings: Any = next(
             each for each in self._text.modules() if isinstance(each, torch.nn.Embedding)
         )
-        """The table of tokens."""
+        """The layer that holds the embedding of each token."""
 
     def __call__(self, texts: Sequence[str]) -> Tensor:
         tokens = self._tokenizer(
@@ -57,13 +59,17 @@ class Encoder:
 
 
 def kept_encoder(name: str) -> Encoder:
-    """For a method that needs it in every round. The last one stays in memory."""
+    """Return an encoder that stays in memory, for a method that needs it in every round.
+
+    Only the most recently used encoder is kept.
+    """
     return _kept(name, ascii(version_of(name)))
 
 
 @lru_cache(maxsize=1)
 def _kept(name: str, version: str) -> Encoder:
-    with seeded("encoder"):  # or the draws that follow would tell whether it was there already
+    # Loading draws random numbers. Later draws must not depend on whether the encoder was cached.
+    with seeded("encoder"):
         return Encoder(name)
 
 

@@ -1,4 +1,4 @@
-"""Keeping what a text model has answered, so that the next run need not ask."""
+"""Caches a text model's answers on disk, so that the next run need not ask again."""
 
 import hashlib
 from collections.abc import Callable
@@ -12,7 +12,10 @@ from fedpeel.runs.files import write_whole
 
 
 def remembered(model: str, question: object, answer: Callable[[], bytes]) -> bytes:
-    """A model in a folder is asked again once any of its files has changed."""
+    """Return the model's cached answer to `question`, or call `answer` and cache its result.
+
+    A model in a folder is asked again once any of its files has changed.
+    """
     name = hashlib.sha256(ascii((model, version_of(model), question)).encode()).hexdigest()[:32]
     path = cache_folder() / "language" / name
     with suppress(OSError):
@@ -20,13 +23,14 @@ def remembered(model: str, question: object, answer: Callable[[], bytes]) -> byt
         if digest == _digest(data):
             return data
     data = answer()
-    with suppress(OSError):  # the run can do without
+    with suppress(OSError):  # the run works without the cache
         private_folder(path.parent)
         write_whole(path, _digest(data) + b"\n" + data)
     return data
 
 
 def version_of(model: str) -> object:
+    """Return a stamp of the model's files if it is a folder, and otherwise None."""
     return stamp_of(sorted(Path(model).iterdir())) if Path(model).is_dir() else None
 
 

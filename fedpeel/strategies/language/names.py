@@ -1,4 +1,4 @@
-"""A class's name as a text model should read it."""
+"""Turns a class's name into words that a text model can read."""
 
 import tomllib
 from functools import cache
@@ -6,7 +6,11 @@ from importlib import resources
 
 
 def in_words(name: str) -> str:
-    """Tiny-ImageNet as it is published names a class by its WordNet ID, such as n01443537."""
+    """Return a class's name in plain words.
+
+    Underscores become spaces. Tiny-ImageNet names a class by its WordNet ID, such as n01443537,
+    which is looked up.
+    """
     return _wordnet().get(name, name).replace("_", " ")
 
 

@@ -1,4 +1,4 @@
-"""Phrases that say what each class looks like: from a file, as shipped, or from a model."""
+"""Phrases that describe each class: from a file, shipped with fedpeel, or written by a model."""
 
 import json
 import re
@@ -23,14 +23,16 @@ _LAYOUT = 'Give each class a line such as `dog = ["floppy ears", "a wet nose"]`.
 
 
 class PhraseSource(Settings):
+    """Where the phrases that describe each class come from."""
+
     file: str | None = None
-    """A TOML file with a list of phrases for each class. Default: those that ship."""
+    """A TOML file with a list of phrases for each class. Default: fedpeel's own phrases."""
     writer: str | None = None
-    """A language model that writes them: a Hugging Face name or folder, or its name at `url`."""
+    """A language model to write them: a Hugging Face name, a folder, or its name at `url`."""
     url: str | None = None
-    """An OpenAI-compatible address, such as http://localhost:8000/v1. Its key: $FEDPEEL_API_KEY."""
+    """An OpenAI-compatible address, like http://localhost:8000/v1. Its key is $FEDPEEL_API_KEY."""
     timeout: PositiveFloat = 120.0
-    """Seconds that the writer may take over one class."""
+    """The seconds to wait for one answer from the writer."""
 
     @field_validator("url")
     @classmethod
@@ -54,7 +56,7 @@ class PhraseSource(Settings):
         return self
 
     def of(self, classes: Sequence[str]) -> tuple[Phrases, str]:
-        """The phrases, and a sentence on where they come from."""
+        """Return each class's phrases, and a sentence that says where they come from."""
         if self.writer:
             written = writers.write(classes, self.writer, self.url, self.timeout)
             return written, f"Model-written, by {self.writer}."
@@ -73,6 +75,8 @@ class PhraseSource(Settings):
 
 
 def as_toml(phrases: Mapping[str, Sequence[str]], origin: str) -> str:
+    """Return the phrases as the text of a file that `strategy.phrases.file` can read."""
+
     def quoted(value: object) -> str:
         return json.dumps(value, ensure_ascii=False)
 
@@ -98,7 +102,11 @@ def _from_file(path: Path, classes: Sequence[str]) -> Phrases:
 
 
 def _matched(table: Mapping[str, Any], classes: Sequence[str]) -> Phrases:
-    """`Back Pack` finds `backpack`, unless it has an entry of its own."""
+    """Return the phrases of each class that has an entry in the table.
+
+    An exact name is preferred. Otherwise case, spaces, hyphens and underscores are ignored, so the
+    class `Back Pack` matches the entry `backpack`.
+    """
 
     def plain(name: str) -> str:
         return re.sub(r"[\s_-]", "", name.casefold())

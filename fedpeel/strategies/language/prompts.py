@@ -1,4 +1,4 @@
-"""Encoding texts whose first tokens are trainable vectors."""
+"""Encodes texts whose first tokens are replaced by trainable vectors."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from fedpeel.strategies.language.encoders import RANDOM, embed, kept_encoder
 
 
 class Prompted:
-    """Gives the mean encoding of each group of texts, differentiably in that group's prompt."""
+    """An encoder of groups of texts, whose output is differentiable in each group's prompt."""
 
     def __init__(self, encoder: str, groups: Sequence[Sequence[str]]) -> None:
         self._texts = [text for group in groups for text in group]
@@ -18,10 +18,13 @@ class Prompted:
         self._encoder = None if encoder == RANDOM else kept_encoder(encoder)
         table = self._encoder.embeddings.weight if self._encoder else embed(RANDOM, [""])
         self.width: int = table.shape[1]
-        """Of a prompt's vectors."""
+        """The size of each vector in a prompt."""
 
     def __call__(self, prompts: Tensor) -> Tensor:
-        """`prompts` is groups × tokens × width. They follow the token that starts a text."""
+        """Return the mean encoding of each group's texts.
+
+        `prompts` is groups × tokens × width. They replace the tokens after a text's first one.
+        """
         each = prompts.repeat_interleave(torch.tensor(self._sizes), 0)
 
         def substitute(table: Any, ids: Any, tokens: Tensor) -> Tensor:

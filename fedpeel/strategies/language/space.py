@@ -1,4 +1,4 @@
-"""Class vectors, attribute prototypes, and which class has which attribute."""
+"""Builds FedAR's semantic space: class vectors, attribute prototypes, and their association."""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -18,13 +18,15 @@ def semantic_space(
     count: int,
     size: int,
 ) -> tuple[Tensors, list[str]]:
-    """T, A and Ω, with `size` columns for T and A, and each prototype's most typical phrase.
+    """Return the semantic space, and the most typical phrase of each attribute.
 
-    A prototype that is left over when there are fewer phrases than `count` is zero.
+    The space holds the class vectors T and the attribute prototypes A, each with `size` columns,
+    and Ω, which says which class has which attribute. If there are fewer distinct phrases than
+    `count`, the remaining prototypes are zero.
     """
     distinct = sorted({phrase for own in phrases.values() for phrase in own})
     vectors = embed(encoder, [*prompts, *distinct]).double()
-    # Raw vectors, BERT's above all, point nearly the same way.
+    # Raw encodings, especially BERT's, all point in nearly the same direction.
     centred = torch.cat([_centred(vectors[: len(prompts)]), _centred(vectors[len(prompts) :])])
     classes, points = _resized(centred, size).split([len(prompts), len(distinct)])
     clusters = _clusters(points, min(count, len(distinct)))
@@ -47,7 +49,10 @@ def _centred(vectors: Tensor) -> Tensor:
 
 
 def _resized(vectors: Tensor, size: int) -> Tensor:
-    """Padded with zeros, or cut to the leading principal axes. Up to `size` keep all angles."""
+    """Return the vectors padded with zeros to `size`, or cut to their leading principal axes.
+
+    If there are at most `size` vectors, all angles between them are kept.
+    """
     if vectors.shape[1] > size:
         vectors = vectors @ torch.linalg.svd(vectors, full_matrices=False).Vh[:size].T
     return functional.pad(vectors, (0, size - vectors.shape[1]))

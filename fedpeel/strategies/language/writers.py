@@ -55,7 +55,7 @@ def write(
 
 
 def phrases_in(reply: str) -> list[str]:
-    """The short, distinct items of a list: numbered, in bullets, in JSON, or between commas."""
+    """Return the short, distinct items of a list: numbered, bulleted, JSON or comma-separated."""
     lines = re.sub(rf"{_THINKING}|```\w*", "", reply).splitlines()
     items = [line for line in lines if line.strip() and not line.rstrip().endswith(":")]
     if len(items) < _FEWEST_PHRASES:
@@ -68,6 +68,7 @@ def phrases_in(reply: str) -> list[str]:
 
 
 def _describe(ask: Ask, name: str) -> bytes:
+    """Ask questions about a class until there are enough phrases, and return them as JSON."""
     found: list[str] = []
     for question in _QUESTIONS:
         reply = ask(question.format(name))
@@ -82,6 +83,7 @@ def _describe(ask: Ask, name: str) -> bytes:
 
 
 def _local(timeout: float, name: str, **where: Any) -> Ask:
+    """Load a Hugging Face language model, and return a function that asks it a question."""
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
     where["trust_remote_code"] = False

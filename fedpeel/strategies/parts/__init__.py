@@ -1,1 +1,1 @@
-"""What several families of methods share."""
+"""Building blocks that several families of methods share."""

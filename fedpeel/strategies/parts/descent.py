@@ -1,4 +1,4 @@
-"""Training on the server, which has no data but what clients sent or what it makes up."""
+"""Training on the server, whose only data is what clients sent or what it generates."""
 
 from collections.abc import Iterable
 
@@ -7,7 +7,10 @@ from torch import Tensor, nn
 
 
 def descend(optimizer: torch.optim.Optimizer, losses: Iterable[Tensor]) -> None:
-    """A step for each loss, so `losses` has to compute them one by one."""
+    """Take one optimiser step for each loss.
+
+    `losses` must be lazy, so that each loss is computed after the previous step.
+    """
     for loss in losses:
         optimizer.zero_grad()
         loss.backward()

@@ -10,10 +10,11 @@ from fedpeel.models.parts import head_name, linear_head
 
 
 class Head(nn.Linear):
-    """Takes the place of a model's linear head, under the same name and with the same weights."""
+    """A replacement for a model's linear head, with the same name and the same weights."""
 
     @classmethod
     def install(cls, model: nn.Module) -> nn.Module:
+        """Replace the model's head by one of this class, and return the model."""
         name, old = linear_head(model, "This method")
         head = cls(old.in_features, old.out_features, device="meta")
         head.weight, head.bias = old.weight, old.bias
@@ -23,16 +24,17 @@ class Head(nn.Linear):
 
     @classmethod
     def of(cls, model: nn.Module) -> Self:
+        """Return the head that `install` gave the model."""
         head = model.get_submodule(head_name(model) or "")
         assert isinstance(head, cls)
         return head
 
     def extend(self) -> None:
-        """Add parameters and buffers."""
+        """Add the subclass's parameters and buffers."""
 
 
 class PrototypeHead(Head):
-    """Trains as a linear layer, and predicts the nearest prototype once it has any."""
+    """A head that trains as a linear layer, and predicts the nearest prototype once it has any."""
 
     prototypes: Tensor
     known: Tensor
@@ -45,14 +47,14 @@ class PrototypeHead(Head):
         logits = super().forward(input)
         if self.training:
             return logits
-        # Minus the squared distance, but for the term that all classes share.
+        # The negated squared distance, without the term that is the same for all classes.
         nearness = 2 * input @ self.prototypes.T - self.prototypes.square().sum(1)
         behind_all = nearness.min(1, keepdim=True).values - 100
         return torch.where(self.known.any(), torch.where(self.known, nearness, behind_all), logits)
 
 
 class NoisyHead(Head):
-    """Trains on draws from N(features, σ(features)²), and holds a Gaussian for each class."""
+    """A head that trains on draws from N(features, σ(features)²), and has a Gaussian per class."""
 
     def extend(self) -> None:
         size = self.in_features
@@ -72,7 +74,7 @@ class NoisyHead(Head):
 
 
 class SphereHead(Head):
-    """Classifies a linear projection of the features, scaled to length 1."""
+    """A head that classifies a linear projection of the features, scaled to length 1."""
 
     def extend(self) -> None:
         self.projection = nn.Parameter(nn.init.orthogonal_(torch.empty([self.in_features] * 2)))

@@ -7,7 +7,7 @@ from torch.nn import functional
 
 
 def squared_distance(model: nn.Module, weights: Mapping[str, Tensor]) -> Tensor | float:
-    """‖w − g‖² over the model's parameters that `weights` has too."""
+    """Return ‖w − g‖² over the parameters that are both in the model and in `weights`."""
     return sum(
         functional.mse_loss(parameter, weights[name], reduction="sum")
         for name, parameter in model.named_parameters()
@@ -16,6 +16,6 @@ def squared_distance(model: nn.Module, weights: Mapping[str, Tensor]) -> Tensor 
 
 
 def distillation(student: Tensor, teacher: Tensor) -> Tensor:
-    """KL(teacher ‖ student) between two sets of scores. The teacher gets no gradient."""
+    """Return KL(teacher ‖ student) between two batches of scores. The teacher gets no gradient."""
     wanted = teacher.detach().log_softmax(1)
     return (wanted.exp() * (wanted - student.log_softmax(1))).sum(1).mean()

@@ -21,7 +21,10 @@ MEANS = Payload(keys=("means", "counts"))
 
 @torch.no_grad()
 def class_means(client: Client, of: Callable[[Step], Tensor] = attrgetter("features")) -> Tensors:
-    """`means` and `counts` on the training data, in eval mode. An absent class has zeros."""
+    """Return each class's mean of `of(step)` as `means`, and its number of samples as `counts`.
+
+    They are taken on the training data, in eval mode. A class that the client lacks gets zeros.
+    """
     client.model.eval()
     classes = torch.arange(client.data.num_classes, device=client.data.labels.device)
     sums: Tensor | int = 0
@@ -33,12 +36,16 @@ def class_means(client: Client, of: Callable[[Step], Tensor] = attrgetter("featu
 
 
 def check_means(update: Update, like: Tensor) -> None:
+    """Raise unless the update has `means` shaped as `like`, and a count for each of its rows."""
     found = {key: update.payload[key] for key in update.payload.keys() & {"means", "counts"}}
     same_shapes({"means": like, "counts": like[:, 0]}, found)
 
 
 class SharesMeans(Strategy):
-    """Clients of any architecture get the server's `prototypes`, and answer with class means."""
+    """The base of methods in which clients get `prototypes` and answer with class means.
+
+    No weights travel, so the clients may have different architectures.
+    """
 
     shared = None
     needs = frozenset({"labels", "classes", "one-feature-size"})
@@ -54,14 +61,14 @@ class SharesMeans(Strategy):
 
 
 class AveragesWithMeans(Strategy):
-    """FedAvg, in which clients also get the `prototypes`, and answer with their class means."""
+    """The base of methods that exchange `prototypes` and class means beside FedAvg's weights."""
 
     needs = frozenset({"labels", "classes"})
     payload = MEANS
     aggregates_sums = True
 
     def pull(self, model: nn.Module) -> float:
-        """The weight of the prototypes in the loss. At 0 neither they nor the means travel."""
+        """Return the weight of the prototype loss. At 0, neither prototypes nor means travel."""
         raise NotImplementedError
 
     def start(self, server: Server) -> None:
@@ -89,20 +96,20 @@ class AveragesWithMeans(Strategy):
 
 
 def gaps(step: Step) -> Tensor:
-    """Each feature less its class's prototype, or 0 where there is none yet."""
+    """Return each sample's features minus its class's prototype, or 0 if the class has none yet."""
     received, labels = step.client.received, step.batch.labels
     targets, known = received["prototypes"][labels], received["known"][labels, None]
     return torch.where(known, step.features - targets, 0)
 
 
 def present_means(update: Update) -> tuple[Tensor, Tensor]:
-    """The means of the classes that the client has, and those classes."""
+    """Return the means of the classes that the client has, and the indices of those classes."""
     classes = update.payload["counts"].nonzero()[:, 0]
     return update.payload["means"][classes], classes
 
 
 class PooledMeans:
-    """Each class's mean over the samples of all the updates that are added."""
+    """Each class's mean over the samples of all the updates that were added."""
 
     def __init__(self, like: Tensor, updates: Iterable[Update] = ()) -> None:
         self._sums, self.counts = torch.zeros_like(like), torch.zeros(len(like))
@@ -114,39 +121,44 @@ class PooledMeans:
         self.counts += update.payload["counts"]
 
     def or_else(self, old: Tensor) -> Tensor:
-        """`old` stands for the classes that nobody sent."""
+        """Return the pooled means, with the rows of `old` for classes that no client sent."""
         return torch.where(self.counts[:, None] > 0, self._sums / self.counts[:, None], old)
 
     def update(self, state: Tree) -> None:
-        """The server's `prototypes`, and which of them are `known`."""
+        """Write the pooled means to `state["prototypes"]`, and mark their classes as `known`."""
         state["prototypes"] = self.or_else(state["prototypes"])
         state["known"] |= self.counts > 0
 
 
 def distances(points: Tensor, centres: Tensor) -> Tensor:
+    """Return the Euclidean distance from each point to each centre."""
     squares = points.square().sum(1, keepdim=True) - 2 * points @ centres.T
     return (squares + centres.square().sum(1)).clamp(min=1e-12).sqrt()
 
 
 def nearest_gaps(centres: Tensor) -> Tensor:
-    """Each one's distance from its nearest neighbour. A lone one has 0."""
+    """Return each centre's distance from its nearest neighbour, or 0 if there is only one."""
     if len(centres) < 2:
         return torch.zeros(1)
     return torch.cdist(centres, centres).fill_diagonal_(torch.inf).min(1).values
 
 
 def margin_loss(points: Tensor, labels: Tensor, centres: Tensor, margin: Tensor) -> Tensor:
-    """The cross-entropy of minus the distances, with `margin` added to that from the own centre."""
+    """Return the cross-entropy of the negated distances from the points to the centres.
+
+    `margin` is added to each point's distance from the centre of its own class.
+    """
     own = labels[:, None] == torch.arange(len(centres), device=labels.device)
     return functional.cross_entropy(-distances(points, centres) - margin * own, labels)
 
 
 def cosine_loss(points: Tensor, labels: Tensor, centres: Tensor, temperature: float) -> Tensor:
+    """Return the cross-entropy of the cosines between points and centres, over `temperature`."""
     cosines = functional.normalize(points) @ functional.normalize(centres).T
     return functional.cross_entropy(cosines / temperature, labels)
 
 
 def calibration_loss(head: nn.Linear, centres: Tensor) -> Tensor:
-    """The head's cross-entropy on one centre a class."""
+    """Return the head's cross-entropy on the centres, where row c is a sample of class c."""
     labels = torch.arange(len(centres), device=centres.device)
     return functional.cross_entropy(classify(head, centres), labels)

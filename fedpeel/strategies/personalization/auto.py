@@ -20,27 +20,32 @@ from fedpeel.training.batches import Batches
 from fedpeel.training.client import Client, Step
 from fedpeel.trees import Tree, copied, same_shapes
 
-_FEWEST_HELD, _MOST_HELD, _MOST_SHOWN = 4, 512, 20
+_FEWEST_HELD = 4
+_MOST_HELD = 512
+_MOST_SHOWN = 20
 
 
 class Auto(prototypes.AveragesWithMeans):
-    """Each client ends with one model, mixed from the remedies on its own validation samples.
+    """Give each client one model, mixed from several remedies to suit its validation samples.
 
-    A client trains with its log class shares in the head's bias, and takes them out of what it
-    sends, so the aggregate learns no prior. The loss gains λ · the features' squared distance from
-    their class's prototype, over that from the prototypes' centre. The post model lies between
-    the aggregate and the mean of the client's pre models, in its weights and in BatchNorm's
-    statistics. Where it lies is chosen once, and the validation samples then join the training.
+    This method is fedpeel's own. A client trains with its log class shares added to the head's
+    bias, and subtracts them before it sends the weights, so the aggregate learns no class prior. It
+    also adds to its loss λ times a ratio: the features' squared distance from their class's
+    prototype, over their squared distance from the centre of all prototypes.
+
+    The post model lies between the aggregate and the mean of the client's pre models, both in its
+    weights and in its BatchNorm statistics. The client chooses this mix once, on held-out training
+    samples. After that it trains on those samples too.
     """
 
     lambda_: NonNegativeFloat | None = None
-    """The pull towards the prototypes. Default: 1.5, or 0 if no normalisation layer trains."""
+    """λ: the pull towards the prototypes. Default: 1.5, or 0 if no normalisation layer trains."""
     prior: bool = True
-    """Whether a client's class shares count. Turn it off where all classes matter alike."""
+    """Whether to use each client's class shares. Turn it off if all classes matter equally."""
     validation: Annotated[float, Field(ge=0, le=0.5)] = 0.2
-    """The share of its training samples that a client chooses on. At 0 it mixes half and half."""
+    """The share of training samples held out to choose the mix. At 0 the mix is half and half."""
     validation_rounds: PositiveInt = 5
-    """The rounds that a client trains without them. It chooses as it begins its next."""
+    """The number of rounds that a client trains for before it chooses its mix."""
 
     needs = frozenset({"labels", "classes"})
     refuses = frozenset({"private", "adapt"})
@@ -61,9 +66,15 @@ class Auto(prototypes.AveragesWithMeans):
         return {"model": model}
 
     def pull(self, model: nn.Module) -> float:
-        """Where nothing holds the features' scale, the term makes training unstable."""
+        """Return λ, whose default depends on whether a normalisation layer trains.
+
+        Without such a layer nothing fixes the features' scale, and the term makes training
+        unstable.
+        """
+        if self.lambda_ is not None:
+            return self.lambda_
         normalised = any(is_norm(each) and not is_frozen_norm(each) for each in model.modules())
-        return 1.5 * normalised if self.lambda_ is None else self.lambda_
+        return 1.5 if normalised else 0.0
 
     def personalise(self, client: Client) -> None:
         mix = Mix(*client.state["mix"].tolist()) if "mix" in client.state else Mix()
@@ -83,9 +94,11 @@ class Auto(prototypes.AveragesWithMeans):
         update["weights"] = copied(self.weights(client.modules))
         mixing.add_to_bias(client, log_shares, 1)
         del client.state["sums"], client.state["seen"]
-        counts = _counts(client.data) * (seen > 0)  # under `local-steps` a class may not have come
-        means = {"means": sums / seen.clamp(min=1)[:, None], "counts": counts}
-        return update | means if "prototypes" in client.received else update
+        if "prototypes" in client.received:
+            update["means"] = sums / seen.clamp(min=1)[:, None]
+            # Under `local-steps`, training may not have reached any sample of a class.
+            update["counts"] = _counts(client.data).masked_fill(seen == 0, 0)
+        return update
 
     def loss(self, step: Step) -> Tensor:
         if "prototypes" not in step.client.received:
@@ -119,7 +132,8 @@ class Auto(prototypes.AveragesWithMeans):
 
     def exhibits(self, server: Server) -> list[Exhibit]:
         mixes = server.state.get("mixes", {})
-        if not (shown := [who for who in server.clients if str(who.index) in mixes][:_MOST_SHOWN]):
+        shown = [who for who in server.clients if str(who.index) in mixes][:_MOST_SHOWN]
+        if not shown:
             return []
         values = 100 * torch.stack([mixes[str(who.index)] for who in shown])
         panel = Panel(
@@ -129,14 +143,19 @@ class Auto(prototypes.AveragesWithMeans):
             columns=["own weights", "own statistics", "class prior"],
         )
         caption = (
-            "What each client chose on its validation samples. At 0 its weights or BatchNorm's "
-            "statistics are the aggregate's, and at 100 its own. The prior counts once at 100."
+            "The mix that each client chose on its validation samples. For weights and BatchNorm "
+            "statistics, 0 means the aggregate's and 100 means the client's own. For the class "
+            "prior, 100 means that the client's log class shares are added once."
         )
         title = "Each client's mix"
         return [Exhibit(title=title, caption=caption, panels=[panel], unit="%", limits=(0, 150))]
 
     def _choose_if_due(self, client: Client) -> Tree:
-        """While a client holds samples out, its state has the `order` that begins with them."""
+        """Hold out samples in the client's first round, and choose its mix when that is due.
+
+        Return the part of the update that reports a new mix. While samples are held out,
+        `client.state["order"]` is a permutation of the training data that begins with them.
+        """
         rounds = averaging.count(client)
         if not rounds and self._held(client) >= _FEWEST_HELD:
             client.state["order"] = client.data.shuffled().order
@@ -152,11 +171,12 @@ class Auto(prototypes.AveragesWithMeans):
         return min(_MOST_HELD, round(self.validation * client.data.samples))
 
     def _split(self, client: Client) -> tuple[Batches, Batches]:
+        """Return the validation samples, and the samples that are left for training."""
         order, held = client.state["order"], self._held(client)
         return replace(client.data, order=order[:held]), replace(client.data, order=order[held:])
 
     def _log_shares(self, data: Batches) -> Tensor | None:
-        """With half a sample more of each class."""
+        """Return the log class shares with half a sample added to each class, if `prior` is on."""
         counts = _counts(data) + 0.5
         return (counts / counts.sum()).log() if self.prior else None
 

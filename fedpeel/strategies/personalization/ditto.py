@@ -11,16 +11,17 @@ from fedpeel.trees import Tree
 
 
 class Ditto(Strategy):
-    """A personal model, held near a global one that is trained beside it (Li et al., 2021).
+    """Keep a personal model near a global one that is trained beside it (Li et al., 2021).
 
-    The twin is FedAvg's model. The personal one minimises its loss + λ/2 · ‖v − g‖², with g as
-    received, and never leaves the client.
+    Each client trains a twin of the model exactly as FedAvg would. Its personal model v minimises
+    the task's loss + λ/2 · ‖v − g‖², where g is the twin as received. The personal model never
+    leaves the client.
     """
 
     lambda_: NonNegativeFloat = 0.1
-    """The pull towards the global model."""
+    """λ: the pull of the personal model towards the global one."""
     personal_epochs: PositiveInt | None = None
-    """Default: `epochs`."""
+    """The number of epochs for the personal model in each round. Default: `epochs`."""
 
     shared = "twin"
     uploads = "a twin of the model"

@@ -12,28 +12,29 @@ from fedpeel.strategies.base import Strategy
 from fedpeel.training.client import Client
 from fedpeel.trees import Tensors, Tree
 
-_WINDOW = 10  # epochs over which the first blend has to settle
+_WINDOW = 10  # the number of epochs whose losses decide whether W has settled
 
 
 class FedALA(Strategy):
     """Learn, weight by weight, how much of the aggregate to take (Zhang et al., 2023).
 
-    The upper layers start a round at w + (g − w) ⊙ W, with w the client's last weights. W starts
-    at 1, stays in [0, 1], and descends the loss on a random sample of the training data: until it
-    settles the first time, and for one epoch after that. The model is in eval mode meanwhile, so
-    that BatchNorm keeps the statistics that came.
+    The blended layers start a round at w + (g − w) ⊙ W, where w is the client's last weights and g
+    is the aggregate. W starts at 1 and stays in [0, 1]. It is trained on a random sample of the
+    training data: until it settles the first time, and for one epoch in each later round.
+
+    The model is in eval mode while W is trained, so BatchNorm keeps the received statistics.
     """
 
     layers: Layers = ("head",)
-    """The parts that are blended."""
+    """The parts of the model that are blended."""
     eta: NonNegativeFloat = 1.0
     """The learning rate of W."""
     sample: Annotated[float, Field(gt=0, le=1)] = 0.8
     """The share of the training data that W is learned on."""
     threshold: PositiveFloat = 0.1
-    """W has settled when the loss of ten epochs deviates by less."""
+    """W has settled once the standard deviation of the last ten epochs' losses is below this."""
     max_epochs: PositiveInt = 50
-    """The longest wait for that."""
+    """The largest number of epochs to wait for W to settle."""
 
     def build(self, make: Models, variant: Hashable | None) -> dict[str, nn.Module]:
         modules = super().build(make, variant)
@@ -64,7 +65,8 @@ class FedALA(Strategy):
             self.load(client.modules, {n: own[n].lerp(came[n], blend[n]) for n in parameters})
 
         client.model.eval()
-        sample, losses = client.data.shuffled(self.sample), []
+        sample = client.data.shuffled(self.sample)
+        losses = []
         apply()
         for _ in range(epochs):
             total = torch.zeros((), device=sample.labels.device)
@@ -82,6 +84,7 @@ class FedALA(Strategy):
                 break
 
     def _blended(self, modules: nn.ModuleDict) -> Tensors:
+        """Return the parameters in `layers` that are both shared and trained."""
         chosen = select(modules["model"], self.layers) & self.weights(modules).keys()
         return {
             name: parameter

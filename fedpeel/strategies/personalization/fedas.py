@@ -14,18 +14,22 @@ from fedpeel.trees import Tree, same_shapes
 
 
 class FedAS(Strategy):
-    """Align the aggregate with a client's features, and weigh by Fisher (Yang et al., 2024).
+    """Align the aggregate with local features, and weight by Fisher trace (Yang et al., 2024).
 
-    The head is private. The extractor that came first descends the mean squared distance from the
-    features of the client's last one, sample by sample as in the paper (its code takes class
-    means). A client weighs its Fisher trace: the sum of its batches' squared gradients, in eval
+    The head is private. Before training, a client trains the received extractor to minimise the
+    mean squared distance from the features of its previous extractor. Its weight in the server's
+    mean is the trace of its Fisher information: the sum of its batches' squared gradients, in eval
     mode.
+
+    Features are aligned sample by sample, as in the paper. The authors' code aligns class means.
     """
 
     private: Layers = ("head",)
     rule: AnyRule = Mean(weighting="reported")
     align_epochs: NonNegativeInt = 1
+    """The number of epochs for aligning the received extractor."""
     align_lr: NonNegativeFloat = 0.01
+    """The learning rate for aligning the received extractor."""
 
     needs = frozenset({"labels", "trainable-extractor"})
     uploads = "the extractor, and the trace of its Fisher information"

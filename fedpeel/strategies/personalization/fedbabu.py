@@ -6,14 +6,15 @@ from fedpeel.trees import Tree
 
 
 class FedBABU(Strategy):
-    """Train the extractor under a head that stays random, then fine-tune both (Oh et al., 2022).
+    """Train the extractor under a fixed random head, then fine-tune both (Oh et al., 2022).
 
-    The paper fine-tunes once, after the last round. Here each post model is fine-tuned, and no
-    round starts from one, so `evaluate.every` decides what that costs. `global` is not fine-tuned.
+    The paper fine-tunes once, after the last round. Here every post model is fine-tuned, so
+    `evaluate.every` decides the cost. No round starts from a fine-tuned model, and the global model
+    is not fine-tuned.
     """
 
     tuning_epochs: NonNegativeInt = 5
-    """Of the fine-tuning. PFLlib has 10."""
+    """The number of fine-tuning epochs. PFLlib uses 10."""
 
     needs = frozenset({"labels", "trainable-extractor"})
     uploads = "the model, whose head never changes"

@@ -3,7 +3,7 @@ from fedpeel.strategies.base import Strategy
 
 
 class FedBN(Strategy):
-    """Normalisation layers and their statistics never leave their client (Li et al., 2021)."""
+    """Keep normalisation layers and their statistics private to each client (Li et al., 2021)."""
 
     private: Layers = ("norm",)
 

@@ -16,20 +16,25 @@ from fedpeel.trees import Tensors, Tree, same_shapes
 
 
 class FedPAC(prototypes.AveragesWithMeans):
-    """Align features with prototypes, and mix the heads of alike clients (Xu et al., 2023).
+    """Align features with prototypes, and mix the heads of similar clients (Xu et al., 2023).
 
-    A client trains its head, and then the extractor with λ · mean((feature − prototype)²). Its
-    next head is Σ α_j head_j over the round's clients, with the α on the simplex that minimises
-    Σ α_j² V_j + ‖Σ α_j (h − h_j)‖². A row of h is a class's share times its mean feature, and V is
-    the variance of that estimate. Ours: features are taken in eval mode, and a client that has
-    not trained yet gets the mean head.
+    A client first trains its head. It then trains the extractor, with λ · mean((feature −
+    prototype)²) added to the loss.
+
+    The client's next head is Σ α_j head_j over the round's clients, for the α on the simplex that
+    minimises Σ α_j² V_j + ‖Σ α_j (h − h_j)‖². Each row of h is a class's share times its mean
+    feature, and V is the variance of that estimate.
+
+    Two choices are ours: features are taken in eval mode, and a client that has not trained yet
+    gets the mean head.
     """
 
     lambda_: NonNegativeFloat = 1.0
-    """The pull of features towards the global prototypes."""
+    """λ: the pull of features towards the global prototypes."""
     head_epochs: NonNegativeInt = 1
-    """Of the head. The extractor gets `epochs`."""
+    """The number of epochs for the head. The extractor trains for `epochs`."""
     head_lr: NonNegativeFloat = 0.1
+    """The learning rate of the head."""
 
     needs = frozenset({"labels", "classes", "trainable-head", "trainable-extractor"})
     refuses = frozenset({"private"})
@@ -41,7 +46,10 @@ class FedPAC(prototypes.AveragesWithMeans):
 
     def send(self, server: Server, to: Profile) -> Tree:
         head = server.state.get("heads", {}).get(str(to.index))
-        return super().send(server, to) | ({"head": head} if head else {})
+        sent = super().send(server, to)
+        if head:
+            sent["head"] = head
+        return sent
 
     def receive(self, client: Client) -> None:
         self.load(client.modules, client.received["weights"] | client.received.get("head", {}))
@@ -84,12 +92,17 @@ class FedPAC(prototypes.AveragesWithMeans):
 
 
 def head_shares(h: Tensor, variances: Tensor) -> Tensor:
-    """Each client's α. The least αᵀQα on the simplex is the least αᵀQα − 2 Σα at α ≥ 0, scaled."""
+    """Return each client's α, as a row.
+
+    Minimising αᵀQα on the simplex is the same as minimising αᵀQα − 2 Σα over α ≥ 0 and scaling the
+    result to sum to 1. Non-negative least squares solves the latter.
+    """
     from scipy.optimize import nnls
 
     flat = h.flatten(1).double()
-    gram, shares = (flat @ flat.T).numpy(), []
+    gram = (flat @ flat.T).numpy()
     noise = np.diag(variances.double().clamp(min=1e-9 * (1 + gram.max())).numpy())
+    shares = []
     for own, row in enumerate(gram):
         root = np.linalg.cholesky(gram - row - row[:, None] + row[own] + noise)
         found = nnls(root.T, np.linalg.solve(root, np.ones(len(row))))[0]

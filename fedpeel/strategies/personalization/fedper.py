@@ -3,7 +3,7 @@ from fedpeel.strategies.base import Strategy
 
 
 class FedPer(Strategy):
-    """The classifier never leaves its client (Arivazhagan et al., 2019)."""
+    """Share the extractor, and keep the head private to each client (Arivazhagan et al., 2019)."""
 
     private: Layers = ("head",)
 

@@ -7,11 +7,11 @@ from fedpeel.trees import Tree
 
 
 class FedRep(Strategy):
-    """Fit a private head to the extractor, then the extractor to it (Collins et al., 2021)."""
+    """Train a private head, then the shared extractor under that head (Collins et al., 2021)."""
 
     private: Layers = ("head",)
     head_epochs: NonNegativeInt = 1
-    """Of the head. The extractor gets `epochs`."""
+    """The number of epochs for the head. The extractor trains for `epochs`."""
 
     needs = frozenset({"labels", "trainable-head", "trainable-extractor"})
     uploads = "the extractor"

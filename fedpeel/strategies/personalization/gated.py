@@ -1,4 +1,4 @@
-"""A client's own network and the common one, with a gate that asks where a sample comes from."""
+"""Peel's model: a client's own network and the common one, mixed by a gate for each sample."""
 
 import math
 
@@ -13,14 +13,18 @@ _FILTERS = 16
 
 
 class Gated(nn.Module):
-    """log(p · softmax(own(x)) + (1 − p) · softmax(common(x))), with p the gate's chance of home."""
+    """The model log(p · softmax(own(x)) + (1 − p) · softmax(common(x))).
+
+    p is the gate's probability that the sample is from *home*: the client's own distribution.
+    """
 
     side_branches = ("own", "gate")
 
     def __init__(self, own: nn.Module, common: nn.Module, gate: "Gate") -> None:
         super().__init__()
         self.own, self.common, self.gate = own, common, gate
-        mark_head(self, (head := head_name(own)) and f"own.{head}")
+        head = head_name(own)
+        mark_head(self, f"own.{head}" if head else head)
 
     def forward(self, inputs: Tensor) -> Tensor:
         odds = self.gate(inputs)[:, None]
@@ -30,11 +34,11 @@ class Gated(nn.Module):
 
 
 class Gate(nn.Module):
-    """The log-odds between two Gaussians over a sample's description.
+    """The log-odds that a sample is from home, from two Gaussians over a descriptor of the sample.
 
-    An image is described by the mean and log deviation of its answer to each of a few random
-    filters, and both Gaussians have full covariances. Any other sample is its own description,
-    which may be long, so there the two share one diagonal covariance.
+    An image's descriptor is the mean and the log standard deviation of its response to each of a
+    few random filters, and both Gaussians have full covariances. Any other sample is its own
+    descriptor. That may be long, so there the two Gaussians share one diagonal covariance.
     """
 
     filters: Tensor
@@ -55,25 +59,32 @@ class Gate(nn.Module):
     def forward(self, inputs: Tensor) -> Tensor:
         described = self._describe(inputs)
         odds = described @ self.linear + self.constant
-        return odds + (described @ self.quadratic * described).sum(1) if self._images else odds
+        if self._images:
+            odds = odds + (described @ self.quadratic * described).sum(1)
+        return odds
 
     def sums(self, inputs: Tensor) -> Tensors:
-        """Of the descriptions and their squares. Means over all samples are what `fit` takes."""
+        """Return the sums of the descriptors and of their squares. `fit` takes their means."""
         described = self._describe(inputs).cpu().double()
         second = described.T @ described if self._images else described.square().sum(0)
         return {"first": described.sum(0), "second": second}
 
     def mean_odds(self, samples: Tensors) -> float:
-        """Over samples that have these means of `sums`."""
+        """Return the mean log-odds of a set of samples, given the means of their `sums`."""
         odds = samples["first"] @ self.linear.double() + self.constant
-        return float(odds + (samples["second"] * self.quadratic).sum() if self._images else odds)
+        if self._images:
+            odds = odds + (samples["second"] * self.quadratic).sum()
+        return float(odds)
 
     def blank(self) -> Tensors:
-        """Shaped as `sums` are."""
+        """Return tensors with the shapes that `sums` returns."""
         return {"first": self.linear, "second": self.quadratic if self._images else self.linear}
 
     def fit(self, home: Tensors, away: Tensors, prior: float) -> None:
-        """`prior` is the log-odds of home before the sample is seen."""
+        """Set the gate from the moments of the client's own samples and of the other clients'.
+
+        `prior` is the log-odds of home before a sample is seen.
+        """
         means = [each["first"].cpu() for each in (home, away)]
         seconds = [each["second"].cpu() for each in (home, away)]
         if not self._images:

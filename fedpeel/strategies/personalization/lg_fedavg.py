@@ -8,9 +8,9 @@ from fedpeel.strategies.base import Strategy
 
 
 class LGFedAvg(Strategy):
-    """Share the head, and keep the extractor, which may be any network (Liang et al., 2020).
+    """Share the head, and keep a private extractor of any architecture (Liang et al., 2020).
 
-    The paper first trains with FedAvg. For that, start from such a run with `init`.
+    The paper first trains with FedAvg. To do the same, start from a FedAvg run with `init`.
     """
 
     shared = "head"
@@ -27,7 +27,8 @@ class LGFedAvg(Strategy):
 
     def build(self, make: Models, variant: Hashable | None) -> dict[str, nn.Module]:
         model = make()
-        head = (
-            model.get_submodule(head_name(model) or "") if make.target == "mask" else head_of(model)
-        )
-        return ({} if variant is None else {"model": model}) | {"head": head}
+        if make.target == "mask":  # a segmentation head need not be linear
+            head = model.get_submodule(head_name(model) or "")
+        else:
+            head = head_of(model)
+        return {"head": head} if variant is None else {"model": model, "head": head}

@@ -1,4 +1,4 @@
-"""One model from the aggregate and what a client has of its own, mixed as validation says."""
+"""Mixes the aggregate with a client's own models, in proportions chosen on validation samples."""
 
 from typing import NamedTuple
 
@@ -14,24 +14,27 @@ from fedpeel.training.client import Client
 
 
 class Mix(NamedTuple):
+    """How much of its own weights, statistics and class prior a client puts in its post model."""
+
     weights: float = 0.5
-    """The share of the way from the aggregate to the mean of the client's pre models."""
+    """How far the weights move from the aggregate (0) to the mean of the pre models (1)."""
     statistics: float = 1.0
-    """The same from the aggregate's BatchNorm statistics to those of the client's samples."""
+    """How far BatchNorm's statistics move from the aggregate's (0) to the client's own (1)."""
     prior: float = 1.0
     """The factor on the client's log class shares. An overconfident model needs more than 1."""
 
 
+# The candidates that `choose` tries, as (weights, statistics), and as factors on the prior.
 _NETWORKS = ((0, 0), (0, 1), (0.5, 0.5), (0.5, 1), (1, 1))
 _PRIORS = (1, 1.5)
-_SCALES = (0.5, 0.7, 1, 1.4, 2, 3)
-_TRUST = 0.3  # below 1, since the choice is to hold for later models too
+_SCALES = (0.5, 0.7, 1, 1.4, 2, 3)  # inverse temperatures
+_TRUST = 0.3  # the power of the likelihood: below 1, since the mix must also suit later models
 
 
 @torch.no_grad()
 def apply(client: Client, mix: Mix, log_shares: Tensor | None) -> None:
-    """To the client's model, which is the aggregate."""
-    add_to_bias(client, log_shares, 1)  # as the pre models have it
+    """Turn the client's model, which holds the aggregate, into the mixed model."""
+    add_to_bias(client, log_shares, 1)  # the pre models include the prior too
     averaging.move_towards(client, mix.weights)
     if mix.statistics:
         buffers = [each for each in client.model.buffers() if each.is_floating_point()]
@@ -51,17 +54,21 @@ def add_to_bias(client: Client, log_shares: Tensor | None, times: float) -> None
 
 @torch.no_grad()
 def choose(client: Client, validation: Batches, log_shares: Tensor | None) -> Mix:
-    """The mean of a few mixes, each weighed by a power of its likelihood of the samples.
+    """Return a weighted mean of a few candidate mixes, and leave the model unchanged.
 
-    On so few samples that does better than taking the best. The model is left as it was.
+    A candidate's weight is a power of its likelihood on the validation samples. With so few
+    samples, this does better than taking the best candidate.
     """
-    model, own, losses = client.model, client.model.state_dict(), {}
+    model = client.model
+    own = model.state_dict()
+    priors = (1,) if log_shares is None else _PRIORS
+    losses = {}
     labels = torch.cat([batch.labels for batch in validation])
     for weights, statistics in _NETWORKS:
         with replaced(own, own):
             apply(client, Mix(weights, statistics), log_shares)
             logits = torch.cat([model.eval()(batch.inputs) for batch in validation])
-        for prior in _PRIORS[: 1 if log_shares is None else None]:
+        for prior in priors:
             shifted = logits if log_shares is None else logits + (prior - 1) * log_shares
             losses[Mix(weights, statistics, prior)] = _calibrated_loss(shifted, labels)
     shares = (-_TRUST * torch.stack(list(losses.values()))).softmax(0).cpu()
@@ -69,7 +76,7 @@ def choose(client: Client, validation: Batches, log_shares: Tensor | None) -> Mi
 
 
 def _calibrated_loss(logits: Tensor, labels: Tensor) -> Tensor:
-    """At its best temperature, so that a model does not win or lose by its confidence alone."""
+    """Return the cross-entropy at the best temperature, so that calibration does not count."""
     losses = [
         torch.nn.functional.cross_entropy(scale * logits, labels, reduction="sum")
         for scale in _SCALES

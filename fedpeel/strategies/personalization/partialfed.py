@@ -10,16 +10,16 @@ from fedpeel.text import listed
 
 
 class PartialFed(Strategy):
-    """Some stages of the network never leave their client (after Sun et al., 2021).
+    """Keep some stages of the network private to each client (after Sun et al., 2021).
 
-    These are the fixed forms of the layer-peeled paper's appendix O, not PartialFed's learned
-    choice. A ResNet's stages are its stem, its four layers and its head.
+    The stages are fixed, as in appendix O of the layer-peeled paper, whereas PartialFed learns
+    which to keep. A ResNet's stages are its stem, its four layers and its head.
     """
 
     mode: Literal["successive", "skip"] = "successive"
-    """`successive` keeps all stages up to `stage` private, and `skip` that one alone."""
+    """`successive` keeps all stages up to `stage` private. `skip` keeps only that stage private."""
     stage: NonNegativeInt = 2
-    """Counted from 1 at the input. 0: none."""
+    """The number of the stage, counted from 1 at the input. At 0 no stage is private."""
 
     uploads = "all but some stages"
 

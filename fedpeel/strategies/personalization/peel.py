@@ -17,17 +17,19 @@ _MOST_SHOWN = 20
 
 
 class Peel(Strategy):
-    """Answer samples from home with the pre model, and all others with the aggregate.
+    """Predict a client's own kind of samples with its pre model, and others with the aggregate.
 
-    Training is FedAvg's. A client also keeps its model as it was before aggregation, and a gate
-    weighs the two for each sample, by how much more its statistics look like the client's own than
-    like the other clients'. So no layer is chosen to be private, and a prediction costs two passes.
+    This method is fedpeel's own. Training is the same as FedAvg's, but a client also keeps its
+    model from before aggregation. For each sample, a gate weights the two models by how much more
+    the sample's statistics resemble the client's data than the other clients' data.
+
+    No layer has to be chosen as private, and each prediction costs two forward passes.
     """
 
     prior: float = 2.0
-    """The log-odds that a sample is from home, before it is seen."""
+    """The log-odds, before a sample is seen, that it is from the client's own distribution."""
     recalibrate: bool = True
-    """Estimate the kept model's BatchNorm statistics anew, if it has any (AdaBN)."""
+    """Whether to re-estimate the kept model's BatchNorm statistics, if it has any (AdaBN)."""
 
     shared = "common"
     needs = frozenset({"labels", "classes"})
@@ -42,12 +44,13 @@ class Peel(Strategy):
         return {"model": Gated(make(), common, gate), "common": common}
 
     def send(self, server: Server, to: Profile) -> Tree:
-        total, own = server.state.get("total"), server.state.get("homes", {}).get(str(to.index))
-        if not (total and own and (others := len(server.state["homes"]) - 1)):
-            return super().send(server, to)
-        return super().send(server, to) | {
-            "away": {at: (total[at] - own[at]) / others for at in own}
-        }
+        sent = super().send(server, to)
+        homes = server.state.get("homes", {})
+        own = homes.get(str(to.index))
+        if own and len(homes) > 1:
+            total, others = server.state["total"], len(homes) - 1
+            sent["away"] = {at: (total[at] - own[at]) / others for at in own}
+        return sent
 
     def exhibits(self, server: Server) -> list[Exhibit]:
         gate, homes = server.modules["gate"], server.state.get("homes", {})
@@ -64,10 +67,11 @@ class Peel(Strategy):
         return [
             Exhibit(
                 title="Which model answers whose samples",
-                caption="A client's gate mixes its own pre model with the aggregate. This is the "
-                "weight of its own, at the mean log-odds of each client's training samples. A "
-                "bright diagonal on a dark ground is a gate that tells home from away. The layer "
-                "figures follow the aggregate, `common`. analysis.layers=own shows the other one.",
+                caption="A client's gate mixes its own pre model with the aggregate. Each cell is "
+                "the weight that a gate gives the client's own model, at the mean log-odds of one "
+                "client's training samples. A bright diagonal on a dark background means that the "
+                "gates tell their own samples from the others'. The layer figures show the "
+                "aggregate, `common`. Set analysis.layers=own to show the client's own model.",
                 panels=[Panel(values=shares, labels=labels, rows=names, columns=names)],
                 across="the samples of",
                 down="the gate of",

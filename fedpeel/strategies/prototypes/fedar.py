@@ -21,35 +21,37 @@ from fedpeel.trees import Tree, text_as_tensor, text_of
 class FedAR(Strategy):
     """Train any architectures against one semantic space, which the server builds from words.
 
-    A client gets class vectors T, attribute prototypes A and their association Ω once, and sends
-    nothing. It minimises CE(cos(f, T) / τ) + λ · BCE(each attribute's mean score at its best
-    positions, Ω[y]), and the attributes also modulate its last feature map. The server's half is
-    the paper's. The client's equations are a reconstruction.
+    The server sends each client the class vectors T, the attribute prototypes A and their
+    association Ω, once. A client sends nothing. It minimises CE(cos(f, T) / τ) + λ · BCE(s, Ω[y]),
+    where f is its features and s is each attribute's mean score at its best positions. The
+    attributes also modulate the client's last feature map.
 
-    The paper's set-up is examples/papers/fedar.toml, whose networks are mostly deep ones.
+    The server's half follows the paper. The client's equations are our reconstruction.
+
+    examples/papers/fedar.toml has the paper's set-up, whose networks are mostly deep ones.
     """
 
     encoder: str = "openai/clip-vit-base-patch32"
     """The text encoder: a Hugging Face name or a folder. `random` gives meaningless vectors."""
     prompt: Annotated[str, Field(pattern=r"\{\}")] = "a photo of a {}"
-    """What is encoded for a class, whose name replaces the braces."""
+    """The text that is encoded for a class. The class's name replaces the braces."""
     phrases: PhraseSource = PhraseSource()
     attributes: PositiveInt | None = None
-    """P. Default: half the number of classes, and at least 16."""
+    """P: the number of attributes. Default: half the number of classes, and at least 16."""
     size: PositiveInt = 512
-    """Of the space. An encoder's vectors are padded to it, or cut to their principal axes."""
+    """The dimension of the space. Encodings are padded to it, or cut to their principal axes."""
     temperature: PositiveFloat = 0.07
-    """τ."""
+    """τ: the temperature of the cosines between features and class vectors."""
     alpha: Annotated[float, Field(gt=0, le=1)] = 0.2
     """α: the share of positions over which an attribute is scored."""
     lambda_: NonNegativeFloat = 1.0
-    """The weight of the attribute loss."""
+    """λ: the weight of the attribute loss."""
     modulate: bool = True
-    """Whether attributes weigh the positions of the feature map."""
+    """Whether the attributes weight the positions of the last feature map."""
     pool: bool = False
-    """Average the map straight after that, as the paper does. The layers that follow it go."""
+    """Whether to average the modulated map at once, as the paper does, and drop later layers."""
     examples: NonNegativeInt = 6
-    """Training images that the report shows under their modulation map. 0: none."""
+    """The number of training images that the report shows under their modulation map."""
 
     shared = None
     needs = frozenset({"labels", "classes"})
@@ -58,8 +60,12 @@ class FedAR(Strategy):
     def build(self, make: Models, variant: Hashable | None) -> dict[str, nn.Module]:
         if variant is None:
             return {}
-        model, sizes = make(), (self._attributes(make.num_classes), self.size, self.temperature)
-        GuidedHead.install(model, make.example(), *sizes, pool=self.pool).modulates = self.modulate
+        model = make()
+        attributes = self._attributes(make.num_classes)
+        head = GuidedHead.install(
+            model, make.example(), attributes, self.size, self.temperature, pool=self.pool
+        )
+        head.modulates = self.modulate
         return {"model": model}
 
     def start(self, server: Server) -> None:
@@ -68,7 +74,8 @@ class FedAR(Strategy):
         count = self._attributes(len(prompts))
         space, names = semantic_space(self.encoder, prompts, phrases, count, self.size)
         server.files["phrases.toml"] = as_toml(phrases, origin)
-        server.state["space"], server.state["names"] = space, text_as_tensor("\n".join(names))
+        server.state["space"] = space
+        server.state["names"] = text_as_tensor("\n".join(names))
         server.state["informed"] = torch.zeros(len(server.clients), dtype=torch.bool)
 
     def join(self, server: Server, new: Sequence[Profile]) -> None:
@@ -117,13 +124,14 @@ class FedAR(Strategy):
     def illustrate(self, client: Client) -> list[Exhibit]:
         if not (self.examples and self.modulate):
             return []
-        images, head = next(iter(client.data)).inputs[: self.examples], _head(client.model)
+        images = next(iter(client.data)).inputs[: self.examples]
+        head = _head(client.model)
         with head.watched():
             client.model.eval()(images)
             maps = head.modulation(head.last_correlations)[:, 0]
         small = functional.adaptive_avg_pool2d(images.cpu(), min(64, *images.shape[2:]))
         low, high = float(maps.min()), float(maps.max())
-        flat = " So far it is nearly flat." * (high - low < 0.2)
+        flat = " So far it is nearly flat." if high - low < 0.2 else ""
         return [
             Exhibit(
                 title="Where the attributes make the model look",

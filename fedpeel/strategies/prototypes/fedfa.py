@@ -14,19 +14,23 @@ from fedpeel.trees import Tree
 
 
 class FedFA(Strategy):
-    """Hold features to shared anchors, and calibrate the head on those (Zhou et al., 2023).
+    """Pull features to shared anchors, and calibrate the head on the anchors (Zhou et al., 2023).
 
-    The loss gains μ/2 · ‖feature − anchor of its class‖² and the head's cross-entropy on the
-    anchors, which start as unit vectors. Ours: both terms act in one step, where the paper takes
-    two, and an anchor moves by 1 − `decay` to the class's mean under the clients' trained models,
-    where the paper gathers that mean during training.
+    A client adds two terms to its loss: μ/2 · ‖feature − anchor of its class‖², and the head's
+    cross-entropy on the anchors. The anchors start as unit vectors. In each round an anchor moves a
+    share 1 − `decay` of the way to its class's mean feature.
+
+    We depart from the paper in two ways. Both terms act in one step, whereas the paper takes two.
+    The class means are taken with the clients' trained models, whereas the paper gathers them
+    during training.
     """
 
     mu: NonNegativeFloat = 0.1
-    """The pull towards the anchors."""
+    """μ: the pull of features towards the anchors."""
     calibration: NonNegativeFloat = 1.0
-    """The weight of the head's loss on them."""
+    """The weight of the head's loss on the anchors."""
     decay: Annotated[float, Field(ge=0, le=1)] = 0.5
+    """The share of an anchor that is kept from one round to the next."""
 
     needs = frozenset({"labels", "classes"})
     uploads = f"the model, and {prototypes.UPLOADS}"

@@ -15,11 +15,12 @@ from fedpeel.trees import Tree
 class FedGH(LGFedAvg):
     """Train one head on the server, from the clients' class means (Yi et al., 2023).
 
-    The server takes a gradient step on each client's means in turn, and the head that results
-    replaces every client's own.
+    The server takes one gradient step on each client's means in turn. The resulting head replaces
+    every client's own.
     """
 
     server_lr: NonNegativeFloat = 0.01
+    """The learning rate of the server's steps on the head."""
 
     needs = LGFedAvg.needs | {"classes", "trainable-head"}
     refuses = frozenset({"private", "rule"})

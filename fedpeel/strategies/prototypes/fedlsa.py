@@ -19,26 +19,33 @@ from fedpeel.trees import Tree
 class FedLSA(Strategy):
     """Pull features on a sphere to anchors that the server learns (Fu et al., 2025).
 
-    The head reads h, a projection of the features scaled to length 1, and a client's loss gains
-    λ · CE(h · anchors / τ). The server trains the anchors on the global head's cross-entropy +
-    α · log mean exp(a_i · a_j / τ) over the other anchors. Ours: h has the features' size, and the
-    anchors have length 1. The defaults are among the values that the paper tunes over.
+    The head reads h, a projection of the features that is scaled to length 1. A client adds λ ·
+    CE(h · anchors / τ) to its loss. The server trains each anchor a_i to minimise the global head's
+    cross-entropy + α · log mean exp(a_i · a_j / τ), where the mean is over the other anchors a_j.
+
+    Two choices are ours: h has the same size as the features, and the anchors have length 1. The
+    defaults are among the values that the paper tunes over.
     """
 
     lambda_: NonNegativeFloat = 0.7
+    """λ: the weight of the term that pulls features to their anchors."""
     alpha: NonNegativeFloat = 0.4
+    """α: the weight of the term that pushes the anchors apart."""
     temperature: PositiveFloat = 0.1
-    """τ."""
+    """τ: the temperature of both terms."""
     server_steps: NonNegativeInt = 500
+    """The number of steps that the server trains the anchors for in each round."""
     server_lr: NonNegativeFloat = 0.01
+    """The learning rate of the anchors."""
 
     needs = frozenset({"labels", "classes"})
     aggregates_sums = True
 
     def build(self, make: Models, variant: Hashable | None) -> dict[str, nn.Module]:
         model = SphereHead.install(make())
-        vectors = {"vectors": ClassVectors(*head_of(model).weight.shape)} if variant is None else {}
-        return {"model": model, **vectors}
+        if variant is None:
+            return {"model": model, "vectors": ClassVectors(*head_of(model).weight.shape)}
+        return {"model": model}
 
     def start(self, server: Server) -> None:
         self._learn_anchors(server)
@@ -62,7 +69,7 @@ class FedLSA(Strategy):
 
         def loss(anchors: Tensor) -> Tensor:
             likeness = (anchors @ anchors.T / self.temperature).masked_fill(itself, -torch.inf)
-            separation = likeness.logsumexp(1).mean()  # the paper's, but for a constant
+            separation = likeness.logsumexp(1).mean()  # the paper's term, up to a constant
             return prototypes.calibration_loss(head, anchors) + self.alpha * separation
 
         losses = (loss(functional.normalize(vectors())) for _ in range(self.server_steps))

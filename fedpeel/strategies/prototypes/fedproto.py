@@ -14,13 +14,15 @@ from fedpeel.trees import Tree
 class FedProto(prototypes.SharesMeans):
     """Share class means of the features instead of weights (Tan et al., 2022).
 
-    The loss gains λ · mean((feature − prototype of its class)²), and the nearest prototype is the
-    prediction. A client's means are those of its trained model (PFLlib gathers them during
-    training), and the server weighs them by samples. A class that nobody sends keeps its prototype.
+    A client adds λ · mean((feature − prototype of its class)²) to its loss, and predicts the class
+    of the nearest prototype. The server averages the clients' class means, weighted by their sample
+    counts. A class that no client sends keeps its prototype.
+
+    A client computes its means with its trained model. PFLlib gathers them during training.
     """
 
     lambda_: NonNegativeFloat = 0.1
-    """The pull of features towards the global prototypes."""
+    """λ: the pull of features towards the global prototypes."""
 
     aggregates_sums = True
     steady_step = True

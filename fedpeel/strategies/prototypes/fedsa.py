@@ -14,19 +14,22 @@ from fedpeel.trees import Tree
 
 
 class FedSA(FedProto):
-    """FedProto with semantic anchors that owe little to any client's model (Zhou et al., 2025).
+    """FedProto with semantic anchors that depend little on any client's model (Zhou et al., 2025).
 
-    The anchors start as a random projection, and move towards the clients' means by 1 − `decay`.
-    Besides FedProto's pull, a client minimises a contrastive term with a margin, and the head's
-    cross-entropy on the anchors. The margin is the mean gap between nearest neighbours, among the
-    anchors or among the client's last means, whichever is larger.
+    The anchors start as a random projection. In each round they move a share 1 − `decay` of the way
+    to the clients' means. Besides FedProto's pull, a client minimises a contrastive term with a
+    margin, and the head's cross-entropy on the anchors.
+
+    The margin is the mean distance between nearest neighbours, either among the anchors or among
+    the client's last means, whichever is larger.
     """
 
     contrast: NonNegativeFloat = 1.0
-    """λ₂. `lambda` is λ₁."""
+    """λ₂: the weight of the contrastive term. The paper's λ₁ is `lambda`."""
     calibration: NonNegativeFloat = 1.0
-    """λ₃."""
+    """λ₃: the weight of the head's loss on the anchors."""
     decay: Annotated[float, Field(ge=0, le=1)] = 0.9999
+    """The share of an anchor that is kept from one round to the next."""
 
     aggregates_sums = True
     steady_step = True

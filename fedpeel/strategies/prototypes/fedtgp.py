@@ -15,15 +15,19 @@ from fedpeel.strategies.server import Server, Update
 class FedTGP(FedProto):
     """FedProto with global prototypes that the server trains to lie apart (Zhang et al., 2024).
 
-    They minimise the cross-entropy of minus their distances from the clients' means, with a margin
-    on the own class. The margin is the largest gap between a class's unweighted mean and its
-    nearest neighbour, as in the authors' code, up to `margin-cap`.
+    The prototypes minimise the cross-entropy of their negated distances from the clients' means,
+    with a margin added for a mean's own class. As in the authors' code, the margin is the largest
+    distance between a class's unweighted mean and its nearest neighbour, up to `margin-cap`.
     """
 
     margin_cap: NonNegativeFloat = 100.0
+    """The upper limit of the margin."""
     server_epochs: NonNegativeInt = 100
+    """The number of passes that the server makes over the clients' means in each round."""
     server_batch_size: PositiveInt = 10
+    """The number of class means in each of the server's steps."""
     server_lr: NonNegativeFloat = 0.01
+    """The learning rate of the prototypes."""
 
     def build(self, make: Models, variant: Hashable | None) -> dict[str, nn.Module]:
         modules = super().build(make, variant)

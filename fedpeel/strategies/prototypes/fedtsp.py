@@ -20,25 +20,30 @@ from fedpeel.trees import Tree, text_as_tensor, text_of
 class FedTSP(prototypes.SharesMeans):
     """Align features with prototypes that a text encoder makes of descriptions (Wu et al., 2026).
 
-    A class's prototype is the mean encoding of "a photo of a {class}: {phrase}", in which trainable
-    vectors stand for the first tokens. The server fits those to the clients' class means, and a
-    client's loss gains λ · CE(cos(features, prototypes) / τ). Ours: the descriptions are FedAR's
-    phrases, a trained matrix brings an encoder of another size to that of the features, and so are
-    the defaults but for τ and `descriptions`.
+    A class's prototype is the mean encoding of "a photo of a {class}: {phrase}" over its phrases,
+    with trainable vectors in place of the first tokens. The server trains those vectors to match
+    the clients' class means. A client adds λ · CE(cos(features, prototypes) / τ) to its loss.
+
+    These choices are ours: the descriptions are FedAR's phrases, and a trained matrix maps the
+    encodings to the features' size if the two differ. The defaults are ours too, except for τ and
+    `descriptions`.
     """
 
     encoder: str = "openai/clip-vit-base-patch32"
-    """The text encoder: a Hugging Face name or a folder. `random` knows no meanings."""
+    """The text encoder: a Hugging Face name or a folder. `random` gives meaningless vectors."""
     phrases: PhraseSource = PhraseSource()
     descriptions: PositiveInt = 3
-    """The most phrases of a class that are used."""
+    """The largest number of phrases that are used for one class."""
     prompt_length: Annotated[int, Field(ge=1, le=4)] = 4
-    """The tokens that trainable vectors replace."""
+    """The number of tokens that trainable vectors replace."""
     lambda_: NonNegativeFloat = 1.0
+    """λ: the weight of the alignment loss."""
     temperature: PositiveFloat = 0.07
-    """τ."""
+    """τ: the temperature of the cosines between features and prototypes."""
     server_steps: NonNegativeInt = 10
+    """The number of steps that the server trains the prompt vectors for in each round."""
     server_lr: NonNegativeFloat = 0.01
+    """The learning rate of the prompt vectors."""
 
     aggregates_sums = True
 

@@ -1,4 +1,4 @@
-"""A classifier that is guided by language: attributes weigh positions, and words name classes."""
+"""FedAR's classifier, in which text attributes weight positions and text vectors define classes."""
 
 import math
 from collections.abc import Iterator
@@ -16,9 +16,9 @@ _ATTENTION = 64  # the size of queries and keys
 
 
 class GuidedHead(nn.Module):
-    """Takes the place of a linear head, and modulates the model's last feature map on the way.
+    """A replacement for a linear head, which also modulates the model's last feature map.
 
-    Its output is cos(projected features, T_c) / τ.
+    Its output for class c is cos(projected features, T_c) / τ.
     """
 
     class_vectors: Tensor
@@ -35,9 +35,11 @@ class GuidedHead(nn.Module):
         temperature: float,
     ) -> None:
         super().__init__()
-        self.temperature, self.modulates = temperature, True
+        self.temperature = temperature
+        self.modulates = True
         self.project: nn.Module = nn.Linear(features, size)
-        self.adapter, self.key = nn.Linear(size, size), nn.Linear(size, _ATTENTION, bias=False)
+        self.adapter = nn.Linear(size, size)
+        self.key = nn.Linear(size, _ATTENTION, bias=False)
         self.query = nn.Linear(channels, _ATTENTION)
         self.register_buffer("class_vectors", torch.zeros(classes, size))
         self.register_buffer("attributes", torch.zeros(attributes, size))
@@ -47,9 +49,20 @@ class GuidedHead(nn.Module):
 
     @classmethod
     def install(
-        cls, model: nn.Module, example: Tensor, *sizes: Any, pool: bool = False
+        cls,
+        model: nn.Module,
+        example: Tensor,
+        attributes: int,
+        size: int,
+        temperature: float,
+        *,
+        pool: bool = False,
     ) -> "GuidedHead":
-        """With `pool` it reads the modulated map's mean, and the layers in between are removed."""
+        """Put a guided head in place of the model's head, and return the new head.
+
+        With `pool`, the head reads the mean of the modulated map, and the layers between the map
+        and the head are removed.
+        """
         name, old = linear_head(model, "Guidance by language")
         if (found := last_map(model, example)) is None:
             raise InputError(
@@ -58,7 +71,8 @@ class GuidedHead(nn.Module):
                 code="strategy.needs-feature-map",
             )
         last, channels, later = found
-        head = cls(channels if pool else old.in_features, old.out_features, channels, *sizes)
+        features = channels if pool else old.in_features
+        head = cls(features, old.out_features, channels, attributes, size, temperature)
         model.set_submodule(name, head)
         last.register_forward_hook(head._modulate)
         if pool:
@@ -72,8 +86,8 @@ class GuidedHead(nn.Module):
         return unit @ self.class_vectors.T / self.temperature
 
     def correlations(self, maps: Tensor) -> Tensor:
-        """S: samples × attributes × height × width."""
-        # Through `functional`, since these are no layers on the input's way for the analysis.
+        """Return S, each attribute's score at each position, as samples × attributes × H × W."""
+        # Calling the modules would make the analysis take them for layers that the input passes.
         normed = functional.layer_norm(self.attributes, self.attributes.shape[1:])
         adapted = functional.linear(normed, self.adapter.weight, self.adapter.bias)
         keys = functional.linear(adapted, self.key.weight)
@@ -82,7 +96,7 @@ class GuidedHead(nn.Module):
 
     @contextmanager
     def watched(self) -> Iterator[None]:
-        """Keep S of the last forward pass, as `last_correlations`."""
+        """Keep S of the last forward pass in `last_correlations`, while the context is open."""
         self._seen = []
         try:
             yield
@@ -96,7 +110,7 @@ class GuidedHead(nn.Module):
 
     @staticmethod
     def modulation(correlations: Tensor) -> Tensor:
-        """m: a softmax over positions, averaged over attributes and scaled to a mean of 1."""
+        """Return m: S's softmax over positions, averaged over attributes, with a mean of 1."""
         shares = correlations.flatten(2).softmax(2).mean(1)
         return (shares * shares.shape[1]).reshape(-1, 1, *correlations.shape[2:])
 
@@ -104,8 +118,10 @@ class GuidedHead(nn.Module):
         correlations = self.correlations(maps)
         if self._seen is not None:
             self._seen[:] = [correlations]
-        # Halved, so that a flat map leaves the features as the rest of the network expects them.
-        return maps * (1 + self.modulation(correlations)) / 2 if self.modulates else maps
+        if not self.modulates:
+            return maps
+        # Dividing by 2 means that a flat modulation leaves the features unchanged.
+        return maps * (1 + self.modulation(correlations)) / 2
 
     def _keep_mean(self, module: nn.Module, inputs: Any, maps: Tensor) -> None:
         self._means[:] = [maps.mean((2, 3))]
@@ -116,6 +132,7 @@ class GuidedHead(nn.Module):
 
 @torch.no_grad()
 def _remove(model: nn.Module, names: list[str], example: Tensor) -> None:
+    """Replace the named layers by identities, and check that the model still runs."""
     for name in names:
         model.set_submodule(name, nn.Identity())
     try:

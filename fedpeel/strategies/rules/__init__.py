@@ -1,4 +1,4 @@
-"""How the server combines the clients' shared tensors. Any strategy that shares some takes any."""
+"""Rules, by which the server combines the clients' shared tensors. Set one with `strategy.rule`."""
 
 from typing import Annotated
 

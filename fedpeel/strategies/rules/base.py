@@ -6,12 +6,32 @@ from fedpeel.trees import Tensors
 
 
 class Rule(Component):
-    """How the server combines the clients' shared tensors."""
+    """The base class of rules, by which the server combines the clients' shared tensors.
+
+    Subclass it, override `combine`, and pass the class or an instance as `strategy.rule`.
+
+    Example:
+        >>> class Median(fedpeel.Rule):
+        ...     def combine(self, server, current, updates):
+        ...         models = [update.payload["weights"] for update in updates]
+        ...         return {
+        ...             name: torch.stack([model[name] for model in models]).median(0).values
+        ...             for name in current
+        ...         }
+        >>> strategy = fedpeel.Strategy(rule=Median())
+    """
 
     def combine(self, server: Server, current: Tensors, updates: Iterable[Update]) -> Tensors:
-        """The new shared tensors, from each update's `payload["weights"]`.
+        """Return the new shared tensors.
 
-        They may have any dtype, since the caller restores the model's own, and a tensor that is
-        left out stays as it is. What a rule needs next round goes in `server.state["rule"]`.
+        Args:
+            server: The server. Keep what the next round needs in `server.state["rule"]`.
+            current: The shared tensors before this round, by name.
+            updates: The clients' answers, whose tensors are in `payload["weights"]`. They can
+                be read only once.
+
+        Returns:
+            The new tensors by name. They may have any dtype, since the caller restores the
+            model's own. A tensor that is left out keeps its current value.
         """
         raise NotImplementedError

@@ -10,14 +10,14 @@ from fedpeel.trees import Tensors, numbers
 
 
 class Baseline(Tensors):
-    """Tensors that many others are compared with, so that their own norms are taken once."""
+    """Tensors that many others are compared with. Their own norms are computed only once."""
 
     def cosines(self, tensors: Mapping[str, Tensor]) -> dict[str, float]:
-        """Of each with the tensor of its name here. 1 if either is zero."""
+        """Return each tensor's cosine with the baseline's of that name, or 1 if either is zero."""
         return {name: _cosine(*products) for name, products in self._products(tensors).items()}
 
     def joint_cosine(self, tensors: Mapping[str, Tensor]) -> float:
-        """With all tensors taken as one vector."""
+        """Return one cosine with the baseline, with all the tensors joined into one vector."""
         products = self._products(dict(sorted(tensors.items())))
         return _cosine(*(sum(each[at] for each in products.values()) for at in range(3)))
 
@@ -32,7 +32,7 @@ class Baseline(Tensors):
         )
 
     def _products(self, tensors: Mapping[str, Tensor]) -> dict[str, tuple[float, float, float]]:
-        """a·b, a·a and b·b."""
+        """Return a·b, a·a and b·b for each given tensor a and the baseline's tensor b."""
         flat = {name: tensors[name].float().flatten() for name in tensors if name in self}
         dots = iter(numbers([a.dot(b) for name, a in flat.items() for b in (self._flat[name], a)]))
         return {name: (next(dots), next(dots), self._squares[name]) for name in flat}

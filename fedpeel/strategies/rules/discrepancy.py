@@ -11,21 +11,22 @@ from fedpeel.strategies.rules.mean import Mean, RunningMean
 from fedpeel.strategies.server import Server, Update
 from fedpeel.trees import Tensors, Tree
 
-_MAGNIFIED = 2.0**16  # or fixed point would be too coarse for the squares of small steps
+# The fixed-point numbers of a secure sum are too coarse for the unscaled squares of small steps.
+_MAGNIFIED = 2.0**16
 
 
 class Discrepancy(Mean):
     """Update less often the layers on which the clients differ least.
 
-    A layer's unit discrepancy is Σ_k a_k ‖w_k − w̄‖² / its size. What is done with it is our
-    reconstruction: the `hold` share of layers with the lowest keep their values, except in every
-    `interval`-th round.
+    A layer's unit discrepancy is Σ_k a_k ‖w_k − w̄‖², divided by the layer's size. How it is used
+    is our reconstruction: the share `hold` of layers with the lowest discrepancy keep their values,
+    except in every `interval`-th round.
     """
 
     hold: Annotated[float, Field(ge=0, lt=1)] = 0.5
-    """The share of layers that is held."""
+    """The share of layers that keep their values."""
     interval: PositiveInt = 2
-    """Rounds between updates of all layers."""
+    """All layers are updated once in this many rounds."""
 
     def in_round(self, round: int) -> Mean:
         return Mean(weighting=self.weighting) if round % self.interval == 0 else self
@@ -37,7 +38,7 @@ class Discrepancy(Mean):
     def combine(self, server: Server, current: Tensors, updates: Iterable[Update]) -> Tensors:
         if server.round % self.interval == 0:
             return super().combine(server, current, updates)
-        # The spread about the mean is that about g, less the mean's own distance from g.
+        # With g the current model, spread about the mean = spread about g − ‖mean − g‖².
         average, spread = RunningMean(), RunningMean()
         for update in updates:
             weights, summed = update.payload["weights"], update.payload.get("rule", {})
@@ -51,7 +52,7 @@ class Discrepancy(Mean):
 
 
 def _mean_squares(weights: Tensors, current: Tensors) -> Tensors:
-    """Of each layer's distance from the current one."""
+    """Return each layer's mean squared difference between `weights` and `current`."""
     layers: dict[str, list[Tensor]] = defaultdict(list)
     for name in (name for name, tensor in current.items() if tensor.is_floating_point()):
         layers[_layer_of(name)].append((weights[name] - current[name]).flatten())

@@ -8,26 +8,29 @@ from fedpeel.strategies.rules.mean import Mean, RunningMean, Weighting
 from fedpeel.strategies.server import Server, Update
 from fedpeel.trees import Tensors, Tree, numbers
 
-_COLLAPSED = 0.25  # of a matrix's norm when the rule first saw it
+_COLLAPSED = 0.25  # a matrix has collapsed below this share of its norm after the warm-up
 
 
 class LayerDivergence(Mean):
-    """g ← Σ_k a_k · δ_k · w_k for each tensor, with δ_k = cos(w_k, g) against the previous g.
+    """Scale each client's tensor by its cosine with the previous global tensor, and average.
+
+    For each tensor, g ← Σ_k a_k · δ_k · w_k, where δ_k = cos(w_k, g).
 
     As in the authors' code, the sum is not renormalised, a negative δ stays negative, BatchNorm's
-    statistics are tensors like any other, and counters are averaged plainly. Ours: δ is 1 for a
-    tensor of zero norm, and a running variance that would not be positive keeps its value.
+    statistics are treated like any other tensor, and counters are averaged without δ. Two choices
+    are ours: δ is 1 for a tensor of zero norm, and a running variance keeps its value if the new
+    one would not be positive.
     """
 
     weighting: Weighting = "uniform"
-    """a_k: equal, by training samples, or by softmax(−loss)."""
+    """The clients' weights a_k: equal, by training samples, or by softmax(−loss)."""
     warm_up: NonNegativeInt = 3
-    """The first rounds are FedAvg."""
+    """The number of first rounds that use FedAvg's mean instead."""
     renormalize: bool = False
-    """Not in the paper: clamp δ at 0 and divide by Σ a_k δ_k, so that weights cannot shrink."""
+    """Clamp δ at 0 and divide by Σ a_k δ_k, so that weights cannot shrink. Not in the paper."""
 
     def agreement(self, current: Baseline, weights: Tensors) -> dict[str, float]:
-        """δ for each floating-point tensor."""
+        """Return δ for each floating-point tensor."""
         return current.cosines(weights)
 
     def in_round(self, round: int) -> Mean:
@@ -37,7 +40,9 @@ class LayerDivergence(Mean):
         floating = {name: current[name] for name in weights if weights[name].is_floating_point()}
         delta = self._deltas(Baseline(floating), weights)
         scaled = weights | {name: delta[name] * weights[name] for name in delta}
-        return {"weights": scaled} | ({"rule": _as_tensors(delta)} if self.renormalize else {})
+        if self.renormalize:
+            return {"weights": scaled, "rule": _as_tensors(delta)}
+        return {"weights": scaled}
 
     def combine(self, server: Server, current: Tensors, updates: Iterable[Update]) -> Tensors:
         if server.round <= self.warm_up:
@@ -66,6 +71,7 @@ class LayerDivergence(Mean):
         return {name: max(0.0, delta[name]) for name in delta} if self.renormalize else delta
 
     def _watch_for_collapse(self, server: Server, old: Tensors, new: Tensors) -> None:
+        """Warn once about each weight matrix that has shrunk to a fraction of its first norm."""
         first = {name: tensor.norm() for name, tensor in old.items() if tensor.ndim > 1}
         norms = server.state.setdefault("rule", first)
         names = sorted(norms)
@@ -79,7 +85,7 @@ class LayerDivergence(Mean):
 
 
 class ModelDivergence(LayerDivergence):
-    """The same with one δ a client: the cosine over all its floating-point tensors together."""
+    """L-DAWA's rule with one δ for each client: the cosine over all its floating-point tensors."""
 
     def agreement(self, current: Baseline, weights: Tensors) -> dict[str, float]:
         return dict.fromkeys(current, current.joint_cosine(weights))

@@ -15,9 +15,10 @@ Weighting = Literal["samples", "uniform", "loss", "reported"]
 
 
 class RunningMean:
-    """A weighted mean that holds one set of tensors, however many are added.
+    """A weighted mean that holds only one set of tensors, however many are added.
 
-    It moves towards each new set instead of summing, so tensors that all agree come out exact.
+    The mean moves towards each new set instead of summing them, so a value on which all sets agree
+    comes out exactly.
     """
 
     def __init__(self) -> None:
@@ -38,7 +39,10 @@ class RunningMean:
         log_weight: float = 0.0,
         scales: Mapping[str, float] | None = None,
     ) -> None:
-        """Each tensor times its scale. A weight is a logarithm, so exp(−loss) cannot underflow."""
+        """Add a set of tensors, each multiplied by its entry in `scales`, if it has one.
+
+        The weight is given as a logarithm, so that a weight of exp(−loss) cannot underflow.
+        """
         self._log_total = float(np.logaddexp(self._log_total, log_weight))
         share = math.exp(log_weight - self._log_total)
         # A GPU moves all tensors of one dtype with one kernel.
@@ -64,7 +68,10 @@ class RunningMean:
 
 
 class EntryMean:
-    """A running mean in which each client has a say in some entries. The others stay `current`."""
+    """A running mean to which each client contributes only some entries of each tensor.
+
+    An entry to which no client contributes keeps its value in `current`.
+    """
 
     def __init__(self, current: Tensors) -> None:
         self.mean = {name: _as_float(tensor).clone() for name, tensor in current.items()}
@@ -83,10 +90,10 @@ def _as_float(tensor: Tensor) -> Tensor:
 
 
 class Mean(Rule):
-    """The weighted mean of parameters and buffers."""
+    """Take the weighted mean of parameters and buffers."""
 
     weighting: Weighting = "samples"
-    """By training samples, equally, by softmax(−loss), or by the `weight` in each update."""
+    """The clients' weights: by samples, equal, by softmax(−loss), or each update's `weight`."""
 
     def combine(self, server: Server, current: Tensors, updates: Iterable[Update]) -> Tensors:
         average = RunningMean()
@@ -95,22 +102,27 @@ class Mean(Rule):
         return average.mean
 
     def in_round(self, round: int) -> "Mean":
-        """The rule that acts in that round."""
+        """Return the rule that applies in this round, which may be a plainer one."""
         return self
 
     def terms(self, current: Tensors, weights: Tensors) -> Tree:
-        """What it takes the mean of, as a client can compute it for a secure sum."""
+        """Return what this rule averages, computed by one client for a secure sum."""
         return {"weights": weights}
 
     def log_weight(self, update: Update) -> float:
+        """Return the logarithm of an update's weight in the mean, before normalisation."""
         if update.summed:
             return 0.0
         if self.weighting == "reported":
             if "weight" not in update.payload:
                 raise ValueError("this method reports no weight: change strategy.rule.weighting")
             return math.log(max(float(update.payload["weight"]), 1e-300))
-        if self.weighting != "loss":
-            return math.log(update.who.samples) if self.weighting == "samples" else 0.0
-        if update.task_loss is None:
-            raise ValueError(f"weighting by loss needs one, and {update.who.name} reported none")
-        return -update.task_loss
+        if self.weighting == "loss":
+            if update.task_loss is None:
+                raise ValueError(
+                    f"weighting by loss needs a training loss, and {update.who.name} reported none"
+                )
+            return -update.task_loss
+        if self.weighting == "samples":
+            return math.log(update.who.samples)
+        return 0.0

@@ -10,18 +10,21 @@ from fedpeel.trees import Tensors
 
 
 class Yogi(Mean):
-    """A Yogi step along Δ, the mean's distance from the global model.
+    """Take a Yogi step along Δ, the clients' mean minus the global model.
 
-    m ← β₁m + (1 − β₁)Δ, v ← v − (1 − β₂)Δ² sign(v − Δ²), g ← g + η m / (√v + τ), with Flower's
-    defaults. Buffers take the mean itself, since the step could push a variance below zero.
+    The step is m ← β₁m + (1 − β₁)Δ, v ← v − (1 − β₂)Δ² sign(v − Δ²), g ← g + η m / (√v + τ). The
+    defaults are Flower's. Buffers are set to the mean itself, since the step could make a variance
+    negative.
     """
 
     eta: PositiveFloat = 0.01
-    """The server's learning rate."""
+    """η: the server's learning rate."""
     beta1: Annotated[float, Field(ge=0, lt=1)] = 0.9
+    """β₁: the decay of the first moment m."""
     beta2: Annotated[float, Field(ge=0, lt=1)] = 0.99
+    """β₂: the decay of the second moment v."""
     tau: PositiveFloat = 0.001
-    """Lower is more adaptive."""
+    """τ: added to the step's divisor. A lower value makes the step more adaptive."""
 
     def combine(self, server: Server, current: Tensors, updates: Iterable[Update]) -> Tensors:
         new = super().combine(server, current, updates)

@@ -1,4 +1,4 @@
-"""The highest rank ratio at which a model fits a budget."""
+"""Finds the highest rank ratio at which a model fits a budget of parameters or FLOPs."""
 
 import copy
 from collections.abc import Callable
@@ -21,14 +21,14 @@ def parameters(model: nn.Module) -> int:
 
 @torch.no_grad()
 def flops(model: nn.Module, sample: Tensor) -> int:
-    """Of a forward pass, with a multiplication and an addition counted as two."""
+    """Return the FLOPs of a forward pass. A multiplication and an addition count as two."""
     with FlopCounterMode(display=False) as counter:
         model.eval()(sample)
     return int(counter.get_total_flops())
 
 
 def highest_ratio(model: nn.Module, whole: Layers, cost: Cost, budget: float) -> float:
-    """In hundredths."""
+    """Return the highest rank ratio, in steps of 0.01, at which `cost` is within `budget`."""
 
     def spent(steps: int) -> int:
         ranks = lowrank.ranks(model, steps / _STEPS, whole)
@@ -43,5 +43,8 @@ def highest_ratio(model: nn.Module, whole: Layers, cost: Cost, budget: float) ->
     fitting, too_high = 1, _STEPS + 1
     while too_high - fitting > 1:
         middle = (fitting + too_high) // 2
-        fitting, too_high = (middle, too_high) if spent(middle) <= budget else (fitting, middle)
+        if spent(middle) <= budget:
+            fitting = middle
+        else:
+            too_high = middle
     return fitting / _STEPS

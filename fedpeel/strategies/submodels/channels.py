@@ -1,4 +1,4 @@
-"""Which channels of a network are one and the same, and which tensor entries belong to them."""
+"""Traces a network to find the groups of channels that must be pruned together."""
 
 import math
 import operator
@@ -15,20 +15,12 @@ from fedpeel.models.parts import head_name
 _LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 _JOINS = {operator.add, operator.iadd, operator.sub, operator.mul, torch.add, "add", "add_"}
-# What treats channels apart and leaves a zero channel at zero, by the start of its name.
+# Operations that treat each channel separately and keep a zero channel at zero, by name prefix.
 _HARMLESS = (
-    *("relu", "leakyrelu", "gelu", "silu", "elu", "selu", "mish", "hardswish", "tanh", "hardtanh"),
-    *(
-        "maxpool",
-        "avgpool",
-        "adaptivemaxpool",
-        "adaptiveavgpool",
-        "mean",
-        "upsample",
-        "interpolate",
-    ),
-    *("dropout", "identity", "contiguous", "clone", "flatten", "view", "reshape", "squeeze"),
-)
+    "relu", "leakyrelu", "gelu", "silu", "elu", "selu", "mish", "hardswish", "tanh", "hardtanh",
+    "maxpool", "avgpool", "adaptivemaxpool", "adaptiveavgpool", "mean", "upsample", "interpolate",
+    "dropout", "identity", "contiguous", "clone", "flatten", "view", "reshape", "squeeze",
+)  # fmt: skip
 
 
 @dataclass(eq=False)
@@ -37,18 +29,25 @@ class Group:
 
     size: int
     filters: list[str] = field(default_factory=list)
-    """The layers that make them. The first names the group."""
+    """The layers that produce the channels. The group is named after the first."""
     norms: list[str] = field(default_factory=list)
+    """The BatchNorm layers that normalise the channels."""
     readers: list[str] = field(default_factory=list)
+    """The layers that take the channels as input."""
     outlets: list[str] = field(default_factory=list)
     """The modules whose output must be zeroed in order to switch a channel off."""
     fixed: bool = False
-    """The network's input and output cannot be pruned."""
+    """Whether the channels must all stay, as those of the network's input and output must."""
     obstacle: str = ""
+    """The first operation on these channels that pruning does not support, if there is one."""
 
 
 def channel_groups(model: nn.Module, example: Tensor) -> list[Group]:
-    """The groups that can be pruned, in execution order. Refuses a model that it cannot follow."""
+    """Return the groups that can be pruned, in execution order.
+
+    A model is refused if it cannot be traced, or if its channels pass through an operation that
+    pruning does not support.
+    """
     try:
         traced = fx.symbolic_trace(model.eval())
         with torch.no_grad():
@@ -84,6 +83,8 @@ def channel_groups(model: nn.Module, example: Tensor) -> list[Group]:
 
 
 class _Walk:
+    """Assigns each node of a traced graph to the group of channels that it outputs."""
+
     def __init__(self, model: nn.Module) -> None:
         self._model, self._head = model, head_name(model)
         self._called: set[str] = set()
@@ -100,24 +101,25 @@ class _Walk:
         again = stateful and node.target in self._called
         if stateful:
             self._called.add(str(node.target))
-        if (
-            inputs
-            and not again
-            and (group := self._follow(node, module, str(kind), before, inputs))
-        ):
-            self.groups[node] = group
-            return
-        place = f"`{node.target if module else node.name}` ({kind}{', used twice' * again})"
+        if inputs and not again:
+            followed = self._follow(node, module, str(kind), before, inputs)
+            if followed:
+                self.groups[node] = followed
+                return
+        what = f"{kind}, used twice" if again else kind
+        place = f"`{node.target if module else node.name}` ({what})"
         for each in inputs:
             self.groups[each].obstacle = self.groups[each].obstacle or place
         self.groups[node] = Group(shape[1] if len(shape) > 1 else 0, fixed=True)
-        if again:  # its first use made channels that this one cannot follow
+        if again:  # a layer that is used twice cannot be pruned at its first use either
             for earlier, group in self.groups.items():
-                group.obstacle = place if earlier.target == node.target else group.obstacle
+                if earlier.target == node.target:
+                    group.obstacle = place
 
     def _follow(
         self, node: fx.Node, module: Any, kind: str, before: tuple[int, ...], inputs: list[fx.Node]
     ) -> Group | None:
+        """Return the group of a node's output, or None if pruning does not support the node."""
         name, shape, group = str(node.target), _shape(node), self.groups[inputs[0]]
         if isinstance(module, _LAYERS):
             parts = getattr(module, "groups", 1)
@@ -144,13 +146,12 @@ class _Walk:
         harmless = (
             kind.lower().replace("_", "").startswith(_HARMLESS) or node.target is operator.mul
         )
-        return (
-            group
-            if harmless and len(inputs) == 1 and (flattened or shape[:2] == before[:2])
-            else None
-        )
+        if harmless and len(inputs) == 1 and (flattened or shape[:2] == before[:2]):
+            return group
+        return None
 
     def _joined(self, first: Group, second: Group) -> Group | None:
+        """Merge two groups into the earlier one, and return it. Return None if the sizes differ."""
         if first.size != second.size:
             return None
         first, second = sorted((first, second), key=list(self.groups.values()).index)

@@ -20,20 +20,25 @@ _Share = Annotated[float, Field(ge=0, lt=1)]
 class DapperFL(Strategy):
     """Prune each client's model after fusing it with the global one (Jia et al., 2024).
 
-    A client trains for an epoch, takes α of the global model back, and prunes the channels of least
-    ℓ1 norm. It trains for the other epochs, at least one, with γ · ‖features‖² (the authors' code
-    leaves the norm unsquared). The server fills in what was pruned from the last global model.
-    Channels are masked and not removed, so less is uploaded but no less is computed.
+    A client trains for one epoch, moves its weights a share α of the way back to the global model,
+    and prunes the channels with the lowest ℓ1 norm. It then trains for the remaining epochs, at
+    least one, with γ · ‖features‖² added to its loss. The server fills in the pruned weights from
+    the last global model.
+
+    The authors' code does not square the norm. Here channels are masked and not removed, so pruning
+    saves upload but no computation.
     """
 
     pruned: Annotated[tuple[_Share, ...], Field(min_length=1)] = (0, 0.2, 0.4, 0.6, 0.8)
-    """Shares of each layer's channels, which the clients take in turn."""
+    """The shares of each layer's channels to prune. They are dealt to the clients in turn."""
     alpha: _Share = 0.9
-    """α in round 1."""
+    """α in round 1: the global model's share in the fusion."""
     alpha_decay: _Share = 0.2
-    """The share of α that goes in each round."""
+    """The share by which α falls in each round."""
     least_alpha: _Share = 0.1
+    """The lower limit of α."""
     gamma: NonNegativeFloat = 0.01
+    """γ: the weight of the features' squared norm."""
 
     needs = frozenset({"labels"})
     uploads = "the channels that it has not pruned"
@@ -51,12 +56,10 @@ class DapperFL(Strategy):
         own = {name: t for name, t in self.weights(client.modules).items() if t.is_floating_point()}
         self.load(client.modules, {name: own[name].lerp(came[name], alpha) for name in own})
         filters = client.model.state_dict()
-        norms = [
-            torch.cat([filters[f"{name}.weight"].flatten(1) for name in group.filters], 1)
-            .abs()
-            .sum(1)
-            for group in pruner.groups
-        ]
+        norms = []
+        for group in pruner.groups:
+            rows = torch.cat([filters[f"{name}.weight"].flatten(1) for name in group.filters], 1)
+            norms.append(rows.abs().sum(1))
         keep = 1 - self.pruned[client.who.index % len(self.pruned)]
         mask = pruner.strongest(torch.cat(norms).cpu(), keep)
         pruner.mask.copy_(mask)

@@ -24,35 +24,38 @@ _PAPER_RATIOS = (1.0, 0.5, 0.35, 0.25, 0.15)
 
 
 class FedARA(Strategy):
-    """Low-rank copies of one extractor for unequal devices, aligned by anchors.
+    """Train low-rank copies of one extractor on unequal devices, aligned by class anchors.
 
-    A client gets the truncated SVD of each layer and trains the factors, which the server
-    multiplies back and averages. The loss gains λ_t · mean((feature − anchor of its class)²) and
-    β · Σ‖UVᵀ‖²_F. An anchor is a class's mean feature under the extractor as received, and never
-    leaves the client. The loss and its weights follow a third party's account of the paper.
+    A client gets the truncated SVD of each layer, and trains the factors U and V. The server
+    multiplies the factors and averages the products. A client adds λ_t · mean((feature − anchor of
+    its class)²) and β · Σ‖UVᵀ‖²_F to its loss. An anchor is a class's mean feature under the
+    received extractor, and never leaves the client.
 
-    The paper's set-up is examples/papers/fedara.toml. From torch's default weights the features are
-    too small for the anchors to act: the authors' start is model.initial-rank=0.15.
+    The loss and its weights follow a third party's account of the paper.
+
+    examples/papers/fedara.toml has the paper's set-up. With torch's default initialisation, the
+    features are too small for the anchors to have an effect. For the authors' initialisation, set
+    `model.initial-rank=0.15`.
     """
 
     ratios: tuple[Ratio, ...] = _PAPER_RATIOS
-    """Shares of full rank, which the clients take in turn."""
+    """The ranks, as shares of full rank. They are dealt to the clients in turn."""
     parameters: tuple[PositiveFloat, ...] = ()
-    """In place of `ratios`: budgets of parameters. Each gets the highest ratio that fits."""
+    """Budgets of parameters, in place of `ratios`. Each gets the highest ratio that fits."""
     flops: tuple[PositiveFloat, ...] = ()
-    """In place of `ratios`: budgets of FLOPs for one sample's forward pass."""
+    """Budgets of FLOPs for one sample's forward pass, in place of `ratios`."""
     whole: Layers = ()
     """Layers that are never factorised, besides the first convolution, the head and frozen ones."""
     lambda_: NonNegativeFloat = 2.0
-    """The pull towards the anchors. The paper has 5 for CIFAR-100, and 10 at equal ranks."""
+    """λ: the pull towards the anchors. The paper uses 5 for CIFAR-100, and 10 at equal ranks."""
     warm_up: NonNegativeInt = 10
-    """The rounds over which λ_t rises linearly to λ."""
+    """The number of rounds over which λ_t rises linearly to λ."""
     plain_rounds: NonNegativeInt = 0
-    """First rounds with neither term, after which λ_t starts to rise. The authors' code has 1."""
+    """The number of first rounds with neither term, before λ_t rises. The authors' code has 1."""
     frobenius: NonNegativeFloat = 1e-3
-    """β."""
+    """β: the weight of the Frobenius penalty."""
     frobenius_every: PositiveInt = 100
-    """Its gradient is applied once in so many steps, scaled to match. 1 is exact, and slow."""
+    """Apply the penalty once in this many steps, scaled to match. 1 is exact, but slow."""
     private: Layers = ("head",)
 
     needs = frozenset({"labels", "classes"})
@@ -64,7 +67,7 @@ class FedARA(Strategy):
     def _check_one_choice(self) -> Self:
         given = [self.ratios != _PAPER_RATIOS, bool(self.parameters), bool(self.flops)]
         if sum(given) > 1 or not self.ratios:
-            raise ValueError("give one of `ratios`, `parameters` and `flops`.")
+            raise ValueError("give exactly one of `ratios`, `parameters` and `flops`.")
         return self
 
     def variant(self, who: Profile) -> int:
@@ -75,7 +78,7 @@ class FedARA(Strategy):
         if isinstance(variant, int):
             ranks = lowrank.ranks(model, self._ratio(model, make, variant), self._whole(model))
             return {"model": lowrank.factorise(model, ranks)}
-        # On the server's model, where `send` finds them.
+        # The ratios are stored on the server's model, where `send` finds them.
         variants = range(len(self.parameters or self.flops or self.ratios))
         vars(model)["ratios"] = [self._ratio(model, make, each) for each in variants]
         return {"model": model}
@@ -111,7 +114,8 @@ class FedARA(Strategy):
         ratios, weights = self._ratios(server), self.weights(server.modules)
         holders = Counter(ratios[self.variant(who)] for who in server.clients)
         ranks = [self._ranks(server, ratio) for ratio in holders]
-        rows = [name[:-7] for name in weights if any(name[:-7] in each for each in ranks)]
+        layers = [name.removesuffix(".weight") for name in weights if name.endswith(".weight")]
+        rows = [name for name in layers if any(name in each for each in ranks)]
         if not rows:
             return []
         shares, labels = [], []
@@ -125,9 +129,9 @@ class FedARA(Strategy):
         return [
             Exhibit(
                 title="Each client's ranks",
-                caption="The rank that the clients of each ratio get of a shared layer. The colour "
-                "is how much of the final global weight's squared norm that rank holds. A layer "
-                "stays whole where its factors would be no smaller.",
+                caption="The rank of each shared layer at the clients of each ratio. The colour is "
+                "the share of the final global weight's squared norm that this rank retains. A "
+                "layer is not factorised if its factors would be no smaller than the layer.",
                 panels=[Panel(values=shares, labels=labels, rows=rows, columns=columns)],
                 across="rank ratio",
                 unit="% of the squared norm",
@@ -138,9 +142,10 @@ class FedARA(Strategy):
     def train(self, client: Client) -> Tree:
         risen = max(0, client.round - self.plain_rounds) / max(1, self.warm_up)
         pull = self.lambda_ * min(1, risen)
-        client.fit(
-            loss=partial(self._anchored, pull, class_means(client)["means"]) if pull else None
-        )
+        if pull:
+            client.fit(loss=partial(self._anchored, pull, class_means(client)["means"]))
+        else:
+            client.fit()
         return {"weights": self.weights(client.modules)}
 
     def can_replay(self, index: int, steps: int) -> bool:
@@ -181,17 +186,19 @@ class FedARA(Strategy):
         return ratios
 
     def _ranks(self, server: Server, ratio: float) -> dict[str, int]:
+        """Return the rank of each shared layer that is factorised at this ratio."""
         shared = self.weights(server.modules)
         model = server.modules["model"]
         ranks = lowrank.ranks(model, ratio, self._whole(model))
         return {name: rank for name, rank in ranks.items() if f"{name}.weight" in shared}
 
     def _decompose(self, server: Server) -> None:
-        """One SVD a layer serves every rank."""
+        """Store each layer's SVD at the highest rank in use. Lower ranks are slices of it."""
         highest: dict[str, int] = {}
         for ratio in sorted(self._ratios(server)):
             highest |= self._ranks(server, ratio)
-        weights, server.state["factors"] = self.weights(server.modules), {}
+        weights = self.weights(server.modules)
+        server.state["factors"] = {}
         for name, rank in highest.items():
             if not weights[f"{name}.weight"].isfinite().all():
                 return  # the engine reports that training has diverged
@@ -200,6 +207,7 @@ class FedARA(Strategy):
 
 
 def _multiplied(weights: Tensors, layers: Iterable[str]) -> Tensors:
+    """Return the weights with the two factors of each of `layers` replaced by their product."""
     whole = dict(weights)
     for name in (name for name in layers if f"{name}.first" in weights):
         factors = whole.pop(f"{name}.first"), whole.pop(f"{name}.second")

@@ -20,31 +20,34 @@ from fedpeel.trees import Tensors, Tree, same_shapes
 
 
 class FedFIP(Strategy):
-    """Share the channels that Fisher information says matter, across the clients' domains.
+    """Share only the channels that Fisher information shows to matter across the clients' domains.
 
-    Clients first report each channel's importance. The server keeps every layer's top ρ, and a
-    client switches back on those above φ, which stay with it. The loss gains λ · −log softmax_d
-    cos(V, p_d), between a domain's signature V on the batch and the server's prototypes. Only the
-    order of these steps is the paper's: the equations are a reconstruction.
+    A round has two exchanges. In the first, the clients report each channel's importance, and the
+    server keeps the top share ρ of every layer. In the second, a client switches back on the pruned
+    channels whose importance is above φ, and trains. Those channels stay private.
 
-    The paper's set-up is examples/papers/fedfip.toml. Its ρ is probably 0.8 to 0.9: at the default
-    of 0.5 it has its own method below FedAvg.
+    A client adds λ · −log softmax_d cos(V, p_d) to its loss, where V is a domain's signature on the
+    batch and p_d is the server's prototype of domain d. Only the order of these steps is the
+    paper's. The equations are a reconstruction.
+
+    examples/papers/fedfip.toml has the paper's set-up. The paper's ρ is probably 0.8 to 0.9: at our
+    default of 0.5, the paper shows its own method below FedAvg.
     """
 
     keep: Annotated[float, Field(gt=0, le=1)] = 0.5
     """ρ: the share of each layer's channels that all clients have."""
     ranking: Literal["layer", "network"] = "layer"
-    """Where channels compete for that share, and where their mean importance is 1."""
+    """Rank channels, and scale their importance to a mean of 1, per layer or over the network."""
     phi: NonNegativeFloat = 1.0
     """φ: the importance above which a client keeps a pruned channel."""
     mu: Annotated[float, Field(ge=0, lt=1)] = 0.5
-    """μ: the share of a domain's prototype that lasts from round to round."""
+    """μ: the share of a domain's prototype that is kept from one round to the next."""
     lambda_: NonNegativeFloat = 0.01
-    """The weight of the contrastive term. Above 0, a step costs about twice the FLOPs."""
+    """λ: the weight of the contrastive term. Above 0, a step costs about twice the FLOPs."""
     signature: Literal["gates", "filters"] = "gates"
-    """Whose squared gradients V holds. `filters` takes a pass for each domain of a batch."""
+    """Make V from the squared gradients of gates, or of filters at one more pass per domain."""
     samples: PositiveInt = 64
-    """The most samples of each domain that a client estimates importance on."""
+    """The largest number of samples of each domain that a client estimates importance from."""
 
     needs = frozenset({"labels"})
     uploads = "each channel's importance, by domain too, and the shared channels"
@@ -65,13 +68,15 @@ class FedFIP(Strategy):
         server.state["prototypes"] = functional.pad(old, (0, 0, 0, len(server.domains) - len(old)))
 
     def round(self, server: Server) -> None:
-        pruner, reports = _pruner(server), list(server.ask(self.importance))
+        pruner = _pruner(server)
+        reports = list(server.ask(self.importance))
         importance = torch.stack([report.payload["importance"] for report in reports])
         samples = torch.tensor([float(report.who.samples) for report in reports])
         strongest = pruner.strongest if self.ranking == "layer" else pruner.strongest_of_all
         pruner.mask.copy_(strongest(samples @ importance.cpu(), self.keep))
         self._move_prototypes(server, reports)
         anybody_has = pruner.mask | (importance > self.phi).any(0)
+        # For the report: 0 is a pruned channel, 1 a private one, and 2 a shared one.
         server.state["rounds"][str(server.round)] = pruner.mask.byte() + anybody_has
         extra = {"mask": pruner.mask, "prototypes": server.state["prototypes"]}
         self.aggregate(server, server.ask(self.train, extra))
@@ -103,9 +108,10 @@ class FedFIP(Strategy):
             for group, values in zip(pruner.groups, roles, strict=True)
         ]
         caption = (
-            "Each column is a channel of the layer named. A shared one is trained by all and "
-            "averaged. A private one is outside the global mask, but switched on by at least one "
-            "client, which keeps it. Layers that a skip connection joins go by the first's name."
+            "Each column is a channel of the named layer. A shared channel is trained by all "
+            "clients and averaged. A private channel is outside the global mask, but at least one "
+            "client has switched it on and keeps it. Layers that a skip connection joins are "
+            "shown under the name of the first."
         )
         return [
             Exhibit(
@@ -119,7 +125,7 @@ class FedFIP(Strategy):
         ]
 
     def receive(self, client: Client) -> None:
-        """The global model under its mask, with this client's own channels put back."""
+        """Load the global model and its mask, then put back this client's private channels."""
         super().receive(client)
         if own := client.state.get("own"):
             pruner, weights = Pruner.of(client.model), self._uploadable(client.modules)
@@ -129,8 +135,10 @@ class FedFIP(Strategy):
             pruner.mask.copy_(pruner.mask | own["private"])
 
     def importance(self, client: Client) -> Tree:
+        """Return each channel's importance, and each domain's signature and sample count."""
         pruner = Pruner.of(client.model)
-        pruner.mask.fill_(True)  # or a pruned channel would have no importance, and never return
+        # A masked channel would have no importance, and so could never be switched on again.
+        pruner.mask.fill_(True)
         found = fisher.by_domain(client, self.samples)
         counts = {domain: (client.data.domains == domain).sum() for domain in found}
         weighted = torch.stack([counts[domain] * found[domain][0] for domain in found])
@@ -157,7 +165,8 @@ class FedFIP(Strategy):
         return {"weights": pruner.packed(weights, mask)}
 
     def can_replay(self, index: int, steps: int) -> bool:
-        return self.signature == "gates" or not self.lambda_  # or a batch's domains decide the step
+        # With `filters`, the operations of a step depend on which domains its batch has.
+        return self.signature == "gates" or not self.lambda_
 
     def _scaled(self, pruner: Pruner, vector: Tensor) -> Tensor:
         if self.ranking == "layer":

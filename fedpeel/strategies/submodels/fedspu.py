@@ -19,14 +19,16 @@ from fedpeel.trees import Tree, same_shapes
 class FedSPU(Strategy):
     """Update a random part of each client's model, and freeze the rest (Niu et al., 2025).
 
-    In each round the server draws a client's active neurons and sends only those. The others keep
-    the client's own values, and still take part in its forward pass. An entry becomes the mean over
-    the clients for which it was active. Frozen weights get a gradient that is then dropped, so less
-    is sent but no less is computed. The paper's optional early stopping of clients is left out.
+    In each round the server draws a client's active neurons, and sends only their weights. The
+    other neurons keep the client's own values, and still take part in its forward pass. The server
+    sets each weight to the mean over the clients for which it was active.
+
+    Here the gradients of frozen weights are computed and then dropped, so freezing saves traffic
+    but no computation. The paper's optional early stopping of clients is left out.
     """
 
     ratios: Annotated[tuple[Ratio, ...], Field(min_length=1)] = (0.2, 0.4, 0.6, 0.8, 1.0)
-    """Shares of each layer's neurons that are active, which the clients take in turn."""
+    """The shares of each layer's neurons that are active. They are dealt to the clients in turn."""
 
     refuses = frozenset({"rule"})
     uploads = "the weights between its active neurons"
@@ -57,7 +59,7 @@ class FedSPU(Strategy):
         trained = channels.entries(start, active)
         client.state = {"trained": trained}
         client.fit()
-        # Weight decay has moved the frozen entries too.
+        # Weight decay has moved the frozen entries too, so they are restored.
         now = client.model.state_dict()
         self.load(client.modules, {at: now[at].where(trained[at], start[at]) for at in start})
         client.state = {"own": self.weights(client.modules)}

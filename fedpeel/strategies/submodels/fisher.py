@@ -17,13 +17,15 @@ _BATCH = 16  # every layer's inputs and gradients are held for this many samples
 
 
 def by_domain(client: Client, most: int) -> dict[int, tuple[Tensor, Tensor]]:
-    """For each domain, the mean squared gradient of every channel's filter and of its gate.
+    """Return, for each domain, the mean squared gradient of every channel's filter and gate.
 
-    It is taken in eval mode, where samples do not mix, on up to `most` random ones a domain.
+    The gradients are taken on up to `most` random samples of each domain. The model is in eval
+    mode, in which the samples of a batch do not affect each other.
     """
     client.model.eval()
     order = torch.randperm(client.data.samples)
-    domains, result = client.data.domains.cpu()[order], {}
+    domains = client.data.domains.cpu()[order]
+    result = {}
     for domain in domains.unique().tolist():
         rows = order[domains == domain][:most].to(client.data.labels.device)
         sums = [
@@ -35,9 +37,9 @@ def by_domain(client: Client, most: int) -> dict[int, tuple[Tensor, Tensor]]:
 
 
 def of_gates(step: Step, members: Tensor) -> Tensor:
-    """Domains × channels: the summed squares of each sample's gradient of the gates.
+    """Return the squares of each sample's gate gradients, summed by domain, as domains × channels.
 
-    `members` is domains × samples, and the result can be differentiated.
+    `members` is a domains × samples indicator matrix. The result is differentiable.
     """
     gates, count = Pruner.of(step.model).gates, len(step.batch.labels)
     (slopes,) = torch.autograd.grad(step.task_loss * count, gates, create_graph=True)
@@ -45,7 +47,11 @@ def of_gates(step: Step, members: Tensor) -> Tensor:
 
 
 def of_filters(step: Step, members: Tensor) -> Tensor:
-    """The same from the filters, of which a domain's samples in the batch give one gradient."""
+    """Return each filter's squared gradient norm by domain, as domains × channels.
+
+    Unlike in `of_gates`, a domain's samples in the batch give one gradient together, which is then
+    squared.
+    """
     pruner = Pruner.of(step.model)
     weights = {
         name: weight
@@ -71,6 +77,7 @@ def of_filters(step: Step, members: Tensor) -> Tensor:
 
 
 def _summed(client: Client, batch: Batch) -> tuple[Tensor, Tensor]:
+    """Return the squared gradients of each channel's filter and gate, summed over the batch."""
     pruner = Pruner.of(client.model)
     layers = {name: client.model.get_submodule(name) for g in pruner.groups for name in g.filters}
     inputs: dict[str, Tensor] = {}
@@ -98,7 +105,7 @@ def _summed(client: Client, batch: Batch) -> tuple[Tensor, Tensor]:
 
 
 def _squared_norms(layer: Any, inputs: Tensor, gradient: Tensor) -> Tensor:
-    """Σ over samples of ‖∂L_n/∂w_j‖², for each filter j."""
+    """Return the sum over samples n of ‖∂L_n/∂w_j‖², for each filter j."""
     if isinstance(layer, nn.Linear):
         return inputs.square().sum(1) @ gradient.square()
     patches = _patches(layer, inputs)
@@ -115,7 +122,7 @@ def _squared_norms(layer: Any, inputs: Tensor, gradient: Tensor) -> Tensor:
 
 
 def _patches(layer: Any, inputs: Tensor) -> Tensor:
-    """What a convolution's filters read: samples × groups × positions × a filter's weights."""
+    """Return a convolution's input patches, as samples × groups × positions × filter size."""
     mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
     windows = functional.pad(inputs, layer._reversed_padding_repeated_twice, mode)
     geometry = zip(layer.kernel_size, layer.stride, layer.dilation, strict=True)

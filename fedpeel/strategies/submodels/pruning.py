@@ -1,4 +1,4 @@
-"""Switching a network's channels off. A mask is one vector over the channels of all its groups."""
+"""Switches a network's channels off. A mask is one vector over the channels of all groups."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -13,11 +13,11 @@ from fedpeel.strategies.submodels.channels import channel_groups
 from fedpeel.trees import Tensors
 
 MASK = "channel_mask"
-"""The model's buffer that says which channels are on."""
+"""The name of the model's buffer that says which channels are on."""
 
 
 class Channels:
-    """Installs itself on a model, and knows which of its tensors' entries a mask covers."""
+    """The map from a model's channels to the entries of its tensors. It is stored on the model."""
 
     def __init__(self, model: nn.Module, example: Tensor) -> None:
         self.model, self.groups = model, channel_groups(model, example)
@@ -36,29 +36,34 @@ class Channels:
         return installed
 
     def split(self, vector: Tensor) -> list[Tensor]:
+        """Return the part of a vector over all channels that belongs to each group."""
         return [vector[..., span] for span in self._spans]
 
     def normalised(self, vector: Tensor) -> Tensor:
-        """Scaled to a mean of 1 in each group. A group of zeros stays so."""
+        """Return the vector scaled to a mean of 1 in each group. A group of zeros stays zero."""
         parts = self.split(vector)
         return torch.cat([part / (part.mean(-1, keepdim=True) + 1e-18) for part in parts], -1)
 
     def strongest(self, importance: Tensor, share: float) -> Tensor:
-        """The mask of each group's top `share`, and at least one. The first of equals wins."""
+        """Return a mask of each group's most important `share` of channels, and at least one.
+
+        In a tie, the earlier channel wins.
+        """
         places = (
             part.argsort(descending=True, stable=True).argsort() for part in self.split(importance)
         )
         return torch.cat([place < max(1, round(share * len(place))) for place in places])
 
     def strongest_of_all(self, importance: Tensor, share: float) -> Tensor:
-        """The mask of the whole network's top `share`, which includes each group's first."""
+        """Return a mask of the network's most important `share`, with each group's best channel."""
         firsts = self.strongest(importance, 0)
         places = importance.masked_fill(firsts, torch.inf).argsort(descending=True, stable=True)
         return firsts | (places.argsort() < round(share * self.count))
 
     def entries(self, tensors: Mapping[str, Tensor], mask: Tensor) -> Tensors:
-        """For each tensor, where its entries join channels that are all in `mask`. Read-only."""
-        kept, result = self.split(mask.to(_device_of(tensors))), {}
+        """Return, for each tensor, a read-only mask of the entries whose channels are all on."""
+        kept = self.split(mask.to(_device_of(tensors)))
+        result = {}
         for name, tensor in tensors.items():
             chosen = tensor.new_ones((), dtype=torch.bool)
             for axis, group in self._axes(name, tensor).items():
@@ -68,10 +73,11 @@ class Channels:
         return result
 
     def packed(self, tensors: Mapping[str, Tensor], mask: Tensor) -> Tensors:
-        """Those entries alone, as a vector for each tensor."""
+        """Return the entries whose channels are all on, as one vector for each tensor."""
         # Indexing by the mask would wait for a GPU at every tensor.
         places = [part.nonzero()[:, 0] for part in self.split(mask.cpu())]
-        kept, result = torch.cat(places).to(_device_of(tensors)).split([*map(len, places)]), {}
+        kept = torch.cat(places).to(_device_of(tensors)).split([*map(len, places)])
+        result = {}
         for name, tensor in tensors.items():
             part = tensor.detach()
             for axis, group in self._axes(name, tensor).items():
@@ -81,14 +87,17 @@ class Channels:
         return result
 
     def unpacked(self, packed: Tensors, onto: Mapping[str, Tensor], mask: Tensor) -> Tensors:
-        """`onto`, with those entries replaced."""
+        """Return a copy of `onto`, with the entries that `mask` covers taken from `packed`."""
         return {
             name: onto[name].masked_scatter(at, packed[name])
             for name, at in self.entries(onto, mask).items()
         }
 
     def _axes(self, name: str, tensor: Tensor) -> dict[int, int]:
-        """The group whose channels run along an axis. A flattened map has several columns each."""
+        """Return the index of the group whose channels run along each axis of a tensor.
+
+        After a feature map is flattened, each channel spans several columns.
+        """
         layer = name.rpartition(".")[0]
         return {
             axis: groups[layer]
@@ -98,7 +107,7 @@ class Channels:
 
 
 class Pruner(Channels):
-    """Also multiplies each outlet's output by its part of the model's own mask."""
+    """`Channels` that also switch channels off, by multiplying outputs with the model's mask."""
 
     def __init__(self, model: nn.Module, example: Tensor) -> None:
         super().__init__(model, example)
@@ -116,7 +125,7 @@ class Pruner(Channels):
 
     @contextmanager
     def sensing(self) -> Iterator[None]:
-        """Give every forward pass a gate for each sample and channel, to be differentiated."""
+        """Give each forward pass in this context a differentiable gate per sample and channel."""
         self._sensing = True
         try:
             yield
@@ -125,7 +134,7 @@ class Pruner(Channels):
 
     @property
     def gates(self) -> Tensor:
-        """Samples × channels, of the last forward pass under `sensing`."""
+        """The gates of the last forward pass under `sensing`, as samples × channels."""
         assert self._gates is not None
         return self._gates
 
