@@ -11,17 +11,15 @@ class FedU(Strategy):
     """Take the global projector only while the encoder stays close (Zhuang et al., 2021).
 
     If a client's encoder moved by `threshold` or more in its last round, the client starts the next
-    round from its own head, which includes the projector. This is the form of FedU that L-DAWA's
-    authors compare with. With `strategy.rule=l-dawa strategy.rule.weighting=samples` it is their
-    L-DAWA_FedU.
+    round from its own head, which includes the projector. The move is the mean L2 distance over the
+    convolution weights, or over the weight matrices if there are no convolutions.
+
+    This is the form of FedU that L-DAWA's authors compare with. With
+    `strategy.rule=l-dawa strategy.rule.weighting=samples` it is their L-DAWA_FedU.
     """
 
     threshold: NonNegativeFloat = 0.4
-    """The encoder's mean L2 distance moved, from which a client keeps its own head.
-
-    The mean is over the convolution weights, or over all weight matrices if there are no
-    convolutions.
-    """
+    """How far the encoder must move in a round for the client to keep its own head."""
 
     fits_once = True
 
