@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint
+.PHONY: install demo test lint docs
 
 install: .venv/.installed
 
@@ -19,7 +19,10 @@ demo: install
 test: install
 	$(BIN)/python -m pytest --numprocesses 3 --dist worksteal
 
-lint: install
+docs: install
+	$(BIN)/mkdocs build --strict
+
+lint: docs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
