@@ -41,7 +41,7 @@ def linked_files(file):
 
 
 def with_links_to_pages(file):
-    """Return a file's page with its links redirected. A broken link is left for MkDocs to report."""
+    """Return a file's page with its links redirected. MkDocs reports any broken link."""
     folder = page_of(file).parent
     redirected = {
         path: os.path.relpath(page_of(target), folder)

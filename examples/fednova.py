@@ -1,4 +1,4 @@
-"""FedNova (Wang et al., 2020) under plain SGD. It needs the steps taken and the round's rate."""
+"""FedNova (Wang et al., 2020) for plain SGD: a strategy that sends something other than weights."""
 
 import torch
 
@@ -6,7 +6,9 @@ import fedpeel
 
 
 class FedNova(fedpeel.Strategy):
-    """Average the clients' mean gradients, so that one with more steps has no more say."""
+    """Average the clients' mean gradients, so that taking more steps gives no more weight."""
+
+    payload = fedpeel.Payload(keys=("gradient", "steps"))
 
     def train(self, client):
         sent, trained = client.received["weights"], super().train(client)["weights"]
@@ -15,10 +17,10 @@ class FedNova(fedpeel.Strategy):
         return {"gradient": gradient, "steps": torch.tensor(client.steps)}
 
     def check(self, server, sent, update):
-        """The default looks for `weights` in the update."""
+        """Accept every update. The default check expects `weights`, which these updates lack."""
 
     def aggregate(self, server, updates):
-        updates = list(updates)  # they can be read only once
+        updates = list(updates)  # the iterator can be read only once
         shares = torch.tensor([update.who.samples for update in updates], dtype=torch.float32)
         shares /= shares.sum()
         steps = shares @ torch.stack([update.payload["steps"] for update in updates]).float()

@@ -1,4 +1,4 @@
-"""Flower's own strategies, unchanged.
+"""Run Flower's own strategies without changing them.
 
 On the command line: fedpeel run strategy=flwr.serverapp.strategy:FedAdam strategy.private=norm
 """
@@ -10,7 +10,7 @@ import fedpeel
 small = {"data": {"limit": 200}, "rounds": 2, "epochs": 1, "engine": "inline"}
 fedpeel.run(strategy=FedMedian, analysis={"studies": []}, **small)
 
-# Noise, like an adaptive step, could make BatchNorm's variances negative, so those stay private.
+# Noise or an adaptive step could make BatchNorm's variances negative, so BatchNorm stays private.
 private = {
     "name": DifferentialPrivacyServerSideFixedClipping,
     "inner": {"name": FedAdam, "eta": 0.01},

@@ -1,4 +1,4 @@
-"""Any nn.Module, and torchvision's classifiers by name."""
+"""Train your own nn.Module, and one of torchvision's classifiers by its name."""
 
 from torch import nn
 
@@ -6,7 +6,7 @@ import fedpeel
 
 
 def build(num_classes, input_shape, width=8):
-    """On the command line: model=own_model.py:build model.width=16"""
+    """Return a small CNN. On the command line: model=own_model.py:build model.width=16"""
     return nn.Sequential(
         nn.Conv2d(input_shape[0], width, 3, stride=2),
         nn.ReLU(),

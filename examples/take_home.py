@@ -1,4 +1,4 @@
-"""From a folder of images to a model in use. The export needs fedpeel's `onnx` extra."""
+"""Train on a folder of images, then predict, evaluate and export. This needs the `onnx` extra."""
 
 import json
 import subprocess
@@ -24,17 +24,16 @@ run = fedpeel.run(
 )
 
 model = fedpeel.load(run.path, client="north")
-print(
-    model.classes, model.predict("new-site/dark/0.png"), model.probabilities("new-site/dark/0.png")
-)
+photo = "new-site/dark/0.png"
+print(model.classes, model.predict(photo), model.probabilities(photo))
 
 for command in (["predict", "new-site/light/0.png"], ["evaluate", "data=new-site"], ["export"]):
     words = [command[0], run.path, *command[1:], "client=north"]
     subprocess.run([sys.executable, "-m", "fedpeel", *words], check=True)
 
-# From here on, nothing of fedpeel or torch is needed.
+# The exported model runs without fedpeel or torch.
 session = onnxruntime.InferenceSession(run.path / "model-north.onnx")
 classes = json.loads(session.get_modelmeta().custom_metadata_map["classes"])
-image = Image.open("new-site/dark/0.png").convert("RGB").resize((32, 32), Image.Resampling.BILINEAR)
+image = Image.open(photo).convert("RGB").resize((32, 32), Image.Resampling.BILINEAR)
 (probabilities,) = session.run(None, {"input": np.asarray(image)[None]})
 print(classes[probabilities.argmax()], probabilities)

@@ -1,4 +1,4 @@
-"""The layer analysis by itself: what does merging two models do to each layer?"""
+"""Use the layer analysis on its own, to see what averaging two models does to each layer."""
 
 import copy
 

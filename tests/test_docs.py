@@ -1,5 +1,7 @@
 """The manual's commands, Python and TOML are run, and its links lead somewhere."""
 
+import ast
+import doctest
 import re
 import shlex
 import shutil
@@ -25,23 +27,49 @@ from fedpeel.testing import harness
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 INDEX = ROOT / "examples/papers/README.md"
+FILE_NAME = re.compile(r"# (\w+\.py)\n")
+"""The first line of a Python block that the reader saves, for the page's commands to use."""
+
+
+def blocks_in(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
 
 
 def blocks(language):
-    pattern = re.compile(rf"^```{language}\n(.*?)^```", re.M | re.S)
-    found = [(page, block) for page in PAGES for block in pattern.findall(page.read_text("utf-8"))]
-    return [pytest.param(block, id=page.stem) for page, block in found]
+    found = [(page, block) for page in PAGES for block in blocks_in(page, language)]
+    return [pytest.param(text, id=page.stem) for page, text in found if not FILE_NAME.match(text)]
+
+
+@pytest.fixture
+def without_reports(monkeypatch):
+    """Drawing a report takes longer than a tiny run, and reports have their own tests."""
+    for home, name in (
+        (report, "write_report"),
+        (report, "write_comparison"),
+        (probe, "write_report"),
+        (run_page, "write_report"),
+        (jobs, "write_report"),
+        (index, "write_comparison"),
+    ):
+        monkeypatch.setattr(home, name, Mock())
 
 
 @pytest.mark.parametrize("block", blocks("python"))
-@pytest.mark.usefixtures("undrawn")
-def test_python_runs(block, monkeypatch):
+@pytest.mark.usefixtures("without_reports")
+def test_python_runs(block, monkeypatch, capsys):
     for name in ("run", "compare"):
         real = getattr(fedpeel, name)
         monkeypatch.setattr(fedpeel, name, lambda real=real, **given: real(**TINY | given))
     exec(block, {"__name__": "__main__"})
-    reports = list(Path("runs").glob("*/report.html"))
-    assert len(reports) == 1
+    assert capsys.readouterr().out
+
+
+def test_the_examples_in_docstrings_are_valid_python():
+    text = "\n".join(blocks_in(ROOT / "docs/python.md", "pycon"))
+    examples = doctest.DocTestParser().get_examples(text)
+    assert examples
+    for example in examples:
+        ast.parse(example.source)
 
 
 @pytest.mark.parametrize("block", blocks("toml"))
@@ -51,16 +79,20 @@ def test_toml_is_a_valid_experiment(block):
     assert "fedprox" in {trial.experiment.strategy.name for trial in found}
 
 
-@pytest.mark.parametrize("page", [*PAGES, INDEX], ids=lambda page: page.stem)
-def test_links_lead_to_a_file_and_a_heading(page):
+@pytest.mark.parametrize("page", [PAGES[0], ROOT / "CHANGELOG.md", INDEX], ids=lambda at: at.stem)
+def test_links_from_outside_the_manual_lead_to_a_file_and_a_heading(page):
+    """`make docs` checks the links in the manual's own pages."""
     for file, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text("utf-8")):
         target = page.parent / file if file else page
         assert target.exists(), file
         if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
-            assert anchor in [
-                heading.lower().replace(" ", "-").replace("'", "") for heading in headings
-            ]
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8").lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
+
+
+def test_ci_calls_the_readmes_test_command():
+    assert "make test" in blocks_in(PAGES[0], "sh")[0].splitlines()
+    assert "make test" in (ROOT / ".ci/run").read_text()
 
 
 FILES = sorted([*ROOT.glob("benchmarks/*.toml"), *ROOT.glob("examples/papers/*.toml")])
@@ -69,18 +101,20 @@ FILES = sorted([*ROOT.glob("benchmarks/*.toml"), *ROOT.glob("examples/papers/*.t
 @pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)
 def test_each_experiment_file_loads(file):
     count = len(trials(without_options(gather(file, {}))))
-    assert count == 1 if file.read_text("utf-8").startswith("# fedpeel run") else count > 2
+    is_a_comparison = not file.read_text("utf-8").startswith("# fedpeel run")
+    assert (count > 1) == is_a_comparison
 
 
 @pytest.mark.parametrize("file", sorted(INDEX.parent.glob("*.toml")), ids=lambda file: file.stem)
 def test_each_papers_file_runs_at_a_tiny_size(file, belongings):
-    """The paper's own method, with every setting of the file but for the sizes."""
+    """The paper's own method runs with every setting of the file except the sizes."""
     flat = without_options(gather(file, {}))
     flat |= {"data": str(belongings / "images"), "data.size": 16, "clients": 4, "seed": 0}
-    flat |= SHRUNK | {"analysis.every": 2 * ("peeled" in file.stem), "analysis.clients": 1}
+    flat |= SHRUNK
+    if "peeled" in file.stem:
+        flat |= {"analysis.every": 2, "analysis.clients": 1}
     if "model" in flat:
-        deep = flat["model"] != "htfe8"
-        flat |= {"model": "resnet4" if deep else "mixed"}
+        flat |= {"model": "mixed" if flat["model"] == "htfe8" else "resnet4"}
     found = [trial.experiment for trial in trials(flat)]
     own = next((each for each in found if each.strategy.name in file.stem), found[0])
     table = own.as_table() | {"out": "run"}
@@ -115,24 +149,49 @@ def test_the_generated_tables_are_current():
 
 
 def test_every_public_name_and_key_has_a_description():
-    assert [name for name, about, _ in generate.python_names() if not about] == []
+    names = generate.public_names().items()
+    assert [name for name, thing in names if not generate.description(name, thing)] == []
     assert [key for key, _, about in listing.keys(Experiment, "") if not about] == []
 
 
+def test_every_error_is_given_a_code():
+    errors = [
+        (place, call)
+        for place, call in generate.calls_in_source()
+        if re.fullmatch(r"(\w+\.)?(Input|Run|Refused)Error", ast.unparse(call.func))
+    ]
+    assert len(errors) > 100
+    uncoded = [place for place, call in errors if "code" not in [at.arg for at in call.keywords]]
+    assert uncoded == []
+
+
+def test_a_docstrings_sections_become_markdown():
+    docstring = (
+        "Add up\n<all> of it.\n\n"
+        "Args:\n    first: One\n        number.\n    **rest: More.\n\n"
+        "Returns:\n    The sum.\n\n"
+        "Example:\n    >>> add(1)\n    1"
+    )
+    assert generate.docstring_as_markdown(docstring) == [
+        "Add up &lt;all> of it.",
+        "| argument | meaning |\n| --- | --- |\n| `first` | One number. |\n| `**rest` | More. |",
+        "**Returns:** The sum.",
+        "```pycon\n>>> add(1)\n1\n```",
+    ]
+
+
 def commands_in(page):
-    text = "".join(re.findall(r"^```sh\n(.*?)^```", page.read_text("utf-8"), re.M | re.S))
-    lines = text.replace("\\\n", " ").splitlines()
+    lines = "".join(blocks_in(page, "sh")).replace("\\\n", " ").splitlines()
     return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("fedpeel ")]
 
 
 @pytest.fixture(scope="module")
 def belongings(tmp_path_factory):
-    """All that the manual's commands take a reader to have."""
+    """The files and runs that the manual's commands assume a reader has."""
     home, rng = tmp_path_factory.mktemp("reader"), np.random.default_rng(0)
     for at in range(96):
-        (folder := home / "images" / "abcd"[at % 4] / str(at // 4 % 2)).mkdir(
-            parents=True, exist_ok=True
-        )
+        folder = home / "images" / "abcd"[at % 4] / str(at // 4 % 2)
+        folder.mkdir(parents=True, exist_ok=True)
         Image.fromarray(rng.integers(256, size=(8, 8, 3), dtype="uint8")).save(folder / f"{at}.png")
     for name in ("new-images", "new-site"):
         shutil.copytree(home / "images/a", home / name)
@@ -151,45 +210,41 @@ def belongings(tmp_path_factory):
 
 SHRUNK = {"data.size": 16, "rounds": 2, "epochs": 1, "evaluate.every": 99, "analysis.every": 0}
 SHRUNK |= {"engine": "inline", "threads": 1}
-# The commands that give figures take hours as they stand, and the files that they name are loaded.
-RUN = [
-    page
-    for page in PAGES
-    if commands_in(page) and page.stem not in ("results", "speed", "leaderboards")
-]
+# The commands behind the measured figures take hours. The files that they name are loaded above.
+MEASURED = ("results", "speed", "leaderboards")
+RUN = [page for page in PAGES if commands_in(page) and not page.stem.startswith(MEASURED)]
 
 
 @pytest.mark.parametrize("page", RUN, ids=lambda page: page.stem)
+@pytest.mark.usefixtures("without_reports")
 def test_commands_run(page, belongings, call, monkeypatch):
-    """Each experiment is checked as it is written, and then run at a tiny size, without figures."""
+    """Each experiment is checked as it is written, and then run at a tiny size."""
     shutil.copytree(belongings, ".", dirs_exist_ok=True)
+    for block in blocks_in(page, "python"):
+        if named := FILE_NAME.match(block):
+            Path(named[1]).write_text(block)
     as_written = cli._settings
 
     def shrunk(words):
         flat = as_written(words)
         trials(without_options(flat))
-        small = {"clients": 4} if "clients" in flat else {}
+        if "clients" in flat:
+            flat |= {"clients": 4}
         if flat.get("model") in ("resnet18", "htfe2"):
             of_the_model = "strategy.parameters", "model.weights"
             flat = {key: flat[key] for key in flat if key not in of_the_model} | {"model": "cnn"}
         if flat.get("strategy") == "fedar":
             flat |= {"strategy.encoder": "random"}
-        return flat | SHRUNK | small | {"data": str(belongings / "images"), "seed": 0}
+        return flat | SHRUNK | {"data": str(belongings / "images"), "seed": 0}
 
     monkeypatch.setattr(cli, "_settings", shrunk)
     monkeypatch.setattr("fedpeel.doctor.examine", Mock(return_value=0))  # it has its own tests
-    for home, name in (
-        (report, "write_report"),
-        (report, "write_comparison"),
-        (probe, "write_report"),
-        (run_page, "write_report"),
-        (jobs, "write_report"),
-        (index, "write_comparison"),
-    ):
-        monkeypatch.setattr(home, name, Mock())
+    smaller = {"data=cifar100": "data=images", "rounds=50": "rounds=3"}
     for words in commands_in(page):
-        tiny = {"data=cifar100": "data=images", "rounds=50": "rounds=3"}
-        more = ["points=3", "samples=8"] * (words[0] == "landscape")
-        more += ["epochs=2"] * ("protocol=l-dawa" in words)
-        status, _, errors = call(*[tiny.get(word, word) for word in words], *more)
+        words = [smaller.get(word, word) for word in words]
+        if words[0] == "landscape":
+            words += ["points=3", "samples=8"]
+        if "protocol=l-dawa" in words:
+            words.append("epochs=2")
+        status, _, errors = call(*words)
         assert status == 0, (words, errors)

@@ -40,14 +40,15 @@ def installed(tmp_path_factory):
     }
 
 
-@pytest.mark.parametrize("folder", ["examples", "examples/data", "examples/tasks"])
-def test_each_example_runs_and_leaves_its_result(installed, folder):
-    files = sorted((ROOT / folder).glob("*.py"))
+def test_each_example_runs_and_leaves_its_result(installed):
+    folders = ("examples", "examples/data", "examples/tasks")
+    files = [file for folder in folders for file in sorted((ROOT / folder).glob("*.py"))]
     result = shell(NO_FIGURES + EACH_IN_ITS_OWN_FOLDER, *files, command=("-c",), env=installed)
     assert result.returncode == 0, result.stderr
-    assert len(files) >= 5
+    assert len(files) >= 20
     for file in files:
-        assert [*Path(file.stem).glob("runs/*/report.html"), *Path(file.stem).glob("*.png")], file
+        result_file = "merge.png" if file.stem == "two_models" else "runs/*/report.html"
+        assert list(Path(file.stem).glob(result_file)), file
 
 
 def test_an_installed_packages_strategy_runs_on_ray_by_its_name(installed):

@@ -1,4 +1,4 @@
-"""NumPy arrays in an .npz file."""
+"""Train on NumPy arrays from an .npz file."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""A function that returns a torch Dataset of (x, label, domain), for data of any other kind."""
+"""Load any other kind of data with a function that returns a Dataset of (x, label, domain)."""
 
 import torch
 from torch.utils.data import TensorDataset

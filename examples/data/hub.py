@@ -1,6 +1,6 @@
-"""A Hugging Face data set, dealt out by a Flower partitioner. Needs fedpeel's `hub` extra.
+"""Train on a Hugging Face data set, with a Flower partitioner. This needs the `hub` extra.
 
-This one is a local folder, so nothing is downloaded. For one on the hub, write hf://OWNER/NAME.
+The data set is a local folder, so nothing is downloaded. For one on the hub, write hf://OWNER/NAME.
 """
 
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""A table of image paths and labels. A patient's images stay in one client and one split."""
+"""Train on a table of image paths and labels, keeping each patient in one client and split."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""A benchmark as its archive unpacks. Noise stands in for Tiny-ImageNet's photos."""
+"""Train on Tiny-ImageNet in the layout of its archive. Random pixels stand in for its photos."""
 
 from pathlib import Path
 
@@ -13,9 +13,8 @@ for number in range(40):
     label = classes[number % 2]
     folder = root / ("val" if number < 8 else f"train/{label}") / "images"
     folder.mkdir(parents=True, exist_ok=True)
-    Image.fromarray(rng.integers(256, size=(64, 64, 3), dtype=np.uint8)).save(
-        folder / f"{number}.JPEG"
-    )
+    pixels = rng.integers(256, size=(64, 64, 3), dtype=np.uint8)
+    Image.fromarray(pixels).save(folder / f"{number}.JPEG")
     answers.append(f"{number}.JPEG\t{label}\t0\t0\t63\t63")
 (root / "wnids.txt").write_text("\n".join(classes))
 (root / "val/val_annotations.txt").write_text("\n".join(answers[:8]))

@@ -1,4 +1,4 @@
-"""CT volumes as site/class/file. It needs the `medical` extra."""
+"""Train on CT volumes that are laid out as site/class/file. This needs the `medical` extra."""
 
 from itertools import product
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Text in JSON Lines, with a test file of its own. Words are counted into a vector for an MLP."""
+"""Train an MLP on the word counts of texts in JSON Lines, with a separate test file."""
 
 import json
 import random

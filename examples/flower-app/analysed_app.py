@@ -24,16 +24,20 @@ def network(arrays=None):
 
 
 def batches(context):
-    """A training and a test batch. Every other client sees its digits inverted."""
+    """Return a training and a test batch. Every second client sees its digits inverted."""
     index, count = (context.node_config[key] for key in ("partition-id", "num-partitions"))
     inputs, labels = (torch.tensor(each[index::count]) for each in load_digits(return_X_y=True))
-    inputs, cut = (index % 2 - inputs.float() / 16).abs(), 3 * len(labels) // 4
+    inputs = inputs.float() / 16
+    if index % 2:
+        inputs = 1 - inputs
+    cut = 3 * len(labels) // 4
     return (inputs[:cut], labels[:cut]), (inputs[cut:], labels[cut:])
 
 
 @client.train()
 def train(message, context):
-    model, ((inputs, labels), _) = network(message.content["arrays"]), batches(context)
+    model = network(message.content["arrays"])
+    (inputs, labels), _ = batches(context)
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
     for _ in range(30):
         optimizer.zero_grad()
@@ -47,7 +51,8 @@ def train(message, context):
 
 @client.evaluate()
 def evaluate(message, context):
-    model, (_, test) = network(message.content["arrays"]), batches(context)
+    model = network(message.content["arrays"])
+    _, test = batches(context)
     metrics = MetricRecord({"num-examples": len(test[1])})
     table = analysis.compare(network(context.state["pre"]), model, [test])  # +
     for stage in ("pre", "post"):  # +

@@ -1,3 +1,5 @@
+"""A strategy that this package offers by the name `smooth`: see pyproject.toml."""
+
 from torch.nn.functional import cross_entropy
 
 import fedpeel

@@ -1,4 +1,7 @@
-"""LoRA on a language model. It needs peft, and fetches DistilBERT (270 MB) unless MODEL is set."""
+"""Train LoRA adapters on a language model. This needs the `lora` extra.
+
+It downloads DistilBERT (270 MB), unless the environment variable MODEL names another model.
+"""
 
 import os
 from itertools import product

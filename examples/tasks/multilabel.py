@@ -1,4 +1,7 @@
-"""Several labels a sample, written as `a|b`. Columns of 0 and 1 go in a list: `"label": [a, b]`."""
+"""Predict several labels for each sample, which one column lists as `a|b`.
+
+If each label has its own column of 0s and 1s, name those columns instead: `"label": [a, b]`.
+"""
 
 import pandas as pd
 from sklearn.datasets import load_digits
@@ -8,9 +11,8 @@ import fedpeel
 digits = load_digits()
 kinds = {"even": (0, 2, 4, 6, 8), "prime": (2, 3, 5, 7), "large": (7, 8, 9)}
 labels = ["|".join(kind for kind in kinds if digit in kinds[kind]) for digit in digits.target]
-pd.DataFrame(digits.data).add_prefix("pixel ").assign(labels=labels).to_csv(
-    "digits.csv", index=False
-)
+table = pd.DataFrame(digits.data).add_prefix("pixel ").assign(labels=labels)
+table.to_csv("digits.csv", index=False)
 
 settings = {"partition": "dirichlet", "clients": 3, "lr": 0.1, "rounds": 3, "engine": "inline"}
 run = fedpeel.run(data="digits.csv", task="multilabel", **settings)

@@ -1,4 +1,4 @@
-"""A quantity from a table: how far diabetes progresses in a year (Efron et al., 2004)."""
+"""Predict a number from a table: how far diabetes progresses in a year (Efron et al., 2004)."""
 
 from sklearn.datasets import load_diabetes
 

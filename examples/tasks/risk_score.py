@@ -1,4 +1,4 @@
-"""A binary risk with one logit, from a model instance, with a metric of your own."""
+"""Predict a binary risk with a one-logit model of your own, and score it with your own metric."""
 
 from sklearn.datasets import load_breast_cancer
 from torch import nn
@@ -7,7 +7,7 @@ import fedpeel
 
 
 def brier(outputs, labels):
-    """One number for each sample, so the score is exact over all sites."""
+    """Return each sample's Brier score. A value for each sample makes the pooled mean exact."""
     return (outputs.softmax(1)[:, 1] - labels) ** 2
 
 

@@ -1,4 +1,4 @@
-"""Images beside their masks, at two sites whose scanners differ. The model is a small U-Net."""
+"""Segment images with a small U-Net, at two sites whose scanners differ."""
 
 from pathlib import Path
 
@@ -11,16 +11,13 @@ rng = np.random.default_rng(0)
 for site, shades in {"north": (40, 200, 120), "south": (150, 250, 60)}.items():
     for number in range(24):
         mask = Image.new("L", (24, 24))
-        for value, draw in enumerate(
-            (ImageDraw.Draw(mask).ellipse, ImageDraw.Draw(mask).rectangle), 1
-        ):
+        pen = ImageDraw.Draw(mask)
+        for value, draw in {1: pen.ellipse, 2: pen.rectangle}.items():
             left, top = rng.integers(16, size=2)
             draw((left, top, left + 8, top + 8), fill=value)
-        image = (np.take(shades, mask) + rng.normal(0, 20, mask.size)).clip(0, 255)
-        for folder, picture in (
-            ("images", Image.fromarray(image.astype("uint8"))),
-            ("masks", mask),
-        ):
+        pixels = (np.take(shades, mask) + rng.normal(0, 20, mask.size)).clip(0, 255)
+        image = Image.fromarray(pixels.astype("uint8"))
+        for folder, picture in {"images": image, "masks": mask}.items():
             Path("scans", site, folder).mkdir(parents=True, exist_ok=True)
             picture.save(f"scans/{site}/{folder}/{number}.png")
 
