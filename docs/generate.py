@@ -84,9 +84,9 @@ ERROR_CODE = re.compile(r"[a-z]+\.[a-z0-9-]+")
 
 
 def prose(text):
-    """Return text on one line, with `<` and `*` escaped outside code spans."""
+    """Return text on one line, with `<` escaped outside code spans."""
     pieces = " ".join(text.split()).split("`")
-    pieces[::2] = [piece.replace("<", "&lt;").replace("*", r"\*") for piece in pieces[::2]]
+    pieces[::2] = [piece.replace("<", "&lt;") for piece in pieces[::2]]
     return "`".join(pieces)
 
 

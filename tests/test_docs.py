@@ -41,21 +41,14 @@ def blocks(language):
 
 
 @pytest.fixture
-def without_reports(monkeypatch):
+def without_run_reports(monkeypatch):
     """Drawing a report takes longer than a tiny run, and reports have their own tests."""
-    for home, name in (
-        (report, "write_report"),
-        (report, "write_comparison"),
-        (probe, "write_report"),
-        (run_page, "write_report"),
-        (jobs, "write_report"),
-        (index, "write_comparison"),
-    ):
-        monkeypatch.setattr(home, name, Mock())
+    for home in (report, probe, run_page, jobs):
+        monkeypatch.setattr(home, "write_report", Mock())
 
 
 @pytest.mark.parametrize("block", blocks("python"))
-@pytest.mark.usefixtures("without_reports")
+@pytest.mark.usefixtures("without_run_reports", "undrawn")
 def test_python_runs(block, monkeypatch, capsys):
     for name in ("run", "compare"):
         real = getattr(fedpeel, name)
@@ -216,7 +209,7 @@ RUN = [page for page in PAGES if commands_in(page) and not page.stem.startswith(
 
 
 @pytest.mark.parametrize("page", RUN, ids=lambda page: page.stem)
-@pytest.mark.usefixtures("without_reports")
+@pytest.mark.usefixtures("without_run_reports")
 def test_commands_run(page, belongings, call, monkeypatch):
     """Each experiment is checked as it is written, and then run at a tiny size."""
     shutil.copytree(belongings, ".", dirs_exist_ok=True)
@@ -235,10 +228,13 @@ def test_commands_run(page, belongings, call, monkeypatch):
             flat = {key: flat[key] for key in flat if key not in of_the_model} | {"model": "cnn"}
         if flat.get("strategy") == "fedar":
             flat |= {"strategy.encoder": "random"}
-        return flat | SHRUNK | {"data": str(belongings / "images"), "seed": 0}
+        rounds = 2 if "history" in flat else 1  # a landscape needs a path
+        return flat | SHRUNK | {"data": str(belongings / "images"), "seed": 0, "rounds": rounds}
 
     monkeypatch.setattr(cli, "_settings", shrunk)
     monkeypatch.setattr("fedpeel.doctor.examine", Mock(return_value=0))  # it has its own tests
+    for home in (report, index):
+        monkeypatch.setattr(home, "write_comparison", Mock())
     smaller = {"data=cifar100": "data=images", "rounds=50": "rounds=3"}
     for words in commands_in(page):
         words = [smaller.get(word, word) for word in words]
