@@ -1,4 +1,4 @@
-"""Functions that are given each round's results, once the round is saved."""
+"""Callbacks: functions that receive each round's results, after the round is saved."""
 
 import importlib.util
 from collections.abc import Callable
@@ -14,17 +14,28 @@ Callback = Callable[[RoundResult], object]
 
 
 def check(name: str) -> str:
+    """Return the name unchanged if it is `tensorboard` or refers to a function, else raise."""
     if name == "tensorboard":
         if importlib.util.find_spec("tensorboard") is None:
-            raise InputError("TensorBoard is not installed: pip install tensorboard")
+            raise InputError(
+                "TensorBoard is not installed: pip install tensorboard",
+                code="settings.missing-package",
+            )
     elif not code.is_reference(name):
-        raise InputError(f"there is no callback `{name}`. {suggest(name, ['tensorboard'])}")
+        raise InputError(
+            f"there is no callback `{name}`. {suggest(name, ['tensorboard'])}",
+            code="settings.unknown-name",
+        )
     elif not callable(code.load(name)):
-        raise InputError(f"`{name}` is not a function.")
+        raise InputError(
+            f"`{name}` is not a function. A callback is called with each round's results.",
+            code="code.wrong-kind",
+        )
     return name
 
 
 def start(name: str, folder: Path, first_round: int, cleanup: ExitStack) -> Callback:
+    """Return the callback with this name. Anything that it opens is closed by `cleanup`."""
     if name == "tensorboard":
         return _tensorboard(folder, first_round, cleanup)
     return code.load(name)  # type: ignore[no-any-return]

@@ -1,17 +1,32 @@
-"""A score's name, with which way is better and how it is written."""
+"""A metric's name, together with its direction and the way that its values are written."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, Self
 
 from fedpeel.text import percent, points
 
 _SHARES = ("accuracy", "macro-f1", "auroc", "-auprc", "-r2", "-dice", "-iou", "-recall")
-_BUILT_IN = {*("accuracy", "balanced-accuracy", "macro-f1", "auroc", "auprc")}
-_BUILT_IN |= {"r2", "rmse", "mae", "dice", "iou"}
+_BUILT_IN = {
+    "accuracy",
+    "balanced-accuracy",
+    "macro-f1",
+    "auroc",
+    "auprc",
+    "r2",
+    "rmse",
+    "mae",
+    "dice",
+    "iou",
+}
 
 
 class Metric(str):
-    """A share is written in percent, and its changes in points. Any other score is as it is."""
+    """The name of a metric, which also formats the metric's values.
+
+    A share, such as accuracy, is written in percent, and its changes in percentage points. Any
+    other score is written as it is.
+    """
 
     lower_is_better: bool
 
@@ -22,11 +37,15 @@ class Metric(str):
 
     @classmethod
     def of(cls, settings: Mapping[str, Any]) -> Self:
-        """An experiment's headline. A user's function gives its own name, if that is free."""
+        """Return an experiment's headline metric.
+
+        A user's function gives the metric its name, followed by `-own` if a built-in has that name.
+        """
         given = str(settings.get("metric", "accuracy"))
         home, _, name = given.partition("#")[0].rpartition(":")
         name = name.rpartition(".")[2]
-        name = f"{name}-own" if home and name in _BUILT_IN else name
+        if home and name in _BUILT_IN:
+            name += "-own"
         return cls(name, bool(settings.get("lower-is-better")))
 
     @property
@@ -35,11 +54,12 @@ class Metric(str):
 
     @property
     def sign(self) -> int:
-        """Times a score, it is higher where that is better."""
+        """1 if higher is better, and −1 if lower is. A higher `sign * score` is always better."""
         return -1 if self.lower_is_better else 1
 
     @property
     def factor(self) -> int:
+        """The factor from a stored score to the unit in which it is shown."""
         return 100 if self.is_share else 1
 
     @property
@@ -51,15 +71,18 @@ class Metric(str):
         return "lowest" if self.lower_is_better else "highest"
 
     def text(self, score: float | None) -> str:
+        """Return a score with its unit, or a dash for a missing score."""
         return percent(score) if self.is_share or score is None else self.number(score)
 
     def number(self, score: float, sign: str = "") -> str:
-        """Without a unit."""
-        if score != score:
+        """Return a score without its unit. `sign="+"` always shows a sign."""
+        if math.isnan(score):
             return "–"
         if self.is_share:
             return points(score, sign)
         return f"{score:{sign},.0f}" if 1e3 <= abs(score) < 1e12 else f"{score:{sign}z.4g}"
 
     def change(self, difference: float, sign: str = "") -> str:
-        return self.number(difference, sign) + " points" * self.is_share
+        """Return the difference of two scores, with its unit."""
+        number = self.number(difference, sign)
+        return f"{number} points" if self.is_share else number

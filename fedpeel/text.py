@@ -1,9 +1,13 @@
-"""Wording shared by messages and reports."""
+"""Formatting of names and numbers, shared by messages and reports."""
 
 import difflib
 import re
 from collections.abc import Iterable
 
+STAGE_LEGEND = (
+    "Pre is a client's model after local training, post is its model after aggregation, and "
+    "global is the server's model."
+)
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -13,19 +17,20 @@ def printable(text: str) -> str:
 
 
 def natural_order(name: str) -> tuple[list[tuple[str, int]], str]:
-    """A sort key that puts `site2` before `site10`."""
+    """Return a sort key that puts `site2` before `site10`."""
     parts = re.findall(r"([^0-9]*)([0-9]{0,18})", name)
     return [(words, int(digits or -1)) for words, digits in parts], name
 
 
 def listed(names: Iterable[str], most: int = 8) -> str:
+    """Join up to `most` names with commas, and count the rest."""
     every = list(names)
     rest = f" and {len(every) - most} more" if len(every) > most else ""
     return ", ".join(every[:most]) + rest
 
 
 def suggest(wrong: str, valid: Iterable[str]) -> str:
-    """A sentence that offers the nearest valid name, or else all of them."""
+    """Return a sentence that offers the nearest valid name, or all of them if none is near."""
     names = list(valid)
     lowered = {name.lower(): name for name in names}
     if near := difflib.get_close_matches(wrong.lower(), lowered, n=1, cutoff=0.55):
@@ -34,12 +39,13 @@ def suggest(wrong: str, valid: Iterable[str]) -> str:
 
 
 def counted(count: int, noun: str) -> str:
+    """Return a count with its noun, as in "1 round" or "1,000 classes"."""
     plural = "es" if noun.endswith("s") else "s"
     return f"{count:,} {noun}{'' if count == 1 else plural}"
 
 
 def quantity(value: float, unit: str) -> str:
-    """1_500_000 and "B" give "1.5 MB"."""
+    """Return a value with an SI prefix: 1_500_000 and "B" give "1.5 MB"."""
     for prefix in ("", "k", "M", "G", "T"):
         if value < 999.5:
             return f"{value:.3g} {prefix}{unit}"
@@ -52,11 +58,11 @@ def percent(score: float | None) -> str:
 
 
 def points(difference: float, sign: str = "") -> str:
-    """Of two scores, in percentage points."""
+    """Return the difference of two shares in percentage points. `sign="+"` always shows a sign."""
     return f"{100 * difference:{sign}z.1f}"
 
 
 def short_name(reference: str) -> str:
-    """An object that was given in Python goes by its type, or by its own name."""
+    """Shorten a reference to a live Python object to the name of that object or of its type."""
     found = re.fullmatch(r".+:(?:.*\.)?(\w+)#\d+", reference)
     return found[1] if found else reference

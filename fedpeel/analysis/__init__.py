@@ -1,8 +1,8 @@
-"""Layer-peeled analysis: what each layer's input looks like, and how two models differ in it.
+"""Layer-peeled analysis: measures of each layer's input, and of how two models differ in them.
 
-Pure torch, and independent of the rest of fedpeel. Equation numbers are those of "The Other Side
-of the Coin: Unveiling the Downsides of Model Aggregation in Federated Learning from a Layer-Peeled
-Perspective", appendix F.
+It works on any PyTorch model, without a federated run. Equation numbers are those of appendix F in
+"The Other Side of the Coin: Unveiling the Downsides of Model Aggregation in Federated Learning from
+a Layer-Peeled Perspective".
 """
 
 from fedpeel.analysis.model_pair import LayerTable, compare

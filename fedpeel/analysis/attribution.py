@@ -1,4 +1,4 @@
-"""Where a loss of accuracy comes from: put earlier layers back, and see how much of it returns."""
+"""Restorations: put an earlier model's layers back, and measure how much accuracy returns."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -16,7 +16,7 @@ from fedpeel.analysis.kinds import NORMS, is_inside, side_branches
 from fedpeel.analysis.paired import Discordant, Estimate, Paired
 
 Attribution = dict[str, dict[str, float]]
-"""The accuracy with one `block`, a `prefix` up to a block, or a `part` put back, by name."""
+"""The accuracy after each restoration, by its kind (`block`, `prefix` or `part`) and its name."""
 
 Name = tuple[str, str]
 """A restoration's kind and name."""
@@ -26,21 +26,24 @@ _FEWEST_BLOCKS, _MOST_BLOCKS = 8, 20
 
 @dataclass(frozen=True)
 class Restorations:
-    """Counts that add up over clients, from which any two restorations can be compared."""
+    """The scores of several variants of a model on the same samples, reduced to sums.
+
+    The sums can be added over clients, and give a paired interval for any two variants.
+    """
 
     names: list[Name]
-    """The first is the model as it is."""
+    """The variants. The first is the unchanged model."""
     both_right: list[list[int | float]]
-    """For each two of them, the samples that are right under both: the sum of scores' products."""
+    """For each pair of variants, the samples that both get right, or Σ of their scores' product."""
     samples: int
     inside: list[tuple[int, int]]
-    """The pairs of which the second puts back all that the first does."""
+    """The pairs of positions in `names` where the second restores all that the first does."""
     sums: list[float] = field(default_factory=list)
-    """Of each one's scores, where a sample is not just right or wrong."""
+    """Each variant's sum of scores. It is empty if a sample is simply right or wrong."""
 
     @classmethod
     def of(cls, right: Mapping[Name, Tensor], inside: Sequence[tuple[int, int]] = ()) -> Self:
-        """From whether each restoration gets each sample right, or else the sample's score."""
+        """Reduce each variant's per-sample results, which are booleans for right, or scores."""
         table = torch.stack(list(right.values())).cpu()
         products, sums = table.double() @ table.double().T, table.double().sum(1).tolist()
         if table.dtype == torch.bool:
@@ -48,7 +51,7 @@ class Restorations:
         return cls(list(right), products.tolist(), table.shape[1], list(inside), sums)
 
     def contrast(self, added: Sequence[Name], subtracted: Sequence[Name]) -> Estimate:
-        """Of their scores."""
+        """Estimate the `added` variants' mean scores minus the `subtracted` variants'."""
         signs = np.array([added.count(name) - subtracted.count(name) for name in self.names])
         total, squares = signs @ self._totals(), signs @ np.array(self.both_right) @ signs
         if not self.sums:
@@ -57,6 +60,7 @@ class Restorations:
         return Estimate(paired.change, *paired.interval())
 
     def between(self, first: int, second: int) -> Discordant | Paired:
+        """Return the paired change from one variant to another, by their positions in `names`."""
         right, both = self.both_right, self.both_right[first][second]
         gained, lost = right[second][second] - both, right[first][first] - both
         if self.sums:
@@ -82,10 +86,11 @@ def attribute(
 ) -> Restorations:
     """Score `model`, in the mode that it is in, with groups of its tensors taken from `earlier`.
 
-    `right` runs the model, and tells which samples it gets right. The default `head` is the last
-    linear layer that runs. The model is left as it was.
+    `right` runs the model, and returns which samples it gets right. The default `head` is the last
+    linear layer that runs. The model's own tensors are restored afterwards.
     """
-    own, known = model.state_dict(), dict[frozenset[str], Tensor]()
+    own = model.state_dict()
+    known: dict[frozenset[str], Tensor] = {}
     changed = {key for key in own if not own[key].equal(earlier[key].to(own[key].device))}
     with execution_order(model) as order:
         known[frozenset()] = right().cpu()
@@ -106,7 +111,11 @@ def attribute(
 
 
 def groups_of(model: nn.Module, order: list[str], head: str | None) -> dict[Name, Iterable[str]]:
-    """Blocks lie on the way from the input to the head. All else is a part."""
+    """Return the state-dict keys that each restoration puts back.
+
+    A `block` is a stretch of the path from the input to the head, and a `prefix` is all blocks up
+    to one. Any other group is a `part`, such as the normalisation layers or a side branch.
+    """
     every, modules = list(model.state_dict()), dict(model.named_modules())
     sides = side_branches(model)
     keys = [key for key in every if "." in key and not is_inside(key, sides)]
@@ -133,6 +142,7 @@ def groups_of(model: nn.Module, order: list[str], head: str | None) -> dict[Name
 
 @contextmanager
 def execution_order(model: nn.Module) -> Iterator[list[str]]:
+    """Yield a list that receives the name of each module when the module is called."""
     order: list[str] = []
 
     def note(name: str, module: nn.Module, *_: Any) -> None:
@@ -148,6 +158,7 @@ def execution_order(model: nn.Module) -> Iterator[list[str]]:
 
 @contextmanager
 def replaced(own: Mapping[str, Tensor], other: Mapping[str, Tensor]) -> Iterator[None]:
+    """Copy `other` into the state dict `own` in place, and restore those tensors on exit."""
     kept = {key: own[key].clone() for key in other}
     try:
         for key, tensor in other.items():

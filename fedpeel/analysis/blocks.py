@@ -15,21 +15,25 @@ def blocks(
     order: Sequence[str] = (),
     keys: Sequence[str] | None = None,
 ) -> dict[str, list[str]]:
-    """The state-dict names in each block, at the outermost level of modules that gives `fewest`.
+    """Cut a model into blocks, and return the state-dict keys of each by the block's name.
 
-    A normalisation layer joins the block before it. `order` lists the modules as they run, and
-    those that it lacks follow as they are defined. `keys` narrows the names.
+    The blocks are the modules at the outermost level that gives at least `fewest`. If there are
+    more than `most`, neighbours are merged. A normalisation layer joins the block before it.
+
+    `order` lists the modules in the order in which they run. Modules that it lacks come last, in
+    the order of their definition. With `keys`, only those tensors are assigned to blocks.
     """
     owned: dict[str, list[str]] = {}
     for key in model.state_dict() if keys is None else keys:
         owned.setdefault(key.rpartition(".")[0], []).append(key)
-    loose, position = owned.pop("", []), {name: at for at, name in enumerate(dict.fromkeys(order))}
+    loose = owned.pop("", [])  # tensors of the model itself, which go with the first block
+    position = {name: at for at, name in enumerate(dict.fromkeys(order))}
     owners = sorted(owned, key=lambda name: position.get(name, len(position)))
-    modules, found = dict(model.named_modules(remove_duplicate=False)), {}
+    modules = dict(model.named_modules(remove_duplicate=False))
+    norms = {name for name in owners if isinstance(modules.get(name), NORMS)}
+    found: dict[str, list[str]] = {}
     for depth in range(1, 2 + max((name.count(".") for name in owners), default=0)):
-        found = _cut(
-            owners, depth, {name for name in owners if isinstance(modules.get(name), NORMS)}
-        )
+        found = _cut(owners, depth, norms)
         if len(found) >= fewest:
             break
     names, size = list(found), max(1, math.ceil(len(found) / most))
@@ -37,11 +41,12 @@ def blocks(
     for start in range(0, len(names), size):
         run = names[start : start + size]
         own = [key for name in run for owner in found[name] for key in owned[owner]]
-        result[" … ".join(dict.fromkeys((run[0], run[-1])))] = loose * (start == 0) + own
+        result[" … ".join(dict.fromkeys((run[0], run[-1])))] = loose + own if start == 0 else own
     return result
 
 
 def _cut(owners: list[str], depth: int, norms: set[str]) -> dict[str, list[str]]:
+    """Group modules by the first `depth` parts of their names. Norms join the group before."""
     groups: dict[str, list[str]] = {}
     for owner in owners:
         groups.setdefault(".".join(owner.split(".")[:depth]), []).append(owner)

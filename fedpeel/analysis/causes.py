@@ -1,4 +1,4 @@
-"""Which part of a model to name as the cause of a loss, if the samples single one out."""
+"""Pooling the clients' restorations, and deciding which part of a model caused a loss."""
 
 from collections.abc import Sequence
 
@@ -7,10 +7,11 @@ import numpy as np
 from fedpeel.analysis.attribution import Restorations
 
 _EXPLAINS = 1 / 3
+"""The least share of a loss that a part must recover to be named as its cause."""
 
 
 def pooled(clients: Sequence[Restorations]) -> Restorations:
-    """Where their models differ, it has what all of them have."""
+    """Add up the clients' sums, keeping only the variants that all clients have."""
     names = [name for name in clients[0].names if all(name in each.names for each in clients)]
     places = [[each.names.index(name) for name in names] for each in clients]
     pairs = list(zip(clients, places, strict=True))
@@ -27,10 +28,11 @@ def pooled(clients: Sequence[Restorations]) -> Restorations:
 
 
 def largest(found: Restorations) -> list[int]:
-    """The restoration that recovers most, and after it those that cannot be told from it.
+    """Return the position of the restoration that recovers most, then of those level with it.
 
-    It is empty unless there is a loss beyond noise, of which that one recovers a third or more,
-    beyond the noise of the best among so many. So a list of one is a cause that stands apart.
+    The list is empty unless the loss is beyond noise, and the best restoration recovers at least a
+    third of it. Its gain must also be significant after a Bonferroni correction for the number of
+    candidates. A list of one is therefore a cause that stands apart from all others.
     """
     everything = found.names.index(("part", "everything"))
     loss, inside = found.between(0, everything), set(found.inside)
@@ -52,7 +54,7 @@ def largest(found: Restorations) -> list[int]:
     ]
 
     def adds_nothing(at: int) -> bool:
-        """A part of it does as well, or it is another's second name."""
+        """Return whether a subset of its tensors does as well, or an earlier entry is the same."""
         return any(
             (other, at) in inside and ((at, other) not in inside or other < at) for other in level
         )

@@ -1,8 +1,9 @@
 """Splitting the accuracy that a model has lost into parts that add up to the whole.
 
-Both models are corrected for the class prior, and then get BatchNorm statistics of the client's
-own. What each step takes from the loss is its part. The rest is recovered block by block, from the
-input to the head, with both corrections made anew each time.
+First, the pre and the post model are both corrected for the client's class prior. Second, both get
+BatchNorm statistics from the client's own samples. The amount by which each step shrinks the loss
+is that step's part. The rest of the loss is recovered by restoring the pre model's blocks one by
+one, from the input to the head, with both corrections repeated each time.
 """
 
 from collections.abc import Callable, Mapping
@@ -29,7 +30,7 @@ _ENDS = {
     FEATURES: ([_EXTRACTOR], [_NOTHING]),
     HEAD: ([_EVERYTHING], [_EXTRACTOR]),
 }
-"""The models whose accuracies are added, and those that are subtracted."""
+"""For each cause, the variants whose accuracies are added and subtracted to give its part."""
 
 
 @torch.no_grad()
@@ -41,9 +42,10 @@ def predictions(
     recalibrate: Callable[[], None],
     head: str | None = None,
 ) -> dict[Name, Tensor]:
-    """The logits of each model on the way from `model` to `earlier`. It is left as it was.
+    """Return the logits of each variant on the way from `model` to the weights `earlier`.
 
-    Without a prior, `logits` may give anything for each sample.
+    `logits` runs the model. Without a prior it may return any per-sample values instead, such as
+    scores. The model's own tensors are restored afterwards.
     """
     own, corrected = model.state_dict(), prior.corrected if prior else torch.clone
     changed = {key for key in own if not own[key].equal(earlier[key].to(own[key].device))}
@@ -59,7 +61,8 @@ def predictions(
     for (kind, name), keys in groups.items():
         if kind == "prefix" and extractor.intersection(groups["block", name]):
             steps["block", name] = extractor.intersection(keys)
-    steps[next(reversed(steps))] = extractor if len(steps) > 1 else set()  # side branches too
+    if len(steps) > 1:  # the last block's step also restores any side branches
+        steps[next(reversed(steps))] = extractor
     steps |= {_EXTRACTOR: extractor, _EVERYTHING: set(own)}
 
     known: dict[frozenset[str], Tensor] = {}
@@ -73,17 +76,21 @@ def predictions(
 
 
 def whole(found: Restorations) -> Estimate:
+    """Return the whole loss, pre − post."""
     return found.contrast([_PRE], [_POST])
 
 
 def parts(found: Restorations) -> dict[str, Estimate]:
-    """Only classes have a prior."""
+    """Return each cause's part of the loss. Only classification has a part for the prior."""
     causes = [cause for cause in _ENDS if cause != PRIOR or not found.sums]
     return {cause: found.contrast(*_ENDS[cause]) for cause in causes}
 
 
 def feature_parts(found: Restorations) -> dict[str, Estimate]:
-    """By block. Where the clients' models differ, the last takes in those that some lack."""
+    """Split the features' part by block.
+
+    If the clients' models differ, the last block's part includes the blocks that only some have.
+    """
     blocks = [name for kind, name in found.names if kind == "block"]
     path = [_NOTHING, *(("block", name) for name in blocks[:-1]), _EXTRACTOR]
     return {name: found.contrast([path[at + 1]], [path[at]]) for at, name in enumerate(blocks)}

@@ -1,4 +1,7 @@
-"""Probes as papers fit them: by SGD, which stops short of the optimum and depends on scale."""
+"""Linear probes fitted by SGD, as papers fit them.
+
+Unlike the probes in `probes`, these stop short of the optimum, and depend on the features' scale.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
@@ -8,11 +11,11 @@ from torch.nn import functional
 
 EPOCHS, _RATE = 100, 0.01
 Epoch = Callable[[], Iterable[Sequence[Tensor]]]
-"""Gives the batches of one more epoch, each with its inputs and labels first."""
+"""Returns the batches of a new epoch. Each batch starts with its inputs and its labels."""
 
 
 def sgd_epochs(model: nn.Module, epoch: Epoch, epochs: int, momentum: float = 0) -> Iterator[int]:
-    """Minimise the cross-entropy. After each epoch it yields, with the model in eval mode."""
+    """Train on the cross-entropy, yielding each finished epoch's number in eval mode."""
     optimizer = torch.optim.SGD(model.parameters(), _RATE, momentum, nesterov=momentum > 0)
     for done in range(1, epochs + 1):
         model.train()
@@ -35,7 +38,7 @@ def shuffled(features: Tensor, labels: Tensor, size: int) -> Epoch:
 
 @torch.no_grad()
 def best_epochs_accuracy(train: tuple[Tensor, Tensor], test: tuple[Tensor, Tensor]) -> float:
-    """The layer-peeled paper's probe (appendix M). It picks its epoch on the test samples."""
+    """Fit the layer-peeled paper's probe (appendix M), and return its best test accuracy."""
     probe = nn.Linear(train[0].shape[1], int(max(train[1].max(), test[1].max())) + 1)
     right = (
         int((probe(test[0]).argmax(1) == test[1]).sum())

@@ -1,7 +1,7 @@
-"""Features as points on a page, by t-SNE (van der Maaten and Hinton, 2008).
+"""t-SNE, which embeds features in two dimensions (van der Maaten and Hinton, 2008).
 
-A picture has at most a few hundred points. There the exact gradient, as a handful of matrix
-operations, is far quicker than scikit-learn's tree. The settings are scikit-learn's.
+A figure has at most a few hundred points. At that size the exact gradient takes only a few matrix
+operations, and is far quicker than scikit-learn's Barnes-Hut tree. The settings are scikit-learn's.
 """
 
 import math
@@ -17,7 +17,10 @@ _EARLY_STEPS, _LATE_STEPS = 100, 250
 
 
 def tsne(features: Tensor) -> Tensor:
-    """Two coordinates for each sample, within −1 and 1. Equal features give equal pictures."""
+    """Return two coordinates between −1 and 1 for each sample, without any randomness.
+
+    No points are returned for fewer than five samples, a single feature, or identical samples.
+    """
     features = features.cpu().double()
     if len(features) < _FEWEST or features.shape[1] < 2 or not (features != features[0]).any():
         return torch.zeros(0, 2)
@@ -32,7 +35,7 @@ def tsne(features: Tensor) -> Tensor:
 
 
 def affinities(features: Tensor, perplexity: float) -> Tensor:
-    """P: a Gaussian over each sample's nearest neighbours, as wide as the perplexity asks."""
+    """Return t-SNE's P: Gaussians over each sample's nearest neighbours, at this perplexity."""
     count = len(features)
     squares = torch.cdist(features, features).square_().fill_diagonal_(torch.inf)
     gaps, nearest = squares.topk(min(count - 1, int(3 * perplexity + 1)), largest=False)
@@ -48,7 +51,10 @@ def affinities(features: Tensor, perplexity: float) -> Tensor:
 
 
 def _descend(points: Tensor, wanted: Tensor, steps: int, momentum: float) -> Tensor:
-    """On KL(P ‖ Q), whose gradient is 4 Σ_j (p_ij − q_ij)(y_i − y_j) / (1 + ‖y_i − y_j‖²)."""
+    """Move the points by gradient descent on KL(P ‖ Q), where P is `wanted`.
+
+    The gradient is 4 Σ_j (p_ij − q_ij)(y_i − y_j) / (1 + ‖y_i − y_j‖²).
+    """
     count = len(points)
     rate, ones = max(count / _EXAGGERATION / 4, 50), torch.ones(count, 1)
     velocity, gains = torch.zeros_like(points), torch.ones_like(points)

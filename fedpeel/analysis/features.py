@@ -30,18 +30,25 @@ _POOLS = {
 
 
 class FeatureTap:
-    """Keeps each layer's pooled input for the first `samples` samples that pass through a model.
+    """A context manager that collects each layer's pooled input while a model runs.
 
     The layers are convolutions, linear and recurrent layers, attention, and LayerNorm over tokens,
-    in execution order. One that sees the raw input is left out, and so is one that is not fed a
-    row for every sample. One that is called twice counts once, at its first call. With `chosen`,
-    only those count that hold one of these tensors. With `pools`, a global pooling is a layer too.
-    With `places`, from `pixels.sampled`, the rows are those pixels of a convolution's input.
-    `without` names modules at the model's start that are not to be watched.
+    in execution order. A layer is left out if it sees the raw input, or if it is not fed a row for
+    every sample. A layer that is called twice is measured at its first call.
 
-        with FeatureTap(model) as tap:
-            model(inputs)
-        tap.features()
+    Args:
+        model: The model to watch.
+        samples: Collect only this many samples, the first to pass. Default: all.
+        chosen: State-dict keys. If given, only the layers that hold one of them are watched.
+        pools: Whether a global pooling module counts as a layer.
+        places: Pixel positions from `pixels.sampled`. If given, each row of the features is one of
+            these pixels in a convolution's input, and nothing is pooled.
+        without: Modules at the start of the model that are not to be watched.
+
+    Example:
+        >>> with FeatureTap(model) as tap:
+        ...     model(inputs)
+        >>> tap.features()["head"]
     """
 
     def __init__(
@@ -66,7 +73,8 @@ class FeatureTap:
             for name, module in layers_of(model).items()
             if (name in self._modules if chosen is None else _holds(name, chosen))
         }
-        self._layers |= global_pools(model) if pools else {}
+        if pools:
+            self._layers |= global_pools(model)
         self._modules |= self._layers
         for name in without:
             self._modules.pop(name, None)
@@ -75,7 +83,10 @@ class FeatureTap:
         self._first: set[str] = set()
         self._chunks: dict[str, list[Tensor]] = {}
         self._called: set[str] = set()
-        self._raw, self._batch, self._wanted, self._seen = True, 0, 0, 0
+        self._raw = True  # until a module with parameters has run on this batch
+        self._batch = 0  # the size of this batch
+        self._wanted = 0  # how many of its samples are collected
+        self._seen = 0  # how many samples are collected, including those
         self._hooks = ExitStack()
         names = [name for name, _ in model.named_parameters()]
         self._has_class_token = any(name.endswith(("cls_token", "class_token")) for name in names)
@@ -107,7 +118,7 @@ class FeatureTap:
         self._hooks.close()
 
     def features(self) -> dict[str, Tensor]:
-        """A samples × features matrix for each layer."""
+        """Return a samples × features matrix for each layer."""
         rows = self._seen * (1 if self._places is None else self._places.shape[1])
         return {
             name: torch.cat(chunks)
@@ -116,7 +127,7 @@ class FeatureTap:
         }
 
     def left_out(self) -> list[str]:
-        """The modules with a weight matrix that have no features, but for the first that runs."""
+        """Return the unmeasured modules that have a weight matrix, except the first to run."""
         first = (name.removesuffix(".base_layer") for name in self._first)
         covered = [*self.features(), *first]
         return [
@@ -129,14 +140,18 @@ class FeatureTap:
 
     def _begin(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         first = _first_tensor(args, kwargs)
-        self._raw, self._batch = self._starts_raw, 0 if first is None else len(first)
-        self._wanted = min(self._batch, (self._samples or self._seen + self._batch) - self._seen)
+        self._raw = self._starts_raw
+        self._batch = 0 if first is None else len(first)
+        self._wanted = self._batch
+        if self._samples:
+            self._wanted = min(self._batch, self._samples - self._seen)
         self._seen += self._wanted
         self._called.clear()
         self._present = kwargs.get("attention_mask")
 
     def _mark_processed(self, name: str, *_: object) -> None:
-        self._first.update([name] * self._raw)
+        if self._raw:
+            self._first.add(name)
         self._raw = False
 
     def _keep(
@@ -161,15 +176,17 @@ class FeatureTap:
             self._chunks.setdefault(name, []).append(pixels.features_at(inputs, places))
 
     def _pooled(self, layer: nn.Module, inputs: Tensor) -> Tensor:
-        """Maps are averaged to 2×2 and flattened channel by channel; sequences are averaged."""
+        """Average a map down to 2×2 and flatten it by channel, or average a sequence's tokens."""
         if issubclass(kind(layer), (*CONVOLUTIONS, *POOLS)):
             pooled: Tensor = _POOLS[inputs.ndim](inputs, 2)
             return pooled.flatten(1)
         tokens = inputs.reshape(len(inputs), -1, inputs.shape[-1])
         if self._present is not None and self._present.shape[1:] == tokens.shape[1:2]:
-            present = self._present[: len(tokens), :, None].float()  # padding is no part of a text
+            present = self._present[: len(tokens), :, None].float()  # padding does not count
             return (tokens * present).sum(1) / present.sum(1).clamp(min=1)
-        return tokens[:, int(self._has_class_token and tokens.shape[1] > 1) :].mean(1)
+        if self._has_class_token and tokens.shape[1] > 1:
+            tokens = tokens[:, 1:]
+        return tokens.mean(1)
 
 
 def _first_tensor(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:

@@ -10,41 +10,47 @@ NORMS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
 POOLS = (nn.AdaptiveAvgPool1d, nn.AdaptiveAvgPool2d, nn.AdaptiveAvgPool3d)
 RECURRENT = (nn.RNNBase, nn.RNNCellBase)
 _LAYERS = (nn.Linear, *CONVOLUTIONS, *RECURRENT, nn.MultiheadAttention, nn.LayerNorm)
-_ATTENTION_PARTS: tuple[tuple[str, ...], ...] = (
+_ATTENTION_PARTS = (
     ("query", "key", "value"),
     ("q_proj", "k_proj", "v_proj"),
+    ("q_lin", "k_lin", "v_lin"),
 )
-_ATTENTION_PARTS += (("q_lin", "k_lin", "v_lin"),)
 
 
 def kind(module: nn.Module) -> type:
-    """A module of your own is a layer if it has a `weight`, and that layer's class `stands_for`."""
+    """Return the class of layer that a module counts as.
+
+    A custom module that has a `weight` can name such a class, like `nn.Linear`, in an attribute
+    `stands_for`. A peft wrapper counts as the layer that it wraps.
+    """
     layer = getattr(module, "base_layer", module)
     return getattr(layer, "stands_for", type(layer))
 
 
 def is_adapted(module: nn.Module) -> bool:
-    """Whether it is peft's, around a layer. With its adapters it is one layer."""
+    """Return whether a module is peft's wrapper of a layer. It is measured as a single layer."""
     return hasattr(module, "base_layer") and hasattr(module, "get_delta_weight")
 
 
 def weight_of(layer: Any) -> Tensor:
+    """Return a layer's weight, with the changes of its active adapters added."""
     changes = map(layer.get_delta_weight, layer.active_adapters) if is_adapted(layer) else ()
     weight: Tensor = sum(changes, layer.weight)
     return weight
 
 
 def side_branches(model: nn.Module) -> tuple[str, ...]:
-    """The modules that a model declares to run beside its main network, and not before or after."""
+    """Return the modules that a model declares to run beside its main path, not as part of it."""
     return getattr(model, "side_branches", ())
 
 
 def is_inside(name: str, modules: Iterable[str]) -> bool:
+    """Return whether a dotted name is one of the modules, or lies within one."""
     return f"{name}.".startswith(tuple(f"{module}." for module in modules))
 
 
 def layers_of(model: nn.Module) -> dict[str, nn.Module]:
-    """Each layer's name, and the module that receives its input.
+    """Return, by each layer's name, the module that receives the layer's input.
 
     Attention's query, key and value projections are one layer, named after their parent.
     """
@@ -56,7 +62,8 @@ def layers_of(model: nn.Module) -> dict[str, nn.Module]:
             merged.update(parts)
         elif module not in merged and issubclass(kind(module), _LAYERS):
             layers[name] = module
-        merged.update(list(module.modules())[1:] if is_adapted(module) else ())
+        if is_adapted(module):
+            merged.update(list(module.modules())[1:])
     return layers
 
 
@@ -69,18 +76,19 @@ def global_pools(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def readers(layer: Any) -> list[Tensor]:
-    """The weights whose input subspace the features can be aligned with."""
+    """Return the weights that multiply a layer's input, for which alignment can be measured."""
     if isinstance(layer, nn.MultiheadAttention):
         fused = layer.in_proj_weight
         return [layer.q_proj_weight] if fused is None else list(fused.chunk(3))
     if isinstance(layer, RECURRENT):
         return [getattr(layer, "weight_ih_l0" if isinstance(layer, nn.RNNBase) else "weight_ih")]
     if issubclass(kind(layer), (nn.LayerNorm, *POOLS)) or getattr(layer, "groups", 1) != 1:
-        return []  # a grouped convolution has no one input subspace
+        return []  # a grouped convolution has a separate input subspace for each group
     return [weight_of(part) for part in _attention_parts(layer) or [layer]]
 
 
 def own_tensors(layer: Any) -> list[Tensor]:
+    """Return the weights and biases that the parameter distances of a layer cover."""
     if isinstance(layer, (nn.MultiheadAttention, *RECURRENT)):
         return list(layer.parameters(recurse=False))
     parts = _attention_parts(layer) or [layer]
@@ -93,6 +101,7 @@ def own_tensors(layer: Any) -> list[Tensor]:
 
 
 def _attention_parts(module: nn.Module) -> list[Any]:
+    """Return a module's query, key and value layers, if it has three of one input width."""
     children = dict(module.named_children())
     for names in _ATTENTION_PARTS:
         if all(name in children and issubclass(kind(children[name]), nn.Linear) for name in names):

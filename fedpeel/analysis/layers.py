@@ -1,4 +1,4 @@
-"""The measures, applied to every layer of a model."""
+"""Applying the measures in `metrics` to every layer of a model."""
 
 from collections.abc import Iterable, Mapping
 from statistics import fmean
@@ -20,8 +20,13 @@ def layer_statistics(
     labels: Tensor,
     memory: Subspaces | None = None,
 ) -> LayerValues:
-    """Variance and alignment of each layer's input, as a `FeatureTap` on `model` collected it."""
-    known, members = {} if memory is None else memory, metrics.members_of(labels)
+    """Return the variances and the alignment of each layer's input.
+
+    `features` comes from a `FeatureTap` on `model`. `memory` caches the weights' input subspaces
+    between calls.
+    """
+    known = {} if memory is None else memory
+    members = metrics.members_of(labels)
     found = [each for inputs in features.values() for each in metrics.moments(inputs, members)]
     read_back, values = iter(_on_cpu(found)), LayerValues()
     for name in features:
@@ -39,7 +44,7 @@ def layer_statistics(
 
 @torch.no_grad()
 def layer_parameters(model: nn.Module, layers: Iterable[str]) -> dict[str, Tensor]:
-    """A copy of each layer's weight and bias, as one vector."""
+    """Return a copy of each layer's weight and bias, as one vector."""
     modules = {name: model.get_submodule(name) for name in layers}
     tensors = {
         name: own_tensors(module) or [torch.zeros(1)]
@@ -57,7 +62,10 @@ def layer_distances(
     other_features: Mapping[str, Tensor],
     other_parameters: Mapping[str, Tensor],
 ) -> LayerValues:
-    """How far each layer's input and parameters are from another model's, on the same samples."""
+    """Return the distances of each layer's input and parameters from another model's.
+
+    Both models' features must come from the same samples.
+    """
     found = {
         name: metrics.distance_values(inputs, other_features[name])
         for name, inputs in features.items()
@@ -67,17 +75,16 @@ def layer_distances(
         moved = metrics.distance_values(parameters[name][None], other_parameters[name][None])
         found[name] = torch.cat([found[name], moved])
     names = [f"{kind}_{each}" for kind in ("feature", "parameter") for each in metrics.DISTANCES]
-    return {  # a pooling layer has no parameters, and so only the first half
+    return {  # a pooling layer has no parameters, so it gets only the feature distances
         layer: dict(zip(names, values.tolist(), strict=False))
         for layer, values in zip(found, _on_cpu(list(found.values())), strict=True)
     }
 
 
 def _on_cpu(tensors: list[Tensor]) -> list[Tensor]:
-    """In one transfer, since each waits for a GPU."""
+    """Move the tensors to the CPU in one transfer, since every transfer waits for the GPU."""
     if not tensors or tensors[0].is_cpu:
         return tensors
-    parts = (
-        torch.cat([each.flatten() for each in tensors]).cpu().split([t.numel() for t in tensors])
-    )
+    joined = torch.cat([each.flatten() for each in tensors]).cpu()
+    parts = joined.split([each.numel() for each in tensors])
     return [part.view(each.shape) for part, each in zip(parts, tensors, strict=True)]

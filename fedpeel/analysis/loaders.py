@@ -1,4 +1,4 @@
-"""Taking a fair sample from any loader, and telling from the labels what can be scored."""
+"""Drawing a uniform sample from any loader, and reading its labels as classes where possible."""
 
 import warnings
 from collections.abc import Iterable, Mapping, Sized
@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from fedpeel.analysis.outputs import logits_of
 
 _LABEL_KEYS = ("label", "labels", "target", "targets", "y")
-_MOST_PASSED = 100  # times the sample, of a loader that may be endless
+_MOST_PASSED = 100
+"""A loader without a length may be endless, so only this many times the sample is read from it."""
 
 
 class Batch(NamedTuple):
@@ -24,7 +25,7 @@ class Batch(NamedTuple):
         return Batch({key: taken(each) for key, each in self.inputs.items()}, taken(self.labels))
 
     def through(self, model: nn.Module) -> Tensor:
-        """Several inputs go by their names."""
+        """Return the model's logits on the CPU. Several inputs are passed as keyword arguments."""
         device = next(iter(model.state_dict().values())).device
         given = {key: each.to(device, copy=True) for key, each in self.inputs.items()}
         output: Tensor = logits_of(model(**given) if len(given) > 1 else model(*given.values()))
@@ -32,8 +33,13 @@ class Batch(NamedTuple):
 
 
 def sample_of(loader: Iterable[Any], size: int) -> list[Batch]:
-    """Each sample draws a lot, and the lowest are kept. So the loader's order does not matter."""
-    generator, kept, seen = torch.Generator().manual_seed(0), list[tuple[Batch, Tensor]](), 0
+    """Return `size` samples drawn uniformly from a loader, even if it is sorted by class.
+
+    Each sample gets a random number, and the samples with the lowest numbers are kept.
+    """
+    generator = torch.Generator().manual_seed(0)
+    kept: list[tuple[Batch, Tensor]] = []
+    seen = 0
     for batch in map(_read, loader):
         drawn = torch.rand(len(batch.labels), generator=generator, dtype=torch.float64)
         kept.append((batch, drawn))
@@ -42,8 +48,8 @@ def sample_of(loader: Iterable[Any], size: int) -> list[Batch]:
         seen += len(batch.labels)
         if seen >= _MOST_PASSED * size and not isinstance(loader, Sized):
             warnings.warn(
-                f"Only the loader's first {seen:,} samples are drawn from, since it has no length. "
-                "If it is sorted by class, shuffle it.",
+                f"The loader has no length, so the sample comes from its first {seen:,} samples "
+                "only. If it is sorted by class, shuffle it.",
                 stacklevel=4,
             )
             break
@@ -68,14 +74,14 @@ def _read(batch: Any) -> Batch:
     inputs = {key: each for key, each in inputs.items() if isinstance(each, Tensor)}
     if not inputs or not isinstance(labels, Tensor):
         raise ValueError(
-            "A batch must be tensors: (inputs, labels), or a dict of inputs and `label` or "
-            "`labels`."
+            "Each batch must be a pair of tensors (inputs, labels), or a dict of input tensors "
+            "with a key `label` or `labels`."
         )
     return Batch(inputs, labels)
 
 
 def classes_of(labels: Tensor, outputs: Tensor) -> Tensor | None:
-    """Each sample's class, or None if these are no classifier's labels and outputs."""
+    """Return each sample's class, or None if the labels and outputs do not fit a classifier."""
     labels, width = labels.cpu().reshape(len(labels), -1).double(), outputs[0].numel()
     if outputs.shape[1:].numel() != max(outputs.shape[1:], default=1):
         return None
@@ -89,7 +95,7 @@ def classes_of(labels: Tensor, outputs: Tensor) -> Tensor | None:
 
 
 def predictions(outputs: Tensor) -> Tensor:
-    """A single score is a logit, unless all lie between 0 and 1."""
+    """Return the predicted classes. A single output is a logit, unless all lie between 0 and 1."""
     scores = outputs.reshape(len(outputs), -1)
     if scores.shape[1] > 1:
         return scores.argmax(1)

@@ -1,4 +1,4 @@
-"""Two models side by side, in one call."""
+"""Comparing two models of one architecture layer by layer, in one call."""
 
 import math
 import os
@@ -32,18 +32,40 @@ _PANELS = {
 
 @dataclass(frozen=True)
 class LayerTable:
-    """The layer measures of two models, side by side."""
+    """The layer measures of two models side by side, as `fedpeel.analysis.compare` returns them.
+
+    Printing the table shows its main columns and the change in accuracy.
+
+    Example:
+        >>> table = fedpeel.analysis.compare(local_model, merged_model, test_loader)
+        >>> table.frame[["within_variance_pre", "within_variance_post"]]
+        >>> table.accuracy["post"] - table.accuracy["pre"]
+        >>> table.plot("layers.pdf")
+    """
 
     frame: "pd.DataFrame"
-    """A row for each layer, from input to head, and a column for each measure."""
+    """A row for each layer, from input to head, and a column for each measure.
+
+    `within_variance`, `between_variance`, `total_variance` and `alignment` each have a column that
+    ends in `_pre` and one that ends in `_post`. The distances between the models are
+    `normalized_l1`, `mse`, `l1` and `cosine_distance`, each prefixed by `feature_` for the layer's
+    input and by `parameter_` for its weight and bias. An undefined measure is NaN.
+    """
     accuracy: dict[str, float]
-    """`pre` and `post`. NaN where the labels are no classes."""
+    """The accuracies `pre` and `post`, from 0 to 1. Both are NaN if the labels are not classes."""
     attribution: Attribution
-    """Empty unless it was asked for."""
+    """The accuracy of `post` with some of `pre`'s tensors put back. Needs `attribution=True`.
+
+    It is indexed by kind and name. A `block` is one group of layers, and a `prefix` is all blocks
+    up to the named one. A `part` is, for example, `head`, `norm` or `norm statistics`.
+    """
     interval: tuple[float, float] | None = None
-    """The 95% interval of post − pre accuracy, paired by sample."""
+    """The 95% interval of post − pre accuracy, paired by sample. None without an accuracy."""
     causes: list[str] = field(default_factory=list)
-    """With `attribution`: the part that recovers most of a loss, and any that are level with it."""
+    """The block or part that recovers most of a loss, followed by any that are level with it.
+
+    It needs `attribution=True`, and is empty if the loss or the best gain is within noise.
+    """
 
     def __str__(self) -> str:
         shown = self.frame[[column for pair in _PANELS.values() for column in pair]]
@@ -55,7 +77,14 @@ class LayerTable:
         return "\n".join(lines)
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
-        """Draw the main measures by depth. The path's suffix, such as .pdf, picks the format."""
+        """Draw the within-class variance, the alignment and the distances against the layers.
+
+        Args:
+            path: A file to save the figure in. Its suffix, such as `.pdf`, picks the format.
+
+        Returns:
+            The matplotlib figure.
+        """
         from matplotlib.figure import Figure
 
         figure, step = Figure((11, 3.6), layout="constrained"), 1 + len(self.frame) // 16
@@ -83,17 +112,52 @@ def compare(
     samples: int = 512,
     attribution: bool = False,
 ) -> LayerTable:
-    """Measure two models of one architecture on `samples` drawn from a loader's (x, label) pairs.
+    """Measure how two models of one architecture differ, layer by layer, on the same samples.
 
-    Both run in eval mode, each on its own device, and are left as they were. With
-    `attribution`, groups of `pre`'s layers are also put into `post`, and the result is scored.
+    The models can come from any training loop or merge. Both run in eval mode, each on its own
+    device, and are left unchanged.
+
+    Args:
+        pre: The earlier model, such as a client's model before aggregation.
+        post: The later model. It must be a separate object with the same tensor names and shapes.
+        loader: Any iterable of batches. A batch is `(inputs, labels)`, or a dict of named inputs
+            with a key `label` or `labels`. If the labels are not classes, as in regression, the
+            result has no accuracy and no measure that needs classes.
+        samples: How many samples to draw, uniformly from the whole loader.
+        attribution: Whether to also score `post` with each block or part of `pre` put back, which
+            shows where a loss of accuracy comes from. Each takes another pass over the samples.
+
+    Returns:
+        The measures of each layer, both accuracies, and the interval of their difference.
+
+    Raises:
+        ValueError: If the models are one object or differ in shape, if a batch has another form,
+            or if there is no layer or no sample to measure.
+
+    Example:
+        >>> import copy, torch
+        >>> from torch import nn
+        >>> from fedpeel import analysis
+        >>> pre = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 3))
+        >>> post = copy.deepcopy(pre)
+        >>> post[0].reset_parameters()
+        >>> loader = [(torch.randn(64, 4), torch.randint(3, (64,)))]
+        >>> table = analysis.compare(pre, post, loader)
+        >>> list(table.frame.index)  # the first layer is left out: its input is the data
+        ['2']
+        >>> float(table.frame.parameter_l1["2"])
+        0.0
     """
     import pandas as pd
 
     if pre is post:
-        raise ValueError("Both models are the same object: copy.deepcopy it before it changes.")
+        raise ValueError(
+            "Both models are the same object. Keep a copy.deepcopy of it before it is changed."
+        )
     if _shapes(pre) != _shapes(post):
-        raise ValueError("The models differ in their tensors' names or shapes.")
+        raise ValueError(
+            "The models must have one architecture, but their tensors differ in name or shape."
+        )
     models, batches = {"pre": pre, "post": post}, sample_of(loader, samples)
     outputs, features = {}, {}
     for stage, model in models.items():
@@ -101,7 +165,10 @@ def compare(
             outputs[stage] = [batch.through(model) for batch in batches]
         features[stage] = {layer: fed.cpu() for layer, fed in tap.features().items()}
     if not features["post"]:
-        raise ValueError("Nothing to measure: it takes samples, and a model of two layers or more.")
+        raise ValueError(
+            "There is nothing to measure. The loader must yield samples, and the model must have "
+            "at least two layers."
+        )
     if missing := tap.left_out():
         warnings.warn(f"These layers are not analysed: {', '.join(missing)}.", stacklevel=3)
     labels = _classes(batches, outputs["post"])
@@ -139,8 +206,8 @@ def _classes(batches: list[Batch], outputs: list[Tensor]) -> Tensor | None:
     labels = torch.cat([batch.labels for batch in batches]) if len(shapes) == 1 else None
     if labels is None or (classes := classes_of(labels, outputs[0])) is None:
         warnings.warn(
-            "The labels are not one class for each sample, among the model's scores. So there is "
-            "no accuracy, and no measure that needs classes.",
+            "The labels do not give each sample one of the classes that the model scores. The "
+            "result therefore has no accuracy, and no measure that needs classes.",
             stacklevel=4,
         )
         return None

@@ -5,7 +5,7 @@ from typing import Any
 
 
 def logits_of(output: Any) -> Any:
-    """The tensor itself, its `logits`, or the first of several outputs."""
+    """Return the output itself, its `logits`, or the first of several outputs."""
     if isinstance(output, Mapping) and output:
         return logits_of(output.get("logits", next(iter(output.values()))))
     if isinstance(output, tuple | list) and output:

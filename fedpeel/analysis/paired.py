@@ -14,7 +14,10 @@ class Estimate(NamedTuple):
 
     @classmethod
     def of(cls, total: int, squares: int, samples: int, alpha: float = 0.05) -> Self:
-        """Bonett and Price's (2012): Wald's, with one more sample of +1 and one of −1."""
+        """Estimate the mean of integer differences from their sum and their sum of squares.
+
+        The interval is Bonett and Price's (2012): Wald's, after adding a sample of +1 and of −1.
+        """
         size = samples + 2
         centre = total / size
         error = math.sqrt(((squares + 2) / size - centre**2) / size)
@@ -23,7 +26,7 @@ class Estimate(NamedTuple):
 
 
 class Discordant(NamedTuple):
-    """Only the samples on which the two disagree say anything about which is better."""
+    """The samples that only one of two classifiers gets right. Only these show which is better."""
 
     gained: int
     """Samples that the second model gets right and the first does not."""
@@ -40,7 +43,7 @@ class Discordant(NamedTuple):
 
 
 class Paired(NamedTuple):
-    """The same for a score that is a mean of any numbers: sums over the samples' differences."""
+    """The sum and the sum of squares of two models' per-sample differences in a numeric score."""
 
     total: float
     squares: float
@@ -51,7 +54,7 @@ class Paired(NamedTuple):
         return self.total / self.samples
 
     def interval(self, alpha: float = 0.05) -> tuple[float, float]:
-        """Student's. One sample has none."""
+        """Return Student's interval of the mean difference. With one sample it is infinite."""
         from scipy.special import stdtrit
 
         if self.samples < 2:

@@ -7,17 +7,18 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-_AN_IMAGE = 8
+_PIXELS_PER_IMAGE = 8
 
 
 def sampled(masks: NDArray[Any]) -> tuple[Tensor, Tensor]:
-    """Images × pixels × axes, as shares of each side, and those pixels' classes in one row.
+    """Draw a few pixels from each mask, and return their positions and their classes.
 
-    An image's classes take turns, or the background would be nearly all.
+    The positions are images × pixels × axes, as shares of each side. The classes are one flat
+    vector. An image's classes are drawn in turn, or nearly every pixel would be background.
     """
     rng, places = np.random.default_rng(0), []
     for mask in masks:
-        turns = np.resize(rng.permutation(np.unique(mask)), _AN_IMAGE)
+        turns = np.resize(rng.permutation(np.unique(mask)), _PIXELS_PER_IMAGE)
         members = {label: np.flatnonzero(mask == label) for label in set(turns)}
         places.append([rng.choice(members[label]) for label in turns])
     classes = np.take_along_axis(masks.reshape(len(masks), -1), np.array(places), 1)
@@ -26,7 +27,7 @@ def sampled(masks: NDArray[Any]) -> tuple[Tensor, Tensor]:
 
 
 def features_at(maps: Tensor, places: Tensor) -> Tensor:
-    """Pixels × channels, from maps at any resolution."""
+    """Return a pixels × channels matrix of the features at `places`, in maps of any resolution."""
     cells = (places * torch.tensor(maps.shape[2:])).long().to(maps.device)
     images = torch.arange(len(maps), device=maps.device)[:, None]
     return maps.movedim(1, -1)[(images, *cells.unbind(-1))].flatten(0, 1)

@@ -1,4 +1,4 @@
-"""A client's class prior against that of all clients, as offsets to a model's logits."""
+"""Correcting a model's logits for a client whose class shares differ from the pooled ones."""
 
 from dataclasses import dataclass
 
@@ -10,17 +10,18 @@ _HALVINGS = 12
 @dataclass(frozen=True)
 class ClassPrior:
     counts: Tensor
-    """Of the client's training samples, by class."""
+    """The number of the client's training samples in each class."""
     pooled: Tensor
     """Each class's share of all clients' training samples."""
 
     @property
     def offsets(self) -> Tensor:
-        """log(p / q), by Bayes' rule (Saerens et al., 2002).
+        """The offsets log(p / q) that Bayes' rule adds to the logits (Saerens et al., 2002).
 
-        The client's shares p are drawn towards the pooled shares q, as far as Pearson's χ² lays
-        their difference to chance (a Dirichlet prior, fitted by its moments). So a client that is
-        like the others gets 0. At least one sample is added, so that any class stays possible.
+        The client's shares p are shrunk towards the pooled shares q, as far as Pearson's χ² says
+        that their difference is chance. This is a Dirichlet prior, fitted by its moments. A client
+        that is like the others therefore gets offsets of 0. The prior counts as at least one
+        sample, so that no class becomes impossible.
         """
         samples, pooled = self.counts.sum(), self.pooled.clamp(min=1e-12)
         ratios = self.counts / samples / pooled
@@ -30,10 +31,10 @@ class ClassPrior:
         return ((1 - chance) * ratios + chance).log()
 
     def corrected(self, logits: Tensor) -> Tensor:
-        """With as much of the offsets, from none to all, as the model has not learned by itself.
+        """Return the logits plus the share of the offsets that the model has not already learned.
 
-        The maximum-likelihood amount is that at which the predictions have the same mean offset
-        as the client's samples, so it needs no label of these.
+        The share lies between 0 and 1. Its maximum-likelihood value gives the predictions the same
+        mean offset as the client's training samples, so the logits' own labels are not needed.
         """
         offsets = self.offsets
         wanted = self.counts / self.counts.sum() @ offsets
@@ -41,5 +42,8 @@ class ClassPrior:
         for _ in range(_HALVINGS):
             amount = (low + high) / 2
             found = (logits + amount * offsets).softmax(1).mean(0) @ offsets
-            low, high = (amount, high) if found < wanted else (low, amount)
+            if found < wanted:
+                low = amount
+            else:
+                high = amount
         return logits + low * offsets

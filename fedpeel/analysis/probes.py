@@ -15,7 +15,7 @@ _STEP_SIZES = (0.0, 1e-3, 0.01, 0.1, 0.4, 1.0, 2.5)
 def fit_probe(
     features: Tensor, labels: Tensor, classes: int, steps: int = 200
 ) -> tuple[Tensor, Tensor]:
-    """The weight and bias of a multinomial logistic regression, for `functional.linear`."""
+    """Fit a multinomial logistic regression, and return its weight and bias."""
     weights, biases = _fit_probes(features[None], labels, classes, steps)
     return weights[0], biases[0]
 
@@ -30,7 +30,11 @@ def probe_accuracy(
 def probe_accuracies(
     features: Sequence[tuple[Tensor, Tensor]], labels: Tensor, truth: Tensor, steps: int = 200
 ) -> list[float]:
-    """The same for many features of the same samples. Those of equal width are one batch."""
+    """Return a probe's test accuracy for each pair of training and test features.
+
+    All pairs describe the same samples, whose classes are `labels` and `truth`. Probes of equal
+    width are fitted together, as one batch.
+    """
     labels, truth, accuracies = labels.cpu(), truth.cpu(), {}
     classes = int(max(labels.max(), truth.max())) + 1
     for width in {train.shape[1] for train, _ in features}:
@@ -46,7 +50,10 @@ def probe_accuracies(
 def _fit_probes(
     features: Tensor, labels: Tensor, classes: int, steps: int
 ) -> tuple[Tensor, Tensor]:
-    """For probes × samples × features. The features are standardised for the fit."""
+    """Fit a batch of probes to a probes × samples × features tensor.
+
+    The fit is on standardised features, but the returned weights and biases apply to raw ones.
+    """
     present, targets = labels.unique(return_inverse=True)
     mean, spread = features.mean(1, keepdim=True), features.std(1, correction=0, keepdim=True)
     # A feature that is almost always off would be blown up by its own deviation.
@@ -61,9 +68,10 @@ def _fit_probes(
 
 
 def _minimise(inputs: Tensor, wanted: Tensor, steps: int) -> Tensor:
-    """The summed cross-entropy plus ‖W‖² / 2, by L-BFGS: no learning rate, and no randomness.
+    """Return the weights that minimise the summed cross-entropy plus ‖W‖² / 2.
 
-    Each probe has its own history and step size. The last input is the bias's, and has no penalty.
+    The solver is L-BFGS, which needs no learning rate and no randomness. Each probe has its own
+    history and step size. The last input is the constant for the bias, which is not penalised.
     """
     probes, samples, width = inputs.shape
     weights = inputs.new_zeros(probes, len(wanted), width)

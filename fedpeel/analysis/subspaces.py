@@ -17,11 +17,11 @@ _NOISE = {torch.float32: 1e-5, torch.float64: 1e-12}
 _FEW = 32
 
 Subspaces = dict[Hashable, tuple[Tensor, Tensor]]
-"""Each layer's last weight and its input subspace. After aggregation, clients have the same."""
+"""A cache of each layer's last weight and its input subspace. Post models often share weights."""
 
 
 def leading_vectors(matrix: Tensor, most: int) -> Tensor:
-    """Left singular vectors as columns, the strongest first, and no more than the rank."""
+    """Return up to `most` left singular vectors as columns, strongest first and within the rank."""
     largest = float(matrix.abs().amax())
     if not 0 < largest < math.inf:
         return matrix[:, :0]
@@ -32,8 +32,12 @@ def leading_vectors(matrix: Tensor, most: int) -> Tensor:
 
 
 def input_subspace(weight: Tensor, most: int, memory: Subspaces, key: Hashable) -> Tensor:
-    """On the CPU. A convolution's weight is unfolded along its input channels."""
-    # Clients have different numbers of classes, and the bits must not depend on who came first.
+    """Return the `most` input directions that a weight amplifies most, as columns on the CPU.
+
+    A convolution's weight is unfolded along its input channels.
+    """
+    # Clients ask for different numbers of directions, one for each of their classes. A fixed number
+    # is computed, so that the cached bits do not depend on which client asked first.
     weight, kept = weight.detach().float(), _FEW if most <= _FEW else weight.shape[1]
     if (key, kept) not in memory or not memory[key, kept][0].equal(weight):
         vectors = leading_vectors(weight.transpose(0, 1).flatten(1), kept)
@@ -42,7 +46,10 @@ def input_subspace(weight: Tensor, most: int, memory: Subspaces, key: Hashable) 
 
 
 def _largest_eigenpairs(gram: Tensor, most: int) -> tuple[Tensor, Tensor]:
-    """In rising order. LAPACK finds a few in half the time of all, which torch cannot ask for."""
+    """Return the `most` largest eigenvalues in rising order, and their eigenvectors.
+
+    LAPACK finds a few of them in half the time of all, but only SciPy offers that.
+    """
     if not gram.is_cpu or len(gram) < 8 * max(most, _FEW):
         values, vectors = torch.linalg.eigh(gram)
         return values[-most:], vectors[:, -most:]

@@ -1,1 +1,1 @@
-"""Many runs on the same partitions and seeds, and one report on them."""
+"""Comparisons: many runs on the same partitions and seeds, with one report on all of them."""

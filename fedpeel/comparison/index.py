@@ -1,4 +1,4 @@
-"""comparison.json: which runs a comparison holds, so that its report can be made again."""
+"""comparison.json, which lists a comparison's runs so that its report can be written again."""
 
 from pathlib import Path
 from typing import Annotated
@@ -20,15 +20,18 @@ class Options(Settings):
     """The keys that belong to a comparison and not to its runs."""
 
     out: str | None = None
+    """The folder of the comparison. Default: one under runs/."""
     target: float | None = None
-    """The score, from 0 to 1, that "rounds to it" counts towards."""
+    """The score up to which cost is counted, such as 0.8. Default: the weakest method's last."""
     best_round: bool = False
-    """Add each run's best round on the test split, which flatters every method."""
+    """Also show each run's best round on the test split, which overestimates every method."""
     across: str | None = None
-    """A swept key whose values are to be the table's columns."""
+    """A swept key whose values become the columns of the table."""
 
 
 class Member(BaseModel):
+    """One run of a comparison: its folder, its labels, and the rounds that it was to have."""
+
     folder: Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9.-]*$")]
     method: str
     settings: str
@@ -48,28 +51,41 @@ class Index(BaseModel):
         try:
             index = cls.model_validate_json((folder / INDEX).read_bytes())
         except (OSError, ValueError):
-            raise InputError(f"{folder / INDEX} is damaged. Run the comparison again.") from None
+            raise InputError(
+                f"{folder / INDEX} is damaged. Run the comparison again: "
+                "its finished runs are reused.",
+                code="comparison.damaged",
+            ) from None
         if index.format > FORMAT:
-            raise InputError(f"{folder} was written by a newer fedpeel: upgrade to open it.")
+            raise InputError(
+                f"{folder} was written by a newer fedpeel: upgrade to open it.",
+                code="comparison.newer-format",
+            )
         return index
 
     def write(self, folder: Path) -> None:
         write_whole(folder / INDEX, self.model_dump_json(indent=1).encode())
 
     def report(self, folder: Path) -> Written:
+        """Write the report on the runs that have finished, with a warning for each other run."""
         entries, warnings = [], []
         for member in self.runs:
             path = folder / member.folder
             run = Run(path) if (path / "summary.json").exists() else None
             if run and run.settings.get("rounds") != member.rounds:
-                warnings.append(f"The run {member.folder} is left out. It was extended afterwards.")
+                warnings.append(
+                    f"The run {member.folder} is left out. It was later resumed for more rounds."
+                )
             elif run and run.summary["status"] == "finished":
                 entries.append(Entry(run, member.method, member.settings, member.condition))
             else:
                 reason = (run and run.summary.get("error")) or "It has not finished."
                 warnings.append(f"The run {member.folder} is left out. {reason}")
         if not entries:
-            raise RunError(f"No run in {folder} has finished. {warnings[0] if warnings else ''}")
+            raise RunError(
+                f"No run in {folder} has finished. {warnings[0] if warnings else ''}",
+                code="comparison.none-finished",
+            )
         return write_comparison(
             folder, entries, self.target, self.best_round, warnings, self.across
         )

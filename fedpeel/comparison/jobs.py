@@ -1,4 +1,4 @@
-"""Bringing a comparison's runs to their end, one after another or several at once."""
+"""Running or resuming a comparison's runs, one after another or several at once."""
 
 import os
 import queue
@@ -30,21 +30,28 @@ _ATTEMPTS = 2
 
 @dataclass(frozen=True)
 class Job:
+    """One run to finish."""
+
     plan: Plan
     path: Path
     title: str
+    """The text in front of the run's lines in the terminal."""
     report: bool
+    """Whether the run gets a page of its own."""
 
 
 def in_turn(jobs: Sequence[Job], display: Display) -> Generator[str | None]:
-    """For each job, why it failed, or None."""
+    """Finish the jobs in this process. Yield the reason why each failed, or None for success."""
     with Engine(client_app.app) as engine:
         for job in jobs:
             yield _attempt(job, engine, display)
 
 
 def at_once(jobs: Sequence[Job], count: int, quiet: bool) -> Generator[str | None]:
-    """The same from `count` processes, which run their clients inline and take the GPUs in turn."""
+    """Finish the jobs in `count` processes, and yield what `in_turn` would.
+
+    Each process runs its clients inline. The GPUs are dealt out to the processes in turn.
+    """
     from joblib.externals import loky
 
     free: queue.SimpleQueue[Any] = queue.SimpleQueue()
@@ -52,13 +59,15 @@ def at_once(jobs: Sequence[Job], count: int, quiet: bool) -> Generator[str | Non
     def attempt(job: Job) -> str | None:
         environment, process = free.get()
         try:
-            for _ in range(_ATTEMPTS):  # the second resumes the run
+            for _ in range(_ATTEMPTS):  # a second attempt resumes the run
                 try:
                     return process.submit(_alone, _Portable.of(job), quiet).result()  # type: ignore[no-any-return]
                 except loky.BrokenProcessPool:
                     process = start(environment)
                 except PicklingError:
-                    return "Your classes and functions cannot be sent to a process. Use parallel=1."
+                    return (
+                        "Your classes or functions cannot be pickled for a process. Use parallel=1."
+                    )
             return "Its process died twice, perhaps for lack of memory. Lower `parallel`."
         finally:
             free.put((environment, process))
@@ -70,7 +79,8 @@ def at_once(jobs: Sequence[Job], count: int, quiet: bool) -> Generator[str | Non
             started.append(process := loky.ProcessPoolExecutor(1, env=environment))
         return process
 
-    started, starting, stopped = list[Any](), threading.Lock(), threading.Event()
+    started: list[Any] = []
+    starting, stopped = threading.Lock(), threading.Event()
     with ThreadPoolExecutor(count) as threads:
         try:
             for environment in environments(count, jobs[0].plan.population.machine.gpus):
@@ -85,6 +95,7 @@ def at_once(jobs: Sequence[Job], count: int, quiet: bool) -> Generator[str | Non
 
 
 def environments(count: int, gpus: int) -> list[dict[str, str]]:
+    """Return the environment variables of `count` processes, each of which sees one GPU."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(gpus)))
     own = [{"CUDA_VISIBLE_DEVICES": name} for name in visible.split(",")[:gpus]] or [{}]
     return [hardware.ALLOCATOR | own[at % len(own)] for at in range(count)]
@@ -92,7 +103,10 @@ def environments(count: int, gpus: int) -> list[dict[str, str]]:
 
 @dataclass(frozen=True)
 class _Portable:
-    """A job with its experiment as a table: a class from a user's file cannot be unpickled."""
+    """A job in a form that another process can unpickle.
+
+    The experiment travels as a table, since a class from a user's file cannot be unpickled.
+    """
 
     job: Job
     table: dict[str, Any]
@@ -106,6 +120,7 @@ class _Portable:
 
 
 def _alone(given: _Portable, quiet: bool) -> str | None:
+    """Finish one job in a worker process."""
     code.live_objects.update(given.live_objects)
     try:
         plan = replace(given.job.plan, experiment=Experiment.from_table(given.table))
@@ -135,17 +150,22 @@ def _finish(plan: Plan, path: Path, engine: Engine, display: Display) -> Run:
     else:
         experiment = plan.experiment.with_values(out=str(path))
         if begun:
-            # What was chosen from the machine has to stay as it was chosen then.
+            # Resume with the saved settings, since some of them were chosen from the machine.
             flat = sources.flatten(experiment.as_table())
             experiment = experiment_to_resume(
                 path, {at: flat[at] for at in PRACTICAL & flat.keys()}
             )
         run_rounds(replace(plan, experiment=experiment), engine.workers, display, resume=begun)
-        outcome = f"{'resumed, ' * begun}{time.monotonic() - started:.0f} s"
+        seconds = f"{time.monotonic() - started:.0f} s"
+        outcome = f"resumed, {seconds}" if begun else seconds
     run, experiment = Run(path), plan.experiment
     if run.settings["rounds"] != experiment.rounds:
-        raise InputError(f"{path} was extended afterwards. Move it away to have it run anew.")
-    # Where settings are yet to be chosen, their test scores are better left unseen.
+        raise InputError(
+            f"{path} was extended to {run.settings['rounds']} rounds, and the comparison asks for "
+            f"{experiment.rounds}. Move that folder away to have the run repeated.",
+            code="comparison.extended-run",
+        )
+    # Settings are yet to be chosen on validation, so the user is not shown their test scores.
     split = "validation" if plan.validates else "test"
     metric = experiment.headline
     score = metric.text(run.score(metric, experiment.stage, split))

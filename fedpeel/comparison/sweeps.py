@@ -1,4 +1,4 @@
-"""From settings with several values to the list of runs."""
+"""Expanding settings that have several values into the list of a comparison's runs."""
 
 import itertools
 import math
@@ -11,7 +11,7 @@ from fedpeel.config import Catalogue, Settings, sources
 from fedpeel.config.base import hyphenated
 from fedpeel.config.sources import Flat, Sweep
 from fedpeel.data import PARTITIONS
-from fedpeel.errors import InputError
+from fedpeel.errors import InputError, code_of
 from fedpeel.experiment import Experiment
 from fedpeel.models import ModelSettings
 from fedpeel.strategies import STRATEGIES
@@ -28,6 +28,8 @@ _COMPONENTS = (*_CATALOGUES, "model")
 
 @dataclass(frozen=True)
 class Trial:
+    """One experiment of a comparison, with the labels of `standings.Entry`."""
+
     experiment: Experiment
     method: str
     settings: str
@@ -39,24 +41,34 @@ class Trial:
 
 
 def trials(flat: Flat) -> list[Trial]:
-    """Every combination, once. A component's setting goes to the components that have it."""
+    """Return a trial for each distinct combination of the listed values.
+
+    A component's setting, such as `strategy.mu`, applies only to the components that have it.
+    """
     common = dict(flat)
     methods = common.pop("methods", [{}])
     if not (isinstance(methods, list | tuple) and methods and all(map(_is_table, methods))):
-        raise InputError("`methods` is a list of tables: start each with [[methods]].")
+        raise InputError(
+            "`methods` is a list of tables: start each with [[methods]].",
+            code="comparison.bad-methods",
+        )
     found: dict[tuple[str, str, str, int], Trial] = {}
     unused = set(common)
     for method in methods:
         own = sources.flatten(method)
         if "out" in own:
-            raise InputError("`out` is the folder of the whole comparison: move it to the top.")
+            raise InputError(
+                "`out` is the folder of the whole comparison: move it to the top.",
+                code="comparison.bad-methods",
+            )
         for trial, applied in _trials_of(common, own):
             unused -= applied
             place = trial.condition, trial.method, trial.settings, trial.experiment.seed
             if found.setdefault(place, trial) != trial:
                 raise InputError(
                     f"Two different runs would be called `{trial}`. "
-                    "Give each method a `label`, and each file a name of its own."
+                    "Give each method a `label`, and each file a name of its own.",
+                    code="comparison.ambiguous-label",
                 )
             _check_count(len(found))
     if unused:
@@ -64,28 +76,38 @@ def trials(flat: Flat) -> list[Trial]:
     for key in ("metric", "stage"):
         if len({getattr(trial.experiment, key) for trial in found.values()}) > 1:
             raise InputError(
-                f"A comparison has one `{key}`. Every score is recorded whichever it is."
+                f"A comparison has one `{key}`, so give it a single value. The runs record their "
+                "other scores too.",
+                code="comparison.not-sweepable",
             )
     return list(found.values())
 
 
 def _refuse_stray(key: str, experiments: list[Experiment]) -> NoReturn:
+    """Refuse a key that applies to none of the experiments."""
     owner, _, name = key.partition(".")
     if owner in _CATALOGUES and (holders := _CATALOGUES[owner].having(name)):
         raise InputError(
-            f"`{key}` is not a setting of these runs, but of {owner}={listed(holders)}."
+            f"`{key}` is not a setting of these runs, but of {owner}={listed(holders)}.",
+            code="comparison.unused-key",
         )
     valid = {known: None for each in experiments for known in sources.flatten(each.as_table())}
-    raise InputError(f"`{key}` applies to none of these runs. {suggest(key, valid)}")
+    raise InputError(
+        f"`{key}` applies to none of these runs. {suggest(key, valid)}",
+        code="comparison.unused-key",
+    )
 
 
 def _trials_of(common: Flat, own: Flat) -> Iterator[tuple[Trial, set[str]]]:
-    """Each trial of one entry of `methods`, and the keys that it made use of."""
+    """Yield each trial of one entry of `methods`, with the keys that the trial uses."""
     label = own.pop("label", None)
     if label is not None and isinstance(own.get("strategy"), list | tuple):
-        raise InputError(f"The method `{label}` has several strategies: give each its own entry.")
+        raise InputError(
+            f"The method `{label}` has several strategies: give each its own entry.",
+            code="comparison.bad-methods",
+        )
     flat = common | own
-    # The components come first, since it depends on them which other keys apply.
+    # The components are chosen first, since they decide which other keys apply.
     components = {key: _values(key, flat[key], None) for key in _COMPONENTS if key in flat}
     for chosen in _combinations(components):
         fixed = _spread_out(chosen)
@@ -112,7 +134,7 @@ def _labelled(values: Flat, swept: list[str], own: Flat, label: str | None) -> T
 
 
 def _own_settings(strategy: Any) -> Flat:
-    """What tells a strategy that came as an object or a table from another of its class."""
+    """Return the settings that were given with a strategy, if it came as an object or a table."""
     if isinstance(strategy, Settings):
         return {
             hyphenated(name): getattr(strategy, name) for name in sorted(strategy.model_fields_set)
@@ -127,7 +149,7 @@ def _combinations(axes: Mapping[str, list[Any]]) -> Iterator[Flat]:
 
 
 def _spread_out(values: Flat) -> Flat:
-    """A value may be a component with settings of its own, as an object or as flat keys."""
+    """Flatten each value that is a component with settings, given as an object or as flat keys."""
     flat: Flat = {}
     for key, value in values.items():
         flat |= value if isinstance(value, Mapping) else sources.flatten({key: value})
@@ -135,7 +157,7 @@ def _spread_out(values: Flat) -> Flat:
 
 
 def _kind(key: str, flat: Flat) -> str | None:
-    """The key's type as text: empty if it is unknown, None if the chosen component lacks it."""
+    """Return the key's type as text: "" if it is unknown, None if the chosen component lacks it."""
     owner, _, rest = key.partition(".")
     if not rest:
         return _annotation(Experiment, key)
@@ -151,12 +173,12 @@ def _kind(key: str, flat: Flat) -> str | None:
     try:
         component = catalogue.find("saved" if saved else choice or next(iter(catalogue.entries)))
     except ValueError as error:
-        raise InputError(f"{owner}: {error}") from None
+        raise InputError(f"{owner}: {error}", code=code_of(error, "settings.invalid")) from None
     return _annotation(component, name) if component.has_key(name) else None
 
 
 def _fits_rule(key: str, flat: Flat) -> bool:
-    """The setting of a rule or an adaptation, too, goes only to those that have it."""
+    """Return False for a key of a rule or an adaptation that the chosen one does not have."""
     if not key.startswith(("strategy.rule.", "strategy.adapt.")):
         return True
     _, part, name, *_ = key.split(".")
@@ -170,7 +192,7 @@ def _annotation(settings: type[Settings], key: str) -> str:
 
 
 def _values(key: str, value: Any, kind: str | None) -> list[Any]:
-    """A list is a sweep, unless the key takes a list. Then a list of lists is."""
+    """Return the values to sweep. For a key that takes a list, only a list of lists is a sweep."""
     if isinstance(value, range):
         value = list(value[: MAX_RUNS + 1])
     if not isinstance(value, list | tuple):
@@ -180,7 +202,9 @@ def _values(key: str, value: Any, kind: str | None) -> list[Any]:
     if takes_list and not nested and not isinstance(value, Sweep):
         return [value]
     if not value:
-        raise InputError(f"`{key}` is an empty list: give it a value.")
+        raise InputError(
+            f"`{key}` is an empty list: give it a value.", code="comparison.empty-sweep"
+        )
     return list(value)
 
 
@@ -190,4 +214,7 @@ def _is_table(value: Any) -> bool:
 
 def _check_count(count: int) -> None:
     if count > MAX_RUNS:
-        raise InputError(f"That is more than the limit of {MAX_RUNS:,} runs. Sweep fewer values.")
+        raise InputError(
+            f"The sweep has more than the limit of {MAX_RUNS:,} runs. Sweep fewer values.",
+            code="comparison.too-many-runs",
+        )

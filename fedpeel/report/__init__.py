@@ -1,1 +1,1 @@
-"""What people see: the terminal, pages and figures. All of it is made from run folders alone."""
+"""The terminal output, pages and figures that users see, made from run folders alone."""

@@ -1,4 +1,8 @@
-"""From the causes of a run's loss to words, and to the command to try next."""
+"""Sentences on why aggregation lowered a run's score, and on the command to try next.
+
+Two optional studies feed them. `attribution` splits the loss into causes that add up, and tries
+each remedy. `restoration` puts parts of the pre model back into the post model.
+"""
 
 import shlex
 
@@ -16,90 +20,142 @@ NAMES = {
     HEAD: "the head",
 }
 REMEDIES = {PRIOR: "prior", STATISTICS: "recalibrate", FEATURES: "average", HEAD: "fine-tune"}
+"""The value of `strategy.adapt` that treats each cause."""
+
 _MEANINGS = {
-    PRIOR: "the sites have the classes in different shares, and the aggregate has nobody's",
+    PRIOR: "the sites have the classes in different proportions, and the aggregate matches none",
     STATISTICS: "those of the aggregate do not fit a site's own inputs",
-    FEATURES: "the layers before the head have ceased to suit a site's own data",
-    HEAD: "the features still serve, but the last layer reads them wrongly",
+    FEATURES: "after aggregation, the layers before the head no longer suit a site's own data",
+    HEAD: "the features are still good, but the aggregate's last layer misreads them",
 }
 
 
 def sentences(run: Run) -> list[str]:
-    if not (found := causes(run)):
-        return [_restoration(run)]
-    parts, cause = views.estimates(run, "lost-part"), found[0]
-    ranked = parts.drop("everything").sort_values("value", ascending=False)
-    ranked = ranked[(ranked.index != STATISTICS) | (ranked.high > ranked.low)]
-    each = [f"{NAMES[str(name)]} {_interval(part)}" for name, part in ranked.iterrows()]
-    split = (
-        f"The {points(parts.value['everything'])} {_unit(run)} lost on the studied samples split, "
-        f"with 95% intervals, into {', '.join(each[:-1])} and {each[-1]}."
-        + " A part below 0 is one in which the aggregate is better."
-        * bool(ranked.high.min() < 0)
-    )
-    named = f"The largest cause is {NAMES[cause]}: {_MEANINGS[cause]}."
-    if block := block_behind_statistics(run):
-        gain = _interval(views.estimates(run, "gain-block").loc[block])
-        named += (
-            f" That comes from {block}: put back by itself it recovers {gain}, which is more than "
-            "the pre models' statistics do."
-        )
-    return [split, named + _blocks(run) * (cause == FEATURES), _next(run)]
+    """Return what the run's studies show about its loss. Some of the sentences may be empty."""
+    found = causes(run)
+    if not found:
+        return [_without_a_cause(run)]
+    return [_split(run), _largest(run, found[0]), _next(run), _untraced(run, found[0])]
 
 
 def causes(run: Run) -> list[str]:
-    """The parts that are beyond noise, of a loss that is too. The largest comes first."""
+    """Return the causes whose part of the loss is beyond noise, the largest first.
+
+    There are none if the loss itself is within noise, or if the run has no `attribution` study.
+    """
     parts = views.estimates(run, "lost-part")
     clear = parts[parts.low > 0].sort_values("value", ascending=False).index
     return list(clear.drop("everything")) if "everything" in clear else []
 
 
 def block_behind_statistics(run: Run) -> str | None:
-    """Spoilt weights leave the statistics after them unfit, and new ones hide much of the harm."""
-    match causes(run)[:1] == [STATISTICS] and views.causes(run):
+    """Return the block to blame for a loss that was attributed to BatchNorm's statistics.
+
+    Damaged weights leave the statistics after them unfit, and new statistics hide much of the
+    harm. Only the `restoration` study can show that one block is the real cause.
+    """
+    if causes(run)[:1] != [STATISTICS]:
+        return None
+    match views.best_restorations(run):
         case [("block", name)]:
-            return str(name)
+            return name
     return None
 
 
 def remedy_for(run: Run) -> str | None:
-    """That of the largest cause, if it was seen to help beyond noise."""
-    remedy = next(map(REMEDIES.get, causes(run)), None)
+    """Return the remedy for the largest cause, if trying it helped beyond noise."""
+    found = causes(run)
+    if not found:
+        return None
+    remedy = REMEDIES[found[0]]
     return remedy if views.estimates(run, "gain-remedy").low.get(remedy, 0) > 0 else None
 
 
-def _blocks(run: Run) -> str:
+def _split(run: Run) -> str:
+    parts = views.estimates(run, "lost-part")
+    ranked = parts.drop("everything").sort_values("value", ascending=False)
+    # An interval of no width means that the model has no BatchNorm.
+    ranked = ranked[(ranked.index != STATISTICS) | (ranked.high > ranked.low)]
+    each = [f"{NAMES[str(name)]} {_interval(part)}" for name, part in ranked.iterrows()]
+    sentence = (
+        f"The {points(parts.value['everything'])} {_unit(run)} lost on the studied samples split, "
+        f"with 95% intervals, into {', '.join(each[:-1])} and {each[-1]}."
+    )
+    if ranked.high.min() < 0:
+        sentence += " A negative part means that aggregation helped in that respect."
+    return sentence
+
+
+def _largest(run: Run, cause: str) -> str:
+    sentence = f"The largest cause is {NAMES[cause]}: {_MEANINGS[cause]}."
+    if cause == FEATURES:
+        return f"{sentence} {_by_block(run)}"
+    if block := block_behind_statistics(run):
+        gain = _interval(views.estimates(run, "gain-block").loc[block])
+        return (
+            f"{sentence} That comes from {block}: restoring only this block to its state before "
+            f"aggregation recovers {gain} points, which is more than restoring the statistics does."
+        )
+    return sentence
+
+
+def _by_block(run: Run) -> str:
     blocks = views.estimates(run, "lost-block").sort_values("value", ascending=False)
     each = [f"{name} {_interval(part)}" for name, part in blocks[blocks.low > 0].iterrows()]
-    return f" By block, it lies in {listed(each, 3)}." if each else " No one block stands out."
+    if not each:
+        return "No single block of layers stands out."
+    return f"Among the blocks of layers, the loss lies in {listed(each, 3)}."
 
 
-def _restoration(run: Run) -> str:
-    """All that can be said without a cause, or of a run from before the loss was split."""
-    loss = views.estimates(run, "gain-part")
+def _untraced(run: Run, cause: str) -> str:
+    """Return a caveat if the statistics are blamed, and no study looked for a block behind them."""
+    if cause != STATISTICS or not views.estimates(run, "gain-part").empty:
+        return ""
+    return (
+        "Damaged weights in an earlier layer can also make BatchNorm's statistics unfit. To check "
+        "for that, add `restoration` to analysis.studies."
+    )
+
+
+def _without_a_cause(run: Run) -> str:
+    """Describe a clear loss that the `attribution` study did not explain, or did not examine."""
+    split = views.estimates(run, "lost-part")
+    loss = views.estimates(run, "gain-part") if split.empty else split
     if loss.empty or loss.low["everything"] <= 0:
         return ""
     lost = f"the {points(loss.value['everything'])} {_unit(run)} lost on the studied samples"
     each = [
         f"{name} {_interval(views.estimates(run, f'gain-{kind}').loc[name])}"
-        for kind, name in views.causes(run)
+        for kind, name in views.best_restorations(run)
     ]
-    if not each:
-        return f"No one cause of {lost} is beyond noise."
-    return f"Of {lost}, these recover most when put back, with 95% intervals: {listed(each, 4)}."
+    if each:
+        sentence = (
+            f"Of {lost}, these parts of the model from before aggregation recover most when put "
+            f"back, with 95% intervals: {listed(each, 4)}."
+        )
+    else:
+        sentence = f"No single cause of {lost} can be told from noise."
+    if split.empty:
+        sentence += " To have remedies tried, run with `attribution` in analysis.studies."
+    return sentence
 
 
 def _next(run: Run) -> str:
-    """A run has only one adaptation, so one that has its own already is pointed to `auto`."""
+    """Return the command to try next.
+
+    A run can have only one adaptation, so a run that has one already is pointed to `auto`.
+    """
     adaptation = run.settings.get("strategy", {}).get("adapt", {}).get("name")
     if adaptation is None:
         return ""
-    gains = views.estimates(run, "gain-remedy")
-    change, expected = "strategy=auto", "`auto` lets each site choose among the remedies."
     if adaptation == "none" and (remedy := remedy_for(run)):
+        gain = views.estimates(run, "gain-remedy").loc[remedy]
         change = f"strategy.adapt={remedy}"
-        expected = f"Its remedy should recover about {_interval(gains.loc[remedy])} points."
-    elif views.target_of(run) != "class":  # `auto` needs classes
+        expected = f"Its remedy should recover about {_interval(gain)} points."
+    elif views.target_of(run) == "class":  # `auto` needs classes
+        change = "strategy=auto"
+        expected = "The strategy `auto` lets each site choose its own remedy."
+    else:
         return ""
     if views.is_deployed(run):
         return f"{expected} To try next: submit the same experiment with {change}."

@@ -1,4 +1,4 @@
-"""The figures that set methods side by side. A method has one colour in all of them."""
+"""The figures of a comparison. A method has the same colour in all of them."""
 
 from collections.abc import Sequence
 
@@ -15,13 +15,18 @@ from fedpeel.report.standings import Standing
 from fedpeel.text import quantity
 
 Drawn = tuple[Figure, str, str] | None
-"""A figure, its title and its caption."""
+"""A figure with its title and caption, or None if there is nothing to show."""
 
 
 def pictures(standings: Sequence[Standing], suffix: str) -> list[Picture]:
-    """For the standings of one condition. `suffix` tells its files from another's."""
-    drawers = {"curves": _curves, "pareto": _pareto, "domains": _domains}
-    drawers |= {"radar": _radar, "layers": _layers}
+    """Draw the standings of one condition. `suffix` keeps the conditions' file names apart."""
+    drawers = {
+        "curves": _curves,
+        "pareto": _pareto,
+        "domains": _domains,
+        "radar": _radar,
+        "layers": _layers,
+    }
     condition, result = standings[0].condition, []
     with plots.style():
         keys = [Line2D([], [], **plots.series_style(index)) for index in range(len(standings))]
@@ -50,14 +55,14 @@ def _curves(standings: Sequence[Standing]) -> Drawn:
             plots.count_rounds(axes)
     all_axes[0].set_ylabel(f"test {metric.label}")
     caption = (
-        "After local training (pre) and once the aggregate has arrived (post). Bands are one "
-        "standard deviation over seeds."
+        "Left: the clients' models after local training (pre). Right: their models after "
+        "aggregation (post). The bands are one standard deviation over seeds."
     )
     runs = [run for each in standings for run in each.runs]
     for stage in ("pre", "post"):
         shares = pd.concat([views.coverage(run)[stage] / views.tested_clients(run) for run in runs])
         if (shares < 1).any():
-            caption += f" {stage.capitalize()} covers as few as {shares.min():.0%} of the clients."
+            caption += f" In some rounds, {stage} covers only {shares.min():.0%} of the clients."
     return figure, "Scores by round", caption
 
 
@@ -68,7 +73,7 @@ def _pareto(standings: Sequence[Standing]) -> Drawn:
     scores = [factor * pd.Series(each.scores(each.stage), dtype=float) for each in standings]
     totals = [each.cost() for each in standings]
     costs = [at.bytes_up + at.bytes_down for at in totals], [at.flops for at in totals]
-    labels = {"B": "traffic, both ways", "FLOP": "training"}
+    labels = {"B": "traffic, up and down", "FLOP": "computation in training"}
     for axes, spent, unit in zip(all_axes, costs, labels, strict=True):
         points = sorted(zip(spent, (-sign * score.mean() for score in scores), strict=True))
         front = sign * np.fmax.accumulate([-score for _, score in points])
@@ -83,13 +88,13 @@ def _pareto(standings: Sequence[Standing]) -> Drawn:
     all_axes[0].set_ylabel(f"{first.stage} {first.metric.label}")
     caption = (
         f"{'Higher' if sign > 0 else 'Lower'} and further left is better. The dashed line is the "
-        "Pareto front: a method off it is beaten by one that costs no more."
+        "Pareto front. A method that is not on it is beaten by another that costs no more."
     )
     return figure, "Score against cost", caption
 
 
 def _by_domain(standings: Sequence[Standing]) -> tuple[list["pd.Series[float]"], list[str]]:
-    """Each standing's scores, one for each seed and domain, and the domains' names."""
+    """Return each standing's scores, one for each seed and domain, and the domains' names."""
     by_domain = [
         each.metric.factor * domain_scores(each).melt(var_name="domain").set_index("domain").value
         for each in standings
@@ -118,8 +123,9 @@ def _radar(standings: Sequence[Standing]) -> Drawn:
     axes.set_ylim(max(0, lowest - max(2, (100 - lowest) / 2)), 100)
     axes.yaxis.set_major_locator(MaxNLocator(4))
     caption = (
-        f"The {first.stage} {first.metric} on each domain, and their mean (AVG), in % of the best "
-        "method's, which stands under the name. The centre is not zero."
+        f"Each spoke is the {first.stage} {first.metric} on one domain, and AVG is their mean. A "
+        "method is drawn as a percentage of the best method's score, which is printed under the "
+        "domain's name. The centre is not zero."
     )
     return figure, "Domains on a radar", caption
 
@@ -136,13 +142,17 @@ def _domains(standings: Sequence[Standing]) -> Drawn:
         axes.errorbar(places, moments["mean"], moments["std"].fillna(0), ls="", ms=6, **look)
     plots.label_ticks(axes.xaxis, domains, slanted=len(domains) > 6)
     axes.set(ylabel=f"{first.stage} {first.metric.label}", xlim=(-0.5, len(domains) - 0.5))
-    return figure, "Scores by domain", "The last round, with one standard deviation over seeds."
+    return (
+        figure,
+        "Scores by domain",
+        "The last round's scores. Bars are one standard deviation over seeds.",
+    )
 
 
 def _layers(standings: Sequence[Standing]) -> Drawn:
     shown = [
         ("within_variance", "post", "within-class variance, post"),
-        ("within_variance", "change", "its change at aggregation (%)"),
+        ("within_variance", "change", "change of that variance (%)"),
         ("alignment", "change", "change of alignment (%)"),
     ]
     layers = pd.concat([views.by_block(each.runs[0])[["depth", "layer"]] for each in standings])
@@ -161,8 +171,9 @@ def _layers(standings: Sequence[Standing]) -> Drawn:
         plots.label_ticks(axes.xaxis, list(names), slanted=True)
         axes.set_ylabel(label)
     caption = (
-        "The input of each layer in the last round, as a mean over clients and seeds. A method "
-        "that aggregation does not disturb lies at zero in the two panels on the right. Damage "
-        "is a rise of the variance, or a fall of the alignment."
+        "Each measure is taken on a layer's input in the last round, and averaged over clients and "
+        "seeds. The middle and right panels show the relative change from pre to post, which is "
+        "zero if aggregation leaves a layer's input alone. A rise of the variance or a fall of the "
+        "alignment is damage."
     )
     return figure, "What aggregation does to each layer", caption

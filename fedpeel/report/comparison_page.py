@@ -1,8 +1,9 @@
 """The report and the tables of a comparison."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from fedpeel.errors import InputError, RunError
 from fedpeel.metrics import Metric
@@ -12,15 +13,19 @@ from fedpeel.report.findings import baseline_advice
 from fedpeel.report.joining import Joining
 from fedpeel.report.leaderboard import Leaderboard, choices_table, spread
 from fedpeel.report.page import Page
+from fedpeel.report.plots import Picture
 from fedpeel.report.standings import Entry, within_noise
 from fedpeel.report.table import Table
 from fedpeel.runs import tables
 from fedpeel.runs.files import write_whole
-from fedpeel.text import counted, listed
+from fedpeel.runs.reader import Run
+from fedpeel.text import STAGE_LEGEND, counted, listed
 
 
 @dataclass(frozen=True)
 class Written:
+    """A comparison's report, and the parts of it that the terminal shows too."""
+
     report: Path
     tables: list[Table]
     findings: list[str]
@@ -28,12 +33,17 @@ class Written:
     def show(self, display: Display) -> None:
         for table in self.tables:
             display.say(f"\n{table.plain()}\n{table.caption}")
+        display.say(f"\n{STAGE_LEGEND}", "dim")
         display.conclude(self.findings, self.report)
 
 
 def check_target(target: float | None, metric: Metric) -> None:
     if target is not None and metric.is_share and target > 1:
-        raise InputError(f"`target={target:g}` is not possible: {metric} is a share of at most 1.")
+        raise InputError(
+            f"`target={target:g}` is not possible: {metric} is a share of at most 1. "
+            "Write 80% as target=0.8.",
+            code="comparison.bad-target",
+        )
 
 
 def write_comparison(
@@ -44,52 +54,76 @@ def write_comparison(
     warnings: Sequence[str] = (),
     across: str | None = None,
 ) -> Written:
-    first, runs = entries[0].run, [entry.run for entry in entries]
-    check_target(target, views.metric_of(first))
-    entries = standings.set_across(entries, across) if across else entries
-    candidates = standings.group(
-        entries, views.metric_of(first), str(first.settings.get("stage", "post"))
-    )
+    """Write report.html, its figures, table.md, table.tex and table.csv in the folder."""
+    runs = [entry.run for entry in entries]
+    metric, stage = views.metric_of(runs[0]), str(runs[0].settings.get("stage", "post"))
+    check_target(target, metric)
+    if across:
+        entries = standings.set_across(entries, across)
+    candidates = standings.group(entries, metric, stage)
     board = Leaderboard(standings.choose(candidates), target, best_round)
-    domains = map(paper_tables.by_domain, board.conditions.values())
-    every = [paper_tables.by_setting(board, bool(across)), board.scores(), *domains, board.costs()]
     joinings = list(filter(None, map(Joining.of, board.conditions.values())))
-    every += [each.summary() for each in joinings]
-    main, choices = list(filter(None, every)), choices_table(candidates, board.standings)
-    several = len(board.conditions) > 1
-    pictures = [
-        picture
-        for number, rivals in enumerate(board.conditions.values(), start=1)
-        for picture in comparison_figures.pictures(rivals, f"-{number}" * several)
-    ]
+
+    main = _main_tables(board, joinings, bool(across))
+    sites = [each.by_site() for each in joinings]
+    sections: list[Picture | Table] = [*main, *sites]
+    if (choices := choices_table(candidates, board.standings)).rows:
+        sections.append(choices)
+    for number, rivals in enumerate(board.conditions.values(), start=1):
+        suffix = f"-{number}" if len(board.conditions) > 1 else ""
+        sections += comparison_figures.pictures(rivals, suffix)
+    sections.append(board.other_scores())
+
+    findings = _findings(board, joinings, runs)
+    data = listed(dict.fromkeys(views.name_of(entry.run, "data") for entry in entries))
+    page = Page(
+        title=f"{counted(len({entry.method for entry in entries}), 'method')} on {data}",
+        subtitle=f"{counted(len(runs), 'run')}, each in a folder of its own",
+        findings=findings,
+        warnings=[*warnings, *runs[0].summary["notes"]],
+        sections=sections,
+    )
+    report = page.write(folder)
+    _write_tables(folder, main + sites, board.records)
+    return Written(report, main, findings)
+
+
+def _main_tables(board: Leaderboard, joinings: list[Joining], across: bool) -> list[Table]:
+    domains = map(paper_tables.by_domain, board.conditions.values())
+    every = [paper_tables.by_setting(board, across), board.scores(), *domains, board.costs()]
+    return [*filter(None, every), *(each.summary() for each in joinings)]
+
+
+def _write_tables(folder: Path, shown: list[Table], records: list[dict[str, Any]]) -> None:
+    try:
+        write_whole(folder / "table.md", "\n".join(map(Table.markdown, shown)).encode())
+        write_whole(folder / "table.tex", "\n".join(map(Table.latex, shown)).encode())
+        write_whole(folder / "table.csv", tables.encode(records[0], records, header=True))
+    except OSError as error:
+        raise RunError(
+            f"Could not write the tables in {folder}: {error.strerror}. "
+            "The runs are intact, and `fedpeel report` writes the tables again.",
+            code="report.unwritable",
+        ) from None
+
+
+def _findings(board: Leaderboard, joinings: list[Joining], runs: list[Run]) -> list[str]:
     findings = [_verdict(board, condition) for condition in board.conditions]
     findings += [each.finding() for each in joinings]
     if len({(each.condition, each.method) for each in board.standings}) < len(board.standings):
         findings.append(
             "There is no validation split, so every setting is listed and none is chosen. Picking "
-            "one by these test scores would flatter it: set data.validation."
+            "one by these test scores would overestimate it. To have one chosen, set "
+            "data.validation."
         )
-    findings += filter(None, [*_caveats(board), baseline_advice(runs)])
-    data = listed(dict.fromkeys(views.name_of(entry.run, "data") for entry in entries))
-    sites = [each.by_site() for each in joinings]
-    page = Page(
-        title=f"{counted(len({entry.method for entry in entries}), 'method')} on {data}",
-        subtitle=f"{counted(len(runs), 'run')}, each in a folder of its own",
-        findings=findings,
-        warnings=[*warnings, *first.summary["notes"]],
-        sections=[*main, *sites, *[choices] * bool(choices.rows), *pictures, board.other_scores()],
-    )
-    report, records = page.write(folder), board.records
-    try:
-        write_whole(folder / "table.md", "\n".join(map(Table.markdown, main + sites)).encode())
-        write_whole(folder / "table.tex", "\n".join(map(Table.latex, main + sites)).encode())
-        write_whole(folder / "table.csv", tables.encode(records[0], records, header=True))
-    except OSError as error:
-        raise RunError(f"Could not write the tables in {folder}: {error.strerror}.") from None
-    return Written(report, main, findings)
+    findings += _caveats(board)
+    if advice := baseline_advice(runs):
+        findings.append(advice)
+    return findings
 
 
-def _caveats(board: Leaderboard) -> Iterator[str]:
+def _caveats(board: Leaderboard) -> list[str]:
+    """Return a sentence for each reason why some rows should not be taken at face value."""
     beaten, warming, partial = [], [], []
     for each, record in zip(board.in_order(), board.records, strict=True):
         name = f"{each.condition} {each.label}".strip()
@@ -98,28 +132,33 @@ def _caveats(board: Leaderboard) -> Iterator[str]:
             beaten.append(name)
         if any(views.warm_up(run) == run.summary["rounds"] for run in each.runs):
             warming.append(name)
-        covered = ((views.coverage(run)[each.stage].tail(1), run) for run in each.runs)
-        if any((0 < last.sum() < views.tested_clients(run)) for last, run in covered):
+        if any(_scored_only_some(run, each.stage) for run in each.runs):
             partial.append(name)
-    for names, caveat in (
-        (beaten, "No better than answering with each client's largest class"),
-        (warming, "Still in the rule's warm-up, and so the same as FedAvg"),
-        (partial, "Scored on only some of the clients"),
-    ):
-        yield f"{caveat}: {listed(names)}." * bool(names)
+    caveats = {
+        "These methods are no better than always predicting each client's largest class": beaten,
+        "These methods ended during their warm-up, so their results are FedAvg's": warming,
+        "These methods were scored on only some of the clients": partial,
+    }
+    return [f"{caveat}: {listed(names)}." for caveat, names in caveats.items() if names]
+
+
+def _scored_only_some(run: Run, stage: str) -> bool:
+    return bool(0 < views.coverage(run)[stage].tail(1).sum() < views.tested_clients(run))
 
 
 def _verdict(board: Leaderboard, condition: str) -> str:
+    """Name the best method under a condition, and say whether its lead is more than noise."""
     rivals = board.conditions[condition]
     stage, metric = rivals[0].stage, board.metric
     leader = board.leader(condition, stage)
+    score = spread(leader.scores(stage), metric) + ("%" if metric.is_share else "")
+    opening = f"With {condition}, the" if condition else "The"
+    sentence = f"{opening} {metric.best} {stage} {metric} is that of {leader.label}: {score}."
     noise = {each.label: within_noise(each, leader, stage) for each in rivals if each is not leader}
-    sentence = (
-        f"{f'With {condition}, the' if condition else 'The'} {metric.best} {stage} {metric} is "
-        f"that of {leader.label}: {spread(leader.scores(stage), metric)}{'%' * metric.is_share}."
-    )
+    if not noise:
+        return sentence
     if close := [label for label in noise if noise[label]]:
-        return f"{sentence} Within the seeds' noise of it: {listed(close)}."
+        return f"{sentence} Its lead over {listed(close)} is within the noise between seeds."
     if None in noise.values():
-        return f"{sentence} Telling that from noise takes several seeds: seed=0,1,2."
-    return sentence + " Every other method is worse by more than the seeds' noise." * bool(noise)
+        return f"{sentence} To tell its lead from noise, run several seeds: seed=0,1,2."
+    return f"{sentence} Its lead over every other method is beyond the noise between seeds."

@@ -12,21 +12,24 @@ from rich.text import Text
 
 from fedpeel.metrics import Metric
 from fedpeel.runs.results import POST_OF_TRAINED, STAGES, RoundResult
-from fedpeel.text import printable
+from fedpeel.text import STAGE_LEGEND, printable
 
 _REMINDER_SECONDS = 60
 
 
 class _Console(Console):
     def on_broken_pipe(self) -> None:
-        """Rich's own sys.exit would be reported as one in the user's code."""
+        """Raise `BrokenPipeError`. Rich would call sys.exit, which is blamed on the user's code."""
         with suppress(SystemExit):
             super().on_broken_pipe()
         raise BrokenPipeError(errno.EPIPE, "its reader has closed it", "standard output")
 
 
 class Display:
-    """Plain lines, and on a terminal a live bar below them. `quiet` leaves only warnings."""
+    """Prints plain lines, and on a terminal keeps a live progress bar below them.
+
+    With `quiet`, only warnings and errors are printed.
+    """
 
     def __init__(self, quiet: bool = False, live: bool = True) -> None:
         self._console = _Console(soft_wrap=True, highlight=False)
@@ -45,8 +48,12 @@ class Display:
             disable=quiet or not live or not self._console.is_terminal,
         )
         self._task = self._bar.add_task("starting", total=None, count="")
-        self._rounds, self._metric, self._clients, self._reminders = 0, Metric("accuracy"), 0, 0
+        self._metric = Metric("accuracy")
+        self._rounds = 0
+        self._clients = 0
+        self._reminders = 0
         self.prefix = ""
+        """Text in front of the bar's activity, which names the run in a comparison."""
 
     def __enter__(self) -> Self:
         if not self._bar.disable:
@@ -78,6 +85,7 @@ class Display:
         if 1 < first <= rounds:
             self.say(f"Continuing with round {first}.")
         self.say()
+        self.say(STAGE_LEGEND, "dim")
         self.progress("starting the workers")
 
     def progress(self, activity: str, done: int = 0, total: int = 0) -> None:
@@ -91,6 +99,7 @@ class Display:
         )
 
     def waiting(self, awaited: str, waited: float, limit: float) -> None:
+        """Say what is awaited: after a minute, and again each time that the wait has doubled."""
         if waited > _REMINDER_SECONDS * 2**self._reminders:
             self._reminders += 1
             self.say(f"Waiting for {awaited}: {waited:.0f} s of at most {limit:g}.", "dim")
@@ -106,7 +115,7 @@ class Display:
         self.say("   ".join(parts))
 
     def _scores(self, result: RoundResult) -> str:
-        """Stages that cover the same clients stand together."""
+        """Return the round's scores, with the stages that cover the same clients grouped."""
         groups: dict[int, list[str]] = {}
         for stage in (STAGES[0], POST_OF_TRAINED, *STAGES[1:]):
             if (score := result.score(self._metric, stage)) is not None:
@@ -116,11 +125,11 @@ class Display:
                 )
         if groups.keys() == {self._clients}:
             return "  ".join(groups[self._clients])
-        return "; ".join(
-            f"{'  '.join(scores)} on {'all' if count == self._clients else f'{count:,} of'} "
-            f"{self._clients:,} clients"
-            for count, scores in groups.items()
-        )
+        parts = []
+        for count, scores in groups.items():
+            how_many = "all" if count == self._clients else f"{count:,} of"
+            parts.append(f"{'  '.join(scores)} on {how_many} {self._clients:,} clients")
+        return "; ".join(parts)
 
     def conclude(self, findings: Iterable[str], report: Path) -> None:
         self.say()
@@ -133,7 +142,7 @@ class Display:
 
 
 class Brief(Display):
-    """For one run among many: the bar and warnings, but no lines of its own."""
+    """A display for one run among many: the bar and warnings, without an outline or rounds."""
 
     def outline(self, facts: Mapping[str, str], notes: Iterable[str]) -> None:
         pass

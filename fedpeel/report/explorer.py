@@ -13,61 +13,91 @@ from fedpeel.text import natural_order
 
 _MOST_VALUES = 300_000
 _ALL = ""
+"""The name under which the mean over clients is offered."""
+
+_Cells = dict[str, dict[str, dict[str, Any]]]
+"""The data to draw, by round and client."""
 
 
 @dataclass(frozen=True)
 class Explorer:
     data: dict[str, Any]
+    """What the script in explorer.toml draws, as JSON."""
     caption: str
-    title: str = "One round, one client"
+    title: str = "Explore one round and one client"
 
 
 def explorer(run: Run) -> Explorer | None:
+    """Return the interactive section, or None if the run analysed no layer."""
     if run.layers.empty:
         return None
-    every = sorted(run.layers["round"].unique().tolist())
-    rounds = every[:: -math.ceil(len(run.layers) / _MOST_VALUES)][::-1]
+    analysed = sorted(run.layers["round"].unique().tolist())
+    step = math.ceil(len(run.layers) / _MOST_VALUES)
+    rounds = sorted(analysed[::-step])  # the last round is always among them
     own = run.layers[run.layers["round"].isin(rounds)].dropna(subset="value")
-    alike = views.by_depth(run).loc[own.index]
-    places = ["round", "depth", "layer", "metric", "stage"]
-    means = alike.groupby(places, as_index=False).value.mean().assign(client=_ALL)
-    cells: dict[str, dict[str, dict[str, Any]]] = {str(round): {} for round in rounds}
-    for (round, client), rows in pd.concat([means, own]).groupby(["round", "client"]):
-        cells[str(round)][client] = _layers(rows)
-    blocks = run.metrics[run.metrics.metric.isin(["restored-block", "restored-part"])]
-    for (round, client), rows in blocks[blocks["round"].isin(rounds)].groupby(["round", "client"]):
-        ordered = rows.sort_values("metric", kind="stable").drop_duplicates("item")
-        cell = cells[str(round)].setdefault(client, {})
-        cell["restored"] = list(
-            zip(abbreviated(list(ordered["item"])), _plain(ordered.value), strict=True)
-        )
-    points = run.embeddings[
-        (run.embeddings.picture == "own") & run.embeddings["round"].isin(rounds)
-    ]
-    classes = sorted(points["class"].unique(), key=natural_order)
-    for (round, client, stage), rows in points.groupby(["round", "client", "stage"]):
-        columns = rows.x.tolist(), rows.y.tolist(), map(classes.index, rows["class"])
-        cell = cells[str(round)].setdefault(client, {})
-        cell.setdefault("points", {})[stage] = list(zip(*columns, strict=True))
+    cells = _layer_cells(run, own, rounds)
+    has_restored = _add_restorations(cells, run, rounds)
+    classes = _add_embeddings(cells, run, rounds)
+    measured = run.layers[run.layers.stage != "pair"] if views.no_layer_moved(run) else run.layers
     data = {
         "cells": cells,
         "clients": sorted(own.client.unique(), key=natural_order),
-        "measures": list(run.layers.metric.unique()),
+        "measures": list(measured.metric.unique()),
         "stages": views.stages(run),
         "metric": views.studied_metric(run),
         "scores": _scores(run),
         "classes": classes,
         "colours": COLOURS,
     }
-    if views.no_layer_moved(run):
-        data["measures"] = list(run.layers[run.layers.stage != "pair"].metric.unique())
     caption = (
-        "Pick a round, a client and a measure, and hover over a mark for its value. What a client "
-        "put back, and its t-SNE, are there for the rounds and clients that were studied. "
-        '"All" is those that trained in the round.'
+        'Pick a round, a client and a measure, and hover over a mark to see its value. "All" '
+        "combines the clients that trained in the round."
     )
-    thinned = f" {len(rounds)} of the {len(every)} analysed rounds are offered: layers.csv has all."
-    return Explorer(data, caption + thinned * (rounds != every))
+    if has_restored:
+        caption += " A studied client also shows its score with each pre layer put back."
+    if classes:
+        caption += " The t-SNE appears only for the rounds and clients that were studied."
+    if rounds != analysed:
+        caption += (
+            f" To keep the page small, it offers {len(rounds)} of the {len(analysed)} analysed "
+            "rounds. All of them are in layers.csv."
+        )
+    return Explorer(data, caption)
+
+
+def _layer_cells(run: Run, own: pd.DataFrame, rounds: list[int]) -> _Cells:
+    """Return each client's layer measures from the rows `own`, and their means as `_ALL`."""
+    alike = views.by_depth(run).loc[own.index]
+    places = ["round", "depth", "layer", "metric", "stage"]
+    means = alike.groupby(places, as_index=False).value.mean().assign(client=_ALL)
+    cells: _Cells = {str(round): {} for round in rounds}
+    for (round, client), rows in pd.concat([means, own]).groupby(["round", "client"]):
+        cells[str(round)][str(client)] = _layers(rows)
+    return cells
+
+
+def _add_restorations(cells: _Cells, run: Run, rounds: list[int]) -> bool:
+    """Add the `restoration` study to the cells, and return whether there was any."""
+    restored = run.metrics[run.metrics.metric.isin(["restored-block", "restored-part"])]
+    restored = restored[restored["round"].isin(rounds)]
+    for (round, client), rows in restored.groupby(["round", "client"]):
+        ordered = rows.sort_values("metric", kind="stable").drop_duplicates("item")
+        names = abbreviated(list(ordered["item"]))
+        cell = cells[str(round)].setdefault(str(client), {})
+        cell["restored"] = list(zip(names, _rounded(ordered.value), strict=True))
+    return not restored.empty
+
+
+def _add_embeddings(cells: _Cells, run: Run, rounds: list[int]) -> list[str]:
+    """Add each client's t-SNE to the cells, and return the classes that the points index."""
+    points = run.embeddings
+    points = points[(points.picture == "own") & points["round"].isin(rounds)]
+    classes: list[str] = sorted(points["class"].unique(), key=natural_order)
+    for (round, client, stage), rows in points.groupby(["round", "client", "stage"]):
+        columns = rows.x.tolist(), rows.y.tolist(), map(classes.index, rows["class"])
+        cell = cells[str(round)].setdefault(str(client), {})
+        cell.setdefault("points", {})[stage] = list(zip(*columns, strict=True))
+    return classes
 
 
 def _layers(rows: pd.DataFrame) -> dict[str, Any]:
@@ -75,11 +105,10 @@ def _layers(rows: pd.DataFrame) -> dict[str, Any]:
     position = {depth: at for at, depth in enumerate(names)}
     values: dict[str, dict[str, list[float | None]]] = {}
     for metric, stage, depth, value in zip(
-        rows.metric, rows.stage, rows.depth, _plain(rows.value), strict=True
+        rows.metric, rows.stage, rows.depth, _rounded(rows.value), strict=True
     ):
-        values.setdefault(metric, {}).setdefault(stage, [None] * len(names))[position[depth]] = (
-            value
-        )
+        series = values.setdefault(metric, {}).setdefault(stage, [None] * len(names))
+        series[position[depth]] = value
     return {"layers": abbreviated(list(names.values())), "values": values}
 
 
@@ -91,12 +120,13 @@ def _scores(run: Run) -> dict[str, dict[str, list[Any]]]:
     return {
         client: {
             "rounds": frame.index.tolist(),
-            "pre": _plain(frame.pre),
-            "post": _plain(frame.post),
+            "pre": _rounded(frame.pre),
+            "post": _rounded(frame.post),
         }
         for client, frame in frames.items()
     }
 
 
-def _plain(values: "pd.Series[float]") -> list[float | None]:
+def _rounded(values: "pd.Series[float]") -> list[float | None]:
+    """Round to four digits to keep the page small. JSON has no NaN, so that becomes None."""
     return [float(f"{value:.4g}") if math.isfinite(value) else None for value in values]

@@ -1,4 +1,4 @@
-"""What aggregation did in a run, in a few sentences."""
+"""The summary of a run: a few sentences on what aggregation did, and what it cost."""
 
 from collections.abc import Iterable
 
@@ -8,13 +8,14 @@ from fedpeel.text import counted, quantity
 
 _CLASSES = {
     "class": "",
-    "numbers": " A sample's class is its quintile of the first target.",
-    "labels": " A sample's class is its rarest label.",
-    "mask": " The samples are pixels, each with its class.",
+    "numbers": " Here, samples are grouped into classes by the quintile of their first target.",
+    "labels": " Here, samples are grouped into classes by their rarest label.",
+    "mask": " Here, the variance is measured over pixels, each with its own class.",
 }
 
 
 def of(run: Run) -> list[str]:
+    """Return the paragraphs of the run's summary, the most important first."""
     sentences = headline.sentences(run)
     if not views.has_one_client(run):
         sentences += [_hardest_hit(run), _depth(run), *advice.sentences(run), _elsewhere(run)]
@@ -24,19 +25,25 @@ def of(run: Run) -> list[str]:
 
 
 def baseline_advice(runs: Iterable[Run]) -> str:
+    """Suggest training alone as a baseline, unless one of the runs is such a baseline."""
     for run in runs:
         if run.summary["bytes_up"] == run.summary["bytes_down"] == 0 or views.has_one_client(run):
             return ""
-    return "Clients that train alone often do as well: set strategy=local beside this."
+    return (
+        "Clients that train alone often score as well as a federation. To check, set "
+        "strategy=local in another run, and compare the two."
+    )
 
 
 def _elsewhere(run: Run) -> str:
+    """Describe the change on the splits that only the studies score."""
     metric, sentences = views.metric_of(run), []
-    for split, place in (("train", "its own training samples"), ("other-domains", "others' data")):
+    places = {"train": "the clients' own training samples", "other-domains": "other clients' data"}
+    for split, place in places.items():
         pre, post = (run.score(metric, stage, split) for stage in ("pre", "post"))
         if pre != post:
             change = f"{metric.text(pre)} to {metric.text(post)}"
-            sentences.append(f"On {place} a client went from {change}.")
+            sentences.append(f"On {place}, aggregation took the score from {change}.")
     return " ".join(sentences)
 
 
@@ -44,8 +51,9 @@ def _probed(run: Run) -> str:
     if "probe-samples" not in run.settings.get("task", {}) or not run.summary["scores"]:
         return ""
     return (
-        "Training used no labels. The scores are those of a linear probe that each client fits on "
-        "its own classes, and `fedpeel probe` scores the global model on all of them."
+        "Training used no labels, so the scores come from a linear classifier that each client "
+        "fits on its own labelled samples. To score the global model on all clients' classes, use "
+        "`fedpeel probe`."
     )
 
 
@@ -67,7 +75,7 @@ def _depth(run: Run) -> str:
     if views.aggregates_nothing(run):
         return ""
     if views.no_layer_moved(run):
-        return "It changed no layer of any client's model: every distance is exactly 0."
+        return "Aggregation changed no layer of any client's model: every distance is exactly 0."
     change = views.last_round(views.before_and_after(run, "within_variance")).change
     if len(change) < 2:
         return ""
@@ -84,7 +92,7 @@ def _unseen(run: Run) -> str:
     score = run.score(metric, "post", "unseen")
     if score is None:
         return ""
-    return f"On the domain that nobody trained on, post {metric} is {metric.text(score)}."
+    return f"On the domain that no client trained on, post {metric} is {metric.text(score)}."
 
 
 def _best(run: Run) -> str:
@@ -93,36 +101,41 @@ def _best(run: Run) -> str:
         return ""
     metric, stage = views.metric_of(run), str(run.settings.get("stage", "post"))
     score = best["scores"].get("test", {}).get(stage, {}).get(metric)
-    early: bool = summary["status"] == "finished" and summary["rounds"] != run.settings.get(
-        "rounds"
-    )
-    return (
-        f"Validation chose round {best['round']}, whose {stage} {metric} on the test split is "
-        f"{metric.text(score)}."
-        + f" It stopped the run after round {summary['rounds']}." * early
-        + f" The saved models are those of round {summary['model_round']}."
-    )
+    sentences = [
+        f"Round {best['round']} scored best on the validation split. Its {stage} {metric} on the "
+        f"test split is {metric.text(score)}."
+    ]
+    if summary["status"] == "finished" and summary["rounds"] != run.settings.get("rounds"):
+        sentences.append(f"Early stopping ended the run after round {summary['rounds']}.")
+    sentences.append(f"The saved models are those of round {summary['model_round']}.")
+    return " ".join(sentences)
 
 
 def _protection(run: Run) -> str:
     sentences = []
     if run.settings.get("secure-aggregation") and run.summary["bytes_up"]:
-        sentences.append("The server saw only the sum of each round's updates.")
+        sentences.append(
+            "With secure aggregation, the server saw only the sum of each round's updates."
+        )
     if privacy := run.summary.get("privacy"):
         sentences.append(
-            f"The run has spent ε = {privacy['epsilon']:.3g} at δ = {privacy['delta']:g} for each "
-            f"{privacy['level']}."
+            f"Under differential privacy for each {privacy['level']}, the run has spent "
+            f"ε = {privacy['epsilon']:.3g} at δ = {privacy['delta']:g}."
         )
     return " ".join(sentences)
 
 
 def _cost(run: Run) -> str:
     summary = run.summary
-    left_out = int((run.clients.status != "ok").sum())
-    return (
+    sentence = (
         f"{counted(summary['rounds'], 'round')} took {summary['seconds']:.0f} s and "
-        f"{quantity(summary['flops'], 'FLOP')}, and sent {quantity(summary['bytes_up'], 'B')} up "
-        f"and {quantity(summary['bytes_down'], 'B')} down."
-        + f" A client was left out {counted(left_out, 'time')}: see clients.csv."
-        * bool(left_out)
+        f"{quantity(summary['flops'], 'FLOP')}. The clients uploaded "
+        f"{quantity(summary['bytes_up'], 'B')} and downloaded "
+        f"{quantity(summary['bytes_down'], 'B')}."
     )
+    if left_out := int((run.clients.status != "ok").sum()):
+        sentence += (
+            f" A client was left out of a round {counted(left_out, 'time')}. The reasons are in "
+            "clients.csv."
+        )
+    return sentence

@@ -12,7 +12,10 @@ _jobs: list[Callable[[], Any]] = []
 
 
 def in_forks(jobs: Sequence[Callable[[], Any]], cores: int) -> list[Any]:
-    """Return each job's result. A new interpreter would start too slowly, so it forks on Linux."""
+    """Run the jobs, and return their results in order.
+
+    Only Linux runs them in parallel, by forking. Starting new interpreters would take too long.
+    """
     if cores < 2 or sys.platform != "linux":
         return [job() for job in jobs]
     _jobs[:] = jobs

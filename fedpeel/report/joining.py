@@ -1,4 +1,4 @@
-"""Whether joining paid: each site's score under a method, less its score when it trains alone."""
+"""Whether joining paid: each site's score under a method, minus its score when training alone."""
 
 import math
 import statistics
@@ -17,14 +17,17 @@ _Z = statistics.NormalDist().inv_cdf(0.975)
 
 @dataclass(frozen=True)
 class Joining:
-    """The methods of one condition, against `local`."""
+    """The federated methods of one condition, each compared with training alone."""
 
     alone: Standing
     methods: Sequence[Standing]
 
     @classmethod
     def of(cls, rivals: Sequence[Standing]) -> "Joining | None":
-        """The mark is the best of the methods under which the same sites send nothing."""
+        """Return the comparison, or None unless some methods communicate and some do not.
+
+        The baseline is the best method under which the same sites send and receive nothing.
+        """
         methods = [each for each in rivals if each.cost().bytes_up + each.cost().bytes_down]
         sites = {site for each in methods for site in _scores(each)}
         alone = [each for each in rivals if each not in methods and sites & _scores(each).keys()]
@@ -32,7 +35,7 @@ class Joining:
 
     @cached_property
     def gains(self) -> dict[str, dict[str, Difference]]:
-        """By method and site. An interval that cannot be had is NaN."""
+        """The gain over training alone, by method and site. An unknown interval is NaN."""
         alone = _scores(self.alone)
         sizes = self.alone.runs[0].partition.query("split == 'test'").groupby("client").samples
         return {
@@ -45,22 +48,21 @@ class Joining:
         }
 
     def finding(self) -> str:
+        """Return a sentence on how the sites fare under the best method."""
         best = _best(self.methods)
-        gains, where = (
-            self.gains[best.label],
-            f"With {best.condition}, under" * bool(best.condition),
-        )
-        opening = f"{where or 'Under'} {best.label}"
+        gains = self.gains[best.label]
+        opening = f"With {best.condition}, under" if best.condition else "Under"
+        opening += f" {best.label}"
         if not (losers := _losers(gains)):
             clear = sum(gain.low > 0 for gain in gains.values())
             return (
-                f"{opening} no site scored worse than alone, and {clear:,} of {len(gains):,} "
-                "gain beyond noise."
+                f"{opening}, no site scored worse than when training alone, and {clear:,} of "
+                f"{len(gains):,} gained more than noise can explain."
             )
         each = (f"{site} {self._cell(gains[site])}" for site in losers)
         return (
-            f"{opening}, {len(losers):,} of {counted(len(gains), 'site')} scored worse than "
-            f"alone: {listed(each, 4)}."
+            f"{opening}, {len(losers):,} of {counted(len(gains), 'site')} scored worse than when "
+            f"training alone: {listed(each, 4)}."
         )
 
     def summary(self) -> Table:
@@ -73,8 +75,11 @@ class Joining:
             names = (listed(sites) or "–" for sites in (clear, others))
             share = f"{gained:,} of {len(gains):,}"
             rows.append([method, *names, share, self.alone.metric.number(mean, "+")])
-        header = ["method", "lost", "lost, perhaps by noise", "gained", "mean gain"]
-        caption = f"Sites against training alone ({self.alone.label}). table.md has each gain."
+        header = ["method", "clearly worse", "worse, within noise", "better", "mean gain"]
+        caption = (
+            f"The sites that score worse or better than when training alone ({self.alone.label}). "
+            "Each site's gain is in table.md."
+        )
         return Table(self._titled("Whether joining paid"), header, rows, caption, text_columns=3)
 
     def by_site(self) -> Table:
@@ -87,16 +92,17 @@ class Joining:
             ]
             for site in sorted(alone, key=natural_order)
         ]
+        unit = ", in percentage points" if self.alone.metric.is_share else ""
         caption = (
-            f"By how much each site's {self.alone.stage} {self.alone.metric} is better than that "
-            f"of {self.alone.label}{', in points' * self.alone.metric.is_share}. The 95% interval "
-            "is over the seeds, paired by seed. With one seed only an accuracy has one: over the "
-            "test samples, unpaired, which errs on the wide side."
+            f"How much better each site's {self.alone.stage} {self.alone.metric} is than under "
+            f"{self.alone.label}{unit}. Brackets hold the 95% interval over seeds, paired by seed. "
+            "With a single seed, only accuracy has an interval. That interval is over the test "
+            "samples and unpaired, so it tends to be too wide."
         )
         if self._is_dealt_anew():
             caption += (
-                " Each seed dealt the samples anew, so a name is not one site throughout: set "
-                "partition.seed."
+                " Each seed dealt the samples anew, so a site's data differs between seeds. To "
+                "keep it the same, set partition.seed."
             )
         header = ["site", "alone", *self.gains]
         return Table(self._titled("Each site's gain over training alone"), header, rows, caption)
@@ -109,7 +115,7 @@ class Joining:
         return f"{title}, with {self.alone.condition}" if self.alone.condition else title
 
     def _is_dealt_anew(self) -> bool:
-        """A site that is a domain stays that domain."""
+        """Return whether the seeds give a site different data. A site that is a domain keeps it."""
         dealings = {seeds_of(run)[1] for run in self.alone.runs}
         return len(dealings) > 1 and bool((self.alone.runs[0].clients.domain == "").any())
 
@@ -119,7 +125,7 @@ def _best(standings: Sequence[Standing]) -> Standing:
 
 
 def _scores(standing: Standing) -> dict[str, dict[object, float]]:
-    """By site and seed."""
+    """Return the last round's scores by site and seed."""
     found: dict[str, dict[object, float]] = {}
     for run in standing.runs:
         latest = views.latest_by(run, "client", standing.metric).reindex(columns=[standing.stage])
@@ -131,18 +137,20 @@ def _scores(standing: Standing) -> dict[str, dict[object, float]]:
 def _gain(
     joined: dict[object, float], alone: dict[object, float], samples: int, metric: Metric
 ) -> Difference:
-    joined, alone = (alone, joined) if metric.lower_is_better else (joined, alone)
+    """Return one site's gain from its scores by seed. A positive gain is always an improvement."""
+    if metric.lower_is_better:
+        joined, alone = alone, joined
     if over_seeds := student(joined, alone):
         return over_seeds
     scores = [statistics.fmean(each.values()) for each in (joined, alone)]
     if metric != "accuracy":
         return Difference(scores[0] - scores[1], math.nan, math.nan)
-    # Agresti and Caffo (2000): Wald's, with one more right and one more wrong answer for each.
+    # Agresti and Caffo (2000): Wald's interval, with one right and one wrong answer added to each.
     first, second = ((score * samples + 1) / (samples + 2) for score in scores)
     reach = _Z * math.sqrt((first * (1 - first) + second * (1 - second)) / (samples + 2))
     return Difference(scores[0] - scores[1], first - second - reach, first - second + reach)
 
 
 def _losers(gains: dict[str, Difference]) -> list[str]:
-    """The worst first."""
+    """Return the sites that score worse than alone, the worst first."""
     return sorted((at for at in gains if gains[at].mean < -1e-12), key=lambda at: gains[at].mean)

@@ -1,13 +1,17 @@
-"""The score of answering, at each client, with its largest class. It takes no training at all."""
+"""A baseline without training: each client always predicts its own largest class."""
 
 import pandas as pd
 
+from fedpeel.report import views
 from fedpeel.runs.reader import Run
 
 
 def largest_class_score(run: Run, metric: str) -> float | None:
-    """The class is the largest in the training split, and the score is on the test split."""
-    if "target" in run.summary:
+    """Return the test score of predicting the largest class of each client's training split.
+
+    The result is None for a task without classes, and for a metric that counts do not determine.
+    """
+    if views.target_of(run) != "class":
         return None
     rows = run.partition[run.partition["class"] != ""]
     train, test = (rows[rows.split == split] for split in ("train", "test"))

@@ -1,4 +1,4 @@
-"""The layer measures of one run. Each figure is left out where there is nothing to put in it."""
+"""Figures of a run's layer measures. A function returns None if it has nothing to show."""
 
 import pandas as pd
 from matplotlib.axes import Axes
@@ -29,14 +29,16 @@ def by_depth(run: Run) -> Picture | None:
             axes.yaxis.set_major_formatter("{x:g}")
             axes.yaxis.set_minor_formatter(LogFormatter())
     all_axes[0].legend()
+    has_both = len(views.stages(run)) > 1
     return Picture.of(
         figure,
         "layers",
-        "Each layer" + " before and after aggregation" * (len(views.stages(run)) > 1),
-        "The input of each layer in the last analysed round, as a mean over clients. Good features "
-        "gather by class, so their within-class variance falls with depth (the between-class share "
-        "is one minus it). Alignment is 1 when a layer reads exactly the directions in which the "
-        "class means lie." + _scope(run),
+        "Each layer before and after aggregation" if has_both else "Each layer",
+        "Each measure is taken on a layer's input in the last analysed round, and averaged over "
+        "the clients. Good features cluster by class, so the within-class share of their variance "
+        "falls with depth. The rest of the variance lies between classes. Alignment is 1 when a "
+        "layer's weight is most sensitive to exactly the directions in which the class means lie. "
+        + _scope(run),
     )
 
 
@@ -67,11 +69,11 @@ def change(run: Run) -> Picture | None:
         figure,
         "change",
         "How the change grows with depth",
-        "Left: (post − pre) / (|pre| + |post|). Damage is a rise of the within-class variance or a "
-        "fall of the alignment, and the opposite is a gain. Right: how far aggregation moved "
-        "each layer's "
-        "input and its parameters. Features that move ever further while the parameters do not are "
-        "the sign of Cumulative Feature Degradation: each layer passes its damage on to the next.",
+        "Left: the relative change that aggregation made, (post − pre) / (|pre| + |post|). A rise "
+        "of the within-class variance or a fall of the alignment is damage, and the opposite is a "
+        "gain. Right: how far aggregation moved each layer's input features and its parameters. If "
+        "the features' distance grows with depth while the parameters' does not, each layer is "
+        "passing its damage on to the next. This is called Cumulative Feature Degradation.",
     )
 
 
@@ -99,7 +101,7 @@ def agreement(run: Run) -> Picture | None:
         return None
     rows = rows.assign(layer=rows["item"].str.removesuffix(".weight"), value=1 - rows.value)
     depths = run.layers.groupby("layer").depth.first()
-    # Uploads have the shared module's names, and that may be a part of the analysed model.
+    # Uploads are named within the shared module, which may be only a part of the analysed model.
     if len(depths) and not rows.layer.isin(depths.index).any():
         depths = depths.groupby(depths.index.str.partition(".").get_level_values(2)).min()
     by_layer, by_client = (
@@ -118,9 +120,9 @@ def agreement(run: Run) -> Picture | None:
         figure,
         "divergence",
         "How far clients turn from the global model",
-        "δ is the cosine between a weight that a client uploads and the global one that the round "
-        "began with: by layer as a mean over clients, and by client as a mean over weights. "
-        "Brighter is a sharper turn.",
+        "δ is the cosine similarity between a weight tensor that a client uploads and the global "
+        "tensor that the round began with. Left: by layer, averaged over the clients. Right: by "
+        "client, averaged over the layers. A brighter cell means a larger angle between the two.",
     )
 
 
@@ -140,9 +142,9 @@ def correlation(run: Run) -> Picture | None:
         figure,
         "correlation",
         f"Degradation against {metric} lost",
-        f"Each dot is one client in one round. Pearson's r is {strength:.2f}: near 1, the layer "
-        f"measure follows the loss of {metric}. Both usually shrink over the rounds, which by "
-        "itself makes them correlate.",
+        f"Each dot is one client in one round. Pearson's r is {strength:.2f}. A value near 1 means "
+        f"that the change at the last layer tracks the {metric} lost. Read it with care: both "
+        "usually shrink over the rounds, and that alone makes them correlate.",
     )
 
 
@@ -151,17 +153,22 @@ def _last(run: Run, metric: str) -> pd.DataFrame:
 
 
 def _scope(run: Run) -> str:
-    if chosen := run.settings.get("analysis", {}).get("layers"):
-        return f" Only {listed(chosen)} is analysed, as analysis.layers asks."
-    blocks = (
-        " The network is shown by the input of each block, and the explorer below has every layer."
-    )
-    first = " The network's first layer has no point, since its input is the data."
-    return first + blocks * (views.block_names(run) is not None)
+    """Say which layers the figure shows."""
+    if chosen := views.chosen_layers(run):
+        return f"The setting analysis.layers limits the analysis to {listed(chosen)}."
+    scope = "The network's first layer is left out, since its input is the data itself."
+    if views.block_names(run) is not None:
+        scope += (
+            " This network is deep, so only the input of each block is shown. The interactive "
+            "section below has every layer."
+        )
+    return scope
 
 
 def _label_rounds(axes: Axes, run: Run, table: pd.DataFrame) -> None:
     warm = int((table.columns <= views.warm_up(run)).sum())
-    axes.set_xlabel("round" + " (left of the line: warm-up, as FedAvg)" * bool(warm))
     if warm:
+        axes.set_xlabel("round (left of the line: warm-up with FedAvg)")
         axes.axvline(warm - 0.5, color=COLOURS[4], lw=3)
+    else:
+        axes.set_xlabel("round")

@@ -2,8 +2,8 @@
 
 import math
 import statistics
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -24,9 +24,13 @@ LARGEST_CLASS = "each client's largest class"
 
 @dataclass(frozen=True)
 class Leaderboard:
+    """The chosen standings of a comparison, and the tables that are made from them."""
+
     standings: Sequence[Standing]
     target: float | None = None
+    """The score that the cost table counts towards. Default: see `target_for`."""
     best_round: bool = False
+    """Whether to show each run's best round on the test split."""
 
     @property
     def conditions(self) -> dict[str, list[Standing]]:
@@ -38,19 +42,28 @@ class Leaderboard:
         return self.standings[0].metric
 
     def target_for(self, condition: str) -> float:
-        """Unless one is given, the weakest method's last score. A share is cut to a whole point."""
+        """Return the given target, or else the weakest method's last score.
+
+        A share is rounded to a whole percent, in the direction that the weakest method reaches.
+        """
+        if self.target is not None:
+            return self.target
         means = [_mean(each.scores(each.stage)) for each in self.conditions[condition]]
         known, sign = [mean for mean in means if mean is not None], self.metric.sign
         weakest = min(known, key=lambda mean: sign * mean, default=0)
         if self.metric.is_share:
             weakest = sign * math.floor(round(100 * sign * weakest, 6)) / 100
-        return weakest if self.target is None else self.target
+        return weakest
 
     def leader(self, condition: str, stage: str) -> Standing:
         return max(self.conditions[condition], key=lambda each: each.merit(stage))
 
     def largest_class(self, condition: str) -> list[float]:
-        """For each seed. A method that pools the data has one client, so another's runs serve."""
+        """Return the score of predicting each client's largest class, for each seed.
+
+        It comes from the seed's run with the most clients, since a method that pools the data has
+        only one.
+        """
         runs = [run for each in self.conditions[condition] for run in each.runs]
         runs.sort(key=views.tested_clients)
         by_seed = {run.settings.get("seed"): run for run in runs}
@@ -59,86 +72,81 @@ class Leaderboard:
 
     @cached_property
     def records(self) -> list[dict[str, Any]]:
-        """A row of numbers for each standing, as table.csv holds them."""
+        """The rows of table.csv, one for each standing."""
         baselines = {
             at: _moments("largest_class", self.largest_class(at)) for at in self.conditions
         }
         return [self._record(each) | baselines[each.condition] for each in self.in_order()]
 
     def scores(self) -> Table:
-        first, metric = self.standings[0], self.metric
+        """Return the main table: each condition's methods, and then its largest-class baseline."""
+        stage, metric = self.standings[0].stage, self.metric
         columns = {
             key: title
             for key, title in _SCORE_COLUMNS.items()
             if any(record.get(f"{key}_mean") is not None for record in self.records)
         }
+        has_gaps = any(record["difference_low"] is not None for record in self.records)
+        header = ["seeds", *columns.values()]
+        if has_gaps:
+            header.append(f"{stage} − {metric.best} (95% interval)")
+        rows = []
+        for condition in self.conditions:
+            for standing, record in zip(self.in_order(), self.records, strict=True):
+                if standing.condition == condition:
+                    cells = [str(record["seeds"]), *(score_cell(record, key) for key in columns)]
+                    if has_gaps:
+                        cells.append(_gap_cell(record))
+                    rows.append([condition, standing.label, *cells])
+            if scores := self.largest_class(condition):
+                cells = [spread(scores, metric) if key == stage else "–" for key in columns]
+                if has_gaps:
+                    cells.append("–")
+                rows.append([condition, LARGEST_CLASS, str(len(scores)), *cells])
+        return self._table("Results", header, rows, self._scores_caption(columns))
+
+    def _scores_caption(self, columns: Collection[str]) -> str:
         caption = (
-            f"Test {metric.label} in the last round, mean ± standard deviation over seeds. The "
-            f"{metric.best} is marked, and ≈ marks a score within the seeds' noise of it (t-test, "
-            "5%, paired by seed)."
+            f"Test {self.metric.label} in the last round, as mean ± standard deviation over seeds. "
+            f"The {self.metric.best} score is marked. A score with ≈ is not significantly "
+            "different from it (t-test paired by seed, 5% level)."
         )
-        if columns.keys() - set(STAGES):
-            caption += f" The scores of other rounds are {first.stage}."
+        if set(columns) - set(STAGES):
+            caption += f" The columns for other rounds hold {self.standings[0].stage} scores."
         if any(record["seeds"] < 2 for record in self.records):
-            caption += " With one seed the noise is unknown."
+            caption += " With a single seed, no difference can be tested."
         if "pre" not in columns:
             caption += " Pre is left out, since not all clients trained in the last round."
-        gaps = any(record["difference_low"] is not None for record in self.records)
-        header = [*columns.values(), *[f"{first.stage} − {metric.best} (95% interval)"] * gaps]
-        cells = [
-            [
-                str(record["seeds"]),
-                *(score_cell(record, key) for key in columns),
-                *[_gap_cell(record)] * gaps,
-            ]
-            for record in self.records
-        ]
-        table = self._table("Results", ["seeds", *header], cells, caption)
-        rows, names = [], table.text_columns
-        for condition in self.conditions:
-            rows += [row for row in table.rows if names == 1 or row[0] == condition]
-            if scores := self.largest_class(condition):
-                own = [spread(scores, metric) if key == first.stage else "–" for key in columns]
-                rows.append(
-                    [
-                        *[condition] * (names - 1),
-                        LARGEST_CLASS,
-                        str(len(scores)),
-                        *own,
-                        *["–"] * gaps,
-                    ]
-                )
-        return replace(table, rows=rows)
+        return caption
 
     def costs(self) -> Table:
-        first = self.standings[0]
-        header = [
-            "up",
-            "down",
-            "training",
-            "target",
-            "rounds to it",
-            "up to it",
-            "down to it",
-            "training to it",
-        ]
+        """Return each method's traffic and computation, in total and until the target score."""
+        totals = ["up", "down", "training"]
+        header = [*totals, "target", *(f"{name} to target" for name in ["rounds", *totals])]
         caption = (
-            "Cost in all, and until the mean over seeds first reaches the target "
-            f"{first.stage} {first.metric}. Up is from the clients, and down to them."
+            "The cost of the whole run, and the cost until the mean over seeds first reaches the "
+            f"target {self.standings[0].stage} {self.metric}. Up is what the clients upload, down "
+            "is what they download, and training is their computation."
         )
         if any(len(each.curves) < len(views.coverage(each.runs[0])) for each in self.standings):
-            caption += " Only rounds that scored all clients count: see evaluate.all-clients."
-        return self._table("Cost", header, list(map(_cost_cells, self.records)), caption)
-
-    def _table(self, title: str, header: list[str], cells: list[list[str]], caption: str) -> Table:
-        names = ["condition"] * any(self.conditions) + ["method"]
+            caption += (
+                " The target can be reached only in rounds that scored all clients. To score all "
+                "in every round, set evaluate.all-clients=true."
+            )
         rows = [
-            [*[each.condition] * any(self.conditions), each.label, *row]
-            for each, row in zip(self.in_order(), cells, strict=True)
+            [each.condition, each.label, *_cost_cells(record)]
+            for each, record in zip(self.in_order(), self.records, strict=True)
         ]
-        return Table(title, [*names, *header], rows, caption, text_columns=len(names))
+        return self._table("Cost", header, rows, caption)
+
+    def _table(self, title: str, header: list[str], rows: list[list[str]], caption: str) -> Table:
+        """Make a table of rows that start with condition and method. Blank conditions are cut."""
+        if any(self.conditions):
+            return Table(title, ["condition", "method", *header], rows, caption, text_columns=2)
+        return Table(title, ["method", *header], [row[1:] for row in rows], caption)
 
     def in_order(self) -> list[Standing]:
+        """Return the standings grouped by condition, which is the order of `records`."""
         return [each for rivals in self.conditions.values() for each in rivals]
 
     def other_scores(self) -> Table:
@@ -164,8 +172,8 @@ class Leaderboard:
             for each in self.standings
         ]
         caption = (
-            f"Last round, {first.stage}, with shares in %. Post − pre is on the clients that "
-            "trained in it."
+            f"The last round's {first.stage} scores, with shares in percent. The last column is "
+            f"the change in {self.metric} at aggregation, on the clients that trained."
         )
         return Table("Other scores", ["method", *columns, "post − pre"], rows, caption)
 
@@ -180,13 +188,8 @@ class Leaderboard:
             "metric": standing.metric,
         }
         for stage in STAGES:
-            leader, scores = self.leader(standing.condition, stage), standing.scores(stage)
-            noise = None if leader is standing else within_noise(standing, leader, stage)
-            verdict = {True: "within noise", False: _worse(standing.metric), None: ""}[noise]
-            record |= _moments(stage, scores)
-            record[f"{stage}_standing"] = (
-                self.metric.best if leader is standing and scores else verdict
-            )
+            record |= _moments(stage, standing.scores(stage))
+            record[f"{stage}_standing"] = self._rank(standing, stage)
         record |= _moments("best_validation", _at_best_validation(standing))
         if self.best_round:
             best = standing.curves.agg("min" if self.metric.lower_is_better else "max")
@@ -198,13 +201,26 @@ class Leaderboard:
             record[f"bytes{suffix}"] = cost and cost.bytes_up + cost.bytes_down
             record[f"flops{suffix}"] = cost and cost.flops
             record |= {"target": target, "rounds_to_target": rounds}
-        for suffix, cost in costs.items():  # after the others, whose places readers may rely on
+        for suffix, cost in costs.items():  # last, so that the other columns keep their places
             record[f"bytes_up{suffix}"] = cost and cost.bytes_up
             record[f"bytes_down{suffix}"] = cost and cost.bytes_down
         return record | {f"difference_{at}": gap and getattr(gap, at) for at in Difference._fields}
 
+    def _rank(self, standing: Standing, stage: str) -> str:
+        """Return how a standing compares with the leader, or "" if that is unknown."""
+        leader = self.leader(standing.condition, stage)
+        if leader is standing:
+            return self.metric.best if standing.scores(stage) else ""
+        close = within_noise(standing, leader, stage)
+        if close is None:
+            return ""
+        if close:
+            return "within noise"
+        return "higher" if self.metric.lower_is_better else "lower"
+
 
 def choices_table(candidates: Sequence[Standing], chosen: Sequence[Standing]) -> Table:
+    """Return the validation scores of each method that had several settings to choose from."""
     contested = {(each.condition, each.method) for each in candidates if each not in chosen}
     rows = [
         [
@@ -216,18 +232,15 @@ def choices_table(candidates: Sequence[Standing], chosen: Sequence[Standing]) ->
         if (each.condition, each.method) in contested
     ]
     caption = (
-        f"Last-round validation {candidates[0].metric.label}. The marked settings were chosen by "
-        "these alone."
+        f"Validation {candidates[0].metric.label} in the last round. The marked settings were "
+        "chosen by these scores, without looking at the test split."
     )
     return Table("Settings chosen on validation", ["method", "seeds", "validation"], rows, caption)
 
 
 def spread(scores: Sequence[float], metric: Metric) -> str:
+    """Return "mean ± standard deviation", or only the score if there is one."""
     return score_cell(_moments("", scores) | {"metric": metric}, "")
-
-
-def _worse(metric: Metric) -> str:
-    return "higher" if metric.lower_is_better else "lower"
 
 
 def _name(standing: Standing) -> str:
@@ -255,12 +268,15 @@ def _moments(key: str, scores: Sequence[float]) -> dict[str, float | None]:
 
 
 def score_cell(record: dict[str, Any], key: str) -> str:
+    """Return one of a record's scores as a cell: bold if best, with ≈ if within noise of that."""
     mean, deviation, standing = (record.get(f"{key}_{at}") for at in ("mean", "std", "standing"))
     if mean is None:
         return "–"
     metric: Metric = record["metric"]
     text = " ± ".join(metric.number(each) for each in (mean, deviation) if each is not None)
-    return Strong(text) if standing == metric.best else "≈ " * (standing == "within noise") + text
+    if standing == metric.best:
+        return Strong(text)
+    return f"≈ {text}" if standing == "within noise" else text
 
 
 def _gap_cell(record: dict[str, Any]) -> str:
@@ -275,5 +291,5 @@ def _cost_cells(record: dict[str, Any]) -> list[str]:
         return [quantity(record[name + suffix], unit) for name, unit in units.items()]
 
     rounds = record["rounds_to_target"]
-    until = ["never", *"–––"] if rounds is None else [str(rounds), *spent("_to_target")]
+    until = ["never", "–", "–", "–"] if rounds is None else [str(rounds), *spent("_to_target")]
     return [*spent(""), record["metric"].text(record["target"]), *until]

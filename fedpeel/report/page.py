@@ -1,4 +1,4 @@
-"""One self-contained HTML page, with its figures beside it as files."""
+"""Writing a self-contained HTML page, and each of its figures as a file beside it."""
 
 import base64
 import hashlib
@@ -15,6 +15,7 @@ from fedpeel.report.explorer import Explorer
 from fedpeel.report.plots import Picture
 from fedpeel.report.table import Table
 from fedpeel.runs.files import write_whole
+from fedpeel.text import STAGE_LEGEND
 
 
 @dataclass(frozen=True)
@@ -25,14 +26,18 @@ class Page:
     warnings: Sequence[str]
     sections: Sequence[Picture | Table | Explorer]
     settings: str = ""
+    """The run's settings as TOML, shown folded at the end of the page."""
 
     def write(self, folder: Path) -> Path:
+        """Write report.html and figures/ in the folder, and return the page's path."""
         template, script = _resource("page.toml")["template"], _resource("explorer.toml")["script"]
         environment = jinja2.Environment(autoescape=True, trim_blocks=True)
         environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
         environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
         digest = hashlib.sha256(script.encode()).digest()
-        html = environment.from_string(template).render(vars(self), script=script, digest=digest)
+        html = environment.from_string(template).render(
+            vars(self), script=script, digest=digest, legend=STAGE_LEGEND
+        )
         figures = {
             f"{each.name}.{kind}": getattr(each, kind)
             for each in self.sections
@@ -47,7 +52,8 @@ class Page:
         except OSError as error:
             raise RunError(
                 f"Could not write the report in {folder}: {error.strerror}. "
-                "The results are whole, and `fedpeel report` makes it again."
+                "The results are intact, and `fedpeel report` writes the report again.",
+                code="report.unwritable",
             ) from None
         return folder / "report.html"
 

@@ -1,4 +1,4 @@
-"""Tables as papers print them: methods down, and settings or domains across."""
+"""Tables as papers print them: a row for each method, and a column for each setting or domain."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -12,10 +12,14 @@ from fedpeel.report.table import Strong, Table
 
 
 def by_setting(board: Leaderboard, across: bool) -> Table | None:
-    """The conditions go across, or with `across` their last key alone."""
+    """Return a table with a column for each condition, or None if there is only one.
+
+    With `across`, only the last key of a condition makes the columns. The other keys group rows.
+    """
     if len(board.conditions) < 2:
         return None
-    first, cells = board.standings[0], dict[tuple[str, str], dict[str, str]]()
+    first = board.standings[0]
+    cells: dict[tuple[str, str], dict[str, str]] = {}
     unchosen = Counter((each.condition, each.method) for each in board.standings)
     several = {method for (_, method), count in unchosen.items() if count > 1}
     places = {}
@@ -30,18 +34,19 @@ def by_setting(board: Leaderboard, across: bool) -> Table | None:
         if scores := board.largest_class(condition):
             cells.setdefault((group, LARGEST_CLASS), {})[column] = spread(scores, first.metric)
     groups, columns = (list(dict.fromkeys(each)) for each in zip(*places.values(), strict=True))
-    grouped = any(groups)
     rows = [
-        [*[group] * grouped, name, *(own.get(column, "–") for column in columns)]
+        [group, name, *(own.get(column, "–") for column in columns)]
         for (group, name), own in sorted(cells.items(), key=lambda item: groups.index(item[0][0]))
     ]
-    header = [*["condition"] * grouped, "method", *columns]
-    caption = f"{_what(first)} is marked, and ≈ one within the seeds' noise of it."
-    return Table("Results by setting", header, rows, caption, text_columns=1 + grouped)
+    title = "Results by setting"
+    caption = f"{_caption(first)} A score with ≈ is not significantly different from it."
+    if any(groups):
+        return Table(title, ["condition", "method", *columns], rows, caption, text_columns=2)
+    return Table(title, ["method", *columns], [row[1:] for row in rows], caption)
 
 
 def by_domain(rivals: Sequence[Standing]) -> Table | None:
-    """For the standings of one condition."""
+    """Return one condition's scores with a column for each domain, if it has several."""
     first, scores = rivals[0], [domain_scores(each) for each in rivals]
     domains = list(dict.fromkeys(name for each in scores for name in each))
     if len(domains) < 2:
@@ -55,22 +60,23 @@ def by_domain(rivals: Sequence[Standing]) -> Table | None:
         marks = (Strong if best else str for best in merits == merits.max())
         cells.append([mark(text) for mark, text in zip(marks, texts, strict=True)])
     rows = [[each.label, *row] for each, *row in zip(rivals, *cells, strict=True)]
-    title = "Results by domain" + f": {first.condition}" * bool(first.condition)
-    condition = f" With {first.condition}." * bool(first.condition)
-    caption = f"{_what(first)} is marked.{condition}"
+    title, caption = "Results by domain", _caption(first)
+    if first.condition:
+        title += f": {first.condition}"
+        caption += f" These runs have {first.condition}."
     return Table(title, ["method", *domains, "mean"], rows, caption)
 
 
 def domain_scores(standing: Standing) -> pd.DataFrame:
-    """Seed × domain, in the last round."""
+    """Return the last round's scores, with a row for each seed and a column for each domain."""
     latest = (views.latest_by(run, "domain", standing.metric) for run in standing.runs)
     return pd.DataFrame(
         [each.reindex(columns=[standing.stage])[standing.stage] for each in latest]
     ).reset_index(drop=True)
 
 
-def _what(standing: Standing) -> str:
+def _caption(standing: Standing) -> str:
     return (
-        f"Test {standing.metric} ({'%, ' * standing.metric.is_share}{standing.stage}) in the last "
-        f"round, mean ± standard deviation over seeds. The {standing.metric.best}"
+        f"Test {standing.metric.label} of the {standing.stage} model in the last round, as mean ± "
+        f"standard deviation over seeds. The {standing.metric.best} score of a column is marked."
     )

@@ -1,4 +1,4 @@
-"""One look for all figures."""
+"""The style and the building blocks that all figures share."""
 
 import io
 import math
@@ -50,7 +50,10 @@ _STYLE: dict[Any, Any] = {
 
 @dataclass(frozen=True)
 class Picture:
+    """A rendered figure, with its title and caption."""
+
     name: str
+    """The name of its files in figures/, without a suffix."""
     title: str
     caption: str
     svg: bytes
@@ -60,8 +63,9 @@ class Picture:
     def of(cls, figure: Figure, name: str, title: str, caption: str) -> "Picture":
         svg, pdf = io.BytesIO(), io.BytesIO()
         figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
-        figure.set_layout_engine(None)  # it is laid out, which takes most of the time
-        # A Times, as in papers. Embedding matplotlib's usual font would take as long as drawing.
+        figure.set_layout_engine(None)  # keep the layout, which takes most of the time
+        # PDFs get a Times-like font, as papers have. Embedding matplotlib's usual font would take
+        # as long as drawing the figure.
         with mpl.rc_context({"font.sans-serif": ["STIXGeneral"]}):
             figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
         return cls(name, title, caption, svg.getvalue(), pdf.getvalue())
@@ -75,12 +79,13 @@ def style() -> Iterator[None]:
 
 
 def panels(count: int, height: float = 3.2) -> tuple[Figure, list[Axes]]:
+    """Return a figure with one row of panels, and those panels."""
     figure = Figure(figsize=(9, height), layout=ConstrainedLayoutEngine(wspace=0.06))
     return figure, list(figure.subplots(1, count, squeeze=False)[0])
 
 
 def grid(rows: int, columns: int, height: float) -> tuple[Figure, list[Axes]]:
-    """`height` is that of a row."""
+    """Return a figure with rows of panels, each row `height` inches high, and those panels."""
     figure = Figure(figsize=(9, rows * height + 0.4), layout="constrained")
     return figure, list(figure.subplots(rows, columns, squeeze=False).flat)
 
@@ -90,6 +95,7 @@ def height_for(table: pd.DataFrame) -> float:
 
 
 def pre_and_post(axes: Axes, by_layer: pd.DataFrame) -> None:
+    """Plot the table's columns `pre` and `post` against its layers."""
     for stage, line in (("pre", "o-"), ("post", "s--")):
         if stage in by_layer:
             size = 4 if len(by_layer) < 30 else 2
@@ -106,7 +112,7 @@ def series_style(index: int) -> dict[str, Any]:
 def label_ticks(
     axis: Any, names: Sequence[object], slanted: bool = False, most: int = _MOST_TICKS
 ) -> None:
-    """Name positions 0, 1, ..., skipping some where there are too many to read."""
+    """Label the positions 0, 1, ... with the names, skipping some if there are too many."""
     # Slanted names need more room, which the panels of a row have to share.
     most = 32 // axis.axes.get_gridspec().ncols if slanted else most
     places = range(len(names) - 1, -1, -max(1, math.ceil(len(names) / most)))[::-1]
@@ -116,7 +122,7 @@ def label_ticks(
 
 
 def abbreviated(names: list[str]) -> list[str]:
-    """Long dotted names lose the words that most of them have, and keep their numbers."""
+    """Shorten long dotted names by dropping the words that most of them share. Numbers stay."""
     if not any(len(name) > _LONG and "." in name for name in names):
         return list(map(shortened, names))
     parts = [[_NUMBERED.findall(part)[0] for part in name.split(".")] for name in names]
@@ -145,18 +151,19 @@ def shade_warm_up(axes: Axes, rounds: int) -> None:
 
 
 def span(counts: "pd.Series[int]") -> str:
+    """Return the range of the counts, as in "2 to 5", or one number if all are equal."""
     return " to ".join(dict.fromkeys(f"{each:,}" for each in (counts.min(), counts.max())))
 
 
 def legend_below(figure: Figure, handles: Sequence[Any], names: Sequence[str]) -> None:
-    # Given outright, since matplotlib would pass over a name that starts with an underscore.
+    # The labels are passed explicitly, or matplotlib would skip one that starts with `_`.
     labels = [shortened(name, 48) for name in names]
     columns = max(1, min(10, 110 // (8 + max(map(len, labels)))))
     figure.legend(handles, labels, loc="outside lower center", ncols=columns)
 
 
 def heat_map(axes: Axes, values: pd.DataFrame, unit: str, colours: str = "viridis") -> None:
-    """The colours `SIGNED` are white at 0."""
+    """Draw a table as a heat map with a colour bar. With the colours `SIGNED`, 0 is white."""
     norm = CenteredNorm() if colours == SIGNED else Normalize(vmin=0)
     image = axes.imshow(values, aspect="auto", cmap=colours, norm=norm, interpolation="none")
     axes.grid(visible=False)

@@ -1,6 +1,8 @@
-"""A run's scores, data and cost. Each figure is left out where there is nothing to put in it."""
+"""Figures of a run's scores, data and cost. A function returns None if it has nothing to show."""
 
 import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter
 
 from fedpeel.report import plots, views
@@ -20,55 +22,61 @@ def scores(run: Run) -> Picture | None:
     if loss.empty and tested.empty:
         return None
     figure, all_axes = plots.panels(1 if tested.empty or loss.empty else 2)
-    left, size = all_axes[0], 4 if len(tested) <= 50 else 2
     covered, everybody = views.coverage(run), views.tested_clients(run)
-    pair, some = views.paired(tested), (covered.pre < everybody).any()
-    whole = tested.reindex(columns=["post"]).post[covered.post == everybody]
-    if "global" in tested and tested["global"].equals(tested.get("post")):
-        tested = tested.drop(columns="global")
-    if views.aggregates_nothing(run) and not tested.empty:
-        left.plot(pair.post, "o-", color=COLOURS[0], ms=size, label="those that trained")
-    elif not tested.empty:
-        # Pre comes a moment before post, so that the line through both shows each drop.
-        moments = {"pre": tested.index - 0.25, "post": tested.index, "global": tested.index}
-        teeth = pair.to_numpy().ravel()
-        left.plot(
-            np.column_stack([moments["pre"], moments["post"]]).ravel(), teeth, color="#bbb", lw=1
-        )
-        shown = pair.join(tested.get("global")) if "global" in tested and not some else pair
-        for (stage, values), marker in zip(shown.items(), "osD", strict=False):
-            label, colour = stage + ", those that trained" * bool(some), STAGE_COLOURS[stage]
-            left.plot(moments[stage], values, marker, color=colour, label=label, ms=size)
-    if some and len(whole):
-        left.plot(whole, "*-", color="black", lw=1, ms=2 * size, label="post, all clients")
-        if "global" in tested:
-            overall, colour = tested["global"][whole.index], STAGE_COLOURS["global"]
-            left.plot(overall, "D", color=colour, ms=size, label="global, all clients")
+    sampled = bool((covered.pre < everybody).any())
+    size = 4 if len(tested) <= 50 else 2
     if not tested.empty:
-        plots.shade_warm_up(left, views.warm_up(run))
-        if some or not views.aggregates_nothing(run):
-            left.legend()
-    left.set_ylabel(f"test {metric.label}")
+        _test_scores(all_axes[0], run, tested, sampled, size)
+    all_axes[0].set_ylabel(f"test {metric.label}")
     if not loss.empty:
         all_axes[-1].plot(loss["round"], loss.value, "o-", color="#444", ms=size / 2)
         all_axes[-1].set_ylabel("training loss")
     for axes in all_axes:
         plots.count_rounds(axes)
-    caption = (
-        "Pre is each client's model after local training, and post is its model once the aggregate "
-        "has reached it. Both are scored on the same held-out samples, so each step from pre to "
-        "post is the work of aggregation. The global model is drawn where it differs from post."
-    )
     if tested.empty or views.aggregates_nothing(run):
-        caption = "Each client's own model after each round, pooled over the clients."
-    if some:
+        caption = "The result of each client's own model after each round, pooled over the clients."
+    else:
+        caption = (
+            "Pre is each client's model after local training, and post is its model after "
+            "aggregation. Both are scored on the same test samples, so each step from pre to post "
+            "shows the effect of aggregation. The server's global model is drawn only if it "
+            "differs from post."
+        )
+    if sampled:
         caption += (
-            f" A round's own clients are {plots.span(covered.pre)} of the {everybody:,}, and "
-            "differ "
-            "from round to round. The stars cover all: evaluate.all-clients=true gives one for "
-            "each round."
+            f" Only {plots.span(covered.pre)} of the {everybody:,} clients trained in a round, and "
+            "not always the same ones. Stars mark the scores over all clients. To get a star in "
+            "every round, set evaluate.all-clients=true."
         )
     return Picture.of(figure, "scores", "Scores by round", caption)
+
+
+def _test_scores(axes: Axes, run: Run, tested: pd.DataFrame, sampled: bool, size: int) -> None:
+    """Plot the test scores by round. `sampled` says that some rounds lack some of the clients."""
+    pair = views.paired(tested)
+    has_global = "global" in tested and not tested["global"].equals(tested.get("post"))
+    if views.aggregates_nothing(run):
+        axes.plot(pair.post, "o-", color=COLOURS[0], ms=size, label="clients that trained")
+    else:
+        # Pre is drawn a little before post, so that the line through both shows each drop.
+        moments = {"pre": tested.index - 0.25, "post": tested.index, "global": tested.index}
+        alternating = np.column_stack([moments["pre"], moments["post"]]).ravel()
+        axes.plot(alternating, pair.to_numpy().ravel(), color="#bbb", lw=1)
+        shown = pair.join(tested["global"]) if has_global and not sampled else pair
+        for (stage, values), marker in zip(shown.items(), "osD", strict=False):
+            label = f"{stage}, clients that trained" if sampled else stage
+            colour = STAGE_COLOURS[str(stage)]
+            axes.plot(moments[str(stage)], values, marker, color=colour, label=label, ms=size)
+    covers_all = views.coverage(run).post == views.tested_clients(run)
+    whole = tested.reindex(columns=["post"]).post[covers_all]
+    if sampled and len(whole):
+        axes.plot(whole, "*-", color="black", lw=1, ms=2 * size, label="post, all clients")
+        if has_global:
+            overall, colour = tested["global"][whole.index], STAGE_COLOURS["global"]
+            axes.plot(overall, "D", color=colour, ms=size, label="global, all clients")
+    plots.shade_warm_up(axes, views.warm_up(run))
+    if sampled or not views.aggregates_nothing(run):
+        axes.legend()
 
 
 def confusion(run: Run) -> Picture | None:
@@ -84,8 +92,7 @@ def confusion(run: Run) -> Picture | None:
         pairs = wrong.nlargest(_MOST_CLASSES, "value")[["class", "item"]].to_numpy().ravel()
         shown = sorted(list(dict.fromkeys([*pairs, *classes]))[:_MOST_CLASSES], key=natural_order)
     if POST_OF_TRAINED in stages:
-        titles = {"pre": "pre, those that trained", POST_OF_TRAINED: "post, those that trained"}
-        titles["post"] = "post, all clients"
+        titles = views.SAMPLED_STAGES
     figure, all_axes = plots.panels(len(stages), 3.9 if len(stages) < 3 else 2.8)
     for axes, stage in zip(all_axes, stages, strict=True):
         own = cells[cells.stage == stage]
@@ -97,14 +104,13 @@ def confusion(run: Run) -> Picture | None:
         )
         axes.images[0].set_clim(0, 100)
         axes.set(title=titles[stage], xlabel="predicted", ylabel="true")
-    return Picture.of(
-        figure,
-        "confusion",
-        "Which classes are confused",
-        "The last round's test samples. The diagonal is each class's recall."
-        + f" These are the {len(shown)} most confused of {len(classes):,} classes."
-        * (shown != classes),
+    caption = (
+        "Each row shows how the test samples of one class were predicted in the last round. The "
+        "diagonal is each class's recall."
     )
+    if shown != classes:
+        caption += f" Only the {len(shown)} most confused of {len(classes):,} classes are shown."
+    return Picture.of(figure, "confusion", "Which classes are confused", caption)
 
 
 def partition(run: Run) -> Picture | None:
@@ -117,9 +123,9 @@ def partition(run: Run) -> Picture | None:
     table = table[sorted(table.columns, key=natural_order)]
     figure, (axes,) = plots.panels(1, plots.height_for(table))
     plots.heat_map(axes, table, "training samples", "Blues")
-    word = "largest class but the background" if target == "mask" else views.class_word(run)
+    word = "largest foreground class" if target == "mask" else views.class_word(run)
     axes.set_xlabel(word)
-    caption = f"Each client's training samples, by {word}."
+    caption = f"The number of training samples that each client holds, by {word}."
     return Picture.of(figure, "partition", "Who holds what", caption)
 
 
@@ -139,11 +145,12 @@ def cost(run: Run) -> Picture | None:
     seconds = run.clients[run.clients.status == "ok"].groupby("client").seconds.mean()
     right.bar(range(len(seconds)), seconds, color=COLOURS[5])
     plots.label_ticks(right.xaxis, list(seconds.index), slanted=True)
-    right.set_ylabel("seconds a round")
+    right.set_ylabel("seconds per round")
     return Picture.of(
         figure,
         "cost",
-        "What it cost",
-        "Left: the method's own bytes, without measurements. Right: each client's mean time in "
-        "training. With a worker for each client, the tallest bar sets the pace of a round.",
+        "Traffic and training time",
+        "Left: the bytes that the method has sent up to the server and down to the clients, not "
+        "counting fedpeel's measurements. Right: each client's mean training time. If all clients "
+        "train at the same time, the slowest sets the length of a round.",
     )

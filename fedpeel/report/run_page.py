@@ -1,5 +1,6 @@
-"""report.html of one run."""
+"""The page of one run, report.html."""
 
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -26,21 +27,24 @@ from fedpeel.text import counted
 
 
 def write_report(run: Run, cores: int = 1) -> Path:
-    """Write report.html and the figures. Several `cores` need a process that may be forked."""
+    """Write report.html and the figures, and return the page's path.
+
+    With several `cores`, the process is forked to draw the figures in parallel.
+    """
     summary, metric = run.summary, views.metric_of(run)
     warnings = list(summary["notes"])
-    if summary["status"] != "finished":
-        state = (
-            f"failed: {summary.get('error')}" if summary["status"] == "failed" else "not finished."
-        )
-        warnings.insert(0, f"This run has {state} The page shows the rounds that it completed.")
+    shown = "The page shows the rounds that it completed."
+    if summary["status"] == "failed":
+        warnings.insert(0, f"This run has failed: {summary.get('error')} {shown}")
+    elif summary["status"] != "finished":
+        warnings.insert(0, f"This run has not finished. {shown}")
     tables = [
         _scores(run),
         _breakdown(run, "client", metric),
         _breakdown(run, "domain", metric),
         _breakdown(run, "class", Metric("recall")),
     ]
-    if tables[1].rows == tables[2].rows:  # one domain a client
+    if tables[1].rows == tables[2].rows:  # each client is one domain
         del tables[2]
     page = Page(
         title=f"{views.name_of(run, 'strategy')} on {views.name_of(run, 'data')}",
@@ -56,25 +60,29 @@ def write_report(run: Run, cores: int = 1) -> Path:
 
 
 def _figures(run: Run, cores: int) -> list[Picture | Table | Explorer]:
-    moved = not (views.no_layer_moved(run) or views.aggregates_nothing(run))
-    weighs_by_angle = "warm-up" in run.settings.get("strategy", {}).get("rule", {})
-    others = [
-        *[layer_figures.agreement] * weighs_by_angle,
-        layer_figures.by_depth,
-        *[layer_figures.heat_map, layer_figures.change] * moved,
-        *[study_figures.causes, study_figures.attribution] * moved,
-        explorer,
-        study_figures.probes,
-        study_figures.own_embeddings,
-        study_figures.joint_embedding,
-        *[layer_figures.correlation] * moved,
-        *[layer_figures.agreement] * (not weighs_by_angle),
-        *(run_figures.confusion, run_figures.partition, run_figures.cost),
-    ]
-    with plots.style():  # what is the method's own follows the scores
-        jobs = [partial(draw, run) for draw in (run_figures.scores, attached.sections, *others)]
-        scores, own, *rest = in_forks(jobs, cores)
+    """Return the scores, then the strategy's own figures, and then the analysis."""
+    drawers = [run_figures.scores, attached.sections, *_analysis(run)]
+    drawers += [run_figures.confusion, run_figures.partition, run_figures.cost]
+    with plots.style():
+        scores, own, *rest = in_forks([partial(draw, run) for draw in drawers], cores)
     return list(filter(None, [scores, *own, *rest]))
+
+
+def _analysis(run: Run) -> list[Callable[[Run], object]]:
+    """Return the functions that draw the analysis, in the order of the page."""
+    moved = not (views.no_layer_moved(run) or views.aggregates_nothing(run))
+    drawers: list[Callable[[Run], object]] = [layer_figures.by_depth]
+    if moved:
+        drawers += [layer_figures.heat_map, layer_figures.change]
+        drawers += [study_figures.causes, study_figures.restoration]
+    drawers += [explorer, study_figures.probes]
+    drawers += [study_figures.own_embeddings, study_figures.joint_embedding]
+    if moved:
+        drawers.append(layer_figures.correlation)
+    # L-DAWA's rule, the one with a warm-up, weights clients by these angles, so they come first.
+    if "warm-up" in run.settings.get("strategy", {}).get("rule", {}):
+        return [layer_figures.agreement, *drawers]
+    return [*drawers, layer_figures.agreement]
 
 
 def _scores(run: Run) -> Table:
@@ -89,7 +97,7 @@ def _scores(run: Run) -> Table:
     }
     for (split, _), row in scores.items():
         if POST_OF_TRAINED in stages and split in ("train", "other-domains"):
-            row[1:3] = row[2], None  # only clients that trained are studied
+            row[1:3] = row[2], None  # the studies cover only clients that trained
     return Table(
         "All scores",
         ["split", "score", *stages.values()],
@@ -98,19 +106,19 @@ def _scores(run: Run) -> Table:
             for key, row in scores.items()
             if row != [None] * len(row)
         ],
-        "At the last evaluation, pooled over the clients that were scored. A dash means "
-        "undefined: there is no global model where a part of it is private. The splits train "
-        "and other-domains cover only the clients and samples that were studied.",
+        "The last evaluation, pooled over the clients that were scored. A dash marks a score that "
+        "does not exist. For example, there is no global model if each client keeps some layers "
+        "private. The splits train and other-domains cover only the clients and samples that the "
+        "studies used.",
         text_columns=2,
     )
 
 
 def _stages(run: Run) -> dict[str, str]:
-    """Their headings."""
+    """Return the column heading of each stage that the run has."""
     if not any(POST_OF_TRAINED in split for split in run.summary["scores"].values()):
         return {stage: stage for stage in STAGES}
-    trained = {"pre": "pre, those that trained", POST_OF_TRAINED: "post, those that trained"}
-    return trained | {"post": "post, all", "global": "global, all"}
+    return views.SAMPLED_STAGES
 
 
 def _breakdown(run: Run, column: str, metric: Metric) -> Table:

@@ -21,10 +21,12 @@ from fedpeel.text import suggest
 
 @dataclass(frozen=True)
 class Entry:
+    """A run, with the labels that place it in a comparison's table."""
+
     run: Run
     method: str
     settings: str = ""
-    """The swept settings that are the method's to choose, such as `lr=0.1`."""
+    """The swept settings that may be tuned for each method, such as `lr=0.1`."""
     condition: str = ""
     """The swept settings that change the problem, such as `partition.alpha=0.1`."""
 
@@ -36,7 +38,7 @@ class Cost(NamedTuple):
 
 
 class Difference(NamedTuple):
-    """With its 95% interval."""
+    """A difference of two mean scores, with its 95% interval."""
 
     mean: float
     low: float
@@ -59,28 +61,32 @@ class Standing:
         return f"{self.method} ({self.settings})" if self.settings else self.method
 
     def scores(self, stage: str, split: str = "test", metric: str = "") -> list[float]:
-        """The last round's, for each seed that has one."""
+        """Return the last round's score of each seed that has one."""
         return list(self.by_seed(stage, split, metric).values())
 
     def merit(self, stage: str) -> float:
-        """Higher is better."""
+        """Return the mean test score, with its sign chosen so that higher is better."""
         scores = self.scores(stage)
         return self.metric.sign * statistics.fmean(scores) if scores else -np.inf
 
     def by_seed(self, stage: str, split: str = "test", metric: str = "") -> dict[object, float]:
-        """A pre score that leaves clients out counts only where it was asked for."""
+        """Return the last round's scores by `seeds_of`.
+
+        If only some clients trained in that round, pre covers only those. Such a score is left
+        out, unless pre is the stage that the comparison is about.
+        """
         scores: dict[object, float] = {}
         for run in self.runs:
             score = run.score(metric or self.metric, stage, split)
             leaves_some_out = POST_OF_TRAINED in run.summary["scores"].get(split, {})
-            if score is None or (leaves_some_out and stage == "pre" != self.stage):
+            if score is None or (leaves_some_out and stage == "pre" and self.stage != "pre"):
                 continue
             scores[seeds_of(run)] = score
         return scores
 
     @cached_property
     def curves(self) -> pd.DataFrame:
-        """Round × run: the test score, in the rounds that cover as many clients as the last."""
+        """The test score by round (rows) and run, in rounds with as many clients as the last."""
         curves = []
         for run in self.runs:
             curve, covered = views.pooled(run, self.metric), views.coverage(run)[self.stage]
@@ -89,23 +95,24 @@ class Standing:
         return pd.concat(curves, axis=1, ignore_index=True).sort_index()
 
     def cost(self, rounds: float = np.inf) -> Cost:
-        """Up to a round, as means over the seeds."""
+        """Return the cost of the first `rounds` rounds, as a mean over the seeds."""
         spent = pd.concat([run.clients[run.clients["round"] <= rounds] for run in self.runs])
         return Cost(*spent[list(Cost._fields)].astype(float).sum() / len(self.runs))
 
     def rounds_to(self, target: float) -> int | None:
-        """The first round in which the mean over seeds reaches the target."""
+        """Return the first round in which the mean over seeds reaches the target."""
         mean = self.curves.ffill().mean(axis=1)
         reached = self.metric.sign * (mean - target) >= -1e-12
         return next((int(round) for round in mean.index[reached]), None)
 
 
 def seeds_of(run: Run) -> tuple[object, object]:
-    """That of training, and that of the partition."""
+    """Return the run's training seed and its partition's seed."""
     return run.settings.get("seed"), run.settings.get("partition", {}).get("seed")
 
 
 def group(entries: Iterable[Entry], metric: Metric, stage: str) -> list[Standing]:
+    """Return a standing for each set of entries that differ only in their seeds."""
     runs: dict[tuple[str, str, str], list[Run]] = defaultdict(list)
     for entry in entries:
         runs[entry.condition, entry.method, entry.settings].append(entry.run)
@@ -113,10 +120,10 @@ def group(entries: Iterable[Entry], metric: Metric, stage: str) -> list[Standing
 
 
 def choose(standings: Sequence[Standing]) -> list[Standing]:
-    """For each method and condition, the settings with the best mean validation score.
+    """Keep, for each method and condition, the settings with the best mean validation score.
 
-    No test score is looked at. Settings that lost a seed to a failure come last, the first of
-    equals wins, and without validation scores nothing is chosen, so all stay.
+    No test score is looked at. Settings that lost a seed to a failure rank below all others, and
+    a tie goes to the first. Without validation scores nothing can be chosen, so all are kept.
     """
     rivals: dict[tuple[str, str], list[Standing]] = defaultdict(list)
     for standing in standings:
@@ -138,7 +145,10 @@ def difference(first: Standing, second: Standing, stage: str) -> Difference | No
 
 
 def student(ours: Mapping[object, float], theirs: Mapping[object, float]) -> Difference | None:
-    """Ours − theirs by Student's t, paired on the seeds that both have, or else Welch's."""
+    """Return the mean of ours − theirs with its t interval, or None if either has only one seed.
+
+    The interval is paired on the seeds that both have. With fewer than two of those, it is Welch's.
+    """
     from scipy import stats
 
     if min(len(ours), len(theirs)) < 2:
@@ -155,26 +165,32 @@ def student(ours: Mapping[object, float], theirs: Mapping[object, float]) -> Dif
 
 
 def within_noise(first: Standing, second: Standing, stage: str) -> bool | None:
-    """None: too few seeds to tell."""
+    """Return whether the interval of the difference includes 0, or None with too few seeds."""
     found = difference(first, second, stage)
     return None if found is None else bool(found.low - 1e-12 <= 0 <= found.high + 1e-12)
 
 
 def words(label: str) -> dict[str, str]:
-    """The `key=value` words of a method's settings or of a condition, by key."""
+    """Split a label such as `lr=0.1 mu=1` into its `key=value` words, by key."""
     return {word.partition("=")[0]: word for word in re.split(r" (?=[\w.-]+=)", label) if word}
 
 
 def word_for(key: str, labels: Iterable[str]) -> str:
-    """The key as labels spell it."""
+    """Return the key of `across` as the labels spell it. Refuse a key that none of them has."""
     swept = {name: None for label in labels for name in words(label)}
     if (name := key.removeprefix("strategy.")) not in swept:
-        raise InputError(f"across={key}: the runs do not differ in that. {suggest(name, swept)}")
+        raise InputError(
+            f"across={key}: the runs do not differ in that setting. {suggest(name, swept)}",
+            code="comparison.not-swept",
+        )
     return name
 
 
 def set_across(entries: Sequence[Entry], key: str) -> list[Entry]:
-    """Make a key the last of each condition. A method that lacks it stands under every value."""
+    """Move a swept key to the end of each entry's condition, so that it makes the columns.
+
+    A run whose method does not have the key is repeated under each of the key's values.
+    """
     labels = [f"{entry.condition} {entry.settings}".strip() for entry in entries]
     name, moved = word_for(key, labels), []
     values = dict.fromkeys(words(label)[name] for label in labels if name in words(label))

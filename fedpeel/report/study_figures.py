@@ -1,4 +1,4 @@
-"""Causes, attribution, probes and t-SNE, in the last round that was studied."""
+"""Figures of the studies in the last round that has them. None stands for a missing study."""
 
 import pandas as pd
 from matplotlib.axes import Axes
@@ -14,6 +14,7 @@ _MOST_COLUMNS, _MOST_NAMED_CLASSES = 4, 20
 
 
 def causes(run: Run) -> Picture | None:
+    """Draw the `attribution` study: the loss by cause, and what each remedy would recover."""
     parts = views.estimates(run, "lost-part")
     if parts.empty:
         return None
@@ -39,24 +40,27 @@ def causes(run: Run) -> Picture | None:
         figure,
         "causes",
         "Where the loss comes from",
-        "The causes add up to the loss from pre to post, and the blocks to the features' "
-        "part. Below 0 the aggregate is the better one. Each remedy was tried on the post model, "
-        "but for average, which stands for the pre model with new statistics. The thin lines are "
-        "95% intervals, paired by sample.",
+        "Left: the dark bars add up to the loss from pre to post, and the light bars split the "
+        "features' part by block. A negative bar means that aggregation helped in that respect. "
+        "Right: each remedy was tried on the post model. The remedy `average` needs earlier "
+        "rounds, so the pre model with re-estimated statistics stands in for it. The thin lines "
+        "are 95% intervals, paired by sample.",
     )
 
 
-def attribution(run: Run) -> Picture | None:
+def restoration(run: Run) -> Picture | None:
+    """Draw the `restoration` study: the post model's score with some pre layers put back."""
     parts = 100 * views.restored(run, "part")
     if parts.empty:
         return None
     blocks, prefixes = (100 * views.restored(run, kind) for kind in ("block", "prefix"))
     post, pre = parts.pop("nothing"), parts.pop("everything")
     figure, (left, right) = plots.panels(2, max(2.9, 1.3 + 0.2 * (len(blocks) + len(parts))))
-    is_last_block = parts.get("head") in blocks.tail(1).tolist()
-    parts = parts.drop([*blocks.index, *["head"] * is_last_block], errors="ignore")
+    if parts.get("head") in blocks.tail(1).tolist():  # the last block's bar shows the head
+        parts = parts.drop("head")
+    parts = parts.drop(blocks.index, errors="ignore")
     alone = pd.concat([blocks, parts])
-    colours = [COLOURS[5]] * len(blocks) + [COLOURS[2]] * (len(alone) - len(blocks))
+    colours = [COLOURS[5]] * len(blocks) + [COLOURS[2]] * len(parts)
     left.barh(range(len(alone)), alone - post, left=post, color=colours)
     right.plot(prefixes.to_numpy(), range(len(prefixes)), "o-", color="#444")
     for axes, kinds in ((left, {"block": blocks, "part": parts}), (right, {"prefix": prefixes})):
@@ -67,7 +71,7 @@ def attribution(run: Run) -> Picture | None:
         axes.hlines(range(len(gains)), *ends, color="#444", lw=1)
     for axes, shown, title in (
         (left, alone, "one part"),
-        (right, prefixes, "all up to this block"),
+        (right, prefixes, "all blocks up to this one"),
     ):
         for stage, value, line in (("pre", pre, "-"), ("post", post, "--")):
             axes.axvline(value, color=STAGE_COLOURS[stage], ls=line, label=stage)
@@ -80,18 +84,19 @@ def attribution(run: Run) -> Picture | None:
         figure,
         "attribution",
         "Putting layers back",
-        "Each client took its post model and put some of its own pre layers back. A bar that "
-        "reaches the pre line marks a part that recovers the whole loss alone. A bar to the left "
-        "marks one that does not fit the other layers' new weights. A block includes the "
-        "normalisation layer after it, and the green bars are parts that span the network or lie "
-        "beside it. The thin lines are 95% intervals of the gain over post, paired by sample.",
+        "Each client took its post model, and put back some layers from its own pre model. If a "
+        "bar reaches the pre line, that part alone recovers the whole loss. If a bar points left, "
+        "the restored part does not fit the other layers' new weights. A block includes the "
+        "normalisation layer after it. Green bars are parts that are spread over the network or "
+        "run beside it. The thin lines are 95% intervals of the gain over post, paired by sample.",
     )
 
 
 def probes(run: Run) -> Picture | None:
     titles = {"probe": "the client's own data", "probe_other_domains": "other clients' domains"}
     values = {
-        metric: views.last_round(views.before_and_after(run, metric, True)) for metric in titles
+        metric: views.last_round(views.before_and_after(run, metric, blocks=True))
+        for metric in titles
     }
     values = {metric: frame for metric, frame in values.items() if not frame.empty}
     if not values:
@@ -101,16 +106,15 @@ def probes(run: Run) -> Picture | None:
         plots.pre_and_post(axes, 100 * frame[views.stages(run)])
         axes.set(title=f"On {titles[metric]}", ylabel="probe accuracy (%)")
     all_axes[0].legend()
-    by_sgd = run.settings.get("analysis", {}).get("probe") == "sgd"
-    return Picture.of(
-        figure,
-        "probes",
-        "What a linear probe reads from each layer",
-        f"A linear classifier of the {views.class_word(run)} is fitted to each layer's input and "
-        "scored on held-out samples, as a mean over clients. Where post stays level with pre, the "
-        "features still hold the classes, and only the layers that read them have ceased to "
-        "fit." + " Each is given at its best epoch on those samples, which flatters it." * by_sgd,
+    caption = (
+        f"A linear classifier is fitted to predict the {views.class_word(run)} from each layer's "
+        "input. Its score on test samples is averaged over the clients. If post stays level with "
+        "pre, the features still separate the classes, and any loss comes from the later layers "
+        "that read them."
     )
+    if run.settings.get("analysis", {}).get("probe") == "sgd":
+        caption += " Each probe's best epoch was picked on the test samples, which is optimistic."
+    return Picture.of(figure, "probes", "What a linear probe reads from each layer", caption)
 
 
 def own_embeddings(run: Run) -> Picture | None:
@@ -122,16 +126,17 @@ def own_embeddings(run: Run) -> Picture | None:
     cells = [(stage, client) for stage in stages for client in clients]
     for axes, (stage, client) in zip(all_axes, cells, strict=True):
         _scatter(axes, points[(points.stage == stage) & (points.client == client)], "class", points)
-        axes.set_title(plots.shortened(client) + f", {stage}" * (len(stages) > 1))
+        name = plots.shortened(client)
+        axes.set_title(f"{name}, {stage}" if len(stages) > 1 else name)
     _legend(figure, points["class"])
+    samples = "pixels" if views.target_of(run) == "mask" else "samples"
     return Picture.of(
         figure,
         "tsne",
         "Each client's features",
-        f"t-SNE of the input of {points.layer.iloc[0]} for held-out "
-        f"{'pixels' if views.target_of(run) == 'mask' else 'samples'}, by {views.class_word(run)}. "
-        "Tight, separate islands are good features. Each panel is laid out by itself, so compare "
-        "the shapes and not the positions.",
+        f"A t-SNE of the features that enter the layer {points.layer.iloc[0]}, for test {samples}, "
+        f"coloured by {views.class_word(run)}. Good features form tight, separate clusters. Each "
+        "panel is a separate t-SNE, so compare the clusters' shapes and not their positions.",
     )
 
 
@@ -157,9 +162,9 @@ def joint_embedding(run: Run) -> Picture | None:
         figure,
         "tsne-joint",
         "All clients' features together",
-        "One t-SNE of the clients' features, coloured in two ways. Where clients agree on a "
-        "feature space, an island is one class and holds several clients. Where they do not, each "
-        "client has islands of its own.",
+        "A joint t-SNE of all clients' features, coloured by class above and by client below. If "
+        "the clients share a feature space, each cluster holds one class from several clients. If "
+        "they do not, each client forms its own clusters.",
     )
 
 

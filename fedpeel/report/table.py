@@ -1,4 +1,4 @@
-"""A table of text, as the terminal, Markdown and LaTeX show it."""
+"""A table of text, and its forms for the terminal, Markdown and LaTeX."""
 
 import io
 import re
@@ -39,16 +39,21 @@ class Table:
     rows: Sequence[Sequence[str]]
     caption: str = ""
     text_columns: int = 1
-    """This many columns are aligned left, and the rest right."""
+    """The number of leading columns that are aligned left. The others are aligned right."""
 
     def plain(self) -> str:
-        """`*` stands for bold."""
+        """Return the table for a terminal, with `*` after each bold cell."""
+
+        def cell(text: str) -> Text:
+            return Text(f"{printable(text)}*" if isinstance(text, Strong) else printable(text))
+
         table = rich.table.Table(box=None, pad_edge=False, show_header=False)
         for at in range(len(self.header)):
             table.add_column(justify="left" if at < self.text_columns else "right")
         for row in (self.header, *self.rows):
-            table.add_row(*(Text(printable(cell) + "*" * isinstance(cell, Strong)) for cell in row))
-        console = Console(file=(text := io.StringIO()), width=10_000, force_jupyter=False)
+            table.add_row(*map(cell, row))
+        text = io.StringIO()
+        console = Console(file=text, width=10_000, force_jupyter=False)
         console.print(table)
         return "\n".join(map(str.rstrip, text.getvalue().splitlines()))
 
@@ -75,7 +80,11 @@ class Table:
             rf"\caption{{{cell(self.caption)}}}",
             r"\resizebox{\linewidth}{!}{%",
             rf"\begin{{tabular}}{{{columns}}}",
-            *(r"\toprule", header, r"\midrule", *rows, r"\bottomrule"),
+            r"\toprule",
+            header,
+            r"\midrule",
+            *rows,
+            r"\bottomrule",
             r"\end{tabular}}",
             r"\end{table}",
         ]

@@ -1,4 +1,4 @@
-"""The slices of a run's tables that findings and figures share."""
+"""Queries on a run's settings and tables, shared by the findings and the figures."""
 
 import pandas as pd
 
@@ -8,31 +8,41 @@ from fedpeel.runs.reader import Run
 from fedpeel.runs.results import POST_OF_TRAINED, STAGES
 from fedpeel.text import short_name
 
+SAMPLED_STAGES = {
+    "pre": "pre, clients that trained",
+    POST_OF_TRAINED: "post, clients that trained",
+    "post": "post, all clients",
+    "global": "global, all clients",
+}
+"""The headings of the stages, for a round in which only some of the clients trained."""
+
 _FEWEST_BLOCKS, _MOST_BLOCKS, _MOST_LAYERS = 4, 20, 16
 _STUDIED = {"class": "accuracy", "numbers": "r2", "labels": "auroc", "mask": "dice"}
 _CLASS_WORDS = {"class": "class", "numbers": "quintile", "labels": "rarest label", "mask": "class"}
 
 
 def metric_of(run: Run) -> Metric:
+    """Return the run's headline metric."""
     return Metric.of(run.settings)
 
 
 def studied_metric(run: Run) -> Metric:
-    """The one that paired intervals and attribution are in, whichever is the headline."""
+    """Return the metric of paired intervals and of the studies. It depends only on the task."""
     return Metric(_STUDIED[target_of(run)])
 
 
 def target_of(run: Run) -> str:
+    """Return what the task predicts: `class`, `numbers`, `labels` or `mask`."""
     return str(run.summary.get("target", "class"))
 
 
 def class_word(run: Run) -> str:
-    """What stands for a class in the partition and the analysis."""
+    """Return the word for what the partition and the analysis treat as a sample's class."""
     return _CLASS_WORDS[target_of(run)]
 
 
 def by_client(run: Run, metric: str) -> pd.DataFrame:
-    """Round and client × `pre` and `post`, on the test split, of the clients that trained."""
+    """Return the test scores `pre` and `post`, by round and by client that trained."""
     rows = run.metrics
     rows = rows[(rows.metric == metric) & (rows.split == "test") & (rows.client != "")]
     scores = rows.pivot_table(index=["round", "client"], columns="stage", values="value")
@@ -41,7 +51,7 @@ def by_client(run: Run, metric: str) -> pd.DataFrame:
 
 
 def name_of(run: Run, component: str) -> str:
-    """A component's name, without the folders of a path."""
+    """Return the name of the run's strategy, data or model, without the folders of a path."""
     table = run.settings.get(component)
     name = str(table.get("name", "") if isinstance(table, dict) else table)
     if name == AT_SITES:
@@ -50,7 +60,10 @@ def name_of(run: Run, component: str) -> str:
 
 
 def pooled(run: Run, metric: str, split: str = "test") -> pd.DataFrame:
-    """Round × stage, over the clients that were scored: see `coverage`."""
+    """Return a metric with a row for each round and a column for each stage.
+
+    Each value is pooled over the clients that were scored, which `coverage` counts.
+    """
     rows = run.metrics
     rows = rows[(rows.metric == metric) & (rows.split == split) & (rows.stage != "final")]
     rows = rows[(rows.client == "") & (rows.domain == "")]
@@ -58,19 +71,19 @@ def pooled(run: Run, metric: str, split: str = "test") -> pd.DataFrame:
 
 
 def paired(scores: pd.DataFrame) -> pd.DataFrame:
-    """Of a table with stages across, `pre` and `post` on the same clients."""
+    """Reduce a table with a column for each stage to `pre` and `post` on the same clients."""
     scores = scores.reindex(columns=["pre", "post", POST_OF_TRAINED])
     return scores[["pre"]].assign(post=scores[POST_OF_TRAINED].fillna(scores.post))
 
 
 def last_pair(run: Run, metric: str) -> tuple[float | None, float | None]:
-    """The last round's pre and post, on the same clients."""
+    """Return the last round's pre and post scores, both on the same clients."""
     post = run.score(metric, POST_OF_TRAINED)
     return run.score(metric, "pre"), run.score(metric, "post") if post is None else post
 
 
 def coverage(run: Run) -> pd.DataFrame:
-    """Round × stage: the clients that have a test score."""
+    """Count the clients that have a test score, for each round (rows) and stage (columns)."""
     rows = run.metrics
     rows = rows[(rows.split == "test") & (rows.client != "") & rows.stage.isin(STAGES)]
     counts = rows.groupby(["round", "stage"]).client.nunique().unstack()
@@ -78,17 +91,18 @@ def coverage(run: Run) -> pd.DataFrame:
 
 
 def tested_clients(run: Run) -> int:
+    """Count the clients that hold test samples."""
     return int(run.partition[run.partition.split == "test"].client.nunique())
 
 
 def warm_up(run: Run) -> int:
-    """The rounds in which the strategy's rule was FedAvg's."""
+    """Count the first rounds, in which the aggregation rule was still plain FedAvg."""
     rule = run.settings.get("strategy", {}).get("rule", {})
     return int(min(rule.get("warm-up", 0), run.summary["rounds"]))
 
 
 def latest_by(run: Run, column: str, metric: str) -> pd.DataFrame:
-    """Client, domain or class × stage, on the test split at the latest evaluation."""
+    """Return the latest test scores, with a row for each `client`, `domain` or `class`."""
     rows = run.metrics
     rows = rows[(rows.metric == metric) & (rows.split == "test") & (rows.stage != "final")]
     rows = rows[(rows[column] != "") & (rows["round"] == rows["round"].max())]
@@ -96,18 +110,20 @@ def latest_by(run: Run, column: str, metric: str) -> pd.DataFrame:
 
 
 def before_and_after(run: Run, metric: str, blocks: bool = False) -> pd.DataFrame:
-    """Round, depth and layer → `pre`, `post`, the relative `change` and its `size`.
+    """Return a layer measure's `pre` and `post` values, their relative `change` and its `size`.
 
-    They are means over clients. With `blocks`, a deep network has a row for each block.
+    The values are means over clients, indexed by round, depth and layer. With `blocks`, a deep
+    network has a row for each block instead of each layer.
     """
     rows = by_block(run) if blocks else by_depth(run)
     return _by_client(rows, metric).groupby(["round", "depth", "layer"]).mean().fillna(0)
 
 
 def _by_client(rows: pd.DataFrame, metric: str) -> pd.DataFrame:
-    """The change is (post − pre) / (|pre| + |post|) · 100.
+    """Return the columns of `before_and_after` for each client.
 
-    It is undefined where both are 0, as the variance within a client's classes of one sample is.
+    The change is (post − pre) / (|pre| + |post|) · 100. It is undefined where both values are 0,
+    as the within-class variance is for a client with one sample of each class.
     """
     values = rows[rows.metric == metric].pivot_table(
         index=["round", "depth", "layer", "client"], columns="stage", values="value"
@@ -117,21 +133,32 @@ def _by_client(rows: pd.DataFrame, metric: str) -> pd.DataFrame:
     return values.assign(change=change, size=change.abs())
 
 
+def chosen_layers(run: Run) -> list[str]:
+    """Return the parts that `analysis.layers` names, or an empty list if all are analysed."""
+    return list(run.settings.get("analysis", {}).get("layers", ()))
+
+
 def block_names(run: Run) -> "pd.Series[str] | None":
-    """By depth. None unless the network is deep, and its layers were not chosen."""
+    """Return the name of the block at each depth, or None if each layer is to be shown.
+
+    Only a deep network is shown by block, and only if the user did not choose its layers.
+    """
     names = by_depth(run).groupby("depth").layer.first()
-    if len(names) <= _MOST_LAYERS or "layers" in run.settings.get("analysis", {}):
+    if len(names) <= _MOST_LAYERS or chosen_layers(run):
         return None
     parts = names.str.split(".")
-    cuts = (parts.str[:count].str.join(".") for count in range(parts.str.len().max(), 0, -1))
-    fitting = (
-        cut for cut in cuts if _FEWEST_BLOCKS <= cut.nunique() <= min(_MOST_BLOCKS, len(names) / 2)
-    )
-    return next(fitting, None)
+    for count in range(parts.str.len().max(), 0, -1):
+        blocks = parts.str[:count].str.join(".")
+        if _FEWEST_BLOCKS <= blocks.nunique() <= min(_MOST_BLOCKS, len(names) / 2):
+            return blocks
+    return None
 
 
 def by_block(run: Run) -> pd.DataFrame:
-    """A block has the features of its first layer, and the parameters of all."""
+    """Return layers.csv, with the layers of a deep network named after their blocks.
+
+    A block keeps the feature measures of its first layer, and the parameter measures of all.
+    """
     rows, names = by_depth(run), block_names(run)
     if names is None:
         return rows
@@ -142,7 +169,7 @@ def by_block(run: Run) -> pd.DataFrame:
 
 
 def by_depth(run: Run) -> pd.DataFrame:
-    """layers.csv, with one name for each depth even where the clients' models differ."""
+    """Return layers.csv, with one name for each depth even where the clients' models differ."""
     rows = run.layers
     if rows.empty or rows.groupby("depth").layer.nunique().max() == 1:
         return rows
@@ -150,7 +177,7 @@ def by_depth(run: Run) -> pd.DataFrame:
 
 
 def degradation_and_loss(run: Run) -> pd.DataFrame:
-    """Round and client → the `change` at its last layer, and the points `lost`."""
+    """Return the last layer's `change` and the points `lost`, for each round and client."""
     changes = _by_client(by_depth(run), "within_variance").change
     change = changes.groupby(["round", "client"]).last(skipna=False)
     scores = by_client(run, studied_metric(run))
@@ -159,15 +186,17 @@ def degradation_and_loss(run: Run) -> pd.DataFrame:
 
 
 def correlation(points: pd.DataFrame) -> float | None:
+    """Return Pearson's r of `degradation_and_loss`, or None for too few or constant points."""
     if len(points) < 5 or points.nunique().min() < 2:
         return None
     return float(points.change.corr(points.lost))
 
 
 def restored(run: Run, kind: str) -> "pd.Series[float]":
-    """The score with each `part`, `block` or `prefix` put back, in the last round studied.
+    """Return the score with each `part`, `block` or `prefix` put back, in the last studied round.
 
-    Clients weigh as their studied samples do. Of different models, it has what all have.
+    Each client is weighted by its studied samples. Where the clients' models differ, only the
+    parts that all of them have are included. The result is empty without the `restoration` study.
     """
     rows = _last_studied(run, [f"restored-{kind}"])
     table = rows.pivot_table(index="item", columns="client", values="value", sort=False).dropna()
@@ -177,41 +206,45 @@ def restored(run: Run, kind: str) -> "pd.Series[float]":
 
 
 def estimates(run: Run, metric: str) -> pd.DataFrame:
-    """Name → the `value` of a metric such as `gain-block`, and its interval, `low` to `high`."""
+    """Return a study's estimates, such as `gain-block`, as `value`, `low` and `high` by name.
+
+    The table is empty if the run lacks the study.
+    """
     columns = {metric: "value", f"{metric}-low": "low", f"{metric}-high": "high"}
     rows = _last_studied(run, list(columns))
     table = rows.pivot_table(index="item", columns="metric", values="value", sort=False)
     return table.reindex(columns=list(columns)).rename(columns=columns)
 
 
-def causes(run: Run) -> list[tuple[str, str]]:
-    """The kind and name of the largest, and of any that cannot be told from it."""
+def best_restorations(run: Run) -> list[tuple[str, str]]:
+    """Return the kind and name of the restoration that recovers most, and of any level with it."""
     rows = _last_studied(run, ["cause-part", "cause-block"])
     return list(zip(rows.metric.str.removeprefix("cause-"), rows["item"], strict=True))
 
 
 def _last_studied(run: Run, metrics: list[str]) -> pd.DataFrame:
+    """Return these metrics' rows from the last round with an attribution or a restoration."""
     rows = run.metrics
-    last = rows[rows.metric == "restored-part"]["round"].max()
+    last = rows[rows.metric.isin(["lost-part", "restored-part"])]["round"].max()
     return rows[rows.metric.isin(metrics) & (rows["round"] == last)]
 
 
 def distances(run: Run, blocks: bool = False) -> pd.DataFrame:
-    """Round, depth and layer → each distance between pre and post, as a mean over clients."""
+    """Return the clients' mean distances between pre and post, by round, depth and layer."""
     rows = by_block(run) if blocks else by_depth(run)
     rows = rows[rows.stage == "pair"]
     return rows.pivot_table(index=["round", "depth", "layer"], columns="metric", values="value")
 
 
 def last_round(by_round: pd.DataFrame) -> pd.DataFrame:
-    """Indexed by depth and layer."""
+    """Return the last round's rows of a table that is indexed by round, depth and layer."""
     if by_round.empty:
         return by_round
     return by_round.xs(by_round.index.get_level_values("round").max(), level="round")
 
 
 def aggregates_nothing(run: Run) -> bool:
-    """No client has sent anything, and pre and post are one model."""
+    """Return whether no client sent anything, and pre and post are the same model."""
     if run.summary["bytes_up"]:
         return False
     trained = by_client(run, studied_metric(run))[(run.clients.status == "ok").to_numpy()]
@@ -227,6 +260,7 @@ def has_one_client(run: Run) -> bool:
 
 
 def stages(run: Run) -> list[str]:
+    """Return the stages worth showing: only post, if pre is the same model."""
     return ["post"] if aggregates_nothing(run) else ["pre", "post"]
 
 
@@ -236,7 +270,7 @@ def no_layer_moved(run: Run) -> bool:
 
 
 def metric_names(run: Run) -> list[str]:
-    """The task's own, without those that are derived from them."""
+    """Return the names of the task's scores, without those derived by client or domain."""
     splits = run.summary["scores"].values()
     named = {metric: None for split in splits for stage in split.values() for metric in stage}
     return [each for each in named if not each.startswith(("worst-client-", "domain-"))]

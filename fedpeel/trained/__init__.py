@@ -1,4 +1,4 @@
-"""Using the models that a run leaves."""
+"""Loading, scoring, probing and exporting the models that a run has trained."""
 
 from fedpeel.trained.classifier import Classifier, load
 from fedpeel.trained.saved import SavedRun

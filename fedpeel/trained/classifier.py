@@ -1,4 +1,4 @@
-"""A run's model, ready for use."""
+"""Loading a run's model, to predict with it on raw samples."""
 
 import os
 from collections.abc import Callable
@@ -19,10 +19,23 @@ _AT_ONCE = 128
 
 
 class Classifier(nn.Module):
-    """Called on prepared inputs, it gives a score for each of `classes`, or the predicted numbers.
+    """A trained model together with the preprocessing of its run, as `fedpeel.load` returns it.
 
-    Its methods take raw samples, one or many: PIL images or paths, strings, dicts or a DataFrame
-    of rows, or arrays, whichever the run trained on.
+    `predict`, `probabilities` and `features` take one or many raw samples of the kind that the run
+    trained on: PIL images or paths, strings, table rows as dicts or a DataFrame, or arrays. Calling
+    the model itself takes inputs from `prepare`. Despite its name, the class also serves
+    regression, multi-label and segmentation runs.
+
+    Attributes:
+        network: The PyTorch model.
+        classes: The names of the classes, labels or regression targets, in the outputs' order.
+        preparation: How a raw sample becomes an input, such as a table's means and categories.
+
+    Example:
+        >>> model = fedpeel.load("runs/my-run")
+        >>> model.predict(["first.jpg", "second.jpg"])
+        ['cat', 'dog']
+        >>> logits = model(model.prepare("first.jpg"))
     """
 
     def __init__(
@@ -32,34 +45,76 @@ class Classifier(nn.Module):
         preparation: data.Preparation,
         why_not: str = "",
     ) -> None:
-        """`why_not` says why it can only give features, if so."""
+        """Wrap a network. If it can give only features, `why_not` is the error to show instead."""
         super().__init__()
-        self.network, self.classes, self.preparation = network, classes, preparation
+        self.network = network
+        self.classes = classes
+        self.preparation = preparation
         self._why_not = why_not
         self.eval()
 
     def forward(self, inputs: Tensor) -> Tensor:
+        """Run the model on prepared inputs.
+
+        Args:
+            inputs: A batch from `prepare`.
+
+        Returns:
+            A logit for each sample and each of `classes`. Regression returns the predicted
+            numbers, in the targets' own units.
+        """
         if self._why_not:
-            raise InputError(self._why_not)
+            raise InputError(self._why_not, code="predict.features-only")
         scores: Tensor = self.network(inputs)
         target = self.preparation.target
         return target.restored(scores) if target and target.kind == "numbers" else scores
 
     def prepare(self, samples: Any) -> Tensor:
-        """A batch of inputs, on the model's device."""
+        """Turn raw samples into a batch of inputs, in the same way as the run's training data.
+
+        Args:
+            samples: One raw sample, or several.
+
+        Returns:
+            The batch, on the model's device.
+        """
         device = next(iter(self.state_dict().values())).device
         return torch.from_numpy(data.prepare(self.preparation, samples)).to(device)
 
     def probabilities(self, samples: Any) -> Tensor:
-        """Of each class, of each label by itself, or of each class at each pixel."""
+        """Return the probability of each class for raw samples.
+
+        Args:
+            samples: One raw sample, or several.
+
+        Returns:
+            A samples × classes tensor whose rows sum to 1. In a multi-label run each label has its
+            own probability instead. Segmentation adds the axes of the pixels.
+
+        Raises:
+            InputError: If the run is a regression.
+        """
         if self.preparation.target_kind == "numbers":
             raise InputError(
-                "The model predicts numbers, which have no probability: use `predict`."
+                "The model predicts numbers, which have no probability: use `predict`.",
+                code="predict.no-probabilities",
             )
         return self.as_served(self._outputs(samples))
 
     def predict(self, samples: Any) -> list[Any]:
-        """For each sample a class, a list of labels, a number or a list of them, or a mask."""
+        """Return a prediction for each raw sample.
+
+        Args:
+            samples: One raw sample, or several.
+
+        Returns:
+            A list with an entry for each sample. By the run's task, an entry is a class name, a
+            list of labels, a number (a list, with several targets), or a mask as a NumPy array.
+
+        Example:
+            >>> model.predict({"age": 80, "ward": "a"})
+            ['high']
+        """
         outputs, kind = self._outputs(samples).cpu(), self.preparation.target_kind
         if kind == "numbers":
             return outputs.squeeze(1).tolist()
@@ -70,9 +125,11 @@ class Classifier(nn.Module):
         return [self.classes[index] for index in outputs.argmax(1).tolist()]
 
     def labels_in(self, scores: Tensor) -> list[str]:
+        """Return the labels for which one sample's logit is positive."""
         return list(compress(self.classes, (scores > 0).tolist()))
 
     def as_served(self, outputs: Tensor) -> Tensor:
+        """Turn logits into probabilities. Predicted numbers are returned unchanged."""
         kind = self.preparation.target_kind
         if kind == "numbers":
             return outputs
@@ -84,7 +141,16 @@ class Classifier(nn.Module):
 
     @torch.no_grad()
     def features(self, samples: Any) -> Tensor:
-        """What the head would be given."""
+        """Return the features of raw samples, which are the input of the model's head.
+
+        This also works for a self-supervised run, whose model cannot predict classes.
+
+        Args:
+            samples: One raw sample, or several.
+
+        Returns:
+            A tensor with a row for each sample.
+        """
         found = []
         with head_inputs(self.network) as tapped:
             for some in self.prepare(samples).split(_AT_ONCE):
@@ -99,22 +165,42 @@ def load(
     client: str | None = None,
     model: nn.Module | Callable[..., nn.Module] | None = None,
 ) -> Classifier:
-    """The run's global model, or a client's own, on the CPU and in eval mode.
+    """Load a run's global model, or one client's final model.
 
-    A model or strategy of your own is imported for this, so load only runs that you trust. One
-    that was given as an object and cannot be imported is given again as `model`.
+    If the run used a model or strategy from your own file, that code is imported and run. So load
+    only runs that you trust.
+
+    Args:
+        folder: The run folder. It may have been moved, and the training data is not needed.
+        client: The name of the client whose model to load. It is required if the strategy has no
+            global model, as with `fedbn` or `local`.
+        model: The network, or the function that builds it. It is required only if the run was
+            given a Python object that cannot be imported, such as a class from a notebook.
+
+    Returns:
+        The model with its preprocessing, on the CPU and in eval mode.
+
+    Raises:
+        InputError: If the folder is not a run, or does not hold the model that was asked for.
+
+    Example:
+        >>> model = fedpeel.load("runs/my-run", client="north")
+        >>> model.predict("photo.jpg")
+        ['cat']
     """
     saved = SavedRun(folder, None if model is None else code.reference_to(model))
     return classifier_of(saved, client)
 
 
 def classifier_of(saved: SavedRun, client: str | None) -> Classifier:
-    why_not, task, client = "", saved.experiment.task, client or saved.manifest.site or None
+    """Return a client's model or the global one. In a site's folder, the default is the site's."""
+    client = client or saved.manifest.site or None
+    task, why_not = saved.experiment.task, ""
     if not saved.classes:
         why_not = "The run had no labels, so its model gives only features: see `fedpeel probe`."
     elif not task.needs_labels and client is None and saved.experiment.strategy.shared:
         why_not = (
-            f"task={task.name} trains no global classifier. A client's model has a linear probe "
-            "for a head: choose one with client=NAME."
+            f"task={task.name} trains no global classifier. Each client's model has a linear probe "
+            "as its head, so choose one with client=NAME."
         )
     return Classifier(saved.network(client), saved.classes, saved.preparation, why_not)

@@ -18,13 +18,15 @@ def batches_of(dataset: data.Dataset, rows: Rows, device: torch.device | None = 
 
 
 def rows_in(dataset: data.Dataset, split: str | None) -> tuple[str, Rows]:
-    """Unless a split is named, the test split if there is one, and else all samples."""
+    """Return a split's name and rows. The default is the test split, or all rows without one."""
     having = [name for at, name in enumerate(data.SPLITS) if (dataset.splits == at).any()]
     split = split or ("test" if "test" in having else "all")
     if split == "all":
         return split, np.arange(len(dataset.labels))
     if split not in having:
-        raise InputError(f"The data has no {split} split. Leave out `split`.")
+        raise InputError(
+            f"The data has no {split} split. Leave out `split`.", code="predict.no-such-split"
+        )
     return split, np.flatnonzero(dataset.splits == data.SPLITS.index(split))
 
 
@@ -32,7 +34,7 @@ def rows_in(dataset: data.Dataset, split: str | None) -> tuple[str, Rows]:
 def statistics_by_domain(
     classifier: Classifier, scoring: Scoring, dataset: data.Dataset, rows: Rows
 ) -> tuple[Tensors, dict[str, Tensors]]:
-    """Of all rows, and of each domain where there are several."""
+    """Return the task's statistics over all the rows, and by domain if there are several."""
     batches = batches_of(dataset, rows)
     model = classifier.network if dataset.targets else classifier  # scoring restores the units
     sent = scoring.by_domain(torch.cat([model(batch.inputs) for batch in batches]), batches)

@@ -1,4 +1,4 @@
-"""A classifier as ONNX."""
+"""Exporting a trained model as an ONNX file."""
 
 import importlib.util
 import json
@@ -20,7 +20,7 @@ _TOLERANCE = 1e-3
 
 
 class _Served(nn.Module):
-    """Takes images as they are decoded, and gives probabilities or numbers."""
+    """The exported graph. It takes images as uint8 pixels, and returns probabilities or numbers."""
 
     def __init__(self, classifier: Classifier) -> None:
         super().__init__()
@@ -36,15 +36,21 @@ class _Served(nn.Module):
 
 
 def export(classifier: Classifier, path: Path) -> float:
-    """Write the file if onnxruntime agrees with torch, and return their largest difference."""
+    """Write the ONNX file, and return the largest difference between its outputs and torch's.
+
+    The difference is measured on random inputs. If it is too large, nothing is written.
+    """
     if not all(map(importlib.util.find_spec, ("onnx", "onnxruntime", "onnxscript"))):
         raise InputError(
-            "Exporting takes three more packages: pip install onnx onnxruntime onnxscript"
+            "Exporting needs three more packages: pip install onnx onnxruntime onnxscript",
+            code="export.missing-package",
         )
     import onnxruntime
 
     if path.exists():
-        raise InputError(f"{path} exists already. Remove it, or choose another `out`.")
+        raise InputError(
+            f"{path} exists already. Remove it, or choose another `out`.", code="export.file-exists"
+        )
     served = _Served(classifier).eval()
     batches = [_random(classifier.preparation, n) for n in (2, 1, 5)]
     with torch.no_grad():
@@ -61,7 +67,8 @@ def export(classifier: Classifier, path: Path) -> float:
     except Exception as error:
         raise RunError(
             f"ONNX cannot express this model ({describe(error.__cause__ or error)[:300]}). "
-            "Use it from Python: fedpeel.load."
+            "Use the model from Python instead, with fedpeel.load.",
+            code="export.unsupported-model",
         ) from None
     gaps = (torch.cat(expected) - torch.cat([*map(torch.from_numpy, found)])).abs()
     target = classifier.preparation.target
@@ -69,7 +76,8 @@ def export(classifier: Classifier, path: Path) -> float:
     if not gap <= _TOLERANCE:
         raise RunError(
             f"onnxruntime's outputs differ from torch's by {gap:.2g}, so nothing was "
-            "written. Use the model from Python: fedpeel.load."
+            "written. Use the model from Python instead, with fedpeel.load.",
+            code="export.outputs-differ",
         )
     path.parent.mkdir(parents=True, exist_ok=True)
     write_whole(path, content)
@@ -91,12 +99,12 @@ def _converted(served: _Served, example: dict[str, Tensor]) -> Any:
         )
     model = program.model_proto
     for node in model.graph.node:
-        del node.metadata_props[:]  # tracebacks, with this machine's paths
+        del node.metadata_props[:]  # they hold tracebacks, which reveal local paths
     return model
 
 
 def _random(preparation: Preparation, count: int) -> dict[str, Tensor]:
-    """By the name of the input."""
+    """Return a random batch for each input of the exported graph, by the input's name."""
     shape = preparation.shape
     kinds = {
         each.name or f"input{at}": (each.shape, each.dtype)

@@ -1,4 +1,4 @@
-"""The loss around a run's last global model, on the plane that holds most of its path."""
+"""The loss landscape around a run's last global model."""
 
 import math
 from collections.abc import Callable
@@ -20,13 +20,19 @@ _MARGIN = 0.25
 def landscape(
     saved: SavedRun, points: int, samples: int, progress: Callable[[int, int], None]
 ) -> Landscape:
-    """After Li et al., 2018, "Visualizing the Loss Landscape of Neural Nets", section 7."""
+    """Compute the training loss on a grid of `points` × `points` models, each on `samples` samples.
+
+    The grid's plane passes through the last global model. Its axes are the two principal directions
+    of the earlier global models' differences from that one. This follows section 7 of Li et al.,
+    2018, "Visualizing the Loss Landscape of Neural Nets".
+    """
     last = saved.manifest.kept()
     history = {int(at): name for at, name in saved.manifest.history.items() if int(at) < last.round}
     if len(history) < 2:
         raise InputError(
             "A landscape needs the global models of two earlier rounds, and this run kept "
-            f"{len(history)}. Repeat it with history=1, and a strategy that has a global model."
+            f"{len(history)}. Repeat it with history=1, and a strategy that has a global model.",
+            code="analysis.no-history",
         )
     network = saved.network()
     parameters = {name: each for name, each in network.named_parameters() if each.requires_grad}
@@ -40,7 +46,11 @@ def landscape(
     gaps = torch.stack([vector(history[round]) - centre for round in rounds])
     energies, mixtures = torch.linalg.eigh((gaps @ gaps.T).double())
     if not energies[-2] > 1e-12 * energies[-1]:
-        raise InputError("The global model has not moved in two directions, so there is no plane.")
+        raise InputError(
+            "The global model has not moved in two directions, so there is no plane to draw. "
+            "Check that the run trains the layers that it shares.",
+            code="analysis.no-plane",
+        )
     directions = nn.functional.normalize(mixtures[:, [-1, -2]].T.float() @ gaps)
     path = torch.cat([gaps @ directions.T, torch.zeros(1, 2)])
     across, down = (_around(coordinates, points) for coordinates in path.T)
@@ -70,13 +80,14 @@ def _around(coordinates: Tensor, points: int) -> list[float]:
 
 
 def _loss(saved: SavedRun, network: nn.Module, samples: int) -> tuple[Callable[[], float], int]:
+    """Return a function that gives the network's current loss, and its number of samples."""
     runtime = saved.site
     rows = np.concatenate([share["train"] for share in runtime.shares.values()])
     data = runtime.batches_of(stream("landscape").permutation(rows)[:samples])
     objective = saved.experiment.task.objective(data)
     for layer in network.modules():
         if isinstance(layer, nn.modules.batchnorm._BatchNorm):
-            layer.train()  # its running statistics fit only the centre
+            layer.train()  # its running statistics fit only the model at the centre
 
     def loss() -> float:
         with seeded("landscape"):  # the same random views at every point

@@ -1,4 +1,4 @@
-"""A model's predictions as rows of a table, and masks as files."""
+"""The output of `fedpeel predict`: rows of a table, and files for segmentation masks."""
 
 import gzip
 import io
@@ -26,7 +26,7 @@ def header(model: Classifier) -> list[str]:
 
 
 def rows(model: Classifier, names: Sequence[str], outputs: Tensor) -> Iterator[list[Any]]:
-    """Under `header`."""
+    """Yield a row for each input, with the columns of `header`."""
     kind = model.preparation.target_kind
     for name, output in zip(names, outputs.double(), strict=True):
         if kind == "numbers":
@@ -43,7 +43,10 @@ def rows(model: Classifier, names: Sequence[str], outputs: Tensor) -> Iterator[l
 
 
 def mask_file(model: Classifier, name: str, output: Tensor) -> tuple[str, bytes]:
-    """Its suffix and content. That of a picture or a NIfTI file is as large as it."""
+    """Return the suffix and the content of a file that holds a predicted mask.
+
+    If the input was an image file or a NIfTI file, the mask is resized to that file's size.
+    """
     mask: NDArray[Any] = masks.painted(output.argmax(0).numpy(), model.classes)
     content = io.BytesIO()
     if scans.suffix_of(file := Path(name)) in scans.NIFTI and file.is_file():

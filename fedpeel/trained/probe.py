@@ -22,21 +22,25 @@ from fedpeel.training.hardware import choose_device
 
 @dataclass(frozen=True)
 class Prober:
+    """Fits probes to a run's trained networks, and to the same networks before training."""
+
     saved: SavedRun
     shares: Sequence[float]
-    """Of the labels."""
+    """The shares of the labelled training samples to fit on. Each gives one result."""
     protocol: Protocol
 
     def __post_init__(self) -> None:
         if (task := self.saved.experiment.task).target != "class":
             raise InputError(
-                f"A probe reads classes, and this run has task={task.name}: use `fedpeel evaluate`."
+                f"A probe predicts classes, and this run has task={task.name}. "
+                "Use `fedpeel evaluate` instead.",
+                code="analysis.needs-classes",
             )
 
     def pooled(self, client: str | None, other: data.DataSettings | None) -> Iterator[Probe]:
-        """One model on all clients' samples, or on `other` data, which may have other classes."""
+        """Probe one model on all clients' samples, or on `other` data with any classes."""
         saved = self.saved
-        linear_head(saved.network(client), "A probe")  # before any data is read
+        linear_head(saved.network(client), "A probe")  # refuses before any data is read
         if other is None:
             dataset, dealt = saved.site.dataset, saved.site.shares
         else:
@@ -49,7 +53,7 @@ class Prober:
         yield from self._probes(client, dataset, train, test, data=name)
 
     def by_client(self, common_test: bool) -> Iterator[Probe]:
-        """Each client's final model, fitted on its own samples."""
+        """Probe each client's final model on its own samples, or test on all with `common_test`."""
         dataset, shares = self.saved.site.dataset, self.saved.site.shares
         place = {"data": self.saved.experiment.data.name, "common_test": common_test}
         everyones = np.concatenate([each["test"] for each in shares.values()])
@@ -64,7 +68,8 @@ class Prober:
         train = train[dataset.labels[train] != data.UNLABELLED]
         if not (len(train) and len(test)):
             raise InputError(
-                "A probe needs labelled training and test samples: name some, with data=PATH."
+                "A probe needs labelled training and test samples: name some, with data=PATH.",
+                code="analysis.needs-labels",
             )
         device = torch.device(choose_device(None))
         fitting, scored = (batches_of(dataset, rows, device) for rows in (train, test))
@@ -80,18 +85,25 @@ class Prober:
 
 
 def _loaded(saved: SavedRun, settings: data.DataSettings) -> data.Dataset:
+    """Load other data as inputs for the run's model. Refuse data of another kind or shape."""
     own = saved.preparation
     sizes = {"channels": own.shape[0], "size": own.shape[1]} if own.kind == "image" else {}
     dataset = data.load(settings.model_copy(update=sizes), seed=0)
     if own.tabular and dataset.layout:
         return data.load_like(settings, own, dataset.classes)
     if dataset.layout or dataset.preparation != own:
-        raise InputError(f"The model takes {own.described}, and {settings.name} has others.")
+        raise InputError(
+            f"The model takes {own.described}, but {settings.name} has different inputs.",
+            code="analysis.wrong-inputs",
+        )
     return dataset
 
 
 def _first_of_each_class(labels: Rows, share: float) -> list[int]:
-    """A smaller share is a part of a larger one, and has at least one sample of each class."""
+    """Return the positions of a random share of each class's samples, and at least one of each.
+
+    The samples of a smaller share are always among those of a larger one.
+    """
     order = stream("probe").permutation(len(labels))
     members = (order[labels[order] == label] for label in np.unique(labels))
     return [int(at) for own in members for at in own[: max(1, round(share * len(own)))]]

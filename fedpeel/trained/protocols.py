@@ -1,6 +1,5 @@
-"""Ways to tell how good a network's features are, given some labelled samples."""
+"""Protocols that measure the quality of a network's features on some labelled samples."""
 
-from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 from fedpeel.analysis import descent
 from fedpeel.analysis.probes import probe_accuracy
 from fedpeel.errors import InputError
-from fedpeel.models import linear_head
+from fedpeel.models import head_inputs, linear_head
 from fedpeel.models.parts import last_map
 from fedpeel.randomness import seeded
 from fedpeel.strategies.adaptations import Recalibrate
@@ -21,42 +20,49 @@ from fedpeel.training.batches import Batches
 _BATCH, _MOMENTUM = 128, 0.9  # as in L-DAWA's code
 _CIFAR_MEAN, _CIFAR_DEVIATION = 0.473, 0.25
 Network = Callable[[], nn.Module]
-"""Builds it anew, since a protocol may change it."""
+"""Builds a fresh copy of the network, since a protocol may change it."""
 
 
 @dataclass(frozen=True)
 class Protocol:
-    """By default, the analysis's probe on the head's input."""
+    """How a probe is fitted. The default is the analysis's logistic regression on the features."""
 
     sgd: bool = False
+    """Whether the probe is fitted by SGD, as in L-DAWA's code, instead of by L-BFGS."""
     fine_tune: bool = False
     """Whether SGD trains the whole network."""
     epochs: int = descent.EPOCHS
     unpooled: bool = False
-    """Whether the probe reads the last feature map."""
+    """Whether the probe reads the last feature map instead of the head's input."""
     unnormalised: bool = False
-    """Whether pixels from 0 to 1 go in where the network learnt from standardised ones."""
+    """Whether the network is fed pixels from 0 to 1, although it trained on standardised ones."""
     recalibrated: bool = False
     """Whether BatchNorm's statistics are first estimated anew, on the labelled samples."""
 
     @classmethod
     def named(cls, name: str, **others: Any) -> Self:
+        """Return the protocol `standard` or `l-dawa`, with any other fields set."""
+        if name != "l-dawa":
+            return cls(**others)
         # The authors freeze the network, but Lightning then puts its BatchNorm in training mode.
-        own = ("sgd", "unpooled", "unnormalised", "recalibrated") if name == "l-dawa" else ()
-        return cls(**dict.fromkeys(own, True), **others)
+        return cls(sgd=True, unpooled=True, unnormalised=True, recalibrated=True, **others)
 
     @property
     def title(self) -> str:
-        """Empty for the standard probe."""
-        words = ["L-DAWA's"] * self.sgd + ["fine-tuned"] * self.fine_tune
+        """The protocol in words, for the report. It is empty for the standard probe."""
+        words = []
+        if self.sgd:
+            words.append("L-DAWA's")
+        if self.fine_tune:
+            words.append("fine-tuned")
         return ", ".join([*words, counted(self.epochs, "epoch")]) if words else ""
 
     def accuracies(
         self, network: Network, train: Batches, test: Batches, subsets: list[list[int]]
     ) -> Iterator[float]:
-        """For each subset of the training samples."""
+        """Yield the test accuracy after fitting on each subset of the training samples."""
         adapts = self.fine_tune or self.recalibrated
-        fixed = None if adapts else _read(self._reader(network, train), train, test)
+        fixed = None if adapts else _read(self._extractor(network, train), train, test)
         for subset in subsets:
             with seeded("probe"):
                 if fixed is None:
@@ -69,23 +75,26 @@ class Protocol:
             yield found
 
     def _adapted(self, network: Network, train: Batches, test: Batches) -> float:
-        reader, train = self._reader(network, train), replace(train, batch_size=_BATCH)
+        """Return the accuracy under a protocol that first changes the network itself."""
+        extractor, train = self._extractor(network, train), replace(train, batch_size=_BATCH)
         if self.fine_tune:
-            return self._fine_tuned(reader, train, test)
-        Recalibrate(samples=train.samples).apply_to(reader, train)
-        fitting, held_out = _read(reader, train, test)
+            return self._fine_tuned(extractor, train, test)
+        Recalibrate(samples=train.samples).apply_to(extractor, train)
+        fitting, held_out = _read(extractor, train, test)
         return self._probed(fitting, held_out, train.num_classes)
 
-    def _reader(self, make: Network, data: Batches) -> "_Reader":
+    def _extractor(self, make: Network, data: Batches) -> "_Features":
         network = make().to(data.labels.device)
         if not self.unpooled:
-            return _Reader(network, linear_head(network, "A probe")[1], self)
+            linear_head(network, "A probe")  # refuses a model without one
+            return _Features(network, None, self.unnormalised)
         if (found := last_map(network, data.batch(0).inputs[:2])) is None:
             raise InputError(
                 "protocol=l-dawa reads the last feature map, and this model makes none. "
-                "Leave that setting out."
+                "Leave that setting out.",
+                code="analysis.no-feature-map",
             )
-        return _Reader(network, found.module, self)
+        return _Features(network, found.module, self.unnormalised)
 
     def _probed(
         self, train: tuple[Tensor, Tensor], test: tuple[Tensor, Tensor], classes: int
@@ -96,37 +105,48 @@ class Protocol:
         self._descend(probe, descent.shuffled(*train, _BATCH))
         return _accuracy(probe(test[0]), test[1])
 
-    def _fine_tuned(self, reader: nn.Module, train: Batches, test: Batches) -> float:
-        width = reader.eval()(train.batch(0).inputs[:2]).shape[1]
-        model = nn.Sequential(reader, nn.Linear(width, train.num_classes).to(train.labels.device))
+    def _fine_tuned(self, extractor: nn.Module, train: Batches, test: Batches) -> float:
+        width = extractor.eval()(train.batch(0).inputs[:2]).shape[1]
+        model = nn.Sequential(
+            extractor, nn.Linear(width, train.num_classes).to(train.labels.device)
+        )
         self._descend(model, train.shuffled)
         return _accuracy(*_read(model, test)[0])
 
     def _descend(self, model: nn.Module, epoch: descent.Epoch) -> None:
-        deque(descent.sgd_epochs(model, epoch, self.epochs, _MOMENTUM), 0)
+        for _ in descent.sgd_epochs(model, epoch, self.epochs, _MOMENTUM):
+            pass
 
 
-class _Reader(nn.Module):
-    """Gives what the probe reads: a map that `layer` makes, or else that layer's input."""
+class _Features(nn.Module):
+    """A network up to the features that a probe reads: the head's input, or one module's output.
 
-    def __init__(self, network: nn.Module, layer: nn.Module, protocol: Protocol) -> None:
+    Unlike `features_of`, it is a module, so that it can be fine-tuned and recalibrated.
+    """
+
+    def __init__(self, network: nn.Module, source: nn.Module | None, unnormalised: bool) -> None:
         super().__init__()
-        self.network, self._protocol, self._found = network, protocol, list[Tensor]()
-        layer.register_forward_hook(self._keep)
+        self.network = network
+        self._unnormalised = unnormalised
+        self._map: Tensor | None = None
+        if source is not None:
+            source.register_forward_hook(self._keep)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        if self._protocol.unnormalised:
+        if self._unnormalised:
             inputs = 2 * (_CIFAR_MEAN + _CIFAR_DEVIATION * (inputs + 1) / 2) - 1
-        self.network(inputs)
-        return self._found.pop().flatten(1).float()
+        with head_inputs(self.network) as tapped:
+            self.network(inputs)
+        features = tapped[-1] if self._map is None else self._map
+        return features.flatten(1).float()
 
-    def _keep(self, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-        self._found[:] = [output if self._protocol.unpooled else inputs[0]]
+    def _keep(self, source: nn.Module, inputs: object, output: Tensor) -> None:
+        self._map = output
 
 
 @torch.no_grad()
 def _read(model: nn.Module, *splits: Batches) -> list[tuple[Tensor, Tensor]]:
-    """The outputs and labels of each, on its device."""
+    """Return the model's outputs and the labels for each split, on that split's device."""
     model.eval()
     pairs = ([(model(batch.inputs), batch.labels) for batch in split] for split in splits)
     return [(torch.cat([x for x, _ in each]), torch.cat([y for _, y in each])) for each in pairs]
@@ -134,5 +154,8 @@ def _read(model: nn.Module, *splits: Batches) -> list[tuple[Tensor, Tensor]]:
 
 def _accuracy(scores: Tensor, labels: Tensor) -> float:
     if not scores.isfinite().all():
-        raise InputError("SGD diverged on this network's features. Try the standard probe.")
+        raise InputError(
+            "SGD diverged on this network's features. Try the standard probe.",
+            code="analysis.diverged",
+        )
     return float((scores.argmax(1) == labels).double().mean())

@@ -28,7 +28,7 @@ def drawn(shares, size=3000):
 
 @pytest.fixture(scope="module")
 def trained():
-    """On even shares."""
+    """A model that was trained on even class shares."""
     torch.manual_seed(0)
     layers = OrderedDict()
     for name in ("first", "second"):

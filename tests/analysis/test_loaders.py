@@ -1,6 +1,7 @@
 """`analysis.compare` on the batches and labels that people have."""
 
 import copy
+import doctest
 import itertools
 import math
 
@@ -59,7 +60,7 @@ def test_a_loader_that_is_sorted_by_class_is_sampled_throughout():
     assert compared(linear(*SPLITS), batches).accuracy["post"] == pytest.approx(0.5, abs=0.05)
 
 
-def test_an_endless_loader_is_left_with_a_word():
+def test_an_endless_loader_is_cut_off_with_a_warning():
     with pytest.warns(UserWarning, match="shuffle it"):
         table = compared(linear(*SPLITS), itertools.cycle(pairs(X, SIDE)), samples=16)
     assert table.accuracy["post"] == 1
@@ -79,6 +80,12 @@ def test_a_dicts_inputs_go_by_their_names_in_any_order():
     assert compared(Masked(), [batch]).accuracy["post"] == 1
     with pytest.raises(ValueError, match="`labels`"):
         compared(Masked(), [{"values": X, "answers": SIDE}])
+
+
+def test_the_example_in_the_docstring_prints_what_it_says():
+    (example,) = doctest.DocTestFinder().find(analysis.compare, globs={})
+    assert doctest.DocTestRunner().run(example) == (0, len(example.examples))
+    assert example.examples
 
 
 def test_the_interval_is_paired():

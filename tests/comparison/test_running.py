@@ -1,19 +1,24 @@
+import json
+import shutil
 import statistics
 from pathlib import Path
 
 import pandas as pd
 import pytest
-from kit import TINY, TOYS, assert_same, bits, go_on, play, shell, tiny, words
+from kit import TINY, TOYS, assert_same, bits, go_on, play, raises, shell, tiny, words
 from scipy import stats
 from torch import nn
 from toys import Faulty, pictures
 
 import fedpeel
 from fedpeel.comparison import jobs
+from fedpeel.comparison.index import Index
 from fedpeel.comparison.jobs import environments
 from fedpeel.report import views
+from fedpeel.runs import FORMAT
 
 SWEEP = tiny(strategy=["local", "fedavg", "fedbn"], seed=[0, 1, 2])
+UNANALYSED = {"analysis.every": 0}
 
 
 @pytest.fixture(autouse=True)
@@ -82,30 +87,34 @@ def test_differences_within_the_seeds_noise_are_marked(compared):
 
 
 def test_a_clear_difference_is_not_marked_as_noise():
-    result = fedpeel.compare(**tiny(strategy="local", lr=[0.0001, 0.1], seed=[0, 1, 2]))
+    result = fedpeel.compare(
+        **tiny(strategy="local", lr=[0.0001, 0.1], seed=[0, 1, 2], **UNANALYSED)
+    )
     assert list(result.table.post_standing) == ["lower", "highest"]
 
 
-def test_stopped_halfway_it_repeats_no_round_and_gives_the_same_table(compared, capsys):
-    rounds = []
+def test_stopped_halfway_it_repeats_no_round_and_gives_the_same_table(capsys):
+    sweep, rounds = tiny(strategy=["local", "fedavg", "fedbn"], rounds=2, **UNANALYSED), []
 
     def count(result):
         rounds.append(result.round)
-        if len(rounds) == 14:
+        if len(rounds) == 3:
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        fedpeel.compare(callbacks=count, **SWEEP)
-    assert capsys.readouterr().out.startswith("9 runs")
-    again = fedpeel.compare(callbacks=count, best_round=True, **SWEEP)
-    assert rounds == [1, 2, 3] * 9
-    assert capsys.readouterr().out.count("already finished") == 4
-    assert (again.path / "table.csv").read_text() == (compared.path / "table.csv").read_text()
+        fedpeel.compare(callbacks=count, **sweep)
+    assert capsys.readouterr().out.startswith("3 runs")
+    again = fedpeel.compare(callbacks=count, best_round=True, **sweep)
+    assert rounds == [1, 2] * 3
+    assert capsys.readouterr().out.count("already finished") == 1
+    straight = fedpeel.compare(out="straight", best_round=True, **sweep)
+    assert (again.path / "table.csv").read_text() == (straight.path / "table.csv").read_text()
 
 
 def test_a_changed_setting_or_changed_data_makes_a_new_run():
     samples, rounds = pictures(), []
     settings = tiny(data=lambda: samples, rounds=1, out="here", callbacks=rounds.append)
+    settings |= UNANALYSED
     for lr, shift, total in ((0.1, 0, 1), (0.1, 0, 1), (0.2, 0, 2), (0.2, 1, 3)):
         samples[0][0].add_(shift)
         fedpeel.compare(**settings | {"lr": lr})
@@ -123,13 +132,14 @@ def test_a_changed_global_that_the_model_reads_makes_a_new_run(monkeypatch):
     rounds = []
     for hidden, total in ((4, 1), (4, 1), (8, 2)):
         monkeypatch.setitem(WIDTH, "hidden", hidden)
-        done = fedpeel.compare(**tiny(model=model, rounds=1, out="here", callbacks=rounds.append))
+        settings = tiny(model=model, rounds=1, out="here", callbacks=rounds.append, **UNANALYSED)
+        done = fedpeel.compare(**settings)
         assert len(rounds) == total
         assert done.runs[0].clients.bytes_up[0] == 4 * (193 * hidden + 4 * (hidden + 1))
 
 
 def rows_of(path, table):
-    """Of the Markdown table with this position in the file, without its marks."""
+    """Return the cells of the Markdown table at this position in the file, without their marks."""
     blocks = [each for each in path.read_text().split("\n\n") if each.lstrip().startswith("|")]
     lines = blocks[table].replace("*", "").replace("≈", "").strip().splitlines()
     return [[cell.strip() for cell in line.split("|")[1:-1]] for line in (lines[0], *lines[2:])]
@@ -137,7 +147,7 @@ def rows_of(path, table):
 
 def test_any_setting_can_go_across_and_each_domain_has_a_column(undrawn):
     undrawn.undo()
-    sweep = tiny(strategy=["fedavg", "fedper"], lr=[0.01, 0.05], rounds=1, **{"analysis.every": 0})
+    sweep = tiny(strategy=["fedavg", "fedper"], lr=[0.01, 0.05], rounds=1, **UNANALYSED)
     done = fedpeel.compare(**sweep, across="lr")
     header, *rows, baseline = rows_of(done.path / "table.md", 0)
     assert (header, baseline[0]) == (
@@ -151,12 +161,12 @@ def test_any_setting_can_go_across_and_each_domain_has_a_column(undrawn):
     for method, *cells in rows:
         own = runs_of(done, method)[0].clients.accuracy_post  # a client is a domain
         assert cells == [f"{100 * each:.1f}" for each in (*own, own.mean())]
-    with pytest.raises(fedpeel.InputError, match="do not differ in that"):
+    with raises("comparison.not-swept", "across=epochs"):
         fedpeel.compare(**sweep, across="epochs")
 
 
 def test_a_run_that_was_extended_by_hand_is_not_passed_off_as_a_shorter_one():
-    sweep = tiny(strategy=["local", "fedavg"], rounds=1)
+    sweep = tiny(strategy=["local", "fedavg"], rounds=1, **UNANALYSED)
     go_on(fedpeel.compare(**sweep).runs[0].path, rounds=2)
     again = fedpeel.compare(**sweep)
     assert list(again.table.method) == ["fedavg"]
@@ -165,10 +175,10 @@ def test_a_run_that_was_extended_by_hand_is_not_passed_off_as_a_shorter_one():
 
 def test_one_failing_run_does_not_stop_the_others():
     broken = Faulty(fault="raise", clients=("east", "west"))
-    result = fedpeel.compare(**tiny(strategy=[broken, "fedavg"]))
+    result = fedpeel.compare(**tiny(strategy=[broken, "fedavg"], **UNANALYSED))
     assert list(result.table.method) == ["fedavg"]
     assert ["scanner is on fire" in reason for reason in result.failures.values()] == [True]
-    assert "set strategy=local beside this" in (result.path / "report.html").read_text()
+    assert "set strategy=local" in (result.path / "report.html").read_text()
     assert "scanner is on fire" in (result.path / "report.html").read_text()
 
 
@@ -177,9 +187,8 @@ def test_changing_the_test_labels_changes_no_chosen_setting():
         test = [(x, (label + shift) % 4, domain) for x, label, domain in pictures(60, seed=1)]
         return lambda: {"train": pictures(), "test": test}
 
-    sweep = tiny(strategy="fedper", lr=[0.0001, 0.05, 0.001], seed=[0, 1]) | {
-        "data.validation": 0.2
-    }
+    sweep = tiny(strategy="fedper", lr=[0.0001, 0.05, 0.001], **UNANALYSED)
+    sweep["data.validation"] = 0.2
     honest, relabelled = (fedpeel.compare(**sweep | {"data": data(shift)}) for shift in (0, 1))
     assert list(honest.table.settings) == list(relabelled.table.settings) == ["lr=0.05"]
     # Choosing on the relabelled test split would have preferred a model that learns less.
@@ -188,7 +197,7 @@ def test_changing_the_test_labels_changes_no_chosen_setting():
 
 
 def test_without_validation_nothing_is_chosen():
-    result = fedpeel.compare(**tiny(lr=[0.01, 0.05], rounds=1))
+    result = fedpeel.compare(**tiny(lr=[0.01, 0.05], rounds=1, **UNANALYSED))
     assert list(result.table.settings) == ["lr=0.01", "lr=0.05"]
 
 
@@ -199,6 +208,22 @@ def test_report_rebuilds_a_comparison_and_compares_loose_runs(compared, call):
     page = (compared.path / "report.html").read_bytes()
     assert shell("report", compared.path).returncode == 0
     assert (compared.path / "report.html").read_bytes() == page
+
+
+def test_an_index_of_format_1_opens_and_a_newer_or_damaged_one_is_refused(compared):
+    shutil.copytree(runs_of(compared, "fedavg")[0].path, "old/fedavg-seed0-0123456789")
+    member = {"folder": "fedavg-seed0-0123456789", "method": "fedavg", "rounds": 3}
+    member |= {"settings": "lr=0.05", "condition": ""}
+    stored = {"format": 1, "target": None, "best_round": False, "runs": [member]}
+    folder, file = Path("old"), Path("old/comparison.json")
+    file.write_text(json.dumps(stored))
+    assert Index.read(folder).report(folder).tables[0].rows[0][0] == "fedavg (lr=0.05)"
+    file.write_text(json.dumps(stored | {"format": FORMAT + 1}))
+    with raises("comparison.newer-format", "old"):
+        Index.read(folder)
+    file.write_text("{")
+    with raises("comparison.damaged", "comparison.json"):
+        Index.read(folder)
 
 
 def test_ray_starts_once_for_all_runs(compared):

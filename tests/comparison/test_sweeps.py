@@ -1,8 +1,8 @@
 from pathlib import Path
 
 import pytest
+from kit import raises
 
-from fedpeel import InputError
 from fedpeel.comparison.sweeps import trials
 from fedpeel.config.sources import flatten, parse_words
 from fedpeel.experiment import gather
@@ -69,16 +69,22 @@ def test_python_lists_may_hold_names_tables_and_objects():
 
 
 @pytest.mark.parametrize(
-    ("text", "message"),
+    ("text", "code", "named"),
     [
-        ("strategy=fedavg,fedprx", "Did you mean `fedprox`"),
-        ("strategy=fedavg,fedprox strategy.m=1", "Did you mean `strategy.mu`"),
-        ("metric=accuracy,auroc", "one `metric`"),
-        ("seed=[]", "empty list"),
-        (f"seed={','.join(map(str, range(200)))} rounds={','.join(['1'] * 60)}", "limit of 10,000"),
+        ("strategy=fedavg,fedprx", "settings.unknown-name", "`fedprox`"),
+        ("strategy=fedavg,fedprox strategy.m=1", "comparison.unused-key", "`strategy.mu`"),
+        ("strategy=fedavg,local strategy.mu=1", "comparison.unused-key", "fedprox"),
+        ("metric=accuracy,auroc", "comparison.not-sweepable", "`metric`"),
+        ("seed=[]", "comparison.empty-sweep", "`seed`"),
+        ("methods=fedavg", "comparison.bad-methods", "[[methods]]"),
+        (
+            f"seed={','.join(map(str, range(200)))} rounds={','.join(['1'] * 60)}",
+            "comparison.too-many-runs",
+            "10,000",
+        ),
     ],
     ids=lambda value: value[:20],
 )
-def test_a_faulty_sweep_is_refused(text, message):
-    with pytest.raises(InputError, match=message):
+def test_a_faulty_sweep_is_refused(text, code, named):
+    with raises(code, named):
         from_words(text)

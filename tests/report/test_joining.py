@@ -43,7 +43,7 @@ def test_each_sites_gain_is_paired_by_seed_and_the_loser_is_named(tmp_path):
         expected = stats.ttest_rel(scores[3:], scores[:3]).confidence_interval()
         assert (gain.low, gain.high) == pytest.approx(tuple(expected))
     written = write_comparison(tmp_path / "all", found)
-    assert any("worse than alone: north -" in each for each in written.findings)
+    assert any("training alone: north -" in each for each in written.findings)
     assert written.tables[-1].rows[0][:2] == ["spite", "north"]
     text = written.report.read_text()
     assert f"{100 * gains['north'].low:+.1f} to {100 * gains['north'].high:+.1f}" in text

@@ -2,6 +2,7 @@ import base64
 import csv
 import json
 import re
+import shutil
 from html.parser import HTMLParser
 from pathlib import Path
 from xml.etree import ElementTree
@@ -10,7 +11,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from kit import TOYS, play, tiny
+from kit import TOYS, play, raises, tiny
 from toys import Faulty, pictures
 
 import fedpeel
@@ -19,7 +20,7 @@ from fedpeel.report import findings, views
 from fedpeel.report.plots import abbreviated
 from fedpeel.report.run_page import write_report
 from fedpeel.report.table import Table
-from fedpeel.runs import tables
+from fedpeel.runs import FORMAT, tables
 
 SITES = {"east": "../../<script>alert(1)</script>", "north": "=1+1 \x1b[2J[red]", "west": "NA"}
 CLASSES = ["$\\frac{$", "@SUM(A1)", "_007", '猫,"x"\n']
@@ -40,7 +41,7 @@ class Elements(HTMLParser):
 
 
 def test_the_page_is_self_contained_and_each_figure_is_also_a_file():
-    run = play("run")
+    run = play("run", rounds=2)
     page = Elements(write_report(run))
     assert all(link.startswith("data:") for link in page.links)
     embedded = {base64.b64decode(link.partition(",")[2]) for link in page.links} - {b""}
@@ -60,6 +61,7 @@ def test_the_page_is_self_contained_and_each_figure_is_also_a_file():
     assert all((run.path / f"figures/{at}.pdf").read_bytes().startswith(b"%PDF") for at in files)
     pre, post = (f"{100 * run.accuracy[stage]:.1f}%" for stage in ("pre", "post"))
     assert f"accuracy from {pre} to {post}" in page.text
+    assert "post is its model after aggregation" in page.text
 
 
 @pytest.mark.usefixtures("undrawn")
@@ -88,6 +90,7 @@ def test_a_page_is_written_whatever_is_undefined(settings):
     assert not re.search(r"\bnan\b", text)
 
 
+@pytest.mark.usefixtures("undrawn")
 @pytest.mark.parametrize("in_round", [1, 3])
 def test_a_failed_run_has_a_page_that_says_so(in_round):
     with pytest.raises(RunError):
@@ -147,18 +150,34 @@ def test_a_report_executes_nothing_that_the_folder_names(tmp_path):
     assert not Path("sprung").exists()
 
 
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    return play(tmp_path_factory.mktemp("finished"), rounds=1)
+
+
+@pytest.fixture
+def copied(finished):
+    return shutil.copytree(finished.path, Path("run"))
+
+
 @pytest.mark.parametrize("name", ["summary.json", "experiment.toml", "clients.csv", "metrics.csv"])
-def test_a_spoiled_file_is_named(name):
-    (play("run", rounds=1).path / name).write_text("[round;client\n")
+def test_a_spoiled_file_is_named(copied, name):
+    (copied / name).write_text("[round;client\n")
     with pytest.raises(InputError, match=f"{name} is not as fedpeel wrote it"):
-        write_report(Run("run"))
+        write_report(Run(copied))
 
 
-def test_a_newer_format_is_refused():
-    file = play("run", rounds=1).path / "summary.json"
-    file.write_text(json.dumps({"format": 2}))
+def test_a_newer_format_is_refused(copied):
+    (copied / "summary.json").write_text(json.dumps({"format": FORMAT + 1}))
     with pytest.raises(InputError, match="newer fedpeel"):
-        Run("run")
+        Run(copied)
+
+
+@pytest.mark.usefixtures("undrawn")
+def test_a_page_that_cannot_be_written_names_its_folder(copied):
+    (copied / "figures").touch()
+    with raises("report.unwritable", str(copied.resolve())):
+        write_report(Run(copied))
 
 
 def test_long_layer_names_keep_what_tells_them_apart():

@@ -7,7 +7,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from kit import play, weights
+from kit import play, raises, weights
 from PIL import Image
 from torch.testing import assert_close
 from toys import pictures
@@ -15,6 +15,7 @@ from toys import pictures
 import fedpeel
 from fedpeel import Run
 from fedpeel.trained import SavedRun
+from fedpeel.trained.export import export
 
 ROWS = pictures()
 X = torch.stack([x for x, _, _ in ROWS])
@@ -54,7 +55,6 @@ def test_predict_evaluate_export_and_load_agree_on_new_images(call):
     )
     assert_close(torch.tensor(session.run(None, {"input": pixels})[0]), printed, atol=1e-4, rtol=0)
     assert str(Path.cwd().parent).encode() not in Path("run/model.onnx").read_bytes()
-    assert "exists already" in call("export", "run")[2]
 
 
 def test_a_tables_model_keeps_its_training_statistics(call):
@@ -88,7 +88,7 @@ def test_a_personal_model_exports(call, strategy):
 
 @pytest.mark.parametrize("strategy", ["fedavg", "ditto", "fedfip"])
 def test_the_global_model_scores_what_was_recorded(strategy):
-    run = play("run", strategy=strategy)
+    run = play("run", strategy=strategy, analysis={"every": 0})
     model, runtime = fedpeel.load("run"), SavedRun("run").site
     right = [
         model(x).argmax(1) == y
@@ -104,6 +104,19 @@ def test_a_run_loads_after_it_has_moved_and_its_code_is_gone():
     Path("mine.py").unlink()
     Path("run").rename("moved")
     assert_close(dict(fedpeel.load("moved").network.state_dict()), expected)
+
+
+@pytest.fixture(scope="module")
+def personal(tmp_path_factory):
+    """A run that has a model for each client, and no global one."""
+    return play(tmp_path_factory.mktemp("fedbn"), strategy="fedbn", rounds=1, analysis={"every": 0})
+
+
+def test_an_export_does_not_overwrite_a_file(personal):
+    Path("taken.onnx").write_text("mine")
+    with raises("export.file-exists", "taken.onnx"):
+        export(fedpeel.load(personal.path, client="north"), Path("taken.onnx"))
+    assert Path("taken.onnx").read_text() == "mine"
 
 
 @pytest.mark.parametrize(
@@ -123,12 +136,13 @@ def test_a_run_loads_after_it_has_moved_and_its_code_is_gone():
         ("probe run labels=2", "less than or equal to 1"),
     ],
 )
-def test_bad_input_is_named(call, arguments, message):
-    play("run", strategy="fedbn", rounds=1, analysis={"every": 0})
+def test_bad_input_is_named(call, personal, arguments, message):
+    shutil.copytree(personal.path, "run")
     status, _, err = call(*arguments.split())
     assert (status, message in err) == (2, True), err
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_probes_cover_label_shares_other_data_and_each_client(call):
     play("run", rounds=4, analysis={"every": 0})
     Path("other.py").write_text(
@@ -146,6 +160,7 @@ def test_probes_cover_label_shares_other_data_and_each_client(call):
     assert "Linear probes of the final model" in Path("run/report.html").read_text("utf-8")
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_the_landscape_has_the_true_loss_and_the_true_path(call):
     """Two earlier models and the last span the plane, so all three lie on it."""
     models = [weights(play(f"run{rounds}", model="mlp", rounds=rounds)) for rounds in (2, 4)]
