@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from kit import TINY, TOYS, assert_same, bits, go_on, play, raises, shell, tiny, words
+from kit import NO_FIGURES, TINY, TOYS, assert_same, bits, go_on, play, raises, shell, tiny, words
 from scipy import stats
 from torch import nn
 from toys import Faulty, pictures
@@ -228,7 +228,8 @@ def test_an_index_of_format_1_opens_and_a_newer_or_damaged_one_is_refused(compar
 
 def test_ray_starts_once_for_all_runs(compared):
     Path("counting.py").write_text(
-        "import matplotlib.figure, ray\nfrom fedpeel.cli import main\nreal = ray.init\n"
+        f"{NO_FIGURES}import matplotlib.figure, ray\n"
+        "from fedpeel.cli import main\nreal = ray.init\n"
         "matplotlib.figure.Figure.savefig = lambda *_, **__: None\n"
         "ray.init = lambda **options: (print('STARTING RAY'), real(**options))\nmain()\n"
     )

@@ -15,7 +15,7 @@ from fedpeel.report.run_page import write_report
 
 pytestmark = pytest.mark.usefixtures("undrawn")
 
-STUDIES = ["attribution"]
+# The rows that each study writes to metrics.csv.
 ROWS = {
     "attribution": r",(lost-(part|block)|gain-remedy)",
     "restoration": r",(restored|gain|cause)-(part|block|prefix)",
@@ -34,7 +34,7 @@ class Shrunk(Strategy):
 def studied(tmp_path_factory):
     folder = tmp_path_factory.mktemp("studied")
     trained = play(folder / "trained", epochs=3, analysis={"every": 0})
-    settings = {"rounds": 1, "init": str(trained.path), "analysis.studies": STUDIES}
+    settings = {"rounds": 1, "init": str(trained.path), "analysis.studies": list(ROWS)}
     return play(folder / "run", strategy=Shrunk, **settings)
 
 

@@ -28,7 +28,7 @@ def test_the_reader_picks_a_round_and_a_client_offline_and_without_an_error(brow
     def data():
         return [(x, label, domain.replace("east", ODD)) for x, label, domain in pictures()]
 
-    run = play("run", data=data, analysis={"studies": ["attribution", "probes", "tsne"]})
+    run = play("run", data=data, analysis={"studies": ["restoration", "probes", "tsne"]})
     report, page, problems, requests = write_report(run).as_uri(), browser.new_page(), [], []
     for event in ("console", "pageerror", "dialog"):
         page.on(event, lambda problem: problems.append(problem))

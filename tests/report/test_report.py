@@ -23,6 +23,7 @@ from fedpeel.report.table import Table
 from fedpeel.runs import FORMAT, tables
 
 SITES = {"east": "../../<script>alert(1)</script>", "north": "=1+1 \x1b[2J[red]", "west": "NA"}
+STUDIES = ["attribution", "restoration", "probes", "tsne", "training", "other-domains"]
 CLASSES = ["$\\frac{$", "@SUM(A1)", "_007", '猫,"x"\n']
 
 
@@ -66,11 +67,11 @@ def test_the_page_is_self_contained_and_each_figure_is_also_a_file():
 
 @pytest.mark.usefixtures("undrawn")
 def test_findings_say_so_when_nothing_is_aggregated():
-    run = play("run", strategy="local", analysis={"studies": ["attribution", "probes", "tsne"]})
+    run = play("run", strategy="local", analysis={"studies": STUDIES})
     assert "aggregates nothing" in Elements(write_report(run)).text
     drawn = {file.stem for file in (run.path / "figures").iterdir()}
     assert {"layers", "probes", "tsne"} <= drawn
-    assert not drawn & {"change", "heat-map", "attribution", "correlation"}
+    assert not drawn & {"change", "heat-map", "causes", "attribution", "correlation"}
     assert "every distance is exactly 0" in " ".join(findings.of(play("ditto", strategy="ditto")))
 
 
@@ -84,7 +85,7 @@ def test_findings_say_so_when_nothing_is_aggregated():
     ],
 )
 def test_a_page_is_written_whatever_is_undefined(settings):
-    studies = {"analysis.studies": ["attribution", "probes", "tsne", "training", "other-domains"]}
+    studies = {"analysis.studies": STUDIES, "rounds": 2}
     text = Elements(write_report(play("run", **studies | settings))).text
     assert "Who holds what" in text
     assert not re.search(r"\bnan\b", text)
@@ -199,7 +200,7 @@ def exhibit_of(run, title):
 
 
 def test_peels_report_follows_one_network_and_shows_the_gate():
-    run = play("run", strategy="peel", rounds=2, analysis={"studies": ["attribution"]})
+    run = play("run", strategy="peel", rounds=2, analysis={"studies": ["restoration"]})
     assert {name.split(".")[0] for name in run.layers.layer} == {"common"}
     assert {name.split(".")[0] for name in views.restored(run, "prefix").index} == {"common"}
     shares = np.array(exhibit_of(run, "Which model answers").panels[0].values)
