@@ -5,13 +5,13 @@ ARG UID
 RUN apt-get update && apt-get install -y --no-install-recommends curl nginx-light && rm -rf /var/lib/apt/lists/*
 USER ${UID}
 
-# A stage of its own, so that the layers below outlast any change but one to the dependencies.
+# A separate stage, so that the layers below are rebuilt only when the dependencies change.
 FROM python:3.11-slim-bookworm AS requirements
 COPY pyproject.toml /
 RUN python -c "import tomllib; p = tomllib.load(open('/pyproject.toml', 'rb'))['project']; \
 x = p['optional-dependencies']; print(*p['dependencies'], *x['lora'], *x['medical'], *x['onnx'], sep='\n')" > /requirements.txt
 
-# The server, a site and the tools. All is installed here, and nothing at run time.
+# The server, a site and the tools. Everything is installed here, and nothing at run time.
 FROM python:3.11-slim-bookworm AS node
 RUN apt-get update && apt-get install -y --no-install-recommends curl && rm -rf /var/lib/apt/lists/*
 # PyPI's torch brings 4 GB of CUDA. deploy/gpu.yml asks for that one.

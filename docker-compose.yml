@@ -38,7 +38,7 @@ x-tool: &tool
   volumes: ["./federation:/federation"]
 
 services:
-  # The only step that runs as root, since Docker makes a missing folder on the host root's.
+  # The only step that runs as root, since root owns any folder that Docker creates on the host.
   prepare:
     <<: *image
     build: &build

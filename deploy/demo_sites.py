@@ -1,4 +1,4 @@
-"""Make a site of each of the demo's domains, with its images. What is there is left alone.
+"""Make a site, with its images, for each of the demo's domains. Existing files are kept.
 
 python deploy/demo_sites.py FEDERATION chalk ink photo
 """

@@ -6,9 +6,13 @@ from pathlib import Path
 
 
 def private_folder(path: Path) -> Path:
-    """Make it, or close one that is open to all. One that only a group shares is meant so."""
+    """Create a folder that only its owner can open, and return its path.
+
+    An existing folder that everyone can open is made private. One that is shared only with a group
+    is left as it is, since someone chose that.
+    """
     path.mkdir(stat.S_IRWXU, parents=True, exist_ok=True)
     if path.stat().st_mode & stat.S_IRWXO:
-        with suppress(OSError):  # it is another user's, or read-only
+        with suppress(OSError):  # the folder is another user's, or read-only
             path.chmod(stat.S_IRWXU)
     return path

@@ -2,7 +2,7 @@
 
 Commands, environment, volumes, networks and health checks all come from `docker compose config` and
 the Dockerfile. A path in a container becomes the volume's folder, and a host name an address. Each
-service gets a network namespace where that is allowed, and else a loopback address of its own.
+service gets a network namespace where that is allowed, and otherwise a loopback address of its own.
 """
 
 import json
@@ -84,7 +84,7 @@ class Stack:
                 threading.Thread(target=self._supervise, args=(name,), daemon=True).start()
 
     def run(self, name, *command, entrypoint=None, timeout=900):
-        """As `docker compose run`. It returns the exit status and the output."""
+        """Run a command as `docker compose run` does, and return its exit status and output."""
         with tempfile.TemporaryFile("w+") as output:  # a pipe would wait for its children too
             status = self._start(name, command, entrypoint, output).wait(timeout)
             output.seek(0)
@@ -100,7 +100,7 @@ class Stack:
             time.sleep(1)
 
     def kill(self, name, restart=True):
-        """As `docker kill` ends every process of a container. Its restart policy then applies."""
+        """End all of a service's processes, as `docker kill` does. Its restart policy applies."""
         if not restart:
             del self._running[name]
         for process in psutil.process_iter():
@@ -111,7 +111,7 @@ class Stack:
             os.killpg(self._ever[name].pid, signal.SIGKILL)  # nginx overwrites its environment
 
     def stop(self, name):
-        """As `docker stop` asks a container's first process to end."""
+        """Ask a service's first process to end, as `docker stop` does."""
         process = self._running.pop(name)
         process.terminate()
         process.wait(10)
@@ -157,7 +157,7 @@ class Stack:
         runs = self.path(name, "/work/runs")
         if runs != root / "work/runs" and not (root / "work/runs").is_symlink():
             (root / "work/runs").symlink_to(runs)
-        inside = ["ip", "netns", "exec", f"{self._mark}-{name}"] * self.isolated
+        inside = ["ip", "netns", "exec", f"{self._mark}-{name}"] if self.isolated else []
         with (self.folder / f"{name}.log").open("a") as log:
             process = subprocess.Popen(
                 [*inside, *words],
@@ -198,7 +198,7 @@ class Stack:
         return re.sub(inside, lambda found: str(places[found[0]]), text)
 
     def _port(self, name):
-        """Of a site's SuperNode, which is always on 127.0.0.1."""
+        """Return the port of a site's SuperNode, which is always on 127.0.0.1."""
         return 9094 + (0 if self.isolated else list(self.services).index(name))
 
     def _address(self, name, seen_from):
@@ -213,7 +213,7 @@ class Stack:
         return ",".join(sorted({self._address(name, other) for other in self.services}))
 
     def _wire(self):
-        """A bridge for each network, in a namespace of its own, so the host's is not touched."""
+        """Make a bridge for each network, in a namespace that leaves the host's untouched."""
         hub = f"{self._mark}-hub"
         ip("netns", "add", hub)
         for network in self._networks:

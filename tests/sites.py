@@ -1,4 +1,4 @@
-"""A deployment in this process: nodes that have their own data and folders, and forget all else."""
+"""A deployment in this process. Its nodes keep nothing between messages but their folders."""
 
 import io
 import os
@@ -39,7 +39,7 @@ class Sites(InlineGrid):
     has_sites, run = True, SimpleNamespace(run_id=1)
 
     def __init__(self, data, **configs):
-        """`data` is by site, and so is any further --node-config."""
+        """`data` maps each site to its data, and `configs` to any further --node-config."""
         super().__init__(client_app.app)
         self.nodes = {
             node: {
@@ -52,7 +52,7 @@ class Sites(InlineGrid):
         }
         self.enrolled = dict(enumerate(reversed(data), start=10))
         """The name that each node's key is bound to."""
-        self.exchanges, self._replies = [], {}
+        self.exchanges, self._replies, self._checked = [], {}, 0
 
     def get_node_ids(self):
         return list(self.nodes)
@@ -77,6 +77,11 @@ class Sites(InlineGrid):
     def answer(self, message, config):
         return self._app(message, Context(1, 1, config, RecordDict(), {}))
 
+    def failure_codes(self):
+        """Return the codes of the failures that the sites have sent since the last call."""
+        new, self._checked = self.exchanges[self._checked :], len(self.exchanges)
+        return {reply.header.failure.code for _, reply in new if reply.header.failure}
+
     def run_on(self, out, **settings):
         flat = tiny(out=out, **settings) | {"data": "nowhere"}
         return self._run(Experiment.from_flat(gather(None, flat)), resume=False)
@@ -91,7 +96,7 @@ class Sites(InlineGrid):
 
 
 class Guarded(Sites):
-    """Each has a folder with a policy, and answers as its executor's fork would.
+    """Sites that each have a folder with a policy, and answer as the executor's fork would.
 
     The app is in `APP`, which the `app` fixture has put where the server finds it.
     """
@@ -102,9 +107,8 @@ class Guarded(Sites):
         for name in data:
             Path(name).mkdir(exist_ok=True)
             Path(name, "ca.crt").touch()
-            Path(name, "site.toml").write_text(
-                tomli_w.dumps({"name": name, "data": str(data[name])})
-            )
+            settings = {"name": name, "data": str(data[name])}
+            Path(name, "site.toml").write_text(tomli_w.dumps(settings))
             if name in policies:
                 self.allow(name, **policies[name])
 

@@ -1,6 +1,6 @@
-"""Beside what users already have."""
+"""fedpeel in users' environments: without Ray, and beside a virtual environment."""
 
-import subprocess
+import shutil
 import sys
 from pathlib import Path
 
@@ -32,19 +32,9 @@ def test_an_environment_in_the_apps_folder_stays_out_of_its_bundle(own, call):
         assert call("new", "app")[0] == 0
     else:
         Path("app").mkdir()
-        subprocess.run(
-            [
-                "cp",
-                "-r",
-                "fedpeel",
-                "pyproject.toml",
-                ".gitignore",
-                "LICENSE",
-                Path("app").resolve(),
-            ],
-            cwd=ROOT,
-            check=True,
-        )
+        shutil.copytree(ROOT / "fedpeel", "app/fedpeel", ignore=shutil.ignore_patterns("*.pyc"))
+        for name in ("pyproject.toml", ".gitignore", "LICENSE"):
+            shutil.copy(ROOT / name, "app")
     before = build_fab_from_disk(Path("app"))
     for name in ("venv", "env", "my-environment"):
         deep = Path("app", name, "lib/python3.12/site-packages", *"abcdefghij")

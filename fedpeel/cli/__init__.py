@@ -1,17 +1,19 @@
-"""The `fedpeel` command. Each subcommand imports what it needs, so that --help is instant."""
+"""The `fedpeel` command and its subcommands.
 
-import atexit
-import gc
-import importlib
+A subcommand imports what it needs only when it runs, so that `fedpeel --help` is instant.
+"""
+
 import os
+import pkgutil
 import signal
-import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
-from fedpeel.errors import InputError, RunError, failing_on_exit
+from fedpeel.cli import process, usage
+from fedpeel.errors import InputError, RunError
 from fedpeel.text import counted, printable
 from fedpeel.version import __version__
 
@@ -19,6 +21,9 @@ if TYPE_CHECKING:
     from fedpeel.config.sources import Flat
 
 __all__ = ["main"]
+
+F = TypeVar("F", bound=Callable[..., None])
+_COMMANDS = "fedpeel.cli.commands"
 
 app = typer.Typer(
     add_completion=False,
@@ -28,16 +33,23 @@ app = typer.Typer(
     suggest_commands=False,  # click does so already
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-# So that `--rounds 3` reaches our parser, which says how a setting is written.
-_FREE_FORM = {"ignore_unknown_options": True}
 
 
-def _words(metavar: str) -> Any:
+def _argument(metavar: str) -> Any:
     return typer.Argument(metavar=metavar, show_default=False)
 
 
-Folder = Annotated[Path, _words("DIR")]
-Words = Annotated[list[str] | None, _words("[FILE.toml] [key=value ...]")]
+Folder = Annotated[Path, _argument("DIR")]
+ExperimentWords = Annotated[list[str] | None, _argument("[FILE.toml] [key=value ...]")]
+
+
+def _command(
+    name: str, *settings: str, about: str | None = None, group: typer.Typer = app
+) -> Callable[[F], F]:
+    """Register a subcommand. `settings` names the classes of its own keys, as `module:Name`."""
+    # With this, `--rounds 3` reaches our parser, which says how a setting is written.
+    free_form = {"ignore_unknown_options": True}
+    return group.command(name, cls=usage.taking(*settings), help=about, context_settings=free_form)
 
 
 def _print_version(asked: bool) -> None:
@@ -58,9 +70,9 @@ def _fedpeel(
     """
 
 
-@app.command(context_settings=_FREE_FORM)
-def run(words: Words = None) -> None:
-    """Run one experiment. With no arguments, the demo.
+@_command("run")
+def run(words: ExperimentWords = None) -> None:
+    """Run one experiment. With no arguments, run the demo.
 
     \b
     fedpeel run data=cifar10 partition=dirichlet partition.alpha=0.1 model=cnn
@@ -69,28 +81,33 @@ def run(words: Words = None) -> None:
     from fedpeel.api import launch
     from fedpeel.experiment import Experiment
 
-    _own_the_process()
+    process.tune_for_training()
     launch(Experiment.from_flat(_settings(words)), may_fork=True)
 
 
-@app.command(context_settings=_FREE_FORM)
-def resume(folder: Folder, words: Annotated[list[str] | None, _words("[rounds=N]")] = None) -> None:
-    """Continue a stopped run, or extend a finished one."""
+@_command("resume")
+def resume(
+    folder: Folder, words: Annotated[list[str] | None, _argument("[key=value ...]")] = None
+) -> None:
+    """Continue a stopped run, or extend a finished one.
+
+    \b
+    fedpeel resume runs/NAME rounds=100
+    """
     from fedpeel.api import launch
     from fedpeel.config.sources import parse_words
     from fedpeel.server.resume import experiment_to_resume
 
-    _own_the_process()
-    launch(
-        experiment_to_resume(folder.resolve(), parse_words(words or [])), resume=True, may_fork=True
-    )
+    process.tune_for_training()
+    experiment = experiment_to_resume(folder.resolve(), parse_words(words or []))
+    launch(experiment, resume=True, may_fork=True)
 
 
-@app.command(context_settings=_FREE_FORM)
-def compare(words: Words = None) -> None:
-    """Run every combination, and write one report.
+@_command("compare", "fedpeel.comparison.runner:CompareOptions")
+def compare(words: ExperimentWords = None) -> None:
+    """Run every combination of the given values, and write one report.
 
-    Given again, the command does only what is left.
+    If you repeat the command, it runs only what has not finished.
 
     \b
     fedpeel compare strategy=local,fedavg,fedbn seed=0,1,2
@@ -98,107 +115,100 @@ def compare(words: Words = None) -> None:
     """
     from fedpeel.comparison.runner import launch
 
-    _own_the_process()
+    process.tune_for_training()
     if failures := launch(_settings(words)).failures:
-        raise RunError(f"{counted(len(failures), 'run')} failed, and the report has the others.")
+        raise RunError(
+            f"{counted(len(failures), 'run')} failed, and the report has the others.",
+            code="comparison.runs-failed",
+        )
 
 
-@app.command(context_settings=_FREE_FORM)
-def report(words: Annotated[list[str], _words("DIR [DIR ...] [key=value ...]")]) -> None:
+@_command("report", "fedpeel.comparison.index:Options")
+def report(words: Annotated[list[str], _argument("DIR [DIR ...]")]) -> None:
     """Rebuild a report, or compare finished runs.
 
-    A comparison takes the keys out, target, across and best-round.
+    The settings apply only to a comparison.
     """
     from fedpeel.cli.commands.report import report_on
 
     report_on(words)
 
 
-@app.command("list")
+@app.command("list", cls=usage.taking())
 def list_(
-    kind: Annotated[str, _words("strategies|models|datasets|rules|partitions|settings|...")],
-    name: Annotated[str | None, _words("[NAME]")] = None,
+    kind: Annotated[str, _argument("strategies|models|datasets|rules|partitions|settings|...")],
+    name: Annotated[str | None, _argument("[NAME]")] = None,
 ) -> None:
-    """List what there is. With a name, show its settings."""
+    """List the strategies, models, data sets or other choices.
+
+    With a NAME, show that one's description and settings.
+    """
     from fedpeel.cli.commands.listing import lines
 
     print("\n".join(lines(kind, name)))
 
 
-@app.command(context_settings=_FREE_FORM)
-def data(words: Words = None) -> None:
+@_command("data")
+def data(words: ExperimentWords = None) -> None:
     """Show the data and its split, without training.
 
-    With out=FILE.json, also save the partition. partition=FILE.json uses it again.
+    With out=FILE.json, also save the partition. A run reuses it with partition=FILE.json.
     """
     from fedpeel.cli.commands.data import show_data
 
     show_data(_settings(words))
 
 
-def _on_a_folder(name: str, usage: str, about: str) -> None:
-    def command(folder: Folder, words: Annotated[list[str] | None, _words(usage)] = None) -> None:
-        getattr(importlib.import_module(f"fedpeel.cli.commands.{name}"), name)(folder, words or [])
+def _add_folder_command(name: str, about: str, arguments: str = "") -> None:
+    """Register `fedpeel NAME DIR`, whose module has a function `NAME` and a class `NameOptions`."""
+    module = f"{_COMMANDS}.{name}"
 
-    app.command(name, help=about, context_settings=_FREE_FORM)(command)
+    @_command(name, f"{module}:{name.title()}Options", about=about)
+    def command(
+        folder: Folder, words: Annotated[list[str] | None, _argument(arguments)] = None
+    ) -> None:
+        pkgutil.resolve_name(f"{module}:{name}")(folder, words or [])
 
 
-_on_a_folder(
-    "predict",
-    "INPUT ... [client=NAME] [out=FILE.csv]",
-    "Classify files with a run's model, as CSV with each class's probability.",
+_add_folder_command("predict", "Apply a run's model to files, and write CSV.", "INPUT [INPUT ...]")
+_add_folder_command("evaluate", "Score a run's model on other data.")
+_add_folder_command("export", "Save a run's model as ONNX, with its preprocessing and class names.")
+_add_folder_command("probe", "Fit linear probes to a run's features and to untrained features.")
+_add_folder_command(
+    "landscape", "Draw the loss around the global model's path. The run needs history=1."
 )
-_on_a_folder(
-    "evaluate", "data=PATH [client=NAME] [split=all]", "Score a run's model on other data."
+_add_folder_command(
+    "enrol", "Make a deployment's certificates and each site's folder, and register the sites."
 )
-_on_a_folder(
-    "export",
-    "[client=NAME] [out=FILE.onnx]",
-    "Save a run's model as ONNX, with its preprocessing and class names.",
+_add_folder_command("revoke", "Shut sites out of a deployment.")
+_add_folder_command(
+    "submit", "Run an experiment on a deployment's sites.", "[FILE.toml] [key=value ...]"
 )
-_on_a_folder(
-    "probe",
-    "[data=PATH] [labels=[1,0.1,0.01]] [client=NAME] [per-client=true] [common-test=true] "
-    "[protocol=l-dawa] [fine-tune=true] [epochs=100]",
-    "Fit linear probes to a run's features, beside the untrained network's.",
-)
-_on_a_folder(
-    "landscape",
-    "[points=15] [samples=512]",
-    "Draw the loss around the global model's path. The run needs history=1.",
-)
-_on_a_folder(
-    "enrol",
-    "[sites=[A,B]] [all=true] [server=HOST] [hosts=[NAME]] [superlink=HOST:PORT]",
-    "Make a deployment's certificates and each site's folder, and register the sites.",
-)
-_on_a_folder("revoke", "sites=[A,B]", "Shut sites out of a deployment.")
-_on_a_folder(
-    "submit",
-    "[FILE.toml] [key=value ...] [resume=NAME] [app=DIR]",
-    "Run an experiment on a deployment's sites.",
-)
-_on_a_folder("status", "[stop=SUBMISSION]", "Show a deployment's sites and runs.")
+_add_folder_command("status", "Show a deployment's sites and runs.")
 
 site = typer.Typer(no_args_is_help=True, help="Run and inspect one site of a deployment.")
 app.add_typer(site, name="site")
 
 
-def _at_a_site(name: str, usage: str, about: str) -> None:
-    def command(words: Annotated[list[str] | None, _words(f"[DIR] {usage}")] = None) -> None:
+def _add_site_command(name: str, about: str, *options: str) -> None:
+    """Register `fedpeel site NAME`, which takes the keys of site.toml besides its `options`."""
+    module = f"{_COMMANDS}.site"
+    settings = [f"{module}:{each}" for each in options]
+    settings.append("fedpeel.deployment.site.settings:SiteSettings")
+
+    @_command(name, *settings, about=about, group=site)
+    def command(words: Annotated[list[str] | None, _argument("[DIR]")] = None) -> None:
         os.environ |= {"FLWR_TELEMETRY_ENABLED": "0", "FLWR_DISABLE_UPDATE_CHECK": "1"}
-        getattr(importlib.import_module("fedpeel.cli.commands.site"), name)(words or [])
-
-    site.command(name, help=about, context_settings=_FREE_FORM)(command)
+        pkgutil.resolve_name(f"{module}:{name}")(words or [])
 
 
-_at_a_site("check", "[data=PATH] [task=NAME]", "Test the data, GPU, connection, clock and keys.")
-_at_a_site("start", "[data=PATH] [state=DIR]", "Answer the server, within the site's policy.")
-_at_a_site("log", "[run=NAME]", "Show every message: its run, its code, and what left.")
-_at_a_site("purge", "run=NAME", "Delete all that the site holds of a run, and leave that run.")
+_add_site_command("check", "Test the data, GPU, connection, clock and keys.", "CheckOptions")
+_add_site_command("start", "Answer the server, within the site's policy.")
+_add_site_command("log", "Show each message's run and code, and what was sent.", "LogOptions")
+_add_site_command("purge", "Delete the site's files of a run, and leave that run.", "PurgeOptions")
 
 
-@app.command()
+@app.command(cls=usage.taking())
 def doctor() -> None:
     """Test this machine in about a minute: its GPU, its results and its speed.
 
@@ -206,12 +216,12 @@ def doctor() -> None:
     """
     from fedpeel.doctor import examine
 
-    _own_the_process()
+    process.tune_for_training()
     if failed := examine(lambda line: print(printable(line), flush=True)):
-        raise RunError(f"{counted(failed, 'test')} failed.")
+        raise RunError(f"{counted(failed, 'test')} failed.", code="command.checks-failed")
 
 
-@app.command()
+@app.command(cls=usage.taking())
 def new(folder: Folder) -> None:
     """Write a small Flower app with a strategy of your own to start from."""
     from fedpeel.cli.commands.new import write_app
@@ -220,23 +230,21 @@ def new(folder: Folder) -> None:
 
 
 def _settings(words: list[str] | None) -> "Flat":
+    """Return the settings that `[FILE.toml] [key=value ...]` stands for."""
     from fedpeel.config.sources import parse_words
     from fedpeel.experiment import gather
 
     rest = list(words or [])
     first = rest[0] if rest else ""
-    if first and Path(first[:255]).is_dir():
-        raise InputError(f"{first} is a folder: write data={first}, or name a TOML file.")
-    is_file = ("=" not in first and "." in first[1:]) or Path(first[:255]).is_file()
+    path = Path(first[:255])  # the file system raises an error for a longer name
+    if first and path.is_dir():
+        raise InputError(
+            f"{first} is a folder: write data={first}, or name a TOML file.",
+            code="command.bad-argument",
+        )
+    is_file = ("=" not in first and "." in first[1:]) or path.is_file()
     file = Path(rest.pop(0)) if is_file else None
     return gather(file, parse_words(rest))
-
-
-def _own_the_process() -> None:
-    from fedpeel.training.hardware import keep_freed_memory
-
-    keep_freed_memory()
-    atexit.register(gc.freeze)  # or Python's last collections take seconds
 
 
 def _interrupt(*_: object) -> None:
@@ -244,30 +252,9 @@ def _interrupt(*_: object) -> None:
 
 
 def main() -> None:
-    """Exit status: 0 done, 1 failed while running, 2 bad input."""
-    import click
-
-    for number in (signal.SIGINT, signal.SIGTERM):  # a script's background job ignores the first
+    """Run the command line. Its exit status is 0 on success, 1 on a failure and 2 on bad input."""
+    # A script's background job ignores SIGINT unless a handler is set.
+    for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _interrupt)
-    if "" not in sys.path and str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))  # for module:Name
-    for stream in (sys.stdout, sys.stderr):
-        if hasattr(stream, "reconfigure"):
-            stream.reconfigure(errors="backslashreplace")
-    gc.set_threshold(max(50_000, gc.get_threshold()[0]))  # or it slows the import of torch
-    command = typer.main.get_command(app)
-    try:
-        with command.make_context("fedpeel", sys.argv[1:]) as context, failing_on_exit():
-            command.invoke(context)
-    except click.exceptions.Exit as finished:
-        sys.exit(finished.exit_code)
-    except click.ClickException as error:
-        error.show()
-        sys.exit(2)
-    except BrokenPipeError:
-        sys.exit(1)
-    except (InputError, RunError, OSError, KeyboardInterrupt) as error:
-        lines = [f"error: {str(error) or 'Interrupted.'}", *getattr(error, "__notes__", ())]
-        for line in "\n".join(lines).splitlines():
-            print(printable(line), file=sys.stderr)
-        sys.exit(2 if isinstance(error, InputError) else 1)
+    process.set_up()
+    process.execute(typer.main.get_command(app))

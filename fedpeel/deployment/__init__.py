@@ -1,1 +1,1 @@
-"""Running on real sites: what a site runs, and what the operator of the federation runs."""
+"""Deployment on real sites: the program that a site runs, and the operator's tools."""

@@ -21,7 +21,8 @@ def examine(say: Callable[[str], None]) -> int:
     """Run every test, `say` a line for each, and return how many have failed."""
     for name, fact in machine.facts().items():
         say(f"{name:<10} {fact}")
-    device, failed = "cuda" if torch.cuda.is_available() else "cpu", int(bool(gpus.why_unusable()))
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    failed = 1 if gpus.why_unusable() else 0
     with (
         tempfile.TemporaryDirectory(prefix="fedpeel-") as folder,
         environment({"FEDPEEL_CACHE": folder, "RAY_ADDRESS": "local"}),

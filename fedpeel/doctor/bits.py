@@ -26,7 +26,7 @@ _EAGER: Flat = {"graphs": False, "streams": 1}
 
 
 class MismatchError(Exception):
-    """A test has ended, with the wrong result."""
+    """A test ran to its end, but gave the wrong result."""
 
 
 class Waiting(Strategy):
@@ -38,7 +38,7 @@ class Waiting(Strategy):
 
 @dataclass
 class Trials:
-    """Each method returns what it found, or raises."""
+    """The tests of exactness. Each returns a sentence about what it found, or raises an error."""
 
     device: str
     folder: Path

@@ -19,6 +19,7 @@ from fedpeel.server.run import run_rounds
 from fedpeel.transport.engines import Engine, InlineGrid
 
 UNMEASURED: Flat = {"evaluate.every": 1000, "analysis.every": 0}
+_TIMED = "run.timed"
 
 
 class _Silent(Display):
@@ -49,16 +50,16 @@ class Timing(_Silent):
         self.results: list[RoundResult] = []
         self.engine = ""
         self.memory = 0
-        """Bytes of all processes, at the end."""
+        """The bytes of memory that this process and its children use at the end."""
 
     @property
     def seconds(self) -> list[float]:
-        """Of each round after the first."""
+        """The duration of each round after the first."""
         return [later - earlier for earlier, later in pairwise(self._moments)]
 
     @property
     def samples(self) -> int:
-        """That a round trains on."""
+        """The number of samples that a round trains on."""
         return sum(row["train_samples"] for row in self.results[-1].clients)
 
     def outline(self, facts: Mapping[str, str], notes: Iterable[str]) -> None:
@@ -75,11 +76,11 @@ class Timing(_Silent):
             for process in everybody:
                 with suppress(psutil.Error, AttributeError):  # only Linux has this measure
                     self.memory += process.memory_full_info().pss
-            raise RunError("timed")
+            raise RunError("The timed rounds are done.", code=_TIMED)
 
 
 def timed_rounds(engine: Engine, count: int, settings: Flat) -> Timing:
-    """Time so many rounds. The run stops before its last, which would be scored and studied."""
+    """Time `count` rounds. The run stops before its last round, which it would score and study."""
     timing = Timing(count)
     try:
         run_on(engine, settings | {"rounds": count + 2}, timing)

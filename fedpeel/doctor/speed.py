@@ -35,10 +35,11 @@ JOBS = (
 
 
 def compared(job: Job, device: str, folder: Path, engine: Engine) -> str:
-    """Return the images a second of fedpeel's rounds and of a plain loop, in words."""
+    """Return a sentence that compares fedpeel's images per second with a plain loop's."""
     clients, count = job.on_cpu if device == "cpu" else job.on_gpu
     images = np.random.default_rng(0).integers(256, size=(count, job.side, job.side, 3), dtype="u1")
-    labels, file, out = np.arange(count) % _CLASSES, folder / f"{job.model}.npz", folder / job.model
+    labels = np.arange(count) % _CLASSES
+    file, out = folder / f"{job.model}.npz", folder / job.model
     np.savez(file, x=images, y=labels)
     settings = {"data": str(file), "data.size": job.side, "partition": "iid", "clients": clients}
     settings |= {"model": job.model, "batch-size": job.batch_size, "epochs": 1, "momentum": 0}
@@ -46,7 +47,7 @@ def compared(job: Job, device: str, folder: Path, engine: Engine) -> str:
     timing = timed_rounds(
         engine, rounds, settings | UNMEASURED | {"device": device, "out": str(out)}
     )
-    # A GPU's second round still has its check.
+    # On a GPU, the second round still includes the check of the fast path, so it is left out.
     rate = timing.samples / statistics.median(timing.seconds[0 if device == "cpu" else 1 :])
     most = min(timing.samples, _MOST_PLAIN_STEPS * job.batch_size)
     inputs = torch.from_numpy(images[:most]).permute(0, 3, 1, 2).contiguous() / 127.5 - 1
@@ -59,7 +60,7 @@ def compared(job: Job, device: str, folder: Path, engine: Engine) -> str:
 
 
 def _plain_rate(model: nn.Module, inputs: Tensor, labels: Tensor, batch_size: int) -> float:
-    """Return the images a second of a loop over a DataLoader, in its second epoch."""
+    """Return the images per second of a loop over a DataLoader, in its second epoch."""
     loader = DataLoader(TensorDataset(inputs, labels), batch_size, shuffle=True, drop_last=True)
     optimizer, device = torch.optim.SGD(model.parameters(), 0.01), next(model.parameters()).device
     for _ in range(2):

@@ -1,19 +1,24 @@
-"""Where a site finds its server."""
+"""Reading the address at which a site finds its server."""
 
 from urllib.parse import urlsplit
+
+from fedpeel.errors import InputError
 
 PROXY_PORT = 8443
 
 
 def with_port(server: str) -> str:
-    """HOST:PORT from that or from HOST. A ValueError says what is wrong with anything else."""
+    """Return `server` as HOST:PORT, with the proxy's port if it names none."""
     try:
         address = urlsplit(f"//{server.strip()}")
         if address.hostname and address.netloc == server.strip() and "@" not in server:
             return address.netloc if address.port else f"{address.netloc.rstrip(':')}:{PROXY_PORT}"
     except ValueError:
         pass
-    raise ValueError(f"`{server}` is no address. Write HOST or HOST:PORT, without https://.")
+    raise InputError(
+        f"`{server}` is not an address. Write HOST or HOST:PORT, without https://.",
+        code="federation.bad-address",
+    )
 
 
 def host_of(server: str) -> str:

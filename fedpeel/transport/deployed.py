@@ -20,7 +20,7 @@ _POLLS_A_CHECK = 10
 
 
 class DeployedTransport:
-    """All sites work at once, so one deadline covers an exchange."""
+    """The transport of a deployed run. All sites work at once, so an exchange has one deadline."""
 
     def __init__(
         self, grid: Grid, timeout: float, progress: Progress, nodes: Mapping[str, int] | None = None
@@ -28,7 +28,7 @@ class DeployedTransport:
         self.progress, self._grid, self._timeout = progress, grid, timeout
         self._nodes = dict(nodes or {})
         self._asked = set(self._nodes.values())
-        self._bound = set(self.enrolled().values())
+        self._has_named_keys = any(self.enrolled().values())
 
     def deliver(
         self, kind: str, requests: Sequence[Message[Request]], activity: str
@@ -49,7 +49,7 @@ class DeployedTransport:
         nodes: Sequence[int | None],
         activity: str,
     ) -> Iterator[Message[Reply]]:
-        """Send at once, and yield a reply for each."""
+        """Send all requests now, and return an iterator over their replies, in the same order."""
         started = time.monotonic()
         reachable = [(node, each) for node, each in zip(nodes, requests, strict=True) if node]
         messages = iter(flower.requests(self._grid, kind, reachable, self._timeout))
@@ -96,33 +96,40 @@ class DeployedTransport:
         return answer.result() if answer.done() else failed("timeout", too_slow(self._timeout))
 
     def enrolled(self) -> dict[int, str]:
-        """The name that each connected node's key is registered with, if it has one."""
+        """Return the name that each connected node's key is registered with, which may be empty."""
         return {node.node_id: node.name for node in self._grid.get_nodes()}
 
     def activations(self) -> dict[int, str]:
-        """When each connected node last came online."""
+        """Return when each connected node last came online."""
         return {node.node_id: node.last_activated_at for node in self._grid.get_nodes()}
 
     def _find_restarted(self, online: set[int], like: Request) -> None:
-        """A site has a new address with a new key and, without keys, whenever it restarts."""
+        """Update the node ids of sites that have come back under new ones.
+
+        A site's id changes with its key. Without authentication it changes at each restart, and
+        only then is a new node asked for its name.
+        """
         enrolled = self.enrolled()
         self._nodes |= {name: node for node, name in enrolled.items() if name}
-        self._bound.update(enrolled.values())
-        nodes = sorted(node for node in online - self._asked if not enrolled.get(node))
+        self._has_named_keys = self._has_named_keys or any(enrolled.values())
+        if self._has_named_keys:
+            return
+        nodes = sorted(online - self._asked)
         self._asked.update(nodes)
         requests = [Message(Request(setup=like.setup))] * len(nodes)
-        for node, reply in zip(
-            nodes, self.send_to(REGISTER, requests, nodes, "joining"), strict=True
-        ):
-            if (told := reply.header.registration) is None or told.info.name in self._bound:
-                continue
-            if self._nodes.get(told.info.name) not in online:
+        replies = self.send_to(REGISTER, requests, nodes, "joining")
+        for node, reply in zip(nodes, replies, strict=True):
+            told = reply.header.registration
+            if told and self._nodes.get(told.info.name) not in online:
                 self._nodes[told.info.name] = node
 
 
 def _as_the_sites_own(reply: Message[Reply]) -> Message[Reply]:
-    """What would stop a simulation, such as a full disk, only leaves one site out."""
+    """Return the reply with any failure reduced to one that leaves only this site out.
+
+    In a simulation, a failure such as a full disk stops the whole run.
+    """
     failure = reply.header.failure
     if failure and failure.kind in ("input", "fatal"):
-        return failed("error", failure.message, failure.traceback)
+        return Message(Reply(failure=failure.model_copy(update={"kind": "error"})))
     return Message(reply.header, reply.payload, reply.statistics)

@@ -1,4 +1,4 @@
-"""Asking the connected nodes which sites they are, and holding each to its key's name."""
+"""Asking the connected nodes which sites they are, and checking each name against its key."""
 
 import time
 from collections.abc import Collection, Sequence
@@ -23,9 +23,16 @@ from fedpeel.transport.messages import (
 LOADING_SECONDS = 6 * 3600  # a first run decodes all the data
 _WAITING_SECONDS = 120
 _NAMELESS = "A site without a name"
+ENROL_AGAIN = (
+    "Start the SuperLink with an empty database, and run `fedpeel enrol` again with all=true. With "
+    "Compose: `docker compose down && docker volume rm fedpeel_superlink`, and then `up`."
+)
+"""How to bind keys that were registered without their sites' names."""
 
 
 class Registrar:
+    """Collects the sites' registrations. If `only` names any sites, it ignores all others."""
+
     def __init__(
         self,
         grid: Grid,
@@ -33,7 +40,6 @@ class Registrar:
         progress: Progress,
         only: Collection[str] = (),
     ) -> None:
-        """If `only` names any sites, the others are ignored."""
         self._transport = DeployedTransport(grid, LOADING_SECONDS, progress)
         self._request, self._only = request, only
         self._asked: set[tuple[int, str]] = set()
@@ -41,26 +47,31 @@ class Registrar:
         self.nodes: dict[str, int] = {}
         self.failures: dict[str, Failure] = {}
         self.unbound: set[str] = set()
-        """Those whose name is only their own word."""
+        """The sites that have named themselves, because the SuperLink authenticates no node."""
 
     def wait_for(self, names: Sequence[str], count: int) -> None:
-        """Until `count` sites are there, or fail. The named ones are awaited as long."""
+        """Wait for sites to connect, and ask them to register.
+
+        It is an error if fewer than `count` connect in time. The sites in `names` are awaited for
+        the same time, but may stay away.
+        """
         started = time.monotonic()
         while len(connected := self._transport.enrolled()) < count:
             if not self._pause(started, f"{count - len(connected)} more of {count} sites"):
                 there = listed(sorted(name or _NAMELESS for name in connected.values()), 20)
                 raise RunError(
                     f"{len(connected)} of {count} sites connected in {_WAITING_SECONDS} s"
-                    f"{f' ({there})' if there else ''}. `fedpeel status` shows them all."
+                    f"{f' ({there})' if there else ''}. `fedpeel status` shows them all.",
+                    code="federation.too-few-sites",
                 )
         self.ask()
-        while (missing := [at for at in names if not self._has_answered(at)]) and self._pause(
-            started, listed(missing)
-        ):
+        while missing := [name for name in names if not self._has_answered(name)]:
+            if not self._pause(started, listed(missing)):
+                return
             self.ask()
 
     def ask(self, but: Collection[str] = ()) -> None:
-        """Those that it has not asked since they connected."""
+        """Ask each node that has not been asked since it connected, except the sites in `but`."""
         enrolled, since = self._transport.enrolled(), self._transport.activations()
         nodes = [
             node
@@ -78,7 +89,7 @@ class Registrar:
             self._note(node, enrolled, reply.header)
 
     def forget(self) -> None:
-        """The answers, but not who has been asked."""
+        """Drop the answers, but remember which nodes have been asked."""
         self.sites, self.nodes, self.failures = {}, {}, {}
 
     def _note(self, node: int, enrolled: dict[int, str], reply: Reply) -> None:
@@ -87,17 +98,29 @@ class Registrar:
         name = bound or claimed or _NAMELESS
         if self._only and name not in self._only:
             return
-        if claimed and claimed != name:
+        if not bound and any(enrolled.values()):
+            # Other nodes have names, so the SuperLink authenticates, and this key lacks its name.
+            name = _NAMELESS if name in enrolled.values() else name
+            message = f"Its key is registered without a name. {ENROL_AGAIN}"
+            code = "federation.key-without-name"
+            self.failures[name] = Failure(kind="refused", message=message, code=code)
+        elif claimed and claimed != name:
             message = f"It calls itself {claimed}, but its key is {name}'s. Correct its `name`."
-            self.failures[name] = Failure(kind="refused", message=message)
+            self.failures[name] = Failure(
+                kind="refused", message=message, code="federation.name-conflict"
+            )
         elif told is None:
             self.failures[name] = reply.failure or Failure(kind="error", message="It said nothing.")
         elif self.nodes.get(name, node) != node and self.nodes[name] in enrolled:
-            raise InputError(f"Two sites are named {name}. Change one's `name`.")
+            raise InputError(
+                f"Two sites are named {name}. Change one's `name`.",
+                code="federation.name-conflict",
+            )
         else:
             self.sites[name], self.nodes[name] = self._with_tokenizer(told), node
             self.failures.pop(name, None)
-            self.unbound.update([] if bound else [name])
+            if not bound:
+                self.unbound.add(name)
 
     def _with_tokenizer(self, told: Registration) -> Registration:
         """Return the registration with the server's tokenizer in place of its digest."""
@@ -108,12 +131,13 @@ class Registrar:
         return told.model_copy(update={"preparation": preparation})
 
     def _has_answered(self, name: str) -> bool:
-        """One that has crashed may be back in a minute."""
-        return name in self.sites or (
-            name in self.failures and self.failures[name].kind != "crashed"
-        )
+        """Return whether a site has given a final answer. One that crashed may still come back."""
+        if name in self.sites:
+            return True
+        return name in self.failures and self.failures[name].kind != "crashed"
 
     def _pause(self, started: float, awaited: str) -> bool:
+        """Wait a second and return True, or return False if the time for waiting is over."""
         if (waited := time.monotonic() - started) >= _WAITING_SECONDS:
             return False
         self._transport.progress.waiting(awaited, waited, _WAITING_SECONDS)

@@ -1,3 +1,5 @@
+"""The commands that simulate, list and report."""
+
 import json
 import re
 import tomllib

@@ -27,7 +27,7 @@ def sites(images):
 
 @pytest.fixture(autouse=True)
 def own_process():
-    """`fedpeel site` changes these."""
+    """Restore the umask and the environment, which `fedpeel site` changes."""
     mask = os.umask(0o022)
     with patch.dict(os.environ):
         yield
@@ -36,7 +36,7 @@ def own_process():
 
 @pytest.fixture
 def app(monkeypatch):
-    """As Flower has unpacked it at the server."""
+    """An app's folder, as Flower would unpack it at the server."""
     APP.mkdir(parents=True)
     (APP / "pyproject.toml").write_text(
         '[tool.flwr.app.components]\nclientapp = "fedpeel.client_app:app"'

@@ -38,19 +38,13 @@ def test_the_files_are_valid_and_expose_nothing_but_the_proxy():
         assert site["deploy"]["resources"]["reservations"]["devices"]
         assert not site["networks"].keys() & services["superlink"]["networks"].keys()
     files = "deploy/site.yml", "deploy/site-gpu.yml"
-    alone = configuration(ROOT, *files, SITE="n", SERVER="s", DATA="/d", KEYS="/k")["services"][
-        "site"
-    ]
+    variables = {"SITE": "n", "SERVER": "s", "DATA": "/d", "KEYS": "/k"}
+    alone = configuration(ROOT, *files, **variables)["services"]["site"]
     assert [at["target"] for at in alone["volumes"] if not at.get("read_only")] == ["/state"]
-    assert (
-        alone["environment"].items()
-        >= {"FEDPEEL_SITE_NAME": "n", "FEDPEEL_SITE_SERVER": "s"}.items()
-    )
-    assert (
-        alone["build"]["args"]["TORCH_INDEX"]
-        == services["prepare"]["build"]["args"]["TORCH_INDEX"]
-        == ""
-    )
+    assert alone["environment"]["FEDPEEL_SITE_NAME"] == "n"
+    assert alone["environment"]["FEDPEEL_SITE_SERVER"] == "s"
+    for service in (alone, services["prepare"]):
+        assert service["build"]["args"]["TORCH_INDEX"] == ""
 
 
 @pytest.fixture
@@ -149,7 +143,7 @@ def three_sites_end_as_the_simulation_does_though_one_is_killed(stack, tmp_path)
 
 
 def neither_code_nor_a_stranger_gets_through(stack):
-    """From where the sites are."""
+    """Each attempt is made from the sites' network."""
     unregistered = ["fedpeel", "enrol", "/federation"]
     assert stack.run("enrol", "sites=stranger", entrypoint=unregistered)[0] == 0
     keys = shutil.copytree(
@@ -190,10 +184,12 @@ def a_secure_round_survives_a_site_that_dies_with_its_masks_in_the_sum(stack, tm
             time.sleep(0.02)
 
     wait_for('"train.share"', stack.path("chalk", "/state/log.jsonl").read_text)
-    with FileLock(stack.path("chalk", "/state/.lock")):  # without which it answers nothing
+    with FileLock(
+        stack.path("chalk", "/state/.lock")
+    ):  # the site answers nothing without this lock
         wait_for("Receiving: train.mask", lambda: stack.log("chalk"))
         stack.kill("chalk", restart=False)
-    assert stack.run("revoke", "sites=chalk")[0] == 0  # which spares the minute that Flower waits
+    assert stack.run("revoke", "sites=chalk")[0] == 0  # or Flower would wait a minute for it
     said = submitted.communicate(timeout=600)[0]
     assert (submitted.returncode, "mask: chalk is left out" in said) == (0, True), said
 
@@ -224,7 +220,7 @@ def one_site_is_shut_out_and_a_new_one_joins(stack, folder):
 
 
 def the_log_has_every_message_that_a_supernode_sent(stack):
-    """Flower's own output is the witness."""
+    """The site's log is compared with Flower's own output."""
     for name in ("chalk", "photo", "north"):
         lines = stack.path(name, "/state/log.jsonl").read_text().splitlines()
         entries = [entry for entry in map(json.loads, lines) if entry["message"]]

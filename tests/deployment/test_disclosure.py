@@ -66,7 +66,8 @@ def test_names_that_each_have_one_sample_are_suspect_whatever_their_form():
 @pytest.mark.parametrize("patients", [("alice", "bob", "carol", "dirk"), ("p1", "p2", "p3", "p4")])
 def test_folders_of_patients_stop_a_site_until_it_says_what_they_are(patients, images, capsys):
     for at, file in enumerate(sorted((images / "north").glob("[12]/*"))):
-        folder = Path("nested", file.parent.name, patients[2 * (file.parent.name == "2") + at % 2])
+        pair = patients[:2] if file.parent.name == "1" else patients[2:]
+        folder = Path("nested", file.parent.name, pair[at % 2])
         folder.mkdir(parents=True, exist_ok=True)
         shutil.copy(file, folder)
     places = {"east": images / "east", "north": Path("nested").resolve()}
@@ -103,7 +104,7 @@ def test_rounding_leaves_no_small_cell_and_keeps_every_stretch_of_cells(cells, s
 
 
 def every_count(reply):
-    """Found without the code that rounds them."""
+    """Yield each count in a reply, without using the code that rounds them."""
     header = reply.header
     if told := header.registration:
         yield from (count for own in told.info.class_counts.values() for count in own.values())

@@ -40,7 +40,21 @@ def test_a_site_cannot_take_the_name_of_another(sites, images):
     assert trained(run)[2] == ["east"]
 
 
-def test_names_without_a_key_are_pointed_out_and_cannot_replace_one_that_has(sites):
+def test_a_key_without_a_name_is_refused_and_the_cure_is_named(sites):
+    del sites.enrolled[10]
+    with pytest.raises(InputError, match=r"west: .*without a name.*empty database.*all=true"):
+        sites.run_on("run", **SMALL)
+    assert trained(sites.run_on("run", sites=["east", "north"], **SMALL))[0] == ["east", "north"]
+
+
+def test_without_authentication_sites_name_themselves_and_the_run_says_so(sites):
+    sites.enrolled = {}
+    run = sites.run_on("run", **SMALL | {"rounds": 1})
+    assert trained(run) == [list(NAMES)]
+    assert "No key is bound to the name of east, north, west" in " ".join(run.summary["notes"])
+
+
+def test_a_key_without_a_name_cannot_replace_a_site_during_a_run(sites):
     handle = sites.handle
 
     def replaced(message):
@@ -52,10 +66,7 @@ def test_names_without_a_key_are_pointed_out_and_cannot_replace_one_that_has(sit
         return reply
 
     sites.handle = replaced
-    del sites.enrolled[10]
-    run = sites.run_on("run", **SMALL)
-    assert trained(run) == [list(NAMES), ["east", "west"]]
-    assert "No key is bound to the name of west" in " ".join(run.summary["notes"])
+    assert trained(sites.run_on("run", **SMALL)) == [list(NAMES), ["east", "west"]]
 
 
 class Growing(Sites):

@@ -10,20 +10,30 @@ from pathlib import Path
 import pytest
 from cryptography import x509
 from flwr.proto.node_pb2 import NodeInfo
-from kit import TOYS, bits, play
+from flwr.proto.run_pb2 import Run
+from kit import TOYS, bits, play, raises
 from sites import SMALL
 
-from fedpeel import InputError
 from fedpeel.deployment.federation.folder import Federation
 from fedpeel.deployment.federation.submission import Submission
 from fedpeel.server_app import _from_run_config
 
 
 class Registry:
-    """As the SuperLink keeps its nodes: a key stays taken after it is unregistered."""
+    """A stand-in for the SuperLink, in which too a key stays taken after it is unregistered."""
 
     def __init__(self):
-        self.all = []
+        self.all, self.printed, self.ending = [], [], "completed"
+
+    def start(self, app, config):
+        return 7
+
+    def output(self, number):
+        return self.printed
+
+    def runs(self, number):
+        status = {"status": "finished", "sub_status": self.ending, "details": "The cause."}
+        return [Run(run_id=number, status=status)]
 
     def nodes(self):
         return self.all
@@ -106,17 +116,17 @@ def test_a_revoked_key_never_returns_and_a_name_has_one_key(call, registry):
     def enrol(*words):
         return call("enrol", "keys", "superlink=localhost:8000", *words)
 
-    assert "knows no SuperLink" in call("revoke", "keys", "sites=a")[2]
+    assert "[federation.no-superlink]" in call("revoke", "keys", "sites=a")[2]
     assert enrol("sites=[a,already]")[0] == enrol("sites=[a,already]")[0] == 0
     assert "Did you mean `already`" in call("revoke", "keys", "sites=alredy")[2]
     assert call("revoke", "keys", "sites=already")[0] == enrol("all=true")[0] == 0
     assert registry.admitted() == ["a"]
-    assert "is revoked" in enrol("sites=already")[2]
+    assert "[federation.key-revoked]" in enrol("sites=already")[2]
     registry.all[1].status = "offline"  # as a backup of the database has it
     enrol("all=true")
     assert registry.admitted() == ["a"]
     Path("keys/sites/already/revoked").unlink()
-    assert "is revoked" in enrol("sites=already")[2]
+    assert "[federation.key-revoked]" in enrol("sites=already")[2]
 
     shutil.copytree("keys/sites/a", "keys/sites/twin")
     assert "is a's" in enrol("sites=twin")[2]
@@ -124,8 +134,36 @@ def test_a_revoked_key_never_returns_and_a_name_has_one_key(call, registry):
     assert enrol("sites=a")[0] == 0
     (node,) = (node for node in registry.all if node.status != "unregistered")
     assert node.public_key == Federation(Path("keys")).public_key("a")
-    node.name = ""  # as the first release registered it
-    assert "nothing binds the two" in enrol("sites=a")[1]
+
+
+def test_a_key_that_was_registered_without_its_name_is_refused_until_it_is_enrolled_again(
+    call, registry
+):
+    enrol = ("enrol", "keys", "superlink=localhost:8000", "sites=[north,south]")
+    call(*enrol)
+    registry.all[1].name = ""  # as the first release registered it
+    for command in (enrol, ("submit", "keys")):
+        status, _, errors = call(*command)
+        assert (status, errors.endswith("[federation.key-without-name]\n")) == (2, True)
+        assert "key of south without" in errors
+        assert "docker volume rm fedpeel_superlink" in errors
+    registry.all.clear()
+    assert call(*enrol)[0] == 0
+    registry.register(b"a node's own key, under a SuperLink without authentication", "")
+    assert call("submit", "keys")[0] == 0
+
+
+@pytest.mark.parametrize("ending", ["completed", "failed"])
+def test_submit_hides_the_lines_after_an_error_only_if_the_run_failed(ending, call, registry):
+    call("enrol", "keys", "superlink=localhost:8000")
+    registry.ending, registry.printed = ending, ["round 1\nerror: a sc", "anner is slow\nround 2\n"]
+    status, said, errors = call("submit", "keys")
+    if ending == "completed":
+        assert (status, errors) == (0, "")
+        assert said.endswith("round 1\nerror: a scanner is slow\nround 2\n")
+    else:
+        assert (status, errors) == (1, "error: The cause. [federation.run-failed]\n")
+        assert said.endswith("round 1\n")
 
 
 def test_an_unreachable_superlink_is_an_error_and_no_success(call):
@@ -162,11 +200,8 @@ def test_settings_are_given_as_to_run_or_as_to_flwr_run(words, is_app, monkeypat
     submission = Submission.of(words, Path("runs"))
     assert not any("secret" in name for name in submission.files)
     experiment, _ = as_the_server_reads(submission, monkeypatch, "../apps/one")
-    assert (experiment.rounds, experiment.strategy.mu, experiment.data.drop) == (
-        3,
-        0.5,
-        ("a b", "c"),
-    )
+    assert (experiment.rounds, experiment.strategy.mu) == (3, 0.5)
+    assert experiment.data.drop == ("a b", "c")
 
 
 @pytest.mark.parametrize("dealing", [{}, {"partition": "dirichlet", "clients": 5}])
@@ -189,17 +224,17 @@ def test_a_simulated_runs_file_is_submitted_as_it_is(dealing, sites, images, mon
 
 
 @pytest.mark.parametrize(
-    ("words", "said"),
+    ("words", "code", "named"),
     [
-        (["rounds=1", "rounds=2"], "given twice"),
-        (["rounds=1", "--stream"], "is not a setting"),
-        (["absent.toml"], "There is no file"),
-        (["app=absent"], "there is no folder"),
-        (["sub/x.toml"], r"names .*gone\.py, and there is no such file"),
+        (["rounds=1", "rounds=2"], "settings.repeated-key", "rounds"),
+        (["rounds=1", "--stream"], "settings.not-key-value", "--stream"),
+        (["absent.toml"], "settings.no-such-file", "absent.toml"),
+        (["app=absent"], "federation.bad-app", "absent"),
+        (["sub/x.toml"], "code.no-such-file", "gone.py"),
     ],
 )
-def test_a_submission_that_cannot_be_made_says_why(words, said):
+def test_a_submission_that_cannot_be_made_says_why(words, code, named):
     Path("sub").mkdir()
     Path("sub/x.toml").write_text('strategy = "gone.py:Method"')
-    with pytest.raises(InputError, match=said):
+    with raises(code, named):
         Submission.of(words, Path())

@@ -1,5 +1,6 @@
 """What a site's policy lets run and lets leave, and what its log then says."""
 
+import errno
 import hashlib
 import json
 import shutil
@@ -10,15 +11,18 @@ from io import BytesIO
 from pathlib import Path
 
 import pytest
-from kit import ROOT, bits, play
+from kit import ROOT, bits, play, raises
 from sites import NAMES, SMALL, Guarded, Sites
 
 import fedpeel
 from fedpeel import InputError, RunError
-from fedpeel.deployment.site import approval
+from fedpeel.client.failures import failure_of
+from fedpeel.deployment.site import approval, outputs
 from fedpeel.deployment.site.policy import OUTPUTS, Policy
+from fedpeel.errors import RefusedError
 from fedpeel.transport import flower
-from fedpeel.transport.messages import DESCRIBE, STUDY, TRAIN, Reply
+from fedpeel.transport.messages import DESCRIBE, REGISTER, STUDY, TRAIN, Message, Reply
+from fedpeel.transport.timeout import ClientTimeout
 
 pytestmark = pytest.mark.usefixtures("app")
 METHOD = """
@@ -40,6 +44,18 @@ class Method(fedpeel.Strategy):
             raise ValueError("row of Jane Doe")
         return super().train(client) | ({self.leak: client.data.labels} if self.leak else {})
 """
+DECLARING = """
+import fedpeel
+
+
+class Means(fedpeel.Strategy):
+    uploads = "a few numbers"
+    payload = fedpeel.Payload(keys=("means", "counts"))
+
+
+class Words(fedpeel.Strategy):
+    uploads = "the weights, and never each class's mean"
+"""
 
 
 @pytest.fixture
@@ -49,7 +65,7 @@ def guarded(images):
 
 @pytest.fixture
 def method(app):
-    """The hash of each of its files."""
+    """Put a user's method in the app, and return the hash of each of its files."""
     (app / "method.py").write_text(METHOD)
     (app / "helper.py").write_text("")
     return {at.name: hashlib.sha256(at.read_bytes()).hexdigest() for at in app.glob("*.py")}
@@ -69,7 +85,9 @@ def imported_at_a_site():
 
 
 def test_the_policy_that_a_site_is_given_is_the_default():
-    assert Policy.read(ROOT / "fedpeel/federation/policy.toml") == Policy()
+    file = ROOT / "fedpeel/deployment/federation/policy.toml"
+    assert file.is_file()
+    assert Policy.read(file) == Policy()
 
 
 @pytest.mark.parametrize("strategy", ["{app}/method.py:Method", "method:Method"])
@@ -99,7 +117,7 @@ def test_a_file_runs_only_once_its_hash_and_those_of_its_imports_are_approved(
 
 
 def forged(sites, kind=TRAIN, table=(), setup=(), **header):
-    """North's answer to its first request to train, as a dishonest server might alter it."""
+    """Return north's answer to its first request to train, altered as by a dishonest server."""
     request = next(
         down for down, _ in sites.exchanges if down.header.client == "north" and down.header.hook
     )
@@ -129,7 +147,7 @@ def test_a_server_that_hides_what_it_names_gets_no_further(guarded, method, app)
     ]:
         guarded.allow("north", **{"min-count": 1} | policy)
         reply = forged(guarded, table=table)
-        assert "has not approved" in str(reply.header.failure), table
+        assert reply.header.failure.code == "site.unapproved-code", table
         assert not reply.payload
     assert not Path("ran").exists()
     for request in [
@@ -138,7 +156,7 @@ def test_a_server_that_hides_what_it_names_gets_no_further(guarded, method, app)
         {"setup": {"agreement": None}},
         {"setup": {"inline": True}},
     ]:
-        assert "No server" in str(forged(guarded, **request).header.failure), request
+        assert forged(guarded, **request).header.failure.code == "site.bad-request", request
 
 
 def test_installed_code_is_approved_by_its_name(guarded):
@@ -158,14 +176,15 @@ def test_an_app_cannot_bring_another_fedpeel_or_client_app(guarded, app):
     with pytest.raises(InputError, match=rf"fedpeel/client_app\.py \(SHA-256 {digest}\) is not"):
         guarded.run_on("other")
     (app / "pyproject.toml").write_text('[tool.flwr.app.components]\nclientapp = "own:app"')
-    with pytest.raises(InputError, match="runs no ClientApp but"):
+    with pytest.raises(InputError, match="own:app"):
         guarded.run_on("other")
+    assert guarded.failure_codes() == {"site.bad-app"}
 
 
 def test_a_bundle_cannot_write_outside_its_folder():
     with zipfile.ZipFile(content := BytesIO(), "w") as bundle:
         bundle.writestr("../../policy.toml", "")
-    with pytest.raises(InputError, match="outside its folder"):
+    with raises("site.bad-app", "../../policy.toml"):
         approval.Bundle(content.getvalue(), Policy(files=["*"]), Path("code"))
 
 
@@ -185,7 +204,11 @@ def test_a_forbidden_method_is_refused_before_anything_leaves(policy, strategy, 
     assert [set(entry.sent) for entry in guarded.entries if entry.failure] == [
         {"failure", "header"}
     ]
-    run = guarded.run_on("run", strategy=strategy, sites=["east", "west"])
+
+
+def test_a_run_goes_without_a_site_that_forbids_it(guarded):
+    guarded.allow("north", strategies=["fedbn"])
+    run = guarded.run_on("run", rounds=1, sites=["east", "west"])
     assert set(run.clients.client) == {"east", "west"}
 
 
@@ -232,6 +255,54 @@ def test_an_error_stays_in_the_sites_log_unless_errors_may_leave(guarded, method
     assert "Jane" in (guarded.run_on("open", **settings).path / "errors.log").read_text()
 
 
+def test_a_declared_payload_is_refused_before_any_training_whatever_uploads_says(guarded, app):
+    (app / "method.py").write_text(DECLARING)
+    everywhere(guarded, files="*", outputs=["weights", "scores"])
+    with pytest.raises(InputError, match="sends class-means"):
+        guarded.run_on("means", strategy="method:Means")
+    assert guarded.failure_codes() == {"site.forbidden"}
+    assert {entry.kind for entry in guarded.entries} == {REGISTER}
+    assert guarded.run_on("words", strategy="method:Words", rounds=1).summary["rounds"] == 1
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        ValueError("row of Jane Doe"),
+        InputError("The row of Jane Doe is odd."),
+        InputError("The row of Jane Doe is odd.", code="data.damaged-file"),
+        RunError("The row of Jane Doe is odd."),
+        FloatingPointError("overflow in the row of Jane Doe"),
+        SystemExit("Jane Doe"),
+        RefusedError("It refuses.", at_site="The row of Jane Doe is odd."),
+    ],
+    ids=repr,
+)
+@pytest.mark.parametrize("field", ["failure", "unmeasured"])
+def test_an_errors_text_stays_at_the_site_unless_it_is_known_to_be_safe(error, field):
+    failure = failure_of(error)
+    assert "Jane" in failure.message + failure.at_site
+    header = Reply().model_copy(update={field: failure})
+    sent = outputs.without_errors(Message(header)).header
+    assert "Jane" not in sent.model_dump_json()
+    assert (getattr(sent, field).kind, getattr(sent, field).code) == (failure.kind, failure.code)
+
+
+@pytest.mark.parametrize(
+    ("error", "told"),
+    [
+        (RefusedError("Error: it has too few samples."), "too few samples"),
+        (ClientTimeout("it took over 5 s"), "5 s"),
+        (MemoryError(), "out of memory"),
+        (OSError(errno.ENOSPC, "No space left on device", "Jane.png"), "No space left"),
+    ],
+    ids=repr,
+)
+def test_a_safe_message_reaches_the_server_without_its_traceback(error, told):
+    sent = outputs.without_errors(Message(Reply(failure=failure_of(error)))).header.failure
+    assert (told in sent.message, sent.traceback) == (True, "")
+
+
 def test_the_log_has_the_size_of_all_that_left_and_shows_a_change(guarded, call):
     run = guarded.run_on("run", strategy="fedfa", **{"analysis.studies": ["tsne"]})
     means = 4 * guarded.exchanges[3][1].payload["means"].numel() + 8 * 4
@@ -239,7 +310,7 @@ def test_the_log_has_the_size_of_all_that_left_and_shows_a_change(guarded, call)
         blobs = [fedpeel.trees.pack(tree) for tree in (reply.payload, reply.statistics) if tree]
         content = b"".join([reply.header.model_dump_json().encode(), *blobs])
         assert (sum(entry.sent.values()), entry.sha256) == (len(content), approval.digest(content))
-        assert entry.sent.get("class-means", 0) == means * (entry.kind == TRAIN)
+        assert entry.sent.get("class-means", 0) == (means if entry.kind == TRAIN else 0)
         assert ("studies" in entry.sent) == (entry.kind == STUDY)
     uploaded = (entry.sent.get(at, 0) for entry in guarded.entries for at in OUTPUTS[:3])
     assert sum(uploaded) == run.summary["bytes_up"]

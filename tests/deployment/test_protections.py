@@ -33,8 +33,8 @@ def test_a_policy_demands_masks_whatever_the_server_planned(guarded):
     guarded.allow("north", **MASKED, outputs=["weights", "scores"])
     with pytest.raises(InputError, match=r"north: .* only masked\. Set secure-aggregation=true"):
         guarded.run_on("plain")
-    assert guarded.run_on("alone", strategy="local").summary["status"] == "finished"
-    assert guarded.run_on("masked", **MASKED).summary["status"] == "finished"
+    assert guarded.run_on("alone", strategy="local", rounds=1).summary["status"] == "finished"
+    assert guarded.run_on("masked", rounds=1, **MASKED).summary["status"] == "finished"
 
     request = next(at for at, _ in reversed(guarded.exchanges) if at.header.hook == "train")
     planned = request.header.setup.experiment
@@ -43,7 +43,7 @@ def test_a_policy_demands_masks_whatever_the_server_planned(guarded):
         setup = request.header.setup.model_copy(update={"experiment": text})
         header = request.header.model_copy(update={"setup": setup, "client": "north", "state": ""})
         reply = asked(guarded, TRAIN, replace(request, header=header))
-        assert ("only masked" in reply.header.failure.message, reply.payload) == (True, {})
+        assert (reply.header.failure.code, reply.payload) == ("site.masks-required", {})
 
 
 def asked(guarded, kind, request):
@@ -73,13 +73,22 @@ def test_a_site_answers_no_step_twice_and_keeps_no_secret_after_the_last(guarded
 
 def test_masks_do_not_carry_a_forbidden_or_unrounded_output(guarded):
     guarded.allow("north", **{"min-count": 2})
-    with pytest.raises(InputError, match="min-count cannot be applied"):
+    with pytest.raises(InputError, match="north: "):
         guarded.run_on("means", strategy="fedproto", **MASKED)
-    assert guarded.run_on("weights", **MASKED).summary["status"] == "finished"
+    assert guarded.failure_codes() == {"site.min-count"}
+    assert guarded.run_on("weights", rounds=1, **MASKED).summary["status"] == "finished"
     guarded.allow("north", outputs=["weights"])
     with pytest.raises(Exception, match="only 2 clients have sent their updates"):
         guarded.run_on("control", strategy="scaffold", **MASKED)
     assert any("sends other-tensors" in entry.failure for entry in guarded.entries)
+
+
+def test_local_steps_are_refused_under_a_min_count_only_if_means_leave(guarded):
+    guarded.allow("north", **{"min-count": 2})
+    settings = {"epochs": None, "local-steps": 1, "rounds": 1}
+    with pytest.raises(InputError, match=r"north: .*local-steps"):
+        guarded.run_on("means", strategy="fedproto", **settings)
+    assert guarded.run_on("counts", strategy="fedgen", **settings).summary["rounds"] == 1
 
 
 @pytest.mark.parametrize("level", ["sample", "client"])

@@ -27,7 +27,7 @@ def site(call, images):
 
 @pytest.fixture
 def server(site):
-    """It has the federation's certificate, and no SuperLink behind it."""
+    """A server with the federation's certificate, and no SuperLink behind it."""
 
     class Handler(BaseHTTPRequestHandler):
         behind = 0
@@ -67,10 +67,8 @@ def test_each_check_names_its_cause(site, server, call):
     there = f"server=127.0.0.1:{server.server_port}"
     found = findings(call, site, there)
     assert found["certificate"] == "ok It is valid for 824 more days."
-    assert (found["clock"][:2], found["key"]) == (
-        "ok",
-        "FAILED The server answers 502. Is its SuperLink up?",
-    )
+    assert found["clock"].startswith("ok")
+    assert found["key"] == "FAILED The server answers 502. Is its SuperLink up?"
     (site / "site.key").chmod(0o644)
     assert "Other users can read" in findings(call, site, there)["key"]
     server.RequestHandlerClass.behind = 60
@@ -79,7 +77,7 @@ def test_each_check_names_its_cause(site, server, call):
     (site / "ca.crt").write_bytes(Path("other/authority/ca.crt").read_bytes())
     assert "certificate is not accepted" in findings(call, site, there)["certificate"]
     (site / "policy.toml").write_text('files = ["abc"]')
-    assert "`abc` is no SHA-256" in findings(call, site)["policy"]
+    assert "`abc` is not a SHA-256" in findings(call, site)["policy"]
 
 
 def test_words_overrule_the_environment_and_that_the_file(site, monkeypatch, images):

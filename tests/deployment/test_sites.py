@@ -10,13 +10,13 @@ import pytest
 import torch
 from files import patients, saved
 from flwr.proto.node_pb2 import NodeInfo
-from kit import TOYS, bits, personal_model, play, same_tensors, weights
+from kit import TOYS, bits, personal_model, play, raises, same_tensors, weights
 from safetensors.torch import save_file
 from sites import NAMES, SMALL, Sites, model_at
 from toys import network
 
 import fedpeel
-from fedpeel import InputError, RunError
+from fedpeel import InputError
 from fedpeel.models import pretrained
 from fedpeel.transport import flower
 from fedpeel.transport.messages import Request
@@ -151,7 +151,7 @@ class Unreliable(Sites):
 @pytest.mark.parametrize("hangs", [False, True])
 def test_a_lost_site_costs_no_other_reply_and_rejoins_with_its_state(hangs, images):
     sites = Unreliable({name: images / name for name in NAMES}, hangs)
-    settings = SMALL | {"strategy": "scaffold", "rounds": 4, "timeout": 5, "evaluate.every": 4}
+    settings = SMALL | {"strategy": "scaffold", "rounds": 4, "timeout": 3, "evaluate.every": 4}
     run = sites.run_on("run", **settings | {"analysis.every": 0})
     sites.over.set()
     failed = run.clients.query("status != 'ok'")
@@ -217,14 +217,14 @@ def test_what_cannot_be_deployed_is_refused(sites, images, monkeypatch, capsys):
             sites.run_on("run", **{key: value})
     twins = Sites({name: images / name for name in NAMES}, west={"name": "east"})
     twins.enrolled = {}
-    with pytest.raises(InputError, match="Two sites are named east"):
+    with raises("federation.name-conflict", "east"):
         twins.run_on("run")
     with pytest.raises(InputError, match="The site's log says why") as refused:
         Sites({"east": "patient-17"}).run_on("run")
     assert "patient-17" in capsys.readouterr().err
     assert "patient-17" not in str(refused.value)
     monkeypatch.setattr("fedpeel.transport.registrar._WAITING_SECONDS", 0)
-    with pytest.raises(RunError, match=r"3 of 4 sites connected in 0 s \(east, north, west\)"):
+    with raises("federation.too-few-sites", "3 of 4", "east, north, west"):
         sites.run_on("run", clients=4)
     del sites.nodes[10]["state"]
     with pytest.raises(InputError, match=r"`state` has no default.*--node-config"):

@@ -40,7 +40,7 @@ def test_a_test_that_raises_is_named_and_the_others_still_run(call, monkeypatch)
     for name in ("graphs", "streams", "recovery"):
         monkeypatch.setattr(bits.Trials, name, lambda _: "passed")
     status, out, errors = call("doctor")  # Ray is out of reach
-    assert (status, errors) == (1, "error: 1 test failed.\n")
+    assert (status, errors) == (1, "error: 1 test failed. [command.checks-failed]\n")
     assert ("Ray        FAILED" in out, "resnet18   timed" in out) == (True, True)
 
 

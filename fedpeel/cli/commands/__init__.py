@@ -1,1 +1,1 @@
-"""A module for each subcommand that is more than one call."""
+"""The subcommands that take more than one call, each in a module of its own."""

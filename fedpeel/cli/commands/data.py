@@ -1,4 +1,4 @@
-"""`fedpeel data`."""
+"""`fedpeel data`: show a data set and how it is split among the clients."""
 
 from pathlib import Path
 
@@ -36,12 +36,13 @@ def show_data(flat: Flat) -> None:
             "domains": listed(dataset.domain_names, 12) if dataset.has_domains else "none",
             "partition": f"{partition.name}, {counted(len(shares), 'client')}",
         }
-        facts |= {"guessed": "; ".join(dataset.guesses)} if dataset.guesses else {}
+        if dataset.guesses:
+            facts["guessed"] = "; ".join(dataset.guesses)
         display.outline(facts, dataset.notes + leaks(dataset, shares))
         display.say(f"\n{_table(dataset, shares).plain()}")
         if len(shares) > _MOST_ROWS:
             display.say(f"and {len(shares) - _MOST_ROWS:,} more")
-        # An experiment's own `out` is a run folder, which is no concern of this command.
+        # In an experiment's file, `out` names a run folder, which this command must not write.
         if experiment.out and is_json_file(experiment.out):
             write_partition(Path(experiment.out), dataset, shares)
             display.say(f"\nSaved. To use it: partition={experiment.out}")
@@ -50,20 +51,17 @@ def show_data(flat: Flat) -> None:
 
 
 def _inputs(preparation: data.Preparation) -> dict[str, str]:
-    """What a table's columns became."""
+    """Return a table's columns, grouped by how the model receives them."""
     numbers = [column.name for column in preparation.columns if column.kind == "number"]
     categories = [
         f"{column.name} ({len(column.categories):,})"
         for column in preparation.columns
         if column.kind == "category"
     ]
-    unit = "tokens" if preparation.tokenizer else "buckets"
-    text = (
-        [f"{listed(preparation.text)}, in {preparation.words:,} {unit}"]
-        if preparation.words
-        else []
-    )
-    found = {"numbers": numbers, "one-hot": categories, "text": text}
+    found = {"numbers": numbers, "one-hot": categories}
+    if preparation.words:
+        unit = "tokens" if preparation.tokenizer else "buckets"
+        found["text"] = [f"{listed(preparation.text)}, in {preparation.words:,} {unit}"]
     return {kind: listed(names, 20) for kind, names in found.items() if names}
 
 
@@ -78,7 +76,8 @@ def _table(dataset: data.Dataset, shares: dict[str, data.Share]) -> Table:
         if counts.any():
             commonest = f"{dataset.strata[counts.argmax()]} ({counts.max() / counts.sum():.0%})"
         sizes = [f"{len(share[split]):,}" for split in splits]
-        sizes += [f"{len(labels) - counts.sum():,}"] * some_unlabelled
+        if some_unlabelled:
+            sizes.append(f"{len(labels) - counts.sum():,}")
         rows.append([name, *sizes, str(np.count_nonzero(counts)), commonest])
-    header = ["client", *splits, *["unlabelled"] * some_unlabelled, "classes", "commonest"]
-    return Table("", header, rows)
+    size_columns = [*splits, "unlabelled"] if some_unlabelled else [*splits]
+    return Table("", ["client", *size_columns, "classes", "commonest"], rows)

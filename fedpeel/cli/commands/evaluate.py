@@ -1,8 +1,10 @@
-"""`fedpeel evaluate`."""
+"""`fedpeel evaluate`: score a run's model on other data."""
 
 from itertools import starmap
 from pathlib import Path
 from typing import Literal
+
+from pydantic import Field
 
 from fedpeel import data
 from fedpeel.cli.options import ModelOptions, options_from
@@ -19,13 +21,18 @@ from fedpeel.trained.evaluate import rows_in, statistics_by_domain
 
 
 class EvaluateOptions(ModelOptions):
-    data: DataSettings
+    data: DataSettings = Field(examples=["PATH"])
+    """The data to score on: anything that `data=` takes in a run."""
     split: Literal["train", "validation", "test", "all"] | None = None
+    """The samples to score. Default: the test split if the data has one, else all."""
 
 
 def evaluate(folder: Path, words: list[str]) -> None:
     if not any(word.startswith("data=") for word in words):
-        raise InputError("Name the data to score on: fedpeel evaluate DIR data=PATH")
+        raise InputError(
+            "Name the data to score on: fedpeel evaluate DIR data=PATH",
+            code="command.missing-argument",
+        )
     options, saved = options_from(words, EvaluateOptions), SavedRun(folder)
     classifier = classifier_of(saved, options.client)
     # New files of the same kind have their label in the same column.
@@ -46,9 +53,8 @@ def evaluate(folder: Path, words: list[str]) -> None:
             [name, f"{sums['samples']:,}", *starmap(_cell, scoring.metrics(sums).items())]
             for name, sums in [("all", total), *domains.items()]
         ]
-        display.say(
-            "\n" + Table("", ["domain", "samples", *scoring.metrics(total)], scores).plain()
-        )
+        header = ["domain", "samples", *scoring.metrics(total)]
+        display.say("\n" + Table("", header, scores).plain())
         if "confusion" in total:
             sizes = class_counts(total)[1]
             by_class = [

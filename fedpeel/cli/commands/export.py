@@ -1,7 +1,9 @@
-"""`fedpeel export`."""
+"""`fedpeel export`: save a run's model as ONNX."""
 
 import re
 from pathlib import Path
+
+from pydantic import Field
 
 from fedpeel.cli.options import ModelOptions, options_from
 from fedpeel.report.display import Display
@@ -11,12 +13,13 @@ from fedpeel.trained.export import export as export_onnx
 
 
 class ExportOptions(ModelOptions):
-    out: str | None = None
+    out: str | None = Field(None, examples=["FILE.onnx"])
+    """The file to write. Default: model.onnx or model-CLIENT.onnx in the run's folder."""
 
 
 def export(folder: Path, words: list[str]) -> None:
     options = options_from(words, ExportOptions)
-    name = re.sub(r"[^\w.-]+", "-", "-".join(filter(None, ["model", options.client])))
+    name = re.sub(r"[^\w.-]+", "-", f"model-{options.client}") if options.client else "model"
     path = Path(options.out or folder / f"{name}.onnx")
     gap = export_onnx(classifier_of(SavedRun(folder), options.client), path)
     Display().say(f"Saved: {path}\nonnxruntime's outputs are within {gap:.1g} of torch's.")

@@ -1,4 +1,4 @@
-"""`fedpeel landscape`."""
+"""`fedpeel landscape`: add a plot of the loss surface to a finished run's report."""
 
 from pathlib import Path
 from typing import Annotated
@@ -16,7 +16,9 @@ from fedpeel.trained.landscape import landscape as loss_landscape
 
 class LandscapeOptions(Settings):
     points: Annotated[int, Field(ge=3, le=201)] = 15
+    """The number of points along each side of the grid."""
     samples: Annotated[int, Field(ge=2)] = 512
+    """The number of samples that the loss is computed on at each point."""
 
 
 def landscape(folder: Path, words: list[str]) -> None:

@@ -1,4 +1,4 @@
-"""`fedpeel list`: names, docstrings and typed fields are the only source."""
+"""`fedpeel list`: show the available choices, from their docstrings and typed fields."""
 
 import inspect
 from collections.abc import Iterable, Iterator, Mapping
@@ -9,7 +9,7 @@ from fedpeel.comparison.labels import shown
 from fedpeel.config import Catalogue, Component, Settings, sources
 from fedpeel.config.base import hyphenated
 from fedpeel.data import DATASETS, PARTITIONS, DataSettings
-from fedpeel.errors import InputError
+from fedpeel.errors import InputError, code_of
 from fedpeel.experiment import Experiment
 from fedpeel.models import MODELS, ModelSettings
 from fedpeel.models.deep import classifier_names
@@ -33,28 +33,22 @@ CATALOGUES: dict[str, Catalogue[Any]] = {
 
 
 def lines(kind: str, name: str | None) -> list[str]:
+    """Return the lines that list one kind of thing, or that describe the one called `name`."""
     if name is not None:
         name = sources.with_absolute_paths({"": name}, sources.beside(Path()), ())[""]
     if kind == "settings":
         return _columns(row for row in keys(Experiment, "") if row[0].startswith(name or ""))
     if kind == "datasets":
-        about = {each: known.about for each, known in DATASETS.items()}
-        if name is not None and name not in about:
-            raise InputError(f"There is no data set `{name}`. {suggest(name, about)}")
-        return (
-            [about[name], "", *_columns(keys(DataSettings, "data."))]
-            if name
-            else _columns(about.items())
-        )
+        return _datasets(name)
     if kind == "models":
-        return (
-            _model(name)
-            if name
-            else _columns((_docstrings(MODELS) | _torchvision_models()).items())
-        )
+        if name:
+            return _model(name)
+        return _columns((_docstrings(MODELS) | _torchvision_models()).items())
     if kind not in CATALOGUES:
         kinds = [*CATALOGUES, "models", "datasets", "settings"]
-        raise InputError(f"There is no list of `{kind}`. {suggest(kind, kinds)}")
+        raise InputError(
+            f"There is no list of `{kind}`. {suggest(kind, kinds)}", code="command.unknown-name"
+        )
     catalogue = CATALOGUES[kind]
     if name is None:
         others = {name: f"Installed: {at}" for name, at in catalogue.installed().items()}
@@ -62,12 +56,23 @@ def lines(kind: str, name: str | None) -> list[str]:
     try:
         component = catalogue.find(name)
     except ValueError as error:
-        raise InputError(str(error)) from None
+        raise InputError(str(error), code=code_of(error, "command.unknown-name")) from None
     return [inspect.getdoc(component) or "", "", *_columns(keys(component, f"{catalogue.kind}."))]
 
 
+def _datasets(name: str | None) -> list[str]:
+    about = {each: known.about for each, known in DATASETS.items()}
+    if not name:
+        return _columns(about.items())
+    if name not in about:
+        raise InputError(
+            f"There is no data set `{name}`. {suggest(name, about)}", code="command.unknown-name"
+        )
+    return [about[name], "", *_columns(keys(DataSettings, "data."))]
+
+
 def _torchvision_models() -> dict[str, str]:
-    return {name: "torchvision's." for name in classifier_names() if name not in MODELS}
+    return {name: "From torchvision." for name in classifier_names() if name not in MODELS}
 
 
 def _model(name: str) -> list[str]:
@@ -82,7 +87,7 @@ def _model(name: str) -> list[str]:
 def keys(
     settings: type[Settings], prefix: str, defaults: Settings | None = None
 ) -> Iterator[tuple[str, str, str]]:
-    """Key, default and description."""
+    """Yield the key, default and description of each setting, nested ones included."""
     for name, field in settings.model_fields.items():
         if not settings.has_key(name):
             continue
@@ -96,7 +101,12 @@ def keys(
 
 
 def _written(value: Any) -> str:
-    return "" if value is None else str(value).lower() if isinstance(value, bool) else shown(value)
+    """Return a value as it is written on the command line."""
+    if value is None:
+        return ""
+    if isinstance(value, bool):
+        return str(value).lower()
+    return shown(value)
 
 
 def _docstrings(things: Mapping[str, Any]) -> dict[str, str]:

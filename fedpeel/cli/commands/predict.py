@@ -1,12 +1,12 @@
-"""`fedpeel predict`."""
+"""`fedpeel predict`: apply a run's model to files."""
 
 import re
 import sys
 from collections.abc import Iterator
-from itertools import count, filterfalse
 from pathlib import Path
 
 import torch
+from pydantic import Field
 
 from fedpeel import data
 from fedpeel.cli.options import ModelOptions, options_from
@@ -22,19 +22,29 @@ Outputs = Iterator[tuple[list[str], torch.Tensor]]
 
 
 class PredictOptions(ModelOptions):
-    out: str | None = None
+    out: str | None = Field(None, examples=["FILE.csv"])
+    """The file to write, or a folder for a segmentation's masks. Default: standard output."""
     data: DataSettings = DataSettings()
+    """Keys such as `data.subset`, which say how to read the inputs."""
 
 
 def predict(folder: Path, words: list[str]) -> None:
     inputs = [word for word in words if "=" not in word or Path(word).exists()]
     options = options_from([word for word in words if word not in inputs], PredictOptions)
     if not inputs:
-        raise InputError("Name the files or folders to predict on: fedpeel predict DIR INPUT ...")
+        raise InputError(
+            "Name the files or folders to predict on: fedpeel predict DIR INPUT ...",
+            code="command.missing-argument",
+        )
     if options.out and Path(options.out).exists():
-        raise InputError(f"{options.out} exists already. Remove it, or choose another `out`.")
-    classifier, notes = classifier_of(SavedRun(folder), options.client), list[str]()
-    columns, out = predictions.header(classifier), Path(options.out) if options.out else None
+        raise InputError(
+            f"{options.out} exists already. Remove it, or choose another `out`.",
+            code="command.output-exists",
+        )
+    classifier = classifier_of(SavedRun(folder), options.client)
+    columns = predictions.header(classifier)
+    out = Path(options.out) if options.out else None
+    notes: list[str] = []
     outputs = _outputs(classifier, inputs, options.data, notes)
     if out and classifier.preparation.target_kind == "mask":
         outputs, out = _saving_masks(classifier, outputs, out), out / "masks.csv"
@@ -65,12 +75,20 @@ def _outputs(
 
 
 def _saving_masks(classifier: Classifier, outputs: Outputs, folder: Path) -> Outputs:
-    """Each is named after its input, with a number where that name is taken."""
+    """Save each mask in `folder`, under its input's name, and pass the outputs on."""
     for names, some in outputs:
         for name, output in zip(names, some, strict=True):
             suffix, content = predictions.mask_file(classifier, name, output)
             file = Path(name)
             stem = scans.stem(file) if file.is_file() else re.sub(r"\W+", "-", file.name)
-            files = (folder / f"{stem.strip('-')}{f'-{n}' * (n > 1)}{suffix}" for n in count(1))
-            write_whole(next(filterfalse(Path.exists, files)), content)
+            write_whole(_unused_path(folder, stem.strip("-"), suffix), content)
         yield names, some
+
+
+def _unused_path(folder: Path, stem: str, suffix: str) -> Path:
+    """Return a path for a new file, with a number after `stem` if that name is taken."""
+    path, number = folder / f"{stem}{suffix}", 1
+    while path.exists():
+        number += 1
+        path = folder / f"{stem}-{number}{suffix}"
+    return path

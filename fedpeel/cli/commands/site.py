@@ -1,10 +1,12 @@
-"""`fedpeel site`: what is done at a site."""
+"""`fedpeel site`: the commands that a site runs on its own machine."""
 
 import os
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TypeVar
+
+from pydantic import Field
 
 from fedpeel.config import Settings, sources
 from fedpeel.deployment.site import audit, storage
@@ -16,23 +18,24 @@ from fedpeel.training import hardware
 from fedpeel.transport.messages import SECURE
 
 S = TypeVar("S", bound=Settings)
+# The short names under which `site log` shows the kinds of message.
 _KINDS = {"query.register": "register", "evaluate.study": "study", "evaluate.export": "export"}
 _KINDS |= {kind: kind.removeprefix("train.") for kind in SECURE}
 
 
 class CheckOptions(Settings):
     task: str = "supervised"
-    """The task that the data is to be read for."""
+    """The task to read the data for."""
 
 
 class LogOptions(Settings):
-    run: str | None = None
-    """Only this run's messages."""
+    run: str | None = Field(None, examples=["NAME"])
+    """Show only this run's messages."""
 
 
 class PurgeOptions(Settings):
-    run: str
-    """As `fedpeel site log` names it."""
+    run: str = Field(examples=["NAME"])
+    """The run to purge, by the name that `fedpeel site log` shows."""
 
 
 def start(words: list[str]) -> None:
@@ -44,30 +47,40 @@ def start(words: list[str]) -> None:
 
 
 def check(words: list[str]) -> None:
-    from fedpeel.deployment.site.checks import run_all
+    from fedpeel.deployment.site.checks import Outcome, run_all
 
     site, options = _read(words, CheckOptions)
     failed = []
     for name, outcome, finding in run_all(site, options.task):
         print(printable(f"{name:<12} {outcome:<8} {finding}"), flush=True)
-        failed += [name] * (outcome == "FAILED")
+        if outcome is Outcome.FAILED:
+            failed.append(name)
     if failed:
-        raise RunError(f"The site is not ready. Mend its {listed(failed)}.")
+        raise RunError(
+            f"The site is not ready. Mend its {listed(failed)}.", code="command.checks-failed"
+        )
 
 
 def log(words: list[str]) -> None:
     site, options = _read(words, LogOptions)
     if not site.log.exists():
-        raise InputError(f"There is no {site.log}: the site has never started with that `state`.")
+        raise InputError(
+            f"There is no {site.log}: the site has never started with that `state`.",
+            code="site.no-such-record",
+        )
     lines = list(audit.read(site.log))
     entries = [entry for entry, _ in lines if entry]
+    # A run has no name yet when it registers its sites, so that comes from its later messages.
     runs = {entry.submission: entry.run for entry in entries if entry.run and entry.submission}
     for entry in entries:
         entry.run = entry.run or runs.get(entry.submission, "")
     if options.run:
         known = sorted({entry.run for entry in entries} - {""})
         if options.run not in known:
-            raise InputError(f"The log has no run `{options.run}`. {suggest(options.run, known)}")
+            raise InputError(
+                f"The log has no run `{options.run}`. {suggest(options.run, known)}",
+                code="site.no-such-record",
+            )
         entries = [entry for entry in entries if entry.run == options.run]
     header = ["time (UTC)", "run", "round", "message", "strategy", "code", "sent", ""]
     print(Table("", header, list(map(_row, entries)), text_columns=len(header)).plain())
@@ -76,7 +89,8 @@ def log(words: list[str]) -> None:
     print("\n" + printable(f"{messages}. Sent in all: {_sizes(total.most_common()) or 'nothing'}."))
     if broken := [str(at) for at, (_, follows) in enumerate(lines, start=1) if not follows]:
         raise RunError(
-            f"{site.log} has been changed or damaged, at or just before line {listed(broken)}."
+            f"{site.log} has been changed or damaged, at or just before line {listed(broken)}.",
+            code="site.log-changed",
         )
 
 
@@ -90,14 +104,19 @@ def purge(words: list[str]) -> None:
 
 
 def _read(words: list[str], kind: type[S]) -> tuple[Site, S]:
-    """From then on the process keeps to the site's own cache, and its files to itself."""
-    named = bool(words) and ("=" not in words[0] or Path(words[0][:255]).is_dir())
-    flat = sources.parse_words(words[named:])
+    """Return the site that the words name, and the command's own options.
+
+    From then on, the process uses the site's own cache, and other users cannot read its files.
+    """
+    folder = Path()
+    if words and ("=" not in words[0] or Path(words[0][:255]).is_dir()):
+        folder, words = Path(words[0]), words[1:]
+    flat = sources.parse_words(words)
     options = kind.from_table({key: flat.pop(key) for key in [*flat] if kind.has_key(key)})
-    site = Site.read(Path(words[0] if named else "."), flat)
+    site = Site.read(folder, flat)
     os.umask(0o077)
     os.environ["FEDPEEL_CACHE"] = str(site.cache)
-    os.environ.setdefault("HF_HUB_OFFLINE", "1")  # or a model's name could make it fetch code
+    os.environ.setdefault("HF_HUB_OFFLINE", "1")  # so that a model's name cannot fetch code
     return site, options
 
 

@@ -1,4 +1,4 @@
-"""`fedpeel status`."""
+"""`fedpeel status`: show a federation's sites and runs."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -7,6 +7,7 @@ from pathlib import Path
 
 from flwr.proto.node_pb2 import NodeInfo
 from flwr.proto.run_pb2 import Run
+from pydantic import Field
 
 from fedpeel.config import Settings, sources
 from fedpeel.deployment.federation.folder import Federation
@@ -17,17 +18,19 @@ from fedpeel.runs.folder import RunFolder
 from fedpeel.runs.manifest import Manifest
 from fedpeel.text import listed
 
-_OF_NODES = {"registered": "never connected", UNREGISTERED: "revoked"}
-_OF_RUNS = {"completed": "finished"}
+# Flower's names of states, where ours differ.
+_NODE_STATES = {"registered": "never connected", UNREGISTERED: "revoked"}
+_RUN_STATES = {"completed": "finished"}
 
 
 class StatusOptions(Settings):
-    stop: int | None = None
-    """First stop this submission. Its run can be resumed."""
+    stop: int | None = Field(None, examples=["SUBMISSION"])
+    """The number of a submission to stop first. Its run can be resumed."""
 
 
 def status(folder: Path, words: list[str]) -> None:
-    options, federation = StatusOptions.from_table(sources.parse_words(words)), Federation(folder)
+    options = StatusOptions.from_table(sources.parse_words(words))
+    federation = Federation(folder)
     superlink = federation.superlink()
     if options.stop is not None:
         superlink.stop(options.stop)
@@ -41,7 +44,7 @@ def status(folder: Path, words: list[str]) -> None:
 
 
 def _sites(federation: Federation, nodes: list[NodeInfo]) -> Iterator[list[str]]:
-    """Each name once, with its newest key."""
+    """Yield a row for each site's name, about the key that was registered for it last."""
     by_key = {federation.public_key(name): name for name in federation.sites()}
     newest: dict[str, NodeInfo | None] = dict.fromkeys(by_key.values())
     for each in sorted(nodes, key=lambda node: node.registered_at):
@@ -51,8 +54,9 @@ def _sites(federation: Federation, nodes: list[NodeInfo]) -> Iterator[list[str]]
             yield [name, "revoked" if federation.is_revoked(name) else "not registered", ""]
             continue
         times = (node.last_activated_at, node.last_deactivated_at, node.unregistered_at)
-        unbound = ", name not bound to its key" * (not node.name)
-        state = _OF_NODES.get(node.status, node.status) + unbound
+        state = _NODE_STATES.get(node.status, node.status)
+        if not node.name:
+            state += ", name not bound to its key"
         yield [name, state, _time(max(node.registered_at, *times))]
 
 
@@ -64,7 +68,7 @@ def _manifests(runs: Path) -> Iterator[tuple[str, Manifest]]:
 
 
 def _run(run: Run, folder: str, manifests: dict[str, Manifest]) -> list[str]:
-    state = _OF_RUNS.get(run.status.sub_status, run.status.sub_status) or run.status.status
+    state = _RUN_STATES.get(run.status.sub_status, run.status.sub_status) or run.status.status
     rounds, about = "", failure_of(run).partition("\n")[0]
     if (manifest := manifests.get(folder)) and manifest.submissions[-1] == run.run_id:
         rounds = f"{manifest.last.round} of {manifest.settings['rounds']}"

@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+import re
 from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -30,6 +31,8 @@ _AUTHORITY_DAYS, _SERVER_DAYS, _RENEWAL_DAYS = 3650, 825, 90
 
 
 class Authority:
+    """The federation's certificate authority. Its key and certificate are made if missing."""
+
     def __init__(self, folder: Path) -> None:
         self._key, self._certificate = _key(folder / "ca.key"), folder / "ca.crt"
         if not self._certificate.exists():
@@ -41,13 +44,17 @@ class Authority:
             self._sign(builder.add_extension(signing, critical=True), self._certificate)
 
     def share(self, folder: Path) -> Path:
-        """Put the certificate to trust there."""
+        """Copy the authority's certificate into `folder`, and return the copy's path."""
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "ca.crt").write_bytes(self._certificate.read_bytes())
         return folder / "ca.crt"
 
     def certify(self, folder: Path, hosts: Sequence[str]) -> bool:
-        """Give the server a certificate for these hosts and its earlier ones, if it needs one."""
+        """Write a server certificate for `hosts` if one is needed, and return whether it was.
+
+        The current certificate is kept if it has these hosts, is signed by this authority and is
+        not about to expire. A new one also has all the hosts of the old one.
+        """
         self.share(folder)
         own = x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key())
         path, names = folder / "server.crt", [_host(each) for each in dict.fromkeys(hosts)]
@@ -68,7 +75,7 @@ class Authority:
         return True
 
     def admit(self, folder: Path) -> None:
-        """Give a site its keys, unless it has brought the public one."""
+        """Give a site the authority's certificate, and keys unless it has a public key."""
         self.share(folder)
         if not (folder / PUBLIC_KEY).exists():
             public = _key(folder / "site.key", PrivateFormat.OpenSSH).public_key()
@@ -81,18 +88,21 @@ class Authority:
 
 
 def public_key(path: Path) -> bytes:
-    """In the form in which the SuperLink holds it."""
+    """Return the OpenSSH public key in `path` as PEM, which is how the SuperLink holds it."""
     try:
         key = serialization.load_ssh_public_key(path.read_bytes().strip())
     except (ValueError, UnsupportedAlgorithm):
         key = None
     if not isinstance(key, ec.EllipticCurvePublicKey):
-        raise InputError(f"{path} is no ECDSA key. Make one with ssh-keygen -t ecdsa -b 384.")
+        raise InputError(
+            f"{path} is not an ECDSA key. Make one with ssh-keygen -t ecdsa -b 384.",
+            code="federation.bad-credentials",
+        )
     return key.public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo)
 
 
 def _key(path: Path, form: PrivateFormat = PrivateFormat.PKCS8) -> ec.EllipticCurvePrivateKey:
-    """The one in the file, or else a new one that only its owner can read."""
+    """Return the private key in `path`. A missing one is made, readable only by its owner."""
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         new = ec.generate_private_key(ec.SECP384R1())
@@ -105,7 +115,10 @@ def _key(path: Path, form: PrivateFormat = PrivateFormat.PKCS8) -> ec.EllipticCu
     except (ValueError, TypeError):
         key = None
     if not isinstance(key, ec.EllipticCurvePrivateKey):
-        raise InputError(f"{path} is not a key that `fedpeel enrol` made. Restore it from a copy.")
+        raise InputError(
+            f"{path} is not a key that `fedpeel enrol` made. Restore it from a copy.",
+            code="federation.bad-credentials",
+        )
     return key
 
 
@@ -128,10 +141,9 @@ def _host(name: str) -> x509.GeneralName:
     try:
         return x509.IPAddress(ipaddress.ip_address(name))
     except ValueError:
-        if not (
-            name.isascii() and name.replace("-", "").replace(".", "").replace("_", "").isalnum()
-        ):
+        if not (name.isascii() and re.sub("[-._]", "", name).isalnum()):
             raise InputError(
-                f"hosts: `{name}` is no host's name or address. Leave out any scheme and port."
+                f"hosts: `{name}` is not a host name or address. Leave out any scheme and port.",
+                code="federation.bad-address",
             ) from None
         return x509.DNSName(name)

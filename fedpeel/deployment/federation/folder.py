@@ -17,6 +17,8 @@ _CONNECTION = "federation"
 
 
 class Federation:
+    """A federation's folder on the operator's machine."""
+
     def __init__(self, path: Path) -> None:
         self.path = path.resolve()
         self.server, self.operator = self.path / "server", self.path / "operator"
@@ -26,11 +28,14 @@ class Federation:
         return credentials.Authority(private_folder(self.path / "authority"))
 
     def has_lost_authority(self) -> bool:
-        """If so, a server that is running has a certificate that nothing here can verify."""
+        """Return whether the authority's key was deleted after it had certified the server.
+
+        A server that is still running then has a certificate that the new authority cannot verify.
+        """
         return (self.server / "ca.crt").exists() and not (self.path / "authority/ca.key").exists()
 
     def address(self) -> str | None:
-        """HOST:PORT at which the sites reach the server, as it was last given."""
+        """Return the HOST:PORT at which the sites reach the server, as it was last given."""
         return self._address.read_text().strip() if self._address.exists() else None
 
     def remember_address(self, address: str) -> None:
@@ -42,7 +47,10 @@ class Federation:
 
     def site(self, name: str) -> Path:
         if not re.fullmatch(r"\w[\w.-]*", name):
-            raise InputError(f"`{name}` cannot name a site's folder: use letters, digits and `-`.")
+            raise InputError(
+                f"`{name}` cannot name a site's folder: use letters, digits and `-`.",
+                code="command.bad-argument",
+            )
         return self.path / "sites" / name
 
     def public_key(self, name: str) -> bytes:
@@ -53,27 +61,37 @@ class Federation:
 
     def mark_revoked(self, name: str) -> None:
         if name not in self.sites():
-            raise InputError(f"There is no site `{name}`. {suggest(name, self.sites())}")
+            raise InputError(
+                f"There is no site `{name}`. {suggest(name, self.sites())}",
+                code="command.unknown-name",
+            )
         (self.site(name) / "revoked").touch()
 
+    def revoked_error(self, name: str) -> InputError:
+        """Return the error for an attempt to enrol a revoked key again."""
+        return InputError(
+            f"{name}'s key is revoked. To give it a new one, first delete {self.site(name)}.",
+            code="federation.key-revoked",
+        )
+
     def add_site(self, name: str) -> None:
-        """With all that it needs. What its folder has already is kept."""
+        """Write a site's keys, policy and settings. Keys and a policy that exist are kept."""
         folder = self.site(name)
         if self.is_revoked(name):
-            raise InputError(
-                f"{name}'s key is revoked. To give it a new one, first delete {folder}."
-            )
+            raise self.revoked_error(name)
         self.authority().admit(private_folder(folder))
         if not (policy := folder / "policy.toml").exists():
             policy.write_bytes(resources.files(__package__).joinpath("policy.toml").read_bytes())
         file = folder / "site.toml"
         old = sources.read_toml(file) if file.exists() else {}
-        new = old | {"name": name} | ({"server": self.address()} if self.address() else {})
+        new = old | {"name": name}
+        if address := self.address():
+            new["server"] = address
         if new != old:
             file.write_text(tomli_w.dumps(new), "utf-8")
 
     def remember_superlink(self, address: str) -> None:
-        """In the form in which `flwr` reads it, with this folder as FLWR_HOME."""
+        """Store the SuperLink's address in `operator/`, which `flwr` can use as its FLWR_HOME."""
         trusted = str(self.authority().share(self.operator))
         connection = {"address": address, "root-certificates": trusted}
         table = {"superlink": {"default": _CONNECTION, _CONNECTION: connection}}
@@ -85,6 +103,7 @@ class Federation:
         if (address := table.get(f"superlink.{_CONNECTION}.address")) is None:
             raise InputError(
                 f"{self.path} knows no SuperLink. Start it, and then: "
-                f"fedpeel enrol {self.path} superlink=HOST:PORT"
+                f"fedpeel enrol {self.path} superlink=HOST:PORT",
+                code="federation.no-superlink",
             )
         return SuperLink(str(address), self.operator / "ca.crt")

@@ -1,4 +1,4 @@
-"""From the words of `fedpeel submit` to an app's bundle and its run config."""
+"""Turning the arguments of `fedpeel submit` into a Flower app's bundle and its run config."""
 
 import os
 import shlex
@@ -10,8 +10,9 @@ from typing import Any
 import tomli_w
 from flwr.cli.build import build_fab_from_files
 from flwr.cli.utils import filter_paths_for_publish
+from pydantic import Field
 
-from fedpeel.config import code, sources
+from fedpeel.config import Settings, code, sources
 from fedpeel.config.sources import Flat
 from fedpeel.errors import InputError
 from fedpeel.experiment import gather
@@ -35,30 +36,47 @@ _PLAIN_APP = {
         }
     },
 }
+# An experiment file that has all of these keys was written by a run.
 _WRITTEN_BY_A_RUN = {"out", "engine", "timeout", "history", "client-dropout"}
-_OF_ITS_PLACE = ("data", "data.holdout", "clients", "engine", "workers", "streams", "device", "out")
+# The keys that describe where a simulation ran, and so do not apply to the sites.
+_LOCAL_KEYS = ("data", "data.holdout", "clients", "engine", "workers", "streams", "device", "out")
+
+
+class SubmitOptions(Settings):
+    resume: str | None = Field(None, examples=["NAME"])
+    """The run to continue, by its folder's name at the server."""
+    app: str = Field(".", examples=["DIR"])
+    """The folder whose code and settings are sent. Default: the current one."""
 
 
 @dataclass
 class Submission:
+    """The files and the run config that start one run."""
+
     files: dict[str, Path | bytes]
+    """The bundle's files, by their path inside it."""
     declared: Flat
-    """The app's run config."""
+    """The run config that the app declares, with its defaults."""
     config: dict[str, str] = field(default_factory=dict)
+    """The values that override those defaults."""
     notes: list[str] = field(default_factory=list)
 
     @classmethod
     def of(cls, words: list[str], runs: Path) -> "Submission":
-        """`runs` is where the server's run folders can be read."""
+        """Return the submission that `words` describe. `runs` holds the server's run folders."""
         given = _settings(words)
-        app = Path(given.pop("app", ".")).resolve()
+        own = {key: value for key, value in given.items() if key in SubmitOptions.model_fields}
+        options = SubmitOptions.from_table(own)
+        given.pop("app", None)  # the server reads `resume`, but not this
+        app = Path(options.app).resolve()
         submission = cls._from_folder(app)
-        if given.get("resume"):
+        if options.resume:
             given.setdefault("experiment", "")
-            submission._add_code_of(RunFolder(runs / Path(given["resume"]).name))
+            submission._add_code_of(RunFolder(runs / Path(options.resume).name))
         if given.get("experiment"):
             file = Path(given["experiment"])
             given["experiment"] = submission._add(file if file.exists() else app / file, app)
+        # Flower accepts only declared keys, so the others travel inside `set`.
         further = [f"{key}={given.pop(key)}" for key in [*given] if key not in submission.declared]
         if further:
             before = str(given.get("set", submission.declared.get("set", "")))
@@ -70,17 +88,20 @@ class Submission:
         try:
             return build_fab_from_files(self.files)[0]
         except ValueError as error:
-            raise InputError(f"Flower cannot bundle the app: {error}") from None
+            raise InputError(
+                f"Flower cannot bundle the app: {error}", code="federation.bad-app"
+            ) from None
 
     @classmethod
     def _from_folder(cls, app: Path) -> "Submission":
-        """A Flower app goes whole. Of any other folder, only the code and settings at its top."""
+        """Take all of a Flower app, or the .py and .toml files at the top of another folder."""
         if not app.is_dir():
-            raise InputError(f"app: there is no folder {app}.")
+            raise InputError(f"app: there is no folder {app}.", code="federation.bad-app")
         project = sources.read_toml(app / _PROJECT) if (app / _PROJECT).exists() else {}
         if "app" in project.get("tool", {}).get("flwr", {}):
             files = filter_paths_for_publish(dict(_files_under(app)))
-            files |= {".gitignore": b""}  # it has been applied, and is not to drop what is added
+            # The filter has applied .gitignore, which must not drop the files added later.
+            files[".gitignore"] = b""
         else:
             project = _PLAIN_APP
             files = {at.name: at for at in app.iterdir() if at.suffix in (".py", ".toml")}
@@ -88,7 +109,7 @@ class Submission:
         return cls(files, project["tool"]["flwr"]["app"].get("config", {}))
 
     def _add(self, file: Path, app: Path) -> str:
-        """An experiment's file, with the code that it names. Returns its place in the bundle."""
+        """Add an experiment file and the code that it names, and return its path in the bundle."""
         file = file.resolve()
         flat = gather(file, {})
         if flat.keys() >= _WRITTEN_BY_A_RUN:
@@ -111,11 +132,11 @@ class Submission:
         return f"{_EXTRA}/experiment.toml"
 
     def _for_sites(self, flat: Flat) -> Flat:
-        """A run writes down its data, how that was dealt out, its machine and its folder."""
+        """Return a simulated run's settings without its data, partition, machine and folder."""
         dealing = [
             key for key in flat if key.split(".")[0] == "partition" and key != "partition.seed"
         ]
-        dropped = [key for key in (*_OF_ITS_PLACE, *dealing) if key in flat]
+        dropped = [key for key in (*_LOCAL_KEYS, *dealing) if key in flat]
         self.notes.append(f"The sites decide, in place of the file: {listed(dropped, 20)}.")
         flat = {key: value for key, value in flat.items() if key not in dropped}
         flat["analysis.studies"] = [
@@ -126,14 +147,14 @@ class Submission:
         return flat
 
     def _add_code_of(self, run: RunFolder) -> None:
-        """What the run was submitted with, where the app now has no such file."""
+        """Add the run's stored copy of each code file that the app no longer has."""
         for file, copy in _copies_in(run).items():
             if app := next((at for at in file.parents if at.parent.name == "apps"), None):
                 self.files.setdefault(file.relative_to(app).as_posix(), copy)
 
 
 def _settings(words: list[str]) -> dict[str, str]:
-    """One word may hold them all, as in `flwr run`'s --run-config."""
+    """Return the settings as text. One word may hold them all, as in `flwr run --run-config`."""
     try:
         parts = shlex.split(words[0]) if len(words) == 1 else []
     except ValueError:
@@ -145,15 +166,18 @@ def _settings(words: list[str]) -> dict[str, str]:
     for word in words:
         key, equals, value = word.partition("=")
         if not (key and equals) or key.startswith("-"):
-            raise InputError(f"`{word}` is not a setting: write key=value, as in rounds=3.")
+            raise InputError(
+                f"`{word}` is not a setting: write key=value, as in rounds=3.",
+                code="settings.not-key-value",
+            )
         if key in settings:
-            raise InputError(f"`{key}` is given twice: keep one.")
+            raise InputError(f"`{key}` is given twice: keep one.", code="settings.repeated-key")
         settings[key] = value
     return settings
 
 
 def _files_under(app: Path) -> Iterator[tuple[str, Path]]:
-    """Flower would go through a virtual environment too, which takes seconds."""
+    """Yield the app's files. Unlike Flower, skip virtual environments, which take seconds."""
     for folder, subfolders, names in os.walk(app):
         here = Path(folder)
         subfolders[:] = [
@@ -166,6 +190,7 @@ def _files_under(app: Path) -> Iterator[tuple[str, Path]]:
 
 
 def _copies_in(run: RunFolder) -> dict[Path, Path]:
+    """Return the run's stored copies of its code, by each file's original path."""
     with as_bad_input():
         manifest = run.manifest()
     files = manifest.code if manifest else {}
@@ -173,7 +198,11 @@ def _copies_in(run: RunFolder) -> dict[Path, Path]:
 
 
 def _code_of(file: Path, flat: Flat) -> dict[Path, Path]:
-    """By the path that the settings know: a run's own copy, or else the file and its neighbours."""
+    """Return the code files that the settings name, and their neighbours.
+
+    Each key is a path as the settings know it, and each value is the file to read. That is the
+    run's stored copy if the experiment `file` lies in a run folder.
+    """
     copies, found = _copies_in(RunFolder(file.parent)), dict[Path, Path]()
     settings = (flat[key] for key in flat if not key.startswith("data."))
     homes = [reference.rsplit(":", 1)[0] for reference in code.references_in(settings)]
@@ -183,5 +212,7 @@ def _code_of(file: Path, flat: Flat) -> dict[Path, Path]:
         elif named.is_file():
             found = {at: at for at in named.parent.glob("*.py")} | found
         else:
-            raise InputError(f"{file} names {named}, and there is no such file.")
+            raise InputError(
+                f"{file} names {named}, and there is no such file.", code="code.no-such-file"
+            )
     return found

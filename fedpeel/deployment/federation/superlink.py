@@ -1,4 +1,4 @@
-"""What an operator asks of a running SuperLink. Its client is internal to Flower."""
+"""The operator's requests to a running SuperLink, through a client that is internal to Flower."""
 
 import hashlib
 import ssl
@@ -21,9 +21,10 @@ UNREGISTERED = "unregistered"
 
 
 def failure_of(run: Run) -> str:
-    """Empty unless it has failed."""
-    failed = run.status.sub_status == "failed"
-    return run.status.details.removeprefix("ServerApp failed with exception: ") * failed
+    """Return why the run failed, or an empty string if it did not."""
+    if run.status.sub_status != "failed":
+        return ""
+    return run.status.details.removeprefix("ServerApp failed with exception: ")
 
 
 class SuperLink:
@@ -33,10 +34,13 @@ class SuperLink:
             trusted = authority.read_bytes()
             self._client = ControlHttpClient.from_server_address(address, False, trusted, [])
         except (OSError, ssl.SSLError, UnicodeError):
-            raise InputError(f"{authority} is no certificate. Run `fedpeel enrol` again.") from None
+            raise InputError(
+                f"{authority} is not a certificate. Run `fedpeel enrol` again.",
+                code="federation.bad-credentials",
+            ) from None
 
     def nodes(self) -> list[NodeInfo]:
-        """Revoked ones too, whose keys can never be registered again."""
+        """Return every node, including the revoked, whose keys can never be registered again."""
         with self._asking():
             return list(self._client.ListNodes(control.ListNodesRequest()).nodes_info)
 
@@ -64,25 +68,28 @@ class SuperLink:
             self._client.StopRun(control.StopRunRequest(run_id=number))
 
     def output(self, number: int) -> Iterator[str]:
-        """In pieces, until the run has ended."""
+        """Yield the run's output in pieces, until the run has ended."""
         with self._asking():
             for piece in self._client.StreamLogs(control.StreamLogsRequest(run_id=number)):
                 yield piece.log_output
 
     @contextmanager
     def _asking(self) -> Iterator[None]:
+        """Turn a request's HTTP errors into a `RunError` that names the SuperLink."""
         try:
             yield
         except httpx.HTTPStatusError as error:
             said = FlowerError.from_json(error.response.text)
-            why = (
-                f"{said.message} {said.public_details or ''}"
-                if said
-                else error.response.status_code
-            )
-            raise RunError(f"The SuperLink at {self._address} refuses: {why}".strip()) from None
+            why = str(error.response.status_code)
+            if said:
+                why = f"{said.message} {said.public_details or ''}".strip()
+            raise RunError(
+                f"The SuperLink at {self._address} refuses: {why}",
+                code="federation.request-refused",
+            ) from None
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             raise RunError(
                 f"No SuperLink answers at {self._address} ({describe(error)}). Is it up, and is "
-                "that name in its certificate?"
+                "that name in its certificate?",
+                code="federation.unreachable",
             ) from None

@@ -1,1 +1,1 @@
-"""A site's own program: it stands between the server and the data, and keeps the record."""
+"""A site's own program, which checks each request against its policy and logs each reply."""

@@ -1,6 +1,7 @@
-"""Which code may run. The app's bundle is only read: what is not approved never reaches the disk.
+"""Deciding which of a run's code may run at the site.
 
-So neither its ClientApp nor its copy of fedpeel is ever imported. The site's own answer instead.
+The app's bundle is read as an archive, and only approved files are unpacked for import. The app's
+ClientApp and its copy of fedpeel are never imported: the site's installed fedpeel answers instead.
 """
 
 import hashlib
@@ -35,6 +36,7 @@ def digest(content: bytes) -> str:
 
 @cache
 def installed_files() -> dict[str, str]:
+    """Return the SHA-256 of each file of the installed fedpeel, by its path in a bundle."""
     package = Path(__file__).parents[2]
     files = sorted(file for file in package.rglob("*") if file.suffix in (".py", ".toml"))
     return {
@@ -43,45 +45,53 @@ def installed_files() -> dict[str, str]:
 
 
 def installed_digest() -> str:
-    """Of the fedpeel that runs here."""
+    """Return one SHA-256 for all files of the installed fedpeel."""
     return digest(ascii(installed_files()).encode())
 
 
 class Bundle:
+    """The files of a run's app, held in memory and checked against the site's policy."""
+
     def __init__(self, content: bytes, policy: Policy, folder: Path) -> None:
         self._policy, self._folder = policy, folder
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
             if sum(each.file_size for each in archive.infolist()) > _MOST_BYTES:
-                raise RefusedError("The app is too large to be unpacked. Send fewer files.")
+                raise RefusedError(
+                    "The app is too large to be unpacked. Send fewer files.", code="site.bad-app"
+                )
             self._files = {name: archive.read(name) for name in archive.namelist()}
         for name in map(PurePosixPath, self._files):
             if name.is_absolute() or ".." in name.parts or re.search(r"[\\:]", str(name)):
-                raise RefusedError(f"The app has a file outside its folder: {name}.")
+                raise RefusedError(
+                    f"The app has a file outside its folder: {name}.", code="site.bad-app"
+                )
         self._digests = {name: digest(content) for name, content in self._files.items()}
 
     def check_app(self) -> None:
-        """It has to be fedpeel's, and the same release if it brings one."""
+        """Refuse an app that names another ClientApp, or brings another release of fedpeel."""
         project = tomllib.loads(self._files[_PROJECT].decode())
         named = project["tool"]["flwr"]["app"]["components"].get("clientapp")
         if named != _CLIENT_APP:
             raise RefusedError(
                 f"The site runs no ClientApp but {_CLIENT_APP}, and {self._named(_PROJECT)} "
-                f"names {named}."
+                f"names {named}.",
+                code="site.bad-app",
             )
         for name in filter(_is_fedpeels, self._digests):
             if installed_files().get(name) != self._digests[name]:
                 raise RefusedError(
                     f"The app's {self._named(name)} is not that of the fedpeel installed at the "
-                    "site. Give both the same release, or submit an app that brings none."
+                    "site. Give both the same release, or submit an app that brings none.",
+                    code="site.bad-app",
                 )
 
     def digests_of(self, files: Iterable[str]) -> dict[str, str]:
-        """Of those that are the app's, as the server names them."""
+        """Return the SHA-256 of each of the server's `files` that is in the app."""
         names = (file.removeprefix(f"{flower.BUNDLE}/") for file in files)
         return {name: self._digests[name] for name in names if name in self._digests}
 
     def check_files(self, names: Iterable[str]) -> None:
-        """A copy of each that is refused is kept, as text, for whoever decides."""
+        """Refuse files that are not approved, and keep a text copy of each for review."""
         refused = [name for name in names if not self._policy.approves_file(self._digests[name])]
         for name in refused:
             copy = self._folder / "refused" / f"{self._digests[name]}.txt"
@@ -90,10 +100,12 @@ class Bundle:
         if refused:
             raise RefusedError(
                 f"The site has not approved {listed(map(self._named, refused), 20)}. It approves a "
-                "file by adding that hash to `files` in its policy.toml."
+                "file by adding that hash to `files` in its policy.toml.",
+                code="site.unapproved-code",
             )
 
     def approved(self) -> dict[str, str]:
+        """Return the SHA-256 of each of the app's files that the policy approves."""
         return {
             name: own
             for name, own in self._digests.items()
@@ -102,10 +114,14 @@ class Bundle:
 
     @contextmanager
     def importable(self, own: str) -> Iterator[None]:
-        """Only its approved files, the approved references, and the site's `own` one."""
+        """Within the block, let only approved files and references be loaded.
+
+        `own` is the site's own `data` setting, which may be a reference and needs no approval.
+        """
         approved = self.approved()
         home = self._folder / "apps" / digest(ascii(approved).encode())[:16]
-        for name, content in {**{at: self._files[at] for at in approved}, _PROJECT: b""}.items():
+        contents = {name: self._files[name] for name in approved} | {_PROJECT: b""}
+        for name, content in contents.items():
             if not (home / name).is_file() or (home / name).read_bytes() != content:
                 (home / name).parent.mkdir(parents=True, exist_ok=True)
                 write_whole(home / name, content)
@@ -116,7 +132,7 @@ class Bundle:
             return self._from_approved_file(reference, home)
 
         before = sys.path[:]
-        # Last, so that no file can stand in for an installed module.
+        # The app comes last, so that no file can stand in for an installed module.
         sys.path[:] = [*(at for at in before if not flower.is_bundle(Path(at))), str(home)]
         code.loader = load
         try:
@@ -125,7 +141,10 @@ class Bundle:
             sys.path[:], code.loader = before, None
 
     def _from_approved_file(self, reference: str, home: Path) -> Any:
-        """What such a file merely imports is not approved with it: that could be `os.system`."""
+        """Return what `reference` names, if an approved file defines it.
+
+        A name that the file merely imports is not approved with it, since it could be `os.system`.
+        """
         place, name = reference.rsplit(":", 1)
         if place.endswith(".py"):
             file, inside = Path(place).resolve(), place.removeprefix(f"{home}/")
@@ -136,9 +155,8 @@ class Bundle:
         self.check_files(self.digests_of([inside]))
         if file.is_relative_to(home):
             thing = code.resolve(reference)
-            made_there = "." not in name and not (
-                inspect.isclass(thing) or inspect.isroutine(thing)
-            )
+            is_definition = inspect.isclass(thing) or inspect.isroutine(thing)
+            made_there = "." not in name and not is_definition
             module = getattr(thing, "__module__", None) or ""
             source = Path(getattr(sys.modules.get(module), "__file__", None) or "")
             if made_there or source.is_relative_to(home):
@@ -148,7 +166,8 @@ class Bundle:
                 return thing
         raise RefusedError(
             f"The site has not approved `{reference}`, which is in no file of the app. It approves "
-            "installed code by adding that text to `references` in its policy.toml."
+            "installed code by adding that text to `references` in its policy.toml.",
+            code="site.unapproved-code",
         )
 
     def _named(self, name: str) -> str:

@@ -1,6 +1,6 @@
-"""The site's log: a line of JSON for each message, which is only ever added to.
+"""The site's append-only log, with one line of JSON for each message.
 
-Each line has the hash of the one before it, so a line that is changed or removed shows.
+Each line holds the hash of the line before it, so a changed or removed line can be detected.
 """
 
 import hashlib
@@ -15,15 +15,18 @@ from pydantic import BaseModel, Field, ValidationError
 
 
 class Entry(BaseModel):
+    """One line of the log."""
+
     time: str = Field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
+    """When the message arrived, in UTC."""
     kind: str
-    """The message's type, or else `start` or `purge`."""
+    """The message's type. The site's own events have `start` or `purge`."""
     submission: int = 0
-    """Flower's number of the run. Each resume has another."""
+    """Flower's number for the run. Each resume gets a new number."""
     message: str = ""
-    """Flower's name of the request."""
+    """Flower's id for the request."""
     run: str = ""
-    """The run's folder at the site. A new run has none when it registers its sites."""
+    """The run's folder at the site. It is empty while a new run registers its sites."""
     round: int = 0
     strategy: str = ""
     fedpeel: str = ""
@@ -33,30 +36,32 @@ class Entry(BaseModel):
     policy: str = ""
     """The hash of the policy's file."""
     sent: dict[str, int] = {}
-    """The bytes of the reply, by kind."""
+    """The size of the reply in bytes, by kind of output."""
     sha256: str = ""
-    """Of those bytes."""
+    """The hash of the reply."""
     failure: str = ""
-    """In full, whatever the server was told of it."""
+    """The full text of a refusal or an error, even if the server was told less."""
     previous: str = ""
+    """The hash of the line before this one."""
 
 
 def append(path: Path, entry: Entry) -> None:
-    """It is on the disk when this returns."""
+    """Add an entry to the log, and return once it is on the disk."""
     with FileLock(path.with_name(f".{path.name}.lock")), path.open("a+b") as file:
         last = b""
         if file.tell():
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
                 last = content[content.rfind(b"\n", 0, len(content) - 1) + 1 :]
         line = entry.model_copy(update={"previous": _hash(last)}).model_dump_json()
-        cut_short = last and not last.endswith(b"\n")
-        file.write(b"\n" * bool(cut_short) + line.encode() + b"\n")
+        if last and not last.endswith(b"\n"):  # a power cut has left half a line
+            file.write(b"\n")
+        file.write(line.encode() + b"\n")
         file.flush()
         os.fsync(file.fileno())
 
 
 def read(path: Path) -> Iterator[tuple[Entry | None, bool]]:
-    """Each line's entry, if it can be read, and whether it follows from the line before."""
+    """Yield each line's entry (None if unreadable), and whether it has the last line's hash."""
     last = b""
     with path.open("rb") as file:
         for line in file:

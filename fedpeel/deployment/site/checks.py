@@ -1,4 +1,7 @@
-"""`fedpeel site check`: what would stop a first run. Each check returns what it has found."""
+"""The checks of `fedpeel site check`, which look for anything that would stop a first run.
+
+Each check returns a sentence about what it found, or raises an error that names the cure.
+"""
 
 import json
 import shutil
@@ -9,6 +12,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
+from enum import StrEnum
 from functools import partial
 from urllib.parse import urlsplit
 
@@ -38,11 +42,23 @@ from fedpeel.transport.messages import Setup
 
 _SECONDS = 10
 _FEW_DAYS = 30
-_OF_THE_SERVER = ("connection", "certificate", "clock", "key")
+# A check is skipped if one that it needs has failed.
+_NEEDS = {
+    "data": ("policy", "state"),
+    "certificate": ("connection",),
+    "clock": ("connection", "certificate"),
+    "key": ("connection", "certificate", "clock"),
+}
 
 
-def run_all(site: Site, task: str) -> Iterator[tuple[str, str, str]]:
-    """Each check's name, its outcome and its finding. Those of the server depend on each other."""
+class Outcome(StrEnum):
+    OK = "ok"
+    SKIPPED = "skipped"
+    FAILED = "FAILED"
+
+
+def run_all(site: Site, task: str) -> Iterator[tuple[str, Outcome, str]]:
+    """Run the checks in turn, and yield each one's name, outcome and finding."""
     checks: dict[str, Callable[[Site], str]] = {
         "policy": _policy,
         "state": _state,
@@ -55,31 +71,31 @@ def run_all(site: Site, task: str) -> Iterator[tuple[str, str, str]]:
     }
     failed: set[str] = set()
     for name, check in checks.items():
-        needed = (
-            {"policy", "state"} if name == "data" else _OF_THE_SERVER * (name in _OF_THE_SERVER)
-        )
-        if causes := sorted(failed.intersection(needed)):
-            yield name, "skipped", f"It needs the {causes[0]}."
+        if causes := [needed for needed in _NEEDS.get(name, ()) if needed in failed]:
+            yield name, Outcome.SKIPPED, f"It needs the {causes[0]}."
             continue
         try:
-            yield name, "ok", check(site)
+            yield name, Outcome.OK, check(site)
         except (InputError, OSError, httpx.HTTPError) as error:
             failed.add(name)
-            yield name, "FAILED", describe(error)
+            yield name, Outcome.FAILED, describe(error)
 
 
 def _policy(site: Site) -> str:
     policy = site.policy()
-    whose = "" if site.policy_file.exists() else "There is no policy.toml, so the default holds. "
     files = "any file" if policy.approves_file("") else counted(len(policy.files), "file")
     named = ["anything installed" if each == ANY else each for each in policy.references]
-    return (
-        f"{whose}Code: the installed fedpeel, {listed([files, *named], 20)}. "
-        f"Strategies: {listed(policy.strategies, 20).replace('*', 'any') or 'none'}. "
-        f"Outputs: {listed(policy.outputs) or 'none'}. Smallest count: {policy.min_count}."
-        + " Updates leave only masked."
-        * policy.secure_aggregation
-    )
+    sentences = [
+        f"Code: the installed fedpeel, {listed([files, *named], 20)}.",
+        f"Strategies: {listed(policy.strategies, 20).replace('*', 'any') or 'none'}.",
+        f"Outputs: {listed(policy.outputs) or 'none'}.",
+        f"Smallest count: {policy.min_count}.",
+    ]
+    if not site.policy_file.exists():
+        sentences.insert(0, "There is no policy.toml, so the default holds.")
+    if policy.secure_aggregation:
+        sentences.append("Updates leave only masked.")
+    return " ".join(sentences)
 
 
 def _state(site: Site) -> str:
@@ -88,7 +104,8 @@ def _state(site: Site) -> str:
             return f"{site.state} has {quantity(shutil.disk_usage(site.state).free, 'B')} free."
     except OSError as error:
         raise InputError(
-            f"Could not write to {site.state}: {error.strerror}. Set `state`."
+            f"Could not write to {site.state}: {error.strerror}. Set `state`.",
+            code="site.not-set-up",
         ) from None
 
 
@@ -105,7 +122,7 @@ def _data(site: Site, task: str) -> str:
         context.check_names(dataset)
         guard.check_data(context, dataset, share, policy)
     except RefusedError as error:
-        raise InputError(error.at_site or str(error)) from None
+        raise InputError(error.at_site or str(error), code=error.code) from None
     sizes = ", ".join(f"{len(rows):,} {split}" for split, rows in share.items() if len(rows))
     names = {"classes": dataset.classes, "domains": filter(None, dataset.domain_names)}
     leaving = [f"{kind} {text}" for kind in names if (text := listed(names[kind], 12))]
@@ -124,15 +141,16 @@ def _gpu(site: Site) -> str:
 
 
 def _socket(site: Site) -> tuple[socket.socket, str]:
+    """Return an open connection to the server, and the server's host name."""
     address = urlsplit(f"//{site.needs('server')}")
+    host = str(address.hostname)
     try:
-        return socket.create_connection((address.hostname, address.port), _SECONDS), str(
-            address.hostname
-        )
+        return socket.create_connection((host, address.port), _SECONDS), host
     except OSError as error:
         raise InputError(
             f"{address.netloc} does not answer: {error.strerror or error}. Check `server`, that "
-            "the server is up, and that the firewalls pass this port."
+            "the server is up, and that the firewalls pass this port.",
+            code="federation.unreachable",
         ) from None
 
 
@@ -145,11 +163,14 @@ def _trusting(site: Site) -> ssl.SSLContext:
     try:
         return ssl.create_default_context(cafile=site.authority)
     except ssl.SSLError:
-        raise InputError(f"{site.authority} is no certificate. Copy it again.") from None
+        raise InputError(
+            f"{site.authority} is not a certificate. Copy it again.", code="site.bad-credentials"
+        ) from None
 
 
 def _certificate(site: Site) -> str:
-    trusting, (plain, host) = _trusting(site), _socket(site)
+    trusting = _trusting(site)
+    plain, host = _socket(site)
     try:
         with plain, trusting.wrap_socket(plain, server_hostname=host) as secured:
             found = x509.load_der_x509_certificate(secured.getpeercert(binary_form=True) or b"")
@@ -157,35 +178,54 @@ def _certificate(site: Site) -> str:
         raise InputError(
             f"The server's certificate is not accepted: {error.verify_message.rstrip('.')}. Its "
             f"operator renews it with `fedpeel enrol server={host}`. Check this machine's date and "
-            "ca.crt too."
+            "ca.crt too.",
+            code="site.bad-credentials",
         ) from None
     days = (found.not_valid_after_utc - datetime.now(UTC)).days
-    advice = " Ask the server's operator to renew it." * (days < _FEW_DAYS)
-    return f"It is valid for {counted(days, 'more day')}.{advice}"
+    finding = f"It is valid for {counted(days, 'more day')}."
+    if days < _FEW_DAYS:
+        finding += " Ask the server's operator to renew it."
+    return finding
 
 
 def _clock(site: Site) -> str:
     url = f"https://{site.settings.server}/health"
     told = httpx.get(url, verify=_trusting(site), timeout=_SECONDS).headers.get("date")
     if told is None:
-        raise InputError(f"{url} tells no time. Is `server` the address of the proxy?")
-    ahead = (datetime.now(UTC) - parsedate_to_datetime(told)).total_seconds() - 0.5  # whole seconds
+        raise InputError(
+            f"{url} sends no date. Is `server` the address of the proxy?",
+            code="federation.unreachable",
+        )
+    # The server's time is rounded down to a whole second, which loses half a second on average.
+    ahead = (datetime.now(UTC) - parsedate_to_datetime(told)).total_seconds() - 0.5
     found = f"It is {abs(ahead):.0f} s {'ahead of' if ahead > 0 else 'behind'} the server's"
     if not -TIMESTAMP_TOLERANCE < ahead < SYSTEM_TIME_TOLERANCE - 1:
-        raise InputError(f"{found}, so Flower refuses this site. Set both clocks by NTP.")
+        raise InputError(
+            f"{found}, so Flower refuses this site. Set both clocks by NTP.",
+            code="site.wrong-clock",
+        )
     return f"{found}."
 
 
 def _key(site: Site) -> str:
-    """An activation with an impossible heartbeat changes nothing, and tells if a key is known."""
+    """Check the site's key file, and ask the server whether it knows the key.
+
+    The request is an activation with an impossible heartbeat interval. It changes nothing at the
+    server, whose error tells a known key from an unknown one.
+    """
     try:
         key = load_ssh_private_key(site.key.read_bytes(), None)
     except (OSError, ValueError, TypeError):
         key = None
     if not isinstance(key, ec.EllipticCurvePrivateKey):
-        raise InputError(f"{site.key} is missing, unreadable or no ECDSA key. Copy it again.")
+        raise InputError(
+            f"{site.key} is missing, unreadable or not an ECDSA key. Copy it again.",
+            code="site.bad-credentials",
+        )
     if site.key.stat().st_mode & (stat.S_IRWXG | stat.S_IRWXO):
-        raise InputError(f"Other users can read {site.key}: chmod 600 it.")
+        raise InputError(
+            f"Other users can read {site.key}: chmod 600 it.", code="site.bad-credentials"
+        )
     signing = NodeAuthHttpInterceptor(key, key.public_key())
     request = ActivateNodeRequest(public_key=public_key_to_bytes(key.public_key()))
     address, trusted = site.needs("server"), site.authority.read_bytes()
@@ -196,9 +236,13 @@ def _key(site: Site) -> str:
             said = FlowerError.from_json(error.response.text)
             if said and said.code == ApiErrorCode.FLEET_NODE_ACTIVATION_FAILED:
                 raise InputError(
-                    "The server does not know this key, or has revoked it. Ask its operator."
+                    "The server does not know this key, or has revoked it. Ask its operator.",
+                    code="site.bad-credentials",
                 ) from None
             if not said or said.code != ApiErrorCode.FLEET_INVALID_HEARTBEAT_INTERVAL:
                 status = error.response.status_code
-                raise InputError(f"The server answers {status}. Is its SuperLink up?") from None
+                raise InputError(
+                    f"The server answers {status}. Is its SuperLink up?",
+                    code="federation.unreachable",
+                ) from None
     return "The server knows it."

@@ -1,4 +1,4 @@
-"""`min-count`: every count that leaves is a multiple of it, so none can be small.
+"""Rounding every count that leaves a site to a multiple of its policy's `min-count`.
 
 Dropping small cells would bias the scores, and their totals would give them away. Instead the
 running total is rounded, which keeps any run of neighbouring cells within one step of the truth.
@@ -20,16 +20,18 @@ from fedpeel.trees import Tensors, Tree
 
 
 def nearest(count: Any, step: int) -> Any:
+    """Return the multiple of `step` that is nearest to `count`, a number or a tensor."""
     return (count + step // 2) // step * step
 
 
 def in_turn(counts: Tensor, step: int) -> Tensor:
-    """Along the last dimension."""
+    """Round counts to multiples of `step` by their running total along the last dimension."""
     totals: Tensor = nearest(counts.cumsum(-1), step)
     return totals.diff(prepend=torch.zeros_like(totals[..., :1]))
 
 
 def rounded(reply: Message[Reply], dataset: Dataset, share: Share, step: int) -> Message[Reply]:
+    """Return the reply with its counts rounded, and without what rests on under `step` samples."""
     header, changes = reply.header, dict[str, Any]()
     if header.registration:
         changes["registration"] = _registration(header.registration, dataset, share, step)
@@ -72,7 +74,7 @@ def _registration(told: Registration, dataset: Dataset, share: Share, step: int)
 
 
 def _update(payload: Tree, rare: Tensor, step: int) -> Tree:
-    """A rare class or domain is sent as one that the site lacks."""
+    """Return the update with rounded counts, as if the site lacked its rare classes and domains."""
     new = dict(payload)
     if "counts" in new:
         new["counts"] = nearest(new["counts"], step).masked_fill(rare, 0)
@@ -102,18 +104,18 @@ def _statistics(total: Tensors, step: int) -> Tree:
     def one(name: str, values: Tensor) -> Tensor:
         if name == "confusion":
             return _confusion(values, step)
-        if values.is_floating_point():  # a sum, which is to give the same mean
+        if values.is_floating_point():  # a sum, scaled to keep its mean
             return values * float(nearest(samples, step) / samples)
-        return (
-            in_turn(values, step) if name == "histogram" else torch.as_tensor(nearest(values, step))
-        )
+        if name == "histogram":
+            return in_turn(values, step)
+        return torch.as_tensor(nearest(values, step))
 
     samples = int(total["samples"])
     return {name: packed(one(name, values)) for name, values in total.items()}
 
 
 def _confusion(matrix: Tensor, step: int) -> Tensor:
-    """The right answers come first, so that their number is rounded only once."""
+    """Round a confusion matrix, its diagonal first, so the right answers are rounded only once."""
     matrix = matrix.coalesce()
     true, predicted = matrix.indices()
     order = (true != predicted).argsort(stable=True)

@@ -1,7 +1,7 @@
-"""In place of Flower's SuperExec: it imports torch once, and forks for each message.
+"""A replacement for Flower's SuperExec, which imports torch once and forks for each message.
 
-Only the fork opens the data or starts CUDA. This process takes its reply, writes the log, and only
-then passes the reply on. All that it uses of Flower is internal there, which is why that is pinned.
+Only the fork opens the data or starts CUDA. The parent takes the fork's reply, writes the log, and
+only then passes the reply on. This module uses Flower's internals, so Flower's version is pinned.
 """
 
 import gc
@@ -32,25 +32,30 @@ from fedpeel.transport import flower
 from fedpeel.transport.messages import failed
 
 _ACQUIRE = "/flwr.proto.Runtime/AcquireTask"
+# Modules that each fork would otherwise import again when it first needs them.
 _IMPORTED_LATE = (
     *("joblib", "psutil", "scipy.linalg", "threadpoolctl"),
-    "torch.fx.experimental.symbolic_shapes",  # by autograd, and with it SymPy
+    "torch.fx.experimental.symbolic_shapes",  # autograd imports this, and it imports SymPy
 )
 
 
 class Executor:
+    """Takes messages from the SuperNode at `address`, and answers them one at a time.
+
+    The SuperNode demands `secret`, so that no other user of this machine can take its messages.
+    """
+
     def __init__(self, site: Site, address: str, secret: bytes) -> None:
-        """Without the SuperNode's `secret`, any user of this machine could take its messages."""
         self._site, self._address = site, address
         signing = SuperExecAuthHttpInterceptor(master_secret=secret, protected_methods={_ACQUIRE})
         self._node = self._connect(signing)
         for module in _IMPORTED_LATE:
             importlib.import_module(module)
         approval.installed_digest()
-        gc.freeze()  # or each fork's collections would copy every page
+        gc.freeze()  # otherwise each fork's garbage collections would copy every page
 
     def answer_next(self) -> bool:
-        """False: there is no message."""
+        """Answer the next message, and return whether there was one."""
         try:
             task = self._node.AcquireTask(
                 AcquireTaskRequest(supported_task_types=[TaskType.CLIENT_APP])
@@ -88,7 +93,10 @@ class Executor:
 def _in_a_fork(
     site: Site, message: FlowerMessage, app: bytes, node: RuntimeHttpClient
 ) -> tuple[FlowerMessage, Entry]:
-    """It is made while no heartbeat's thread could hold a lock."""
+    """Answer a message in a forked process, and return the reply and its log entry.
+
+    The fork is made before the heartbeat's thread starts, so it cannot inherit a held lock.
+    """
 
     def work(sending: Connection) -> None:
         for number in (signal.SIGINT, signal.SIGTERM):
@@ -117,11 +125,11 @@ def _in_a_fork(
 
 @contextmanager
 def _heartbeat(node: RuntimeHttpClient) -> Iterator[None]:
-    """Or the SuperNode would take the message for lost."""
+    """Send heartbeats during the block, so that the SuperNode does not give the message up."""
     sender = HeartbeatSender(make_task_heartbeat_fn_http(node))
     sender.start()
     try:
         yield
     finally:
-        with suppress(RuntimeError):  # it has ended by itself
+        with suppress(RuntimeError):  # the sender has already stopped
             sender.stop()

@@ -1,4 +1,4 @@
-"""Answering one message within the site's policy, and saying for the log what that sent."""
+"""Answering one message within the site's policy, and describing the reply for the log."""
 
 import json
 import sys
@@ -44,7 +44,10 @@ _NOT_ROUNDED = (
 
 
 def answer(site: Site, message: FlowerMessage, app: bytes) -> tuple[FlowerMessage, Entry]:
-    """`app` is the run's bundle. Whatever goes wrong, the reply is only a failure."""
+    """Return the reply to a message, and its log entry. `app` is the run's bundle.
+
+    If anything goes wrong, the reply holds nothing but a failure.
+    """
     entry, policy = entry_for(message), Policy(outputs=())
     try:
         with storage.locked(site):
@@ -71,7 +74,7 @@ def entry_for(message: FlowerMessage) -> Entry:
 
 
 def sealed(to: FlowerMessage, reply: Message[Reply], entry: Entry) -> FlowerMessage:
-    """The reply as it travels, every byte of which the entry then accounts for."""
+    """Return the reply as a Flower message, and record its size and hash in `entry`."""
     sent = flower.reply(to, reply)
     content, sizes = flower.bytes_of(sent), outputs.sizes(entry.kind, reply)
     entry.sent = {**sizes, "header": len(content) - sizes.total()}
@@ -80,10 +83,15 @@ def sealed(to: FlowerMessage, reply: Message[Reply], entry: Entry) -> FlowerMess
 
 
 def check_data(context: ClientContext, dataset: Dataset, share: Share, policy: Policy) -> None:
-    """A name says that some sample has it, which is a count too."""
+    """Refuse data whose training split, or any named class or domain, is below `min-count`.
+
+    A name reveals that some sample has it, so it counts as a small count too.
+    """
     least = policy.min_count
     if len(share["train"]) < least:
-        raise RefusedError(f"It has fewer training samples than its min-count of {least}.")
+        raise RefusedError(
+            f"It has fewer training samples than its min-count of {least}.", code="site.min-count"
+        )
     held = (pair for each in identifiers.names_of_samples(dataset) for pair in each.items())
     context.withhold([name for name, n in held if n < least], f"have fewer than {least} samples")
 
@@ -95,35 +103,42 @@ def _policy(site: Site, entry: Entry) -> Policy:
         return site.policy()
     except (InputError, OSError) as error:
         told = "Its policy cannot be read. The site's log says why."
-        raise RefusedError(told, at_site=str(error)) from None
+        raise RefusedError(told, at_site=str(error), code="site.bad-policy") from None
 
 
 def _checked(
     site: Site, policy: Policy, message: FlowerMessage, app: bytes, entry: Entry
 ) -> Message[Reply]:
+    """Check the request against the policy, answer it, and check the reply."""
     bundle, kind = approval.Bundle(app, policy, site.code), entry.kind
     bundle.check_app()
     request = replace(flower.read(message, Request), node_config=site.node_config(policy))
     setup, hook = request.header.setup, request.header.hook
     tables = [json.loads(text) for text in (setup.planned, setup.experiment) if text]
-    # A request to measure has the number of the round that its model would begin.
-    measures = kind not in (TRAIN, *SECURE)
-    entry.run, entry.round = setup.folder, max(0, request.header.round - measures)
+    entry.run, entry.round = setup.folder, request.header.round
+    if kind not in (TRAIN, *SECURE):
+        # A request to measure has the number of the round that its model would begin.
+        entry.round = max(0, entry.round - 1)
     entry.strategy = str(tables[0]["strategy"]["name"]).removeprefix(f"{flower.BUNDLE}/")
     named = bundle.digests_of(dict(setup.code))
-    entry.files = named | ({} if policy.approves_file("") else bundle.approved())
+    entry.files = named if policy.approves_file("") else named | bundle.approved()
 
-    # The server chooses the hook, and any method of any strategy would take a client.
+    # The server names the hook, so it could otherwise call any of the strategy's methods.
     foreign_hook = hook not in ("", "train") and (hasattr(Strategy, hook) or hook[0] == "_")
     if kind not in _KINDS or foreign_hook or setup.inline or not _is_deployed(kind, request):
-        raise RefusedError("No server of a deployed run sends such a request.")
+        raise RefusedError(
+            "No server of a deployed run sends such a request.", code="site.bad-request"
+        )
     if storage.is_purged(site, setup.folder):
-        raise RefusedError("It has purged this run, and takes no further part in it.")
+        raise RefusedError(
+            "It has purged this run, and takes no further part in it.", code="site.run-purged"
+        )
     bundle.check_files(named)
     if not policy.allows_strategy(entry.strategy):
         raise RefusedError(
             f"The site's policy does not allow strategy={entry.strategy}. It allows "
-            f"{listed(policy.strategies, 20) or 'none'}."
+            f"{listed(policy.strategies, 20) or 'none'}.",
+            code="site.forbidden",
         )
     storage.drop_stale_cache(site)
     with bundle.importable(ClientContext.of(request.node_config).data.name):
@@ -135,37 +150,42 @@ def _checked(
     outputs.require_allowed(sent, policy, f"strategy={entry.strategy}")
     masked = reply.header.secrets and reply.payload.keys() <= {"keys", "weight"}
     if policy.secure_aggregation and kind == TRAIN and reply.payload and not masked:
-        raise RefusedError(_ONLY_MASKED)
-    if policy.min_count > 1 and "masked class-means" in sent:
-        raise RefusedError(_NOT_ROUNDED)
+        raise RefusedError(_ONLY_MASKED, code="site.masks-required")
+    if policy.min_count > 1 and outputs.masked("class-means") in sent:
+        raise RefusedError(_NOT_ROUNDED, code="site.min-count")
     return reply
 
 
 def _is_deployed(kind: str, request: Message[Request]) -> bool:
-    """Without an agreement, a client would simulate on data that the server names."""
+    """Return whether this is a deployed run's request, which has an agreement after registration.
+
+    Without an agreement, the client would simulate a run on data that the server names.
+    """
     setup = request.header.setup
     return kind == REGISTER or bool(setup.agreement and not setup.planned)
 
 
 def _check_experiment(table: dict[str, Any], policy: Policy, entry: Entry) -> None:
-    """So that a run is refused when it registers its sites, and not in some later round."""
+    """Refuse a forbidden experiment when it registers its sites, and not in a later round."""
     for reference in code.references_in(sources.flatten(table | {"data": None}).values()):
         code.load(reference)
     strategy, masks = STRATEGIES.build(table["strategy"]), table.get("secure-aggregation")
     if policy.secure_aggregation and not (masks or sends_nothing(strategy)):
-        raise RefusedError(_ONLY_MASKED)
+        raise RefusedError(_ONLY_MASKED, code="site.masks-required")
     sends = outputs.declared(strategy)
     if "class-means" in sends and masks and policy.min_count > 1:
-        raise RefusedError(_NOT_ROUNDED)
+        raise RefusedError(_NOT_ROUNDED, code="site.min-count")
     outputs.require_allowed(sends, policy, f"strategy={entry.strategy}")
-    if "class-means" in sends and table.get("local-steps") and policy.min_count > 1:
+    if outputs.declares_means(strategy) and table.get("local-steps") and policy.min_count > 1:
         raise RefusedError(
             "Under `local-steps` a class's mean may be of fewer samples than the site's min-count. "
-            "Use `epochs`."
+            "Use `epochs`.",
+            code="site.min-count",
         )
 
 
 def _reply(kind: str, request: Message[Request], policy: Policy) -> Message[Reply]:
+    """Answer a request, without the analysis that the policy forbids and with rounded counts."""
     header, context = request.header, ClientContext.of(request.node_config)
     if kind == REGISTER:
         experiment = context.experiment(header.setup)
@@ -173,11 +193,8 @@ def _reply(kind: str, request: Message[Request], policy: Policy) -> Message[Repl
         share = whole_share(dataset, experiment.data, experiment.partition_seed, context.name)
     else:
         runtime = runtime_for(header.setup, request.node_config)
-        experiment, dataset, share = (
-            runtime.experiment,
-            runtime.dataset,
-            runtime.shares[context.name],
-        )
+        experiment, dataset = runtime.experiment, runtime.dataset
+        share = runtime.shares[context.name]
     check_data(context, dataset, share, policy)
     enough = min(len(share["test"]), experiment.analysis.samples) >= policy.min_count
     studied = header.studied if "studies" in policy.outputs else []
@@ -188,14 +205,19 @@ def _reply(kind: str, request: Message[Request], policy: Policy) -> Message[Repl
     if told := reply.header.registration:
         told = told.model_copy(update={"notes": _notes(policy)})
         reply = replace(reply, header=reply.header.model_copy(update={"registration": told}))
-    rounds = policy.min_count > 1 and kind not in SECURE
-    return counts.rounded(reply, dataset, share, policy.min_count) if rounds else reply
+    if policy.min_count > 1 and kind not in SECURE:
+        return counts.rounded(reply, dataset, share, policy.min_count)
+    return reply
 
 
 def _notes(policy: Policy) -> list[str]:
-    """Each follows the site's name. That it sends no analysis says the same of the studies."""
-    optional = ("scores", *["studies"] * ("analysis" in policy.outputs))
-    notes = [f"sends no {output}." for output in optional if output not in policy.outputs]
+    """Return what the policy withholds or alters, as sentences that follow the site's name."""
+    notes = []
+    if "scores" not in policy.outputs:
+        notes.append("sends no scores.")
+    # The server has its own note for a site without analysis, which covers the studies.
+    if "analysis" in policy.outputs and "studies" not in policy.outputs:
+        notes.append("sends no studies.")
     if policy.min_count > 1:
         notes.append(f"rounds its counts, and so its scores, to multiples of {policy.min_count}.")
     return notes

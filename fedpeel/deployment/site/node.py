@@ -21,10 +21,12 @@ _LEAVING_SECONDS = 8  # Docker waits 10
 
 
 def serve(site: Site) -> NoReturn:
-    """Until it is interrupted, or the SuperNode ends."""
+    """Answer the server's messages until the process is interrupted or the SuperNode ends."""
     if "fork" not in multiprocessing.get_all_start_methods():
-        raise InputError("A site needs a system that can fork. Run it in Docker or WSL.")
-    site.node_config(site.policy())  # what is missing stops it now, and not in a run
+        raise InputError(
+            "A site needs a system that can fork. Run it in Docker or WSL.", code="site.cannot-fork"
+        )
+    site.node_config(site.policy())  # so that a missing setting stops the site now, not a run
     with storage.locked(site):
         storage.drop_stale_cache(site)
     audit.append(site.log, audit.Entry(kind="start", fedpeel=approval.installed_digest()))
@@ -47,19 +49,21 @@ def serve(site: Site) -> NoReturn:
             if not executor.answer_next():
                 node.join(_POLL_SECONDS)
     finally:
-        node.terminate()  # it tells the server, which then lets it back at once
+        node.terminate()  # the node signs off, so the server lets it reconnect at once
         node.join(_LEAVING_SECONDS)
         node.kill()
     raise RunError(
         "The SuperNode has ended. `fedpeel site check` says whether the server takes this site. "
-        "After a crash, Flower refuses it for up to a minute."
+        "After a crash, Flower refuses it for up to a minute.",
+        code="site.node-ended",
     )
 
 
 class _Pauses:
-    """For the SuperNode's `time`, which has no setting. Between messages it would pause for 3 s.
+    """A stand-in for the SuperNode's `time` module, which shortens its pauses during a run.
 
-    Its only shorter pause is for a reply, which shows that a run is under way.
+    The SuperNode sleeps for 3 s between messages, and has no setting for that. It sleeps for under
+    a second only while it waits for a reply, so such a pause shows that a run is under way.
     """
 
     def __init__(self) -> None:

@@ -1,6 +1,5 @@
-"""What a reply holds, by the kinds that a policy and the log speak of."""
+"""Sorting a reply's content into the kinds of output that a policy and the log name."""
 
-import re
 from collections import Counter
 from dataclasses import replace
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from fedpeel.deployment.site.policy import OUTPUTS, Policy
 from fedpeel.errors import RefusedError
 from fedpeel.strategies import Strategy
+from fedpeel.strategies.traits import declared_payload
 from fedpeel.text import listed
 from fedpeel.transport.messages import MASK, SHARE, STUDY, UNMASK, Failure, Message, Reply
 from fedpeel.trees import size_in_bytes
@@ -25,20 +25,46 @@ _OF_HEADER = {
     **dict.fromkeys(("failure", "unmeasured"), "failure"),
 }
 
+SAFE_CODES = frozenset({
+    "client.data-changed",
+    "client.disk-full",
+    "client.out-of-memory",
+})  # fmt: skip
+"""The errors whose messages quote neither a site's data nor another library's error."""
+
 
 def declared(strategy: Strategy) -> set[str]:
-    """What is known before any training. Each reply is checked too."""
-    by_class = "each class's" in strategy.uploads
-    return {*("weights",) * bool(strategy.shared), *("class-means",) * by_class}
+    """Return the outputs that are known before any training, and without which a run is refused.
+
+    Other tensors are not among them. They are found when each reply is checked.
+    """
+    payload = declared_payload(strategy)
+    outputs = {_OF_PAYLOAD[key] for key in payload.keys if key in _OF_PAYLOAD} if payload else set()
+    if strategy.shared:
+        outputs.add("weights")
+    return outputs
+
+
+def declares_means(strategy: Strategy) -> bool:
+    """Return whether the strategy says that its clients send each class's mean."""
+    payload = declared_payload(strategy)
+    return payload is not None and "means" in payload.keys
+
+
+def masked(output: str) -> str:
+    """Return the log's name for an output that leaves under the masks of secure aggregation."""
+    return f"masked {output}"
 
 
 def sizes(kind: str, reply: Message[Reply]) -> Counter[str]:
-    """In bytes, without what only frames the rest."""
+    """Return the bytes of each kind of output in a reply, not counting their framing."""
     found = Counter({"scores": size_in_bytes(reply.statistics)})
     for key, part in reply.payload.items():
         is_key = kind in (SHARE, UNMASK) or (key == "keys" and reply.header.secrets)
         output = "keys" if is_key else _OF_PAYLOAD.get(key, "other-tensors")
-        found["masked " * (kind == MASK) + output] += size_in_bytes({key: part})
+        if kind == MASK:
+            output = masked(output)
+        found[output] += size_in_bytes({key: part})
     found["other-tensors"] += sum(map(len, reply.files.values()))
     for field, output in _OF_HEADER.items():
         if _has_content(getattr(reply.header, field)):
@@ -49,11 +75,13 @@ def sizes(kind: str, reply: Message[Reply]) -> Counter[str]:
 
 
 def require_allowed(outputs: set[str], policy: Policy, sender: str) -> None:
-    outputs = {each.removeprefix("masked ") for each in outputs}
-    if forbidden := [at for at in OUTPUTS if at in outputs and at not in policy.outputs]:
+    """Refuse if any of `outputs`, masked or not, is one that the policy does not allow."""
+    sent = [each for each in OUTPUTS if each in outputs or masked(each) in outputs]
+    if forbidden := [each for each in sent if each not in policy.outputs]:
         raise RefusedError(
             f"{sender} sends {listed(forbidden)}, which the site's policy does not allow. It "
-            f"allows {listed(policy.outputs) or 'no output'}."
+            f"allows {listed(policy.outputs) or 'no output'}.",
+            code="site.forbidden",
         )
 
 
@@ -63,16 +91,29 @@ def without_scores(reply: Message[Reply]) -> Message[Reply]:
 
 
 def without_errors(reply: Message[Reply]) -> Message[Reply]:
-    """Our own messages stay, unless they quote another's, which may quote a sample."""
+    """Return the reply without tracebacks, or any error text that could quote a sample."""
     changes = {}
     for field in ("failure", "unmeasured"):
         if failure := getattr(reply.header, field):
-            foreign = failure.kind == "error" or re.search(
-                r"(Error|Exception|failed): ", failure.message
-            )
-            text = "The site's log says what went wrong." if foreign else failure.message
-            changes[field] = Failure(kind=failure.kind, message=text)
+            message = _text_for_the_server(failure)
+            changes[field] = Failure(kind=failure.kind, message=message, code=failure.code)
     return replace(reply, header=reply.header.model_copy(update=changes))
+
+
+def _text_for_the_server(failure: Failure) -> str:
+    """Return the failure's message if it is known to be safe, and a fixed sentence otherwise.
+
+    A refusal is written for the server, and has its details in `at_site`. A timeout's message holds
+    only the time limit.
+    """
+    if failure.kind in ("refused", "timeout"):
+        return failure.message
+    if failure.kind != "error" and failure.code in SAFE_CODES:
+        return failure.message
+    if failure.kind == "non-finite":
+        return "Its loss or its update holds NaN or infinity. The site's log says which."
+    cause = f" ({failure.code})" if failure.code else ""
+    return f"The site's log says what went wrong{cause}."
 
 
 def _has_content(value: Any) -> bool:

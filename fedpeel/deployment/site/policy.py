@@ -1,4 +1,4 @@
-"""What a site allows. The file lies at the site, and no message can change it."""
+"""A site's policy.toml. The file is kept at the site, and no message can change it."""
 
 import re
 from pathlib import Path
@@ -17,53 +17,66 @@ OUTPUTS: tuple[Output, ...] = get_args(Output)
 
 
 def _hash(text: str) -> str:
-    """As `sha256sum` prints it: the file's name may follow."""
+    """Return the hash in a line that `sha256sum` printed, where a file's name may follow it."""
     first = "".join(text.split()[:1]).lower()
     if first != ANY and not re.fullmatch("[0-9a-f]{64}", first):
-        raise ValueError(f"`{text:.80}` is no SHA-256. Give the 64 digits that `sha256sum` prints.")
+        raise InputError(
+            f"`{text:.80}` is not a SHA-256. Give the 64 digits that `sha256sum` prints.",
+            code="site.bad-policy",
+        )
     return first
 
 
 def _reference(text: str) -> str:
     if text != ANY and not code.is_reference(re.sub(r":\*$", ":Name", text)):
-        raise ValueError(f"`{text:.80}` is no reference. Write `module:Name` or `module:*`.")
+        raise InputError(
+            f"`{text:.80}` is not a reference. Write `module:Name` or `module:*`.",
+            code="site.bad-policy",
+        )
     return text
 
 
 class Policy(Settings):
+    """The code that may run at a site, and the outputs that may leave it."""
+
     files: tuple[Annotated[str, AfterValidator(_hash)], ...] = ()
-    """The SHA-256 of each of the app's files that may run here. `*`: any."""
+    """The SHA-256 of each of the app's files that may run here. `*` approves any file."""
     references: tuple[Annotated[str, AfterValidator(_reference)], ...] = ()
-    """What a run may name of the code that is installed here, as `module:Name` or `module:*`."""
+    """The installed code that a run may name, as `module:Name` or `module:*`."""
     strategies: tuple[str, ...] = (ANY,)
     """The methods that may run, by name or as `file.py:Name`."""
     outputs: tuple[Output, ...] = tuple(each for each in OUTPUTS if each != "errors")
-    """What may leave."""
+    """The kinds of output that may leave the site."""
     secure_aggregation: bool = False
     """Whether an update may leave only under the masks of secure aggregation."""
     min_count: PositiveInt = 1
-    """No smaller count leaves: each is rounded to a multiple of this."""
+    """The smallest count that may leave. Each count is rounded to a multiple of it."""
     names: tuple[str, ...] = ()
-    """Classes, domains and categories that may leave though they are rare or like identifiers."""
+    """Class, domain and category names that may leave, even if rare or like identifiers."""
 
     @classmethod
     def read(cls, path: Path) -> Self:
+        """Return the policy in `path`, or the default policy if there is no such file."""
         if not path.exists():
             return cls()
         table = sources.read_toml(path, 'A list is written `outputs = ["weights", "scores"]`.')
         try:
             return cls.from_table(table)
         except InputError as error:
-            raise InputError(f"{path}: {error}") from None
+            raise InputError(f"{path}: {error}", code=error.code) from None
 
     def approves_file(self, digest: str) -> bool:
-        return not {ANY, digest}.isdisjoint(self.files)
+        return ANY in self.files or digest in self.files
 
     def approves_reference(self, reference: str) -> bool:
-        """`module:*` does not reach through a module into those that it imports."""
+        """Return whether a run may name this installed code.
+
+        `module:*` covers no dotted name, which could reach into the modules that `module` imports.
+        """
         home, _, name = reference.rpartition(":")
-        every = [f"{home}:*"] * ("." not in name)
-        return not {ANY, reference, *every}.isdisjoint(self.references)
+        if ANY in self.references or reference in self.references:
+            return True
+        return "." not in name and f"{home}:*" in self.references
 
     def allows_strategy(self, name: str) -> bool:
-        return not {ANY, name}.isdisjoint(self.strategies)
+        return ANY in self.strategies or name in self.strategies

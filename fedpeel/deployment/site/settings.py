@@ -1,4 +1,4 @@
-"""A site's folder: who it is, where its server, data and state are, and its keys and policy."""
+"""A site's folder, which holds its settings, its keys and its policy."""
 
 import os
 from pathlib import Path
@@ -19,18 +19,20 @@ _VARIABLE = "FEDPEEL_SITE_"
 
 
 class SiteSettings(Settings):
+    """The keys of site.toml."""
+
     name: SiteName | None = None
-    """The name that its key is enrolled under."""
-    server: str | None = None
-    """HOST or HOST:PORT of the server's proxy, whose port is 8443 by default."""
-    data: DataSettings | None = None
-    """Anything that `data=` takes. The `data.*` keys that it sets overrule the experiment's."""
-    state: str = "state"
-    """A folder that lasts, for its runs, its decoded data and its log."""
+    """The name that the site's key is enrolled under."""
+    server: str | None = Field(None, examples=["HOST"])
+    """The HOST or HOST:PORT of the server's proxy. The default port is 8443."""
+    data: DataSettings | None = Field(None, examples=["PATH"])
+    """The site's data, as `data=` takes it. Its `data.*` keys override the experiment's."""
+    state: str = Field("state", examples=["DIR"])
+    """A persistent folder for the site's runs, decoded data and log."""
     port: Annotated[int, Field(ge=1, le=65535)] = 9094
-    """Of its SuperNode, on the loopback."""
+    """The port that the site's SuperNode listens on, on the loopback interface only."""
     analysis: bool = True
-    """`false` keeps the layer analysis and the studies at home, whatever the policy allows."""
+    """With `false`, no layer analysis or study leaves the site, whatever the policy allows."""
 
     @field_validator("server")
     @classmethod
@@ -39,6 +41,8 @@ class SiteSettings(Settings):
 
 
 class Site:
+    """A site's settings, and the paths of its files and its state."""
+
     def __init__(self, folder: Path, settings: SiteSettings) -> None:
         self.settings = settings
         self.key, self.authority = folder / "site.key", folder / "ca.crt"
@@ -50,12 +54,13 @@ class Site:
 
     @classmethod
     def read(cls, folder: Path, given: Flat) -> Self:
-        """The command's words overrule the environment, and that overrules site.toml."""
+        """Read a site's folder. `given` overrides the environment, which overrides site.toml."""
         folder, flat = folder.resolve(), Flat()
         if not (folder / "ca.crt").is_file():
             raise InputError(
                 f"{folder} is not a site's folder: it has no ca.crt. Name the one that "
-                "`fedpeel enrol` made for this site."
+                "`fedpeel enrol` made for this site.",
+                code="site.not-set-up",
             )
         if (file := folder / "site.toml").exists():
             flat = _absolute(sources.flatten(sources.read_toml(file, _LAYOUT)), folder)
@@ -66,13 +71,17 @@ class Site:
         return cls(folder, SiteSettings.from_table(sources.nest(flat)))
 
     def needs(self, key: str) -> Any:
+        """Return the value of a setting that the site cannot do without."""
         value = getattr(self.settings, key)
         if not value or (key == "data" and "name" not in value.model_fields_set):
-            raise InputError(f"The site has no `{key}`: write it in site.toml, or give {key}=….")
+            raise InputError(
+                f"The site has no `{key}`: write it in site.toml, or give {key}=….",
+                code="site.not-set-up",
+            )
         return value
 
     def policy(self) -> Policy:
-        """As the file has it now."""
+        """Read the policy again, and return it without the outputs that other settings rule out."""
         policy = Policy.read(self.policy_file)
         unwanted = set()
         if policy.min_count > 1:  # the studies hold single samples' points, and many small counts
@@ -83,7 +92,7 @@ class Site:
         return policy.model_copy(update={"outputs": outputs})
 
     def node_config(self, policy: Policy) -> dict[str, object]:
-        """What a ClientApp would have from --node-config."""
+        """Return the site's settings in the form of Flower's --node-config."""
         data = self.needs("data")
         return {
             "name": self.needs("name"),

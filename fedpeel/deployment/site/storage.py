@@ -1,4 +1,4 @@
-"""Deleting what a site holds: decoded data that its files no longer have, and a run."""
+"""Deleting a site's stored data: decoded copies that are out of date, and purged runs."""
 
 import shutil
 from contextlib import suppress
@@ -18,16 +18,16 @@ from fedpeel.text import suggest
 
 
 def locked(site: Site) -> FileLock:
-    """Held while a message is answered."""
+    """Return the lock on the site's state, which is held while a message is answered."""
     private_folder(site.state)
     return FileLock(site.lock)
 
 
 def drop_stale_cache(site: Site) -> None:
-    """Once any file of the data has changed, every decoded copy goes."""
+    """Delete every decoded copy of the data if any of its files has changed."""
     data, mark = Path(site.needs("data").name), site.cache / "source"
     files = [data]
-    with suppress(InputError, OSError):  # loading it says what is wrong, and only to the site
+    with suppress(InputError, OSError):  # loading the data reports this, at the site only
         files = files_under(data)
     stamp = digest(ascii(stamp_of(files)).encode())
     if not mark.is_file() or mark.read_text() != stamp:
@@ -45,9 +45,15 @@ def is_purged(site: Site, run: str) -> bool:
 
 
 def purge(site: Site, run: str) -> None:
-    """The site then refuses that run. Runs share the decoded data, which the others make anew."""
+    """Delete a run's files, and refuse that run from now on.
+
+    All decoded data goes too, because runs share it. The other runs decode it again.
+    """
     if run not in runs_of(site) and not is_purged(site, run):
-        raise InputError(f"The site has no run `{run}`. {suggest(run, runs_of(site))}")
+        raise InputError(
+            f"The site has no run `{run}`. {suggest(run, runs_of(site))}",
+            code="site.no-such-record",
+        )
     with locked(site):
         (private_folder(site.purged) / run).touch()
         for folder in (site.runs / run, site.cache / "data", site.code):
