@@ -1,6 +1,7 @@
 """A command's usage line and help, derived from the settings that the command takes."""
 
 import pkgutil
+import textwrap
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
 
@@ -22,6 +23,14 @@ def taking(*references: str) -> type[TyperCommand]:
         def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
             arguments = [each.metavar for each in self.params if each.metavar]
             return [*arguments, *(word for word, _ in _settings(references))]
+
+        def format_usage(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+            # click would break a line at the hyphen in a key.
+            line = " ".join(["Usage:", ctx.command_path, *self.collect_usage_pieces(ctx)])
+            lines = textwrap.wrap(
+                line, formatter.width, subsequent_indent=" " * 7, break_on_hyphens=False
+            )
+            formatter.write("\n".join(lines) + "\n")
 
         def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
             rows = [(_unbracketed(word), about) for word, about in _settings(references)]

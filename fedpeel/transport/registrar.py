@@ -9,6 +9,7 @@ from flwr.serverapp import Grid
 from fedpeel.errors import InputError, RunError
 from fedpeel.text import listed
 from fedpeel.transport.deployed import DeployedTransport
+from fedpeel.transport.enrolment import ENROL_AGAIN
 from fedpeel.transport.messages import (
     REGISTER,
     Failure,
@@ -23,11 +24,6 @@ from fedpeel.transport.messages import (
 LOADING_SECONDS = 6 * 3600  # a first run decodes all the data
 _WAITING_SECONDS = 120
 _NAMELESS = "A site without a name"
-ENROL_AGAIN = (
-    "Start the SuperLink with an empty database, and run `fedpeel enrol` again with all=true. With "
-    "Compose: `docker compose down && docker volume rm fedpeel_superlink`, and then `up`."
-)
-"""How to bind keys that were registered without their sites' names."""
 
 
 class Registrar:

@@ -72,7 +72,7 @@ def test_a_run_leaves_the_promised_folder_and_can_be_repeated_from_it(call):
     assert re.search(r"round 3/3 +loss .* pre .*% +post .*% +global", out)
     assert out.endswith(f"Report: {folder}/report.html\n")
     summary = json.loads((folder / "summary.json").read_text())
-    assert (summary["format"], summary["status"], summary["rounds"]) == (1, "finished", 3)
+    assert (summary["format"], summary["status"], summary["rounds"]) == (2, "finished", 3)
     assert (folder / "clients.csv").read_text().splitlines()[0] == (
         "round,client,domain,status,train_samples,test_samples,loss,accuracy_pre,accuracy_post,"
         "accuracy_global,bytes_up,bytes_down,flops,seconds"

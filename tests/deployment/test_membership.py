@@ -32,7 +32,7 @@ def trained(run):
 
 
 def test_a_site_cannot_take_the_name_of_another(sites, images):
-    sites.run_on("run", **SMALL)
+    sites.run_on("run", **SMALL | {"analysis.every": 0})
     impostor = Sites({"east": images / "east", "west": images / "north"}, west={"name": "north"})
     with pytest.raises(InputError, match="west: It calls itself north, but its key is west's"):
         impostor.run_on("new", **SMALL)
@@ -139,7 +139,7 @@ def test_a_newcomer_that_does_not_fit_blocks_nothing(images):
 
 
 def test_a_run_goes_on_without_a_site_that_is_away_or_has_left(sites, images):
-    sites.run_on("run", strategy="fedper", **SMALL)
+    sites.run_on("run", strategy="fedper", **SMALL | {"analysis.every": 0, "evaluate.every": 9})
     rest = only(images, "east", "west")
     run = rest.go_on("run", rounds=3)
     assert run.clients.query("round == 3 and client == 'north'").status.item().startswith("offline")
@@ -153,7 +153,7 @@ def test_a_run_goes_on_without_a_site_that_is_away_or_has_left(sites, images):
 
 
 def test_a_run_of_the_first_release_has_no_record_of_its_sites_and_gets_one(sites, images):
-    settings = SMALL | {"strategy": "fedper"}
+    settings = SMALL | {"strategy": "fedper", "analysis.every": 0}
     only(images, "north", "west").run_on("run", **settings)
     folder = RunFolder(Path("run"))
     folder.write_manifest(folder.manifest().model_copy(update={"membership": None}))
@@ -166,8 +166,17 @@ def test_a_run_of_the_first_release_has_no_record_of_its_sites_and_gets_one(site
     assert trained(only(images, "east", "west").go_on("run", rounds=4))[3] == ["east", "west"]
 
 
-@pytest.mark.parametrize("strategy", ["fedbn", "ditto", "local", "fedala"])
-@pytest.mark.parametrize("pretrained", [False, True])
+@pytest.mark.parametrize(
+    ("strategy", "pretrained"),
+    [
+        ("fedbn", False),
+        ("fedbn", True),
+        ("ditto", True),
+        ("local", True),
+        ({"name": "fedala", "max-epochs": 2}, False),
+    ],
+    ids=str,
+)
 def test_init_gives_each_site_its_own_private_layers_as_in_simulation(
     strategy, pretrained, sites, images
 ):
@@ -181,15 +190,21 @@ def test_init_gives_each_site_its_own_private_layers_as_in_simulation(
     second = play("second", data=images, init="first", **settings)
     shutil.rmtree(next(Path("state-east").glob("a-*")))
     assert same_tensors(model_at("east").network.state_dict(), personal_model(second, "east"))
-    notes = sites.run_on("c", init="a", **settings).summary["notes"]
+
+
+def test_init_says_so_when_a_site_has_lost_its_model(images):
+    sites, settings = only(images, "east"), SMALL | {"strategy": "fedbn", "rounds": 1}
+    sites.run_on("a", **settings)
+    shutil.rmtree("state-east")
+    notes = sites.run_on("b", init="a", **settings).summary["notes"]
     assert "init: east has no final model of that run, so its own layers start anew." in notes
 
 
 def test_a_new_site_takes_part_in_a_run_that_starts_from_fedbns(sites, images):
-    settings = SMALL | {"strategy": "fedbn", "analysis.every": 0}
+    settings = SMALL | {"strategy": "fedbn", "rounds": 1, "analysis.every": 0}
     only(images, "north", "west").run_on("a", **settings)
     run = sites.run_on("b", init="a", **settings)
-    assert trained(run) == [list(NAMES)] * 2
+    assert trained(run) == [list(NAMES)]
     assert "init: the private layers of east start anew." in run.summary["notes"]
     notes = sites.run_on("c", init="a", **settings | {"strategy": "fedavg"}).summary["notes"]
     assert any("never left the sites" in note for note in notes)

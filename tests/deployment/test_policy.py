@@ -181,6 +181,13 @@ def test_an_app_cannot_bring_another_fedpeel_or_client_app(guarded, app):
     assert guarded.failure_codes() == {"site.bad-app"}
 
 
+def test_a_site_refuses_a_server_that_knows_its_key_by_no_name(guarded):
+    guarded.enrolled = {}
+    with pytest.raises(InputError, match="east, north, west: "):
+        guarded.run_on("run")
+    assert guarded.failure_codes() == {"federation.key-without-name"}
+
+
 def test_a_bundle_cannot_write_outside_its_folder():
     with zipfile.ZipFile(content := BytesIO(), "w") as bundle:
         bundle.writestr("../../policy.toml", "")

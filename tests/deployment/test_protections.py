@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from kit import bits, play
+from kit import TINY, bits, play
 from sites import NAMES, SMALL, Guarded
 
 from fedpeel import InputError
@@ -83,9 +83,10 @@ def test_masks_do_not_carry_a_forbidden_or_unrounded_output(guarded):
     assert any("sends other-tensors" in entry.failure for entry in guarded.entries)
 
 
-def test_local_steps_are_refused_under_a_min_count_only_if_means_leave(guarded):
+def test_local_steps_are_refused_under_a_min_count_only_if_means_leave(guarded, monkeypatch):
     guarded.allow("north", **{"min-count": 2})
-    settings = {"epochs": None, "local-steps": 1, "rounds": 1}
+    monkeypatch.delitem(TINY, "epochs")
+    settings = {"local-steps": 1, "rounds": 1}
     with pytest.raises(InputError, match=r"north: .*local-steps"):
         guarded.run_on("means", strategy="fedproto", **settings)
     assert guarded.run_on("counts", strategy="fedgen", **settings).summary["rounds"] == 1

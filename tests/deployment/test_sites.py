@@ -67,7 +67,9 @@ def test_a_table_is_scaled_by_all_sites_together():
 
 def test_no_features_leave_and_a_site_can_refuse_the_analysis(images):
     sites = Sites({name: images / name for name in NAMES}, north={"analysis": False})
-    run = sites.run_on("run", **SMALL, **{"analysis.studies": ["attribution", "tsne"]})
+    run = sites.run_on(
+        "run", **SMALL, **{"analysis.studies": ["attribution", "restoration", "tsne"]}
+    )
     assert set(run.layers.client) == {"east", "west"} >= set(run.embeddings.client) != set()
     assert set(run.metrics.query("metric == 'restored-block'").client) == {"east", "west"}
     assert run.clients.query("round == 2").accuracy_post.notna().all()

@@ -4,7 +4,7 @@ from fedpeel.deployment.federation.folder import Federation
 from fedpeel.deployment.federation.superlink import UNREGISTERED, SuperLink
 from fedpeel.errors import InputError
 from fedpeel.text import listed
-from fedpeel.transport.registrar import ENROL_AGAIN
+from fedpeel.transport.enrolment import ENROL_AGAIN
 
 
 def register(federation: Federation, superlink: SuperLink, name: str) -> None:

@@ -23,6 +23,7 @@ from fedpeel.strategies import STRATEGIES, Strategy
 from fedpeel.strategies.traits import sends_nothing
 from fedpeel.text import listed, printable
 from fedpeel.transport import flower
+from fedpeel.transport.enrolment import ENROL_AGAIN
 from fedpeel.transport.messages import (
     EVALUATE,
     EXPORT,
@@ -128,6 +129,11 @@ def _checked(
     if kind not in _KINDS or foreign_hook or setup.inline or not _is_deployed(kind, request):
         raise RefusedError(
             "No server of a deployed run sends such a request.", code="site.bad-request"
+        )
+    if kind == REGISTER and not request.header.client:  # the server sends the key's name
+        raise RefusedError(
+            f"Its key is registered without a name. {ENROL_AGAIN}",
+            code="federation.key-without-name",
         )
     if storage.is_purged(site, setup.folder):
         raise RefusedError(

@@ -29,6 +29,10 @@ SAFE_CODES = frozenset({
     "client.data-changed",
     "client.disk-full",
     "client.out-of-memory",
+    "model.missing-package",
+    "settings.unknown-key",
+    "settings.unknown-name",
+    "strategy.missing-package",
 })  # fmt: skip
 """The errors whose messages quote neither a site's data nor another library's error."""
 
@@ -112,7 +116,7 @@ def _text_for_the_server(failure: Failure) -> str:
         return failure.message
     if failure.kind == "non-finite":
         return "Its loss or its update holds NaN or infinity. The site's log says which."
-    cause = f" ({failure.code})" if failure.code else ""
+    cause = f" ({failure.code})" if "." in failure.code else ""  # a generic code has no area
     return f"The site's log says what went wrong{cause}."
 
 
