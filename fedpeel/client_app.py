@@ -1,14 +1,14 @@
 """The ClientApp: a message in, a client's step, a reply out."""
 
 from flwr.app import Context, Message
-from flwr.clientapp import ClientApp
 
-from fedpeel.client import handlers
+from fedpeel.client import handlers, runtime
 from fedpeel.transport import flower
+from fedpeel.transport.engines.interface import EngineApp
 
 __all__ = ["app"]
 
-app = ClientApp()
+app = EngineApp(handlers.train_ahead, runtime.preload)
 
 
 @app.query()

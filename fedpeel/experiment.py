@@ -33,14 +33,16 @@ from fedpeel.runs import migrate
 from fedpeel.runs.folder import RunFolder
 from fedpeel.strategies import STRATEGIES, Strategy
 from fedpeel.strategies.base import is_built_in
-from fedpeel.strategies.traits import sends_nothing
+from fedpeel.strategies.traits import capabilities_of
 from fedpeel.tasks.labelled import Labelled
 from fedpeel.tasks.scoring import Scoring
 from fedpeel.text import listed, suggest
 from fedpeel.training.client import Profile
 from fedpeel.training.recipe import Recipe
 from fedpeel.updates import protections
+from fedpeel.updates.capabilities import Capabilities
 from fedpeel.updates.codecs import CODECS, Codec
+from fedpeel.updates.pipeline import Pipeline
 
 MAX_CLIENTS = 100_000
 MAX_ROUNDS = 1_000_000
@@ -222,7 +224,8 @@ class Experiment(Recipe):
                     f"{what} needs one class for each sample, which task={self.task.name} does not "
                     f"have. These strategies do not: {listed(able, 50)}."
                 )
-        protections.check(self, strategy, self.secure_aggregation, self.compresses)
+        others = (capabilities_of(cls()) for cls in STRATEGIES.entries.values())
+        protections.check(self, self.pipeline, self.capabilities, others)
         return self
 
     @classmethod
@@ -268,7 +271,16 @@ class Experiment(Recipe):
 
     @property
     def masks_updates(self) -> bool:
-        return self.secure_aggregation and not sends_nothing(self.strategy)
+        return self.secure_aggregation and not self.capabilities.sends_nothing
+
+    @property
+    def capabilities(self) -> Capabilities:
+        return capabilities_of(self.strategy)
+
+    @property
+    def pipeline(self) -> Pipeline:
+        codec, secure = self.compression, self.secure_aggregation
+        return protections.pipeline_of(self, self.capabilities, codec, secure)
 
     def with_values(self, **values: Any) -> Self:
         return self.model_copy(update=values)

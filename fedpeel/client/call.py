@@ -6,40 +6,44 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
-from typing import Self
+from typing import Generic, Self, TypeVar
 
 import torch
 
+from fedpeel.cipher import KEY_BYTES
 from fedpeel.client.runtime import runtime_for
 from fedpeel.client.slots import Reusable
-from fedpeel.errors import InputError, RefusedError
+from fedpeel.client.states import states_for
+from fedpeel.errors import InputError
 from fedpeel.randomness import seeded
-from fedpeel.runs.store import Store
 from fedpeel.strategies.base import implied, shared_frozen
-from fedpeel.strategies.traits import only_loads, personalises
 from fedpeel.threads import pinned_threads
 from fedpeel.training.batches import Batches
 from fedpeel.training.client import Client
 from fedpeel.training.determinism import deterministic_kernels, tf32
-from fedpeel.transport.messages import Message, Request
+from fedpeel.transport.messages import INHERITS, Message, ModelRequest, TrainRequest
 from fedpeel.transport.timeout import within
 from fedpeel.trees import Tensors, Tree, copied
-from fedpeel.updates.secure.primitives import KEY_BYTES
+
+_OWN_PARTS = "modules", "state", "received", "epochs", INHERITS
+"""The keys of a stored state. Any other is the name of a stage of the update pipeline."""
+Q_co = TypeVar("Q_co", bound=ModelRequest, covariant=True)
 
 
-class ClientCall:
-    """It may pause while a GPU trains, so that others can begin."""
+class ClientCall(Generic[Q_co]):
+    """The work on one request. It may pause while a GPU trains, so that other calls can begin."""
 
-    def __init__(self, message: Message[Request]) -> None:
+    def __init__(self, message: Message[Q_co]) -> None:
         self.message, self.request = message, message.header
         self.runtime = runtime_for(self.request.setup, message.node_config)
         self.runtime.fast_path.follow(self.request.path)
+        self.states = states_for(self.runtime.folder, message)
         self.slot = self.runtime.slots.claim()
-        self.states: Tree = {}
-        """For the reply."""
-        self.codec_state: Tree = {}
+        self.stage_states: Tree = {}
+        """What the stages of the update pipeline have saved, once `client` has been called."""
         self.on_stream = not self.runtime.fast_path.has_failed
-        self._secret = os.urandom(KEY_BYTES) if self.request.mechanism else b""
+        self.secret = os.urandom(KEY_BYTES)
+        """The key from which DP-SGD's batches and noise follow."""
         self._spent, self._resumed = 0.0, 0.0
 
     def again(self) -> Self:
@@ -53,7 +57,7 @@ class ClientCall:
 
     @property
     def seconds(self) -> float:
-        """So far, without the pauses."""
+        """The time that the call has taken so far, without its pauses."""
         return self._spent + time.perf_counter() - self._resumed
 
     @contextmanager
@@ -87,33 +91,34 @@ class ClientCall:
                 self.slot.join()
 
     def client(self) -> Client:
-        """In the state that the request names, with what was sent merged in.
+        """Return the client in the state that the request names, with what was sent merged in.
 
-        Unless the request asks a hook, its model is then the post model.
+        Unless the request is to train, its model is then the post model.
         """
-        request = self.request
-        folder = self.runtime.folder
-        strategy = self.runtime.experiment.strategy
-        stored = self.load("state", folder.scratch if request.continues else folder.clients)
-        sent, self.codec_state = self.message.payload, stored.get("codec", {})
-        client = self.runtime.restore(request.client, request.round, stored, sent, self.slot)
+        request, runtime = self.request, self.runtime
+        strategy, trains = runtime.experiment.strategy, isinstance(request, TrainRequest)
+        stored = self.states.get(request.state)
+        self.stage_states = {key: stored[key] for key in stored if key not in _OWN_PARTS}
+        sent = self.message.payload
+        client = runtime.restore(request.client, request.round, stored, sent, self.slot)
         client._class_shares = request.class_shares
         if self.reusable.skipper and self._trains_on_plain_samples():
             client.data = self.with_frozen_outputs("train", client.data)
         if request.left_out:
             frozen = shared_frozen(strategy, client.modules)
             client.received["weights"] |= copied({name: frozen[name] for name in request.left_out})
-        if not request.continues:
-            key = self.runtime.experiment.seed, client.round, client.who.name, "receive"
-            with nullcontext() if only_loads(strategy) else seeded(*key):
-                strategy.receive(client)
-                if self.reusable.skipper:
-                    self.reusable.skipper.accept_weights()
-                if client.round > 1:  # before that, nothing has been aggregated
-                    strategy.adapt.apply(client)
-                if not request.hook:
-                    strategy.personalise(client)
-                    strategy.adapt.personalise(client)
+        if isinstance(request, TrainRequest) and request.continues:
+            return client
+        key = runtime.experiment.seed, client.round, client.who.name, "receive"
+        with nullcontext() if runtime.capabilities.only_loads else seeded(*key):
+            strategy.receive(client)
+            if self.reusable.skipper:
+                self.reusable.skipper.accept_weights()
+            if client.round > 1:  # before that, nothing has been aggregated
+                strategy.adapt.apply(client)
+            if not trains:
+                strategy.personalise(client)
+                strategy.adapt.personalise(client)
         return client
 
     @property
@@ -142,16 +147,13 @@ class ClientCall:
     def _trains_on_plain_samples(self) -> bool:
         """Return whether this request may pass the training samples, unchanged, to the model."""
         experiment = self.runtime.experiment
-        trains = bool(self.request.hook) or personalises(experiment.strategy)
+        trains = isinstance(self.request, TrainRequest) or self.runtime.capabilities.personalises
         return trains and experiment.task.needs_labels and not experiment.augment
 
-    def run_hook(self) -> tuple[Client, Tree]:
-        """The client as the strategy's hook leaves it, and the hook's answer."""
+    def run_hook(self: "ClientCall[TrainRequest]") -> tuple[Client, Tree]:
+        """Run the requested hook. Return the client as the hook leaves it, and the answer."""
         client, experiment, hook = self.client(), self.runtime.experiment, self.request.hook
-        if experiment.dp.protects("sample"):
-            if hook != "train" or self.request.mechanism is None:
-                raise RefusedError("Under DP-SGD it trains only with the noise that it is told.")
-            client._mechanism, client._secret = self.request.mechanism, self._secret
+        self.runtime.pipeline.prepare(client, hook, self.request.mechanism, self.secret)
         with seeded(experiment.seed, client.round, client.who.name, "hook", hook):
             payload = getattr(experiment.strategy, hook)(client)
         if not isinstance(payload, dict):
@@ -161,13 +163,13 @@ class ClientCall:
         return client, payload
 
     def lasting_state(self, client: Client) -> Tree:
-        """For its next round: `state`, and every tensor that does not travel."""
+        """Return what the client's next round needs: `state`, and the tensors that stay home."""
         modules = self.runtime.experiment.strategy.resident(client.modules)
-        parts = {"modules": modules, "state": client.state, "codec": self.codec_state}
+        parts = {"modules": modules, "state": client.state}
         return {key: tree for key, tree in parts.items() if tree}
 
     def whole_state(self, client: Client) -> Tree:
-        """All that the next exchange of this round needs in order to go on from here."""
+        """Return all that the next exchange of this round needs in order to go on from here."""
         strategy = self.runtime.experiment.strategy
         modules = {name: module.state_dict() for name, module in client.modules.items()}
         for name in shared_frozen(strategy, client.modules):
@@ -175,13 +177,12 @@ class ClientCall:
         return {
             "modules": modules,
             "state": client.state,
-            "codec": self.codec_state,
             "received": client.received,
             "epochs": {name: torch.tensor(count) for name, count in client.epochs_done.items()},
         }
 
     def shared_as_sent(self, client: Client) -> Tensors:
-        """With those that needed no sending."""
+        """Return the shared tensors as the server has them, with those that it did not send."""
         came: Tensors = self.message.payload.get("weights", {})
         return implied(self.runtime.experiment.strategy, client.modules) | came
 
@@ -189,16 +190,6 @@ class ClientCall:
         if name := self.reusable.changed_frozen():
             raise InputError(
                 f"{name} is frozen, but training has changed it. Frozen weights never travel. Make "
-                "it a buffer, or leave it trainable and hold it with client.fit(only=...)."
+                "it a buffer, or leave it trainable and hold it with client.fit(only=...).",
+                code="strategy.changed-frozen",
             )
-
-    def load(self, role: str, store: Store) -> Tree:
-        """The request's `state`, `pre_state` or `secrets`, which is not to be changed."""
-        return self.message.states.get(role) or store.load(getattr(self.request, role))
-
-    def save(self, role: str, store: Store, tree: Tree) -> str:
-        """The name for the reply. Inline it has none yet: the server takes the tree itself."""
-        if not self.request.setup.inline:
-            return store.save(tree)
-        self.states[role] = copied(tree)
-        return ""

@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -22,7 +21,7 @@ from fedpeel.runs.folder import RunFolder
 from fedpeel.text import listed
 from fedpeel.training import hardware
 from fedpeel.transport import flower
-from fedpeel.transport.messages import Agreement, Request, Setup
+from fedpeel.transport.messages import Agreement, Setup
 from fedpeel.trees import Tensors
 
 RUN_NAME = re.compile(r"\w[\w-]*")
@@ -125,16 +124,3 @@ class ClientContext(Settings):
         if not RUN_NAME.fullmatch(run):
             raise RunError(f"The server names no folder for the run, but {run!r}.")
         return Path(self.state).expanduser().resolve() / run
-
-
-def tidy(folder: RunFolder, request: Request) -> None:
-    """Delete what no commit names, unless a later round has overtaken the request."""
-    mark, latest = folder.checkpoint / "round", 0
-    with suppress(OSError, ValueError):
-        latest = int(mark.read_text())
-    if request.round > latest:
-        write_whole(mark, str(request.round).encode())
-        manifest = folder.manifest()
-        exported = manifest.client_names() if manifest else ()
-        folder.clients.sweep([request.state, *request.committed, *exported])
-        folder.scratch.sweep()

@@ -17,7 +17,14 @@ from fedpeel.randomness import seeded
 from fedpeel.threads import pinned_threads
 from fedpeel.training.batches import Batches
 from fedpeel.training.client import Client
-from fedpeel.transport.messages import Message, Reply
+from fedpeel.transport.messages import (
+    EvaluateReply,
+    MeasureRequest,
+    Message,
+    ModelRequest,
+    TrainReply,
+    TrainRequest,
+)
 from fedpeel.trees import Tensors, Tree, copied, moved, unchanged
 
 _LARGE_LAYER = 2**21  # parameters
@@ -36,26 +43,28 @@ class Measurement:
     """Whether each test sample was right, or else its score. It stays with the client."""
 
 
-def evaluate_pre(call: ClientCall, client: Client, reply: Message[Reply]) -> Message[Reply]:
+def evaluate_pre(
+    call: ClientCall[TrainRequest], client: Client, reply: Message[TrainReply]
+) -> Message[TrainReply]:
     """Add the trained model's measurements to its reply, and keep what post is set against."""
-    runtime, request = call.runtime, call.request
+    request = call.request
     pre = measure(call, client.model, request.analyse)
     kept: Tree = {"features": pre.features, "parameters": pre.parameters} if pre.features else {}
     if kept and client.who.name in request.studied:
         kept["model"] = client.model.state_dict()
     if pre.right is not None:
         kept["right"] = pre.right
-    name = call.save("pre_state", runtime.folder.scratch, kept)
+    name = call.states.put(kept)
     header = reply.header.model_copy(update={"layers": {"pre": pre.layers}, "pre_state": name})
     return replace(reply, header=header, statistics=copied({"pre": pre.statistics}))
 
 
-def evaluate_post(call: ClientCall, client: Client) -> Message[Reply]:
+def evaluate_post(call: ClientCall[MeasureRequest], client: Client) -> Message[EvaluateReply]:
     """Measure the model that the client's next round would begin with, and save nothing."""
     runtime, came = call.runtime, call.shared_as_sent(client)
     own, shared = client.model.state_dict(), runtime.experiment.strategy.shared
     is_global = shared == "model" and unchanged(own, came).keys() == own.keys()
-    kept = call.load("pre_state", runtime.folder.scratch)
+    kept = call.states.get(call.request.pre_state)
     post = measure(call, client.model, analyse="features" in kept)
     layers, statistics = {"post": post.layers}, {"post": post.statistics}
     if "features" in kept:
@@ -63,7 +72,7 @@ def evaluate_post(call: ClientCall, client: Client) -> Message[Reply]:
         with threads_for(post.parameters):
             moves = layer_distances(post.features, post.parameters, *pre.values())
         layers["pair"] = post.known_distances | moves
-    reply = Reply(layers=layers)
+    reply = EvaluateReply(layers=layers)
     if "right" in kept and post.right is not None:
         reply = reply.model_copy(update=_compared(kept["right"], post.right))
     statistics |= {"global": post.statistics} if is_global else _global(call, client, came)
@@ -86,7 +95,7 @@ def make_ready(runtime: ClientRuntime, name: str, model: nn.Module) -> None:
 
 
 @torch.no_grad()
-def measure(call: ClientCall, model: nn.Module, analyse: bool) -> Measurement:
+def measure(call: ClientCall[ModelRequest], model: nn.Module, analyse: bool) -> Measurement:
     """One pass over each held-out split. The analysis listens in on the test split's."""
     runtime, name = call.runtime, call.request.client
     experiment, result = runtime.experiment, Measurement()
@@ -143,7 +152,9 @@ def _statistics(
         return layer_statistics(model, features, classes.to(runtime.device), runtime.subspaces)
 
 
-def _known_layers(call: ClientCall, model: nn.Module, test: Batches) -> dict[str, Any]:
+def _known_layers(
+    call: ClientCall[ModelRequest], model: nn.Module, test: Batches
+) -> dict[str, Any]:
     """Return the frozen first `modules`, with their layers' `statistics` and `distances`.
 
     They are the same in every round, so they are computed once.
@@ -179,7 +190,7 @@ def threads_for(parameters: Tensors) -> AbstractContextManager[None]:
     return pinned_threads(1) if small else nullcontext()
 
 
-def _global(call: ClientCall, client: Client, came: Tensors) -> Tree:
+def _global(call: ClientCall[ModelRequest], client: Client, came: Tensors) -> Tree:
     """The global model is the shared module, if all of it travels."""
     runtime, strategy = call.runtime, call.runtime.experiment.strategy
     if strategy.shared is None or not strategy.has_global_model():

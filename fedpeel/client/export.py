@@ -5,11 +5,11 @@ from fedpeel.client.evaluation import measure
 from fedpeel.client.runtime import ClientRuntime, own_code
 from fedpeel.runs.manifest import Manifest, Problem, Snapshot
 from fedpeel.training.client import Client
-from fedpeel.transport.messages import Message, Reply, Request
+from fedpeel.transport.messages import ExportReply, ExportRequest, Message
 from fedpeel.trees import copied, unchanged
 
 
-def export(call: ClientCall, client: Client) -> Message[Reply]:
+def export(call: ClientCall[ExportRequest], client: Client) -> Message[ExportReply]:
     """Save and score the client's *post* model. What is as it came is stored once for all."""
     runtime, own = call.runtime, client.model.state_dict()
     final = measure(call, client.model, analyse=False)
@@ -19,13 +19,13 @@ def export(call: ClientCall, client: Client) -> Message[Reply]:
     if runtime.deployed:
         _leave_usable(runtime, call.request, parts)
     asked = call.request.illustrator == client.who.name and not runtime.deployed
-    reply = Reply(
+    reply = ExportReply(
         export=parts, exhibits=runtime.experiment.strategy.illustrate(client) if asked else []
     )
     return Message(reply, statistics=copied({"final": final.statistics}))
 
 
-def _leave_usable(runtime: ClientRuntime, request: Request, parts: list[str]) -> None:
+def _leave_usable(runtime: ClientRuntime, request: ExportRequest, parts: list[str]) -> None:
     """Make the site's folder one that `fedpeel predict`, `evaluate` and `export` can open."""
     sizes = {name: who.samples for name, who in runtime.profiles.items()}
     manifest = Manifest(

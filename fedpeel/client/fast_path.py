@@ -11,12 +11,11 @@ from fedpeel.experiment import Experiment
 from fedpeel.models import MODELS
 from fedpeel.runs.training_path import Check, TrainingPath
 from fedpeel.strategies.base import is_built_in
-from fedpeel.strategies.traits import has_plain_step, has_steady_step
 from fedpeel.tasks.labelled import Labelled
 from fedpeel.text import printable
 from fedpeel.training.determinism import note_on
 from fedpeel.training.replay_policy import GraphError, ReplayPolicy
-from fedpeel.transport.messages import Request
+from fedpeel.transport.messages import TrainRequest
 
 _CHECKED_ROUNDS = 2  # a method's state is empty in the first, so the second can differ
 Kinds = Mapping[Hashable, int]
@@ -40,7 +39,7 @@ class FastPath:
     def has_failed(self) -> bool:
         return self.report.check == "failed"
 
-    def kinds_used(self, request: Request, variant: Hashable, first_slot: bool) -> Kinds:
+    def kinds_used(self, request: TrainRequest, variant: Hashable, first_slot: bool) -> Kinds:
         """Return what the client that has just begun has used. It is empty for eager training."""
         kinds, streams = dict(self.policy.used), len(self._slots.all)
         if not kinds and streams == 1:
@@ -52,13 +51,13 @@ class FastPath:
             kinds["round", request.round, request.hook, variant] = 1
         return kinds
 
-    def needs_check(self, request: Request, kinds: Kinds) -> bool:
+    def needs_check(self, request: TrainRequest, kinds: Kinds) -> bool:
         """Return whether a client that has used these kinds has to be trained eagerly too."""
         if self._deployed and not _is_early(request):
             return False  # a site forgets all between messages, so the server keeps its verdict
         return any(steps > self._checked.get(kind, 0) for kind, steps in kinds.items())
 
-    def passed(self, request: Request, kinds: Kinds, check: Check) -> None:
+    def passed(self, request: TrainRequest, kinds: Kinds, check: Check) -> None:
         self._checked |= {at: max(kinds[at], self._checked.get(at, 0)) for at in kinds}
         self.add_to_report(check=check, checked_rounds=(request.round,))
 
@@ -114,7 +113,7 @@ def is_setback(error: BaseException) -> bool:
     return isinstance(error, GraphError | torch.OutOfMemoryError) or bool(note_on(error))
 
 
-def _is_early(request: Request) -> bool:
+def _is_early(request: TrainRequest) -> bool:
     rounds = request.path.checked_rounds[:_CHECKED_ROUNDS]
     return len(rounds) < _CHECKED_ROUNDS or request.round in rounds
 
@@ -141,8 +140,8 @@ def _replay_policy(
     return ReplayPolicy(
         note,
         trusted,
-        keeps=alike and has_plain_step(strategy),
-        pins=alike and has_steady_step(strategy),
+        keeps=alike and experiment.capabilities.plain_step,
+        pins=alike and experiment.capabilities.steady_step,
         declares=is_built_in(strategy),
         # A site would have to check a user's step with each message, and so gain nothing.
         enabled=enabled and (trusted or not deployed),

@@ -31,8 +31,10 @@ from fedpeel.training.batches import resident_bytes
 from fedpeel.training.client import Client
 from fedpeel.transport.messages import (
     ClientInfo,
+    DescribeReply,
     Message,
     Population,
+    RegisterReply,
     Registration,
     Reply,
     Request,
@@ -52,7 +54,7 @@ def describe_clients(message: Message[Request]) -> Message[Reply]:
     runtime = ClientRuntime.simulated(experiment, dataset, RunFolder(Path()), stored)
     if given.device is None and device == "cpu" and (cause := gpus.why_unusable()):
         runtime.note(f"This run trains on the CPU, although the machine has a GPU. {cause}")
-    return Message(Reply(population=population_of(runtime)), runtime.split.as_tree())
+    return Message(DescribeReply(population=population_of(runtime)), runtime.split.as_tree())
 
 
 def describe_site(message: Message[Request]) -> Message[Reply]:
@@ -80,7 +82,7 @@ def describe_site(message: Message[Request]) -> Message[Reply]:
         analysis=context.analysis,
         warnings=len(warnings),
     )
-    return Message(Reply(registration=registration))
+    return Message(RegisterReply(registration=registration))
 
 
 def population_of(runtime: ClientRuntime) -> Population:

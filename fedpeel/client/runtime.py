@@ -56,6 +56,7 @@ class ClientRuntime:
     ) -> None:
         """In deployment `shares` has one client, and `everybody` names them all."""
         self.experiment = experiment
+        self.capabilities, self.pipeline = experiment.capabilities, experiment.pipeline
         self.dataset = dataset
         self.shares = shares
         self.folder = folder
@@ -207,8 +208,13 @@ class ClientRuntime:
 
 _current: dict[tuple[Setup, str], ClientRuntime] = {}
 _temporary = ExitStack()
-preloaded: dict[str, bytes] = {}
-"""Stored files that a worker without the run folder was given when it started."""
+_preloaded: dict[str, bytes] = {}
+
+
+def preload(files: Mapping[str, bytes]) -> None:
+    """Take the run's stored files, on a worker that does not have the run folder."""
+    _preloaded.clear()
+    _preloaded.update(files)
 
 
 def runtime_for(setup: Setup, config: Mapping[str, object]) -> ClientRuntime:
@@ -247,7 +253,7 @@ def _simulated(setup: Setup) -> ClientRuntime:
     folder = RunFolder(Path(path))
     if not setup.folder:
         folder.make_stores()
-        folder.take_client_files(preloaded)
+        folder.take_client_files(_preloaded)
     return ClientRuntime.simulated(experiment, dataset, folder, folder.split())
 
 

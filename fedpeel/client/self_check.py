@@ -11,6 +11,7 @@ from fedpeel.client.call import ClientCall
 from fedpeel.client.fast_path import Kinds, is_setback
 from fedpeel.errors import describe
 from fedpeel.training.client import Client
+from fedpeel.transport.messages import TrainRequest
 from fedpeel.trees import Tree, copied, leaves
 
 _MOST_ROUNDING = 4
@@ -21,12 +22,12 @@ _FAR = 1e100  # stands for NaN and infinity, so that two diverged results can be
 class Trained(NamedTuple):
     """A hook's answer, and the client as the hook has left it."""
 
-    call: ClientCall
+    call: ClientCall[TrainRequest]
     client: Client
     payload: Tree
 
 
-def begin_hook(call: ClientCall) -> Callable[[], Trained]:
+def begin_hook(call: ClientCall[TrainRequest]) -> Callable[[], Trained]:
     """Start the hook, and return a function that waits for the GPU and checks the result."""
     runtime = call.runtime
     path = runtime.fast_path
@@ -64,19 +65,19 @@ def _checked(fast: Trained, kinds: Kinds) -> Trained:
     return eager
 
 
-def _after_error(call: ClientCall, error: str) -> Trained:
+def _after_error(call: ClientCall[TrainRequest], error: str) -> Trained:
     """Return the eager result. If that raises too, the error was the client's own."""
     eager = _run_eagerly(call)
     call.runtime.fast_path.fail("a client failed with them, and not without", error)
     return eager
 
 
-def _run(call: ClientCall) -> Trained:
+def _run(call: ClientCall[TrainRequest]) -> Trained:
     with call.running(trains=True, pauses=True):
         return Trained(call, *call.run_hook())
 
 
-def _run_eagerly(call: ClientCall) -> Trained:
+def _run_eagerly(call: ClientCall[TrainRequest]) -> Trained:
     """Run the hook again without graphs, on the process's own stream, after all other work."""
     call.runtime.slots.join()
     policy = call.runtime.fast_path.policy

@@ -26,7 +26,7 @@ from fedpeel.tasks import Task
 from fedpeel.tasks.batch import Batch
 from fedpeel.threads import pinned_threads
 from fedpeel.training.client import Client
-from fedpeel.transport.messages import Message, Reply
+from fedpeel.transport.messages import MeasureRequest, Message, StudyReply
 from fedpeel.trees import Tensors, Tree, copied
 
 _PROBE_STEPS = 50
@@ -47,7 +47,7 @@ _Probes = dict[tuple[str, int], dict[str, _Pair]]
 
 
 @torch.no_grad()
-def study(call: ClientCall, client: Client) -> Message[Reply]:
+def study(call: ClientCall[MeasureRequest], client: Client) -> Message[StudyReply]:
     """The client's model is the post model. It is left with the pre model's tensors."""
     runtime, name, model = call.runtime, client.who.name, client.model
     settings, task, share = (
@@ -55,9 +55,9 @@ def study(call: ClientCall, client: Client) -> Message[Reply]:
         runtime.experiment.task,
         runtime.shares[name],
     )
-    pre = call.load("pre_state", runtime.folder.scratch).get("model")
+    pre = call.states.get(call.request.pre_state).get("model")
     if pre is None:  # the site sends no analysis
-        return Message(Reply())
+        return Message(StudyReply())
     make_ready(runtime, name, model)
     restorations, decomposition, embedded = None, None, ""
     statistics: Tree = {}
@@ -87,7 +87,7 @@ def study(call: ClientCall, client: Client) -> Message[Reply]:
                 if not runtime.deployed:
                     embeddings[stage]["features"] = features
     layers = _probed(probes, settings.probe) if task.has_classes else {}
-    reply = Reply(
+    reply = StudyReply(
         layers=layers, restorations=restorations, decomposition=decomposition, embedded=embedded
     )
     return Message(reply, copied(embeddings), copied(statistics))

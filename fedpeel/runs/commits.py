@@ -13,7 +13,7 @@ from fedpeel.runs.tables import Row
 from fedpeel.trees import Tree, size_in_bytes
 
 MOST_HELD_BYTES = 2**30
-"""Of the clients' states of one round. Any further ones are written as they come."""
+"""The memory for the clients' states of one round. Further ones are written as they come."""
 
 
 class Committer:
@@ -25,7 +25,7 @@ class Committer:
 
     def __init__(self, folder: RunFolder, manifest: Manifest) -> None:
         self.committed = manifest
-        """On disk. A later commit may be under way."""
+        """The manifest that is on the disk. A later commit may be under way."""
         self._folder = folder
         self._held: dict[str, tuple[Store, Tree]] = {}
         self._room = MOST_HELD_BYTES
@@ -36,14 +36,17 @@ class Committer:
         return self
 
     def __exit__(self, *_: object) -> None:
-        """Whoever rolls the folder back must not do so under a commit, even on a second Ctrl-C."""
+        """Wait for the commit, even on a second Ctrl-C, since a roll-back may follow."""
         while self._writing and not self._writing.done():
             with suppress(KeyboardInterrupt):
                 futures.wait([self._writing])
         self._thread.shutdown()
 
-    def keep(self, store: Store, tree: Tree) -> str:
-        """Name a tree that nobody is going to change."""
+    def put(self, store: Store, tree: Tree) -> str:
+        """Take a tree that nobody is going to change, and return its name.
+
+        It is kept for as long as the manifest names it.
+        """
         if store is not self._folder.server:
             self._room -= size_in_bytes(tree)
         if not tree or (self._room < 0 and store is not self._folder.server):
@@ -53,16 +56,17 @@ class Committer:
         return name
 
     def release(self, name: str) -> None:
-        """A client's tree that nothing is going to read again, so that no commit writes it."""
+        """Drop a client's tree that nothing is going to read again, so no commit writes it."""
         if name in self._held:
             self._room += size_in_bytes(self._held.pop(name)[1])
 
-    def held(self, name: str) -> Tree | None:
-        return self._held[name][1] if name in self._held else None
+    def held(self, names: Iterable[str]) -> dict[str, Tree]:
+        """Return those of these trees that are in memory and not yet in a store."""
+        return {name: self._held[name][1] for name in names if name in self._held}
 
-    def load(self, store: Store, name: str) -> Tree:
-        """Not to be changed."""
-        return self.held(name) or store.load(name)
+    def get(self, store: Store, name: str) -> Tree:
+        """Return the tree of this name. It must not be changed."""
+        return self._held[name][1] if name in self._held else store.load(name)
 
     def submit(
         self, manifest: Manifest, rows: Mapping[str, Iterable[Row]], done: Callable[[], None]
@@ -73,7 +77,7 @@ class Committer:
         return manifest
 
     def settle(self, manifest: Manifest) -> Manifest:
-        """Between rounds: wait for the commit, and give a manifest the names that it has made."""
+        """Wait for the commit under way, and return the manifest with the names that it made."""
         if self._writing:
             self.committed, names = self._writing.result()
             self._writing = None

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
@@ -16,6 +16,24 @@ from fedpeel.runs.store import DamageError
 from fedpeel.runs.training_path import TrainingPath
 
 Rename = Callable[[str], str]
+
+
+class Version(BaseModel):
+    """The server's model as it was after some round."""
+
+    round: int
+    weights: str
+    server: str
+
+
+class Assignment(BaseModel):
+    """One client's turn to train."""
+
+    client: str
+    version: Version
+    """The model that the client trains from."""
+    time: float
+    """When its update arrives, on the scheduler's clock."""
 
 
 class Snapshot(BaseModel):
@@ -30,11 +48,26 @@ class Snapshot(BaseModel):
     scores: Scores = {}
     """Of the latest evaluation."""
     scored_clients: dict[str, int] = {}
+    queue: list[Assignment] = []
+    """The turns that have begun, and whose updates arrive in a later round."""
 
-    def renamed(self, new: Rename) -> Self:
+    @property
+    def version(self) -> Version:
+        return Version(round=self.round, weights=self.weights, server=self.server)
+
+    def renamed(self, new: Rename) -> "Snapshot":
         clients = {client: new(state) for client, state in self.clients.items()}
-        changes = {"weights": new(self.weights), "server": new(self.server), "clients": clients}
-        return self.model_copy(update=changes)
+        queue = [
+            turn.model_copy(update={"version": _renamed(turn.version, new)}) for turn in self.queue
+        ]
+        return _renamed(self, new).model_copy(update={"clients": clients, "queue": queue})
+
+
+_Model = TypeVar("_Model", Version, Snapshot)
+
+
+def _renamed(model: _Model, new: Rename) -> _Model:
+    return model.model_copy(update={"weights": new(model.weights), "server": new(model.server)})
 
 
 class Problem(BaseModel):
@@ -102,7 +135,8 @@ class Manifest(BaseModel):
         return self.best if self.best and self.settings.get("keep") == "best" else self.last
 
     def server_names(self) -> set[str]:
-        current = (name for at in (self.last, self.kept()) for name in (at.weights, at.server))
+        versions = self.last.version, self.kept().version, *(at.version for at in self.last.queue)
+        current = (name for at in versions for name in (at.weights, at.server))
         return {self.confusion, *current, *self.history.values()}
 
     def client_names(self) -> set[str]:

@@ -9,7 +9,7 @@ from fedpeel.errors import InputError
 from fedpeel.runs.folder import RunFolder
 from fedpeel.runs.spending import Spending
 from fedpeel.runs.store import as_bad_input
-from fedpeel.server import sampling
+from fedpeel.server import scheduler
 from fedpeel.server.plan import Plan
 from fedpeel.text import listed
 from fedpeel.training.client import Profile
@@ -84,7 +84,7 @@ class Accountant:
         experiment, left = self._experiment, range(done + 1, self._experiment.rounds + 1)
         if experiment.fraction == 1 or experiment.join:
             return +Counter(dict.fromkeys(clients, len(left)))
-        return Counter(who for at in left for who in sampling.sample(experiment, clients, at))
+        return Counter(who for at in left for who in scheduler.sample(experiment, clients, at))
 
     def _calibrated(self, who: Profile, rounds: int) -> Mechanism:
         experiment, spending, rate, steps = self._experiment, self._spending, 1.0, 1

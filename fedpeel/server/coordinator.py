@@ -1,8 +1,8 @@
 """Sending requests to a run's clients, with the names of their states, and taking the replies."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from flwr.serverapp import Grid
@@ -17,11 +17,22 @@ from fedpeel.server.accountant import Accountant
 from fedpeel.server.participant import Participant
 from fedpeel.server.plan import Plan
 from fedpeel.server.runtime import ServerRuntime
+from fedpeel.server.scheduler import Scheduler, Synchronous
 from fedpeel.strategies.adaptations import Prior
 from fedpeel.strategies.server import Server
-from fedpeel.strategies.traits import aggregates_anywhere, sends_only_weights
 from fedpeel.transport.deployed import DeployedTransport
-from fedpeel.transport.messages import SECURE, STUDY, TRAIN, Failure, Message, Reply, Request
+from fedpeel.transport.messages import (
+    STUDY,
+    TRAIN,
+    Failure,
+    Message,
+    ModelRequest,
+    R,
+    Request,
+    TrainReply,
+    TrainRequest,
+    typed,
+)
 from fedpeel.transport.simulated import SimulatedTransport
 from fedpeel.trees import Tree, copied, leaves
 
@@ -29,42 +40,41 @@ _UNREPORTED = TrainingPath()
 
 
 class Coordinator:
+    """The server's means of reaching its clients, which last from round to round."""
+
     def __init__(
         self, plan: Plan, folder: RunFolder, committer: Committer, grid: Grid, display: Display
     ) -> None:
         self.plan, self.folder, self.committer, self.display = plan, folder, committer, display
-        experiment, at_sites = plan.experiment, committer.committed.at_sites
-        shares_disk = getattr(grid, "shares_disk", True)
+        experiment, committed = plan.experiment, committer.committed
+        self.capabilities, self.pipeline = experiment.capabilities, experiment.pipeline
+        self.scheduler: Scheduler = Synchronous(experiment)
+        at_sites, shares_disk = committed.at_sites, getattr(grid, "shares_disk", True)
         inline = getattr(grid, "in_process", False) and not at_sites
-        beside_clients = inline and aggregates_anywhere(experiment.strategy)
+        beside_clients = inline and self.capabilities.portable_server
         self.runtime = ServerRuntime(plan, str(experiment.device) if beside_clients else "cpu")
-        self.load = partial(committer.load, folder.server)
-        self.keep = partial(committer.keep, folder.server)
+        self.get = partial(committer.get, folder.server)
+        self.put = partial(committer.put, folder.server)
         self.accountant = (
-            Accountant(plan, folder, committer.committed.last.round)
-            if experiment.dp.epsilon
-            else None
+            Accountant(plan, folder, committed.last.round) if experiment.dp.epsilon else None
         )
-        self.said = set(committer.committed.notes)
-        """The clients' notes that the user has seen."""
+        self._seen_notes, self._new_notes = set(committed.notes), list[str]()
         self.paths: dict[str, TrainingPath] = {}
-        """As `Manifest.paths`. A resumed run may be on another machine, so it starts empty."""
+        """How clients have trained. A resumed run may be on another machine, so it starts empty."""
         self._transport = (
             DeployedTransport(grid, experiment.timeout, display, plan.population.nodes)
             if at_sites
             else SimulatedTransport(grid, experiment.timeout, display, not beside_clients)
         )
         setup = plan.setup(at_sites or (str(folder.path) if shares_disk else ""))
-        self._setup = setup.model_copy(
-            update={"inline": inline, "init": committer.committed.init_at_sites}
-        )
-        self._sends_states = bool(at_sites) or not shares_disk
-        self._lacking_frozen = {client.name for client in plan.clients if at_sites}
+        self.setup = setup.model_copy(update={"inline": inline, "init": committed.init_at_sites})
+        self._sends_files = bool(at_sites) or not shares_disk
+        self._lacking_frozen = {client.name for client in plan.clients} if at_sites else set()
 
     def payloads(self, server: Server, clients: Sequence[Participant]) -> list[Tree]:
-        """What the strategy sends to each client."""
+        """Return what the strategy sends to each client."""
         experiment, trees = self.plan.experiment, []
-        if clients and sends_only_weights(experiment.strategy):
+        if clients and self.capabilities.sends_only_weights:
             return [experiment.strategy.send(server, clients[0].who)] * len(clients)
         for client in clients:
             with seeded(experiment.seed, server.round, client.who.name, "send"):
@@ -74,61 +84,84 @@ class Coordinator:
     def ask(
         self,
         kind: str,
+        reply: type[R],
         activity: str,
+        request: Callable[[Participant], Request],
         clients: Sequence[Participant],
         trees: Sequence[Tree],
-        **request: Any,
-    ) -> Iterator[tuple[Participant, Message[Reply]]]:
-        """Send each client its tree now, and yield the replies in order."""
+    ) -> Iterator[tuple[Participant, Message[R]]]:
+        """Send each client its request and its tree now, and yield the replies in order."""
         copies: dict[tuple[tuple[str, int, Any, Any], ...], Tree] = {}
-        messages, experiment = [], self.plan.experiment
-        splits_loss = kind == STUDY and "attribution" in experiment.analysis.studies
-        if splits_loss or (isinstance(experiment.strategy.adapt, Prior) and "hook" not in request):
-            request["class_shares"] = self.plan.population.class_shares()
+        messages = []
         for client, tree in zip(clients, trees, strict=True):
+            header = request(client)
             tree, left_out = without(self.runtime.frozen, tree)
+            if isinstance(header, ModelRequest):
+                header = header.model_copy(update=self._about_the_model(kind, client, left_out))
             # Most methods send all clients the very same tensors, which are copied once.
             identity = tuple((at, t.data_ptr(), t.shape, t.stride()) for at, t in leaves(tree))
             if identity not in copies:
                 copies[identity] = copied(tree)
-            header = Request(
-                setup=self._setup,
-                client=client.who.name,
-                state=client.state,
-                committed=self.committer.committed.names_of(client.who.name),
-                left_out=left_out,
-                pre_state=client.pre_state,
-                secrets=client.secrets,
-                mechanism=client.mechanism if kind == TRAIN else None,
-                path=self.paths.get(self._place_of(client), _UNREPORTED),
-                **request,
-            )
-            named = {"state": client.state, "pre_state": client.pre_state}
-            named = {"secrets": client.secrets} if kind in SECURE else named
-            held = {role: own for role in named if (own := self.committer.held(named[role]))}
-            needed = [*named.values(), self.plan.frozen * (client.who.name in self._lacking_frozen)]
-            files = self.folder.client_files(needed) if self._sends_states else {}
-            messages.append(Message(header, copies[identity], states=held, files=files))
+            messages.append(self._with_states(Message(header, copies[identity])))
+        headers = [message.header for message in messages]
         replies = self._transport.deliver(kind, messages, activity)
-        lasts = request.get("hook") == "train"
-        pairs = zip(clients, replies, strict=True)
-        return ((client, self._stored(client, reply, lasts)) for client, reply in pairs)
+        return (
+            (client, self._taken(client, header, typed(answer, reply)))
+            for client, header, answer in zip(clients, headers, replies, strict=True)
+        )
 
-    def _stored(self, client: Participant, reply: Message[Reply], lasts: bool) -> Message[Reply]:
-        """Take charge of the states that came with it."""
-        if not reply.header.failure:
-            self._lacking_frozen.discard(client.who.name)
-        if path := reply.header.path:
-            place = self._place_of(client)
-            self.paths[place] = self.paths.get(place, path).joined(path)
-        folder = self.folder
-        folder.take_client_files(reply.files)
-        stores = {"state": folder.clients} if lasts else {}
-        names = {
-            role: self.committer.keep(stores.get(role, folder.scratch), tree)
-            for role, tree in reply.states.items()
+    def _about_the_model(
+        self, kind: str, client: Participant, left_out: list[str]
+    ) -> dict[str, Any]:
+        """Return the fields that all requests have for which a client restores its model."""
+        experiment = self.plan.experiment
+        splits_loss = kind == STUDY and "attribution" in experiment.analysis.studies
+        corrects_prior = kind != TRAIN and isinstance(experiment.strategy.adapt, Prior)
+        return {
+            "state": client.state,
+            "left_out": left_out,
+            "path": self.paths.get(self._place_of(client), _UNREPORTED),
+            "class_shares": self._class_shares if splits_loss or corrects_prior else [],
         }
-        return replace(reply, header=reply.header.model_copy(update=names)) if names else reply
+
+    @cached_property
+    def _class_shares(self) -> list[float]:
+        return self.plan.population.class_shares()
+
+    def _with_states(self, message: Message[Request]) -> Message[Request]:
+        """Return the request with those of its states that the client cannot find by name."""
+        names = message.header.state_names()
+        if not self._sends_files:
+            return replace(message, states=self.committer.held(names))
+        if message.header.client in self._lacking_frozen:
+            names = [*names, self.plan.frozen]
+        return replace(message, files=self.folder.client_files(names))
+
+    def _taken(self, client: Participant, request: Request, reply: Message[R]) -> Message[R]:
+        """Store the states that came with the reply, and return it with their names."""
+        header, folder = reply.header, self.folder
+        if not header.failure:
+            self._lacking_frozen.discard(client.who.name)
+        self._new_notes += [note for note in header.notes if note not in self._seen_notes]
+        self._seen_notes.update(header.notes)
+        if header.path:
+            place = self._place_of(client)
+            self.paths[place] = self.paths.get(place, header.path).joined(header.path)
+        folder.take_client_files(reply.files)
+        if not reply.states:
+            return reply
+        ends_round = isinstance(request, TrainRequest) and request.hook == "train"
+        lasting = header.state if ends_round and isinstance(header, TrainReply) else None
+        names = {
+            name: self.committer.put(folder.clients if name == lasting else folder.scratch, tree)
+            for name, tree in reply.states.items()
+        }
+        return replace(reply, header=header.renamed(names))
+
+    def new_notes(self) -> list[str]:
+        """Return the clients' notes that the user has not seen yet."""
+        notes, self._new_notes = self._new_notes, []
+        return notes
 
     def _place_of(self, client: Participant) -> str:
         return client.who.name if self.plan.population.agreement else ""
@@ -138,7 +171,7 @@ class Coordinator:
         client.secrets = ""
 
     def report(self, failure: Failure, event: str) -> None:
-        """Tell the user of a client's failure, or stop if it was not the client's own."""
+        """Tell the user of a client's failure, or stop the run if the client is not to blame."""
         if failure.traceback:
             self.folder.log(event, failure.traceback)
         if failure.kind in ("input", "fatal"):

@@ -5,9 +5,17 @@ from dataclasses import dataclass, field
 from fedpeel.analysis.attribution import Restorations
 from fedpeel.analysis.layers import LayerValues
 from fedpeel.analysis.paired import Discordant, Paired
+from fedpeel.runs.manifest import Version
 from fedpeel.training.client import Profile
-from fedpeel.training.noise import Mechanism
-from fedpeel.transport.messages import Failure, Message, Reply
+from fedpeel.transport.messages import (
+    EvaluateReply,
+    Failure,
+    MeasuringReply,
+    Message,
+    Reply,
+    StudyReply,
+    TrainReply,
+)
 from fedpeel.trees import Tree
 
 
@@ -16,6 +24,8 @@ class Participant:
     who: Profile
     state: str
     """The name of the state that its next request starts from."""
+    version: Version
+    """The model that it is sent."""
     absent: bool = False
     failure: Failure | None = None
     task_loss: float | None = None
@@ -25,18 +35,18 @@ class Participant:
     seconds: float = 0.0
     pre_state: str = ""
     secrets: str = ""
-    mechanism: Mechanism | None = None
+    last_reply: TrainReply = field(default_factory=TrainReply)
     statistics: Tree = field(default_factory=dict)
-    """By stage, split and domain."""
+    """The sums behind its scores, by stage, split and domain."""
     layers: dict[str, LayerValues] = field(default_factory=dict)
-    """By stage."""
+    """The layers' measures, by stage."""
     discordant: Discordant | Paired | None = None
-    """From pre to post, on the test split."""
+    """How its test samples changed from pre to post."""
     restorations: Restorations | None = None
     decomposition: Restorations | None = None
     embedded: str = ""
     embeddings: Tree = field(default_factory=dict)
-    """By stage: `labels`, `points`, and in simulation the `features` themselves."""
+    """Its t-SNE by stage: `labels`, `points`, and in simulation the `features` themselves."""
 
     @property
     def ok(self) -> bool:
@@ -46,19 +56,28 @@ class Participant:
     def status(self) -> str:
         return "dropout" if self.absent else str(self.failure or "ok")
 
+    def accept(self, reply: Message[TrainReply]) -> None:
+        """Take over the states and the measurements of a reply that has passed its checks."""
+        header = self.last_reply = reply.header
+        self.state, self.pre_state, self.secrets = header.state, header.pre_state, header.secrets
+        if header.task_loss is not None:
+            self.task_loss = header.task_loss
+        self.add_measurements(reply)
+
     def drop(self, failure: Failure) -> None:
-        """After it has trained. Its pre model then has no post model to be set against."""
+        """Leave the client out after it has trained, and discard its pre model's measurements."""
         self.failure, self.statistics, self.layers = failure, {}, {}
 
     def add_measurements(self, reply: Message[Reply]) -> None:
         header = reply.header
-        for stage, layers in header.layers.items():
-            for layer, values in layers.items():
-                self.layers.setdefault(stage, {}).setdefault(layer, {}).update(values)
         for stage, splits in reply.statistics.items():
             self.statistics.setdefault(stage, {}).update(splits)
-        self.discordant = header.discordant or header.paired or self.discordant
-        self.restorations = header.restorations or self.restorations
-        self.decomposition = header.decomposition or self.decomposition
-        if header.embedded:
+        if isinstance(header, MeasuringReply):
+            for stage, layers in header.layers.items():
+                for layer, values in layers.items():
+                    self.layers.setdefault(stage, {}).setdefault(layer, {}).update(values)
+        if isinstance(header, EvaluateReply):
+            self.discordant = header.discordant or header.paired
+        if isinstance(header, StudyReply):
+            self.restorations, self.decomposition = header.restorations, header.decomposition
             self.embedded, self.embeddings = header.embedded, reply.payload

@@ -26,7 +26,17 @@ from fedpeel.training.client import Profile
 from fedpeel.training.hardware import remote_address
 from fedpeel.training.streams import STREAMS
 from fedpeel.transport import flower
-from fedpeel.transport.messages import DESCRIBE, ClientInfo, Message, Population, Request, Setup
+from fedpeel.transport.engines.interface import Workload
+from fedpeel.transport.messages import (
+    DESCRIBE,
+    ClientInfo,
+    DescribeReply,
+    Message,
+    Population,
+    Request,
+    Setup,
+    typed,
+)
 from fedpeel.transport.registrar import LOADING_SECONDS, Registrar
 from fedpeel.transport.simulated import SimulatedTransport
 from fedpeel.updates import protections
@@ -94,6 +104,26 @@ class Plan:
             agreement=agreement,
             frozen=self.frozen,
             code=tuple((flower.portable(at) if agreement else at, files[at]) for at in files),
+        )
+
+    def workload(self) -> Workload:
+        experiment = self.experiment
+        settings = sources.flatten(experiment.with_values(callbacks=()).as_table())
+        live_objects = code.live_objects_in(settings.values())
+        live_objects.pop(experiment.data.name, None)  # workers read the cache
+        return Workload(
+            inline=experiment.engine == "inline",
+            workers=experiment.workers or 1,
+            threads=experiment.threads or 1,
+            streams=experiment.streams or 1,
+            device=str(experiment.device),
+            timeout=experiment.timeout,
+            folder=Path(str(experiment.out)),
+            dataset=self.population.dataset,
+            frozen=self.frozen,
+            code=list(self.code),
+            live_objects=live_objects,
+            copies_updates=not experiment.capabilities.portable_server,
         )
 
     def caveats(self) -> list[str]:
@@ -169,7 +199,7 @@ def prepare(grid: Grid, given: Experiment, display: Display, hosted: bool = Fals
         population = population.model_copy(update={"notes": [*population.notes, note]})
         experiment = experiment.with_values(engine="inline")
     analyses, inherits = bool(experiment.analysis.every), bool(experiment.init)
-    notes = protections.caveats(experiment, experiment.strategy, analyses, inherits)
+    notes = protections.caveats(experiment, experiment.capabilities, analyses, inherits)
     population = population.model_copy(update={"notes": [*population.notes, *notes]})
     experiment = _sized(experiment, population, hosted).with_values(callbacks=given.callbacks)
     if experiment.workers == 1 and not ("engine" in given.model_fields_set or remote_address()):
@@ -193,7 +223,7 @@ def _population(grid: Grid, given: Experiment, display: Display) -> tuple[Popula
     request = Request(setup=Setup(experiment=_for_nodes(given)))
     message = Message(request, stored.as_tree() if stored else {})
     transport = SimulatedTransport(grid, LOADING_SECONDS, display)
-    reply = next(transport.deliver(DESCRIBE, [message], "loading the data"))
+    reply = typed(next(transport.deliver(DESCRIBE, [message], "loading the data")), DescribeReply)
     if reply.header.failure:
         raise reply.header.failure.as_error()
     assert reply.header.population is not None

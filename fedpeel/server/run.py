@@ -21,7 +21,7 @@ from fedpeel.runs.files import fresh_folder, locked
 from fedpeel.runs.folder import RunFolder
 from fedpeel.runs.manifest import Manifest
 from fedpeel.runs.results import RoundResult
-from fedpeel.server import metrics, sampling, schedule, study_rows
+from fedpeel.server import metrics, milestones, scheduler, study_rows
 from fedpeel.server.accountant import Accountant
 from fedpeel.server.coordinator import Coordinator
 from fedpeel.server.joining import Newcomers, commit_members
@@ -31,9 +31,10 @@ from fedpeel.server.resume import check_continuation, in_current_format
 from fedpeel.server.round import Round
 from fedpeel.server.start import Start, frozen_for_nodes
 from fedpeel.threads import pinned_threads
-from fedpeel.transport.messages import EXPORT
+from fedpeel.transport.engines.interface import Workload
+from fedpeel.transport.messages import EXPORT, ExportReply, ExportRequest
 
-Workers = Callable[[Plan], AbstractContextManager[Grid]]
+Workers = Callable[[Workload], AbstractContextManager[Grid]]
 _MOST_NOTES = 20
 
 
@@ -50,13 +51,13 @@ def run_rounds(plan: Plan, workers: Workers, display: Display, resume: bool = Fa
         if manifest is not None:
             check_continuation(folder, manifest, plan)
             exported = all(client.name in manifest.exports for client in plan.clients)
-            if folder.is_finished() and exported and schedule.is_over(experiment, manifest):
+            if folder.is_finished() and exported and milestones.is_over(experiment, manifest):
                 display.say("This run has finished. A higher rounds=N or patience=N extends it.")
                 return path
         elif not resume:
             folder.refuse_if_used()
         start = manifest or fresh or Start(plan)
-        notes = plan.population.notes + plan.caveats() + schedule.caveats(experiment)
+        notes = plan.population.notes + plan.caveats() + milestones.caveats(experiment)
         notes += start.warnings if isinstance(start, Start) else []
         facts = plan.outline()
         if experiment.dp.epsilon:  # before the folder changes, since it may refuse
@@ -75,11 +76,11 @@ def run_rounds(plan: Plan, workers: Workers, display: Display, resume: bool = Fa
         display.begin(first, experiment.rounds, experiment.headline, plan.tested_clients)
         watchers = [callbacks.start(name, path, first, cleanup) for name in experiment.callbacks]
         clock = time.monotonic() - manifest.seconds
-        with workers(plan) as grid, Committer(folder, manifest) as committer:
+        with workers(plan.workload()) as grid, Committer(folder, manifest) as committer:
             coordinator = Coordinator(plan, folder, committer, grid, display)
             open_to_all = experiment.join and manifest.at_sites
             newcomers = Newcomers(plan, manifest, grid, display) if open_to_all else None
-            while not schedule.is_over(experiment, manifest):
+            while not milestones.is_over(experiment, manifest):
                 if newcomers and (larger := newcomers.added_to(coordinator.plan)):
                     manifest = committer.committed = commit_members(larger, folder, manifest)
                     coordinator = Coordinator(larger, folder, committer, grid, display)
@@ -113,7 +114,7 @@ def _advance(
     coordinator: Coordinator, manifest: Manifest, clock: float
 ) -> tuple[Manifest, RoundResult]:
     plan, experiment = coordinator.plan, coordinator.plan.experiment
-    due = schedule.measurements(experiment, manifest, plan.validates)
+    due = milestones.measurements(experiment, manifest, plan.validates)
     round = Round(coordinator, manifest.last, due)
     end = round.run()
     scored = metrics.RoundMetrics(
@@ -124,9 +125,9 @@ def _advance(
     end = end.model_copy(update={"scores": latest.scores, "scored_clients": latest.scored_clients})
     changes = {
         "last": end,
-        "best": end if schedule.improves(experiment, result, manifest.best) else manifest.best,
-        "history": schedule.history(experiment, manifest.history, end),
-        "confusion": coordinator.keep(scored.confusion) or manifest.confusion,
+        "best": end if milestones.improves(experiment, result, manifest.best) else manifest.best,
+        "history": milestones.history(experiment, manifest.history, end),
+        "confusion": coordinator.put(scored.confusion) or manifest.confusion,
         "totals": {
             name: total + sum(row[name] for row in result.clients)
             for name, total in manifest.totals.items()
@@ -159,15 +160,19 @@ def _export(coordinator: Coordinator, manifest: Manifest) -> Manifest:
     Those rows lie beyond the committed length of the table, so extending the run removes them.
     """
     folder, population, kept = coordinator.folder, coordinator.plan.population, manifest.kept()
-    server = coordinator.runtime.restore(kept, coordinator.load)
+    server = coordinator.runtime.restore(kept, coordinator.get)
     clients = [
-        Participant(who, kept.clients.get(who.name, ""))
-        for who in sampling.largest_first(coordinator.runtime.taking_part)
+        Participant(who, kept.clients.get(who.name, ""), kept.version)
+        for who in scheduler.largest_first(coordinator.runtime.taking_part)
     ]
     payloads, exports = coordinator.payloads(server, clients), {}
     exhibits = list(coordinator.plan.experiment.strategy.exhibits(server))
-    request = {"round": server.round, "illustrator": clients[0].who.name}
-    for client, reply in coordinator.ask(EXPORT, "export", clients, payloads, **request):
+
+    def request(client: Participant) -> ExportRequest:
+        setup, name, largest = coordinator.setup, client.who.name, clients[0].who.name
+        return ExportRequest(setup=setup, client=name, round=server.round, illustrator=largest)
+
+    for client, reply in coordinator.ask(EXPORT, ExportReply, "export", request, clients, payloads):
         client.add_measurements(reply)
         exhibits += reply.header.exhibits
         if reply.header.failure:

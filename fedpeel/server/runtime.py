@@ -7,11 +7,11 @@ import torch
 from torch import nn
 
 from fedpeel.errors import RunError
-from fedpeel.runs.manifest import Snapshot
+from fedpeel.runs.manifest import Snapshot, Version
 from fedpeel.server.plan import Plan
 from fedpeel.strategies.base import implied, shared_frozen
 from fedpeel.strategies.server import Server
-from fedpeel.trees import Tensors, Tree, copied, first_non_finite
+from fedpeel.trees import Tensors, Tree, copied, first_non_finite, moved
 
 
 class ServerRuntime:
@@ -19,15 +19,16 @@ class ServerRuntime:
         self._plan, self._strategy = plan, plan.experiment.strategy
         self.device, self.profiles = torch.device(device), tuple(plan.profiles)
         self.taking_part = [who for who in self.profiles if plan.takes_part(who.name)]
+        self.by_name = {who.name: who for who in self.profiles}
         self.frozen: Tensors = {}
-        """As the last restored snapshot has them, and as the next one will."""
+        """The shared tensors that never travel, from the snapshot that was last restored."""
 
     @cached_property
     def _modules(self) -> nn.ModuleDict:
         return self._plan.server_modules().to(self.device)
 
-    def restore(self, snapshot: Snapshot, load: Callable[[str], Tree]) -> Server:
-        """For the round after the snapshot's. It has nothing else to go on, as on resume."""
+    def restore(self, snapshot: Snapshot | Version, load: Callable[[str], Tree]) -> Server:
+        """Return the server for the next round. It is built from the snapshot, as on a resume."""
         stored = load(snapshot.server)
         for name, tensors in stored.get("modules", {}).items():
             self._modules[name].load_state_dict(tensors, strict=False)
@@ -46,6 +47,13 @@ class ServerRuntime:
             population.domains,
         )
 
+    def completed(self, payload: Tree, left_out: list[str]) -> Tree:
+        """Return an update on the server's device, with the frozen weights that did not travel."""
+        payload = moved(payload, self.device)
+        if left_out:
+            payload["weights"] |= copied({at: self.frozen[at] for at in left_out}, self.device)
+        return payload
+
     def save(
         self, server: Server, clients: dict[str, str], keep: Callable[[Tree], str]
     ) -> Snapshot:
@@ -54,7 +62,8 @@ class ServerRuntime:
         if path := first_non_finite(weights):
             raise RunError(
                 f"Training diverged: after aggregation {path} holds NaN or infinity. "
-                "Start a new run with a lower lr."
+                "Start a new run with a lower lr.",
+                code="round.diverged",
             )
         rest = {"modules": self._strategy.resident(server.modules), "state": server.state}
         return Snapshot(

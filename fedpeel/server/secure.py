@@ -1,7 +1,7 @@
 """The server's part in a secure aggregation: three exchanges after the clients have trained."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -9,17 +9,37 @@ import torch
 from fedpeel.errors import RunError
 from fedpeel.server.coordinator import Coordinator
 from fedpeel.server.participant import Participant
-from fedpeel.transport.messages import MASK, SHARE, UNMASK, Failure
-from fedpeel.trees import Tree, leaves, same_shapes, size_in_bytes
+from fedpeel.strategies import sums
+from fedpeel.transport.messages import MASK, SHARE, UNMASK, Failure, SecureReply, SecureRequest
+from fedpeel.trees import Tensors, Tree, leaves, same_shapes, size_in_bytes
 from fedpeel.updates.secure import fixed_point, protocol
-from fedpeel.updates.secure.primitives import KEY_BYTES, SEALED_BYTES, SEED_BYTES
+from fedpeel.updates.secure.primitives import SEALED_BYTES, SEED_BYTES
+from fedpeel.updates.secure.stage import require_bytes
+from fedpeel.updates.update import Update
 
 _GREATEST_ERROR = 1e-5
 
 
-def check_keys(payload: Tree) -> None:
-    """Of an answer to `train`."""
-    _check({"keys": payload.get("keys")}, "keys", 2 * KEY_BYTES)
+def secure_update(
+    coordinator: Coordinator,
+    round: int,
+    clients: list[Participant],
+    announced: list[Update],
+    current: Tensors,
+    require_enough: Callable[[], None],
+) -> Update:
+    """Return the clients' sum as one update. `announced` has their answers with public keys."""
+    experiment = coordinator.plan.experiment
+    if experiment.dp.protects("client"):
+        weights = [1 / len(clients)] * len(clients)
+    else:
+        weights = sums.weights_of(experiment.strategy, round, announced)
+    keys = [update.payload["keys"].cpu() for update in announced]
+    total = SecureSum(coordinator, round, clients, require_enough).run(keys, weights)
+    summed = [client for client in clients if client.ok]
+    told, profiles = summed[0].last_reply, [client.who for client in summed]
+    update = Update.of_all(profiles, sums.with_class_means(total), current, told.dtypes)
+    return replace(update, payload=coordinator.runtime.completed(update.payload, told.left_out))
 
 
 @dataclass
@@ -27,11 +47,11 @@ class SecureSum:
     coordinator: Coordinator
     round: int
     clients: list[Participant]
-    """Those that have trained. One that drops out before its terms have come is given a failure."""
+    """The clients that have trained. One that drops out before it sends its terms has failed."""
     require_enough: Callable[[], None]
 
     def run(self, keys: list[torch.Tensor], weights: list[float]) -> Tree:
-        """The sum of the terms that come, with the weighted parts as means."""
+        """Return the sum of the terms that arrive, with the weighted parts as means."""
         try:
             everybody = list(range(len(self.clients)))
             self._require(everybody, protocol.FEWEST_CLIENTS, "have trained")
@@ -42,7 +62,8 @@ class SecureSum:
             if len(came) * fixed_point.STEP > _GREATEST_ERROR * weight:
                 raise RunError(
                     f"Round {self.round}: the clients that are left have only {weight:.1g} of the "
-                    "weight, which is too little for an exact secure sum."
+                    "weight, which is too little for an exact secure sum.",
+                    code="round.too-few-answers",
                 )
             answers = self._unmask(list(boxes), came)
         finally:
@@ -50,14 +71,14 @@ class SecureSum:
                 self.coordinator.forget_secrets(client)
         listed = protocol.rows_of(torch.stack(keys))
         protocol.remove_masks(total, listed, list(boxes), came, answers)
-        sums = fixed_point.decoded(total, layout)
-        for _, tensor in leaves({key: sums[key] for key in protocol.MEANS if key in sums}):
+        found = fixed_point.decoded(total, layout)
+        for _, tensor in leaves({key: found[key] for key in protocol.MEANS if key in found}):
             tensor /= weight
-        return sums
+        return found
 
     def _share(self, everybody: list[int], keys: torch.Tensor) -> dict[int, torch.Tensor]:
         def check(answer: Tree) -> None:
-            _check(answer, "shares", len(keys), SEALED_BYTES)
+            require_bytes(answer, "shares", len(keys), SEALED_BYTES)
 
         answers = self._ask(SHARE, everybody, [{"keys": keys}] * len(keys), check)
         boxes = {position: answer["shares"] for position, answer in answers}
@@ -91,7 +112,7 @@ class SecureSum:
 
     def _unmask(self, senders: list[int], came: list[int]) -> dict[int, list[bytes]]:
         def check(answer: Tree) -> None:
-            _check(answer, "shares", len(senders), SEED_BYTES)
+            require_bytes(answer, "shares", len(senders), SEED_BYTES)
 
         answers = self._ask(UNMASK, came, [{"came": torch.tensor(came)}] * len(came), check)
         shares = {position: protocol.rows_of(answer["shares"]) for position, answer in answers}
@@ -103,7 +124,7 @@ class SecureSum:
     ) -> Iterator[tuple[int, Tree]]:
         clients, step = [self.clients[at] for at in positions], kind.rpartition(".")[2]
         activity = f"round {self.round}: {step}"
-        replies = self.coordinator.ask(kind, activity, clients, told, round=self.round)
+        replies = self.coordinator.ask(kind, SecureReply, activity, self._request, clients, told)
         for position, tree, (client, reply) in zip(positions, told, replies, strict=True):
             self.coordinator.forget_secrets(client)
             client.secrets, failure = reply.header.secrets, reply.header.failure
@@ -124,15 +145,14 @@ class SecureSum:
                 client.drop(failure)
                 self.coordinator.report(failure, f"{activity}: {client.who.name} is left out")
 
+    def _request(self, client: Participant) -> SecureRequest:
+        setup, name = self.coordinator.setup, client.who.name
+        return SecureRequest(setup=setup, client=name, round=self.round, secrets=client.secrets)
+
     def _require(self, left: list[int], needed: int, done: str) -> None:
         if len(left) < needed:
             raise RunError(
                 f"Round {self.round}: only {len(left)} clients {done}, and secure aggregation "
-                f"needs {needed}. The server has learnt no sum. Resume when more can take part."
+                f"needs {needed}. The server has learnt no sum. Resume when more can take part.",
+                code="round.too-few-answers",
             )
-
-
-def _check(answer: Tree, key: str, *shape: int) -> None:
-    found = answer.get(key)
-    if not isinstance(found, torch.Tensor) or (found.dtype, found.shape) != (torch.uint8, shape):
-        raise ValueError(f"its {key} are malformed")

@@ -10,7 +10,7 @@ from fedpeel.errors import InputError, located
 from fedpeel.randomness import seeded
 from fedpeel.runs.folder import RunFolder
 from fedpeel.runs.manifest import Manifest, Problem, Snapshot
-from fedpeel.server import metrics, schedule
+from fedpeel.server import metrics, milestones
 from fedpeel.server.members import Members
 from fedpeel.server.plan import Plan
 from fedpeel.server.runtime import ServerRuntime
@@ -63,7 +63,7 @@ class Start:
             last=first,
             frozen=frozen_for_nodes(plan, folder, first),
             unresumable=server.unresumable,
-            history=schedule.history(plan.experiment, {}, first),
+            history=milestones.history(plan.experiment, {}, first),
             notes=population.notes + self.warnings,
             at_sites=f"{label}-{secrets.token_hex(4)}" if population.agreement else "",
             membership=Members.of(population).record() if population.agreement else None,

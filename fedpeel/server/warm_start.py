@@ -18,7 +18,6 @@ from fedpeel.server.plan import Plan
 from fedpeel.strategies.base import shared_frozen
 from fedpeel.strategies.rules.mean import RunningMean
 from fedpeel.strategies.server import Server
-from fedpeel.strategies.traits import merges_plainly
 from fedpeel.text import listed
 from fedpeel.training.client import Profile
 from fedpeel.transport.messages import INHERITS
@@ -161,7 +160,7 @@ def first_state(
     """Store what a client needs of these modules, because no request may bring it."""
     strategy = plan.experiment.strategy
     state = strategy.resident(modules)
-    if strategy.shared and not merges_plainly(strategy):
+    if strategy.shared and not plan.experiment.capabilities.merges_plainly:
         frozen = shared_frozen(strategy, modules)
         weights = {name: t for name, t in strategy.weights(modules).items() if name not in frozen}
         state[strategy.shared] = state.get(strategy.shared, {}) | weights

@@ -47,7 +47,8 @@ class Strategy(Component):
     """What leaves a client besides the weights. None means that it may be anything, as it does
     for your subclass that overrides `train` or `round` and declares nothing."""
     portable_server: ClassVar[bool] = False
-    """How a built-in method declares that its own server half `traits.aggregates_anywhere`."""
+    """Set it beside server hooks that work on any device, and neither change nor keep an update.
+    They then get the clients' tensors as they are, and otherwise copies on the CPU."""
     packs_weights: ClassVar[bool] = False
     """Whether its `weights` travel pruned or factorised, in a form that changes between rounds."""
     aggregates_sums: ClassVar[bool] = False
@@ -174,9 +175,8 @@ class Strategy(Component):
             return {}
         module = modules[self.shared]
         tensors = module.state_dict(keep_vars=True)
-        omitted = tied_with(tensors, self.kept_home(module))
-        if is_built_in(self):  # a user's hooks see them, and the engine leaves the frozen ones out
-            omitted = omitted | Origins.of(module).frozen | Origins.of(module).aliases
+        origins = Origins.of(module)
+        omitted = tied_with(tensors, self.kept_home(module)) | origins.frozen | origins.aliases
         return {name: value.detach() for name, value in tensors.items() if name not in omitted}
 
     def trained_zeros(self, modules: nn.ModuleDict) -> Tensors:

@@ -9,23 +9,11 @@ from torch import Tensor, nn
 from fedpeel.errors import RunError
 from fedpeel.training.client import Client, Profile
 from fedpeel.trees import Tree
+from fedpeel.updates.update import Update as Update
 
 Hook = Callable[[Client], Tree]
 Extra = Callable[[Profile], Tree]
 Number = float | Tensor
-
-
-@dataclass(frozen=True)
-class Update:
-    """A client's answer."""
-
-    who: Profile
-    task_loss: float | None
-    """The mean over its training in this exchange, if there was any."""
-    payload: Tree
-    summed: tuple[Profile, ...] = ()
-    """If it stands for a whole round, those clients. Its `weights` and `means` are their means,
-    and all else is their sum."""
 
 
 class ReadOnce(Iterator[Update]):

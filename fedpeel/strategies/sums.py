@@ -1,4 +1,4 @@
-"""Updates as terms of one sum, and that sum as one update which stands for them all."""
+"""How a strategy's updates become the terms of a secure sum."""
 
 import math
 from collections.abc import Sequence
@@ -8,12 +8,12 @@ import torch
 from fedpeel.strategies.base import Strategy
 from fedpeel.strategies.rules import Mean
 from fedpeel.strategies.server import Update
-from fedpeel.training.client import Client, Profile
-from fedpeel.trees import Tensors, Tree, copied, leaves, nested
+from fedpeel.training.client import Client
+from fedpeel.trees import Tree, copied
 
 
 def terms(strategy: Strategy, client: Client, update: Tree) -> Tree:
-    """`weights` and `rule` have yet to be weighted. All else is added up as it is."""
+    """Return the client's terms. Only `weights` and `rule` are weighted before they are added."""
     own = strategy.summand(client, {key: update[key] for key in update if key != "weight"})
     if "weights" in own:
         came = client.received.get("weights", {})
@@ -24,7 +24,7 @@ def terms(strategy: Strategy, client: Client, update: Tree) -> Tree:
 
 
 def weights_of(strategy: Strategy, round: int, updates: Sequence[Update]) -> list[float]:
-    """They sum to 1, and follow from what travels in the clear."""
+    """Return the clients' weights, which sum to 1 and follow from what is sent unmasked."""
     logs = [_rule(strategy, round).log_weight(update) for update in updates]
     largest = max(logs)
     weights = [math.exp(each - largest) for each in logs]
@@ -32,14 +32,11 @@ def weights_of(strategy: Strategy, round: int, updates: Sequence[Update]) -> lis
     return [each / total for each in weights]
 
 
-def as_update(total: Tree, clients: Sequence[Profile], current: Tensors) -> Update:
-    """`total` has weighted means under `weights` and `rule`, and plain sums elsewhere."""
-    if "means" in total:
-        total = total | {"means": total["means"] / total["counts"].clamp(min=1)[:, None]}
-    wide = {f"weights/{at}" for at, each in current.items() if each.element_size() > 4}
-    payload = nested((at, each if at in wide else each.float()) for at, each in leaves(total))
-    everybody = Profile(-1, "all", sum(who.samples for who in clients), "")
-    return Update(everybody, None, payload, tuple(clients))
+def with_class_means(total: Tree) -> Tree:
+    """Return a total in which the `means`, which `terms` has multiplied, are means again."""
+    if "means" not in total:
+        return total
+    return total | {"means": total["means"] / total["counts"].clamp(min=1)[:, None]}
 
 
 def _rule(strategy: Strategy, round: int) -> Mean:

@@ -1,8 +1,10 @@
-"""What the engine may take for granted of a strategy, from whose code its hooks are."""
+"""A strategy's capabilities, from what it declares and from which hooks it overrides."""
 
 from fedpeel.strategies.adaptations import Adaptation
 from fedpeel.strategies.base import Strategy, is_built_in
 from fedpeel.strategies.payload import Payload
+from fedpeel.strategies.rules import Mean, Yogi
+from fedpeel.updates.capabilities import Capabilities
 
 _SERVER_HALF = (
     *("start", "round", "send", "check", "aggregate", "exhibits"),
@@ -10,38 +12,25 @@ _SERVER_HALF = (
 )
 
 
-def aggregates_anywhere(strategy: Strategy) -> bool:
-    """Whether its server half works on any device, and neither changes nor keeps an update.
-
-    Any other is given tensors of its own, on the CPU.
-    """
-    declared = is_built_in(strategy) and strategy.portable_server
-    return is_built_in(strategy.rule) and (declared or _inherits(strategy, *_SERVER_HALF))
-
-
-def sends_only_weights(strategy: Strategy) -> bool:
-    """And so the same to every client."""
-    return _inherits(strategy, "send", "weights", "kept_home")
-
-
-def merges_plainly(strategy: Strategy) -> bool:
-    """Whether all shared tensors come with each request, and replace the client's own."""
-    return _inherits(strategy, "receive")
-
-
-def only_loads(strategy: Strategy) -> bool:
-    """Whether a client does nothing with what it receives but to copy the weights in."""
-    return _inherits(strategy, "receive", "load") and not personalises(strategy)
-
-
-def has_plain_step(strategy: Strategy) -> bool:
-    """Whether it adds nothing to the task's loss and its gradients."""
-    return _inherits(strategy, "loss", "gradients")
-
-
-def has_steady_step(strategy: Strategy) -> bool:
-    """Whether all that it adds follows from the tensors in the client's `state` and `received`."""
-    return not has_plain_step(strategy) and _declares(strategy, "steady_step", "loss", "gradients")
+def capabilities_of(strategy: Strategy) -> Capabilities:
+    personalises = not _inherits(strategy, "personalise") or type(strategy.adapt) is not Adaptation
+    plain_step = _inherits(strategy, "loss", "gradients")
+    portable = _declares(strategy, "portable_server", *_SERVER_HALF)
+    return Capabilities(
+        name=strategy.name,
+        sends_nothing=sends_nothing(strategy),
+        portable_server=portable and is_built_in(strategy.rule),
+        sends_only_weights=_inherits(strategy, "send", "weights", "kept_home"),
+        merges_plainly=_inherits(strategy, "receive"),
+        only_loads=_inherits(strategy, "receive", "load") and not personalises,
+        personalises=personalises,
+        plain_step=plain_step,
+        steady_step=not plain_step and _declares(strategy, "steady_step", "loss", "gradients"),
+        why_not_summed=_why_not_summed(strategy),
+        why_not_compressed=_why_not_compressed(strategy),
+        why_not_sample_private=_why_not_sample_private(strategy),
+        why_not_client_private=_why_not_client_private(strategy),
+    )
 
 
 def declared_payload(strategy: Strategy) -> Payload | None:
@@ -55,29 +44,57 @@ def declared_payload(strategy: Strategy) -> Payload | None:
 
 
 def sends_nothing(strategy: Strategy) -> bool:
-    return strategy.shared is None and strategy.uploads.startswith("nothing")
+    payload = declared_payload(strategy)
+    return strategy.shared is None and payload is not None and not payload.keys
 
 
-def only_combines(strategy: Strategy) -> bool:
-    """Whether all that its server does with the updates is to give them to its rule."""
-    return _inherits(strategy, "round", "aggregate")
+def _why_not_summed(strategy: Strategy) -> str | None:
+    rule = strategy.rule
+    if not (is_built_in(rule) and isinstance(rule, Mean)):
+        return f"strategy.rule={rule.name} needs each client's update"
+    if strategy.packs_weights and type(rule) not in (Mean, Yogi):
+        return f"its clients lack the whole model, which strategy.rule={rule.name} compares with"
+    if not (_inherits(strategy, "round") and _declares(strategy, "aggregates_sums", "aggregate")):
+        return "its server needs each client's update, and not only their sum"
+    return strategy.why_not_summed() or None
 
 
-def aggregates_sums(strategy: Strategy) -> bool:
-    return _inherits(strategy, "round") and _declares(strategy, "aggregates_sums", "aggregate")
+def _why_not_compressed(strategy: Strategy) -> str | None:
+    if strategy.shared is None:
+        return "it sends no weights"
+    if strategy.packs_weights:
+        return "it makes its updates smaller in a way of its own"
+    return None
 
 
-def fits_once(strategy: Strategy) -> bool:
+def _why_not_sample_private(strategy: Strategy) -> str | None:
+    if type(strategy.adapt).apply is not Adaptation.apply:
+        return f"strategy.adapt={strategy.adapt.name} changes the trained model without noise"
+    if getattr(strategy.rule, "weighting", "") in ("loss", "reported"):
+        return "it weighs clients by a figure of their training data that has no noise"
     hooks = "receive", "train", "loss", "gradients"
-    return _inherits(strategy, "round") and _declares(strategy, "fits_once", *hooks)
+    if not (_inherits(strategy, "round") and _declares(strategy, "fits_once", *hooks)):
+        return "it uses the training data beyond one plain `fit`"
+    return None
 
 
-def personalises(strategy: Strategy) -> bool:
-    return not _inherits(strategy, "personalise") or type(strategy.adapt) is not Adaptation
+def _why_not_client_private(strategy: Strategy) -> str | None:
+    rule = strategy.rule
+    if strategy.shared is None:
+        return "it sends no weights"
+    if strategy.packs_weights or not _inherits(strategy, "round", "aggregate"):
+        return "its server does more than combine whole weights"
+    weighs_plainly = getattr(rule, "weighting", "") in ("samples", "uniform")
+    if type(rule) not in (Mean, Yogi) or not weighs_plainly:
+        return "its rule is not a plain mean"
+    return None
 
 
 def _declares(strategy: Strategy, trait: str, *hooks: str) -> bool:
-    """The default hooks have it. A class that overrides one has to declare it anew."""
+    """Return whether the strategy has a trait that depends on these hooks.
+
+    The default hooks have every such trait. A class that overrides one has to declare it anew.
+    """
     for cls in type(strategy).__mro__:
         if not vars(cls).keys().isdisjoint({trait, *hooks}):
             return cls is Strategy or bool(vars(cls).get(trait))

@@ -11,7 +11,7 @@ from fedpeel import client_app
 from fedpeel.client.runtime import forget_runtime, runtime_for
 from fedpeel.transport import flower
 from fedpeel.transport.engines import InlineGrid
-from fedpeel.transport.messages import TRAIN, Message, Reply, Request, failed
+from fedpeel.transport.messages import Message, Reply, Request, TrainReply, TrainRequest, failed
 from fedpeel.trees import Tree, leaves, moved, same_values
 
 
@@ -20,7 +20,7 @@ class Tapped(InlineGrid):
 
     def __init__(self) -> None:
         super().__init__(client_app.app)
-        self.exchanges: list[tuple[Request, Tree, Tree]] = []
+        self.exchanges: list[tuple[TrainRequest, Tree, Tree]] = []
         self.replies: list[Message[Reply]] = []
         self.private: list[tuple[str, Tensor]] = []
         """What clients kept after each round, but for copies of tensors that travel anyway."""
@@ -29,9 +29,11 @@ class Tapped(InlineGrid):
         reply = super().handle(message)
         down, up = flower.read(message, Request), flower.read(reply, Reply)
         self.replies.append(up)
-        if message.metadata.message_type == TRAIN:
-            self.exchanges.append((down.header, down.payload, up.payload))
-        if down.header.hook == "train" and (kept := up.states.get("state")):
+        if not isinstance(down.header, TrainRequest):
+            return reply
+        self.exchanges.append((down.header, down.payload, up.payload))
+        kept = up.states.get(up.header.state) if isinstance(up.header, TrainReply) else None
+        if down.header.hook == "train" and kept:
             runtime = runtime_for(down.header.setup, {})
             built = runtime.slots.first.built[runtime.variant(runtime.profiles[down.header.client])]
             shared = [
@@ -83,8 +85,9 @@ class Lossy(InlineGrid):
 
     def handle(self, message: FlowerMessage) -> FlowerMessage:
         request = flower.read(message, Request).header
-        lose = self.lose if (request.round, request.hook) == (3, "train") else None
-        self.lose = None if lose else self.lose
+        lose = None
+        if isinstance(request, TrainRequest) and (request.round, request.hook) == (3, "train"):
+            lose, self.lose = self.lose, None
         if lose == "request":
             return flower.reply(message, failed("error", "gone"))
         reply = super().handle(message)

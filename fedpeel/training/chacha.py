@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from fedpeel.cipher import keystream
 from fedpeel.errors import RunError
-from fedpeel.updates.secure.primitives import keystream
 
 
 def keystream_on(device: torch.device, key: bytes, first: int, blocks: int) -> Tensor:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fedpeel.cipher import derived, keystream
 from fedpeel.config import code
 from fedpeel.data.source import Rows
 from fedpeel.errors import InputError, describe
@@ -23,7 +24,6 @@ from fedpeel.training.noise import GaussianNoise, Mechanism
 from fedpeel.training.optimizers import Groups
 from fedpeel.training.recipe import Recipe
 from fedpeel.trees import Tree
-from fedpeel.updates.secure.primitives import derived, keystream
 
 _OTHER_LEVEL = "Choose another model, `freeze` those layers, or use dp.level=client."
 

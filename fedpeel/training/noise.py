@@ -9,9 +9,9 @@ import torch
 from pydantic import Field, PositiveFloat, model_validator
 from torch import Tensor
 
+from fedpeel.cipher import KEY_BYTES, keystream
 from fedpeel.config import Settings
 from fedpeel.training import chacha
-from fedpeel.updates.secure.primitives import KEY_BYTES, keystream
 
 _HOST_WORDS = 2**16  # which stay in the processor's cache
 _DEVICE_WORDS = 2**24  # enough to hide the launch of 500 kernels
@@ -90,17 +90,3 @@ def add_noise(tensors: Sequence[Tensor], deviation: float) -> None:
         normal = tensor.new_empty(tensor.shape, dtype=torch.float64)
         noise.fill(normal.view(-1), deviation)
         tensor.add_(normal)
-
-
-def clipped(weights: dict[str, Tensor], start: dict[str, Tensor], norm: float) -> dict[str, Tensor]:
-    """The floating-point ones, moved at most so far from the start. Counters keep their start."""
-    changes = {
-        name: each - start[name].to(each.device)
-        for name, each in weights.items()
-        if each.is_floating_point()
-    }
-    size = math.hypot(*(float(each.cpu().double().norm()) for each in changes.values()))
-    kept = {name: start[name].to(each.device).clone() for name, each in weights.items()}
-    for name, change in changes.items():
-        kept[name] += change * (norm / max(size, norm))
-    return kept

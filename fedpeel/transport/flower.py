@@ -5,16 +5,17 @@ import sys
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Error, RecordDict
 from flwr.app import Message as FlowerMessage
 from flwr.serverapp import Grid
 from flwr.supercore.task_identity import TaskIdentity
 
-from fedpeel.transport.messages import H, Message, Reply, Request, failed
+from fedpeel.transport.messages import KINDS, Header, Message, Reply, Request, failed
 from fedpeel.trees import Tree, pack, unpack
 
+H = TypeVar("H", bound=Header)
 LOCAL_NODE = 1
 BUNDLE = "<bundle>"
 """Stands for the app's folder, which each machine has in another place."""
@@ -25,7 +26,7 @@ _TIME_TO_LIVE = 30 * 24 * 3600
 
 
 class DirectMessage(FlowerMessage):
-    """For our own grids, which can pass tensors as they are. Its records are empty."""
+    """A message for our own grids, which pass tensors as they are. Its records are empty."""
 
     ours: Message[Any]
 
@@ -40,7 +41,7 @@ def requests(
     addressed: Iterable[tuple[int, Message[Request]]],
     ttl: float = _TIME_TO_LIVE,
 ) -> list[FlowerMessage]:
-    """A message for each node. A payload that several share is packed once."""
+    """Return a message for each node. A payload that several share is packed once."""
     ensure_identity()
     if getattr(grid, "passes_tensors", False) and not has_sites(grid):
         return [
@@ -68,8 +69,11 @@ def error_reply(to: FlowerMessage, code: int, reason: str) -> FlowerMessage:
 
 
 def read(message: FlowerMessage, header: type[H]) -> Message[H]:
+    """Return our message, with the header of its kind. Fields of other kinds are dropped."""
     if isinstance(message, DirectMessage):
         return message.ours
+    kind = KINDS.get(message.metadata.message_type, (header,))
+    header = next((each for each in kind if issubclass(each, header)), header)
     text = str(message.content.config_records["header"]["json"])
     arrays = message.content.array_records.get("tensors", ArrayRecord())
     blobs = {key: arrays[key].data for key in arrays}
@@ -80,21 +84,21 @@ def read(message: FlowerMessage, header: type[H]) -> Message[H]:
 
 
 def bytes_of(message: FlowerMessage) -> bytes:
-    """All of ours that it holds."""
+    """Return every byte that fedpeel has put into the message."""
     header = str(message.content.config_records["header"]["json"]).encode()
     arrays = message.content.array_records["tensors"]
     return b"".join([header, *(array.data for array in arrays.values())])
 
 
 def read_request(message: FlowerMessage, context: Context) -> Message[Request]:
-    """Flower gives every simulated node these two keys, and they say nothing of a site."""
-    config = context.node_config
+    """Return the request, with the node's configuration if that is a site's."""
+    config = context.node_config  # Flower gives the two keys below to every simulated node
     own = {key: config[key] for key in config.keys() - {"partition-id", "num-partitions"}}
     return replace(read(message, Request), node_config=own)
 
 
 def has_sites(grid: Grid) -> bool:
-    """Whether its nodes hold data of their own."""
+    """Return whether the grid's nodes hold data of their own."""
     return getattr(grid, "has_sites", type(grid).__name__ != "InMemoryGrid")
 
 
@@ -118,12 +122,12 @@ def local_context() -> Context:
 
 
 def bundle_folder() -> Path | None:
-    """Where `flwr run` has unpacked the app, which it puts on the import path."""
+    """Return the folder in which `flwr run` has unpacked the app, if there is one."""
     return next(filter(is_bundle, map(Path, sys.path)), None)
 
 
 def portable(text: str) -> str:
-    """With the folder of whichever submission of the app replaced by `BUNDLE`."""
+    """Return the text with `BUNDLE` in place of the folder of any submission of the app."""
     bundle = bundle_folder()
     apps = bundle and re.escape(str(bundle.resolve().parent))
     return re.sub(rf"{apps}/[^/]+", BUNDLE, text) if apps else text
@@ -141,7 +145,7 @@ def _packed(tree: Tree) -> bytes:
     return pack(tree) if tree else b""
 
 
-def _content(content: Message[H], payload: bytes) -> RecordDict:
+def _content(content: Message[Header], payload: bytes) -> RecordDict:
     # One array for all tensors: in deployment each array costs two requests.
     blobs = {"payload": payload, "statistics": _packed(content.statistics), **content.files}
     arrays = {
@@ -154,7 +158,7 @@ def _content(content: Message[H], payload: bytes) -> RecordDict:
 
 
 def ensure_identity() -> None:
-    """Outside Flower's runtime nobody sets the identity that a Message is stamped with."""
+    """Set the identity that Flower stamps on a Message, unless its runtime has set one."""
     for name in ("run_id", "task_id", "node_id"):
         try:
             getattr(TaskIdentity, name)

@@ -4,7 +4,7 @@ import hashlib
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Generic, Literal, Protocol, TypeVar
+from typing import ClassVar, Generic, Literal, NamedTuple, Protocol, Self, TypeVar, cast
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -49,7 +49,7 @@ class Setup(Header):
     """All that a node needs in order to serve any client of a run."""
 
     experiment: str
-    """As JSON."""
+    """The settings, as JSON."""
     dataset: str = ""
     """The digest of the data, once it is known."""
     folder: str = ""
@@ -62,7 +62,7 @@ class Setup(Header):
     frozen: str = ""
     """The stored frozen weights, where a node cannot build them by itself."""
     tokenizer: str | None = None
-    """The model's, for a site that registers. Later it is in the agreement."""
+    """The model's tokenizer, for a site that registers. Later it is in the agreement."""
     planned: str = ""
     """For a site that registers, the whole experiment, of which `experiment` is the data's part."""
     init: str = ""
@@ -70,34 +70,76 @@ class Setup(Header):
 
 
 class Request(Header):
+    """A request to describe a node's clients or its site, and the base of all other requests."""
+
     setup: Setup
     client: str = ""
+
+    def state_names(self) -> list[str]:
+        """Return the names of the stored states that the client needs for its answer."""
+        return []
+
+
+class SecureRequest(Request):
+    """One step of a secure aggregation."""
+
+    round: int = 0
+    secrets: str = ""
+    """The name of what the step before has left at the client."""
+
+    def state_names(self) -> list[str]:
+        return [self.secrets]
+
+
+class ModelRequest(Request):
+    """The base of the requests for which a client restores its model."""
+
     round: int = 0
     state: str = ""
-    """The stored state to start from."""
-    committed: list[str] = []
-    """The client's states that a site must not delete."""
+    """The name of the stored state to start from."""
     left_out: list[str] = []
-    """The frozen `weights` that the payload had. The receiver puts its own in their place."""
-    hook: str = ""
+    """The frozen `weights` that were taken out of the payload. The client puts its own back."""
+    class_shares: list[float] = []
+    """The classes' shares of all training samples, if the request needs them."""
+    path: TrainingPath = TrainingPath()
+    """What the workers, or this site, have reported so far."""
+
+    def state_names(self) -> list[str]:
+        return [self.state]
+
+
+class TrainRequest(ModelRequest):
+    """A request to run one of the strategy's client hooks. A round's last one is `train`."""
+
+    hook: str = "train"
     continues: bool = False
     """Whether the client has already answered in this round."""
+    committed: list[str] = []
+    """The client's states that a site must not delete."""
     evaluate: bool = False
     analyse: bool = False
     studied: list[str] = []
     """The clients that are to keep their whole pre model for the studies."""
-    illustrator: str = ""
-    """The client that is asked for pictures along with its final model."""
-    pre_state: str = ""
-    """What the pre model got right, and its features and parameters for the distances."""
-    class_shares: list[float] = []
-    """The population's, where the request needs them."""
     mechanism: Mechanism | None = None
-    """Of DP-SGD: what the client's training in this round has been charged."""
-    secrets: str = ""
-    """What the last step of a secure aggregation has left."""
-    path: TrainingPath = TrainingPath()
-    """What the workers, or this site, have reported so far."""
+    """Under DP-SGD, the noise and steps that the client has been charged for in this round."""
+
+
+class MeasureRequest(ModelRequest):
+    """A request to score or to study the post model."""
+
+    analyse: bool = False
+    pre_state: str = ""
+    """The name of the pre model's right answers, features and parameters."""
+
+    def state_names(self) -> list[str]:
+        return [self.state, self.pre_state]
+
+
+class ExportRequest(ModelRequest):
+    """A request to save the client's final model."""
+
+    illustrator: str = ""
+    """The client that is asked for pictures too."""
 
 
 class ClientInfo(Header):
@@ -107,7 +149,7 @@ class ClientInfo(Header):
     domain: str
     """Empty unless all its training samples are of one."""
     class_counts: dict[str, dict[int, int]]
-    """By split and class index. Samples without a label count under −1."""
+    """The samples by split and class index. Those without a label count under −1."""
 
     def samples(self, split: str) -> int:
         return sum(self.class_counts[split].values())
@@ -121,7 +163,7 @@ class Registration(Header):
     classes: list[str]
     domains: list[str]
     preparation: Preparation
-    """Of a table, with nothing fitted. A tokenizer is named by `tokenizer_digest`."""
+    """How it prepares samples, with nothing fitted. A tokenizer is named by `tokenizer_digest`."""
     summary: Summary
     analysis: bool
     warnings: int
@@ -141,7 +183,7 @@ class Population(Header):
     """All clients of a run, and the experiment as it was fitted to their data."""
 
     experiment: str
-    """With the defaults that depend on the data and the node filled in."""
+    """The settings as JSON, with the defaults that depend on the data and the node."""
     dataset: str
     shares: str
     """A digest of who holds which sample."""
@@ -150,29 +192,32 @@ class Population(Header):
     domains: list[str]
     preparation: Preparation
     parameters: tuple[int, int]
-    """Of the smallest client's model and of the largest."""
+    """The parameter counts of the smallest and of the largest client model."""
     client_bytes: int
     """The memory that training a client takes, roughly."""
     step_bytes: int
-    """Of that, the weights and one batch's activations."""
+    """The memory that the weights and one batch's activations take."""
     machine: Machine
     allotted_cores: int | None
     notes: list[str]
     guesses: list[str] = []
     agreement: Agreement | None = None
-    """Of a deployed run."""
+    """What the sites have in common. A simulation has none."""
     layout: Preparation | None = None
-    """Its sites' samples, with nothing fitted."""
+    """How the sites prepare their samples, with nothing fitted."""
     nodes: dict[str, int] = {}
     """Where each site answered from. One that is not connected has no entry."""
 
     @property
     def strata(self) -> list[str]:
-        """What the clients' `class_counts` are of."""
+        """The names of the groups that the clients' `class_counts` count."""
         return strata(self.preparation.target_kind, self.classes)
 
     def class_shares(self) -> list[float]:
-        """Of all training samples, to two digits: they go to sites, which are to learn no count."""
+        """Return each class's share of the training samples.
+
+        They have two digits, since they go to sites, which are not to learn any count.
+        """
         counts: Counter[int] = Counter()
         for client in self.clients:
             counts.update(client.class_counts["train"])
@@ -193,7 +238,7 @@ class Failure(Header):
     """The code of the error behind it, if that is one of fedpeel's."""
     traceback: str = ""
     at_site: str = Field("", exclude=True)
-    """For a site's own log. It is never sent."""
+    """Details for a site's own log. They are never sent."""
 
     def __str__(self) -> str:
         return f"{self.kind}: {self.message}"
@@ -205,43 +250,116 @@ class Failure(Header):
 
 
 class Reply(Header):
+    """A failure, and the base of all other replies."""
+
     failure: Failure | None = None
     site: str = ""
     """The name that a site gives itself, where a failure leaves no registration to say it."""
-    population: Population | None = None
-    registration: Registration | None = None
-    state: str = ""
-    left_out: list[str] = []
-    task_loss: float | None = None
-    flops: int = 0
-    seconds: float = 0.0
-    layers: dict[str, LayerValues] = {}
-    """By stage."""
-    pre_state: str = ""
-    secrets: str = ""
-    discordant: Discordant | None = None
-    paired: Paired | None = None
-    """In its place, where a sample is not just right or wrong."""
-    restorations: Restorations | None = None
-    decomposition: Restorations | None = None
-    """The models that split the loss into its causes, and the remedies."""
-    embedded: str = ""
-    """The layer whose t-SNE a study's payload holds."""
-    export: list[str] = []
-    exhibits: list[Exhibit] = []
-    unmeasured: Failure | None = None
-    """Why measuring failed where the training did not."""
     notes: list[str] = []
     """What the user should see once in a run, however many clients say it."""
     path: TrainingPath | None = None
 
+    _STATES: ClassVar[tuple[str, ...]] = ()
 
-H = TypeVar("H", bound=Header)
+    def state_names(self) -> list[str]:
+        """Return the names of the states that the client has stored for this reply."""
+        return [getattr(self, field) for field in self._STATES]
+
+    def renamed(self, new: Mapping[str, str]) -> Self:
+        """Return the reply with these new names for its states."""
+        old = {field: getattr(self, field) for field in self._STATES}
+        return self.model_copy(update={at: new[old[at]] for at in old if old[at] in new})
+
+
+class DescribeReply(Reply):
+    """All clients of a simulation. The payload says which holds which sample."""
+
+    population: Population | None = None
+
+
+class RegisterReply(Reply):
+    registration: Registration | None = None
+
+
+class SecureReply(Reply):
+    secrets: str = ""
+    seconds: float = 0.0
+
+    _STATES = ("secrets",)
+
+
+class MeasuringReply(Reply):
+    """The base of the replies that can hold the layer analysis."""
+
+    layers: dict[str, LayerValues] = {}
+    """The layers' measures, by stage."""
+
+
+class TrainReply(MeasuringReply):
+    """A hook's answer. The payload is the update."""
+
+    state: str = ""
+    pre_state: str = ""
+    secrets: str = ""
+    left_out: list[str] = []
+    """The frozen `weights` that were taken out of the update."""
+    dtypes: dict[str, Literal["float64", "int64"]] = {}
+    """The tensors of a masked update whose sum must not become float32, by path."""
+    task_loss: float | None = None
+    flops: int = 0
+    seconds: float = 0.0
+    unmeasured: Failure | None = None
+    """Why measuring the pre model failed, although training did not."""
+
+    _STATES = "state", "pre_state", "secrets"
+
+
+class EvaluateReply(MeasuringReply):
+    discordant: Discordant | None = None
+    """How many test samples aggregation made right, and how many wrong."""
+    paired: Paired | None = None
+    """The change of the samples' scores, for a task in which they are not just right or wrong."""
+
+
+class StudyReply(MeasuringReply):
+    restorations: Restorations | None = None
+    """The scores of the post model with single layers of the pre model put back."""
+    decomposition: Restorations | None = None
+    """The scores of the models that split the loss into its causes, and of the remedies."""
+    embedded: str = ""
+    """The layer whose t-SNE the payload holds."""
+
+
+class ExportReply(Reply):
+    export: list[str] = []
+    """The names of the parts of the client's final model."""
+    exhibits: list[Exhibit] = []
+
+    def state_names(self) -> list[str]:
+        return self.export
+
+
+class Kind(NamedTuple):
+    request: type[Request]
+    reply: type[Reply]
+
+
+KINDS = {
+    DESCRIBE: Kind(Request, DescribeReply),
+    REGISTER: Kind(Request, RegisterReply),
+    TRAIN: Kind(TrainRequest, TrainReply),
+    **dict.fromkeys(SECURE, Kind(SecureRequest, SecureReply)),
+    EVALUATE: Kind(MeasureRequest, EvaluateReply),
+    STUDY: Kind(MeasureRequest, StudyReply),
+    EXPORT: Kind(ExportRequest, ExportReply),
+}
+H = TypeVar("H", bound=Header, covariant=True)
+R = TypeVar("R", bound=Reply)
 
 
 @dataclass(frozen=True)
 class Message(Generic[H]):
-    """Its tensors are no views of a model, and a request's may be shared: nobody changes those."""
+    """A header and its tensors. They are never views of a model, and must not be changed."""
 
     header: H
     payload: Tree = field(default_factory=dict)
@@ -249,7 +367,7 @@ class Message(Generic[H]):
     statistics: Tree = field(default_factory=dict)
     """What the task's scores are computed from: by stage, split and domain."""
     states: Tree = field(default_factory=dict)
-    """Inline, the `state`, `pre_state` and `secrets` themselves, where they have no file."""
+    """In an inline run, the states that have no file yet, by name."""
     files: dict[str, bytes] = field(default_factory=dict)
     """Stored states, for a receiver that has another disk."""
     node_config: Mapping[str, object] = field(default_factory=dict)
@@ -258,6 +376,13 @@ class Message(Generic[H]):
 
 def failed(kind: FailureKind, message: str, traceback: str = "") -> Message[Reply]:
     return Message(Reply(failure=Failure(kind=kind, message=message, traceback=traceback)))
+
+
+def typed(reply: Message[Reply], kind: type[R]) -> Message[R]:
+    """Return the reply as one of this kind. A failure gets the defaults of the kind's fields."""
+    if isinstance(reply.header, kind):
+        return cast(Message[R], reply)
+    return Message(kind(**{field: getattr(reply.header, field) for field in Reply.model_fields}))
 
 
 class Progress(Protocol):

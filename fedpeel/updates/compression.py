@@ -1,21 +1,43 @@
-"""An update as a codec's form of its change, with error feedback (Karimireddy et al., 2019).
+"""Compressing the change of a client's weights, with error feedback (Karimireddy et al., 2019).
 
-Only matrices and filters are coded. Vectors are small, and BatchNorm's statistics among them are no
-sums of steps, so what is owed from an earlier round could push a variance below zero.
+Only matrices and filters are compressed. Vectors are small, and they include BatchNorm's
+statistics, where an error that is fed back from an earlier round could make a variance negative.
 """
+
+from dataclasses import dataclass
 
 import torch
 
 from fedpeel.errors import InputError, located
+from fedpeel.randomness import seeded
 from fedpeel.trees import Tensors, Tree, copied, moved, same_shapes
 from fedpeel.updates.codecs import Codec
+from fedpeel.updates.pipeline import Sender, Stage
 
 CODED = "coded"
 _CPU = torch.device("cpu")
 
 
+@dataclass(frozen=True)
+class Compress(Stage):
+    """Sends the codec's form of the change. What that loses is added to the next change."""
+
+    codec: Codec
+
+    def send(self, update: Tree, sender: Sender) -> Tree:
+        owed = sender.saved.get("codec", {})
+        with seeded(*sender.seed, "encode"):
+            update, owed = compressed(self.codec, update, sender.client.received, owed)
+        if owed:
+            sender.saved["codec"] = owed
+        return update
+
+    def receive(self, payload: Tree, sent: Tree, left_out: list[str]) -> Tree:
+        return restored(self.codec, payload, sent, left_out)
+
+
 def compressed(codec: Codec, update: Tree, received: Tree, owed: Tensors) -> tuple[Tree, Tensors]:
-    """What travels, and what the client owes after it."""
+    """Return the compressed update, and the error that is to be added to the next one."""
     weights = update.get("weights", {})
     base = {
         name: tensor.cpu()
@@ -29,14 +51,16 @@ def compressed(codec: Codec, update: Tree, received: Tree, owed: Tensors) -> tup
         coded = copied(codec.encode({name: each.clone() for name, each in change.items()}))
         arrives = _decoded(codec, copied(coded), base)
     except Exception as error:
-        raise InputError(f"compression={codec.name} failed: {located(error)}") from None
+        raise InputError(
+            f"compression={codec.name} failed: {located(error)}", code="code.failed"
+        ) from None
     rest = {name: tensor for name, tensor in weights.items() if name not in base}
     owed = {name: change[name] - arrives[name] for name in base}
     return update | {"weights": rest, CODED: coded}, owed
 
 
 def restored(codec: Codec, payload: Tree, sent: Tree, left_out: list[str]) -> Tree:
-    """The update, as far as it has travelled. The frozen weights that were `left_out` have not."""
+    """Return the decompressed update. It lacks the frozen weights that were `left_out`."""
     if CODED not in payload:
         return payload
     base = {

@@ -1,103 +1,94 @@
-"""Which methods can have secure aggregation, differential privacy and compression."""
+"""From the settings of secure aggregation, differential privacy and compression to a pipeline."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
-from fedpeel.strategies import STRATEGIES, Strategy, traits
-from fedpeel.strategies.adaptations import Adaptation
-from fedpeel.strategies.base import is_built_in
-from fedpeel.strategies.rules import Mean, Yogi
+from fedpeel.errors import InputError
 from fedpeel.tasks.labelled import Labelled
 from fedpeel.text import listed
 from fedpeel.training.recipe import Recipe
+from fedpeel.updates.capabilities import Capabilities
+from fedpeel.updates.codecs import Codec
+from fedpeel.updates.compression import Compress
+from fedpeel.updates.pipeline import Pipeline, Stage
+from fedpeel.updates.privacy import ClientNoise, Clip, SampleNoise
+from fedpeel.updates.secure.stage import Mask
 
-Obstacle = Callable[[Strategy], str]
-"""Why a strategy cannot have it, or nothing."""
+_OBSTACLES: dict[type[Stage], tuple[str, Callable[[Capabilities], str | None]]] = {
+    Mask: ("secure-aggregation", lambda strategy: strategy.why_not_summed),
+    Compress: ("compression", lambda strategy: strategy.why_not_compressed),
+    SampleNoise: ("dp.level=sample", lambda strategy: strategy.why_not_sample_private),
+    ClientNoise: ("dp.level=client", lambda strategy: strategy.why_not_client_private),
+}
+"""For each stage, the setting that asks for it and the reason why a strategy cannot have it."""
 
 
-def check(recipe: Recipe, strategy: Strategy, secure: bool, compresses: bool) -> None:
-    if secure and compresses:
-        raise ValueError(
-            "A masked update cannot be compressed: leave out `compression` or `secure-aggregation`."
-        )
-    wanted: list[tuple[str, bool, Obstacle]] = [
-        ("secure-aggregation", secure and not traits.sends_nothing(strategy), _of_sums),
-        ("compression", compresses and not traits.sends_nothing(strategy), _of_compression),
-        ("dp.level=sample", recipe.dp.protects("sample"), _of_dp_sgd),
-        ("dp.level=client", recipe.dp.protects("client"), _of_noisy_means),
-    ]
-    for key, is_on, obstacle in wanted:
-        if is_on and (reason := obstacle(strategy)):
-            able = [name for name, cls in STRATEGIES.entries.items() if not obstacle(cls())]
-            raise ValueError(
-                f"{key} does not work with strategy={strategy.name}: {reason}. With their defaults "
-                f"it works with: {listed(able, 50)}."
-            )
+def pipeline_of(recipe: Recipe, strategy: Capabilities, codec: Codec, secure: bool) -> Pipeline:
+    """Return the stages that these settings ask for."""
+    stages: list[Stage] = []
     if recipe.dp.protects("sample"):
-        _check_dp_sgd(recipe)
+        stages.append(SampleNoise())
+    if recipe.dp.protects("client"):
+        stages += [Clip(recipe.dp.clip), ClientNoise(recipe.dp.clip)]
+    if type(codec) is not Codec and not strategy.sends_nothing:
+        stages.append(Compress(codec))
+    if secure and not strategy.sends_nothing:
+        stages.append(Mask())
+    return Pipeline(tuple(stages))
 
 
-def _of_sums(strategy: Strategy) -> str:
-    rule = strategy.rule
-    if not (is_built_in(rule) and isinstance(rule, Mean)):
-        return f"strategy.rule={rule.name} needs each client's update"
-    if strategy.packs_weights and type(rule) not in (Mean, Yogi):
-        return f"its clients lack the whole model, which strategy.rule={rule.name} compares with"
-    if not traits.aggregates_sums(strategy):
-        return "its server needs each client's update, and not only their sum"
-    return strategy.why_not_summed()
+def check(
+    recipe: Recipe, pipeline: Pipeline, strategy: Capabilities, others: Iterable[Capabilities]
+) -> None:
+    """Refuse a stage that the strategy cannot have, and name the `others` that can have it."""
+    kinds = {type(stage) for stage in pipeline.stages}
+    if kinds >= {Compress, Mask}:
+        raise InputError(
+            "A masked update cannot be compressed: leave out `compression` or `secure-aggregation`.",
+            code="settings.conflict",
+        )
+    for kind, (setting, obstacle) in _OBSTACLES.items():
+        if kind in kinds and (reason := obstacle(strategy)):
+            able = [other.name for other in others if obstacle(other) is None]
+            raise InputError(
+                f"{setting} does not work with strategy={strategy.name}: {reason}. With their "
+                f"defaults it works with: {listed(able, 50)}.",
+                code="strategy.cannot-be-protected",
+            )
+    if SampleNoise in kinds and (reason := _why_not_dp_sgd(recipe)):
+        raise InputError(reason, code="privacy.unsupported")
 
 
-def _of_compression(strategy: Strategy) -> str:
-    if strategy.shared is None:
-        return "it sends no weights"
-    return "it makes its updates smaller in a way of its own" * strategy.packs_weights
-
-
-def _of_dp_sgd(strategy: Strategy) -> str:
-    if type(strategy.adapt).apply is not Adaptation.apply:
-        return f"strategy.adapt={strategy.adapt.name} changes the trained model without noise"
-    if getattr(strategy.rule, "weighting", "") in ("loss", "reported"):
-        return "it weighs clients by a figure of their training data that has no noise"
-    return "it uses the training data beyond one plain `fit`" * (not traits.fits_once(strategy))
-
-
-def _of_noisy_means(strategy: Strategy) -> str:
-    rule = strategy.rule
-    if strategy.shared is None:
-        return "it sends no weights"
-    if strategy.packs_weights or not traits.only_combines(strategy):
-        return "its server does more than combine whole weights"
-    plain = type(rule) in (Mean, Yogi) and getattr(rule, "weighting", "") in ("samples", "uniform")
-    return "its rule is no plain mean" * (not plain)
-
-
-def _check_dp_sgd(recipe: Recipe) -> None:
+def _why_not_dp_sgd(recipe: Recipe) -> str | None:
     task = recipe.task
     if not isinstance(task, Labelled) or type(task).objective is not Labelled.objective:
-        raise ValueError(
+        return (
             f"DP-SGD needs a loss for each sample, which task={task.name} does not give. "
             "Use dp.level=client."
         )
     if task.loss == "class-weighted":
-        raise ValueError(
+        return (
             f"task.loss={task.loss} counts the training samples without noise: under dp, give "
             "your own function with fixed weights."
         )
     if recipe.precision != "fp32":
-        raise ValueError("DP-SGD needs exact norms of gradients: use precision=fp32.")
+        return "DP-SGD needs exact norms of gradients: use precision=fp32."
+    return None
 
 
-def caveats(recipe: Recipe, strategy: Strategy, analyses: bool, inherits: bool) -> list[str]:
-    """What a run with differential privacy does not cover."""
+def caveats(recipe: Recipe, strategy: Capabilities, analyses: bool, inherits: bool) -> list[str]:
+    """Return a note on what ε does not cover, if the run has differential privacy."""
     if recipe.dp.epsilon is None:
         return []
     outside = ["the scores on held-out samples", "the clients' counts by class", "any scaling"]
-    outside += ["the layer analysis and its studies"] * analyses
-    outside += ["the run that this one starts from"] * inherits
+    if analyses:
+        outside.append("the layer analysis and its studies")
+    if inherits:
+        outside.append("the run that this one starts from")
     if recipe.dp.level == "client":
         covered = "the aggregate, in which all clients weigh the same"
         outside += ["the losses", "the clients' own models", "what the server receives"]
     else:
         covered = "the updates, and the models trained from them"
-        outside += ["the personalised post models"] * traits.personalises(strategy)
+        if strategy.personalises:
+            outside.append("the personalised post models")
     return [f"ε covers {covered}. Outside it: {listed(outside, 9)}. No seed repeats this run."]

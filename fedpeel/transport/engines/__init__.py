@@ -8,11 +8,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
-from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid
 
-from fedpeel.server.plan import Plan
 from fedpeel.transport.engines.inline import InlineGrid
+from fedpeel.transport.engines.interface import EngineApp, Workload
 
 if TYPE_CHECKING:
     from fedpeel.transport.engines.pool import Pool
@@ -23,23 +22,22 @@ __all__ = ["Engine", "InlineGrid"]
 class Engine(ExitStack):
     """Starts Ray when a run first needs it, and keeps it for the runs that follow."""
 
-    def __init__(self, app: ClientApp) -> None:
+    def __init__(self, app: EngineApp) -> None:
         super().__init__()
         self._app = app
         self._pool: Pool | None = None
         self._cluster = self.enter_context(ExitStack())
 
     @contextmanager
-    def workers(self, plan: Plan) -> Iterator[Grid]:
-        experiment = plan.experiment
-        if experiment.engine == "inline":
+    def workers(self, workload: Workload) -> Iterator[Grid]:
+        if workload.inline:
             yield InlineGrid(self._app)
             return
         from fedpeel.transport.engines import cluster, pool
 
         if self._pool is None or not self._pool.is_alive():
             self._cluster.close()
-            is_alive = self._cluster.enter_context(cluster.connected(experiment.workers or 1))
+            is_alive = self._cluster.enter_context(cluster.connected(workload.workers))
             self._pool = pool.Pool(self._app, is_alive)
-        with self._pool.grid(plan) as grid:
+        with self._pool.grid(workload) as grid:
             yield grid

@@ -4,12 +4,11 @@ import uuid
 from collections.abc import Iterable
 
 from flwr.app import Message
-from flwr.clientapp import ClientApp
 
-from fedpeel.client import handlers
 from fedpeel.transport import flower
+from fedpeel.transport.engines.interface import EngineApp
 from fedpeel.transport.engines.local import LocalGrid
-from fedpeel.transport.messages import TRAIN, Request
+from fedpeel.transport.messages import TrainRequest
 
 
 class InlineGrid(LocalGrid):
@@ -20,7 +19,7 @@ class InlineGrid(LocalGrid):
 
     in_process = True
 
-    def __init__(self, app: ClientApp) -> None:
+    def __init__(self, app: EngineApp) -> None:
         self._app = app
         self._waiting: dict[str, Message] = {}
 
@@ -31,10 +30,8 @@ class InlineGrid(LocalGrid):
 
     def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
         for message in self._waiting.values():
-            trains = isinstance(message, flower.DirectMessage) and (
-                message.metadata.message_type == TRAIN
-            )
-            if not (trains and handlers.train_ahead(flower.read(message, Request))):
+            ours = message.ours if isinstance(message, flower.DirectMessage) else None
+            if not (ours and isinstance(ours.header, TrainRequest) and self._app.begin(ours)):
                 break
         return [self.handle(self._waiting.pop(message_id)) for message_id in message_ids]
 

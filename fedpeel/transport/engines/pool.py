@@ -15,18 +15,14 @@ from typing import Any
 
 import ray
 from flwr.app import Message
-from flwr.clientapp import ClientApp
 from ray.exceptions import GetTimeoutError, RayActorError, RayError, RayTaskError
 
-from fedpeel.config import code, sources
 from fedpeel.data import cache
 from fedpeel.errors import RunError, describe
-from fedpeel.experiment import Experiment
 from fedpeel.runs.folder import RunFolder
-from fedpeel.server.plan import Plan
-from fedpeel.strategies.traits import aggregates_anywhere
 from fedpeel.training.hardware import remote_address
 from fedpeel.transport import flower, timeout
+from fedpeel.transport.engines.interface import EngineApp, Workload
 from fedpeel.transport.engines.local import LocalGrid
 from fedpeel.transport.engines.objects import as_arrays, emptied, filled
 from fedpeel.transport.engines.worker import Worker
@@ -56,20 +52,18 @@ class _NoRoomError(Exception):
 class Pool:
     """Actors that last from one run to the next."""
 
-    def __init__(self, app: ClientApp, is_alive: Callable[[], bool]) -> None:
+    def __init__(self, app: EngineApp, is_alive: Callable[[], bool]) -> None:
         self._app, self.is_alive = app, is_alive
         self._slots: list[_ActorSlot] = []
         self._resources: dict[str, float] = {}
 
     @contextmanager
-    def grid(self, plan: Plan) -> Iterator["RayGrid"]:
-        experiment = plan.experiment
-        workers, resources = experiment.workers or 1, _resources_for(experiment)
+    def grid(self, workload: Workload) -> Iterator["RayGrid"]:
+        workers, resources = workload.workers, _resources_for(workload)
         if (workers, resources) != (len(self._slots), self._resources):
             self._kill_actors()
             self._slots, self._resources = [_ActorSlot() for _ in range(workers)], resources
-        pickled = _pickled(self._app, experiment)
-        grid = RayGrid(self._slots, resources, pickled, plan)
+        grid = RayGrid(self._slots, resources, _pickled(self._app, workload), workload)
         grid.is_alive = self.is_alive
         try:
             yield grid
@@ -89,15 +83,21 @@ class RayGrid(LocalGrid):
     """A thread for each slot feeds its actor the next few messages, in the order of pushing."""
 
     def __init__(
-        self, slots: list[_ActorSlot], resources: dict[str, float], pickled: bytes, plan: Plan
+        self,
+        slots: list[_ActorSlot],
+        resources: dict[str, float],
+        pickled: bytes,
+        workload: Workload,
     ) -> None:
-        self._resources, self._pickled, self._timeout = resources, pickled, plan.experiment.timeout
-        self.shares_disk, self._dataset = remote_address() is None, plan.population.dataset
-        self._sources = {} if self.shares_disk else {at: Path(at).read_bytes() for at in plan.code}
-        folder = RunFolder(Path(str(plan.experiment.out)))
-        self._frozen = {} if self.shares_disk else folder.client_files([plan.frozen])
+        self._resources, self._pickled, self._timeout = resources, pickled, workload.timeout
+        self.shares_disk, self._dataset = remote_address() is None, workload.dataset
+        self._sources: dict[str, bytes] = {}
+        self._stored: dict[str, bytes] = {}
         if not self.shares_disk:
-            self._frozen[folder.split_file.name] = folder.split_file.read_bytes()
+            folder = RunFolder(workload.folder)
+            self._sources = {file: Path(file).read_bytes() for file in workload.code}
+            self._stored = folder.client_files([workload.frozen])
+            self._stored[folder.split_file.name] = folder.split_file.read_bytes()
         self._slots = self._usable = len(slots)
         self._lock = threading.Lock()
         self._free: queue.SimpleQueue[_ActorSlot] = queue.SimpleQueue()
@@ -108,13 +108,13 @@ class RayGrid(LocalGrid):
         self._replies: dict[str, tuple[futures.Future[list[Any]], int]] = {}
         self._slowest: dict[str, float] = {}
         """Seconds a message, in the latest exchange of each kind."""
-        self._streams = plan.experiment.streams or 1
-        self._copies = not aggregates_anywhere(plan.experiment.strategy)
+        self._streams = workload.streams
+        self._copies = workload.copies_updates
         self.stopping = False
         self.is_alive: Callable[[], bool] = lambda: True
 
     def push_messages(self, messages: Iterable[Any]) -> list[str]:
-        """A payload that messages share goes into the object store once."""
+        """Send the messages. A payload that several share goes into the object store once."""
         payloads = {message: emptied(message)[0] for message in messages}
         distinct = {id(payload): payload for payload in payloads.values()}
         stored = {key: ray.put(as_arrays(payload)) for key, payload in distinct.items()}
@@ -133,7 +133,8 @@ class RayGrid(LocalGrid):
         if not self.is_alive():
             raise RunError(
                 "Ray's own processes have died, perhaps for lack of memory. If that happens again, "
-                "lower workers, or use engine=inline."
+                "lower workers, or use engine=inline.",
+                code="server.ray-failed",
             )
         return [self._fetched(*self._replies.pop(at)) for at in awaited if awaited[at] in done]
 
@@ -150,7 +151,7 @@ class RayGrid(LocalGrid):
         self._threads.shutdown(cancel_futures=True)
 
     def _serve(self, requests: list[tuple[Message, Any]]) -> list[Any]:
-        """A retry is safe, since a request names the state that it starts from."""
+        """Return the replies. A retry is safe, since a request names the state it starts from."""
         for _ in range(_ATTEMPTS):
             try:
                 return self._attempt(requests)
@@ -162,9 +163,12 @@ class RayGrid(LocalGrid):
                 overdue = timeout.too_slow(self._timeout)
                 return [flower.error_reply(requests[0][0], flower.TIMED_OUT, overdue)]
         if isinstance(last, ray.exceptions.OutOfMemoryError):
-            raise RunError("The machine ran out of memory. Resume with fewer workers.")
+            raise RunError(
+                "The machine ran out of memory. Resume with fewer workers.",
+                code="server.out-of-memory",
+            )
         if not isinstance(last, RayActorError):
-            raise RunError(f"Ray failed: {describe(last)[-300:]}")
+            raise RunError(f"Ray failed: {describe(last)[-300:]}", code="server.ray-failed")
         reason = f"its worker died {_ATTEMPTS} times, perhaps for lack of memory"
         return [flower.error_reply(requests[0][0], flower.CRASHED, reason)]
 
@@ -190,7 +194,7 @@ class RayGrid(LocalGrid):
             self._free.put(slot)
 
     def _start(self, slot: _ActorSlot) -> bool:
-        """False if the slot is given up, since the cluster has shrunk."""
+        """Give the slot an actor. Return False if the cluster has no room for it any more."""
         for _ in range(_ATTEMPTS):
             if self.stopping:
                 raise futures.CancelledError
@@ -202,7 +206,7 @@ class RayGrid(LocalGrid):
                 actors = ray.remote(Worker).options(**self._resources)
                 slot.actor = actors.remote(home, str(Path.cwd()) if local else None)
             try:
-                given = sys.path, self._pickled, self._sources, self._frozen
+                given = sys.path, self._pickled, self._sources, self._stored
                 configuring = slot.actor.configure.remote(*given)
                 self._await(configuring, _START_SECONDS, self._give_up_a_surplus_slot)
                 if not (self.shares_disk or ray.get(slot.actor.has_data.remote(self._dataset))):
@@ -216,12 +220,15 @@ class RayGrid(LocalGrid):
                 return False
             except GetTimeoutError:
                 raise RunError(
-                    f"Ray found no room for a worker in {_START_SECONDS} s. Use fewer workers."
+                    f"Ray found no room for a worker in {_START_SECONDS} s. Use fewer workers.",
+                    code="server.ray-failed",
                 ) from None
             except RayError as error:
                 slot.kill()
                 cause = error.cause if isinstance(error, RayTaskError) else error
-        raise RunError(f"A worker could not start: {describe(cause)[-300:]}")
+        raise RunError(
+            f"A worker could not start: {describe(cause)[-300:]}", code="server.ray-failed"
+        )
 
     def _give_up_a_surplus_slot(self) -> None:
         totals = ray.cluster_resources()
@@ -237,7 +244,7 @@ class RayGrid(LocalGrid):
     def _await(
         self, result: Any, seconds: float, meanwhile: Callable[[], None] | None = None
     ) -> None:
-        """`ray.get`, in short steps so that a stop is noticed."""
+        """Wait for the result in short steps, so that a stop is noticed."""
         steps = math.ceil(seconds)
         for _ in range(steps):
             if self.stopping:
@@ -250,30 +257,27 @@ class RayGrid(LocalGrid):
 
 
 def dealt(ids: list[str], workers: int, size: int) -> list[list[str]]:
-    """In groups of at most `size`. They come largest first, so workers take them in turn."""
+    """Return groups of at most `size`. Clients come largest first, so they are dealt in turn."""
     waves = (ids[at : at + workers * size] for at in range(0, len(ids), workers * size))
     return [wave[at::workers] for wave in waves for at in range(min(workers, len(wave)))]
 
 
-def _resources_for(experiment: Experiment) -> dict[str, float]:
-    """Our own cluster was sized for these workers. A shared one has to be told what they take."""
-    gpus = ray.cluster_resources().get("GPU", 0) if experiment.device == "cuda" else 0
-    sharing = math.ceil((experiment.workers or 1) / gpus) if gpus else 0
+def _resources_for(workload: Workload) -> dict[str, float]:
+    """Return what a worker asks Ray for. Only a shared cluster has to be told its cores."""
+    gpus = ray.cluster_resources().get("GPU", 0) if workload.device == "cuda" else 0
+    sharing = math.ceil(workload.workers / gpus) if gpus else 0
     return {
-        "num_cpus": (experiment.threads or 1) if remote_address() else 0,
+        "num_cpus": workload.threads if remote_address() else 0,
         "num_gpus": math.floor(1000 / sharing) / 1000 if sharing else 0,
     }
 
 
-def _pickled(app: ClientApp, experiment: Experiment) -> bytes:
-    """The app, and those classes and functions of the experiment that were given in Python."""
-    settings = sources.flatten(experiment.with_values(callbacks=()).as_table())
-    live_objects = code.live_objects_in(settings.values())
-    live_objects.pop(experiment.data.name, None)  # workers read the cache
+def _pickled(app: EngineApp, workload: Workload) -> bytes:
     try:
-        return bytes(ray.cloudpickle.dumps((app, live_objects)))
+        return bytes(ray.cloudpickle.dumps((app, workload.live_objects)))
     except Exception as error:
         raise RunError(
             f"Your classes and functions cannot be sent to Ray's workers ({describe(error)}). "
-            "Define them in a file of their own, or use engine=inline."
+            "Define them in a file of their own, or use engine=inline.",
+            code="code.not-picklable",
         ) from None

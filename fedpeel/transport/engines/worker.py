@@ -10,7 +10,6 @@ from typing import Any
 
 import ray
 
-from fedpeel.client import runtime
 from fedpeel.config import code
 from fedpeel.data import cache
 from fedpeel.training import hardware
@@ -31,11 +30,9 @@ class Worker:
         gc.freeze()  # or each full collection would walk all that torch has imported
 
     def configure(
-        self, import_path: list[str], pickled: bytes, sources: Files, frozen: Files
+        self, import_path: list[str], pickled: bytes, sources: Files, stored: Files
     ) -> None:
-        """The user's files and the frozen weights are for a machine that may not have them."""
-        runtime.preloaded.clear()
-        runtime.preloaded.update(frozen)
+        """Prepare for a run. `sources` and `stored` are for a machine that lacks those files."""
         sys.path += [entry for entry in import_path if entry not in sys.path]
         self._copies.close()
         if sources:
@@ -46,6 +43,7 @@ class Worker:
                 copy.write_bytes(sources[file])
             self._copies.enter_context(code.substituted(copies))
         self._app, live_objects = ray.cloudpickle.loads(pickled)
+        self._app.preload(stored)
         code.live_objects.update(live_objects)
 
     def has_data(self, digest: str) -> bool:
@@ -55,7 +53,7 @@ class Worker:
         cache.adopt(digest, files)
 
     def handle(self, messages: list[DirectMessage], *payloads: Arrays) -> tuple[Any, ...]:
-        """The first result tells that they are done, while each reply stays in the object store."""
+        """Return None and then each reply, so the caller can wait without fetching any reply."""
         whole = (filled(*each, [], copy=False) for each in zip(messages, payloads, strict=True))
         replies: list[Any] = InlineGrid(self._app).send_and_receive(whole)
         return None, *((reply, *map(as_arrays, emptied(reply))) for reply in replies)

@@ -5,14 +5,13 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
-from cryptography.hazmat.primitives.ciphers import Cipher, CipherContext, algorithms
 from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
-from cryptography.hazmat.primitives.hashes import SHA256
-from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from numpy.typing import NDArray
 
+from fedpeel.cipher import derived, keystream
+
 SEED_BYTES = 16  # what Shamir's field holds, and as strong as X25519 is
-KEY_BYTES, _NONCE_BYTES = 32, 12
+_NONCE_BYTES = 12
 SEALED_BYTES = _NONCE_BYTES + 2 * SEED_BYTES + 16
 _CHUNK = 2**15  # entries, which stay in the processor's cache while every mask passes over them
 
@@ -21,16 +20,12 @@ def new_seed() -> bytes:
     return os.urandom(SEED_BYTES)
 
 
-def derived(secret: bytes, purpose: str) -> bytes:
-    return HKDF(SHA256(), KEY_BYTES, None, f"fedpeel {purpose}".encode()).derive(secret)
-
-
 def public_key(seed: bytes) -> bytes:
     return _private_key(seed).public_key().public_bytes_raw()
 
 
 def agreed(seed: bytes, other: bytes, purpose: str) -> bytes:
-    """The holder of the `other` public key finds the same."""
+    """Return the key that is shared with the holder of the `other` public key."""
     return derived(_private_key(seed).exchange(X25519PublicKey.from_public_bytes(other)), purpose)
 
 
@@ -50,20 +45,15 @@ def shares_of(seed: bytes, needed: int, holders: int) -> list[bytes]:
 
 
 def recovered(shares: Mapping[int, bytes]) -> bytes:
-    """From shares by their holders' positions."""
+    """Return the seed, from its shares by their holders' positions."""
     from Crypto.Protocol.SecretSharing import Shamir
 
     points = [(position + 1, share) for position, share in shares.items()]
     return bytes(Shamir.combine(points, ssss=False))
 
 
-def keystream(key: bytes, block: int = 0) -> CipherContext:
-    """Return ChaCha20 from that block on. No key makes two streams, so the nonce can be 0."""
-    return Cipher(algorithms.ChaCha20(key, block.to_bytes(16, "little")), None).encryptor()
-
-
 def add_masks(vector: NDArray[np.int64], masks: Iterable[tuple[bytes, int]]) -> None:
-    """Each is the keystream of a key, times 1 or −1."""
+    """Add or subtract, as each sign says, the keystream of each key."""
     streams = [(keystream(key), np.add if sign > 0 else np.subtract) for key, sign in masks]
     zeros, buffer = memoryview(bytes(8 * _CHUNK)), bytearray(8 * _CHUNK)
     mask = np.frombuffer(buffer, "<i8")

@@ -14,10 +14,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedpeel.cipher import KEY_BYTES
 from fedpeel.errors import RefusedError
 from fedpeel.trees import Tree
 from fedpeel.updates.secure import fixed_point, primitives
-from fedpeel.updates.secure.primitives import KEY_BYTES, SEED_BYTES
+from fedpeel.updates.secure.primitives import SEED_BYTES
 
 FEWEST_CLIENTS = 3
 """In a sum. Of two, each could subtract its own."""

@@ -8,7 +8,7 @@ from fedpeel.runs.results import RoundResult
 from fedpeel.training.schedules import Cosine
 
 
-class RoundSchedule(NamedTuple):
+class Measurements(NamedTuple):
     """Each of the first three implies those before it."""
 
     evaluate: bool
@@ -18,7 +18,7 @@ class RoundSchedule(NamedTuple):
     """Whether an evaluation covers those that did not train too."""
 
 
-def measurements(experiment: Experiment, manifest: Manifest, validates: bool) -> RoundSchedule:
+def measurements(experiment: Experiment, manifest: Manifest, validates: bool) -> Measurements:
     """Of the next round."""
     round, analysis = manifest.last.round + 1, experiment.analysis
     may_be_last = round == experiment.rounds or _patience_is_spent(experiment, manifest, round)
@@ -29,7 +29,7 @@ def measurements(experiment: Experiment, manifest: Manifest, validates: bool) ->
     analyse = analysis.every > 0 and due(analysis.every)
     study = analyse and bool(analysis.studies) and due(analysis.study_every)
     all_clients = may_be_last or validates or bool(experiment.evaluate.all_clients)
-    return RoundSchedule(analyse or due(experiment.evaluate.every), analyse, study, all_clients)
+    return Measurements(analyse or due(experiment.evaluate.every), analyse, study, all_clients)
 
 
 def improves(experiment: Experiment, result: RoundResult, best: Snapshot | None) -> bool:

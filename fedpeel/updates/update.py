@@ -1,0 +1,63 @@
+"""A client's answer, as the server's hooks and rules get it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+
+from fedpeel.training.client import Profile
+from fedpeel.trees import Tensors, Tree, cast_like, leaves, nested
+
+
+@dataclass(frozen=True)
+class Update:
+    """One client's answer to `Server.ask`, or the sum that stands for all answers of a round.
+
+    Example:
+        >>> def aggregate(self, server, updates):
+        ...     for update in updates:
+        ...         server.record("loss", update.task_loss, update.who)
+    """
+
+    who: Profile
+    task_loss: float | None
+    """The mean loss of the client's training in this exchange, if it has trained."""
+    payload: Tree
+    """What the client's hook returned."""
+    summed: tuple[Profile, ...] = ()
+    """The clients that a sum stands for. Its `weights` and `means` are means over them, and its
+    other tensors are sums."""
+
+    @classmethod
+    def of_all(
+        cls, clients: Sequence[Profile], total: Tree, current: Tensors, dtypes: Mapping[str, str]
+    ) -> Self:
+        """Return the update that stands for these clients, from their total in float64.
+
+        A tensor gets its dtype from `dtypes`. Weights get float32, unless `current` is wider.
+        """
+        wide = {f"weights/{name}" for name, each in current.items() if each.element_size() > 4}
+
+        def restored(path: str, tensor: torch.Tensor) -> torch.Tensor:
+            if path in dtypes:
+                return cast_like(tensor, torch.empty(0, dtype=SUM_DTYPES[dtypes[path]]))
+            return tensor if path in wide else tensor.float()
+
+        payload = nested((path, restored(path, each)) for path, each in leaves(total))
+        everybody = Profile(-1, "all", sum(who.samples for who in clients), "")
+        return cls(everybody, None, payload, tuple(clients))
+
+
+SUM_DTYPES = {"float64": torch.float64, "int64": torch.int64}
+"""The dtypes that a sum can keep. That of narrower floats is float32."""
+
+
+def sum_dtypes(update: Tree) -> dict[str, str]:
+    """Return the paths of the tensors whose sum must not become float32, but for the weights."""
+    others = leaves({key: part for key, part in update.items() if key != "weights"})
+    return {
+        path: "float64" if tensor.is_floating_point() else "int64"
+        for path, tensor in others
+        if tensor.dtype == torch.float64 or not tensor.is_floating_point()
+    }
