@@ -76,7 +76,7 @@ def _check_finite(client: Client, update: Tree, state: Tree) -> float | None:
 def _measured(
     call: ClientCall[TrainRequest], client: Client, reply: Message[TrainReply]
 ) -> Message[TrainReply]:
-    """Return the reply with the pre model's measurements. Their failure does not cost the update."""
+    """Return the reply with the pre model's measurements. If they fail, the update counts."""
     try:
         return evaluation.evaluate_pre(call, client, reply)
     except (Exception, ClientTimeout) as error:

@@ -19,7 +19,7 @@ class Turns(NamedTuple):
 
 class Scheduler(Protocol):
     def next_round(self, start: Snapshot, clients: Sequence[Profile]) -> Turns:
-        """Return the turns of the round after `start`. They must follow from the arguments alone."""
+        """Return the turns of the round after `start`, from nothing but the arguments."""
 
 
 @dataclass(frozen=True)

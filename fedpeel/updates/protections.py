@@ -43,7 +43,8 @@ def check(
     kinds = {type(stage) for stage in pipeline.stages}
     if kinds >= {Compress, Mask}:
         raise InputError(
-            "A masked update cannot be compressed: leave out `compression` or `secure-aggregation`.",
+            "A masked update cannot be compressed: leave out `compression` or "
+            "`secure-aggregation`.",
             code="settings.conflict",
         )
     for kind, (setting, obstacle) in _OBSTACLES.items():

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedpeel.cipher import KEY_BYTES
+from fedpeel.cipher import KEY_BYTES, derived
 from fedpeel.errors import RefusedError
 from fedpeel.trees import Tree
 from fedpeel.updates.secure import fixed_point, primitives
@@ -131,7 +131,7 @@ def _pairwise(seed: bytes, own: int, others: bytes, other: int) -> tuple[bytes, 
 
 
 def _own(seed: bytes) -> bytes:
-    return primitives.derived(seed, "own mask")
+    return derived(seed, "own mask")
 
 
 def _require_enough(named: list[int], known: Iterable[int], me: int, clients: int) -> None:
