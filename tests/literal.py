@@ -38,7 +38,19 @@ class Small(nn.Module):
 
 def run(strategy, grid=None, **settings):
     base = {"data": samples, "model": Small, "rounds": 2, "epochs": 3, "momentum": 0, "lr": LR}
-    return play("run", grid, strategy=strategy, **base | settings)
+    return play("run", grid, strategy=strategy, **base | {"analysis.every": 0} | settings)
+
+
+def brief(out, grid=None, **settings):
+    """Run the toy pictures with few samples and no analysis, for tests that compare weights."""
+    small = {
+        "data.limit": 72,
+        "rounds": 2,
+        "batch_size": 8,
+        "evaluate.every": 9,
+        "analysis.every": 0,
+    }
+    return play(out, grid, **small | settings)
 
 
 def features(w, name):

@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from kit import Tapped, play, weights
+from kit import Tapped, raises, weights
 from literal import (
     LR,
     SIZES,
@@ -13,6 +13,7 @@ from literal import (
     Y,
     alone,
     assert_models,
+    brief,
     built,
     descend,
     features,
@@ -25,7 +26,7 @@ from torch.distributions import Normal, kl_divergence
 from torch.nn.functional import batch_norm, cosine_similarity, cross_entropy, normalize, softplus
 from torch.testing import assert_close
 
-from fedpeel import InputError, Step
+from fedpeel import Step
 from fedpeel.strategies import FedSR
 from fedpeel.strategies.domains.fdse import consensus
 from fedpeel.tasks.batch import Batch
@@ -154,10 +155,10 @@ def test_no_client_agrees_less_with_the_consensus_than_it_does_with_itself(seed,
 
 
 def test_fdse_refuses_a_model_without_batch_norm():
-    with pytest.raises(InputError, match="model=small-convnet"):
+    with raises("strategy.needs-batch-norm", "model=small-convnet"):
         run("fdse")
 
 
 def test_fdse_trains_beside_frozen_normalisation_layers():
-    result = play("run", strategy="fdse", freeze=["norm"], rounds=1, **{"analysis.every": 0})
+    result = brief("run", strategy="fdse", freeze=["norm"], rounds=1)
     assert set(result.clients.status) == {"ok"}

@@ -10,6 +10,7 @@ from literal import (
     START,
     X,
     Y,
+    brief,
     descend,
     features,
     mean,
@@ -172,27 +173,29 @@ def test_scaffold_on_a_quadratic_with_unequal_step_counts(momentum, fraction):
 
 
 def test_scaffold_is_fedavg_until_it_has_controls():
-    first = [weights(play(name, strategy=name, rounds=1)) for name in ("scaffold", "fedavg")]
-    second = [weights(play(f"{name}2", strategy=name, rounds=2)) for name in ("scaffold", "fedavg")]
+    first = [weights(brief(name, strategy=name, rounds=1)) for name in ("scaffold", "fedavg")]
+    second = [
+        weights(brief(f"{name}2", strategy=name, rounds=2)) for name in ("scaffold", "fedavg")
+    ]
     assert same_tensors(*first)
     assert not same_tensors(*second)
 
 
 def test_dittos_global_model_is_fedavgs():
-    ditto, fedavg = play("ditto", strategy="ditto"), play("fedavg")
+    ditto, fedavg = brief("ditto", strategy="ditto"), brief("fedavg")
     assert same_tensors(weights(ditto), weights(fedavg))
     assert ditto.accuracy["global"] == fedavg.accuracy["post"]
     assert ditto.accuracy["pre"] == ditto.accuracy["post"]
 
 
 def test_settings_combine_without_code():
-    combined = play("combined", strategy={"name": "fedprox", "mu": 0, "private": "norm"})
-    assert bits(combined) == bits(play("fedbn", strategy="fedbn"))
+    combined = brief("combined", strategy={"name": "fedprox", "mu": 0, "private": "norm"})
+    assert bits(combined) == bits(brief("fedbn", strategy="fedbn"))
 
 
 def test_every_tensor_keeps_its_dtype_and_shape():
     grid = Tapped()
-    result = weights(play("run", grid, partition="dirichlet", clients=3))
+    result = weights(brief("run", grid, partition="dirichlet", clients=3))
     first = grid.exchanges[0][1]["weights"]
     assert {k: (t.dtype, t.shape) for k, t in result.items()} == {
         k: (t.dtype, t.shape) for k, t in first.items()
@@ -265,7 +268,7 @@ def test_centralized_descends_the_pooled_loss_and_sends_nothing():
 )
 def test_partialfed_keeps_a_resnets_stages_at_home(mode, private):
     strategy = {"name": "partialfed", "mode": mode, "stage": 3}
-    result = play("run", strategy=strategy, model="resnet8", rounds=1, analysis={"every": 0})
+    result = brief("run", strategy=strategy, model="resnet8", rounds=1)
     kept = personal_model(result, "east").keys() - weights(result).keys()
     assert {name.partition(".")[0] for name in kept} == private
 

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from kit import Tapped, go_on, personal_model, play, same_tensors
+from kit import Tapped, go_on, personal_model, raises, same_tensors
+from literal import brief
 from texts import save_clip
 from torch.nn import functional
 from torch.testing import assert_close
@@ -22,7 +23,7 @@ from fedpeel.trees import leaves
 
 def fedar(out, grid=None, settings=None, **own):
     strategy = {"name": "fedar", "encoder": "random", "size": 32, **own}
-    return play(out, grid, strategy=strategy, **settings or {})
+    return brief(out, grid, strategy=strategy, **settings or {})
 
 
 def test_a_client_is_sent_the_space_once_and_no_weights_travel():
@@ -37,11 +38,14 @@ def test_a_client_is_sent_the_space_once_and_no_weights_travel():
     assert len(seen) == 3
 
 
+@pytest.fixture(scope="module")
+def first(tmp_path_factory):
+    return fedar(tmp_path_factory.mktemp("first"))
+
+
 @pytest.mark.parametrize("change", [{"modulate": False}, {"lambda_": 0}])
-def test_modulation_and_the_attribute_loss_each_change_the_result(change):
-    usual, changed = (
-        personal_model(fedar(out, **own), "east") for out, own in (("a", {}), ("b", change))
-    )
+def test_modulation_and_the_attribute_loss_each_change_the_result(first, change):
+    usual, changed = personal_model(first, "east"), personal_model(fedar("run", **change), "east")
     assert not usual["conv1.weight"].equal(changed["conv1.weight"])
 
 
@@ -69,7 +73,7 @@ def test_the_loss_is_its_literal_transcription():
 
 
 def test_pooling_projects_the_modulated_maps_mean_and_leaves_no_idle_layer():
-    run = fedar("run", settings={"rounds": 1}, pool=True)
+    run = fedar("run", settings={"rounds": 1, "analysis.every": 1}, pool=True)
     model, x = SavedRun(run.path).network("east"), torch.randn(3, 3, 8, 8)
     head, maps = model.head, model[: list(model).index(model.relu3)](x).relu()
     mean = (maps * (1 + head.modulation(head.correlations(maps))) / 2).mean((2, 3))
@@ -96,26 +100,27 @@ def test_resuming_and_predicting_need_no_text_model(tmp_path, monkeypatch):
     shutil.rmtree("clip")
     monkeypatch.setenv("FEDPEEL_CACHE", str(tmp_path / "empty"))
     assert same_tensors(
-        personal_model(go_on("run", rounds=3), "west"), personal_model(whole, "west")
+        personal_model(go_on("run", rounds=2), "west"), personal_model(whole, "west")
     )
     assert len(fedpeel.load("run", client="west").predict(torch.zeros(2, 3, 8, 8))) == 2
     with pytest.raises(InputError, match=r"Set strategy\.encoder"):
         fedar("another", encoder=str(tmp_path / "clip"))
 
 
-def test_the_saved_phrases_repeat_the_run_and_an_edit_changes_it():
-    first = personal_model(fedar("first"), "east")
-    saved = Path("first/strategy/phrases.toml")
+def test_the_saved_phrases_repeat_the_run_and_an_edit_changes_it(first):
+    usual = personal_model(first, "east")
+    saved = first.path / "strategy/phrases.toml"
     assert saved.read_text().startswith("# Model-written")
-    assert same_tensors(personal_model(fedar("again", phrases={"file": str(saved)}), "east"), first)
+    assert same_tensors(personal_model(fedar("again", phrases={"file": str(saved)}), "east"), usual)
     Path("edited.toml").write_text(saved.read_text().replace("a hollow centre", "a hole"))
     assert not same_tensors(
-        personal_model(fedar("edited", phrases={"file": "edited.toml"}), "east"), first
+        personal_model(fedar("edited", phrases={"file": "edited.toml"}), "east"), usual
     )
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_the_report_has_the_attribute_matrix_and_the_modulation_map():
-    run = fedar("run", examples=3)
+    run = fedar("run", settings={"analysis.every": 9}, examples=3)
     matrix, maps = run.attachment("exhibits")
     assert (
         torch.tensor(matrix.panels[0].values)
@@ -127,7 +132,10 @@ def test_the_report_has_the_attribute_matrix_and_the_modulation_map():
     )
     page = write_report(run).read_text("utf-8")
     assert all(text in page for text in (matrix.title, maps.title, "aggregates nothing"))
-    with pytest.raises(InputError, match="this model makes none"):
+
+
+def test_a_model_without_a_feature_map_is_refused():
+    with raises("strategy.needs-feature-map", "model=cnn"):
         fedar("flat", settings={"model": "mlp"})
 
 

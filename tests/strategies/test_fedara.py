@@ -1,6 +1,7 @@
 import pytest
 import torch
-from kit import Tapped, personal_model, play, same_tensors, weights
+from kit import Tapped, personal_model, play, raises, same_tensors, weights
+from literal import brief
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.testing import assert_close
@@ -61,11 +62,11 @@ def test_factors_compute_the_layer_whose_weight_is_their_product(layer, shape):
 
 def test_at_full_rank_and_without_its_terms_it_is_fedper_and_each_term_acts():
     def ara(out, **own):
-        return play(out, strategy={"name": "fedara", **own})
+        return brief(out, strategy={"name": "fedara", **own})
 
     plain, fedper = (
         ara("plain", ratios=1, frobenius=0, lambda_=0),
-        play("fedper", strategy="fedper"),
+        brief("fedper", strategy="fedper"),
     )
     assert same_tensors(personal_model(plain, "west"), personal_model(fedper, "west"))
     usual = weights(ara("usual", ratios=0.3))
@@ -75,7 +76,7 @@ def test_at_full_rank_and_without_its_terms_it_is_fedper_and_each_term_acts():
 
 def test_plain_rounds_have_neither_term_and_put_the_ramp_back():
     def ara(out, rounds, **own):
-        return weights(play(out, strategy={"name": "fedara", "ratios": 0.3, **own}, rounds=rounds))
+        return weights(brief(out, strategy={"name": "fedara", "ratios": 0.3, **own}, rounds=rounds))
 
     assert same_tensors(ara("late", 1, plain_rounds=1), ara("never", 1, frobenius=0, lambda_=0))
     # In round 2, λ_t is 8 · 1/4 and 2 · 1/1.
@@ -163,14 +164,17 @@ def test_an_occasional_frobenius_gradient_agrees_with_one_at_every_step():
     def trained(out, **own):
         strategy = {"name": "fedara", "ratios": 0.25, **own}
         settings = {"model": "mlp", "rounds": 1, "epochs": 25, "lr": 0.005, "momentum": 0}
-        return weights(play(out, strategy=strategy, **settings))["fc1.weight"]
+        return weights(play(out, strategy=strategy, analysis={"every": 0}, **settings))[
+            "fc1.weight"
+        ]
 
     exact, without = trained("exact", frobenius_every=1), trained("without", frobenius=0)
     assert (trained("usual") - exact).norm() < 0.1 * (without - exact).norm()
 
 
 def test_resnets_of_different_rank_line_up_in_the_analysis():
-    run = play("run", strategy={"name": "fedara", "ratios": [1, 0.2]}, model="resnet6", rounds=1)
+    settings = {"model": "resnet6", "rounds": 1, "analysis.every": 1}
+    run = brief("run", strategy={"name": "fedara", "ratios": [1, 0.2]}, **settings)
     assert run.layers.groupby("depth").layer.nunique().tolist() == [1] * 6
     assert run.layers.groupby("client").size().nunique() == 1
     full, thin, _ = run.clients.itertuples()
@@ -181,10 +185,10 @@ def test_a_budget_gets_the_highest_ratio_that_fits():
     model = cnn1(1)
     assert budgets.highest_ratio(model, (), budgets.parameters, 931_148) == 0.25
     assert budgets.highest_ratio(model, (), budgets.parameters, 931_147) == 0.24
-    run = play("run", strategy={"name": "fedara", "flops": [1e9, 3e4]}, model="mlp", rounds=1)
+    run = brief("run", strategy={"name": "fedara", "flops": [1e9, 3e4]}, model="mlp", rounds=1)
     first, second, third = run.metrics.query("metric == 'rank-ratio'").value
     assert first == third == 1 > second
-    with pytest.raises(InputError, match="No rank brings the model within a budget of 10"):
+    with raises("strategy.budget-too-small", "budget of 10"):
         play("poor", strategy={"name": "fedara", "parameters": 10})
 
 

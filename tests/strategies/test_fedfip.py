@@ -1,19 +1,18 @@
 import pytest
 import torch
-from kit import Tapped, personal_model, play, same_tensors, weights
+from kit import Tapped, personal_model, play, raises, same_tensors, weights
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.testing import assert_close
 from toys import network
 
-from fedpeel import InputError
 from fedpeel.models import Models, ModelSettings
 from fedpeel.report.run_page import write_report
 from fedpeel.strategies.submodels import fisher
 from fedpeel.strategies.submodels.pruning import MASK, Pruner
 from fedpeel.trained import SavedRun
 
-MIXED = {"partition": "mixed", "clients": 3, "rounds": 2}
+MIXED = {"partition": "mixed", "clients": 3, "rounds": 2, "evaluate.every": 9, "analysis.every": 0}
 FILTERS = ("conv1", "conv2", "conv3", "fc1", "fc2")
 
 
@@ -178,7 +177,7 @@ def test_reactivated_channels_train_stay_at_home_and_are_in_no_message():
 
 
 def test_uploads_fall_with_the_square_of_rho_and_no_layer_is_emptied():
-    settings = MIXED | {"model": "small-convnet", "rounds": 1, "analysis.every": 0}
+    settings = MIXED | {"model": "small-convnet", "rounds": 1, "data.limit": 48}
     runs = [fip(f"run{keep}", None, settings, keep=keep, lambda_=0) for keep in (1, 0.5, 0.001)]
     whole, half, least = (run.summary["bytes_up"] for run in runs)
     assert (half / whole, least / whole) == (
@@ -215,10 +214,11 @@ def test_a_model_that_cannot_be_pruned_is_refused_by_its_layer():
             nn.Conv2d(3, 4, 3), nn.GroupNorm(2, 4), nn.Flatten(), nn.Linear(144, 4)
         )
 
-    with pytest.raises(InputError, match=r"channels of `0` pass through `1` \(GroupNorm\)"):
+    with raises("strategy.cannot-prune", "`0`", "`1` (GroupNorm)"):
         play("run", strategy="fedfip", model=model)
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_the_report_shows_each_channels_role_by_layer_and_round(usual):
     (exhibit,) = usual[0].attachment("exhibits")
     assert [panel.title for panel in exhibit.panels] == list(FILTERS)

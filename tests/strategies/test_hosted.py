@@ -4,10 +4,11 @@ import pytest
 import torch
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp import strategy as flower
-from kit import Tapped, assert_same, bits, go_on, play, same_tensors, weights
+from kit import Tapped, assert_same, bits, go_on, play, raises, same_tensors, weights
+from literal import brief
 from torch.testing import assert_close
 
-from fedpeel import InputError, RunError
+from fedpeel import InputError
 
 SIZES = {"partition": "dirichlet", "clients": 4}
 
@@ -29,7 +30,7 @@ class Nodes:
 )
 def test_it_computes_what_one_living_flower_strategy_does_even_across_a_resume(cls, arguments):
     grid, name = Tapped(), f"flwr.serverapp.strategy:{cls.__name__}"
-    small = {"model": "mlp", "model.widths": [16, 8]}
+    small = {"model": "mlp", "model.widths": [16, 8], "evaluate.every": 9, "analysis.every": 9}
     play("run", grid, strategy={"name": name, **arguments}, rounds=2, **SIZES | small)
     run = go_on("run", grid, rounds=3)
     living, arrays = cls(**arguments), ArrayRecord(grid.exchanges[0][1]["weights"])
@@ -52,18 +53,16 @@ def test_it_computes_what_one_living_flower_strategy_does_even_across_a_resume(c
 
 
 def test_flowers_fedprox_gets_its_proximal_term_and_counters_stay_integers():
-    theirs = weights(play("theirs", strategy=flower.FedProx(proximal_mu=2.0), rounds=2))
-    ours = weights(play("ours", strategy={"name": "fedprox", "mu": 2.0}, rounds=2))
+    theirs = weights(brief("theirs", strategy=flower.FedProx(proximal_mu=2.0)))
+    ours = weights(brief("ours", strategy={"name": "fedprox", "mu": 2.0}))
     assert_close(theirs, ours, atol=1e-4, rtol=1e-3)
-    assert not theirs["head.weight"].allclose(
-        weights(play("plain", rounds=2))["head.weight"], atol=1e-3
-    )
+    assert not theirs["head.weight"].allclose(weights(brief("plain"))["head.weight"], atol=1e-3)
 
 
 def test_flowers_own_sampling_follows_the_seed():
     half = {"strategy": {"name": flower.FedAvg, "fraction_train": 0.5}, "rounds": 4, **SIZES}
-    run = play("first", **half)
-    assert_same(run, play("second", **half))
+    run = brief("first", **half)
+    assert_same(run, brief("second", **half))
     assert run.clients.groupby("round").size().tolist() == [2] * 4
     assert run.clients.client.nunique() > 2
 
@@ -80,8 +79,8 @@ class Halving(flower.FedAvg):
 
 def test_a_subclass_has_settings_and_a_config_that_lasts():
     strategy = {"name": Halving, "factor": 0.25, "min_train_nodes": 3, "config": {"lr": 0.2}}
-    play("theirs", strategy=strategy, rounds=1, lr=7)
-    ours = play("ours", rounds=2, lr=0.05, schedule={"name": "decay", "gamma": 0.25})
+    brief("theirs", strategy=strategy, rounds=1, lr=7)
+    ours = brief("ours", lr=0.05, schedule={"name": "decay", "gamma": 0.25})
     assert_close(weights(go_on("theirs", rounds=2)), weights(ours), atol=1e-4, rtol=1e-3)
 
 
@@ -96,11 +95,9 @@ class Hoarding(flower.FedAvg):
 
 
 def test_a_state_that_cannot_be_saved_stays_alive_and_is_never_resumed():
-    run = play("run", strategy=Hoarding)
-    assert (run.summary["status"], "cannot be resumed" in run.summary["notes"][0]) == (
-        "finished",
-        True,
-    )
+    run = brief("run", strategy=Hoarding)
+    assert run.summary["status"] == "finished"
+    assert "cannot be resumed" in run.summary["notes"][0]
     with pytest.raises(InputError, match="cannot be resumed: the strategy's `rounds`"):
         go_on("run", rounds=4)
 
@@ -112,29 +109,30 @@ class Demanding(flower.FedAvg):
 
 
 @pytest.mark.parametrize(
-    ("strategy", "message"),
+    ("strategy", "code", "named"),
     [
-        (Demanding, "sends distil, which its clients would ignore"),
-        (flower.FedXgbBagging, "XGBoost"),
+        (Demanding, "strategy.flower-unsupported", "distil"),
+        (flower.FedXgbBagging, "strategy.flower-unsupported", "XGBoost"),
+        ("flwr.server.strategy:FedAvg", "strategy.flower-unsupported", "flwr.serverapp.strategy"),
         (
             {"name": flower.FedAvg, "min_available_nodes": 9},
-            "waits for more nodes than the round's 3",
+            "strategy.flower-too-few-clients",
+            "min-available-nodes",
         ),
-        ({"name": flower.FedAdam, "etta": 1}, "Did you mean `strategy.eta`"),
-        ({"name": flower.FedAdam, "rule": "l-dawa"}, "is not a setting"),
-        (flower.QFedAvg, "`strategy.client-learning-rate` has no default"),
-        ("flwr.server.strategy:FedAvg", "older interface"),
-        (lambda: 3, "not a subclass of Strategy"),
+        (lambda: 3, "strategy.not-a-strategy", "lambda"),
+        ({"name": flower.FedAdam, "etta": 1}, "settings.unknown-key", "`strategy.eta`"),
+        ({"name": flower.FedAdam, "rule": "l-dawa"}, "settings.unknown-key", "`strategy.rule`"),
+        (flower.QFedAvg, "settings.invalid", "`strategy.client-learning-rate`"),
     ],
 )
-def test_what_cannot_be_honoured_is_refused_before_a_run_exists(strategy, message, tmp_path):
-    with pytest.raises(InputError, match=message):
+def test_what_cannot_be_honoured_is_refused_before_a_run_exists(strategy, code, named, tmp_path):
+    with raises(code, named):
         play("run", strategy=strategy)
     assert not (tmp_path / "run/experiment.toml").exists()
 
 
 def test_a_negative_variance_stops_the_run_and_names_the_cure():
-    with pytest.raises(RunError, match=r"strategy\.private=norm"):
+    with raises("strategy.negative-variance", "strategy.private=norm"):
         play("run", strategy={"name": flower.FedAdam, "eta": 5})
 
 
@@ -162,8 +160,8 @@ def test_an_adaptive_clipping_norm_survives_a_resume(side):
     cls = getattr(flower, f"DifferentialPrivacy{side}AdaptiveClipping")
     own = {"noise_multiplier": 0, "num_sampled_clients": 3, "clipped_count_stddev": 0}
     settings = {"strategy": {"name": cls, "inner": flower.FedMedian, **own}, "model": "mlp"}
-    play("stopped", rounds=1, **settings)
-    whole = play("whole", **settings)
+    brief("stopped", rounds=1, **settings)
+    whole = brief("whole", rounds=3, **settings)
     assert bits(go_on("stopped", rounds=3)) == bits(whole)
     settings["strategy"]["clip_norm_lr"] = 1e-9
-    assert not same_tensors(weights(play("fixed", **settings)), weights(whole))
+    assert not same_tensors(weights(brief("fixed", rounds=3, **settings)), weights(whole))

@@ -58,6 +58,8 @@ CASES = {
     "fedkd": ({"distil": 0}, "local"),
 }
 QUICK = {
+    "l-dawa": {"rule.warm-up": 2},
+    "m-dawa": {"rule.warm-up": 2},
     "fedtsp": {"encoder": "random", "server-steps": 1},
     "fedtgp": {"server-epochs": 2},
     "fedgen": {"server-steps": 2},
@@ -73,7 +75,7 @@ class Still(Rule):
 @cache
 def final(key):
     strategy = json.loads(key)
-    settings = {"rounds": 4, "epochs": 2, "momentum": 0, "analysis.every": 0, "evaluate.every": 4}
+    settings = {"rounds": 3, "epochs": 2, "momentum": 0, "analysis.every": 0, "evaluate.every": 9}
     data = {"data.limit": 64, "partition": "dirichlet", "clients": 2, "model": without_dropout}
     model = personal_model(play(mkdtemp(dir="."), strategy=strategy, **settings | data), "client-0")
     return {name.removeprefix("own."): tensor for name, tensor in model.items()}

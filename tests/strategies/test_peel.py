@@ -1,7 +1,7 @@
 import pytest
 import torch
-from kit import personal_model, play, same_tensors, weights
-from literal import SIZES, START, X, alone, descend, mean, run, scores
+from kit import personal_model, same_tensors, weights
+from literal import SIZES, START, X, alone, brief, descend, mean, run, scores
 from torch.distributions import MultivariateNormal
 from torch.testing import assert_close
 
@@ -44,7 +44,7 @@ def test_the_gate_for_images_is_the_ratio_of_two_gaussians_and_tells_styles_apar
 
 
 def test_its_global_model_is_fedavgs_and_so_is_its_pre_model():
-    peel, fedavg = (play(name, strategy=name, rounds=2) for name in ("peel", "fedavg"))
+    peel, fedavg = (brief(name, strategy=name, rounds=2) for name in ("peel", "fedavg"))
     assert same_tensors(weights(peel), weights(fedavg))
     for stage in ("pre", "global"):
         assert peel.accuracy[stage] == pytest.approx(fedavg.accuracy[stage])

@@ -244,7 +244,7 @@ def wider():
 def test_a_method_that_accepts_different_models_runs_on_them(name):
     family = {"name": "mixed", "members": [f"{__file__}:wider", "literal:Small"], "features": 6}
     strategy = {"name": name} | ({"encoder": "random"} if name == "fedtsp" else {})
-    result = run(strategy, model=family)
+    result = run(strategy, model=family, **{"analysis.every": 2})
     assert set(result.clients.status) == {"ok"}
     assert result.clients.accuracy_post.notna().all()
     assert personal_model(result, "a").keys() != personal_model(result, "b").keys()

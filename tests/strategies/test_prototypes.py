@@ -52,7 +52,9 @@ def nearest(points):
 
 
 def with_margin(point, label, centres, margin):
-    terms = [(-(point - centres[c]).norm() - margin * (c == label)).exp() for c in range(3)]
+    distances = [(point - centre).norm() for centre in centres]
+    distances[label] = distances[label] + margin
+    terms = [(-distance).exp() for distance in distances]
     return -(terms[label] / sum(terms)).log()
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from kit import Tapped, personal_model, play, same_tensors, weights
+from kit import Tapped, personal_model, play, raises, same_tensors, weights
 from literal import (
     SIZES,
     START,
@@ -11,6 +11,7 @@ from literal import (
     Y,
     alone,
     assert_models,
+    brief,
     descend,
     features,
     mean,
@@ -22,7 +23,6 @@ from torch.nn.functional import cross_entropy
 from torch.testing import assert_close
 
 import fedpeel
-from fedpeel import InputError
 from fedpeel.strategies.personalization import mixing
 
 AUTO = {"name": "auto", "validation": 0}
@@ -66,14 +66,14 @@ def test_average_weighs_the_t_th_pre_model_by_t_and_the_next_two_numbers():
     assert_models(run({"name": "fedavg", "adapt": "average"}, rounds=3), expected)
 
 
-@pytest.mark.parametrize("adapt", ["prior", "average"])
 @pytest.mark.parametrize("name", ["fedprox", "fedbn", "flwr.serverapp.strategy:FedAvgM"])
-def test_they_go_with_any_method_and_leave_its_training_as_it_was(name, adapt):
-    settings = {"partition": "dirichlet", "clients": 2, "rounds": 2, "analysis.every": 0}
-    plain = play("plain", strategy=name, **settings)
-    adapted = play("adapted", strategy={"name": name, "adapt": adapt}, **settings)
-    assert same_tensors(weights(plain), weights(adapted))
-    assert not same_tensors(*(personal_model(each, "client-0") for each in (plain, adapted)))
+def test_they_go_with_any_method_and_leave_its_training_as_it_was(name):
+    settings = {"partition": "dirichlet", "clients": 2}
+    plain = brief("plain", strategy=name, **settings)
+    for adapt in ("prior", "average"):
+        adapted = brief(adapt, strategy={"name": name, "adapt": adapt}, **settings)
+        assert same_tensors(weights(plain), weights(adapted))
+        assert not same_tensors(*(personal_model(each, "client-0") for each in (plain, adapted)))
 
 
 def without_a_bias():
@@ -83,7 +83,7 @@ def without_a_bias():
 @pytest.mark.parametrize("strategy", ["auto", {"name": "fedavg", "adapt": "prior"}])
 @pytest.mark.parametrize("settings", [{"model": without_a_bias}, {"freeze": "head"}])
 def test_a_head_without_a_bias_that_trains_is_refused(strategy, settings):
-    with pytest.raises(InputError, match="head's bias"):
+    with raises("strategy.needs-head-bias"):
         run(strategy, **settings)
 
 
@@ -125,8 +125,8 @@ def test_auto_trains_with_the_prior_and_the_prototypes_and_mixes_half_and_half()
 
 def test_without_its_terms_auto_trains_as_fedavg_and_sends_only_weights():
     grid = Tapped()
-    result = play("auto", grid, strategy=AUTO | {"lambda": 0, "prior": False})
-    assert same_tensors(weights(result), weights(play("fedavg")))
+    result = brief("auto", grid, strategy=AUTO | {"lambda": 0, "prior": False})
+    assert same_tensors(weights(result), weights(brief("fedavg")))
     assert {key for _, *trees in grid.exchanges for tree in trees for key in tree} == {"weights"}
 
 
@@ -134,7 +134,7 @@ def test_without_its_terms_auto_trains_as_fedavg_and_sends_only_weights():
     ("settings", "sent"), [({}, True), ({"model": "mlp"}, False), ({"freeze": "norm"}, False)]
 )
 def test_auto_uses_prototypes_by_default_only_where_normalisation_trains(settings, sent):
-    play("run", grid := Tapped(), strategy="auto", rounds=1, **settings)
+    brief("run", grid := Tapped(), strategy="auto", rounds=1, **settings)
     assert {"means" in up for _, _, up in grid.exchanges} == {sent}
 
 
@@ -165,7 +165,7 @@ def test_auto_trains_on_its_validation_samples_only_once_it_has_chosen(monkeypat
 
 
 def clients_of(agree):
-    """One rule for all, and too few samples to learn it alone. Or else each has its own rule."""
+    """If clients agree, they share a rule that none can learn alone. If not, each has its own."""
     generator = torch.Generator().manual_seed(0)
     rules, rows = torch.randn(6, 40, 2, generator=generator), []
     for site in range(6):

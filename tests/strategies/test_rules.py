@@ -11,6 +11,7 @@ from flwr.serverapp.strategy import FedYogi
 from hypothesis import given
 from hypothesis import strategies as st
 from kit import Tapped, play, weights
+from literal import brief
 from torch import nn, tensor
 from torch.testing import assert_close
 
@@ -166,7 +167,7 @@ def test_yogi_agrees_with_flowers():
 
 
 def test_yogi_averages_buffers():
-    yogi, mean = (weights(play(name, strategy=name, rounds=1)) for name in ("fedyogi", "fedavg"))
+    yogi, mean = (weights(brief(name, strategy=name, rounds=1)) for name in ("fedyogi", "fedavg"))
     assert yogi["bn1.running_var"].equal(mean["bn1.running_var"])
     assert not yogi["bn1.weight"].equal(mean["bn1.weight"])
 
