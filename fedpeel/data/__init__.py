@@ -1,4 +1,4 @@
-"""Where samples come from, and how they are dealt out to clients."""
+"""Reads samples from files and functions, and deals them out to clients."""
 
 from fedpeel.data.cache import open_cached
 from fedpeel.data.dataset import Dataset

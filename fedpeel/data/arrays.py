@@ -1,4 +1,4 @@
-"""Samples in arrays: one .npz file, or one for each site or split."""
+"""Reads samples from arrays: one .npz file, or one file for each site or split."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -21,9 +21,13 @@ _MEDMNIST = {f"{split}_{at}" for split in ("train", "val", "test") for at in ("i
 def npz_files(
     root: Path, files: list[Path], settings: SourceSettings, like: Preparation | None
 ) -> Source:
+    """Return the source for .npz files, whose names may give each file's site and split."""
     settings.refuse(TABLE_KEYS, "arrays")
     if isinstance(settings.label, tuple):
-        raise InputError(f"data.label: name one array of {files[0]}. It may have several columns.")
+        raise InputError(
+            f"data.label: name a single array of {files[0]}, which may have several columns.",
+            code="data.bad-setting",
+        )
     paths = [file.relative_to(root).with_suffix("") for file in files]
     splits = names.splits_of(paths, list(map(str, files)))
     sites = names.sites_of(paths, splits)
@@ -42,9 +46,10 @@ def npz_files(
         for role, key in (("label", "label"), ("sites", "domain")):
             if key in roles and not getattr(settings, key):
                 found.guesses.append(f"{role}: `{roles[key].name}`")
-        by_name = names.guesses(sites, splits, "file")
-        found.guesses += [at for at in by_name if "domain" not in roles or at.startswith("split")]
-        found.notes += [] if "domain" in roles else names.years_note(sites)
+        if "domain" not in roles:
+            found.guesses += names.site_guesses(sites, splits, "file")
+            found.notes += names.years_note(sites)
+        found.guesses += names.split_guesses(splits, "file")
         return found
 
     first = parts_of(files[0], None, "")
@@ -56,12 +61,16 @@ def npz_files(
 
 
 def _image_shape(part: Part) -> tuple[int, int, int] | None:
+    """Return the height, width and channels of the inputs if they are 8-bit images."""
     x = part.arrays["x"]
     return images.array_shape(x.shape[1:]) if x.dtype == np.uint8 else None
 
 
 def _are_volumes(parts: Sequence[Part], settings: SourceSettings, like: Preparation | None) -> bool:
-    """As MedMNIST's 3-D files are. A model that was trained on them as arrays gets arrays."""
+    """Return whether the inputs are volumes, as in MedMNIST's 3-D files.
+
+    With `like`, that run decides: a model that was trained on them as plain arrays gets arrays.
+    """
     x = parts[0].arrays["x"]
     cubes = x.dtype == np.uint8 and len(x.shape) == 4 and min(x.shape[1:]) == max(x.shape[1:]) > 4
     named = {array.name for part in parts for array in part.arrays.values()} == _MEDMNIST

@@ -1,4 +1,4 @@
-"""Samples decoded once into a folder that every worker maps into memory."""
+"""The cache: samples are decoded once into a folder that every worker maps into memory."""
 
 import hashlib
 import json
@@ -25,25 +25,28 @@ from fedpeel.text import quantity
 
 _COLUMNS = ("labels", "domains", "groups", "splits", "hashes")
 _intact: set[tuple[Path, int]] = set()
+"""The input files that this process has verified, each with its time of last change."""
 
 
 def cache_folder() -> Path:
+    """Return the cache's folder: `FEDPEEL_CACHE`, or `fedpeel` in the user's cache."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fedpeel"
     return Path(os.environ.get("FEDPEEL_CACHE") or default).absolute()
 
 
 def own_folder(name: str) -> Path:
-    """Inside the cache."""
+    """Create and return a folder in the cache that only this user can read."""
     return private_folder(cache_folder() / name)
 
 
 def remove(digest: str) -> None:
+    """Delete a data set from the cache, if it is there."""
     if re.fullmatch("[0-9a-f]{32}", digest):
         shutil.rmtree(cache_folder() / "data" / digest, ignore_errors=True)
 
 
 def open_cached(digest: str) -> Dataset | None:
-    """The data set with this content, if the cache has it. Only `checked` reads its samples."""
+    """Return the data set with this digest, or None. Unlike `checked`, it verifies no sample."""
     folder = cache_folder() / "data" / digest
     try:
         facts = json.loads((folder / "facts.json").read_text())
@@ -65,7 +68,7 @@ def open_cached(digest: str) -> Dataset | None:
 
 
 def checked(digest: str) -> Dataset | None:
-    """The same, if every sample has the hash that it was stored with."""
+    """Return the data set with this digest if every sample matches its hash, or else None."""
     if (dataset := open_cached(digest)) is None:
         return None
     path = cache_folder() / "data" / digest / "inputs.npy"
@@ -81,7 +84,7 @@ def checked(digest: str) -> Dataset | None:
 
 @contextmanager
 def draft() -> Iterator[Path]:
-    """A folder for `write_inputs`, which is removed unless `store` keeps it."""
+    """Yield a folder for `write_inputs`, which is removed unless `store` keeps it."""
     folder = Path(tempfile.mkdtemp(prefix=".draft-", dir=own_folder("data")))
     try:
         yield folder
@@ -90,7 +93,7 @@ def draft() -> Iterator[Path]:
 
 
 def write_inputs(folder: Path, samples: Iterable[tuple[str, NDArray[Any]]], most: int) -> Rows:
-    """Write named samples, of which only one is ever in memory, and return their hashes."""
+    """Write at most `most` named samples, one at a time, and return their hashes."""
     hashes, count = bytearray(), 0
     with (folder / "inputs.npy").open("wb") as file:
         for name, sample in samples:
@@ -101,7 +104,8 @@ def write_inputs(folder: Path, samples: Iterable[tuple[str, NDArray[Any]]], most
             if (sample.shape, sample.dtype) != (first.shape, first.dtype):
                 raise InputError(
                     f"Sample {name} is {sample.dtype} {sample.shape}, but {first_name} is "
-                    f"{first.dtype} {first.shape}. Give all samples one shape and type."
+                    f"{first.dtype} {first.shape}. Give all samples one shape and type.",
+                    code="data.inconsistent",
                 )
             file.write(sample.tobytes())
             hashes += _hash_of(sample)
@@ -114,7 +118,7 @@ def write_inputs(folder: Path, samples: Iterable[tuple[str, NDArray[Any]]], most
 
 
 def store(folder: Path, columns: dict[str, Rows], facts: dict[str, Any]) -> str:
-    """Complete a draft, put it in its place, and return its digest."""
+    """Complete a draft, move it into the cache, and return its digest."""
     root = folder.parent
     table = np.stack([columns[name] for name in _COLUMNS])
     np.save(folder / "columns.npy", table)
@@ -130,6 +134,7 @@ def store(folder: Path, columns: dict[str, Rows], facts: dict[str, Any]) -> str:
 
 
 def _digest(columns: Rows, facts: dict[str, Any]) -> str:
+    """Return the digest of a data set. Stored runs resume by it, so it must never change."""
     content = json.dumps({key: value for key, value in facts.items() if key != "notes"})
     return hashlib.sha256(columns.tobytes() + content.encode()).hexdigest()[:32]
 
@@ -154,20 +159,22 @@ def _check_room(folder: Path, needed: int) -> None:
     if needed > free:
         raise InputError(
             f"The decoded data needs {quantity(needed, 'B')}, but {cache_folder()} has "
-            f"{quantity(free, 'B')} free. Lower data.size or data.limit, or set FEDPEEL_CACHE."
+            f"{quantity(free, 'B')} free. Lower data.size or data.limit, or set FEDPEEL_CACHE.",
+            code="data.cache-unusable",
         )
 
 
 def files_of(digest: str) -> dict[str, bytes]:
-    """A cached data set, for `adopt` on another machine."""
+    """Return the files of a cached data set, for `adopt` on another machine."""
     return {file.name: file.read_bytes() for file in (cache_folder() / "data" / digest).iterdir()}
 
 
 def adopt(digest: str, files: Mapping[str, bytes]) -> None:
+    """Put a data set that `files_of` gave into this machine's cache."""
     with draft() as folder:
         for name, content in files.items():
             (folder / name).write_bytes(content)
         if checked(digest) is None:
             shutil.rmtree(folder.with_name(digest), ignore_errors=True)
-        with suppress(OSError):  # another worker here was first
+        with suppress(OSError):  # another worker on this machine stored it first
             folder.rename(folder.with_name(digest))

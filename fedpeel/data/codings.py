@@ -1,4 +1,4 @@
-"""Sites that write one class in different ways."""
+"""Detects and joins labels that sites write in different ways, such as 0/1 and no/yes."""
 
 from collections.abc import Collection, Mapping, Sequence
 
@@ -15,13 +15,14 @@ _YES_AND_NO = [
     {"negative", "positive"},
     {"neg", "pos"},
 ]
-_CURE = (
-    "data.recode=[OLD:NEW,SITE/OLD:NEW]. If they are different classes, data.classes=all says so."
-)
+_CURE = "data.recode=[OLD:NEW,SITE/OLD:NEW]. If they are different classes, set data.classes=all."
 
 
 def recode(listing: Listing, settings: DataSettings, part: bool) -> None:
-    """A `part` of the data need not have every label that is named."""
+    """Rename the listing's labels as `data.recode` says.
+
+    Data that is only a `part` of the whole need not have every label that the setting names.
+    """
     new = dict(pair.rsplit(":", 1) for pair in settings.recode or ())
     if not new:
         return
@@ -30,15 +31,20 @@ def recode(listing: Listing, settings: DataSettings, part: bool) -> None:
         (site, label): new.get(f"{site}/{label}", new.get(label or "", label))
         for site, label in set(pairs)
     }
-    known = sorted({name for site, at in names if at for name in (at, f"{site}/{at}"[not site :])})
-    for old in () if part else sorted(new.keys() - known):
+    known = {label for _, label in names if label}
+    known |= {f"{site}/{label}" for site, label in names if site and label}
+    unknown = sorted(new.keys() - known)
+    if unknown and not part:
+        advice = suggest(unknown[0], sorted(known))
         raise InputError(
-            f"data.recode: {settings.name} has no class `{old}`. {suggest(old, known)}"
+            f"data.recode: {settings.name} has no class `{unknown[0]}`. {advice}",
+            code="data.no-such-class",
         )
     listing.labels, listing.classes = [names[pair] for pair in pairs], None
 
 
 def by_site(listing: Listing) -> dict[str, set[str]]:
+    """Return the labels that occur at each site."""
     found: dict[str, set[str]] = {}
     for site, label in set(zip(listing.domains or (), listing.labels, strict=False)):
         found.setdefault(site, set()).update(filter(None, [label]))
@@ -46,7 +52,7 @@ def by_site(listing: Listing) -> dict[str, set[str]]:
 
 
 def notes_on(sites: Mapping[str, Collection[str]]) -> list[str]:
-    """Each site's classes, where those look like two codes for the same."""
+    """Return a note if the sites' classes look like different codes for the same labels."""
     first: dict[frozenset[str], str] = {}
     for site in sorted(sites, key=natural_order):
         first.setdefault(frozenset(sites[site]), site)
@@ -62,7 +68,7 @@ def notes_on(sites: Mapping[str, Collection[str]]) -> list[str]:
 
 
 def _apart(kinds: Sequence[frozenset[str]]) -> list[frozenset[str]]:
-    """Two sites' classes, between which no chain of sites has a class in common."""
+    """Return two sets of classes that no chain of overlapping sets connects, if there are any."""
     reached, rest = set(kinds[0] if kinds else ()), list(kinds)
     while joined := [own for own in rest if not reached.isdisjoint(own)]:
         rest = [own for own in rest if reached.isdisjoint(own)]
@@ -71,7 +77,7 @@ def _apart(kinds: Sequence[frozenset[str]]) -> list[frozenset[str]]:
 
 
 def _shifted(kinds: Sequence[frozenset[str]]) -> list[frozenset[str]]:
-    """One site counts from 0, and the other from 1."""
+    """Return both sets if some sites number the classes from 0 and the others from 1."""
     count = len(kinds[0]) if kinds else 0
     counted = [frozenset(map(str, range(start, start + count))) for start in (0, 1)]
     return counted if set(kinds) == set(counted) else []

@@ -19,37 +19,42 @@ from fedpeel.data.targets import Targets, reader_of
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
-    """All samples of a source. Each array has one entry a sample."""
+    """All decoded samples of a source. Each array has one entry per sample."""
 
     digest: str
-    """Of the whole content, which it names in the cache."""
+    """The hash of the whole content, which is also the data set's name in the cache."""
     inputs: NDArray[Any]
-    """As the cache holds them. `take` gives them prepared."""
+    """The inputs as the cache holds them. `take` returns them prepared."""
     pixels: bool
-    """True: `take` gives uint8 images, height × width × channels. False: the model's input."""
+    """Whether `take` returns uint8 images (height × width × channels) and not model inputs."""
     labels: Rows
-    """Indices into `strata`, or `UNLABELLED`."""
+    """Each sample's index into `strata`, or `UNLABELLED`."""
     domains: Rows
+    """Each sample's index into `domain_names`."""
     groups: Rows
+    """Each sample's group. Without `data.group`, each sample is a group by itself."""
     splits: Rows
-    """Indices into `SPLITS`."""
+    """Each sample's index into `SPLITS`."""
     hashes: Rows
+    """The hash of each sample's input, which finds duplicates and damage."""
     ids: list[str]
     classes: list[str]
     """The names of the model's outputs."""
     domain_names: list[str]
-    """Data without domains has one, named ""."""
+    """The names of the domains. Data without domains has one whose name is empty."""
     notes: list[str]
     layout: Preparation | None = None
-    """A table's columns, with nothing fitted."""
+    """A table's columns, before any mean, scale or category is fitted."""
     categories: Categories = field(default_factory=dict)
     fitted: Preparation | None = None
+    """The preparation, once it is fitted to the training rows."""
     fields: tuple[InputField, ...] = ()
     targets: Targets | None = None
-    """What the model is to predict, unless that is `labels`."""
+    """What the model is to predict. None: it predicts `labels`."""
     window: Window | None = None
-    """Of scans."""
+    """How the values of medical scans were scaled. None: the samples are not scans."""
     guesses: Sequence[str] = ()
+    """What was taken as the label, the sites and so on, where no setting decided it."""
 
     @property
     def target_reader(self) -> TargetReader:
@@ -58,12 +63,12 @@ class Dataset:
 
     @property
     def strata(self) -> list[str]:
-        """The classes, or what stands for them where the task has none."""
+        """The classes, or the groups that act as classes if the task has none."""
         return self.target_reader.strata(self.classes)
 
     @property
     def input_shape(self) -> tuple[int, ...]:
-        """Until a table is fitted, only its number of dimensions is right."""
+        """The shape of one model input. A table's width is final only once it is fitted."""
         if table := self.fitted or self.layout:
             return table.shape
         shape = self.inputs.shape[1:]
@@ -75,6 +80,7 @@ class Dataset:
 
     @property
     def preparation(self) -> Preparation:
+        """The fitted preparation. A table with columns has none before `fitted_to`."""
         if self.fitted is None and self.layout and self.layout.columns:
             raise RuntimeError(
                 "A table has no inputs until `fitted_to` has seen its training rows."
@@ -83,6 +89,7 @@ class Dataset:
 
     @property
     def unfitted(self) -> Preparation:
+        """The preparation without anything that is learned from the training rows."""
         target = Target(kind=self.targets.kind) if self.targets else None
         if self.layout:
             return self.layout.with_target(target)
@@ -97,7 +104,7 @@ class Dataset:
         )
 
     def summary(self, rows: Rows) -> statistics.Summary:
-        """All that `statistics.merge` needs to know of a client with these training rows."""
+        """Return what `statistics.merge` needs from a client with these training rows."""
         summary = statistics.Summary()
         if self.layout:
             summary |= statistics.summarise(self.layout, self.inputs, self.categories, rows)
@@ -106,18 +113,18 @@ class Dataset:
         return summary
 
     def fitted_to(self, shares: Mapping[str, Share]) -> "Dataset":
-        """With whatever its preparation learns from these clients' training rows, if unfitted."""
+        """Return the data set with its preparation fitted to these clients' training rows."""
         if self.fitted or not (self.layout or self.targets):
             return self
         summaries = {name: self.summary(share["train"]) for name, share in shares.items()}
         return replace(self, fitted=statistics.merge(self.unfitted, summaries))
 
     def take(self, rows: Rows) -> NDArray[Any]:
-        """The inputs of these rows, prepared. Only they are read from the disk."""
+        """Return the prepared inputs of these rows. No other rows are read from the disk."""
         return self._encoder(self.inputs[rows]) if self.layout else self.inputs[rows]
 
     def targets_of(self, rows: Rows) -> NDArray[Any]:
-        """What the model is to give for these rows. Numbers are standardised."""
+        """Return what the model should predict for these rows. Quantities are standardised."""
         if self.targets is None:
             return self.labels[rows]
         values, target = self.targets.take(rows, self.classes), self.preparation.target
@@ -127,7 +134,7 @@ class Dataset:
         return values
 
     def numbered_like(self, classes: Sequence[str], source: str) -> "Dataset":
-        """With a run's classes, which have to include its own."""
+        """Return the data set numbered by a run's classes, which must include its own."""
         reader, labels = self.target_reader, self.labels.copy()
         reader.check_outputs(self.classes, classes, source)
         if (known := labels != UNLABELLED).any():

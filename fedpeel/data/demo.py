@@ -16,7 +16,7 @@ from fedpeel.randomness import stream
 _SIDE = 32
 _DOMAINS = ("chalk", "ink", "photo", "tilted")
 _TRAINING_SAMPLES = 300
-_VERSION = 1  # of the drawing below: a change must reach the cache
+_VERSION = 1  # raise this when `_draw` changes, so that caches are rebuilt
 
 
 def demo() -> Source:
@@ -49,6 +49,7 @@ def _listing() -> Listing:
 def _draw(
     digit: NDArray[Any], style: str, photos: list[NDArray[Any]], rng: np.random.Generator
 ) -> NDArray[Any]:
+    """Return a digit drawn in one domain's style, as RGB values of about 0 to 1."""
     image = Image.fromarray((digit / 16).astype(np.float32))
     image = image.resize((_SIDE, _SIDE), Image.Resampling.BICUBIC)
     if style == "tilted":

@@ -1,4 +1,4 @@
-"""Image folders: `class/file` or `domain/class/file`, with train, val and test at any level."""
+"""Reads image folders: `class/file` or `domain/class/file`, with split folders at any level."""
 
 import os
 import unicodedata
@@ -17,17 +17,20 @@ _LAYOUT = "Arrange images as class/file or domain/class/file."
 
 
 def _wanted(names: Iterable[str]) -> list[str]:
-    """All but hidden names, and what operating systems and office programs leave behind."""
+    """Return the sorted names, without hidden ones and the litter of systems and office programs."""
     return sorted(
         name for name in names if not name.startswith((".", "~$")) and name.lower() not in _CLUTTER
     )
 
 
 def entries(folder: Path) -> list[Path]:
+    """Return the files and folders directly in a folder, without hidden ones and litter."""
     return [folder / name for name in _wanted(path.name for path in folder.iterdir())]
 
 
 def files_under(root: Path) -> list[Path]:
+    """Return all files below a folder in a fixed order, without hidden ones and litter."""
+
     def refuse(error: OSError) -> None:
         raise error
 
@@ -35,20 +38,26 @@ def files_under(root: Path) -> list[Path]:
     for folder, subfolders, names in os.walk(root, onerror=refuse, followlinks=True):
         here = Path(folder)
         if here.is_symlink() and any(here.samefile(above) for above in here.parents):
-            raise InputError(f"{here} is a link to a folder that holds it. Remove the link.")
+            raise InputError(
+                f"{here} is a link to a folder that holds it. Remove the link.", code="data.layout"
+            )
         subfolders[:] = _wanted(subfolders)
         files += [here / name for name in _wanted(names)]
     return files
 
 
 def not_read(root: Path, files: Collection[Path]) -> list[str]:
-    """A note that counts the files of each kind, and names one."""
+    """Return a note that counts the unread files of each kind, and names an example of each."""
+    if not files:
+        return []
     first = {_kind(file): file.relative_to(root) for file in sorted(files, reverse=True)}
-    kinds = (
-        f"{count:,} {kind} ({'such as ' * (count > 1)}{first[kind].as_posix()})"
-        for kind, count in sorted(Counter(map(_kind, files)).items())
-    )
-    return [f"Not read: {counted(len(files), 'file')}: {listed(kinds, 20)}."] * bool(files)
+    kinds = []
+    for kind, count in sorted(Counter(map(_kind, files)).items()):
+        example = first[kind].as_posix()
+        kinds.append(
+            f"{count:,} {kind} (such as {example})" if count > 1 else f"1 {kind} ({example})"
+        )
+    return [f"Not read: {counted(len(files), 'file')}: {listed(kinds, 20)}."]
 
 
 def _kind(file: Path) -> str:
@@ -61,7 +70,7 @@ def image_folder(root: Path, files: list[Path], settings: DataSettings) -> Sourc
 
 
 def images_among(files: Collection[Path]) -> list[Path]:
-    """The pictures, or else the scans."""
+    """Return the pictures among the files, or the medical scans if there is no picture."""
     pictures = [file for file in files if file.suffix.lower() in images.SUFFIXES]
     return pictures or list(filter(scans.is_scan, files))
 
@@ -70,16 +79,22 @@ def _listing(root: Path, every: list[Path], settings: DataSettings) -> Listing:
     files = images_among(every)
     notes = not_read(root, set(every) - set(files))
     if not files:
-        raise InputError(" ".join([f"{root} has no images and no tables.", *notes, _LAYOUT]))
+        raise InputError(
+            " ".join([f"{root} has no images and no tables.", *notes, _LAYOUT]), code="data.empty"
+        )
     # macOS and Windows spell an accented name differently.
     ids = [unicodedata.normalize("NFC", file.relative_to(root).as_posix()) for file in files]
     samples: Sequence[Path | tuple[Path, ...]] = files
-    are_scans, groups, guesses = files[0].suffix.lower() not in images.SUFFIXES, None, []
+    are_scans = files[0].suffix.lower() not in images.SUFFIXES
+    groups, guesses, doubts = None, [], []
     if settings.folders:
         places = [_as_given(root, name, settings.folders) for name in ids]
         if "volume" in places[0]:
             if not are_scans or scans.suffix_of(files[0]) in scans.NIFTI:
-                raise InputError(f"data.folders: a volume is of DICOM slices, unlike {files[0]}.")
+                raise InputError(
+                    f"data.folders: `volume` needs DICOM slices, and {files[0]} is not one.",
+                    code="data.bad-setting",
+                )
             slices: dict[str, list[Path]] = {}
             for place, file in zip(places, files, strict=True):
                 slices.setdefault(place["volume"], []).append(file)
@@ -90,8 +105,10 @@ def _listing(root: Path, every: list[Path], settings: DataSettings) -> Listing:
         groups = [place["group"] for place in places] if "group" in places[0] else None
     else:
         splits, domains, labels = _places(root, ids)
-        guesses = [f"folders: {'site/' * any(domains)}class"] * any(labels)
-        notes += [] if settings.classes else _patients_note(domains, labels, are_scans)
+        if any(labels):
+            guesses = ["folders: site/class" if any(domains) else "folders: class"]
+        if not settings.classes:
+            doubts = _patients_note(domains, labels, are_scans)
     return Listing(
         ids=ids,
         labels=labels,
@@ -99,7 +116,8 @@ def _listing(root: Path, every: list[Path], settings: DataSettings) -> Listing:
         domains=domains if any(domains) else None,
         groups=groups_from_names(ids, settings.group) if settings.group else groups,
         read=lambda rows: (samples[row] for row in rows),
-        notes=notes,
+        notes=notes + doubts,
+        classes_in_doubt=bool(doubts),
         guesses=guesses,
         how_to_label=_LAYOUT,
         scans=are_scans,
@@ -107,7 +125,7 @@ def _listing(root: Path, every: list[Path], settings: DataSettings) -> Listing:
 
 
 def _as_given(root: Path, name: str, given: str) -> dict[str, str]:
-    """A file's folder for each level. A volume goes by its path."""
+    """Return a file's folder at each level of `data.folders`. A volume is named by its path."""
     levels, folders = given.split("/"), name.split("/")[:-1]
     place = {}
     if len(folders) == len(levels) + 1 and (split := next(filter(split_named, folders), None)):
@@ -115,31 +133,35 @@ def _as_given(root: Path, name: str, given: str) -> dict[str, str]:
         folders.remove(split)
     if len(folders) != len(levels):
         raise InputError(
-            f"{root / name} lies {counted(len(folders), 'folder')} deep, but data.folders={given} "
-            f"has {len(levels)}. Give every image the same depth."
+            f"{root / name} is {counted(len(folders), 'folder')} deep, but data.folders={given} "
+            f"has {len(levels)}. Give every image the same depth.",
+            code="data.layout",
         )
     place |= dict(zip(levels, folders, strict=True))
     return place | ({"volume": name.rpartition("/")[0]} if "volume" in place else {})
 
 
 def _patients_note(domains: list[str], labels: list[str | None], are_scans: bool) -> list[str]:
-    """Sites mostly share their classes, and classes seldom share their patients."""
+    """Return a note if `site/class` folders look more like `class/patient` folders.
+
+    Sites mostly share their classes, whereas classes seldom share their patients.
+    """
     pairs = {pair for pair in zip(domains, labels, strict=True) if all(pair)}
     holders = Counter(label for _, label in pairs)
     alone = sorted(str(label) for label, count in holders.items() if count == 1)
     outer = sorted({domain for domain, _ in pairs})
     if not 1 < len(outer) < len(alone) or 4 * len(alone) < 3 * len(holders):
         return []
-    volumes = ", or class/volume for DICOM series" * are_scans
+    volumes = ", or class/volume for DICOM series" if are_scans else ""
     return [
         f"{listed(outer, 3)} are taken as sites and {listed(alone, 3)} as classes, though each of "
         "those is at one site. If they are classes and patients, set "
-        f"data.folders=class/group{volumes}. If not, data.classes=all says so."
+        f"data.folders=class/group{volumes}. If not, set data.classes=all."
     ]
 
 
 def _places(root: Path, ids: list[str]) -> tuple[list[str], list[str], list[str | None]]:
-    """Each file's split, domain and class."""
+    """Return each file's split, domain and class, as guessed from its folders."""
     folders = [name.rpartition("/")[0] for name in ids]
     first = dict(zip(reversed(folders), reversed(ids), strict=True))
     paths = {folder: folder.split("/") if folder else [] for folder in first}
@@ -153,13 +175,15 @@ def _places(root: Path, ids: list[str]) -> tuple[list[str], list[str], list[str 
         if len(inside) == 2:
             raise InputError(
                 f"In {root}, {inside[True]} is in a {what} folder, but {inside[False]} is not. "
-                f"Give every image the same depth. {_LAYOUT}"
+                f"Give every image the same depth. {_LAYOUT}",
+                code="data.layout",
             )
     splits, domains, labels = zip(*(places[folder] for folder in folders), strict=True)
     return list(splits), list(domains), list(labels)
 
 
 def _place(file: Path, folders: list[str], has_splits: bool) -> tuple[str, str, str | None]:
+    """Return the split, domain and class that one file's folders stand for."""
     above, label = folders[:-1], folders[-1] if folders else None
     if label and has_splits and split_named(label) and not any(map(split_named, above)):
         above, label = folders, None
@@ -167,8 +191,9 @@ def _place(file: Path, folders: list[str], has_splits: bool) -> tuple[str, str, 
     domains = [folder for folder in above if not split_named(folder)]
     if len(splits) > 1 or len(domains) > 1:
         raise InputError(
-            f"{file} lies too many folders deep. {_LAYOUT} Or name each level, as in "
-            "data.folders=site/class/group."
+            f"{file} is too many folders deep. {_LAYOUT} Or name each level, as in "
+            "data.folders=site/class/group.",
+            code="data.layout",
         )
     return "".join(splits), "".join(domains), None if not label or _no_class(label) else label
 

@@ -1,4 +1,4 @@
-"""Torch data sets and DataFrames, given as they are or by a function. Tensors stay as they are."""
+"""Reads torch data sets and DataFrames, given directly or by a function. Tensors are not scaled."""
 
 import tempfile
 import weakref
@@ -20,7 +20,7 @@ from fedpeel.data.settings import TABLE_KEYS
 from fedpeel.data.source import Listing, Rows, Source, split_named
 from fedpeel.data.tables.samples import Part, listing_of
 from fedpeel.data.tables.table import of_frame
-from fedpeel.errors import InputError, describe
+from fedpeel.errors import InputError, code_of, describe
 from fedpeel.randomness import seeded
 
 _TARGET_KEYS = ("label", "labels", "y", "target", "mask")
@@ -56,7 +56,7 @@ class _Spool(Sequence[Any]):
 
 
 def _listing(settings: SourceSettings, like: Preparation | None) -> Listing:
-    import pandas as pd  # not for every process that only opens the cache
+    import pandas as pd  # slow to import, and most processes only open the cache
 
     given = code.load(settings.name)
     try:
@@ -66,9 +66,13 @@ def _listing(settings: SourceSettings, like: Preparation | None) -> Listing:
             if not any(frames):
                 return _Samples(settings).listing(parts)
         if not all(frames):
-            raise InputError("some of its parts are DataFrames and some are not.")
+            raise InputError(
+                "some of its parts are DataFrames and some are not.", code="data.inconsistent"
+            )
     except Exception as error:
-        raise InputError(f"data={settings.name}: {describe(error)}") from None
+        raise InputError(
+            f"data={settings.name}: {describe(error)}", code=code_of(error, "data.function-failed")
+        ) from None
     tables = [
         Part(of_frame(" ".join(filter(None, ["the DataFrame", *at])), frame), at[1] or None, at[0])
         for at, frame in parts.items()
@@ -77,18 +81,25 @@ def _listing(settings: SourceSettings, like: Preparation | None) -> Listing:
 
 
 def _parts(given: Any, place: _Place) -> Iterator[tuple[_Place, Any]]:
-    """A dict's keys are all splits, or all clients."""
+    """Yield each data set in nested dicts with its client and split.
+
+    The keys of one dict must be all splits or all clients.
+    """
     if not isinstance(given, Mapping):
         yield place, given.dataset if isinstance(given, torch.utils.data.DataLoader) else given
         return
     splits = {key: split_named(str(key)) for key in given}
     for key, split in splits.items():
         if not split and (place[0] or any(splits.values())):
-            raise InputError(f"its dict has the key `{key}`: use train, val and test.")
+            raise InputError(
+                f"its dict has the key `{key}`: use train, val and test.", code="data.layout"
+            )
         yield from _parts(given[key], (place[0], split) if split else (str(key), place[1]))
 
 
 class _Samples:
+    """Collects the samples of torch data sets, reading each sample only once."""
+
     def __init__(self, settings: SourceSettings) -> None:
         self._settings, self._inputs = settings, _Spool()
         self._targets: _Spool | list[Any] = _Spool() if settings.target.per_pixel else []
@@ -105,11 +116,13 @@ class _Samples:
                 domains.append(client or ("" if domain is None else name_of(_plain(domain))))
                 self._add(x, target, ids[-1])
         if any(domains) and not all(domains):
-            raise InputError("some samples have a domain and some have none.")
+            raise InputError(
+                "some samples have a domain and some have none.", code="data.inconsistent"
+            )
         unused = ["label", "domain", "group", *TABLE_KEYS]
         if not self._pixels:
             unused = ["size", "channels", *unused]
-        self._settings.refuse(unused, "samples that stay as they are")
+        self._settings.refuse(unused, "the samples of a function or Dataset")
         listing = Listing(
             ids,
             [None] * len(ids),
@@ -127,7 +140,9 @@ class _Samples:
         if target is not None:
             target = _plain(target)
         elif not self._settings.target.is_class:
-            raise InputError(f"sample {name} has no target. Let each be (x, target).")
+            raise InputError(
+                f"sample {name} has no target. Let each be (x, target).", code="data.no-targets"
+            )
         if not self._targets:
             self._pixels = isinstance(x, Image)
             if isinstance(x, Mapping):
@@ -139,7 +154,9 @@ class _Samples:
         elif self._fields:
             x = fields.joined(self._fields, x, f"sample {name}")
         elif not _is_tensor(x):
-            raise InputError(f"x is a {type(x).__name__}: make it a tensor.")
+            raise InputError(
+                f"x is a {type(x).__name__}: make it a tensor.", code="data.bad-sample"
+            )
         else:
             x = _array(x, name)
         if self._settings.target.per_pixel and not self._pixels:
@@ -155,13 +172,15 @@ class _Samples:
 def _samples(part: Any) -> Iterator[Any]:
     if isinstance(part, torch.utils.data.IterableDataset) or not hasattr(part, "__getitem__"):
         if not isinstance(part, Iterable):
-            raise InputError(f"it returned a {type(part).__name__}, not a Dataset.")
+            raise InputError(
+                f"it returned a {type(part).__name__}, not a Dataset.", code="data.bad-sample"
+            )
         return iter(part)
     return (part[row] for row in range(len(part)))
 
 
 def _split(sample: Any) -> tuple[Any, Any, Any]:
-    """Its input, its target and its domain."""
+    """Return a sample's input, target and domain. The last two may be None."""
     if isinstance(sample, Mapping):
         x: Any = dict(sample)
         target = x.pop(next((key for key in _TARGET_KEYS if key in x), None), None)
@@ -169,7 +188,9 @@ def _split(sample: Any) -> tuple[Any, Any, Any]:
         return next(iter(x.values())) if len(x) == 1 else x, target, domain
     sample = (sample,) if _is_tensor(sample) else sample
     if not isinstance(sample, tuple | list) or len(sample) not in (1, 2, 3):
-        raise InputError("a sample must be x, (x, label) or (x, label, domain).")
+        raise InputError(
+            "a sample must be x, (x, label) or (x, label, domain).", code="data.bad-sample"
+        )
     x, target, domain = (*sample, None, None)[:3]
     return x, target, domain
 
@@ -187,7 +208,11 @@ def _plain(value: Any) -> NDArray[Any]:
 def _array(value: Any, name: str) -> NDArray[np.generic]:
     values = _plain(value)
     if values.dtype.kind not in "biufc":
-        raise InputError(f"sample {name} has a {type(value).__name__}: make it a tensor.")
+        raise InputError(
+            f"sample {name} has a {type(value).__name__}: make it a tensor.", code="data.bad-sample"
+        )
     if not np.isfinite(values).all():
-        raise InputError(f"sample {name} holds NaN or infinity. Fill or remove it.")
+        raise InputError(
+            f"sample {name} holds NaN or infinity. Fill or remove it.", code="data.bad-value"
+        )
     return np.array(values, np.float32 if values.dtype.kind == "f" else None)

@@ -1,4 +1,4 @@
-"""The names in a data set that may be people's. They are known only by their form and their use."""
+"""Finds names in a data set that may identify people, judging only by their form and counts."""
 
 import re
 from collections import Counter
@@ -22,19 +22,21 @@ _FEWEST_SINGLES = 10
 
 
 def suspects(dataset: Dataset) -> list[str]:
-    """Among its classes, its domains and its columns' categories."""
+    """Return the classes, domains and categories whose names may identify a person."""
     found = _nested_classes(dataset)
     for counts in (*names_of_samples(dataset), *categories(dataset).values()):
         numbered = list(filter(_NUMBERED.fullmatch, counts))
         singles = [name for name, count in counts.items() if count == 1]
-        found += numbered * (len(numbered) >= _FEWEST_NUMBERED)
-        found += singles * (len(singles) >= max(_FEWEST_SINGLES, counts.total() / 2))
+        if len(numbered) >= _FEWEST_NUMBERED:
+            found += numbered
+        if len(singles) >= max(_FEWEST_SINGLES, counts.total() / 2):
+            found += singles
         found += filter(_TELLING.search, counts)
     return sorted({*found, *filter(_TELLING.search, dataset.classes)})
 
 
 def names_of_samples(dataset: Dataset) -> Iterator[Counter[str]]:
-    """How many samples each class has, and each domain."""
+    """Yield the number of samples of each class, and then of each domain."""
     if dataset.targets is None:
         yield _counted(dataset.classes, dataset.labels[dataset.labels != UNLABELLED])
     if dataset.has_domains:
@@ -42,7 +44,7 @@ def names_of_samples(dataset: Dataset) -> Iterator[Counter[str]]:
 
 
 def categories(dataset: Dataset, rows: np.ndarray | slice = np.s_[:]) -> dict[str, Counter[str]]:
-    """By column, how many of the rows have each."""
+    """Return, for each column of categories, how many of these rows have each category."""
     found = {}
     for at, column in enumerate(dataset.layout.columns if dataset.layout else ()):
         if names := dataset.categories.get(column.name):
@@ -57,10 +59,15 @@ def _counted(names: list[str], codes: np.ndarray) -> Counter[str]:
 
 
 def _nested_classes(dataset: Dataset) -> list[str]:
-    """`class/patient/file` is read as `domain/class/file`, with each class in one domain."""
+    """Return the classes that may be patients' folders.
+
+    `class/patient/file` is read as `domain/class/file`, and then each class is in one domain.
+    """
     if dataset.layout or dataset.targets or len(dataset.domain_names) < 2:
         return []
     pairs = np.unique([dataset.labels, dataset.domains], axis=1)
     homes = _counted(dataset.classes, pairs[0][pairs[0] != UNLABELLED])
     alone = [name for name, count in homes.items() if count == 1]
-    return alone * (len(alone) > len(dataset.domain_names) and 4 * len(alone) >= 3 * len(homes))
+    if len(alone) > len(dataset.domain_names) and 4 * len(alone) >= 3 * len(homes):
+        return alone
+    return []

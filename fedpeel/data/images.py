@@ -1,4 +1,4 @@
-"""Decoding an image file into pixels of one size."""
+"""Decodes images into pixels of one size."""
 
 import io
 import warnings
@@ -19,14 +19,14 @@ SUFFIXES = {
 }
 MAX_PIXELS = 150_000_000
 _FORMATS = ("BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
-_FORMATS_HERE = (*_FORMATS, *["AVIF"] * ("avif" in features.modules))
+_FORMATS_HERE = (*_FORMATS, "AVIF") if "avif" in features.modules else _FORMATS
 _TOO_LARGE = f"has more than the limit of {MAX_PIXELS:,} pixels. Shrink it, or cut it into tiles."
 
 
 def decode(
     image: Image.Image | bytes | Path, name: str, size: int, channels: int
 ) -> NDArray[np.uint8]:
-    """A size × size × channels array."""
+    """Return an image as an upright array of size × size × channels."""
     try:
         if isinstance(image, Image.Image):
             return _pixels(ImageOps.exif_transpose(image), size, channels)
@@ -40,6 +40,7 @@ def decode(
 
 @contextmanager
 def opened(image: bytes | Path) -> Iterator[Image.Image]:
+    """Open an image without decoding it, and refuse one that has too many pixels."""
     file = io.BytesIO(image) if isinstance(image, bytes) else image
     with warnings.catch_warnings(action="ignore"), Image.open(file, formats=_FORMATS_HERE) as found:
         if found.width * found.height > MAX_PIXELS:
@@ -48,16 +49,19 @@ def opened(image: bytes | Path) -> Iterator[Image.Image]:
 
 
 def unreadable(name: str, error: Exception) -> InputError:
+    """Return the error to raise for an image that Pillow could not read."""
     if isinstance(error, Image.DecompressionBombError):
-        return InputError(f"The image {name} {_TOO_LARGE}")
+        return InputError(f"The image {name} {_TOO_LARGE}", code="data.too-large")
     reason = getattr(error, "strerror", None) or error
     if isinstance(error, UnidentifiedImageError):
-        reason = "it is not an image of a kind that is read"
-    return InputError(f"Could not read {name}: {reason}. Replace or remove it.")
+        reason = "it is not in a supported image format"
+    return InputError(
+        f"Could not read {name}: {reason}. Replace or remove it.", code="data.damaged-file"
+    )
 
 
 def array_shape(shape: tuple[int, ...]) -> tuple[int, int, int] | None:
-    """Height, width and channels, if an array of this shape can be one image."""
+    """Return the height, width and channels if an array of this shape can be one image."""
     if len(shape) == 2:
         return shape[0], shape[1], 1
     if len(shape) == 3 and shape[2] in (1, 3, 4):
@@ -66,12 +70,14 @@ def array_shape(shape: tuple[int, ...]) -> tuple[int, int, int] | None:
 
 
 def from_array(sample: Any, name: str) -> Image.Image:
+    """Return the image in a uint8 array, whose channels may come first or last."""
     pixels = np.asarray(sample) if hasattr(sample, "__array__") else np.asarray(None)
     shape = array_shape(pixels.shape)
     if shape is None or pixels.dtype != np.uint8 or not pixels.size:
         raise InputError(
             f"The model takes images, but {name} is {pixels.dtype} {pixels.shape}. Give a file, "
-            "a PIL image, or a uint8 array of height × width × channels."
+            "a PIL image, or a uint8 array of height × width × channels.",
+            code="data.unsuited-input",
         )
     if pixels.ndim == 3 and pixels.shape != shape:
         pixels = pixels.transpose(1, 2, 0)
@@ -79,6 +85,7 @@ def from_array(sample: Any, name: str) -> Image.Image:
 
 
 def as_8_bits(image: Image.Image, channels: int = 3) -> Image.Image:
+    """Return the image in 8-bit grey or RGB, with any transparent parts on white."""
     if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255
         values = np.asarray(image, dtype=np.float64)
         full_scale = 1 if image.mode == "F" else 65535

@@ -1,4 +1,4 @@
-"""New samples without labels, made into a trained model's inputs exactly as its own were."""
+"""Turns new samples into a trained model's inputs, exactly as its training samples were."""
 
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -32,12 +32,12 @@ _IN_FOLDERS: dict[str, list[Collection[str]]] = {
     "table": [formats.CERTAIN, formats.LIKELY],
     "array": [(".npz", ".npy")],
 }
-"""The suffixes that are read in a folder: the first set of which it has any."""
+"""For each kind of model, sets of suffixes. The first set that a folder has is read."""
 Named = tuple[str, NDArray[Any]]
 
 
 def prepare(preparation: Preparation, samples: Any) -> NDArray[Any]:
-    """A batch of inputs, from one sample or many.
+    """Return a batch of model inputs from one sample or many.
 
     An image is a PIL image, a path, a file's bytes or a uint8 array. Text is a string. A table's
     rows are dicts or a DataFrame.
@@ -58,11 +58,13 @@ def read_inputs(
     settings: DataSettings | None = None,
     notes: list[str] | None = None,
 ) -> Iterator[tuple[list[str], NDArray[Any]]]:
-    """The names and inputs of the samples in these files and folders, a few at a time.
+    """Yield the names and inputs of the samples in these files and folders, in small batches.
 
-    Of `settings`, `encoding`, `decimal`, `percent`, `subset` and `image` count.
-    What the user should know, such as the
-    files of a folder that were not read, is added to `notes`.
+    Args:
+        preparation: The trained model's preparation.
+        paths: The files and folders to read.
+        settings: Only `encoding`, `decimal`, `percent`, `subset` and `image` are used.
+        notes: A list that gets what the user should know, such as files that were not read.
     """
     settings, notes = settings or DataSettings(), [] if notes is None else notes
     samples = (
@@ -75,10 +77,13 @@ def read_inputs(
         while some := list(islice(samples, _AT_ONCE)):
             yield [name for name, _ in some], np.stack([one for _, one in some])
     except OSError as error:
-        raise InputError(f"Could not read {error.filename}: {error.strerror}.") from None
+        raise InputError(
+            f"Could not read {error.filename}: {error.strerror}.", code="data.unreadable"
+        ) from None
 
 
 def _as_many(preparation: Preparation, samples: Any) -> Sequence[Any]:
+    """Return the samples as a sequence, whether one sample or many were given."""
     if hasattr(samples, "to_dict") and hasattr(samples, "ndim"):  # pandas
         if samples.ndim == 2 and preparation.tabular:
             return list(samples.to_dict("records"))
@@ -112,14 +117,16 @@ def _as_row(preparation: Preparation, sample: Any) -> Mapping[Any, Any]:
     if preparation.kind == "text" and isinstance(sample, str):
         return dict.fromkeys(preparation.text, "") | {preparation.text[0]: sample}
     names = listed([*(column.name for column in preparation.columns), *preparation.text], 20)
-    strings = "a string or " * (preparation.kind == "text")
+    strings = "a string or " if preparation.kind == "text" else ""
     raise InputError(
         f"The model takes {preparation.described}, not a {type(sample).__name__}. "
-        f"Give {strings}a dict or a DataFrame with: {names}."
+        f"Give {strings}a dict or a DataFrame with: {names}.",
+        code="data.unsuited-input",
     )
 
 
 def _one(preparation: Preparation, sample: Any, name: str) -> NDArray[Any]:
+    """Return the model input for one sample that is not a table's row."""
     if preparation.fields:
         return fields.joined(preparation.fields, sample, name)
     if preparation.window:
@@ -128,7 +135,8 @@ def _one(preparation: Preparation, sample: Any, name: str) -> NDArray[Any]:
         values = _as_array(preparation, np.atleast_1d(as_input(sample, name, preparation.dtype)))
         if values.shape != preparation.shape:
             raise InputError(
-                f"The model takes {preparation.described}, but {name} is {values.shape}."
+                f"The model takes {preparation.described}, but {name} is {values.shape}.",
+                code="data.unsuited-input",
             )
         return values
     if isinstance(sample, str | os.PathLike):
@@ -140,7 +148,7 @@ def _one(preparation: Preparation, sample: Any, name: str) -> NDArray[Any]:
 
 
 def _of_scan(preparation: Preparation, sample: Any, name: str) -> NDArray[Any]:
-    """From a file, a folder of DICOM slices, or an array in the scanner's units."""
+    """Return the input for a scan: a file, a folder of DICOM slices, or an unscaled array."""
     assert preparation.window
     if isinstance(sample, str | os.PathLike):
         scan, name = Path(sample), os.fspath(sample)
@@ -151,16 +159,18 @@ def _of_scan(preparation: Preparation, sample: Any, name: str) -> NDArray[Any]:
     values = scans.Format(size, channels, preparation.window).decode(sample, name)
     if values.shape != preparation.shape:
         raise InputError(
-            f"The model takes {preparation.described}, but {name} gives {values.shape}."
+            f"The model takes {preparation.described}, but {name} gives {values.shape}.",
+            code="data.unsuited-input",
         )
     return values
 
 
 def _files(preparation: Preparation, path: Path, notes: list[str]) -> list[Path]:
+    """Return the files to read at a path. For a volume of DICOM slices, that is its folder."""
     if path.is_file():
         return [path]
     if not path.is_dir():
-        raise InputError(f"There is no file or folder {path}.")
+        raise InputError(f"There is no file or folder {path}.", code="data.not-found")
     every = folders.files_under(path)
     if preparation.window and (found := list(filter(scans.is_scan, every))):
         notes += folders.not_read(path, set(every) - set(found))
@@ -170,7 +180,9 @@ def _files(preparation: Preparation, path: Path, notes: list[str]) -> list[Path]
         if files := [file for file in every if formats.suffix_of(file) in suffixes]:
             notes += folders.not_read(path, set(every) - set(files))
             return files
-    raise InputError(f"The model takes {preparation.described}, and {path} has none.")
+    raise InputError(
+        f"The model takes {preparation.described}, and {path} has none.", code="data.unsuited-input"
+    )
 
 
 def _of_file(
@@ -191,7 +203,7 @@ def _of_file(
     elif suffix in formats.SUFFIXES and (preparation.pictorial or preparation.tabular):
         for table in formats.open_tables(file, expected_names(settings, preparation), settings):
             if next(table.chunks([]), None) is None:
-                raise InputError(f"{table.name} has no rows below its header.")
+                raise InputError(f"{table.name} has no rows below its header.", code="data.empty")
             yield from _of_table(preparation, table, settings, notes)
             notes += table.notes
     elif preparation.pictorial:
@@ -200,7 +212,10 @@ def _of_file(
         kinds = (
             "CSV, Excel, JSON Lines or Parquet" if preparation.tabular else "an .npz or .npy file"
         )
-        raise InputError(f"The model takes {preparation.described}, not {file}. Give {kinds}.")
+        raise InputError(
+            f"The model takes {preparation.described}, not {file}. Give {kinds}.",
+            code="data.unsuited-input",
+        )
 
 
 def _of_table(
@@ -209,7 +224,10 @@ def _of_table(
     roles = roles_in(table, DataSettings(image=settings.image), preparation)
     if preparation.pictorial:
         if roles.image is None:
-            raise InputError(f"The model takes images, and {table.name} has no column of them.")
+            raise InputError(
+                f"The model takes images, and {table.name} has no column of them.",
+                code="data.unsuited-input",
+            )
         for place, cell in pictures(table, roles.image):
             name = file_name(cell) or f"{table.name}:{place}"
             yield name, _one(preparation, picture(table, cell), table.at(place))

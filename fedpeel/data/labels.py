@@ -1,4 +1,4 @@
-"""Turning names into numbers, and deciding what becomes of samples without a label."""
+"""Numbers the names of classes, and matches the classes of different data sets."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -17,6 +17,10 @@ MAX_CLASSES = 5_000
 def numbered(
     names: Sequence[str | None], order: Sequence[str] | None = None
 ) -> tuple[list[str], Rows]:
+    """Return the distinct names, and each name's index among them. None gives `UNLABELLED`.
+
+    The names in `order` come first, and the others follow in natural order.
+    """
     known = list(dict.fromkeys(order or ()))
     others = {name for name in set(names) if name is not None} - set(known)
     distinct = known + sorted(others, key=natural_order)
@@ -25,7 +29,10 @@ def numbered(
 
 
 def by_number(labels: Sequence[str | None]) -> list[str] | None:
-    """A label that is a small number stays the index of its class, as the model may expect."""
+    """Return the classes "0", "1" and so on if all labels are small numbers, or else None.
+
+    Each label then remains the index of its class, as a user's model may expect.
+    """
     names = set(filter(None, labels))
     if not names or not all(name.isdecimal() and name == str(int(name)) for name in names):
         return None
@@ -34,7 +41,10 @@ def by_number(labels: Sequence[str | None]) -> list[str] | None:
 
 
 def matched(labels: Rows, names: Sequence[str], classes: Sequence[str], source: str) -> Rows:
-    """Labels that index `names`, as indices into a run's `classes`."""
+    """Return labels that index `names` as indices into a run's `classes`.
+
+    Letter case is ignored unless two classes differ only in it.
+    """
     spellings = Counter(name.casefold() for name in classes)
     loosely = {n.casefold(): at for at, n in enumerate(classes) if spellings[n.casefold()] == 1}
     exactly = {name: at for at, name in enumerate(classes)}
@@ -42,7 +52,8 @@ def matched(labels: Rows, names: Sequence[str], classes: Sequence[str], source: 
     if unknown := [names[label] for label in np.unique(labels) if indices[label] < 0]:
         raise InputError(
             f"{source} has classes that the model does not know: {listed(unknown)}. It knows "
-            f"{listed(classes, 20) or 'none'}. Rename them, or choose the others with data.classes."
+            f"{listed(classes, 20) or 'none'}. Rename them, or choose the others with data.classes.",
+            code="data.unknown-class",
         )
     return np.asarray(indices[labels])
 
@@ -64,7 +75,7 @@ def name_of(value: NDArray[Any]) -> str:
 
 
 def united(lists: Sequence[Sequence[str]]) -> list[str]:
-    """One list of classes for several. `Cat` and `cat` are one, unless a list has both."""
+    """Return one list of classes for several. `Cat` and `cat` merge unless one list has both."""
     if all(own == lists[0] for own in lists):
         return list(lists[0])
     apart = {name for own in lists for name, n in Counter(map(str.casefold, own)).items() if n > 1}

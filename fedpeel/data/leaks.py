@@ -1,4 +1,4 @@
-"""Finding held-out samples that training has, in effect, already seen."""
+"""Finds held-out samples that training has, in effect, already seen."""
 
 from collections.abc import Mapping
 
@@ -12,7 +12,7 @@ _PAIRS = (("train", "validation"), ("train", "test"), ("train", "unseen"), ("val
 
 
 def leaks(dataset: Dataset, shares: Mapping[str, Share]) -> list[str]:
-    """A sentence for each pair of splits that have samples or groups in common, at any clients."""
+    """Return a note for each pair of splits that share samples or groups, over all clients."""
     notes = []
     for pair in _PAIRS:
         seen, held_out = (np.concatenate([share[at] for share in shares.values()]) for at in pair)

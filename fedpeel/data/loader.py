@@ -1,4 +1,4 @@
-"""From the `data` setting to a decoded data set."""
+"""Turns the `data` settings into a decoded data set."""
 
 import hashlib
 import json
@@ -21,7 +21,7 @@ from fedpeel.data.resolver import locate
 from fedpeel.data.settings import DEALING_KEYS, INPUT_KEYS, DataSettings
 from fedpeel.data.source import SPLITS, Listing, Rows, Source, stamp_of
 from fedpeel.data.tables.remarks import unknown_note
-from fedpeel.errors import InputError
+from fedpeel.errors import InputError, code_of
 from fedpeel.randomness import stream
 from fedpeel.text import counted, listed, printable
 
@@ -144,7 +144,10 @@ def _digest(value: object) -> str:
 
 
 def _unchanged(pointer: Path) -> Dataset | None:
-    """Files of one content share a cached data set, but each has its own notes."""
+    """Return the data set that a pointer names, if it is intact and its files are unchanged.
+
+    Files with equal content share one cached data set, so the pointer holds the notes.
+    """
     try:
         digest, linked, stamp, notes, guesses = json.loads(pointer.read_text())
     except (FileNotFoundError, ValueError, TypeError):
@@ -163,7 +166,8 @@ def _decode(
     if 0 < len(nameless) < len(chosen):
         raise InputError(
             f"In {settings.name}, {listing.ids[nameless[0]]} has no domain, unlike the other "
-            "samples. Give it one."
+            "samples. Give it one.",
+            code="data.inconsistent",
         )
     with cache.draft() as folder:
         broken: list[int] = []
@@ -172,7 +176,8 @@ def _decode(
         rows = chosen[~np.isin(chosen, broken)]
         if not len(rows):
             raise InputError(
-                f"No image in {settings.name} can be read. To see why, leave out data.broken."
+                f"No image in {settings.name} can be read. To see why, leave out data.broken.",
+                code="data.damaged-file",
             )
         if broken:
             names = listed((listing.ids[row] for row in broken), 20)
@@ -224,7 +229,7 @@ def _samples(
     settings: SourceSettings,
     broken: list[int],
 ) -> Iterator[tuple[str, NDArray[Any]]]:
-    """Each sample's name and content. Adds the rows that it skips to `broken`."""
+    """Yield each sample's name and decoded input. Skipped rows are added to `broken`."""
     sample: Any
     for row, sample in zip(rows.tolist(), listing.read(rows), strict=True):
         if listing.pixels or listing.scans:
@@ -240,7 +245,8 @@ def _samples(
             except InputError as error:
                 if settings.broken != "skip":
                     raise InputError(
-                        f"{error} Or leave such images out: data.broken=skip."
+                        f"{error} Or leave such images out: data.broken=skip.",
+                        code=code_of(error, "data.damaged-file"),
                     ) from None
                 broken.append(row)
                 continue

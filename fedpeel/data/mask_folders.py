@@ -1,4 +1,4 @@
-"""Segmentation masks: reading their values, and pairing their files with those of the images."""
+"""Reads folders of images and segmentation masks, and pairs their files by name."""
 
 import re
 import unicodedata
@@ -24,6 +24,7 @@ _MARK = re.compile(r"[-_. ](mask|seg|segmentation|gt|label|labels)$|^mask[-_]")
 
 
 def are_among(root: Path, files: Sequence[Path]) -> bool:
+    """Return whether the files lie in both a folder of images and a folder of masks."""
     names = {part.lower() for file in files for part in file.relative_to(root).parent.parts}
     return {"image", "mask"} <= {_ROLES.get(name) for name in names}
 
@@ -43,14 +44,19 @@ def _listing(root: Path, every: list[Path], settings: DataSettings) -> Listing:
     notes = folders.not_read(root, set(every) - {*inputs.values(), *masks.values()})
     keys = [key for key in inputs if key in masks]
     if not keys:
-        raise InputError(" ".join([f"{root} has no image with a mask.", *notes, LAYOUT]))
+        raise InputError(
+            " ".join([f"{root} has no image with a mask.", *notes, LAYOUT]), code="data.no-targets"
+        )
     for own, other, what in ((inputs, masks, "a mask"), (masks, inputs, "an image")):
         if alone := [own[key].relative_to(root).as_posix() for key in own if key not in other]:
             count = counted(len(alone), "file")
             notes.append(f"Left out for lack of {what}: {count} (such as {alone[0]}).")
     ids = [unicodedata.normalize("NFC", inputs[key].relative_to(root).as_posix()) for key in keys]
     if len({(is_array(inputs[key]), bool(scans.suffix_of(inputs[key]))) for key in keys}) > 1:
-        raise InputError(f"{root} mixes pictures, scans or .npy files as images. Keep one kind.")
+        raise InputError(
+            f"{root} mixes pictures, scans or .npy files as images. Keep one kind.",
+            code="data.layout",
+        )
     for key in keys:
         _check_sides(inputs[key], masks[key])
     pixels = not is_array(inputs[keys[0]])
@@ -79,7 +85,7 @@ def _listing(root: Path, every: list[Path], settings: DataSettings) -> Listing:
 
 
 def _by_role(root: Path, files: list[Path]) -> dict[str, dict[tuple[str, str, str], Path]]:
-    """The images and the masks, each by its split, its site and its name."""
+    """Return the images and the masks, each keyed by its split, its site and its name."""
     found: dict[str, dict[tuple[str, str, str], Path]] = {"image": {}, "mask": {}}
     for file in files:
         above = [unicodedata.normalize("NFC", at) for at in file.relative_to(root).parent.parts]
@@ -91,16 +97,23 @@ def _by_role(root: Path, files: list[Path]) -> dict[str, dict[tuple[str, str, st
         split = next(filter(None, map(split_named, above)), "")
         sites = [name for name in above if name.lower() not in _ROLES and not split_named(name)]
         if len(sites) > 1:
-            raise InputError(f"{file} lies too many folders deep. {LAYOUT}")
+            raise InputError(f"{file} is too many folders deep. {LAYOUT}", code="data.layout")
         name = _MARK.sub("", unicodedata.normalize("NFC", scans.stem(file)).casefold())
         first = found[roles[-1]].setdefault((split, "".join(sites), name), file)
         if first != file:
-            raise InputError(f"{first} and {file} are the same {roles[-1]} by name. Keep one.")
+            raise InputError(
+                f"{first} and {file} are the same {roles[-1]} by name. Keep one.",
+                code="data.ambiguous",
+            )
     return found
 
 
 def _check_sides(image: Path, mask: Path) -> None:
+    """Refuse a NIfTI mask whose sides differ from its image's."""
     if {scans.suffix_of(image), scans.suffix_of(mask)} <= set(scans.NIFTI):
         own, other = scans.nifti_sides(image), scans.nifti_sides(mask)
         if own != other:
-            raise InputError(f"{mask} is {other}, but its image is {own}. Resample it to that.")
+            raise InputError(
+                f"{mask} is {other}, but its image is {own}. Resample it to that.",
+                code="data.bad-targets",
+            )

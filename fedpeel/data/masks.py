@@ -1,4 +1,4 @@
-"""Segmentation masks: reading their values, and pairing their files with those of the images."""
+"""Reads the values of segmentation masks, and writes predicted masks with the same values."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,29 +14,32 @@ from fedpeel.errors import InputError
 
 LAYOUT = "Arrange the files as site/images/NAME.png beside site/masks/NAME.png."
 EXACTLY = "Save masks as PNG with one value for each class, and resize them by nearest neighbour."
-_COLOUR = 1 << 40  # added to a colour's 24 bits, so that it is no number that a mask would hold
+_COLOUR = 1 << 40  # added to a colour's 24 bits, to keep it apart from grey levels and indices
 
 
 def decode(mask: Path | NDArray[Any], name: str) -> Rows:
-    """A palette's index, a grey level or a colour for each pixel."""
+    """Return a mask's value at each pixel: a palette index, a grey level or a colour."""
     if isinstance(mask, Path) and scans.suffix_of(mask):
         mask = scans.read(mask, name)
     elif isinstance(mask, Path):
         mask = array_in(mask) if is_array(mask) else _of_image(mask)
     if mask.dtype.kind not in "biuf" or (mask.dtype.kind == "f" and not (mask % 1 == 0).all()):
-        raise InputError(f"There are values in {name} that are not whole numbers. {EXACTLY}")
+        raise InputError(
+            f"There are values in {name} that are not whole numbers. {EXACTLY}",
+            code="data.bad-targets",
+        )
     return mask.astype(np.int64).reshape(sides_of(mask.shape))
 
 
 def sides_of(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """Without an axis for a single channel."""
+    """Return a mask's shape without the axis of a single channel."""
     if len(shape) > 2 and 1 in (shape[0], shape[-1]):
         return shape[1:] if shape[0] == 1 else shape[:-1]
     return shape
 
 
 def channels_first(sample: NDArray[Any], sides: tuple[int, ...]) -> NDArray[Any]:
-    """An input whose mask has these sides."""
+    """Return an input with its channels first, given the sides of its mask."""
     if sample.shape == sides:
         return sample[None]
     is_last = sample.shape[:-1] == sides != sample.shape[1:]
@@ -44,17 +47,18 @@ def channels_first(sample: NDArray[Any], sides: tuple[int, ...]) -> NDArray[Any]
 
 
 def resized(mask: NDArray[Any], sides: Sequence[int]) -> NDArray[Any]:
-    """Each pixel takes the value at its centre."""
+    """Return a mask with these sides, in which each pixel takes the value at its centre."""
     pairs = zip(mask.shape, sides, strict=True)
     return mask[np.ix_(*((2 * np.arange(new) + 1) * old // (2 * new) for old, new in pairs))]
 
 
 def spelled(value: int) -> str:
+    """Return the name of a mask value's class, such as `255` or `#ff0000`."""
     return f"#{value - _COLOUR:06x}" if value >= _COLOUR else str(value)
 
 
 def painted(indices: NDArray[Any], classes: Sequence[str]) -> NDArray[Any]:
-    """With the values that the classes stand for. Where one is a colour, all are."""
+    """Return a mask of class indices with each class's own value, in RGB if any is a colour."""
     if not any(name.startswith("#") for name in classes):
         values = np.array([int(name) for name in classes])
         return values.astype(np.result_type(*map(np.min_scalar_type, values))).take(indices)
@@ -67,17 +71,23 @@ def is_array(file: Path) -> bool:
 
 
 def array_in(file: Path) -> NDArray[Any]:
+    """Return the array of an .npy file, mapped into memory."""
     try:
         return np.asarray(np.lib.format.open_memmap(file, "r"))
     except Exception:  # NumPy parses a damaged header as Python
-        raise InputError(f"{file} is not a whole .npy file of numbers. Save it again.") from None
+        raise InputError(
+            f"{file} is not a whole .npy file of numbers. Save it again.", code="data.damaged-file"
+        ) from None
 
 
 def _of_image(file: Path) -> NDArray[Any]:
     try:
         with images.opened(file) as image:
             if image.format == "JPEG":
-                raise InputError(f"{file} is a JPEG, which blurs a mask's values. {EXACTLY}")
+                raise InputError(
+                    f"{file} is a JPEG, which blurs a mask's values. {EXACTLY}",
+                    code="data.bad-targets",
+                )
             ImageOps.exif_transpose(image, in_place=True)
             if len(image.getbands()) == 1:
                 return np.asarray(image)

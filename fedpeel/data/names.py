@@ -1,4 +1,4 @@
-"""The split and the site that the names of files, folders and sheets stand for."""
+"""Finds the split and the site in the names of files, folders and sheets."""
 
 import re
 from collections.abc import Sequence
@@ -24,31 +24,39 @@ _YEAR = re.compile(r"[-_ .]?(?<!\d)(19|20)\d\d(?!\d)[-_ .]?")
 
 
 def split_of(path: PurePath) -> str | None:
+    """Return the last split that a path names, or None."""
     words = reversed(re.findall("[A-Za-z]+", str(path)))
     return next(filter(None, map(split_named, words)), None)
 
 
 def splits_of(names: Sequence[PurePath], spelled: Sequence[str]) -> list[str | None]:
+    """Return the split in each name. Either all names have one or none does.
+
+    `spelled` has the same names as messages should show them.
+    """
     splits = [split_of(name) if len(names) > 1 else None for name in names]
     if any(splits) and not all(splits):
         raise InputError(
             f"{spelled[splits.index(None)]} lacks a split in its name, unlike the others there. "
-            "Make them alike, or move it away."
+            "Make them alike, or move it away.",
+            code="data.layout",
         )
     return splits
 
 
 def sites_of(names: Sequence[PurePath], splits: Sequence[str | None]) -> list[str]:
-    """What tells names without a suffix apart, other than a split and a number as a shard."""
+    """Return the site in each name, or empty strings if the names give no two sites.
+
+    The names have no suffix. A site is what remains without the split and the shard number. Folders
+    are tried before file names.
+    """
     for shard in (_FROM_THE_NUMBER_ON, _THE_NUMBER_ALONE):
-        levels = (
-            [
-                "-".join(filter(None, (_site(at, shard) for at in own.parent.parts)))
-                for own in names
-            ],
-            [_site(name.name, shard) for name in names],
-        )
-        for sites in levels:
+        by_folder = [
+            "-".join(filter(None, (_site(folder, shard) for folder in name.parent.parts)))
+            for name in names
+        ]
+        by_file = [_site(name.name, shard) for name in names]
+        for sites in (by_folder, by_file):
             pairs = zip(sites, splits, strict=True)
             if all(sites) and len({own for own, split in pairs if split in (None, "train")}) > 1:
                 return sites
@@ -60,23 +68,29 @@ def _site(name: str, shard: re.Pattern[str]) -> str:
     return cells.written(shard.sub("", rest.strip("-_ .")).strip("-_ ."))
 
 
-def guesses(sites: Sequence[str], splits: Sequence[str | None], noun: str) -> list[str]:
-    """What was made of the names of these files or sheets."""
-    joined = len(splits) > len(set(splits))
-    return [
-        *[f"sites: the {noun}s' names"] * any(sites),
-        *[f"sites: none, so {counted(len(sites), noun)} are joined"] * (joined and not any(sites)),
-        *[f"split: the {noun}s' names"] * any(splits),
-    ]
+def site_guesses(sites: Sequence[str], splits: Sequence[str | None], noun: str) -> list[str]:
+    """Return what to tell the user about the sites that the names of files or sheets gave."""
+    if any(sites):
+        return [f"sites: the {noun}s' names"]
+    if len(splits) > len(set(splits)):
+        return [f"sites: none, so {counted(len(sites), noun)} are joined"]
+    return []
+
+
+def split_guesses(splits: Sequence[str | None], noun: str) -> list[str]:
+    """Return what to tell the user about the splits that the names of files or sheets gave."""
+    return [f"split: the {noun}s' names"] if any(splits) else []
 
 
 def years_note(sites: Sequence[str]) -> list[str]:
+    """Return a note if the names of some sites differ only in a year."""
     by_site: dict[str, set[str]] = {}
     for name in sites:
         by_site.setdefault(_YEAR.sub("", name), set()).add(name)
-    return [
-        f"{listed(sorted(own), 3)} differ only in a year, and each is a client. If they are one "
-        "site, give each site a folder."
-        for site, own in by_site.items()
-        if site and len(own) > 1
-    ][:1]
+    for site, own in by_site.items():
+        if site and len(own) > 1:
+            return [
+                f"{listed(sorted(own), 3)} differ only in a year, and each is a client. If they "
+                "are one site, give each site a folder."
+            ]
+    return []

@@ -1,4 +1,4 @@
-"""The arrays of an .npz file, read a sample at a time."""
+"""Reads the arrays of an .npz file, one sample at a time."""
 
 import math
 import re

@@ -1,4 +1,4 @@
-"""How a raw sample becomes a model's input. Run folders hold this, so its meaning never changes."""
+"""How a raw sample becomes a model's input. Run folders store this, so its meaning is fixed."""
 
 import math
 from typing import Any, Literal, Self
@@ -20,27 +20,28 @@ Window = tuple[float, float] | Literal["standardise", "thousandths"]
 
 
 class Column(BaseModel):
-    """A number gives (value − mean) / scale, and a category a 1 among 0s."""
+    """One input column of a table. A number is standardised, and a category is one-hot."""
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
     name: str
-    """In lower case."""
+    """The column's name, in lower case."""
     kind: Literal["number", "category"]
     mean: float = 0.0
     scale: PositiveFloat = 1.0
     categories: tuple[str, ...] = ()
-    """In lower case, but for those of one or two letters. Any other gives only 0s."""
+    """The known categories, in lower case if over two letters long. Others give only 0s."""
     flag_missing: bool = False
-    """A missing value gives 0s. With this, one more input follows, which is then 1."""
+    """Whether one more input follows, which is 1 for a missing value. The rest are then 0."""
 
     @property
     def width(self) -> int:
+        """The number of inputs that the column becomes."""
         return (1 if self.kind == "number" else len(self.categories)) + self.flag_missing
 
 
 class InputField(BaseModel):
-    """One of the tensors of a dict or, without a name, of a tuple."""
+    """One tensor of an input that is a dict, or of a tuple if it has no name."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -54,52 +55,58 @@ class InputField(BaseModel):
 
 
 class Target(BaseModel):
-    """What the model predicts, where that is not one class."""
+    """What the model predicts, if that is not one class per sample."""
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
     kind: str
+    """The name of the kind of target, such as `numbers`, `labels` or `mask`."""
     means: tuple[float, ...] = ()
+    """The mean of each quantity over all training rows."""
     scales: tuple[PositiveFloat, ...] = ()
-    """Of numbers, over all training rows. A prediction is mean + scale · the network's output."""
+    """The standard deviation of each quantity over all training rows."""
 
     def restored(self, standardised: Tensor) -> Tensor:
+        """Return standardised quantities in their own units: mean + scale · value."""
         means, scales = map(standardised.new_tensor, (self.means, self.scales))
         return means + scales * standardised
 
 
 class Preparation(BaseModel):
-    """A table's input is its columns in order, then log(1 + count) for each bucket of words."""
+    """Everything that turns a raw sample into a model's input.
+
+    A table's input is its columns in order, and then log(1 + count) for each bucket of words.
+    """
 
     model_config = ConfigDict(frozen=True)
 
     format: Literal[1] = 1
     kind: Literal["image", "text", "table", "array"]
     shape: tuple[int, ...]
-    """Of one input. An image's is channels × side × side, with values from −1 to 1."""
+    """The shape of one input. An image is channels × side × side, with values from −1 to 1."""
     dtype: str = "float32"
     columns: tuple[Column, ...] = ()
     text: tuple[str, ...] = ()
     """The columns whose words are counted."""
     words: PositiveInt | None = None
-    """The number of buckets that words are hashed into, or of tokens."""
+    """The number of buckets that words are hashed into, or the number of tokens."""
     decimal: Decimal | None = None
-    """How to read `1,234` and `1.234` where nothing else in a file tells."""
+    """The decimal mark to assume for `1,234` and `1.234` if a file does not show it."""
     tokenizer: str | None = None
-    """As Hugging Face's tokenizer.json. A text's input is then its tokens, padded with −1."""
+    """The text of a Hugging Face tokenizer.json. Inputs are then tokens, padded with −1."""
     fields: tuple[InputField, ...] = ()
-    """The tensors that an array holds one after another."""
+    """The tensors that each input vector holds, one after another."""
     target: Target | None = None
     percent: Percent | None = None
     """Whether `45%` is 45, as it is by default, or 0.45."""
     window: Window | None = None
-    """Of scans: the values that become −1 and 1, each scan's own mean and deviation, or / 1,000."""
+    """How scans are scaled: two values that become −1 and 1, per scan, or by 1 / 1,000."""
 
     @model_serializer(mode="wrap")
     def _without_unused(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """A data set's digest covers this, and format 1 began without them."""
-        later = ("tokenizer", "fields", "target", "percent", "window")
-        return {key: value for key, value in dump(self).items() if value or key not in later}
+        """Leave these fields out if they are empty, because data digests were fixed without them."""
+        optional = ("tokenizer", "fields", "target", "percent", "window")
+        return {key: value for key, value in dump(self).items() if value or key not in optional}
 
     @classmethod
     def of_table(
@@ -110,6 +117,7 @@ class Preparation(BaseModel):
         decimal: Decimal | None,
         tokenizer: str | None = None,
     ) -> Self:
+        """Return the preparation of a table with these columns and this text."""
         return cls(
             kind="table" if columns else "text",
             shape=(sum(column.width for column in columns) + (words or 0),),
@@ -132,13 +140,14 @@ class Preparation(BaseModel):
 
     @property
     def target_kind(self) -> str:
+        """The name of the kind of target."""
         return self.target.kind if self.target else "class"
 
     def with_target(self, target: Target | None) -> Self:
         return self.model_copy(update={"target": target})
 
     def read_as(self, decimal: Decimal | None, percent: Percent | None) -> Self:
-        """With what a user says of a file's numbers."""
+        """Return a copy that follows the user's `data.decimal` and `data.percent`, if set."""
         said = {"decimal": decimal or self.decimal, "percent": percent or self.percent}
         return self.model_copy(update=said)
 
@@ -149,11 +158,12 @@ class Preparation(BaseModel):
 
     @property
     def tabular(self) -> bool:
+        """Whether a sample is a table's row or a text."""
         return self.kind in ("text", "table")
 
     @property
     def described(self) -> str:
-        """What samples it takes, for messages."""
+        """The kind of sample that the model takes, in words for a message."""
         arrays = f"{self.dtype} arrays of shape {self.shape}"
         nouns = {"image": "images", "text": "text", "table": "rows of a table", "array": arrays}
         return f"scans, as {arrays}" if self.window else nouns[self.kind]

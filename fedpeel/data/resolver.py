@@ -1,4 +1,4 @@
-"""Which kind of source the `data` setting names."""
+"""Decides which kind of source the `data` setting names."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -26,11 +26,13 @@ _MOST_TABLES_AMONG_IMAGES = 1_000
 
 @dataclass(frozen=True)
 class Known:
+    """A data set that can be given by its name."""
+
     about: str
     source: Callable[[], Source] | None = None
-    """None: the user fetches it, since no one address serves it to programs."""
+    """Returns its source. None: the user must fetch it, since it has no stable download."""
     layout: str = ""
-    """What that user's folder is to hold."""
+    """What the user's own copy must hold."""
 
 
 def _download(kind: str, size: int, channels: int) -> Callable[[], Source]:
@@ -72,6 +74,7 @@ DATASETS = {
 
 
 def locate(settings: SourceSettings, like: Preparation | None) -> Source:
+    """Return the source that the settings name. With `like`, it is read as that run's inputs."""
     known, path = DATASETS.get(settings.name), Path(settings.name)
     if known or not path.is_dir():
         settings.refuse(["folders"], "anything but a folder of images")
@@ -98,18 +101,21 @@ def locate(settings: SourceSettings, like: Preparation | None) -> Source:
         return from_function(settings, like)
     raise InputError(
         f"data: there is no file or folder {settings.name}. "
-        f"Give a path, hf://name, file.py:function, or one of {listed(DATASETS, 20)}."
+        f"Give a path, hf://name, file.py:function, or one of {listed(DATASETS, 20)}.",
+        code="data.not-found",
     )
 
 
 def _own_copy(name: str, known: Known) -> Path:
+    """Return the folder with the user's copy of a data set that fedpeel does not download."""
     kept = cache_folder() / "downloads" / name
     for folder in (Path(name).absolute(), kept):
         if folder.is_dir():
             return folder
     raise InputError(
         f"fedpeel does not download {name}. Unpack it into {kept}, or name its folder: "
-        f"data=PATH. The folder is to hold {known.layout}."
+        f"data=PATH. The folder must hold {known.layout}.",
+        code="data.not-found",
     )
 
 
@@ -124,10 +130,13 @@ def _file(path: Path, settings: SourceSettings, like: Preparation | None) -> Sou
         cure = "Save it as .xlsx or CSV."
     elif suffix in (".zip", ".tar", ".tgz"):
         cure = "Unpack it, and name the folder."
-    raise InputError(f"data: {path} is not a kind of file that is read. {cure}")
+    raise InputError(
+        f"data: {path} is not in a format that fedpeel reads. {cure}", code="data.unknown-format"
+    )
 
 
 def _folder(root: Path, settings: SourceSettings, like: Preparation | None) -> Source:
+    """Return the source for a folder of masks, tables, .npz files or images."""
     files = folders.files_under(root)
     if settings.target.per_pixel and mask_folders.are_among(root, files):
         return mask_folders.mask_folder(root, files, settings)
@@ -138,7 +147,9 @@ def _folder(root: Path, settings: SourceSettings, like: Preparation | None) -> S
         or (formats.suffix_of(file) == ".json" and split_of(Path(file.name)))
     ]
     pictures = {file for file in files if file.suffix.lower() in images.SUFFIXES}
-    if tables and not pictures and folders.images_among(files):  # scans, which a table may not list
+    if (
+        tables and not pictures and folders.images_among(files)
+    ):  # scans, which a table need not list
         tables = _with_roles(tables, settings, "image", "label") or _with_roles(
             tables, settings, "label"
         )
@@ -151,7 +162,8 @@ def _folder(root: Path, settings: SourceSettings, like: Preparation | None) -> S
         source, used = table_files(root, tables, settings, like), tables
     elif archives and not pictures:
         source, used = npz_files(root, archives, settings, like), archives
-        files = [file for file in files if file != root / "config.json"]  # PFLlib's
+        # PFLlib writes a config.json beside its files, which deserves no note.
+        files = [file for file in files if file != root / "config.json"]
     elif mask_folders.are_among(root, files):
         source = folders.image_folder(root, files, settings)
         note = "The images and the masks are read as classes. To segment, set task=segmentation."
@@ -170,7 +182,7 @@ def _folder(root: Path, settings: SourceSettings, like: Preparation | None) -> S
 
 
 def _likely_tables(files: list[Path], pictures: set[Path], settings: SourceSettings) -> list[Path]:
-    """Among images they count only if no folders name the classes."""
+    """Return the workbooks and .data files to read. Beside class folders of images, none is."""
     tables = [file for file in files if formats.suffix_of(file) in formats.LIKELY]
     every = pictures or folders.images_among(files) if tables else ()
     if len({file.parent.name for file in every if not split_named(file.parent.name)}) > 1:
@@ -179,6 +191,7 @@ def _likely_tables(files: list[Path], pictures: set[Path], settings: SourceSetti
 
 
 def _with_roles(tables: list[Path], settings: SourceSettings, *roles: str) -> list[Path]:
+    """Return the tables that have a column for each of these roles."""
     few = len(tables) <= _MOST_TABLES_AMONG_IMAGES
     return [file for file in tables if few and has_roles(file, settings, roles)]
 

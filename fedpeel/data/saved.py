@@ -1,4 +1,4 @@
-"""A partition as a JSON file, to share with other programs."""
+"""Writes and reads a partition as a JSON file, to share it with other programs."""
 
 import json
 from collections.abc import Mapping
@@ -19,6 +19,7 @@ _LAYOUT = 'Write it as {"clients": {"NAME": {"train": ["train:0", ...], "test": 
 
 
 def write_partition(path: Path, dataset: Dataset, shares: Mapping[str, Share]) -> None:
+    """Write each client's sample ids by split. An existing file is not overwritten."""
     clients = {
         name: {
             split: [dataset.ids[row] for row in np.sort(rows)]
@@ -33,18 +34,25 @@ def write_partition(path: Path, dataset: Dataset, shares: Mapping[str, Share]) -
             json.dump({"format": 1, "clients": clients}, file, indent=1)
     except OSError as error:
         raise InputError(
-            f"Could not write {path}: {error.strerror}. Choose another `out`."
+            f"Could not write {path}: {error.strerror}. Choose another `out`.",
+            code="partition.unwritable",
         ) from None
 
 
 def read_partition(
     file: str, dataset: Dataset, settings: DataSettings, clients: int | None
 ) -> dict[str, Share]:
+    """Return the clients' shares that a file lists."""
     if settings.holdout:
-        raise InputError(f"{file} fixes the splits: leave out data.holdout.")
+        raise InputError(
+            f"{file} fixes the splits: leave out data.holdout.", code="data.bad-setting"
+        )
     listed = _clients_in(Path(file))
     if clients not in (None, len(listed)):
-        raise InputError(f"{file} has {len(listed)} clients: leave out clients={clients}.")
+        raise InputError(
+            f"{file} has {len(listed)} clients: leave out clients={clients}.",
+            code="partition.client-count",
+        )
     unused = {name: row for row, name in enumerate(dataset.ids)}
     shares: dict[str, Share] = {}
     for client, splits in listed.items():
@@ -52,21 +60,26 @@ def read_partition(
         for key, ids in splits.items():
             split = key if key in SPLITS else split_named(key)
             if split is None or not isinstance(ids, list):
-                raise InputError(f"{file}: `{key}` of {client} is not a split's list. {_LAYOUT}")
+                raise InputError(
+                    f"{file}: `{key}` of {client} is not a split with a list of samples. {_LAYOUT}",
+                    code="partition.bad-file",
+                )
             rows = [unused.pop(name, None) if isinstance(name, str) else None for name in ids]
             if None in rows:
                 name = ids[rows.index(None)]
                 problem = "is listed twice" if name in dataset.ids else "is not in the data"
                 raise InputError(
                     f"{file}: sample {name!r} {problem}. Samples are named like "
-                    f"{dataset.ids[0]!r}. Use the data and data.limit that the file was made for."
+                    f"{dataset.ids[0]!r}. Use the data and data.limit that the file was made for.",
+                    code="partition.bad-file",
                 )
             share[split] = np.sort(np.array(rows, dtype=np.int64))
             blank = share[split][dataset.labels[share[split]] == UNLABELLED]
             if split != "train" and len(blank):
                 raise InputError(
                     f"{file}: sample {dataset.ids[blank[0]]!r} has no label, so it cannot be "
-                    f"scored in `{key}`. Move it to `train`."
+                    f"scored in `{key}`. Move it to `train`.",
+                    code="partition.bad-file",
                 )
         for split in ("train", "unseen"):
             share.setdefault(split, np.zeros(0, np.int64))
@@ -83,12 +96,17 @@ def _clients_in(path: Path) -> dict[str, dict[str, Any]]:
     try:
         content = json.loads(text, object_pairs_hook=without_repeats)
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON: {error}. {_LAYOUT}") from None
+        raise InputError(
+            f"{path} is not valid JSON: {error}. {_LAYOUT}", code="partition.bad-file"
+        ) from None
     clients = content.get("clients") if isinstance(content, dict) else None
     if not (isinstance(clients, dict) and clients) or any(
         not isinstance(splits, dict) for splits in clients.values()
     ):
-        raise InputError(f"{path} is not a partition. {_LAYOUT}")
+        raise InputError(f"{path} is not a partition. {_LAYOUT}", code="partition.bad-file")
     if content.get("format", 1) not in (1, "1"):
-        raise InputError(f"{path} has format {content['format']!r}: this fedpeel reads format 1.")
+        raise InputError(
+            f"{path} has format {content['format']!r}: this fedpeel reads format 1.",
+            code="partition.bad-file",
+        )
     return clients

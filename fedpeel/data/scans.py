@@ -1,4 +1,4 @@
-"""Medical images and volumes, as floats in their own units. Only their voxels are kept."""
+"""Reads DICOM and NIfTI scans as floats in their own units. Only their voxels are kept."""
 
 import importlib
 import math
@@ -23,21 +23,24 @@ _MOST_VOLUME_SIDE = 512
 _USUAL_DEVIATIONS = (0.02, 3.0)
 
 Scan = Path | tuple[Path, ...] | NDArray[Any]
-"""A file, the slices of a DICOM series, or values without an axis for channels."""
+"""A file, the slices of a DICOM series, or an array without an axis for channels."""
 
 
 @dataclass(frozen=True)
 class Format:
+    """The size, channels and scaling that all scans of a data set are brought to."""
+
     size: int
     channels: int | None
     window: Window
 
     def decode(self, scan: Scan, name: str) -> NDArray[np.float32]:
-        """Channels, and then `size` along each side."""
+        """Return the scaled scan with its channels first, and `size` voxels along each side."""
         values = read(scan, name)
         if values.ndim > 3 and self.size > _MOST_VOLUME_SIDE:
             raise InputError(
-                f"{name} is a volume, so data.size may be {_MOST_VOLUME_SIDE} at most."
+                f"{name} is a volume, so data.size may be {_MOST_VOLUME_SIDE} at most.",
+                code="data.too-large",
             )
         if self.channels == 1 and len(values) == 3:
             values = values.mean(0, keepdims=True)
@@ -45,15 +48,18 @@ class Format:
         return values.repeat(3, 0) if self.channels == 3 and len(values) == 1 else values
 
     def notes_on(self, first: NDArray[Any]) -> list[str]:
+        """Return a note if the default scaling does not suit these first decoded scans."""
         deviation, (low, high) = float(np.std(first)), _USUAL_DEVIATIONS
-        note = (
+        if self.window != "thousandths" or low <= deviation <= high:
+            return []
+        return [
             f"The scans' values are divided by 1,000, which suits CT, but these vary by "
             f"{1000 * deviation:.3g}. Set data.window=standardise, or data.window=[LOW,HIGH]."
-        )
-        return [note] * (self.window == "thousandths" and not low <= deviation <= high)
+        ]
 
 
 def suffix_of(file: Path) -> str:
+    """Return a scan's suffix, such as `.nii.gz`, or an empty string for any other file."""
     return next(filter(file.name.lower().endswith, SUFFIXES), "")
 
 
@@ -62,18 +68,24 @@ def stem(file: Path) -> str:
 
 
 def is_scan(file: Path) -> bool:
-    """Scanners write DICOM files without a suffix, or with a number for one."""
+    """Return whether a file is a scan, by its suffix or else by DICOM's marker.
+
+    Scanners often write DICOM files with no suffix, or with a number as the suffix.
+    """
     if suffix_of(file) or file.suffix[1:2].isalpha() or file.name == "DICOMDIR":
         return bool(suffix_of(file))
     try:
         with file.open("rb") as content:
             return content.read(132)[128:] == b"DICM"
-    except (OSError, ValueError):  # whoever reads it will say so
+    except (OSError, ValueError):  # reported if the file is read later
         return False
 
 
 def read(scan: Scan, name: str) -> NDArray[np.float32]:
-    """Rescaled, with channels first. A volume's axes run to the right, the front and the head."""
+    """Return a scan in its own units, with channels first.
+
+    A volume's axes run to the patient's right, front and head.
+    """
     if isinstance(scan, np.ndarray):
         return np.asarray(scan, np.float32)[None]
     with _reading(name):
@@ -84,12 +96,12 @@ def read(scan: Scan, name: str) -> NDArray[np.float32]:
         else:
             values = _dicom(_library("pydicom").dcmread(scan))
     if not values.size:
-        raise InputError(f"{name} holds no image. Replace or remove it.")
+        raise InputError(f"{name} holds no image. Replace or remove it.", code="data.empty")
     return np.nan_to_num(values, copy=False, posinf=0, neginf=0)
 
 
 def nifti_sides(file: Path) -> tuple[int, ...]:
-    """As `read` gives them, from the header alone."""
+    """Return the sides that `read` gives for a NIfTI file, from its header alone."""
     with _reading(str(file)):
         image = _opened(file)
         sides = (*image.shape, 1)[:3]
@@ -98,7 +110,10 @@ def nifti_sides(file: Path) -> tuple[int, ...]:
 
 
 def nifti_like(file: Path, mask: NDArray[Any]) -> bytes:
-    """A mask of `nifti_sides`, as a .nii file that lies over this one. It has no other field."""
+    """Return a .nii file that lays a mask of `nifti_sides` over the scan in `file`.
+
+    Only the affine is copied, so no header field of the scan is passed on.
+    """
     nibabel, image = _library("nibabel"), _opened(file)
     sides, own = (*image.shape, 1)[:3], _orientation(image.affine)
     whole = mask.reshape([sides[at] for at in own[:, 0].argsort()])
@@ -116,13 +131,13 @@ def _nifti(file: Path) -> NDArray[np.float32]:
 def _opened(file: Path) -> Any:
     image = _library("nibabel").load(file, mmap=False)
     if not hasattr(image, "affine"):
-        raise ValueError("it is of a surface, not of voxels")
+        raise ValueError("it holds a surface, not voxels")
     _require_small(math.prod(image.shape))
     return image
 
 
 def _upright(values: NDArray[Any], affine: NDArray[Any]) -> NDArray[np.float32]:
-    """From three sides and then channels. A side of one voxel is none."""
+    """Return an array of three sides and channels as `read` does. Sides of one voxel are dropped."""
     turned = _library("nibabel").apply_orientation(values, _orientation(affine))
     sides = [side for side in turned.shape[:3] if side != 1]
     return np.asarray(np.moveaxis(turned, -1, 0).reshape(-1, *sides))
@@ -133,6 +148,7 @@ def _orientation(affine: NDArray[Any]) -> NDArray[Any]:
 
 
 def _dicom(dataset: Any) -> NDArray[np.float32]:
+    """Return the rescaled pixels of one DICOM file, with channels first."""
     pixels = _library("pydicom.pixels")
     if "Rows" not in dataset or not ("PixelData" in dataset or "FloatPixelData" in dataset):
         raise ValueError("it has no pixels")
@@ -144,10 +160,11 @@ def _dicom(dataset: Any) -> NDArray[np.float32]:
     if not pixels.get_decoder(syntax).is_available:
         raise MissingExtraError(
             f"{dataset.filename} is compressed as {syntax.name}, which needs a further decoder: "
-            "pip install python-gdcm."
+            "pip install python-gdcm.",
+            code="data.missing-extra",
         )
     stored = dataset.pixel_array
-    if dataset.PhotometricInterpretation == "PALETTE COLOR":  # to the 8 bits that RGB files have
+    if dataset.PhotometricInterpretation == "PALETTE COLOR":  # scaled to 8 bits, like RGB files
         coloured = pixels.apply_color_lut(stored, dataset)[..., :3]
         stored, colours = coloured / 256 ** (coloured.itemsize - 1), 3
     if colours > 1:
@@ -168,6 +185,7 @@ def _dicom(dataset: Any) -> NDArray[np.float32]:
 
 
 def _series(files: Sequence[Path]) -> NDArray[np.float32]:
+    """Return the slices of one DICOM series as a volume, ordered by their positions."""
     read = _library("pydicom").dcmread
     headers = [read(file, stop_before_pixels=True) for file in files]
     if len({each.get("SeriesInstanceUID") for each in headers}) > 1:
@@ -201,7 +219,7 @@ def _scaled(values: NDArray[np.float32], window: Window) -> NDArray[Any]:
 
 
 def _resized(values: NDArray[Any], size: int) -> NDArray[np.float32]:
-    """With the filter that pictures get, along each side in turn."""
+    """Return the values resized along each side in turn, with the filter that pictures get."""
     tensor = torch.from_numpy(np.ascontiguousarray(values, np.float32))
     for _ in range(tensor.ndim - 1):
         *others, side = tensor.shape
@@ -219,7 +237,7 @@ def _require_small(voxels: int) -> None:
 
 
 class MissingExtraError(InputError):
-    """No fault of one file, so `data.broken=skip` does not pass over it."""
+    """A library is missing. No file is at fault, so `data.broken=skip` does not skip it."""
 
 
 def _library(name: str) -> Any:
@@ -227,12 +245,14 @@ def _library(name: str) -> Any:
         return importlib.import_module(name)
     except ImportError:
         raise MissingExtraError(
-            'DICOM and NIfTI files need the `medical` extra: pip install ".[medical]" in a clone.'
+            'DICOM and NIfTI files need the `medical` extra: pip install ".[medical]" in a clone.',
+            code="data.missing-extra",
         ) from None
 
 
 @contextmanager
 def _reading(name: str) -> Iterator[None]:
+    """Turn any failure of a decoder into an `InputError` that names the file."""
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
@@ -240,4 +260,6 @@ def _reading(name: str) -> Iterator[None]:
         raise
     except Exception as error:  # each decoder fails in its own way
         reason = describe(error).removeprefix("ValueError: ").rstrip(".")
-        raise InputError(f"Could not read {name}: {reason:.300}. Replace or remove it.") from None
+        raise InputError(
+            f"Could not read {name}: {reason:.300}. Replace or remove it.", code="data.damaged-file"
+        ) from None

@@ -1,4 +1,4 @@
-"""The `data` setting."""
+"""The `data` settings."""
 
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal
@@ -19,7 +19,7 @@ TABLE_KEYS = (
 )
 LEVELS = ("site", "class", "group", "volume")
 INPUT_KEYS = ("size", "channels", "text", "features", "categorical", "words", "tokens", "window")
-"""The keys that a run's preparation settles."""
+"""The keys that a trained model's preparation overrules."""
 DEALING_KEYS = ("test", "validation", "train_samples", "test_samples", "holdout")
 """The keys that do not change what is decoded."""
 
@@ -38,6 +38,8 @@ Names = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
 
 
 class DataSettings(Named):
+    """Which data to read, how to read it, and how to split each client's samples."""
+
     name: Reference = "demo"
     """A known name, a folder or file, hf://name, or your function, Dataset or DataFrame."""
     limit: PositiveInt | None = None
@@ -45,55 +47,55 @@ class DataSettings(Named):
     size: Annotated[int, Field(ge=1, le=MAX_IMAGE_SIDE)] | None = None
     """The side that images are resized to. Default: 32, or a named data set's own."""
     channels: Literal[1, 3] | None = None
-    """1 for grey or 3 for colour. Default: 3, or a named data set's own."""
+    """The image channels: 1 for grey or 3 for colour. Default: 3, or a named data set's own."""
     window: tuple[FiniteFloat, FiniteFloat] | Literal["standardise"] | None = None
-    """The values of a medical scan that become −1 and 1, or `standardise`. Default: / 1,000."""
+    """The scan values that become −1 and 1, or `standardise`. Default: divide by 1,000."""
     folders: str | None = None
-    """What each level of an image folder is, such as `site/class/group` or `class/volume`."""
+    """The meaning of each folder level, such as `site/class/group` or `class/volume`."""
     broken: Literal["stop", "skip"] | None = None
-    """What to do about an image that cannot be read. Default: stop."""
+    """Whether to `stop` at an image that cannot be read, or `skip` it. Default: stop."""
     classes: Names | None = None
-    """Use only these classes. `all` lifts a benchmark's usual choice."""
+    """Use only these classes. `all` takes every class, and silences the notes that doubt them."""
     recode: Names | None = None
-    """Labels to rename, as in [no:0,yes:1], or [south/2:1] for one site's."""
+    """Labels to rename, as in [no:0,yes:1], or as in [south/2:1] at one site only."""
     subset: str | None = None
     """The configuration of an hf:// data set, or the one sheet of a workbook to read."""
     label: Annotated[str | tuple[str, ...] | None, BeforeValidator(_one_or_several)] = None
-    """The column that is to be predicted, if it has no usual name. A task may take several."""
+    """The column to predict, if it has no usual name. Some tasks take several."""
     domain: str | None = None
     """The column that holds the domain, if it has no usual name."""
     split: str | None = None
-    """The column that holds train, val and test, if it is not found."""
+    """The column that holds train, val and test, if it is not found automatically."""
     image: str | None = None
-    """The column that holds images or their paths, if it is not found."""
+    """The column that holds images or their paths, if it is not found automatically."""
     text: Names | None = None
     """The columns that hold text, if they have no usual name."""
     words: Annotated[int, Field(ge=2, le=MAX_WORDS)] | None = None
     """The number of inputs that the words of a text are hashed into. Default: 5,000."""
     tokens: Annotated[int, Field(ge=2, le=MAX_WORDS)] | None = None
-    """How much of a text a Hugging Face model reads. Default: 128."""
+    """The most tokens of a text that a Hugging Face model reads. Default: 128."""
     features: Names | None = None
-    """The columns of numbers and categories to learn from. Default: all that suit."""
+    """The columns of numbers and categories to learn from. Default: all suitable ones."""
     drop: Names | None = None
     """Columns to leave out."""
     categorical: Names | None = None
     """Columns whose numbers are codes for categories."""
     decimal: Decimal | None = None
-    """The mark before decimals, `point` or `comma`, where a table leaves it open."""
+    """The decimal mark, `point` or `comma`, for a table whose numbers are ambiguous."""
     percent: Percent | None = None
     """Whether `45%` is the `number` 45 or the `fraction` 0.45. Default: number."""
     encoding: str | None = None
-    """Of a table that is not UTF-8, UTF-16 or Windows-1252."""
+    """The text encoding of a table that is not UTF-8, UTF-16 or Windows-1252."""
     group: str | None = None
-    """A column, or a regular expression on file names. A group stays in one client and split."""
+    """A column or a regex on file names. Each group stays within one client and one split."""
     test: Annotated[float, Field(gt=0, lt=1)] = 0.25
-    """The share that each client holds out, where the data has no test split of its own."""
+    """The share that each client holds out for testing, if the data has no test split."""
     validation: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """The share of each client's training samples that becomes its validation split."""
     train_samples: Annotated[int, Field(ge=2)] | None = None
-    """A cap on each client's training samples."""
+    """The most training samples that a client keeps."""
     test_samples: PositiveInt | None = None
-    """A cap on each client's test samples."""
+    """The most test samples that a client keeps."""
     holdout: str | None = None
     """A domain that no client trains on. It is scored as the split `unseen`."""
 
@@ -130,10 +132,14 @@ class DataSettings(Named):
 
     @property
     def labels(self) -> tuple[str, ...]:
+        """The names in `label`, always as a tuple."""
         return (self.label,) if isinstance(self.label, str) else self.label or ()
 
     def refuse(self, keys: Iterable[str], source: str) -> None:
-        """A setting without effect is a mistake."""
+        """Raise an error if one of these keys is set, since it has no effect on this source."""
         for key in keys:
             if getattr(self, key):
-                raise InputError(f"data.{key} does not apply to {source}. Leave it out.")
+                raise InputError(
+                    f"data.{key} does not apply to {source}. Leave it out.",
+                    code="data.unused-setting",
+                )

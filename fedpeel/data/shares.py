@@ -1,4 +1,4 @@
-"""Each client's training, validation and test samples."""
+"""Decides each client's training, validation and test samples."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ MIN_TRAINING_SAMPLES = 2  # BatchNorm cannot train on one
 def deal(
     dataset: Dataset, settings: DataSettings, partition: Partition, clients: int | None
 ) -> dict[str, Share]:
-    """Every client's share, by name and in the order of the names."""
+    """Return every client's share, keyed and sorted by the client's name."""
     seed = partition.seed or 0
     if isinstance(partition, Saved):
         shares = read_partition(partition.file, dataset, settings, clients)
@@ -33,7 +33,7 @@ def deal(
 
 
 def whole_share(dataset: Dataset, settings: DataSettings, seed: int, name: str) -> Share:
-    """A site's, which is what `partition=domain` would give it from the pooled data."""
+    """Return a site's share of its own data, as `partition=domain` would of the pooled data."""
     brought = {_TRAIN, _UNSEEN, *dataset.splits.tolist()}
     given = {SPLITS[split]: np.flatnonzero(dataset.splits == split) for split in brought}
     share = _split(dataset, given, settings, seed, name)
@@ -46,22 +46,28 @@ def _require_enough(shares: dict[str, Share]) -> None:
     if small:
         raise InputError(
             f"Fewer than {MIN_TRAINING_SAMPLES} training samples are left for {listed(small)}. "
-            "Use fewer clients, more data (data.limit) or another partition."
+            "Use fewer clients, more data (data.limit) or another partition.",
+            code="partition.too-few-samples",
         )
 
 
 def _partitioned(
     dataset: Dataset, settings: DataSettings, partition: Partition, clients: int | None, seed: int
 ) -> dict[str, Share]:
+    """Return each client's rows under a partition, in the splits that the data brings."""
     splits = _splits_with_holdout(dataset, settings)
     training = np.flatnonzero(splits == _TRAIN)
     if not len(training):
-        raise InputError(f"{settings.name} leaves nothing to train on: it needs a train split.")
-    # A group is dealt by its first sample, which is to be a labelled one if it has any.
+        raise InputError(
+            f"{settings.name} leaves nothing to train on: it needs a train split.",
+            code="data.no-training-samples",
+        )
+    # A group is dealt by its first sample, so labelled samples are put first.
     training = training[np.argsort(dataset.labels[training] == UNLABELLED, kind="stable")]
     by_domain = isinstance(partition, ByDomain)
     # A group that spans two sites stays with both, since its samples cannot change their site.
-    units = dataset.groups * len(dataset.domain_names) + dataset.domains * by_domain
+    sites = dataset.domains if by_domain else np.zeros_like(dataset.domains)
+    units = dataset.groups * len(dataset.domain_names) + sites
     _, leaders, unit_of = np.unique(units[training], return_index=True, return_inverse=True)
     present, domains = np.unique(dataset.domains[training[leaders]], return_inverse=True)
     pool = Pool(
@@ -71,14 +77,21 @@ def _partitioned(
     if len(names) > len(leaders):
         raise InputError(
             f"clients={len(names)} is more than the {len(leaders):,} "
-            f"{'groups' if settings.group else 'training samples'}. Use fewer clients."
+            f"{'groups' if settings.group else 'training samples'}. Use fewer clients.",
+            code="partition.client-count",
         )
     assigned = np.asarray(partition.assign(pool, len(names), stream(seed, "partition")))
     if len(set(names)) < len(names):
-        raise InputError("Two clients would have the same name. Rename a domain.")
+        raise InputError(
+            "Two clients would have the same name. Rename a domain.",
+            code="partition.bad-assignment",
+        )
     allowed = range(NOBODY if partition.leaves_some_out else 0, len(names))
     if assigned.shape != leaders.shape or not np.isin(assigned, allowed).all():
-        raise InputError(f"partition={partition.name} must give each sample one client's index.")
+        raise InputError(
+            f"partition={partition.name} must give each sample one client's index.",
+            code="partition.bad-assignment",
+        )
     owners = np.full(len(splits), NOBODY)
     owners[training] = assigned[unit_of]
     training = training[owners[training] != NOBODY]
@@ -91,26 +104,27 @@ def _partitioned(
             owners[rows] = _deal_alike(dataset, rows, training, owners, partition, rng)
     order = np.argsort(owners, kind="stable")
     owned = np.split(order, np.cumsum(np.bincount(owners + 1, minlength=len(names) + 1)))[1:-1]
-    # One site may bring a test split and another not. That one makes its own.
-    sites = dataset.domains * by_domain
+    # One site may bring a test split and another not. `_split` makes the missing one.
     brought = {site: set(splits[sites == site].tolist()) for site in np.unique(sites)}
-    return {
-        name: {
-            SPLITS[split]: rows[splits[rows] == split]
-            for split in {_TRAIN, _UNSEEN}.union(
-                *(brought[site] for site in sites[rows[splits[rows] == _TRAIN][:1]])
-            )
-        }
-        for name, rows in zip(names, owned, strict=True)
-    }
+    shares = {}
+    for name, rows in zip(names, owned, strict=True):
+        own_splits = {_TRAIN, _UNSEEN}
+        if len(own_training := rows[splits[rows] == _TRAIN]):
+            own_splits |= brought[sites[own_training[0]]]
+        shares[name] = {SPLITS[split]: rows[splits[rows] == split] for split in own_splits}
+    return shares
 
 
 def _splits_with_holdout(dataset: Dataset, settings: DataSettings) -> Rows:
+    """Return each sample's split, with the domain of `data.holdout` as `unseen`."""
     if settings.holdout is None:
         return dataset.splits
     if settings.holdout not in dataset.domain_names:
         advice = suggest(settings.holdout, filter(None, dataset.domain_names))
-        raise InputError(f"data.holdout: there is no domain `{settings.holdout}`. {advice}")
+        raise InputError(
+            f"data.holdout: there is no domain `{settings.holdout}`. {advice}",
+            code="data.no-such-domain",
+        )
     unseen = dataset.domains == dataset.domain_names.index(settings.holdout)
     return np.where(unseen, _UNSEEN, dataset.splits)
 
@@ -123,7 +137,10 @@ def _deal_alike(
     partition: Partition,
     rng: np.random.Generator,
 ) -> Rows:
-    """Deal held-out rows so that each client gets the mix of domains and classes it trains on."""
+    """Return the client of each held-out row, so that each gets the mix that it trains on.
+
+    The mix is that of the domains and classes.
+    """
     by_domain = isinstance(partition, ByDomain)
     strata = dataset.domains * (len(dataset.strata) + 1) + dataset.labels
     coarser = dataset.domains if by_domain or isinstance(partition, Mixed) else dataset.labels
@@ -138,7 +155,8 @@ def _deal_alike(
             name = dataset.domain_names[dataset.domains[example]]
             raise InputError(
                 f"The domain `{name}` has no training samples, so no client can hold it. "
-                f"Score it as a domain that nobody trains on: data.holdout={name}."
+                f"Score it as a domain that nobody trains on: data.holdout={name}.",
+                code="data.no-training-samples",
             )
         weights = np.bincount(owners[alike if len(alike) else training])
         dealt[members] = in_proportion(weights, len(members), rng)
@@ -155,10 +173,16 @@ def _deal_alike(
 
 
 def _split(dataset: Dataset, given: Share, settings: DataSettings, seed: int, name: str) -> Share:
-    """Make the splits that the data lacks. They depend on the client's name and rows alone."""
+    """Return the share with the splits that the data lacks, capped and shuffled.
+
+    The result depends only on the seed and on the client's name and rows.
+    """
     share = dict(given)
     if settings.validation and "validation" in share:
-        raise InputError("The data has a validation split of its own: leave out data.validation.")
+        raise InputError(
+            "The data has a validation split of its own: leave out data.validation.",
+            code="data.bad-setting",
+        )
     for split, fraction in (("test", settings.test), ("validation", settings.validation)):
         if split not in share:
             rng = stream(seed, name, split)
@@ -181,7 +205,7 @@ def _split(dataset: Dataset, given: Share, settings: DataSettings, seed: int, na
 
 
 def _hold_out(dataset: Dataset, rows: Rows, fraction: float, rng: np.random.Generator) -> Rows:
-    """About `fraction` of the groups, of which each sample is its own unless `data.group` says."""
+    """Return the rows of about `fraction` of the groups. By default each sample is a group."""
     leaders = rows[np.sort(np.unique(dataset.groups[rows], return_index=True)[1])]
     must_stay = MIN_TRAINING_SAMPLES if len(leaders) == len(rows) else 1
     count = min(max(1, round(fraction * len(leaders))), len(leaders) - must_stay)
@@ -192,7 +216,7 @@ def _hold_out(dataset: Dataset, rows: Rows, fraction: float, rng: np.random.Gene
 
 
 def _stratified(dataset: Dataset, rows: Rows, count: int, rng: np.random.Generator) -> Rows:
-    """`count` of the rows, with every class in its proportion to within one sample."""
+    """Return `count` of the rows, with each class in its proportion to within one sample."""
     classes: NDArray[Any] = dataset.labels[rows]
     if dataset.targets:  # a site by itself has other strata, but the same targets
         classes = dataset.target_reader.sort_key(dataset.targets.values, rows)

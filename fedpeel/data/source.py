@@ -29,52 +29,58 @@ _SPLIT_NAMES = {
 
 @dataclass
 class Listing:
-    """A source's samples before any is decoded. Each sequence has one entry a sample."""
+    """A source's samples before any is decoded. Each sequence has one entry per sample."""
 
     ids: Sequence[str]
     labels: Sequence[str | None]
-    """None: the sample has no label."""
+    """Each sample's class, or None if it has no label."""
     splits: Sequence[str]
     read: Callable[[Rows], Iterator[Image | bytes | Path | tuple[Path, ...] | NDArray[np.generic]]]
-    """Yields the given rows, which are in rising order. An array is used as it is."""
+    """Yields the inputs of the given rows, which are in rising order. Arrays are not decoded."""
     domains: Sequence[str] | None = None
     groups: Sequence[str] | None = None
     classes: Sequence[str] | None = None
-    """The class names, where the source has an order of its own."""
+    """The names of the outputs, if the source has an order of its own for them."""
+    classes_in_doubt: bool = False
+    """Whether a note already says that the classes may be something else, such as patients."""
     notes: list[str] = field(default_factory=list)
     guesses: list[str] = field(default_factory=list)
-    """What was taken for the label, the sites and so on, where no setting said."""
+    """What was taken as the label, the sites and so on, where no setting decided it."""
     how_to_label: str = ""
     """What to tell a user whose samples have no labels."""
     pixels: bool = True
     """Whether the samples are images to decode, or arrays."""
     scans: bool = False
-    """Whether they are medical images to decode, whatever `pixels` says."""
+    """Whether the samples are medical scans to decode. This overrules `pixels`."""
     layout: Preparation | None = None
-    """A table's columns. Its samples are records."""
+    """A table's columns. The samples are then records."""
     categories: dict[str, list[str]] = field(default_factory=dict)
-    """What the codes in the records stand for. Complete once they are read."""
+    """What the codes in the records stand for. It is complete once all have been read."""
     linked: list[Path] = field(default_factory=list)
-    """The files that were read beside those in the source's stamp."""
+    """Further files that were read, such as a table's images, which the stamp does not cover."""
     fields: tuple[InputField, ...] = ()
     """The tensors that each sample holds."""
     values: NDArray[np.floating] | None = None
-    """In place of labels: a number, or a 0 or 1, for each of `classes`. NaN is a missing one."""
+    """The targets, if they are one number for each of `classes`. NaN is a missing value."""
     masks: Callable[[Rows], Iterator[Path | NDArray[np.generic]]] | None = None
-    """In place of labels. It yields as `read` does."""
+    """Yields the masks of the given rows, as `read` does the inputs, if the targets are masks."""
 
 
 @dataclass(frozen=True)
 class Source:
+    """Data that has been found, but not yet read."""
+
     listing: Callable[[], Listing]
     stamp: object
-    """Changes when the content may have. None: the source has to be read to find out."""
+    """A value that changes whenever the content may have. None: the source is always read."""
     size: int = 32
+    """The default side of its images."""
     channels: int = 3
     window: Window = "thousandths"
 
 
 def split_named(word: str) -> str | None:
+    """Return the split that a word such as `val` stands for, or None."""
     return next((split for split, names in _SPLIT_NAMES.items() if word.lower() in names), None)
 
 
@@ -85,30 +91,34 @@ def ids_by_split(splits: Sequence[str]) -> list[str]:
 
 
 def stamp_of(files: Iterable[Path]) -> list[tuple[str | int, ...]]:
+    """Return each file's path, size and times, which show whether it has changed."""
     return [(str(file), *_state(file)) for file in files]
 
 
 def _state(file: Path) -> tuple[int, ...]:
     try:
         stat = file.stat()
-    except OSError:  # whoever reads it will say so
+    except OSError:  # reported when the file is read
         return ()
     return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
 
 def groups_from_names(names: Sequence[str], pattern: str, hint: str = "") -> list[str]:
-    """What the pattern matches in each file name, or what its first parentheses match."""
+    """Return what the pattern, or its first parentheses, matches in each file's name."""
     try:
         expression = re.compile(pattern)
     except re.error as error:
-        raise InputError(f"data.group={pattern} is not a regular expression: {error}.") from None
+        raise InputError(
+            f"data.group={pattern} is not a regular expression: {error}.", code="data.bad-setting"
+        ) from None
     groups = []
     for name in names:
         match = expression.search(name.replace("\\", "/").rpartition("/")[2])
         if match is None:
             raise InputError(
                 f"data.group={pattern} matches nothing in the file name `{name}`. "
-                f"For names like p017_left.png, write data.group='^p[0-9]+'. {hint}".strip()
+                f"For names like p017_left.png, write data.group='^p[0-9]+'. {hint}".strip(),
+                code="data.bad-setting",
             )
         groups.append(match[1 if expression.groups else 0] or "")
     return groups

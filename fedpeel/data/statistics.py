@@ -1,4 +1,4 @@
-"""Fitting a table's preparation to clients' training rows, which need not be in one place.
+"""Fits a preparation to the clients' training rows, which need not be in one place.
 
 Each client summarises its own rows. The summaries are plain JSON, and only they are merged.
 """
@@ -21,16 +21,19 @@ _ROWS_AT_ONCE = 16_384
 
 
 class ColumnSummary(BaseModel):
+    """The counts, mean, spread and categories of one column over some rows."""
+
     model_config = ConfigDict(frozen=True)
 
     count: int = 0
     missing: int = 0
     mean: float = 0.0
     squares: float = 0.0
-    """Of the distances from the mean, which keeps digits that plain squares would lose."""
+    """The sum of squared distances from the mean, which loses fewer digits than raw squares."""
     categories: tuple[str, ...] = ()
 
     def joined(self, other: Self) -> Self:
+        """Return the summary of both sets of rows together."""
         count = self.count + other.count
         gap, weight = other.mean - self.mean, other.count / max(count, 1)
         return type(self)(
@@ -48,7 +51,7 @@ Summary = dict[str, ColumnSummary]
 def summarise(
     layout: Preparation, records: NDArray[Any], categories: Categories, rows: Rows
 ) -> Summary:
-    """One client's part."""
+    """Return the summary of each of a table's columns over one client's rows."""
     summary = {column.name: ColumnSummary() for column in layout.columns}
     ordered = np.sort(rows)
     for start in range(0, len(ordered), _ROWS_AT_ONCE):
@@ -59,13 +62,19 @@ def summarise(
 
 
 def summarise_targets(values: NDArray[Any]) -> Summary:
-    """No column has such a name, since theirs are in lower case."""
+    """Return the summary of each quantity to predict, under the name `TARGET n`.
+
+    No input column can have such a name, since their names are in lower case.
+    """
     columns = enumerate(values.astype(np.float64).T)
     return {f"TARGET {at}": _summary_of(column, None) for at, column in columns}
 
 
 def merge(layout: Preparation, summaries: Mapping[str, Summary]) -> Preparation:
-    """From each client's summary, by its name. Their order decides the rounding, so it is fixed."""
+    """Return the preparation that is fitted to all clients' summaries.
+
+    The summaries are merged in the order of the clients' names, because the order affects rounding.
+    """
     ordered = [summaries[client] for client in sorted(summaries)]
 
     def fitted(column: Column) -> Column:
@@ -97,7 +106,7 @@ def _summary_of(values: NDArray[np.float64], names: list[str] | None) -> ColumnS
 
 def _fitted(column: Column, total: ColumnSummary) -> Column:
     deviation = math.sqrt(total.squares / max(total.count, 1))
-    constant = deviation <= 1e-14 * abs(total.mean)  # what is left is rounding
+    constant = deviation <= 1e-14 * abs(total.mean)  # so small a spread is only rounding
     return Column(
         name=column.name,
         kind=column.kind,

@@ -1,4 +1,4 @@
-"""What a model learns from a batch, whatever the strategy."""
+"""The tasks: what a model learns from a batch and how it is scored, under any strategy."""
 
 from fedpeel.config import Catalogue
 from fedpeel.tasks.base import Objective, Task

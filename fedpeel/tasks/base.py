@@ -1,3 +1,5 @@
+"""The base class of all tasks."""
+
 from collections.abc import Callable
 from typing import ClassVar
 
@@ -10,20 +12,40 @@ from fedpeel.tasks.targets import TargetSpec, target_spec
 from fedpeel.trees import Tensors
 
 Objective = Callable[[nn.Module, Batch], tuple[Tensor, Tensor]]
-"""Runs a model on a batch, and gives its output and the task's loss."""
+"""A function that runs a model on a batch, and returns its output and the task's loss."""
 
 
 class Task(Component):
-    """What a model learns from a batch, and how it is scored."""
+    """What a model learns from a batch, and how it is scored.
+
+    Subclass it and write `objective`. For scores of your own, also write `statistics` and
+    `metrics`. Fields become settings, such as `task.smoothing`.
+
+    Example:
+        >>> class Smoothed(fedpeel.Task):
+        ...     smoothing: float = 0.1
+        ...
+        ...     def objective(self, data):
+        ...         criterion = torch.nn.CrossEntropyLoss(label_smoothing=self.smoothing)
+        ...
+        ...         def run(model, batch):
+        ...             output = model(batch.inputs)
+        ...             return output, criterion(output, batch.labels)
+        ...
+        ...         return run
+        >>> run = fedpeel.run(task=Smoothed)
+    """
 
     needs_labels: ClassVar[bool] = True
+    """Whether training uses the targets. If not, samples without a label are trained on too."""
     needs_images: ClassVar[bool] = False
+    """Whether the inputs must be images."""
     has_classes: ClassVar[bool] = True
-    """Whether classes, or what stands for them, tell in the outputs. If not, none is analysed."""
+    """Whether the outputs reflect the classes or strata. If not, no class is analysed."""
     target: ClassVar[str] = "class"
-    """What a batch's `labels` hold: a class, numbers, a 0 or 1 for several labels, or a mask."""
+    """What a batch's `labels` hold: `class`, `numbers`, `labels` (0 or 1 each) or `mask`."""
     metric_names: ClassVar[tuple[str, ...]] = scores.CLASS_METRICS
-    """Those of `metrics` that can be the headline. The first is the default."""
+    """The names in `metrics` that can be the headline score. The first is the default."""
 
     @property
     def target_spec(self) -> TargetSpec:
@@ -31,23 +53,64 @@ class Task(Component):
         return target_spec(self.target)
 
     def equip(self, model: nn.Module) -> None:
-        """Add to a new model whatever the task trains beside it."""
+        """Add to a new model whatever else the task trains, such as a projector.
+
+        Args:
+            model: The model that was just built. Change it in place.
+        """
 
     def ready_to_score(self, model: nn.Module, data: Callable[[], Samples]) -> None:
-        """Make the model's output a prediction. No such change lasts into the next round."""
+        """Change the model so that its output is a prediction, before it is scored.
+
+        The change does not last into the next round.
+
+        Args:
+            model: The model that is about to be scored. Change it in place.
+            data: A function that returns the client's training samples.
+        """
 
     def objective(self, data: Samples) -> Objective:
-        """The objective for a client with this training data."""
+        """Return the function that gives the loss of one batch.
+
+        Args:
+            data: The client's training samples, from which class weights could be computed.
+
+        Returns:
+            A function of (model, batch) that returns the model's output and the loss.
+        """
         raise NotImplementedError
 
     def statistics(self, output: Tensor, batch: Batch) -> Tensors:
-        """Sums over a held-out batch. They are added up over batches and clients."""
+        """Return the sums over a held-out batch from which the scores are computed.
+
+        Args:
+            output: The model's output for the batch.
+            batch: The held-out samples.
+
+        Returns:
+            Tensors by name. They are added up over all batches and clients.
+        """
         return scores.class_statistics(output, batch.labels)
 
     def metrics(self, total: Tensors) -> dict[str, float | None]:
-        """Scores by name, from the sums of `statistics` and their number of `samples`."""
+        """Return the scores for the summed statistics.
+
+        Args:
+            total: The sums of `statistics`, and the number of samples under `samples`.
+
+        Returns:
+            Each score by its name, or None for one that is undefined on these samples.
+        """
         return scores.class_metrics(total)
 
     def sample_scores(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        """A value for each sample, whose mean is the first metric. They give paired intervals."""
+        """Return each sample's contribution to the first metric, for paired intervals.
+
+        Args:
+            outputs: The model's outputs for some held-out samples.
+            labels: Their targets.
+
+        Returns:
+            One value per sample, on the CPU. Their mean is the first metric.
+        """
         return (outputs.argmax(1) == labels).cpu()

@@ -1,4 +1,4 @@
-"""What a model's extractor makes of some samples."""
+"""Computes the features that a model's extractor gives to its head."""
 
 import copy
 from collections.abc import Callable, Mapping
@@ -12,7 +12,7 @@ from fedpeel.tasks.batch import Samples
 
 @torch.no_grad()
 def features_of(model: nn.Module, data: Samples) -> tuple[Tensor, Tensor]:
-    """The head's input for each sample, in eval mode, and the labels. Both are on the CPU."""
+    """Return the head's input for each sample in eval mode, and the labels, both on the CPU."""
     features, labels = [], []
     with head_inputs(model.eval()) as tapped:
         for batch in data:
@@ -24,7 +24,10 @@ def features_of(model: nn.Module, data: Samples) -> tuple[Tensor, Tensor]:
 
 
 def frozen_extractor(model: nn.Module, weights: Mapping[str, Tensor]) -> Callable[[Tensor], Tensor]:
-    """From inputs to features, by a copy of the model with these weights, in eval mode."""
+    """Return a function from inputs to features, which uses a frozen copy of the model.
+
+    The copy has these weights, and is in eval mode.
+    """
     twin = copy.deepcopy(model).eval().requires_grad_(False)
     twin.load_state_dict(weights, strict=False)
 

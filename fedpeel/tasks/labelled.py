@@ -16,9 +16,12 @@ Criterion = Callable[[Tensor, Tensor], Tensor]
 
 
 class Labelled(Task):
+    """The base of tasks whose loss compares the model's output with the batch's targets."""
+
     loss: Reference
 
     _losses: ClassVar[tuple[str, ...]]
+    """The names of the built-in losses. Any other `loss` refers to a user's function."""
 
     @field_validator("loss")
     @classmethod
@@ -39,7 +42,7 @@ class Labelled(Task):
         return run
 
     def _bound_criterion(self, data: Samples) -> Callable[[nn.Module, Tensor, Tensor], Tensor]:
-        """The loss of a model's output and its labels."""
+        """Return the loss as a function of the model, its output and the targets."""
         if self.loss in self._losses:
             built_in = self._criterion(data)
             return lambda _, output, labels: built_in(output, labels)
@@ -48,4 +51,5 @@ class Labelled(Task):
         return lambda model, output, labels: own(*as_returned(model, output, labels))
 
     def _criterion(self, data: Samples) -> Criterion:
+        """Return the built-in loss that `loss` names, for a client with these samples."""
         raise NotImplementedError

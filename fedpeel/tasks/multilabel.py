@@ -1,3 +1,5 @@
+"""The multi-label classification task."""
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -11,14 +13,14 @@ from fedpeel.trees import Tensors
 
 
 class Multilabel(Labelled):
-    """Say of each of several labels whether it applies.
+    """Predict, for each of several labels, whether it applies.
 
-    AUROC and AUPRC are means over the labels that some samples have and some lack. Macro-F1 takes
-    a label to apply above a probability of one half.
+    AUROC and AUPRC are means over the labels that some samples have and some lack. For macro-F1, a
+    label is predicted if its probability is above one half.
     """
 
     loss: Reference = "cross-entropy"
-    """`cross-entropy`, which is binary, or your function of (output, labels)."""
+    """The loss: binary `cross-entropy`, or your function of (output, labels)."""
 
     target = "labels"
     metric_names = ("auroc", "auprc", "macro-f1")
@@ -41,7 +43,10 @@ class Multilabel(Labelled):
         }
 
     def sample_scores(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        """From each sample's placement among those of the other kind (DeLong et al., 1988)."""
+        """Return each sample's contribution to the mean AUROC.
+
+        It comes from the sample's rank among those of the other kind (DeLong et al., 1988).
+        """
         found = []
         for logits, truth in zip(outputs.cpu().numpy().T, labels.cpu().numpy().T > 0, strict=True):
             if truth.all() or not truth.any():

@@ -1,3 +1,5 @@
+"""The regression task."""
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -17,12 +19,12 @@ _LOSSES: dict[str, Criterion] = {
 class Regression(Labelled):
     """Predict one number or several.
 
-    Training sees them standardised by all clients' training samples. Scores are in their own
-    units, as a mean over the targets.
+    For training, the targets are standardised by all clients' training samples. Scores are in the
+    targets' own units, and are means over the targets.
     """
 
     loss: Reference = "mse"
-    """`mse`, `mae`, `huber`, or your function of (output, targets)."""
+    """The loss: `mse`, `mae`, `huber`, or your function of (output, targets)."""
 
     target = "numbers"
     metric_names = ("r2", "rmse", "mae")
@@ -43,7 +45,7 @@ class Regression(Labelled):
     def metrics(self, total: Tensors) -> dict[str, float | None]:
         count, errors = total["samples"], total["squared errors"]
         spread = total["squares"] - total["targets"].square() / count
-        varies = spread > 1e-14 * total["squares"]  # below that it is rounding
+        varies = spread > 1e-14 * total["squares"]  # a smaller spread is only rounding
         return {
             "r2": float((1 - errors / spread)[varies].mean()) if varies.any() else None,
             "rmse": float((errors / count).sqrt().mean()),
@@ -51,5 +53,5 @@ class Regression(Labelled):
         }
 
     def sample_scores(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        """R² against the variance of all training samples, which is 1 here."""
+        """Return each sample's R², against the standardised training variance of 1."""
         return 1 - (outputs.cpu().to(torch.float64) - labels.cpu()).square().mean(1)

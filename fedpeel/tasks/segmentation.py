@@ -1,3 +1,5 @@
+"""The segmentation task."""
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -13,11 +15,11 @@ class Segmentation(Labelled):
     """Give each pixel or voxel a class.
 
     Dice and IoU count the pixels of all samples together. They are means over the classes that
-    occur or are predicted, but for the first, which is the background.
+    occur or are predicted, except the first class, which is the background.
     """
 
     loss: Reference = "dice+cross-entropy"
-    """`dice+cross-entropy`, `cross-entropy`, or your function of (output, masks)."""
+    """The loss: `dice+cross-entropy`, `cross-entropy`, or your function of (output, masks)."""
 
     target = "mask"
     metric_names = ("dice", "iou")
@@ -25,7 +27,7 @@ class Segmentation(Labelled):
 
     def _criterion(self, data: Samples) -> Criterion:
         def loss(output: Tensor, masks: Tensor) -> Tensor:
-            # By hand, since torch's cross-entropy over pixels does not repeat its bits on a GPU.
+            # Written out, since torch's cross-entropy over pixels is not deterministic on a GPU.
             log_p = output.float().flatten(2).log_softmax(1)
             truth = (
                 masks.flatten(1)[:, None]
@@ -50,7 +52,7 @@ class Segmentation(Labelled):
         return {"dice": scores.mean_f1(right, sizes, predicted), "iou": iou}
 
     def sample_scores(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        """Dice, linearised in each sample's counts."""
+        """Return each sample's contribution to Dice, linearised in its pixel counts."""
         right, sizes, predicted = _overlaps(outputs, labels)[:, :, 1:].double().unbind(1)
         present = (sizes + predicted).any(0)
         right, both = right[:, present], (sizes + predicted)[:, present]
@@ -59,7 +61,7 @@ class Segmentation(Labelled):
 
 
 def _overlaps(output: Tensor, masks: Tensor) -> Tensor:
-    """Samples × (right, true, predicted) × classes, in pixels."""
+    """Return pixel counts of shape samples × (correct, true, predicted) × classes."""
     count, classes = output.shape[:2]
     first = torch.arange(count)[:, None] * classes
     truth, predicted = (first + each.flatten(1).cpu() for each in (masks, output.max(1).indices))

@@ -1,3 +1,5 @@
+"""The self-supervised tasks, which learn from images without their labels."""
+
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -18,20 +20,21 @@ _PROBE_STEPS = 50
 
 
 class TwoViews(Task):
-    """Learns from two random views of each image. No label reaches a trained or shared tensor.
+    """The base of tasks that learn from two random views of each image.
 
-    A projector hangs under the head, and reads the head's input. The head itself stays at zero.
-    Only for scoring does a client make it a linear probe, on those of its samples that have labels.
+    No label affects a trained or shared tensor. A projector, which is a child module of the head,
+    reads the head's input, and the head itself stays at zero. Only for scoring does a client turn
+    the head into a linear probe, fitted on its labelled samples.
     """
 
     hidden: NonNegativeInt = 512
-    """The width of the projector's hidden layer. 0: it is one linear layer."""
+    """The width of the projector's hidden layer. With 0, the projector is one linear layer."""
     dimensions: PositiveInt = 128
-    """Of the projection."""
+    """The number of the projector's outputs."""
     probe_samples: PositiveInt = 1000
     """The most labelled training samples that a client fits its probe on."""
     wide_blur: bool = False
-    """Blur with the whole Gaussian, as Pillow does, and not over a tenth of the image's side."""
+    """Blur with the whole Gaussian, as Pillow does, instead of one cut to a tenth of the side."""
     views_apart: bool = False
     """Pass each view through the model alone, so that BatchNorm never sees an image twice."""
 
@@ -39,7 +42,7 @@ class TwoViews(Task):
     needs_images = True
 
     def loss(self, first: Tensor, second: Tensor) -> Tensor:
-        """Of the two views' projections."""
+        """Return the loss for the projections of the first and the second views."""
         raise NotImplementedError
 
     def equip(self, model: nn.Module) -> None:
@@ -85,14 +88,15 @@ class TwoViews(Task):
 
 
 class SimCLR(TwoViews):
-    """Tell each view's twin from the other views of the batch (Chen et al., 2020).
+    """Match the two views of each image among all views of the batch (Chen et al., 2020).
 
     The loss is the standard NT-Xent: a view's similarity to itself is not in the denominator.
     """
 
     temperature: PositiveFloat = 0.07
+    """The number that cosine similarities are divided by before the softmax."""
     one_way: bool = False
-    """L-DAWA's loss: a term for first views only, whose denominator includes the view itself."""
+    """Use L-DAWA's loss: only first views have a term, with themselves in its denominator."""
 
     def loss(self, first: Tensor, second: Tensor) -> Tensor:
         unit = functional.normalize(torch.cat([first, second]))
@@ -111,7 +115,7 @@ class BarlowTwins(TwoViews):
     """
 
     lambda_: NonNegativeFloat = 0.005
-    """The weight of redundancy against invariance."""
+    """The weight λ of the off-diagonal terms, which penalise redundancy."""
 
     def loss(self, first: Tensor, second: Tensor) -> Tensor:
         ours, theirs = (

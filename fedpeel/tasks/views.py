@@ -1,4 +1,4 @@
-"""SimCLR's random views of a whole batch, on its device, with other parameters for each image."""
+"""Makes SimCLR's random views of a whole batch on its device, with new draws for each image."""
 
 import math
 from functools import cache
@@ -14,14 +14,20 @@ _RGB = torch.tensor(_YIQ).inverse().tolist()
 
 
 def view(images: Tensor, pixels: bool = True, wide_blur: bool = False) -> Tensor:
-    """Crop, flip, jitter, grey and blur. `pixels` run from −1 to 1, and are kept within that."""
+    """Return the images randomly cropped, flipped, jittered, greyed and blurred.
+
+    With `pixels`, the values run from −1 to 1, and are kept in that range.
+    """
     changed = recolour(resized_crop(images))
     changed = blur(changed.clamp(-1, 1) if pixels else changed, wide_blur)
-    return torch.empty_like(images).copy_(changed)  # in the memory layout that came
+    return torch.empty_like(images).copy_(changed)  # keeps the input's memory layout
 
 
 def resized_crop(images: Tensor) -> Tensor:
-    """0.2 to 1 of the area, at a ratio of 3/4 to 4/3, and mirrored with probability one half."""
+    """Return a random crop of each image at full size, mirrored with probability one half.
+
+    A crop has 0.2 to 1 of the area, and an aspect ratio from 3/4 to 4/3.
+    """
     area = _uniform(images, 0.2, 1)
     stretch = _uniform(images, math.log(3 / 4), math.log(4 / 3)).exp()
     width, height = (area * stretch).sqrt().clamp(max=1), (area / stretch).sqrt().clamp(max=1)
@@ -33,9 +39,11 @@ def resized_crop(images: Tensor) -> Tensor:
 
 
 def recolour(images: Tensor) -> Tensor:
-    """With probability 0.8, brightness, contrast and saturation by ±0.4 and hue by ±0.1 of a turn.
+    """Return the images with jittered colours.
 
-    Then grey with probability 0.2. All are linear in the colours, so they take one matrix.
+    With probability 0.8, brightness, contrast and saturation change by up to ±0.4, and the hue by
+    up to ±0.1 of a turn. An image then turns grey with probability 0.2. All of these are linear in
+    the colours, so one matrix applies them.
     """
     jittered = _chance(images, 0.8)
     brightness, contrast, saturation, turn = (
@@ -56,9 +64,9 @@ def recolour(images: Tensor) -> Tensor:
 
 
 def blur(images: Tensor, wide: bool = False) -> Tensor:
-    """With probability one half, a Gaussian of σ 0.1 to 2 pixels.
+    """Return the images, each blurred with probability one half by a σ of 0.1 to 2 pixels.
 
-    Unless it is `wide`, it is cut to a tenth of the side: 3 pixels of 32.
+    Unless it is `wide`, the Gaussian is cut to a tenth of the side, which is 3 pixels of 32.
     """
     sigma = torch.where(_chance(images, 0.5), _uniform(images, 0.1, 2), 0.01)
 
@@ -74,7 +82,7 @@ def blur(images: Tensor, wide: bool = False) -> Tensor:
 
 @cache
 def colour_matrices(device: torch.device) -> Tensor:
-    """Made once, since a captured step cannot copy from the host."""
+    """Return the matrices to and from YIQ, cached since a CUDA graph cannot copy from the host."""
     return torch.tensor([_YIQ, _RGB], device=device)
 
 

@@ -1,1 +1,1 @@
-"""Tables of text, of numbers and categories, or of images, in any of the usual file formats."""
+"""Reads tables of text, numbers, categories or images, in any of the usual file formats."""

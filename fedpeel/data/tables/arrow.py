@@ -1,4 +1,4 @@
-"""Parquet files and other Arrow data, with Hugging Face's names for numbered classes."""
+"""Reads Parquet files and other Arrow data, with Hugging Face's names for numbered classes."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator
@@ -24,12 +24,16 @@ def parquet_table(path: Path) -> Table:
     try:
         return arrow_table(str(path), pq.read_schema(path), batches)
     except (pa.ArrowException, OSError):
-        raise InputError(f"{path} is not a whole Parquet file. Copy it again.") from None
+        raise InputError(
+            f"{path} is not a whole Parquet file. Copy it again.", code="data.damaged-file"
+        ) from None
 
 
 def arrow_table(
     name: str, schema: Any, batches: Callable[[list[str], int], Iterable[Any]]
 ) -> Table:
+    """Return a table over Arrow batches. `batches` takes column names and a batch size."""
+
     def read(columns: dict[str, int]) -> Iterator[Chunk]:
         names, start = {key: schema.names[at] for key, at in columns.items()}, 1
         wanted = list(names.values()) or schema.names[:1]
@@ -41,12 +45,15 @@ def arrow_table(
                 yield Chunk(places, {key: Cells(batch[own]) for key, own in names.items()})
                 start = places.stop
         except (pa.ArrowException, OSError) as error:
-            raise InputError(f"{name} is damaged ({error}). Copy it again.") from None
+            raise InputError(
+                f"{name} is damaged ({error}). Copy it again.", code="data.damaged-file"
+            ) from None
 
     return Table(name, schema.names, read, "row", class_names=_class_names(schema))
 
 
 def _class_names(schema: Any) -> dict[str, list[str]]:
+    """Return the class names that Hugging Face's metadata gives for integer columns."""
     names = {}
     with suppress(KeyError, TypeError, ValueError):
         features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]

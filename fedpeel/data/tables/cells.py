@@ -1,4 +1,4 @@
-"""What one cell means, however a person or a spreadsheet wrote it."""
+"""Interprets one cell, however a person or a spreadsheet wrote it."""
 
 import datetime
 import numbers
@@ -31,11 +31,11 @@ _DATE = re.compile(
 )
 
 Readings = tuple[float | None, float | None]
-"""A cell's value if decimals follow a point, and if they follow a comma."""
+"""A cell's value if its decimal mark is a point, and its value if that is a comma."""
 
 
 def written(cell: Any) -> str:
-    """The cell as trimmed text. Nothing, and NaN, are ""."""
+    """Return the cell as trimmed text. None and NaN give an empty string."""
     if isinstance(cell, str):
         return unicodedata.normalize("NFC", cell.replace("\0", "").strip().lstrip("\ufeff"))
     if cell is None or (isinstance(cell, numbers.Number) and cell != cell):
@@ -44,12 +44,15 @@ def written(cell: Any) -> str:
 
 
 def key(name: Any) -> str:
-    """A column's name, by which it is found."""
+    """Return a column's name as it is looked up: in lower case, with single spaces."""
     return " ".join(written(name).casefold().split())
 
 
 def name(cell: Any) -> str:
-    """A class, domain or group. 1.0 is 1 and TRUE is true, as each program has its own way."""
+    """Return the cell as the name of a class, domain or group.
+
+    `1.0` becomes `1` and `TRUE` becomes `true`, since programs write them differently.
+    """
     text = written(cell).translate(_NARROW)
     if text.lower() in ("true", "false"):
         return text.lower()
@@ -58,22 +61,28 @@ def name(cell: Any) -> str:
 
 
 def label(cell: Any) -> str | None:
+    """Return the cell as a class name, or None if it marks a missing label."""
     text = name(cell)
     return None if text.lower() in _NO_LABEL else text
 
 
 def loosely(text: str) -> str:
-    """Without letter case and a full stop, but for short codes: `Aa` is not `AA`."""
+    """Return the text in lower case and without a final full stop, for comparing spellings.
+
+    Codes of one or two letters keep their case, because `Aa` and `AA` may differ.
+    """
     core = " ".join(text.split()).removesuffix(".")
     return core.casefold() if len(core) > 2 or core.lower() == "no" else core or text
 
 
 def category(cell: Any) -> str | None:
+    """Return the cell as a category, or None if it marks a missing value."""
     text = name(cell)
     return None if text.lower() in _MISSING else loosely(text)
 
 
 def is_nested(cell: Any) -> bool:
+    """Return whether the cell holds several values or bytes, and not one plain value."""
     return isinstance(cell, list | tuple | dict | bytes) or getattr(cell, "ndim", 0) > 0
 
 
@@ -82,7 +91,7 @@ def is_date(cell: Any) -> bool:
 
 
 def readings(cell: Any) -> Readings | None:
-    """None for a missing value, and (None, None) for one that is no number."""
+    """Return the cell's `Readings`. A missing value gives None, and other text (None, None)."""
     if isinstance(cell, numbers.Real | Decimal):
         number: Any = cell
         usable = number == number and abs(number) < TOO_LARGE
@@ -104,7 +113,10 @@ def is_number(cell: Any) -> bool:
 
 
 def limit(cell: Any) -> str | None:
-    """The number in a value such as `<5`, which a laboratory gives beyond what it can measure."""
+    """Return the number in a censored value such as `<5`, or None for any other cell.
+
+    Laboratories write such values for results outside the range that they can measure.
+    """
     found = _CENSORED.fullmatch(written(cell)) if isinstance(cell, str) else None
     return found[1] if found and is_number(found[1]) else None
 

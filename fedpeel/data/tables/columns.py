@@ -1,4 +1,4 @@
-"""A column's cells in a chunk of rows. A rule for one cell sees each distinct value once."""
+"""Holds one column of a chunk of rows, so that each distinct value is interpreted only once."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -17,13 +17,15 @@ _SIMPLE = {pa.string(), pa.large_string(), pa.int32(), pa.int64(), pa.float32(),
 
 
 class Cells:
+    """The cells of one column, as their distinct values and each row's index among those."""
+
     def __init__(self, column: Any) -> None:
-        """From an Arrow array or a list. Cells of mixed or nested types all count as distinct."""
+        """Take an Arrow array or a list. Cells of mixed or nested types all count as distinct."""
         if isinstance(column, list) and {*map(type, column)} in ({str}, {int}, {float}):
             with suppress(UnicodeError, OverflowError):
                 column = pa.array(column)
         self.codes: NDArray[Any] = np.arange(len(column))
-        """Each row's place among the distinct values, which are in the order of their rows."""
+        """Each row's index among the distinct values, which are in order of appearance."""
         if not isinstance(column, list) and column.type in _SIMPLE:
             encoded = pa.chunked_array(column).combine_chunks().dictionary_encode("encode")
             column, self.codes = encoded.dictionary, encoded.indices.to_numpy()
@@ -32,11 +34,13 @@ class Cells:
         self._distinct = column
 
     def distinct(self, chosen: NDArray[Any]) -> list[Any]:
+        """Return the distinct values at these indices."""
         if isinstance(self._distinct, list):
             return [self._distinct[at] for at in chosen]
         return list(self._distinct.take(chosen).to_pylist())
 
     def map(self, rule: Callable[[Any], Any]) -> list[Any]:
+        """Return the rule's result for each row, calling it once per distinct value."""
         results = list(map(rule, self.distinct(np.arange(len(self._distinct)))))
         return [results[code] for code in self.codes.tolist()]
 
@@ -45,7 +49,7 @@ class Cells:
 
     @property
     def readings(self) -> tuple[NDArray[np.bool_], NDArray[np.float64]]:
-        """`cells.readings` of each distinct value: whether there is one, and two numbers or NaN.
+        """For each distinct value: whether it is present, and its two `cells.readings` or NaN.
 
         A censored value is read as its limit.
         """
@@ -53,14 +57,16 @@ class Cells:
 
     @property
     def censored(self) -> NDArray[np.bool_]:
+        """Whether each distinct value is censored, such as `<5`."""
         return self._read[2]
 
     @property
     def percentages(self) -> NDArray[np.bool_]:
+        """Whether each distinct value has a percent sign."""
         return self._read[3]
 
     def numbers(self, mark: int, fractions: bool) -> NDArray[np.float64]:
-        """Each row's, with the reading at `mark`. As `fractions`, 45% is 0.45."""
+        """Return each row's number under the reading at `mark`. With `fractions`, 45% is 0.45."""
         values = self.readings[1][:, mark]
         return np.where(self.percentages & fractions, values / 100, values).take(self.codes)
 
@@ -87,8 +93,11 @@ class Cells:
 
 
 def _plain_readings(texts: Any) -> tuple[NDArray[np.bool_], NDArray[np.float64]]:
-    """Which of them are digits with at most one mark, and the readings of those."""
-    import pyarrow.compute as pc  # not for every process that only opens the cache
+    """Return which texts are digits with at most one mark, and the readings of those.
+
+    This is a vectorised shortcut that agrees with `cells.readings`.
+    """
+    import pyarrow.compute as pc  # slow to import, and most processes only open the cache
 
     plain = np.array(pc.match_substring_regex(texts, _PLAIN).fill_null(False))
     texts = texts.filter(plain)

@@ -1,4 +1,4 @@
-"""CSV and TSV: finding the separator, and whether quotes count."""
+"""Reads CSV and TSV files, after finding their separator and whether they use quotes."""
 
 import csv
 import re
@@ -20,15 +20,19 @@ _MOST_CELL_CHARACTERS = 10_000_000
 
 
 def delimited_table(file: TextFile, expected: Collection[str], bare: bool) -> Table:
-    """A `bare` file is as the UCI repository's: mostly without a header, and perhaps aligned."""
+    """Return the table in a text file, whose header may have the `expected` names.
+
+    A `bare` file is like those of the UCI repository: it seldom has a header, and its columns may
+    be aligned with spaces.
+    """
     csv.field_size_limit(max(csv.field_size_limit(), _MOST_CELL_CHARACTERS))
-    separator = _separator(file, expected, _SEPARATORS + " " * bare)
+    separator = _separator(file, expected, _SEPARATORS + " " if bare else _SEPARATORS)
     rows = partial(_rows, file, separator, separator != "\t" or _quotes_pair_up(file))
     return grid.table_of(str(file.path), file.path.name, rows, expected, separator, bare)
 
 
 def _rows(file: TextFile, separator: str, quoted: bool, strict: bool = True) -> Iterator[Row]:
-    """Each row that holds anything, with its first line."""
+    """Yield each row that is not blank, with the number of its first line."""
     reader = csv.reader(
         map(str.strip, file.lines()) if separator == " " else file.lines(),
         delimiter=separator,
@@ -45,12 +49,13 @@ def _rows(file: TextFile, separator: str, quoted: bool, strict: bool = True) -> 
     except csv.Error:
         raise InputError(
             f"{file.path}, line {line} opens a quote that does not close at the end of a cell. "
-            'Within quotes, write a quote twice: "a ""b"" c".'
+            'Within quotes, write a quote twice: "a ""b"" c".',
+            code="data.bad-row",
         ) from None
 
 
 def _separator(file: TextFile, expected: Collection[str], among: str) -> str:
-    """The one under which a header appears, and the most rows have one width."""
+    """Return the separator that reveals a header, and gives the most rows the same width."""
     if declared := re.fullmatch(r'"?sep=([^"\n])"?\n?', next(file.lines(), "")):
         return declared[1]
 
@@ -71,7 +76,7 @@ def _separator(file: TextFile, expected: Collection[str], among: str) -> str:
 
 
 def _quotes_pair_up(file: TextFile) -> bool:
-    """Many programs write tabs between cells and leave quotes as they are."""
+    """Return whether a tab-separated file uses quotes as CSV does. Many programs do not."""
     try:
         for _ in _rows(file, "\t", quoted=True):
             pass

@@ -1,4 +1,4 @@
-"""Other columns that could have had a role, and inputs that give the answer away."""
+"""Warns of columns that could have had a role, and of inputs that give the label away."""
 
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -18,7 +18,7 @@ from fedpeel.randomness import stream
 from fedpeel.text import listed
 
 Sample = dict[str, list[Any]]
-"""Some rows' cells, by column."""
+"""The cells of some rows, by column."""
 
 _WORDS = {
     "label": {"label", "labels", "class", "target", "outcome", "diagnosis", "sentiment", "dx"},
@@ -32,12 +32,13 @@ _MOST_TARGETS = 20
 _FEWEST_IN_A_BLOCK = 10
 _FEWEST_ERRORS = 10
 _ERRORS_LEFT = {True: 0.02, False: 0.002}
-"""Of those that a constant makes: among classes, and squared among a quantity's ranks."""
+"""The share of a constant guess's errors that a telling input leaves, for classes or not."""
 
 
 def add_doubts(
     listing: Listing, roles: Mapping[Table, Roles], main: Table, settings: SourceSettings
 ) -> None:
+    """Add to the listing which columns were guessed, and notes on what may be wrong."""
     own = roles[main]
     settled = set(map(cells.key, settings.categorical or ()))
     free = [name for name in own.rest if name not in settled]
@@ -53,47 +54,57 @@ def add_doubts(
         if given[role]:
             continue
         others = [name for name in values if _could_be(role, name, values[name], main, settings)]
-        in_blocks = [] if role != "sites" or decided[role] else _in_blocks(values, others)
-        taken = f"`{main.spelled(column)}`" if column else "none"
-        if column or (others + in_blocks and not decided.get(role)):
-            rivals = listed((f"`{main.spelled(name)}`" for name in others + in_blocks), 4)
-            listing.guesses.append(f"{role}: {taken}" + f" (or {rivals})" * bool(rivals))
-        # A column that is left out does no harm, unless nothing has its role.
-        if doubted := [
-            name for name in others if name in inputs or not (column or decided.get(role))
-        ]:
+        rivals = others
+        if role == "sites" and not decided[role]:
+            rivals = others + _in_blocks(values, others)
+        guess = f"{role}: `{main.spelled(column)}`" if column else f"{role}: none"
+        if rivals and (column or not decided.get(role)):
+            listing.guesses.append(f"{guess} (or {_quoted(main, rivals)})")
+        elif column:
+            listing.guesses.append(guess)
+        # A rival that is not an input does no harm, unless nothing has its role.
+        filled = column or decided.get(role)
+        if doubted := [name for name in others if name in inputs or not filled]:
             listing.notes.append(_note(role, column, doubted, inputs, main))
     if main.headerless and not settings.label and own.label:
         listing.notes.append(
             f"{main.name} has no header, so its last column is taken as the label. "
             f"Confirm or change that with data.label={own.label}."
         )
-    listing.guesses += (
-        [f"image: `{main.spelled(own.image)}`"] if own.image and not settings.image else []
-    )
+    if own.image and not settings.image:
+        listing.guesses.append(f"image: `{main.spelled(own.image)}`")
     if listing.layout:
-        text = listed(f"`{main.spelled(name)}`" for name in listing.layout.text)
-        listing.guesses += [f"text: {text}"] * bool(text and not settings.text)
-        listing.notes += [
-            f"`{main.spelled(name)}` names image files, which are not read. To learn from them, "
-            f"set data.image={name}."
-            for name in sample
-            if name not in inputs and pictures.names_a_file(main, sample[name][0])
-        ][:1]
-    telling = _telling(
-        {name: sample[name] for name in sample if name in inputs}, inputs, listing, rows
-    )
-    if names := listed((f"`{main.spelled(name)}`" for name in telling), 4):
+        if listing.layout.text and not settings.text:
+            listing.guesses.append(f"text: {_quoted(main, listing.layout.text, 8)}")
+        listing.notes += _unread_images_note(main, sample, inputs)
+    used = {name: sample[name] for name in sample if name in inputs}
+    if telling := _telling(used, inputs, listing, rows):
         listing.notes.append(
-            f"An input alone predicts the label: {names}. If it would not be known at the time of "
-            "a prediction, name it in data.drop. If it would, data.features says so."
+            f"An input alone predicts the label: {_quoted(main, telling)}. If it would not be "
+            "known at the time of a prediction, name it in data.drop. If it would, list the "
+            "inputs in data.features to silence this note."
         )
+
+
+def _quoted(table: Table, columns: Iterable[str], most: int = 4) -> str:
+    return listed((f"`{table.spelled(name)}`" for name in columns), most)
+
+
+def _unread_images_note(table: Table, sample: Sample, inputs: Collection[str]) -> list[str]:
+    """Return a note on the first unused column that names image files."""
+    for name, column in sample.items():
+        if name not in inputs and pictures.names_a_file(table, column[0]):
+            return [
+                f"`{table.spelled(name)}` names image files, which are not read. To learn from "
+                f"them, set data.image={name}."
+            ]
+    return []
 
 
 def _note(
     role: str, column: str | None, others: list[str], inputs: Collection[str], table: Table
 ) -> str:
-    names = listed((f"`{table.spelled(name)}`" for name in others), 4)
+    names = _quoted(table, others)
     taken = f"`{table.spelled(column)}` is" if column else "No column is"
     fate = "is an input" if any(name in inputs for name in others) else "is not used"
     return (
@@ -105,7 +116,7 @@ def _note(
 def _sample(
     tables: Collection[Table], count: int, columns: Sequence[str]
 ) -> tuple[NDArray[Any], Sample]:
-    """Rows from all over the tables, in order, and their cells in the columns that all have."""
+    """Return random rows of the tables in order, and their cells in the columns that all have."""
     columns = [name for name in columns if all(name in table.columns for table in tables)]
     most = max(100, min(_MOST_ROWS, _MOST_CELLS // max(1, len(columns))))
     rows = np.sort(stream(0, "doubts").permutation(count)[:most])
@@ -123,6 +134,7 @@ def _sample(
 def _could_be(
     role: str, name: str, values: list[str | None], table: Table, settings: SourceSettings
 ) -> bool:
+    """Return whether a column's name and values suggest this role."""
     distinct = set(filter(None, values))
     few = 2 <= len(distinct) <= max(2, len(values) // 3)
     named = bool(_WORDS[role].intersection(words_of(table.spelled(name))))
@@ -135,7 +147,10 @@ def _could_be(
 
 
 def _in_blocks(values: Mapping[str, list[str | None]], known: Collection[str]) -> list[str]:
-    """Tables of several sites are mostly made by putting one below another."""
+    """Return the columns whose values come in unbroken blocks, as sites' names often do.
+
+    A table of several sites is usually made by stacking their tables.
+    """
     found = []
     for name, own in values.items():
         blocks = 1 + sum(one != other for one, other in pairwise(own))
@@ -147,7 +162,7 @@ def _in_blocks(values: Mapping[str, list[str | None]], known: Collection[str]) -
 def _telling(
     sample: Sample, kinds: Mapping[str, str], listing: Listing, rows: NDArray[Any]
 ) -> list[str]:
-    """The columns from which each half of the rows foretells the other half's targets."""
+    """Return the columns that by themselves predict the targets of one half from the other."""
     targets: Iterable[NDArray[Any]] = [_codes([listing.labels[row] for row in rows])]
     classes = listing.values is None or bool(
         np.isin(np.nan_to_num(listing.values[rows]), (0, 1)).all()
@@ -175,7 +190,10 @@ def _telling(
 
 
 def _errors(values: NDArray[Any], targets: NDArray[Any], classes: bool) -> float:
-    """Of the nearest neighbour in the other half. That a value is missing counts as one."""
+    """Return the errors of predicting each row by its nearest neighbour in the other half.
+
+    Being missing counts as a value. For a quantity, the errors are squared differences of ranks.
+    """
     values, errors = np.nan_to_num(values, nan=-2 * cells.TOO_LARGE), 0.0
     for half in (0, 1):
         seen, first = np.unique(values[half::2], return_index=True)

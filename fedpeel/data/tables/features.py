@@ -1,4 +1,4 @@
-"""Which of a table's other columns become inputs, and as what."""
+"""Decides which of a table's other columns become inputs, and whether as numbers or categories."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -25,13 +25,15 @@ _TELLING_WORDS = {
 
 
 def candidates(table: Table, roles: Roles, settings: SourceSettings) -> list[str]:
-    """The columns to survey. Text stands alone unless further columns are asked for."""
+    """Return the columns to survey. Beside text, only columns that the user names are used."""
     for name in settings.drop or ():
         table.named(name, "data.drop")
     coded = {table.named(name, "data.categorical") for name in settings.categorical or ()}
     chosen = {table.named(name, "data.features") for name in settings.features or ()}
-    for label in coded.intersection(roles.labels):
-        raise InputError(f"`{label}` is the label: take it out of data.categorical.")
+    if labels := sorted(coded.intersection(roles.labels)):
+        raise InputError(
+            f"`{labels[0]}` is the label: take it out of data.categorical.", code="data.bad-setting"
+        )
     found = set() if chosen or roles.text else set(roles.rest)
     return sorted((chosen | coded | found) - set(roles.text))
 
@@ -39,7 +41,7 @@ def candidates(table: Table, roles: Roles, settings: SourceSettings) -> list[str
 def layout(
     table: Table, roles: Roles, surveys: Mapping[str, Sequence[Survey]], settings: SourceSettings
 ) -> tuple[Preparation, list[str]]:
-    """The preparation before it is fitted, and notes. `surveys` has one for each file."""
+    """Return the unfitted preparation, and notes. `surveys` has one survey per column and file."""
     coded = {table.named(name, "") for name in settings.categorical or ()}
     columns: list[Column] = []
     unused = {} if settings.features else {name: "" for name in roles.rest if name not in surveys}
@@ -50,7 +52,8 @@ def layout(
         if reason and asked:
             raise InputError(
                 f"`{table.spelled(name)}` of {table.name} cannot be a feature ({reason}). "
-                "Leave it out, turn it into numbers, or name it in data.text."
+                "Leave it out, turn it into numbers, or name it in data.text.",
+                code="data.unusable-column",
             )
         if not asked and (reason := _unwise(table.spelled(name), found, numeric) or reason):
             unused[name] = reason
@@ -61,19 +64,24 @@ def layout(
         text = tuple(name for name, reason in unused.items() if reason == _PROSE)
     left = listed(
         (
-            table.spelled(name) + f" ({why})" * bool(why)
+            f"{table.spelled(name)} ({why})" if why else table.spelled(name)
             for name, why in unused.items()
             if name not in text
         ),
         20,
     )
     if not columns and not text:
+        only = f", only {left}" if left else ""
         raise InputError(
-            f"{table.name} has no column to learn from{f', only {left}' * bool(left)}. "
-            "Name some with data.features, data.text or data.image."
+            f"{table.name} has no column to learn from{only}. "
+            "Name some with data.features, data.text or data.image.",
+            code="data.no-inputs",
         )
     if settings.words and not text:
-        raise InputError(f"data.words applies to text, and {table.name} has none: set data.text.")
+        raise InputError(
+            f"data.words applies to text, and {table.name} has none: set data.text.",
+            code="data.unused-setting",
+        )
     words = (settings.words or DEFAULT_WORDS) if text else None
     if settings.tokenizer and text:
         settings.refuse(("features", "categorical", "words"), "a model with its own tokenizer")
@@ -83,11 +91,15 @@ def layout(
     note = f"Columns that are not used: {left}. Choose with data.features and data.text."
     tokenizer = settings.tokenizer if text else None
     found_layout = Preparation.of_table(tuple(columns), text, words, settings.decimal, tokenizer)
-    return found_layout.read_as(settings.decimal, settings.percent), [note] * bool(left)
+    return found_layout.read_as(settings.decimal, settings.percent), [note] if left else []
 
 
 def _mostly_numbers(found: Sequence[Survey]) -> bool:
-    """`<5` is a number among numbers, and a category beside `5-9` or `>=5` alone."""
+    """Return whether a column is to be read as numbers.
+
+    A censored value such as `<5` is a number if the other values are all numbers. It is a category
+    beside `5-9`, or if all values are censored.
+    """
     censored = sum(each.censored for each in found)
     numbers = sum(each.numbers for each in found) - censored
     others = sum(each.dates + each.others + each.nested for each in found)
@@ -97,10 +109,11 @@ def _mostly_numbers(found: Sequence[Survey]) -> bool:
 
 
 def _unusable(found: Sequence[Survey], numeric: bool, coded: bool) -> str | None:
+    """Return why a column cannot be an input, or None if it can."""
     if not any(each.first for each in found):
         return "empty"
     if any(each.nested for each in found):
-        return "several values a cell"
+        return "several values per cell"
     if not coded and sum(each.dates - each.others - each.numbers for each in found) > 0:
         return _DATES
     if not numeric and len(set().union(*(each.distinct for each in found))) > MAX_CATEGORIES:
@@ -109,7 +122,7 @@ def _unusable(found: Sequence[Survey], numeric: bool, coded: bool) -> str | None
 
 
 def _unwise(name: str, found: Sequence[Survey], numeric: bool) -> str | None:
-    """Why a model would learn the rows by heart from this column, or the answer."""
+    """Return why a column would let a model memorise the rows or see the label, or None."""
     words = " ".join(words_of(name))
     for reason, pattern in _TELLING_WORDS.items():
         if words and pattern.fullmatch(words):

@@ -1,4 +1,4 @@
-"""One table in a file, or several whose names say their split and site."""
+"""Reads one file of a table, or several whose names give their split and site."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePath
@@ -21,7 +21,7 @@ def table_files(
 
 
 def has_roles(file: Path, settings: SourceSettings, wanted: Iterable[str]) -> bool:
-    """Whether a table among images has a column for each, such as `image` and `label`."""
+    """Return whether a table has a column for each role, such as `image` and `label`."""
     try:
         table, *_ = formats.open_tables(file, expected_names(settings, None), settings)
         roles = roles_in(table, settings, None)
@@ -39,17 +39,21 @@ def _listing(
     listing = listing_of(list(map(Part, tables, splits, sites)), settings, like)
     own = roles_in(tables[0], settings, like)
     noun = "sheet" if len(tables) > len(files) else "file"
-    by_column = ("sites:",) * bool(own.domain) + ("split:",) * bool(own.split)
-    found = names.guesses(sites, splits, noun)
-    listing.guesses += [guess for guess in found if not guess.startswith(by_column)]
-    listing.notes += [] if own.domain else names.years_note(sites)
+    if not own.domain:
+        listing.guesses += names.site_guesses(sites, splits, noun)
+        listing.notes += names.years_note(sites)
+    if not own.split:
+        listing.guesses += names.split_guesses(splits, noun)
     return listing
 
 
 def _named(
     root: Path, files: list[Path], settings: SourceSettings, like: Preparation | None
 ) -> Iterator[tuple[PurePath, Table]]:
-    """A workbook of several sheets is like a folder of files."""
+    """Yield each table with the name that gives its site and split.
+
+    A workbook of several sheets is named like a folder of files.
+    """
     for file in files:
         stem = file.name[: file.name.lower().rindex(formats.suffix_of(file))]
         name = file.relative_to(root).parent / stem if len(files) > 1 else PurePath()

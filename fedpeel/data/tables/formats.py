@@ -1,4 +1,4 @@
-"""Opening a table by its file's suffix."""
+"""Opens a table with the reader for its file's suffix."""
 
 from collections.abc import Collection
 from pathlib import Path
@@ -14,18 +14,20 @@ PARQUET = (".parquet", ".pq")
 WORKBOOK = (".xlsx", ".xlsm")
 _JSON = (".jsonl", ".ndjson", ".json")
 CERTAIN = (*PARQUET, ".csv", ".tsv", ".jsonl", ".ndjson")
+"""The suffixes that are always read as tables in a folder."""
 LIKELY = (*WORKBOOK, ".data")
-"""Tables in a folder that has nothing else to read. Elsewhere they tend to be copies."""
+"""The suffixes that are read only if a folder has nothing else, since they are often copies."""
 SUFFIXES = (*CERTAIN, *LIKELY, ".json", ".txt", ".tab")
-"""The further ones are tables only where a user names the file."""
+"""The suffixes that are read as tables if the user names the file itself."""
 
 
 def suffix_of(path: Path) -> str:
+    """Return a file's suffix in lower case, ignoring a final `.gz`."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 def open_tables(path: Path, expected: Collection[str], settings: DataSettings) -> list[Table]:
-    """Only a workbook has more than one."""
+    """Return the tables in a file. Only a workbook can have more than one."""
     suffix = suffix_of(path)
     if suffix in WORKBOOK:
         tables = sheets(path, expected, settings.subset)

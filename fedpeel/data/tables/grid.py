@@ -1,4 +1,4 @@
-"""Rows of cells as people lay them out: a title, the header, units, the samples, and totals."""
+"""Finds the samples in rows as people lay them out, among a title, units and totals."""
 
 import re
 from collections.abc import Callable, Collection, Iterator
@@ -8,7 +8,7 @@ from fedpeel.data.tables import cells
 from fedpeel.data.tables.summaries import Row, without_summaries
 from fedpeel.data.tables.table import Table, read_once
 from fedpeel.errors import InputError
-from fedpeel.text import counted
+from fedpeel.text import counted, listed
 
 SAMPLE_ROWS = 200
 MOST_TITLE_ROWS = 30
@@ -23,15 +23,20 @@ def table_of(
     separator: str = "",
     bare: bool = False,
 ) -> Table:
-    """`expected` are column names, which tell the header from what stands above it.
+    """Return the table in these rows, without its title, units and summary rows.
 
-    Without a `separator` the rows are a sheet's, which end at their last cell that holds anything.
-    A `bare` file is of a kind that seldom has a header.
+    Args:
+        name: The table's name in errors.
+        short: The table's name in notes.
+        rows: Returns a new iterator over the rows that are not blank.
+        expected: Column names that tell the header from the rows above it.
+        separator: The file's separator. Empty for a sheet, whose rows end at their last value.
+        bare: Whether the file is of a kind that seldom has a header.
     """
     unit = "line" if separator else "row"
     sample = list(islice(rows(), SAMPLE_ROWS))
     if not sample:
-        raise InputError(f"{name} is empty. Export it again.")
+        raise InputError(f"{name} is empty. Export it again.", code="data.empty")
     position = _header_position(sample, expected)
     start, header = sample[position]
     while not header[-1].strip():
@@ -45,16 +50,18 @@ def table_of(
     if not named and numeric and not headerless:
         raise InputError(
             f"{name}, {unit} {start} holds numbers where the columns' names belong. Add a header, "
-            f"with `label` above the classes, or count the columns: data.label=column{len(header)}."
+            f"with `label` above the classes, or count the columns: data.label=column{len(header)}.",
+            code="data.bad-header",
         )
-    notes = [f"Passed over in {short}: {counted(position, 'row')} above the header."]
-    notes *= bool(position)
-    above = start - headerless
+    notes = []
+    if position:
+        notes.append(f"Skipped in {short}: {counted(position, 'row')} above the header.")
+    above = start - 1 if headerless else start
     if headerless:
         header = [f"column{at}" for at in range(1, len(header) + 1)]
     elif _starts_with_units([row for _, row in sample[position + 1 :]]):
         above = sample[position + 1][0]
-        notes.append(f"Passed over in {short}: the units in {unit} {above}.")
+        notes.append(f"Skipped in {short}: the units in {unit} {above}.")
 
     def body() -> Iterator[Row]:
         width = len(header)
@@ -68,23 +75,26 @@ def table_of(
         width, passed = len(header), list[int]()
         for place, row in without_summaries(body, passed):
             if (len(row) < width and separator) or "".join(row[width:]).strip():
-                quotes = f", and put quotes around any cell that holds {separator!r}"
+                first = f"{unit} {start}" if headerless else f"the header in {unit} {start}"
+                cure = f"Correct or remove the {unit}"
+                if separator:
+                    cure += f", and put quotes around any cell that holds {separator!r}"
                 raise InputError(
-                    f"{name}, {unit} {place} has {counted(len(row), 'cell')}, but "
-                    f"{'the header in ' * (not headerless)}{unit} {start} has {width}. "
-                    f"Mend or remove the {unit}{quotes * bool(separator)}."
+                    f"{name}, {unit} {place} has {counted(len(row), 'cell')}, but {first} has "
+                    f"{width}. {cure}.",
+                    code="data.bad-row",
                 )
             yield place, row if len(row) == width else (row + [""] * width)[:width]
-        places = ", ".join(map(str, passed[:8])) + " and more" * (len(passed) > 8)
-        what = f"the summaries in {unit}s" if len(passed) > 1 else f"the summary in {unit}"
-        notes.extend([f"Passed over in {short}: {what} {places}."] * bool(passed))
+        if passed:
+            what = f"the summaries in {unit}s" if len(passed) > 1 else f"the summary in {unit}"
+            notes.append(f"Skipped in {short}: {what} {listed(map(str, passed))}.")
 
     read = read_once(fitting())
     return Table(name, header, read, unit, separator=separator, notes=notes, headerless=headerless)
 
 
 def _header_position(sample: list[Row], expected: Collection[str]) -> int:
-    """The row with the most expected names, or else the first that is about full."""
+    """Return the index of the row with the most expected names, or else the first full one."""
     filled = [[cells.key(cell) for cell in row if cell.strip()] for _, row in sample]
     widths = sorted(map(len, filled))
     usual = widths[len(widths) // 2]
@@ -95,13 +105,14 @@ def _header_position(sample: list[Row], expected: Collection[str]) -> int:
     def merit(at: int) -> tuple[int, bool]:
         row = filled[at]
         words = 2 * len(row) > usual and not any(map(cells.is_number, row))
-        return (at == first_full or words) * len(set(row) & set(expected)), at == first_full
+        names = len(set(row) & set(expected)) if words or at == first_full else 0
+        return names, at == first_full
 
     return max(range(min(len(filled), max(MOST_TITLE_ROWS, first_full + 1))), key=merit)
 
 
 def _starts_with_units(rows: list[list[str]]) -> bool:
-    """Whether the first row has words above columns of numbers, and nothing above the others."""
+    """Return whether the first row has words above columns of numbers, and nothing else."""
     first, *others = rows[:MOST_TITLE_ROWS] or [[]]
     if len(others) < 2 or any(map(cells.is_number, first)):
         return False

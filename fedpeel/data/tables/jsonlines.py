@@ -1,4 +1,4 @@
-"""JSON Lines, or one JSON list of objects."""
+"""Reads JSON Lines, or one JSON list of objects."""
 
 import json
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ _LAYOUT = 'Write one object a line, as in {"text": "...", "label": "..."}.'
 def json_table(file: TextFile) -> Table:
     first = next(_lines(file), None)
     if first is None:
-        raise InputError(f"{file.path} is empty. Export it again.")
+        raise InputError(f"{file.path} is empty. Export it again.", code="data.empty")
     if not first[1].startswith("["):
         return of_mappings(str(file.path), lambda: _objects(file), "line")
     listed = _parsed(file, first[0], "\n".join(text for _, text in _lines(file)))
@@ -23,6 +23,7 @@ def json_table(file: TextFile) -> Table:
 
 
 def _lines(file: TextFile) -> Iterator[tuple[int, str]]:
+    """Yield each line with its number, except blank lines, comments and code fences."""
     for line, text in enumerate(map(str.strip, file.lines()), start=1):
         if text and not text.startswith(("```", "//", "#")):
             yield line, text
@@ -40,11 +41,12 @@ def _parsed(file: TextFile, line: int, text: str) -> Any:
         place = line + getattr(error, "lineno", 1) - 1
         reason = getattr(error, "msg", "it is too large")
         raise InputError(
-            f"{file.path}, line {place} is not valid JSON ({reason}). {_LAYOUT}"
+            f"{file.path}, line {place} is not valid JSON ({reason}). {_LAYOUT}",
+            code="data.bad-row",
         ) from None
 
 
 def _checked(file: TextFile, place: str, row: Any) -> dict[str, Any]:
     if not isinstance(row, dict):
-        raise InputError(f"{file.path}, {place} is not an object. {_LAYOUT}")
+        raise InputError(f"{file.path}, {place} is not an object. {_LAYOUT}", code="data.bad-row")
     return row

@@ -1,4 +1,4 @@
-"""The images that a table holds or points to."""
+"""Finds the images that a table holds or points to."""
 
 import os
 import unicodedata
@@ -13,18 +13,23 @@ from fedpeel.errors import InputError
 
 
 def pictures(table: Table, column: str) -> Iterator[tuple[int, Any]]:
-    """Each row's place and cell."""
+    """Yield each row's place and its cell in the column of images."""
     for chunk in table.chunks([column]):
         yield from zip(chunk.places, chunk.cells[column], strict=True)
 
 
 def file_name(cell: Any) -> str:
+    """Return the file name in a cell, or an empty string if it has none."""
     path = cell.get("path") if isinstance(cell, dict) else cell
     return cells.written(path) if isinstance(path, str) else ""
 
 
 def picture(table: Table, cell: Any) -> bytes | Path:
-    """A file is looked for beside the table, under `images`, and in a folder of its name."""
+    """Return a cell's image, as its bytes or its file.
+
+    A file is looked for beside the table, under `images`, and in a folder named after the table.
+    Its name may lack the extension.
+    """
     content = cell.get("bytes") if isinstance(cell, dict) else cell
     if isinstance(content, bytes) and content:
         return content
@@ -44,13 +49,14 @@ def picture(table: Table, cell: Any) -> bytes | Path:
             case [first, second, *_]:
                 raise InputError(
                     f"In {table.name}, `{name}` may be {first} or {second.name}. "
-                    "Write its extension, or keep one of them."
+                    "Write its extension, or keep one of them.",
+                    code="data.ambiguous",
                 )
     return table.folder / name
 
 
 def names_a_file(table: Table, cell: Any) -> bool:
-    """Whether it is an image's name without the extension."""
+    """Return whether a cell names an existing image or scan, with or without its extension."""
     found = picture(table, cell) if isinstance(cell, str) else None
     return isinstance(found, Path) and _stem(found) is not None and os.path.isfile(found)  # noqa: PTH113
 

@@ -1,4 +1,4 @@
-"""A row as the cache holds it, with nothing fitted, and the model's input that is made from it."""
+"""Turns rows into records, which the cache holds unfitted, and records into model inputs."""
 
 import math
 import unicodedata
@@ -16,7 +16,7 @@ from fedpeel.data.tables.table import CHUNK_ROWS, Chunk, Table
 from fedpeel.errors import InputError
 
 Categories = dict[str, list[str]]
-"""By column, the values that a record's codes stand for."""
+"""For each column, the categories that the codes in the records stand for."""
 
 # Chinese and Japanese have no spaces, so each of their signs counts as a word.
 _SIGNS = "\u3040-\u30ff\u3400-\u9fff"
@@ -26,7 +26,7 @@ _LOGARITHMS = np.log1p(np.arange(_MOST_REPEATS + 1)).astype(np.float32)
 
 
 class Recorder:
-    """Makes records: a float for each column, NaN where it is missing, and the words' counts."""
+    """Makes a record of each row: one float per column (NaN if missing), and its word counts."""
 
     def __init__(self, layout: Preparation) -> None:
         self.layout = layout
@@ -38,13 +38,14 @@ class Recorder:
         self._dtype = np.dtype([("values", "<f8", (len(layout.columns),)), words])
 
     def survey(self, table: Table) -> dict[str, Survey]:
+        """Survey the layout's columns in a table, which must have them all."""
         why = "The model needs every column that it was trained on"
         return survey(table, [table.named(column.name, why) for column in self.layout.columns])
 
     def records(
         self, table: Table, surveys: Mapping[str, Survey], text: Sequence[str]
     ) -> Iterator[tuple[Sequence[int], NDArray[Any]]]:
-        """The rows' places and records, a chunk at a time."""
+        """Yield the rows' places and records, one chunk at a time."""
         names = [column.name for column in self.layout.columns]
         numeric = [name for name in names if name not in self.categories]
         marks = decimal_marks(table, surveys, numeric, self.layout.decimal)
@@ -79,7 +80,7 @@ class Recorder:
 
 
 class Encoder:
-    """Makes inputs from records."""
+    """Makes model inputs from records, with a fitted preparation."""
 
     def __init__(self, preparation: Preparation, categories: Categories) -> None:
         columns = preparation.columns
@@ -116,7 +117,10 @@ class Encoder:
 
 
 def count_words(texts: Sequence[str], buckets: int) -> NDArray[np.uint8]:
-    """A word's bucket is |MurmurHash3| of it in lower case, modulo their number."""
+    """Return how often each text has a word of each bucket, up to 255 times.
+
+    A word's bucket is the absolute MurmurHash3 of the word in lower case, modulo `buckets`.
+    """
     from sklearn.feature_extraction.text import HashingVectorizer
 
     hasher = HashingVectorizer(
@@ -130,6 +134,7 @@ def count_words(texts: Sequence[str], buckets: int) -> NDArray[np.uint8]:
 
 
 def tokens_of(texts: Sequence[str], layout: Preparation) -> NDArray[np.int32]:
+    """Return each text's token ids, cut to the layout's length and padded with −1."""
     tokenizer = _tokenizer(layout.tokenizer, layout.words)
     tokens = np.full((len(texts), *layout.shape), -1, np.int32)
     for row, text in zip(tokens, texts, strict=True):
@@ -152,5 +157,8 @@ def _texts(table: Table, chunk: Chunk, columns: Sequence[str]) -> list[str]:
     rows = list(zip(*(chunk.cells[column] for column in columns), strict=True))
     for place, row in zip(chunk.places, rows, strict=True):
         if any(map(cells.is_nested, row)):
-            raise InputError(f"{table.at(place)}: the text is not one string. Join its parts.")
+            raise InputError(
+                f"{table.at(place)}: the text is not one string. Join its parts.",
+                code="data.bad-value",
+            )
     return [" ".join(map(cells.written, row)) for row in rows]

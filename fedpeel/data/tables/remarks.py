@@ -1,4 +1,4 @@
-"""What a user is told of the cells that are missing, unknown or spelled in several ways."""
+"""Writes the notes on cells that are missing, unknown or spelled in several ways."""
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
@@ -13,45 +13,54 @@ from fedpeel.text import listed
 Name = TypeVar("Name", str, str | None)
 _USUAL_AT_LEAST = 3
 _MOST_FRACTION = 2
-"""A share of a norm, such as a lung's capacity, may be over 100%."""
+"""The largest plain number that may be a share. A share of a norm can be over 100%."""
 
 
 def unified(names: Sequence[Name], kind: str) -> tuple[list[Name], list[str]]:
-    """With the commonest spelling of each name, and notes."""
+    """Return the names with the commonest spelling of each, and notes on changes and rare names."""
     counts = Counter(name for name in names if name)
     commonest: dict[str, str] = {}
     for name in sorted(counts, key=lambda name: (-counts[name], name)):
         commonest.setdefault(cells.loosely(name), name)
     usual = {name: commonest[cells.loosely(name)] for name in counts}
     changed = listed(f"`{name}` as `{own}`" for name, own in usual.items() if name != own)
-    notes = [f"Read as one {kind}: {changed}."] * bool(changed)
+    notes = [f"Read as one {kind}: {changed}."] if changed else []
     totals = Counter(usual[name] for name in counts.elements())
     single = [name for name, count in totals.items() if count == 1]
     if single and 2 * len(single) < len(totals) and max(totals.values()) >= _USUAL_AT_LEAST:
-        notes.append(f"Only one row has the {kind} {listed(single)}. Is that a slip?")
+        notes.append(f"Only one row has the {kind} {listed(single)}. Is that a typing error?")
     return [usual[name] if name else name for name in names], notes
 
 
 def cell_notes(layout: Preparation, surveys: Collection[Mapping[str, Survey]]) -> list[str]:
-    """Of missing values, censored ones and percentages. `surveys` has an entry for each table."""
+    """Return notes on missing, censored and percent values. `surveys` has one entry per table."""
     counts = {
         column.name: sum(own[column.name].missing for own in surveys) for column in layout.columns
     }
     gaps = listed((f"{count:,} in {name}" for name, count in counts.items() if count), 20)
-    note = f"Missing values: {gaps}. A number becomes the training rows' mean, a category none."
-    notes = [note] * bool(gaps)
+    notes = []
+    if gaps:
+        notes.append(
+            f"Missing values: {gaps}. A missing number becomes the training rows' mean, and a "
+            "missing category matches no category."
+        )
     numeric = [column.name for column in layout.columns if column.kind == "number"]
     censored = listed(
         f"{sum(own[name].censored for own in surveys):,} in {name} (such as `{example[1]}`)"
         for name in numeric
         if (example := next(filter(None, (own[name].beyond for own in surveys)), None))
     )
-    note = f"Censored values count as their limit: {censored}. For codes, set data.categorical."
-    notes += [note] * bool(censored)
-    return notes + ([] if layout.percent else percent_notes(numeric, surveys))
+    if censored:
+        notes.append(
+            f"Censored values count as their limit: {censored}. For codes, set data.categorical."
+        )
+    if not layout.percent:
+        notes += percent_notes(numeric, surveys)
+    return notes
 
 
 def percent_notes(columns: Sequence[str], surveys: Collection[Mapping[str, Survey]]) -> list[str]:
+    """Return a note for each column that mixes percentages such as 45% with fractions."""
     notes = []
     for name in columns:
         found = [own[name] for own in surveys if name in own]
@@ -66,9 +75,12 @@ def percent_notes(columns: Sequence[str], surveys: Collection[Mapping[str, Surve
 
 
 def unknown_note(preparation: Preparation, categories: Categories) -> list[str]:
+    """Return a note on the categories that the model did not see in training."""
     unknown = listed(
         f"{column.name} ({listed(new, 3)})"
         for column in preparation.columns
         if (new := sorted({*categories.get(column.name, ())} - {*column.categories}))
     )
-    return [f"Categories that training did not see count as none: {unknown}."] * bool(unknown)
+    if not unknown:
+        return []
+    return [f"Categories that training did not see count as none: {unknown}."]

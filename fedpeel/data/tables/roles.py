@@ -1,4 +1,4 @@
-"""Which columns hold the label, the domain, the image or the text."""
+"""Decides which columns hold the label, the domain, the split, the image or the text."""
 
 import re
 from collections.abc import Iterable
@@ -33,6 +33,8 @@ _HELD_OUT = re.compile("h[oe]ld[-_ ]?out", re.I)
 
 @dataclass(frozen=True)
 class Roles:
+    """The columns of one table that have each role, by their names in lower case."""
+
     labels: tuple[str, ...]
     domain: str | None
     group: str | None
@@ -40,7 +42,7 @@ class Roles:
     image: str | None
     text: tuple[str, ...]
     rest: tuple[str, ...]
-    """The columns without a role that are not dropped, in the order of their names."""
+    """The columns that have no role and are not dropped, sorted by name."""
 
     @property
     def label(self) -> str | None:
@@ -48,7 +50,10 @@ class Roles:
 
 
 def expected_names(settings: DataSettings, like: Preparation | None) -> set[str]:
-    """What a header may be known by. A lone `y` is as likely to be an answer."""
+    """Return the column names by which a header is recognised.
+
+    `y` is left out, because a cell with `y` is as likely to mean yes.
+    """
     given = [*settings.labels, settings.domain, settings.image, settings.group, settings.split]
     given += [*(settings.text or ()), *(settings.features or ())]
     given += [*like.text, *(column.name for column in like.columns)] if like else []
@@ -57,7 +62,7 @@ def expected_names(settings: DataSettings, like: Preparation | None) -> set[str]
 
 
 def roles_in(table: Table, settings: DataSettings, like: Preparation | None) -> Roles:
-    """With `like`, the inputs are those of that run, and no other column is looked at."""
+    """Return the roles of a table's columns. With `like`, the inputs are those of that run."""
     dropped = {cells.key(name) for name in settings.drop or ()}
     chosen = {cells.key(name) for name in (*(settings.features or ()), *(settings.text or ()))}
     if like:
@@ -82,8 +87,10 @@ def roles_in(table: Table, settings: DataSettings, like: Preparation | None) -> 
     domain = given.get("domain") or take(_usual("domain", [*free, *filter(None, [group])]))
     label = label or (None if like else _usual("label", chosen - {"y"}))
     named = tuple(filter(None, labels or [label]))
-    for label in chosen.intersection(named):
-        raise InputError(f"`{label}` is the label, so it cannot also be an input.")
+    if both := sorted(chosen.intersection(named)):
+        raise InputError(
+            f"`{both[0]}` is the label, so it cannot also be an input.", code="data.bad-setting"
+        )
     coded = set(map(cells.key, settings.categorical or ()))
     split = given.get("split") or take(_split_column(table, [n for n in free if n not in coded]))
     wants_image = like.pictorial if like else not chosen
@@ -104,21 +111,24 @@ def roles_in(table: Table, settings: DataSettings, like: Preparation | None) -> 
 
 
 def words_of(name: str) -> list[str]:
+    """Return the words of a name in lower case, splitting camel case too."""
     return re.findall(r"[^\W_]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
 
 
 def split_in(cell: Any) -> str | None:
+    """Return the split that a cell names, or None."""
     word = cells.loosely(cells.name(cell))
     return "test" if _HELD_OUT.fullmatch(word) else split_named(word)
 
 
 def _usual(role: str, columns: Iterable[str]) -> str | None:
+    """Return the column with the most usual name for a role, or None."""
     by_name = {re.sub("[ -]", "_", column): column for column in columns}
     return next((by_name[name] for name in USUAL_NAMES[role] if name in by_name), None)
 
 
 def _first(table: Table, columns: list[str]) -> dict[str, Any]:
-    """Each column's first text or image, where one comes early."""
+    """Return each column's first text or image within the first chunk, or None."""
     chunk = next(table.chunks(columns), None)
     found = chunk.cells.items() if chunk else ()
     return {
@@ -135,7 +145,7 @@ def _first(table: Table, columns: list[str]) -> dict[str, Any]:
 
 
 def _split_column(table: Table, free: list[str]) -> str | None:
-    """The one with a usual name, or else the only one that holds nothing but splits."""
+    """Return the split column: one with a usual name, or the only one that holds only splits."""
     first = {name: file_name(cell) for name, cell in _first(table, free).items()}
     usual = _usual("split", free)
     if usual and (split_in(first.get(usual, "")) or "train" in _splits_in(table, usual)):
@@ -149,7 +159,8 @@ def _split_column(table: Table, free: list[str]) -> str | None:
     if len(found) > 1:
         raise InputError(
             f"In {table.name}, each of {listed(map(table.spelled, found))} says which rows are for "
-            "training. Choose one with data.split, and name the others in data.drop."
+            "training. Choose one with data.split, and name the others in data.drop.",
+            code="data.ambiguous",
         )
     return next(iter(found), None)
 
@@ -160,6 +171,7 @@ def _splits_in(table: Table, column: str) -> set[str | None]:
 
 
 def _image_column(table: Table, free: list[str]) -> str | None:
+    """Return the column that holds images or the names of their files, or None."""
     first = _first(table, free)
     usual = _usual("image", free)
     if usual and first.get(usual):

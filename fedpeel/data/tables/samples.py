@@ -1,4 +1,4 @@
-"""The samples of one or more tables."""
+"""Lists the samples of one or more tables."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -27,18 +27,21 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Part:
+    """One table, with the split and site that its name gives."""
+
     table: Table
     split: str | None
     site: str = ""
-    """The domain, where no column gives one."""
+    """The domain of the rows, if no column gives one."""
 
 
 def listing_of(
     parts: Sequence[Part], settings: SourceSettings, like: Preparation | None
 ) -> Listing:
+    """Return the listing of these tables. With `like`, they are read as that run's inputs."""
     empty = [part.table.name for part in parts if next(part.table.chunks([]), None) is None]
     if len(empty) == len(parts):
-        raise InputError(f"{empty[0]} has no rows below its header.")
+        raise InputError(f"{empty[0]} has no rows below its header.", code="data.empty")
     parts = [part for part in parts if part.table.name not in empty]
     roles = {part.table: roles_in(part.table, settings, like) for part in parts}
     main = next((part.table for part in parts if part.split == "train"), parts[0].table)
@@ -47,20 +50,25 @@ def listing_of(
         if 0 < len(lacking) < len(parts):
             raise InputError(
                 f"{lacking[0].name} lacks a column for the {role}, unlike the other tables there. "
-                "Make them alike, or move it away."
+                "Make them alike, or move it away.",
+                code="data.inconsistent",
             )
     listing = _described(parts, roles, main, settings)
     columns = {table: own.labels for table, own in roles.items()}
     settings.target.read_columns(listing, columns, main, settings)
     listing.notes += [note for table in roles for note in table.notes]
-    listing.notes += [f"Tables without rows: {listed(empty)}."] * bool(empty)
+    if empty:
+        listing.notes.append(f"Tables without rows: {listed(empty)}.")
     if roles[main].image:
         settings.refuse(("text", "features", "categorical", "words", "tokens"), "a table of images")
         listing.read = _image_reader(roles, listing.linked)
         first = picture(main, next(pictures(main, roles[main].image or ""))[1])
         listing.scans = isinstance(first, Path) and scans.is_scan(first)
     elif like and not like.tabular:
-        raise InputError(f"The model takes {like.described}, but {main.name} has none.")
+        raise InputError(
+            f"The model takes {like.described}, but {main.name} has none.",
+            code="data.unsuited-input",
+        )
     else:
         _add_records(listing, roles, main, settings, like)
     if not like:
@@ -87,7 +95,8 @@ def _described(
             if None in found:
                 raise InputError(
                     f"{table.at(chunk.places[found.index(None)])}: `{own.split}` must be train, "
-                    "val or test. Correct it, or name the column in data.drop."
+                    "val or test. Correct it, or name the column in data.drop.",
+                    code="data.bad-value",
                 )
             splits += found
             domains += named[own.domain] if own.domain else [part.site] * rows
@@ -124,6 +133,8 @@ def _groups_from_images(roles: dict[Table, Roles], main: Table, pattern: str) ->
 def _image_reader(
     roles: dict[Table, Roles], linked: list[Path]
 ) -> Callable[[Rows], Iterator[bytes | Path]]:
+    """Return a `Listing.read` for tables of images. It adds each file it finds to `linked`."""
+
     def read(rows: Rows) -> Iterator[bytes | Path]:
         every = (
             (table, cell)
@@ -146,6 +157,7 @@ def _add_records(
     settings: SourceSettings,
     like: Preparation | None,
 ) -> None:
+    """Choose the input columns, and let the listing read their rows as records."""
     if like:
         recorder = Recorder(like)
         surveys = {table: recorder.survey(table) for table in roles}
@@ -176,15 +188,18 @@ def _add_records(
         )
         wordless = 0
         for record in _picked(chain.from_iterable(chunks), rows):
-            wordless += bool(recorder.layout.words) and not record["words"].any()
+            if recorder.layout.words and not record["words"].any():
+                wordless += 1
             yield record
-        listing.notes += [f"Rows whose text has no words: {wordless:,}."] * bool(wordless)
+        if wordless:
+            listing.notes.append(f"Rows whose text has no words: {wordless:,}.")
 
     listing.read, listing.pixels = read, False
     listing.layout, listing.categories = recorder.layout, recorder.categories
 
 
 def _picked(every: Iterator[T], rows: Rows) -> Iterator[T]:
+    """Yield the items at these positions, which are in rising order."""
     wanted = iter(rows.tolist())
     row = next(wanted, None)
     for at, item in enumerate(every):
@@ -194,4 +209,6 @@ def _picked(every: Iterator[T], rows: Rows) -> Iterator[T]:
             yield item
             row = next(wanted, None)
     if row is not None:
-        raise InputError("A table changed while it was being read. Start again.")
+        raise InputError(
+            "A table changed while it was being read. Start again.", code="data.changed"
+        )

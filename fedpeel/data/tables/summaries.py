@@ -1,4 +1,4 @@
-"""Rows of sums and means, told from samples by their cells as well as by their first word."""
+"""Tells rows of sums and means from samples, by their values as well as by their first word."""
 
 import math
 import re
@@ -10,7 +10,7 @@ from itertools import chain, islice, repeat
 from fedpeel.data.tables import cells
 
 Row = tuple[int, list[str]]
-"""A place in the file, and the cells there."""
+"""A row's place in the file, and its cells."""
 
 _SUM = r"(sub-?)?totals?|sum|summe|gesamt\w*|totale|totaal"
 _TOTAL = re.compile(rf"(\S+ ){{0,3}}({_SUM})(( \S+){{1,3}}|:)?", re.I)
@@ -27,6 +27,8 @@ _ENOUGH_FOR_A_SUM = 10
 
 @dataclass
 class _Column:
+    """What one column holds in the samples so far."""
+
     blanks: int = 0
     numbers: int = 0
     low: float = math.inf
@@ -34,26 +36,28 @@ class _Column:
     whole: bool = True
     total: float = 0.0
     subtotal: float = 0.0
-    """Since the last summary."""
+    """The sum since the last summary row."""
 
     def add(self, cell: str) -> None:
-        self.blanks += not cell.strip()
+        if not cell.strip():
+            self.blanks += 1
         if (value := _value(cell)) is not None:
             self.numbers += 1
             self.low, self.high = min(self.low, value), max(self.high, value)
-            self.whole &= value.is_integer()
+            self.whole = self.whole and value.is_integer()
             self.total += value
             self.subtotal += value
 
 
 class _Above:
-    """The samples above a place. They are read a second time, and only if a row is in doubt."""
+    """The samples above a row. They are read a second time, and only if a row is in doubt."""
 
     def __init__(self, rows: Iterator[Row], passed: list[int]) -> None:
         self._rows, self._passed, self._next = rows, passed, next(rows, None)
         self._columns = [_Column() for _ in self._next[1]] if self._next else []
 
     def beside(self, place: int, row: list[str]) -> list[tuple[_Column, str]]:
+        """Return each cell of a row, paired with what its column holds above `place`."""
         while self._next and self._next[0] < place:
             for column, cell in zip(self._columns, chain(self._next[1], repeat("")), strict=False):
                 if self._passed[-1:] == [self._next[0]]:
@@ -65,7 +69,7 @@ class _Above:
 
 
 def without_summaries(rows: Callable[[], Iterator[Row]], passed: list[int]) -> Iterator[Row]:
-    """The samples. The places of the other rows are added to `passed`."""
+    """Yield the rows that are samples, and add the places of summary rows to `passed`."""
     above, first = _Above(rows(), passed), [row for _, row in islice(rows(), _FIRST_ROWS)]
 
     def samples(some: Iterator[Row]) -> Iterator[Row]:
@@ -102,12 +106,16 @@ def without_summaries(rows: Callable[[], Iterator[Row]], passed: list[int]) -> I
 
 
 def _says(pattern: re.Pattern[str], row: list[str]) -> bool:
+    """Return whether the first filled cell of a row matches the pattern."""
     word = row[0] or next(filter(None, row), "")
     return len(row) > 1 and len(word) <= _LONGEST_WORD and bool(pattern.fullmatch(word.strip()))
 
 
 def _is_large(row: list[str], first: list[list[str]]) -> bool:
-    """Whether it may be a sum in another language, or one with no word at all."""
+    """Return whether all numbers of a row exceed those of the first rows.
+
+    Such a row may be a sum that is labelled in another language, or not at all.
+    """
     own = {at: abs(value) for at, value in enumerate(map(_value, row)) if value is not None}
     others = (
         abs(_value(cell) or 0) >= own[at]
@@ -125,6 +133,7 @@ def _numbers(pairs: list[tuple[_Column, str]]) -> list[tuple[_Column, float]]:
 
 
 def _has_the_sums(pairs: list[tuple[_Column, str]]) -> bool:
+    """Return whether a row's numbers are the totals or subtotals of their columns."""
     numbers = _numbers(pairs)
     return any(not own.low <= value <= own.high for own, value in numbers) and all(
         any(
@@ -136,7 +145,7 @@ def _has_the_sums(pairs: list[tuple[_Column, str]]) -> bool:
 
 
 def _is_odd(pairs: list[tuple[_Column, str]]) -> bool:
-    """Whether it has gaps where no sample has, or numbers that are unlike theirs."""
+    """Return whether a row has gaps where no sample has one, or numbers unlike the samples'."""
     full, numbers = [(own, cell.strip()) for own, cell in pairs if not own.blanks], _numbers(pairs)
     gaps = [own for own, cell in full if not cell]
     beyond = sum(not own.low <= value <= own.high for own, value in numbers)

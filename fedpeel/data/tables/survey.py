@@ -1,4 +1,4 @@
-"""One pass over a table's columns, to learn what they hold and how their numbers are written."""
+"""Surveys a table's columns in one pass, to learn what they hold and how numbers are written."""
 
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -19,38 +19,42 @@ MAX_CATEGORIES = 1_000
 DECIMALS: tuple[Decimal, ...] = ("point", "comma")
 
 Example = tuple[int, str]
-"""A place and the cell that stands there."""
+"""A row's place, and the text of a cell in it."""
 
 
 @dataclass
 class Survey:
+    """Counts and examples of the kinds of value in one column."""
+
     missing: int = 0
     numbers: int = 0
     censored: int = 0
-    """Of those."""
+    """How many of the `numbers` are censored, such as `<5`."""
     dates: int = 0
     nested: int = 0
     others: int = 0
+    """How many cells are neither missing, numbers, dates nor nested."""
     spaces: int = 0
-    """In the other cells. Prose has many."""
+    """The number of spaces in those other cells. Prose has many."""
     first: list[Any] = field(default_factory=list)
-    """The first values, as many as there may be categories."""
+    """The first values that are present, up to `MAX_CATEGORIES` of them."""
     distinct: set[str] = field(default_factory=set)
-    """Until there are more than there may be categories."""
+    """The distinct values. Collecting stops once there are over `MAX_CATEGORIES`."""
     low: float = math.inf
     high: float = -math.inf
     no_number: Example | None = None
+    """A value that is not a number."""
     beyond: Example | None = None
     """A censored value."""
     percentage: Example | None = None
     fraction: Example | None = None
     """A number between 0 and 1 that has no percent sign."""
     largest_plain: float = 0.0
-    """Among those that have none."""
+    """The largest magnitude among the numbers without a percent sign."""
     either: Example | None = None
-    """A number that the decimal mark changes, such as 1,234."""
+    """A number whose value depends on the decimal mark, such as 1,234."""
     only: dict[Decimal, Example] = field(default_factory=dict)
-    """A number that can be read with this decimal mark alone."""
+    """For each decimal mark, a number that can be read only with that mark."""
 
     def add(self, places: Sequence[int], column: Cells) -> None:
         (present, readings), counts = column.readings, np.bincount(column.codes)
@@ -106,7 +110,7 @@ def survey(table: Table, columns: Iterable[str]) -> dict[str, Survey]:
 def decimal_marks(
     table: Table, surveys: Mapping[str, Survey], numeric: Collection[str], given: Decimal | None
 ) -> dict[str, Decimal]:
-    """Each numeric column's. Refuses a cell that is no number, or could be either of two."""
+    """Return each numeric column's decimal mark. Refuse text and ambiguous numbers in them."""
     shown = {mark for column in numeric for mark in surveys[column].only}
     marks: dict[str, Decimal] = {}
     for column in numeric:
@@ -116,13 +120,15 @@ def decimal_marks(
             raise InputError(
                 f"{table.at(place)}: `{cell:.40}` is not a number, unlike other values of "
                 f"`{name}`. Correct it, leave the cell empty, or remove a row of units or sums. "
-                "For a column of codes, set data.categorical or data.drop."
+                "For a column of codes, set data.categorical or data.drop.",
+                code="data.bad-value",
             )
         if len(found.only) == 2:
             (place, point), (other, comma) = found.only["point"], found.only["comma"]
             raise InputError(
                 f"{table.at(place)}: `{name}` has `{point}` here, but `{comma}` in {table.unit} "
-                f"{other}. Write all its decimals with a point."
+                f"{other}. Write all its decimals with a point.",
+                code="data.ambiguous",
             )
         if found.only or not found.either:
             marks[column] = next(iter(found.only), "point")
@@ -138,6 +144,7 @@ def decimal_marks(
             raise InputError(
                 f"{table.at(place)}: in `{name}`, the mark in `{cell}` may stand before decimals "
                 "or between thousands. Say which mark decimals have: data.decimal=point or "
-                "data.decimal=comma."
+                "data.decimal=comma.",
+                code="data.ambiguous",
             )
     return marks

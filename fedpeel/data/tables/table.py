@@ -1,4 +1,4 @@
-"""What every format of table provides: named columns, read a few rows at a time."""
+"""The interface of every table format: named columns, read a few rows at a time."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -21,11 +21,13 @@ if TYPE_CHECKING:
     import pandas as pd
 
 CHUNK_ROWS = 512
-"""Of the first chunk, and of any that may hold images."""
+"""The number of rows in the first chunk, and in any chunk that may hold images."""
 MANY_ROWS = 16_384
 
 
 class Chunk(NamedTuple):
+    """Consecutive rows of some columns."""
+
     places: Sequence[int]
     """Each row's line, or its number from 1 in a format without lines."""
     cells: dict[str, Cells]
@@ -33,23 +35,26 @@ class Chunk(NamedTuple):
 
 @dataclass(eq=False)
 class Table:
+    """A table from any format, whose columns are looked up by their names in lower case."""
+
     name: str
     header: Sequence[str]
     read: Callable[[dict[str, int]], Iterator[Chunk]]
-    """Yields the columns at these positions of the header, under these keys."""
+    """Yields chunks of the columns at the given header positions, under the given keys."""
     unit: str = "line"
+    """What messages call a place in the table: a line, a row or a sample."""
     folder: Path = Path()
-    """What the paths in it are relative to."""
+    """The folder that paths in the table are relative to."""
     stem: str = ""
-    """Its file's name, without the suffixes."""
+    """The name of the table's file, without its suffixes."""
     sheet: str = ""
     separator: str = ""
     headerless: bool = False
-    """Then its columns are `column1`, `column2` and so on."""
+    """Whether it has no header. Its columns are then `column1`, `column2` and so on."""
     files: dict[Path, dict[str | None, list[Path]]] = field(default_factory=dict)
-    """The images of the folders that it points into, by their names without an extension."""
+    """The images in each folder that the table points into, by name without extension."""
     class_names: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    """By column, what its whole numbers stand for."""
+    """For some columns, the class names that their whole numbers stand for."""
     notes: list[str] = field(default_factory=list)
 
     @cached_property
@@ -58,20 +63,27 @@ class Table:
         keys = [cells.key(name) or f"unnamed: {at}" for at, name in enumerate(self.header)]
         for key, count in Counter(keys).items():
             if count > 1:
-                raise InputError(f"{self.name} has {count} columns named `{key}`. Rename one.")
+                raise InputError(
+                    f"{self.name} has {count} columns named `{key}`. Rename one.",
+                    code="data.bad-header",
+                )
         return {key: at for at, key in enumerate(keys)}
 
     def spelled(self, column: str) -> str:
+        """Return a column's name as the header writes it."""
         return cells.written(self.header[self.columns[column]]) or column
 
     def named(self, given: str, why: str) -> str:
-        """The column that a setting or a model asks for."""
+        """Return the key of a column that must exist. `why` begins the error if it does not."""
         if cells.key(given) not in self.columns:
             advice = suggest(given, map(self.spelled, self.columns))
-            raise InputError(f"{why}: {self.name} has no column `{given}`. {advice}")
+            raise InputError(
+                f"{why}: {self.name} has no column `{given}`. {advice}", code="data.no-such-column"
+            )
         return cells.key(given)
 
     def chunks(self, columns: Iterable[str]) -> Iterator[Chunk]:
+        """Yield these columns a few rows at a time, with class names in place of numbers."""
         for chunk in self.read({column: self.columns[column] for column in columns}):
             for column in chunk.cells.keys() & self.class_names.keys():
                 names = dict(enumerate(self.class_names[column]))
@@ -95,11 +107,15 @@ class Table:
         return names
 
     def at(self, place: int) -> str:
+        """Return a place in the table as messages name it."""
         return f"{self.name}, {self.unit} {place}"
 
 
 def read_once(rows: Iterator[tuple[int, Any]]) -> Callable[[dict[str, int]], Iterator[Chunk]]:
-    """A `Table.read`, from the places and cells of rows of one width. They are parsed as needed."""
+    """Return a `Table.read` over rows of one width, each given as its place and cells.
+
+    Rows are parsed when they are first needed, and then kept.
+    """
 
     def parsed() -> Iterator[tuple[Sequence[int], list[Cells]]]:
         for size in chain([CHUNK_ROWS], repeat(MANY_ROWS)):
@@ -122,14 +138,16 @@ def read_once(rows: Iterator[tuple[int, Any]]) -> Callable[[dict[str, int]], Ite
 def of_mappings(
     name: str, rows: Callable[[], Iterable[tuple[int, Mapping[Any, Any]]]], unit: str
 ) -> Table:
-    """A key that a row lacks is a missing value."""
+    """Return a table of rows that are dicts. A key that a row lacks is a missing value."""
     spellings = {spelling: cells.key(spelling) for _, row in rows() for spelling in row}
     header = {key: str(spelling) for spelling, key in spellings.items()}
 
     def cells_of(place: int, row: Mapping[Any, Any]) -> list[Any]:
         by_key = {spellings[spelling]: cell for spelling, cell in row.items()}
         if len(by_key) < len(row):
-            raise InputError(f"{name}, {unit} {place} has two keys of one name. Rename one.")
+            raise InputError(
+                f"{name}, {unit} {place} has two keys of one name. Rename one.", code="data.bad-row"
+            )
         return [by_key.get(key) for key in header]
 
     read = read_once((place, cells_of(place, row)) for place, row in rows())
@@ -137,7 +155,7 @@ def of_mappings(
 
 
 def of_frame(name: str, frame: "pd.DataFrame") -> Table:
-    """Its index is no column."""
+    """Return the table of a DataFrame's columns. Its index is not read."""
 
     def cells_of(column: "pd.Series[Any]") -> Cells:
         if column.dtype in (np.float32, np.float64, np.int32, np.int64):

@@ -1,4 +1,4 @@
-"""Excel workbooks. Each sheet's cells become the text that a CSV file would hold."""
+"""Reads Excel workbooks. Each sheet's cells become the text that a CSV file would hold."""
 
 import re
 import warnings
@@ -15,17 +15,17 @@ from fedpeel.errors import InputError, describe
 from fedpeel.text import listed, quantity, suggest
 
 MOST_BYTES = 500_000_000
-"""Unpacked. That is about ten million cells."""
+"""The largest unpacked size of a workbook, which is about ten million cells."""
 _MOST_CELLS = 50_000_000
 _MOST_ROWS = 2**20
 
 
 def sheets(path: Path, expected: Collection[str], chosen: str | None) -> list[Table]:
-    """Those that hold samples, or the one that is `chosen`."""
+    """Return the sheets that hold samples, or only the `chosen` one."""
     every = _read(path, chosen)
     filled = {title: rows for title, rows in every.items() if rows}
     if not filled:
-        raise InputError(f"{path} is empty. Export it again.")
+        raise InputError(f"{path} is empty. Export it again.", code="data.empty")
     widths = {title: _header_width(rows, expected) for title, rows in filled.items()}
     # A code book names the label too, but in a row of two or three cells.
     most = max(widths.values())
@@ -44,18 +44,22 @@ def sheets(path: Path, expected: Collection[str], chosen: str | None) -> list[Ta
 
 
 def _header_width(rows: list[Row], expected: Collection[str]) -> int:
-    """Of a row near the top that names an expected column, above one that is no header."""
+    """Return the width of a sheet's header, or 0 if it has none.
+
+    A header is near the top, names an expected column, has a row below it, and has at most one row
+    of its own width or more above it.
+    """
     top = [row for _, row in rows[: grid.MOST_TITLE_ROWS]]
     for at, row in enumerate(top[:-1]):
         if any(cells.key(cell) in expected for cell in row):
             names_above = sum(len(above) >= len(row) for above in top[:at])
-            return len(row) * (names_above < 2)
+            return len(row) if names_above < 2 else 0
     return 0
 
 
 def _read(path: Path, chosen: str | None) -> dict[str, list[Row] | None]:
-    """A hidden sheet has None."""
-    import openpyxl  # not for every process that only opens the cache
+    """Return each sheet's rows by its title. A hidden sheet has None."""
+    import openpyxl  # slow to import, and most processes only open the cache
 
     try:
         with zipfile.ZipFile(path) as archive:
@@ -63,14 +67,18 @@ def _read(path: Path, chosen: str | None) -> dict[str, list[Row] | None]:
         if size > MOST_BYTES:
             raise InputError(
                 f"{path} unpacks to more than the limit of {quantity(MOST_BYTES, 'B')}. "
-                "Save its sheets as CSV."
+                "Save its sheets as CSV.",
+                code="data.too-large",
             )
         with warnings.catch_warnings(action="ignore"), path.open("rb") as file:
             book = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
             found = {sheet.title: sheet for sheet in book.worksheets}
             if chosen and chosen not in found:
                 advice = suggest(chosen, found)
-                raise InputError(f"data.subset: {path} has no sheet `{chosen}`. {advice}")
+                raise InputError(
+                    f"data.subset: {path} has no sheet `{chosen}`. {advice}",
+                    code="data.no-such-sheet",
+                )
             return {
                 title: list(_rows(path, sheet))
                 if chosen or sheet.sheet_state == "visible"
@@ -80,10 +88,11 @@ def _read(path: Path, chosen: str | None) -> dict[str, list[Row] | None]:
             }
     except InputError:
         raise
-    except Exception as error:  # of the archive, its XML or a cell
+    except Exception as error:  # the archive, its XML or a cell may be damaged
         raise InputError(
             f"{path} is not a whole Excel workbook ({describe(error):.100}). Save it again as "
-            ".xlsx, without a password."
+            ".xlsx, without a password.",
+            code="data.damaged-file",
         ) from None
 
 
@@ -95,7 +104,8 @@ def _rows(path: Path, sheet: Any) -> Iterator[Row]:
         if count > _MOST_CELLS or place > _MOST_ROWS:
             raise InputError(
                 f"{path}, sheet {sheet.title} spans more than {_MOST_CELLS:,} cells or "
-                f"{_MOST_ROWS:,} rows. Delete its unused rows and columns, or save it as CSV."
+                f"{_MOST_ROWS:,} rows. Delete its unused rows and columns, or save it as CSV.",
+                code="data.too-large",
             )
         row = ["" if value is None else _text(value) for value in values]
         while row and not row[-1].strip():
@@ -105,6 +115,8 @@ def _rows(path: Path, sheet: Any) -> Iterator[Row]:
 
 
 def _text(value: Any) -> str:
-    """A number with three decimals gets a fourth, so that they cannot be taken for thousands."""
+    """Return a cell as text. A third decimal gets a fourth, so it is not read as thousands."""
     text = str(value)
-    return text + "0" * bool(isinstance(value, float) and re.search(r"\.\d{3}$", text))
+    if isinstance(value, float) and re.search(r"\.\d{3}$", text):
+        return text + "0"
+    return text

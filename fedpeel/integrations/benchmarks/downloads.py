@@ -10,6 +10,7 @@ from fedpeel.errors import InputError, describe
 
 
 def from_torchvision(kind: str, downloads: Path, size: int, channels: int) -> Source:
+    """Return the source for torchvision's data set class `kind`, kept in `downloads`."""
     return Source(lambda: _listing(kind, downloads), kind, size, channels)
 
 
@@ -25,7 +26,8 @@ def _listing(kind: str, downloads: Path) -> Listing:
     except (OSError, RuntimeError) as error:
         raise InputError(
             f"Could not download {kind} ({describe(error)[:200]}). Without a network, put "
-            f"torchvision's files for it in {downloads}, or name a copy of your own: data=PATH."
+            f"torchvision's files for it in {downloads}, or name a copy of your own: data=PATH.",
+            code="data.download-failed",
         ) from None
     pixels = np.concatenate([np.asarray(part.data) for part in parts.values()])
     classes = [name.split(" - ")[0] for name in parts["train"].classes]  # "0 - zero"

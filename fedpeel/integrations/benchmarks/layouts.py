@@ -1,4 +1,4 @@
-"""Benchmarks in the folders that their archives unpack to."""
+"""Recognises published benchmarks by the folders that their archives unpack to."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -17,7 +17,7 @@ from fedpeel.text import counted
 
 _PACS = {"art_painting", "cartoon", "photo", "sketch"}
 _DAMAGED_IN_PACS = "sketch/dog/n02103406_4068-1.png"
-"""Dassl leaves it out."""
+"""An image that cannot be decoded, which Dassl leaves out too."""
 _OFFICE = {"amazon", "caltech", "dslr", "webcam"}
 _OFFICE_TEN = (
     *("backpack", "bike", "calculator", "headphones", "keyboard", "laptop_computer"),
@@ -46,7 +46,7 @@ def recognised(path: Path, settings: SourceSettings, like: Preparation | None) -
 
 
 def _unpacked(folder: Path, settings: DataSettings) -> Source | None:
-    """The benchmark in this folder, or in the only folder that it holds."""
+    """Return the benchmark in this folder, or in the only folder that it holds, or None."""
     for _ in range(_MOST_WRAPPERS + 1):
         inside = {path.name: path for path in folders.entries(folder) if path.is_dir()}
         # Dassl unpacks Digit-Five's images beside the folder of its files.
@@ -84,7 +84,10 @@ def _of_images(root: Path, inside: dict[str, Path], settings: DataSettings) -> S
 
 
 def _dassl_lists(root: Path) -> dict[Path, str]:
-    """The `test` lists hold a whole domain again, for when it is the unseen one."""
+    """Return Dassl's lists of PACS images, each with its split.
+
+    The `test` lists are not used, because each repeats a whole domain for use as the unseen one.
+    """
     return {
         file: split
         for domain in sorted(_PACS)
@@ -102,7 +105,8 @@ def _dassl_pacs(root: Path, lists: Mapping[Path, str], settings: DataSettings) -
                 if name.count("/") != 2 or ".." in name.split("/") or name.startswith("/"):
                     raise InputError(
                         f"{file} has `{line:.60}` where `domain/class/file number` belongs. "
-                        "Unpack the archive again."
+                        "Unpack the archive again.",
+                        code="data.damaged-file",
                     )
                 if name != _DAMAGED_IN_PACS:
                     domain, label, _ = name.split("/")
@@ -119,7 +123,10 @@ def _ten_of(
     test_lists: list[Path],
     settings: DataSettings,
 ) -> Source | None:
-    """Office-31 has `images` between domain and class, and spells one class its own way."""
+    """Return a benchmark of which papers use ten classes, or None if it lacks one of them.
+
+    Office-31 has a folder `images` between domain and class, and spells `backpack` differently.
+    """
     classes = {
         folder: (domain, folder.name.replace("back_pack", "backpack"))
         for domain, path in domains.items()
@@ -142,11 +149,11 @@ def _ten_of(
         return {file: ("test" if file in tested else "train", *at) for file, at in files.items()}
 
     note = f"The usual ten of {len(every)} classes are used. For every one: data.classes=all."
-    return _source(root, places, [*files, *test_lists], settings, [note] * (wanted < every))
+    return _source(root, places, [*files, *test_lists], settings, [note] if wanted < every else [])
 
 
 def _tiny_imagenet(root: Path, settings: DataSettings) -> Source:
-    """Its test images have no labels, so papers test on `val`."""
+    """Return Tiny ImageNet with `val` as the test split, since its test images have no labels."""
     training, held_out = (
         [file for file in folders.files_under(root / split) if file.suffix.lower() != ".txt"]
         if (root / split).is_dir()
@@ -160,9 +167,12 @@ def _tiny_imagenet(root: Path, settings: DataSettings) -> Source:
         known = {row[0]: row[1] for row in rows if len(row) > 1}
         found = {file: ("train", "", file.relative_to(root).parts[1]) for file in training}
         for file in held_out:
-            folder = file.relative_to(root).parts[1]  # a class, where someone has sorted them
+            folder = file.relative_to(root).parts[1]  # a class, if the images were sorted
             if folder == "images" and file.name not in known:
-                raise InputError(f"val_annotations.txt lacks {file}. Unpack the archive again.")
+                raise InputError(
+                    f"val_annotations.txt lacks {file}. Unpack the archive again.",
+                    code="data.damaged-file",
+                )
             found[file] = ("test", "", known.get(file.name, folder))
         return found
 
@@ -182,7 +192,8 @@ def _source(
         ids = [file.relative_to(root).as_posix() for file in files]
         if not files:
             raise InputError(
-                f"{root} has {counted(len(found), 'file')} and no image. Unpack it again."
+                f"{root} has {counted(len(found), 'file')} and no image. Unpack it again.",
+                code="data.empty",
             )
         return Listing(
             ids,

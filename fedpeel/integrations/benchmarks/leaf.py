@@ -1,4 +1,4 @@
-"""LEAF's JSON files (Caldas et al., 2018), in which each user is a client."""
+"""Reads LEAF's JSON files (Caldas et al., 2018), in which each user is a client."""
 
 import json
 import mmap
@@ -30,10 +30,11 @@ _MOST_BYTES = 2_000_000_000
 _FEMNIST_SIDE = 28
 _TWEET_FIELDS, _TWEET = (5, 6), 4
 _Users = dict[str, tuple[Any, list[Any]]]
-"""Each user's inputs, as an array if they are numbers, and labels."""
+"""Each user's inputs and labels. Inputs that are numbers are one array."""
 
 
 def is_leaf(file: Path) -> bool:
+    """Return whether a file is one of LEAF's, without parsing it."""
     if file.suffix.lower() != ".json" or not file.is_file() or not file.stat().st_size:
         return False
     with file.open("rb") as opened, mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ) as text:
@@ -41,7 +42,10 @@ def is_leaf(file: Path) -> bool:
 
 
 def files_in(folder: Path) -> list[Path]:
-    """LEAF's scripts leave every stage of their work beside `train` and `test`."""
+    """Return the LEAF files to read in a folder, preferring those in `train` and `test`.
+
+    LEAF's scripts leave the files of every earlier stage beside those two folders.
+    """
     for root in (folder, folder / "data"):
         inside = folders.entries(root) if root.is_dir() else []
         splits = [path for path in inside if path.is_dir() and split_named(path.name)]
@@ -69,7 +73,7 @@ def leaf_files(files: list[Path], settings: SourceSettings, like: Preparation | 
         found.guesses = ["sites: LEAF's users"]
         return found
 
-    # FEMNIST's are the only images that lie in the files. CelebA's are named there.
+    # Only FEMNIST has its images in the JSON files. CelebA's files hold the images' names.
     source = Source(listing, stamp_of(files))
     return replace(source, size=_FEMNIST_SIDE, channels=1) if _has_numbers(files[0]) else source
 
@@ -95,7 +99,10 @@ def _parts(file: Path, split: str | None) -> list[npz.Part]:
 
 
 def _table(file: Path) -> Table:
-    """Sent140's text is the fifth of a tweet's fields, and CelebA's inputs are files' names."""
+    """Return a file of texts or image names as a table.
+
+    Sent140's text is the fifth field of a tweet, and CelebA's inputs are the names of files.
+    """
     rows = [
         (x[_TWEET] if isinstance(x, list) and len(x) in _TWEET_FIELDS else x, _class_name(y), user)
         for user, own in _users(file).items()
@@ -104,7 +111,8 @@ def _table(file: Path) -> Table:
     if not all(isinstance(x, str) for x, *_ in rows):
         raise InputError(
             f"The inputs in {file} are neither all numbers nor all text. Read such data in a "
-            "function: data=file.py:function."
+            "function: data=file.py:function.",
+            code="data.unknown-format",
         )
     kind = "image" if rows[0][0].lower().endswith((".jpg", ".png")) else "text"
     table = Table(str(file), [kind, "label", "domain"], read_once(enumerate(rows, 1)), "sample")
@@ -113,7 +121,10 @@ def _table(file: Path) -> Table:
 
 
 def _class_name(label: Any) -> Any:
-    """Shakespeare's label is the next character, and a space or `?` would count as missing."""
+    """Return the label, with a single punctuation mark or space spelled out.
+
+    Shakespeare's label is the next character, and a space or `?` would count as missing.
+    """
     if isinstance(label, str) and len(label) == 1 and not label.isalnum():
         return unicodedata.name(label, ascii(label)).lower()
     return label
@@ -125,10 +136,12 @@ def _users(file: Path) -> _Users:
 
 @lru_cache(maxsize=1)
 def _parsed(file: Path, _: str) -> _Users:
+    """Return a file's users. The second argument is its stamp, which keys the cache."""
     if file.stat().st_size > _MOST_BYTES:
         raise InputError(
             f"{file} is larger than the limit of {quantity(_MOST_BYTES, 'B')}. Divide its users "
-            "among several files, or take a sample with LEAF's --sf."
+            "among several files, or take a sample with LEAF's --sf.",
+            code="data.too-large",
         )
     try:
         content = json.loads("".join(TextFile(file, "utf-8").lines()))["user_data"]
@@ -138,13 +151,19 @@ def _parsed(file: Path, _: str) -> _Users:
     except (ValueError, RecursionError, LookupError, TypeError, AttributeError):
         raise InputError(
             f"{file} is not a whole LEAF file, which is plain JSON with `x` and `y` for each user "
-            "in `user_data`. Make it again."
+            "in `user_data`. Generate it again.",
+            code="data.damaged-file",
         ) from None
     if unequal := [user for user, (x, y) in users.items() if len(x) != len(y)]:
-        raise InputError(f"In {file}, `{unequal[0]}` has not one label a sample. Make it again.")
+        raise InputError(
+            f"In {file}, `{unequal[0]}` lacks one label per sample. Generate it again.",
+            code="data.damaged-file",
+        )
     users = {user: users[user] for user in sorted(users) if users[user][0]}
     if not users:
-        raise InputError(f"{file} has no samples. Make it again, or move it away.")
+        raise InputError(
+            f"{file} has no samples. Generate it again, or move it away.", code="data.empty"
+        )
     if not _has_numbers(file):
         return users
     inputs = {user: _as_array(file, user, x, np.float32) for user, (x, _) in users.items()}
@@ -164,4 +183,7 @@ def _as_array(file: Path, user: str, values: Sequence[Any], dtype: Any) -> NDArr
             return array
     except (ValueError, TypeError, OverflowError):
         pass
-    raise InputError(f"In {file}, the samples of `{user}` are not numbers of one shape. Mend them.")
+    raise InputError(
+        f"In {file}, the samples of `{user}` are not numbers of one shape. Correct them.",
+        code="data.inconsistent",
+    )

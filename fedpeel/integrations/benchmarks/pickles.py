@@ -1,4 +1,4 @@
-"""A pickled dict of arrays, read without calling anything that the pickle names, NumPy included."""
+"""Reads a pickled dict of arrays without calling anything that the pickle names, even NumPy."""
 
 import pickle
 import re
@@ -12,11 +12,11 @@ _PLAIN_TYPE = re.compile(r"[<>|=][biufSU][0-9]{1,4}")
 
 
 class ForeignError(Exception):
-    """Says what the pickle holds beside arrays."""
+    """The pickle holds something other than plain arrays. The message says what."""
 
 
 class _Recorded:
-    """Stands in for an array or a type, and keeps what it would have been made from."""
+    """Stands in for an array or a dtype, and records what it would have been built from."""
 
     state: Any = None
 
@@ -27,7 +27,7 @@ class _Recorded:
         self.state = state
 
 
-class _Reader(pickle._Unpickler):  # the one in C allocates whatever size of memo a file asks for
+class _Reader(pickle._Unpickler):  # the C version allocates any memo size that a file asks for
     def find_class(self, module: str, name: str) -> Any:
         if not _NUMPYS.fullmatch(f"{module}.{name}"):
             raise ForeignError(f"the Python object `{module:.40}.{name:.40}`")
@@ -35,7 +35,7 @@ class _Reader(pickle._Unpickler):  # the one in C allocates whatever size of mem
 
 
 def arrays_in(file: IO[bytes]) -> dict[str, NDArray[Any]]:
-    """From what `np.save` writes of a dict. A damaged pickle is a ValueError."""
+    """Return the dict of arrays that `np.save` pickled. A damaged pickle raises ValueError."""
     try:
         (content,) = _Reader(file).load().state[-1]
         if not isinstance(content, dict):

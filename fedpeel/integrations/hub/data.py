@@ -1,4 +1,4 @@
-"""`hf://name`: a data set on Hugging Face's hub, fetched by flwr-datasets."""
+"""Reads `hf://name`, a data set on Hugging Face's hub, through flwr-datasets."""
 
 import importlib
 from pathlib import Path
@@ -16,12 +16,13 @@ from fedpeel.text import listed
 
 
 def optional(module: str, wanted_for: str) -> ModuleType:
-    """A module that flwr-datasets brings."""
+    """Import and return a module that comes with flwr-datasets, or say how to install it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
         raise InputError(
-            f"{wanted_for} needs flwr-datasets ({error}): pip install flwr-datasets."
+            f"{wanted_for} needs flwr-datasets ({error}): pip install flwr-datasets.",
+            code="data.missing-extra",
         ) from None
 
 
@@ -34,7 +35,8 @@ def from_hub(settings: SourceSettings, like: Preparation | None) -> Source:
         if "train" not in known.values():
             raise InputError(
                 f"{settings.name} has no train split, only {listed(splits)}. Choose among them "
-                "in a function, save them as Parquet, or set data.subset."
+                "in a function, save them as Parquet, or set data.subset.",
+                code="data.no-training-samples",
             )
         parts = [
             Part(_table(f"{settings.name} {name}", splits[name]), split)
@@ -43,13 +45,15 @@ def from_hub(settings: SourceSettings, like: Preparation | None) -> Source:
         ]
         found = listing_of(parts, settings, like)
         others = [name for name, split in known.items() if not split]
-        found.notes += [f"Splits that are not used: {listed(others)}."] * bool(others)
+        if others:
+            found.notes.append(f"Splits that are not used: {listed(others)}.")
         return found
 
     return Source(listing, stamp_of(files) or None)
 
 
 def _fetched(settings: SourceSettings) -> dict[str, Any]:
+    """Download the data set unless it is cached, and return its splits by name."""
     flower = optional("flwr_datasets", f"data={settings.name}")
     splits: dict[str, Any] = {}
 
@@ -69,7 +73,8 @@ def _fetched(settings: SourceSettings) -> dict[str, Any]:
     except Exception as error:
         raise InputError(
             f"Could not load {settings.name} ({describe(error)[:400]}). Check the name, "
-            "data.subset and the network, or name a copy of your own: data=PATH."
+            "data.subset and the network, or name a copy of your own: data=PATH.",
+            code="data.download-failed",
         ) from None
     return splits
 

@@ -1,4 +1,4 @@
-"""The partitioners of flwr-datasets as partitions: `partition=flwr-dirichlet`."""
+"""Offers the partitioners of flwr-datasets as partitions, as in `partition=flwr-dirichlet`."""
 
 import inspect
 import re
@@ -20,7 +20,7 @@ _SUPPLIED = ("num_partitions", "seed")
 
 
 class Partitioner(Partition):
-    """The settings of a subclass are its partitioner's arguments."""
+    """The base of partitions that wrap a partitioner, whose arguments become their settings."""
 
     reference: ClassVar[str]
     partitioner: ClassVar[Any]
@@ -33,27 +33,38 @@ class Partitioner(Partition):
     def names(self, pool: Pool, clients: int | None) -> list[str]:
         count = len(self._members(pool, clients or 10, seed=self.seed or 0, count_only=True))
         if clients not in (None, count):
-            raise InputError(f"partition={self.name} makes {count} clients: leave out `clients`.")
+            raise InputError(
+                f"partition={self.name} makes {count} clients: leave out `clients`.",
+                code="partition.client-count",
+            )
         return super().names(pool, count)
 
     def assign(self, pool: Pool, clients: int, rng: np.random.Generator) -> Rows:
         owners = np.full_like(pool.labels, NOBODY)
         for client, members in enumerate(self._members(pool, clients, int(rng.integers(2**31)))):
             if (owners[members] != NOBODY).any():
-                raise InputError(f"partition={self.name} gives one sample to two clients.")
+                raise InputError(
+                    f"partition={self.name} gives one sample to two clients.",
+                    code="partition.bad-assignment",
+                )
             owners[members] = client
         return owners
 
     def _members(self, pool: Pool, clients: int, seed: int, count_only: bool = False) -> list[Rows]:
+        """Return each client's entries of the pool. With `count_only`, they are left empty."""
         arguments = {key: value for key, value in self if key != "seed"}
         by = arguments.get("partition_by")
         if by not in (None, "label", "domain"):
             raise InputError(
                 f"partition.partition-by is `label` or `domain`. To deal by the column `{by}`, "
-                f"write data.domain={by} partition.partition-by=domain."
+                f"write data.domain={by} partition.partition-by=domain.",
+                code="data.bad-setting",
             )
         if by == "label" and (pool.labels == UNLABELLED).any():
-            raise InputError(f"partition={self.name} deals by class, but some samples have none.")
+            raise InputError(
+                f"partition={self.name} deals by class, but some samples have none.",
+                code="partition.needs-labels",
+            )
         accepted = inspect.signature(self.partitioner).parameters
         supplied = zip(_SUPPLIED, (clients, seed), strict=True)
         arguments |= {key: value for key, value in supplied if key in accepted}
@@ -69,7 +80,9 @@ class Partitioner(Partition):
                 for at in range(partitioner.num_partitions)
             ]
         except Exception as error:
-            raise InputError(f"partition={self.name} failed: {describe(error)}") from None
+            raise InputError(
+                f"partition={self.name} failed: {describe(error)}", code="partition.failed"
+            ) from None
 
 
 def partition_for(name: Any) -> type[Partition] | None:
@@ -90,6 +103,7 @@ def _short_name(name: str) -> str:
 
 
 def _flowers(name: str) -> Any:
+    """Return the partitioner class of flwr-datasets that has this short or long name."""
     module = optional(_MODULE, f"partition={name}")
     # A vertical partitioner deals out columns, and here every client has them all.
     usable = {
@@ -100,12 +114,16 @@ def _flowers(name: str) -> Any:
     wanted = _short_name(name.removeprefix(_SHORT).rpartition(":")[2])
     if wanted not in usable:
         advice = suggest(_SHORT + wanted, (_SHORT + each for each in usable))
-        raise InputError(f"flwr-datasets has no `{name}` that deals out rows. {advice}")
+        raise InputError(
+            f"flwr-datasets has no `{name}` that deals out rows. {advice}",
+            code="settings.unknown-name",
+        )
     return usable[wanted]
 
 
 @cache
 def _adapted(partitioner: Any) -> type[Partitioner]:
+    """Return a partition class with one field for each argument of the partitioner."""
     fields: dict[str, Any] = {
         key: (Any, ... if parameter.default is parameter.empty else parameter.default)
         for key, parameter in inspect.signature(partitioner).parameters.items()

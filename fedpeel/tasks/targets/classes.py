@@ -179,7 +179,7 @@ def _add_doubts(
             "is taken as a class. For a quantity, set task=regression. If they are classes, "
             "set data.classes=all."
         )
-    if not any("data.folders" in note for note in listing.notes):
+    if not listing.classes_in_doubt:
         listing.notes += codings.notes_on(codings.by_site(listing))
     if joined := [name for name in classes if "|" in name]:
         listing.notes.append(
