@@ -51,7 +51,7 @@ def places(data):
 
 
 def patients(rows=60, seed=0, **columns):
-    """Two measurements that say nothing of the label."""
+    """Return a table of two measurements that say nothing about the label."""
     rng = np.random.default_rng(seed)
     table = {"age": rng.integers(20, 80, rows), "weight": rng.uniform(50, 99, rows).round(1)}
     return pd.DataFrame(table | {"label": rng.permutation(rows) % 2}).assign(**columns)

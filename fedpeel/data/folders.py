@@ -17,19 +17,19 @@ _LAYOUT = "Arrange images as class/file or domain/class/file."
 
 
 def _wanted(names: Iterable[str]) -> list[str]:
-    """Return the sorted names, without hidden ones and the litter of systems and office programs."""
+    """Return the sorted names, without hidden ones and the clutter that other programs leave."""
     return sorted(
         name for name in names if not name.startswith((".", "~$")) and name.lower() not in _CLUTTER
     )
 
 
 def entries(folder: Path) -> list[Path]:
-    """Return the files and folders directly in a folder, without hidden ones and litter."""
+    """Return the files and folders directly in a folder, without hidden ones and clutter."""
     return [folder / name for name in _wanted(path.name for path in folder.iterdir())]
 
 
 def files_under(root: Path) -> list[Path]:
-    """Return all files below a folder in a fixed order, without hidden ones and litter."""
+    """Return all files below a folder in a fixed order, without hidden ones and clutter."""
 
     def refuse(error: OSError) -> None:
         raise error

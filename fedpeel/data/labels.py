@@ -52,7 +52,8 @@ def matched(labels: Rows, names: Sequence[str], classes: Sequence[str], source: 
     if unknown := [names[label] for label in np.unique(labels) if indices[label] < 0]:
         raise InputError(
             f"{source} has classes that the model does not know: {listed(unknown)}. It knows "
-            f"{listed(classes, 20) or 'none'}. Rename them, or choose the others with data.classes.",
+            f"{listed(classes, 20) or 'none'}. Rename them, or choose the others with "
+            "data.classes.",
             code="data.unknown-class",
         )
     return np.asarray(indices[labels])

@@ -219,7 +219,7 @@ def read_header(member: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]
 def opened(path: Path) -> Iterator[Any]:
     """Open an .npz file with NumPy. Damage that shows within the block becomes an `InputError`."""
     try:
-        with NpzFile(path, allow_pickle=False) as file:
+        with path.open("rb") as content, NpzFile(content, allow_pickle=False) as file:
             yield file
     except InputError:
         raise

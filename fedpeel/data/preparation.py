@@ -104,7 +104,7 @@ class Preparation(BaseModel):
 
     @model_serializer(mode="wrap")
     def _without_unused(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """Leave these fields out if they are empty, because data digests were fixed without them."""
+        """Leave these fields out if they are empty, so that older data digests stay valid."""
         optional = ("tokenizer", "fields", "target", "percent", "window")
         return {key: value for key, value in dump(self).items() if value or key not in optional}
 

@@ -91,8 +91,11 @@ def locate(settings: SourceSettings, like: Preparation | None) -> Source:
         path = _own_copy(settings.name, known)
     if path.is_dir() and settings.folders:
         return folders.image_folder(path, folders.files_under(path), settings)
-    if path.exists() and (source := integration("benchmark")(path, settings, like)):
-        return source
+    benchmark: Source | None = None
+    if path.exists():
+        benchmark = integration("benchmark")(path, settings, like)
+    if benchmark:
+        return benchmark
     if path.is_dir():
         return _folder(path, settings, like)
     if path.is_file():

@@ -137,7 +137,7 @@ def _opened(file: Path) -> Any:
 
 
 def _upright(values: NDArray[Any], affine: NDArray[Any]) -> NDArray[np.float32]:
-    """Return an array of three sides and channels as `read` does. Sides of one voxel are dropped."""
+    """Return an array of three sides and channels as `read` does, without one-voxel sides."""
     turned = _library("nibabel").apply_orientation(values, _orientation(affine))
     sides = [side for side in turned.shape[:3] if side != 1]
     return np.asarray(np.moveaxis(turned, -1, 0).reshape(-1, *sides))
@@ -233,7 +233,11 @@ def _resized(values: NDArray[Any], size: int) -> NDArray[np.float32]:
 
 def _require_small(voxels: int) -> None:
     if voxels > MAX_VOXELS:
-        raise ValueError(f"it has more than the limit of {MAX_VOXELS:,} voxels")
+        raise _TooLargeError(f"it has more than the limit of {MAX_VOXELS:,} voxels")
+
+
+class _TooLargeError(ValueError):
+    """A scan's header declares more voxels than are read."""
 
 
 class MissingExtraError(InputError):
@@ -258,6 +262,10 @@ def _reading(name: str) -> Iterator[None]:
             yield
     except InputError:
         raise
+    except _TooLargeError as error:
+        raise InputError(
+            f"Could not read {name}: {error}. Replace or remove it.", code="data.too-large"
+        ) from None
     except Exception as error:  # each decoder fails in its own way
         reason = describe(error).removeprefix("ValueError: ").rstrip(".")
         raise InputError(

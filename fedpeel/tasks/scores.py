@@ -1,4 +1,4 @@
-"""Scores from statistics that add up over clients, so that no client sends a prediction."""
+"""Computes scores from statistics that add up over clients, so no client sends a prediction."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -22,7 +22,7 @@ _REACH = 5.0
 def by_domain(
     statistics: Callable[[Tensor, Batch], Tensors], outputs: Tensor, batches: Samples
 ) -> Tree:
-    """Each domain's sums under its index, as they travel: only the cells that are not zero."""
+    """Return the summed statistics of each domain, `packed` and keyed by the domain's index."""
     totals: dict[int, Tensors] = {}
     with pinned_threads(1):
         for output, batch in zip(outputs.split(batches.sizes()), batches, strict=True):
@@ -39,7 +39,7 @@ def by_domain(
 
 
 def packed(tensor: Tensor) -> Tensors:
-    """The cells that are not zero, by their place in the flattened tensor."""
+    """Return a tensor's shape and its cells that are not zero, indexed as if it were flat."""
     shape = torch.tensor(tensor.shape, dtype=torch.int64)
     if not tensor.is_sparse:
         cells = tensor.flatten().nonzero()[:, 0]
@@ -50,7 +50,7 @@ def packed(tensor: Tensor) -> Tensors:
 
 
 def unpacked(sent: Tree) -> Tensors:
-    """One domain's statistics, from what `by_domain` gave. The confusion matrix stays sparse."""
+    """Return one domain's statistics from what `by_domain` gave. The confusion matrix is sparse."""
     total = {}
     for name, each in sent.items():
         shape, cells, values = each["shape"].tolist(), each["cells"].long(), each["values"]
@@ -74,6 +74,7 @@ def _cells(tensor: Tensor) -> tuple[NDArray[Any], NDArray[Any]]:
 
 
 def added(parts: Iterable[Tensors]) -> Tensors:
+    """Return the sum of the tensors of each name."""
     total: Tensors = {}
     for part in parts:
         total |= {name: total[name] + part[name] if name in total else part[name] for name in part}
@@ -81,7 +82,7 @@ def added(parts: Iterable[Tensors]) -> Tensors:
 
 
 def class_statistics(output: Tensor, labels: Tensor) -> Tensors:
-    """Sparse true × predicted class, and the histogram of the classes' log-odds."""
+    """Return the sparse confusion matrix (true × predicted) and the histogram of log-odds."""
     output, labels, count = output.cpu().double(), labels.cpu(), output.shape[1]
     return {
         "confusion": _sparse([labels, output.argmax(1)], torch.ones_like(labels), (count, count)),
@@ -90,7 +91,7 @@ def class_statistics(output: Tensor, labels: Tensor) -> Tensors:
 
 
 def histogram(log_odds: Tensor, truth: Tensor) -> Tensor:
-    """Class × (other samples, its own) × bin of its score."""
+    """Return counts of shape classes × (other samples, the class's own) × bins of the score."""
     count = log_odds.shape[1]
     position = (log_odds.asinh() / _REACH).nan_to_num(0).clamp(-1, 1)
     bins = ((position + 1) / 2 * (_BINS - 1)).round().long()
@@ -99,7 +100,10 @@ def histogram(log_odds: Tensor, truth: Tensor) -> Tensor:
 
 
 def _log_odds(outputs: Tensor) -> Tensor:
-    """log(p / (1 − p)) under softmax. The top class's is taken from the others: its p may be 1."""
+    """Return log(p / (1 − p)) under softmax.
+
+    For the top class, 1 − p is summed from the other classes, because its p may round to 1.
+    """
     log_p = outputs.log_softmax(1)
     top = log_p.argmax(1, keepdim=True)
     others = log_p.scatter(1, top, -torch.inf).logsumexp(1, keepdim=True)
@@ -107,44 +111,50 @@ def _log_odds(outputs: Tensor) -> Tensor:
 
 
 def class_metrics(total: Tensors) -> dict[str, float | None]:
-    """AUROC and AUPRC set each class against the rest. Of two classes, AUPRC is the second's."""
+    """Return the classification scores for summed statistics.
+
+    AUROC and AUPRC set each class against the rest. With two classes, AUPRC is the second's.
+    """
     right, sizes, predicted = class_counts(total)
     occurring = sizes > 0
     ranked = total["histogram"].numpy()[occurring & (sizes < sizes.sum())]
+    ranked_for_auprc = ranked[1:] if len(sizes) == 2 else ranked
     return {
         "accuracy": float(right.sum() / sizes.sum()),
         "balanced-accuracy": float(np.mean(right[occurring] / sizes[occurring])),
         "macro-f1": mean_f1(right, sizes, predicted),
         "auroc": auroc(ranked),
-        "auprc": auprc(ranked[len(sizes) == 2 :]),
+        "auprc": auprc(ranked_for_auprc),
     }
 
 
 def mean_f1(right: NDArray[Any], sizes: NDArray[Any], predicted: NDArray[Any]) -> float | None:
-    """Over the classes that occur or are predicted, as in scikit-learn."""
+    """Return the mean F1 over the classes that occur or are predicted, as scikit-learn does."""
     either = sizes + predicted
     return float(np.mean(2 * right[either > 0] / either[either > 0])) if either.any() else None
 
 
 def class_counts(total: Tensors) -> list[NDArray[Any]]:
-    """For each class: its right answers, its samples, and all answers that name it."""
+    """Return each class's number of correct predictions, of samples, and of predictions."""
     (true, predicted), counts = _cells(total["confusion"])
-    sums = (true, counts * (true == predicted)), (true, counts), (predicted, counts)
+    correct = np.where(true == predicted, counts, 0)
+    sums = (true, correct), (true, counts), (predicted, counts)
     return [np.bincount(at, weights, len(total["confusion"])) for at, weights in sums]
 
 
 def recalls(total: Tensors) -> dict[int, float]:
-    """For the classes that occur."""
+    """Return the recall of each class that occurs."""
     right, sizes, _ = class_counts(total)
     return {int(at): float(right[at] / sizes[at]) for at in np.flatnonzero(sizes)}
 
 
 def _with_both_kinds(histogram: NDArray[Any]) -> NDArray[Any]:
-    """The classes that some samples have and some lack."""
+    """Return the histograms of the classes that some samples have and some lack."""
     return np.asarray(histogram[histogram.sum(2).min(1) > 0])
 
 
 def auroc(histogram: NDArray[Any]) -> float | None:
+    """Return the mean area under the classes' ROC curves, or None if no class has a curve."""
     if not len(histogram := _with_both_kinds(histogram)):
         return None
     others, own = histogram.astype(np.float64).transpose(1, 0, 2)
@@ -153,7 +163,7 @@ def auroc(histogram: NDArray[Any]) -> float | None:
 
 
 def auprc(histogram: NDArray[Any]) -> float | None:
-    """The average precision, as in scikit-learn."""
+    """Return the mean average precision, as scikit-learn defines it, or None if there is none."""
     if not len(histogram := _with_both_kinds(histogram)):
         return None
     others, own = histogram[..., ::-1].astype(np.float64).transpose(1, 0, 2)

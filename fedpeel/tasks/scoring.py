@@ -1,4 +1,4 @@
-"""A task's scores and the user's own, from a client's outputs to the numbers."""
+"""Computes a task's scores and the user's own, from a client's outputs to the final numbers."""
 
 import math
 from dataclasses import dataclass, replace
@@ -18,19 +18,21 @@ _OWN = "own metric"
 
 @dataclass(frozen=True)
 class Scoring:
+    """A task's scores, together with the run's headline metric."""
+
     task: Task
     headline: Metric
     function: str | None = None
-    """The user's, which gives the headline."""
+    """The reference to the user's metric function, if that gives the headline."""
 
     @property
     def known(self) -> list[Metric]:
-        """The scores of which it is known which way is better."""
+        """The scores for which it is known whether higher or lower is better."""
         names = dict.fromkeys([self.headline, *self.task.metric_names])
         return [self.headline if name == self.headline else Metric(name) for name in names]
 
     def by_domain(self, outputs: Tensor, data: Samples) -> Tree:
-        """Each domain's statistics under its index, as they travel."""
+        """Return each domain's statistics, packed for sending and keyed by the domain's index."""
         if data.target and data.target.means:
             outputs = data.target.restored(outputs.cpu().double())
             labels = data.target.restored(data.labels.cpu().double())
@@ -46,6 +48,7 @@ class Scoring:
         return sums
 
     def metrics(self, total: Tensors) -> dict[str, float | None]:
+        """Return all scores by name, from statistics that are summed over clients."""
         found = self.task.metrics({name: total[name] for name in total if name != _OWN})
         if _OWN not in total:
             return found
@@ -53,16 +56,19 @@ class Scoring:
         return {str(self.headline): weighted / count if count else None} | found
 
     def _own(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        """Its sum over the samples for which it is defined, and their number."""
+        """Return the user's metric summed over the samples where it is defined, and their count."""
         try:
             given = code.load(str(self.function))(outputs, labels)
             values = torch.as_tensor(math.nan if given is None else given).double()
         except Exception as error:
-            raise InputError(f"metric={self.function} failed: {located(error)}") from None
+            raise InputError(
+                f"metric={self.function} failed: {located(error)}", code="task.metric-failed"
+            ) from None
         if values.numel() not in (1, len(labels)):
             raise InputError(
                 f"metric={self.function} must return one number, or one for each sample, but its "
-                f"result has the shape {tuple(values.shape)}."
+                f"result has the shape {tuple(values.shape)}.",
+                code="task.metric-failed",
             )
         values = values.flatten().expand(len(labels))
         defined = values[values.isfinite()]

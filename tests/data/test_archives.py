@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 from files import loaded, pictures, places
+from kit import raises
 from PIL import Image
 from scipy.io import savemat
 
-from fedpeel import InputError
 from fedpeel.data import DataSettings, load
 from fedpeel.data.cache import cache_folder
 
@@ -41,18 +41,18 @@ def test_uint8_arrays_are_images_of_their_own_size(axes):
 
 
 @pytest.mark.parametrize(
-    ("arrays", "message"),
+    ("arrays", "code", "named"),
     [
-        ({"x": np.array([{}, {}]), "y": [0, 1]}, "Python objects"),
-        ({"x": [[1], [np.nan]], "y": [0, 1]}, r"x\[1\] holds NaN"),
-        ({"x": [[1], [2]], "y": [0, 1, 1]}, "one entry per sample"),
-        ({"x": [[1], [2]], "y": [0.5, 1]}, "whole numbers or names"),
-        ({"a": [[1], [2]], "b": [0, 1]}, "lacks the inputs: it has a, b"),
+        ({"x": np.array([{}, {}]), "y": [0, 1]}, "data.unknown-format", ["`x`"]),
+        ({"x": [[1], [np.nan]], "y": [0, 1]}, "data.bad-value", ["x[1]"]),
+        ({"x": [[1], [2]], "y": [0, 1, 1]}, "data.inconsistent", ["`y` is (3,)"]),
+        ({"x": [[1], [2]], "y": [0.5, 1]}, "data.bad-targets", ["`y`", "task=regression"]),
+        ({"a": [[1], [2]], "b": [0, 1]}, "data.no-inputs", ["a, b"]),
     ],
 )
-def test_unusable_arrays_are_refused(arrays, message):
+def test_unusable_arrays_are_refused(arrays, code, named):
     np.savez("set.npz", **arrays)
-    with pytest.raises(InputError, match=message):
+    with raises(code, *named):
         loaded("set.npz")
 
 
@@ -75,7 +75,7 @@ def test_broken_images_are_skipped_on_request_and_named():
     Path("set/a/1.png").write_bytes(b"")
     Path("set/b/2.png").unlink()
     Path("set/b/2.png").symlink_to("gone.png")
-    with pytest.raises(InputError, match=r"a/1\.png.*data\.broken=skip"):
+    with raises("data.damaged-file", "a/1.png", "data.broken=skip"):
         loaded("set")
     data = loaded("set", broken="skip")
     assert (data.ids, list(data.labels), len(data.inputs)) == (["a/2.png", "b/1.png"], [0, 1], 2)
@@ -136,7 +136,7 @@ def test_office_caltech_joins_the_spellings_and_levels_of_its_two_sources():
 
 def test_a_name_is_a_folder_in_the_cache():
     kept = cache_folder() / "downloads" / "pacs"
-    with pytest.raises(InputError, match=f"Unpack it into {kept}.*art_painting"):
+    with raises("data.not-found", str(kept), "art_painting"):
         loaded("pacs")
     domains = ["art_painting", "cartoon", "photo", "sketch"]
     pictures(kept, *(f"kfold/{domain}/{c}/1.jpg" for domain in domains for c in ("dog", "house")))

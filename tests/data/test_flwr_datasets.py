@@ -4,9 +4,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from kit import raises
 from PIL import Image
 
-from fedpeel import InputError
 from fedpeel.data import PARTITIONS, DataSettings, deal, load
 
 
@@ -45,16 +45,16 @@ def test_a_hub_layout_gives_its_images_splits_and_class_names(datasets):
     assert (data.classes, data.labels.tolist()) == (["z", "a"], [0, 1, 1])
     assert (data.inputs[:, 0, 0, 0].tolist(), data.splits.tolist()) == ([10, 20, 30], [0, 0, 2])
     assert data.notes == ["Splits that are not used: extra."]
-    with pytest.raises(InputError, match="Could not load hf://nobody/nothing"):
+    with raises("data.download-failed", "hf://nobody/nothing"):
         load(DataSettings(name="hf://nobody/nothing"), 0)
 
 
 def test_without_the_library_the_message_says_what_to_install(monkeypatch):
     for module in ("flwr_datasets", "flwr_datasets.partitioner"):
         monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(InputError, match="pip install flwr-datasets"):
+    with raises("data.missing-extra", "pip install flwr-datasets"):
         load(DataSettings(name="hf://mine"), 0)
-    with pytest.raises(InputError, match="pip install flwr-datasets"):
+    with raises("data.missing-extra", "pip install flwr-datasets"):
         PARTITIONS.build("flwr-iid")
 
 
@@ -80,14 +80,21 @@ class TestPartitioners:
         assert [len(rows) for rows in clients] == [20, 50]
 
     @pytest.mark.parametrize(
-        ("partition", "message"),
+        ("partition", "code", "named"),
         [
-            ("flwr-dirichlt", "Did you mean `flwr-dirichlet`"),
-            ("flwr-dirichlet", "alpha"),
-            ({"name": "flwr-dirichlet", "alpha": -1}, "flwr-dirichlet failed"),
-            ({"name": "flwr-natural-id", "partition-by": "writer"}, "data.domain=writer"),
+            ("flwr-dirichlt", "settings.unknown-name", ["`flwr-dirichlet`"]),
+            ({"name": "flwr-dirichlet", "alpha": -1}, "partition.failed", ["flwr-dirichlet"]),
+            (
+                {"name": "flwr-natural-id", "partition-by": "writer"},
+                "data.bad-setting",
+                ["data.domain=writer"],
+            ),
         ],
     )
-    def test_mistakes_are_named(self, partition, message):
-        with pytest.raises(ValueError, match=message):
+    def test_mistakes_are_named(self, partition, code, named):
+        with raises(code, *named):
             dealt(partition)
+
+    def test_a_partitioners_required_argument_is_asked_for(self):
+        with pytest.raises(ValueError, match="alpha"):
+            PARTITIONS.build("flwr-dirichlet")

@@ -16,6 +16,7 @@ from files import fitted, inputs, kinds, loaded, patients, pictures, places, sav
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
+from kit import raises
 from scipy.io import savemat
 
 from fedpeel import InputError
@@ -71,7 +72,7 @@ def test_each_sheet_is_a_site_but_for_notes_and_hidden_ones():
         )
         assert "not read: Read me, Old, Codes" in data.notes[0]
     assert loaded(name, subset="Old").digest == loaded(saved(TABLE)).digest
-    with pytest.raises(InputError, match="Did you mean `north`"):
+    with raises("data.no-such-sheet", "`nord`", "`north`"):
         loaded(name, subset="nord")
 
 
@@ -96,7 +97,7 @@ def test_a_data_file_has_numbered_columns_and_its_label_last(separator):
 
 def test_any_table_without_a_header_is_read_once_its_label_is_counted():
     name = saved(TABLE[["label", "age"]].to_csv(index=False, header=False))
-    with pytest.raises(InputError, match=r"data\.label=column2"):
+    with raises("data.bad-header", "data.label=column2"):
         loaded(name)
     data = loaded(name, label="column1")
     assert (data.labels.tolist(), kinds(data)) == ([*TABLE.label], {"column2": "number"})
@@ -112,7 +113,7 @@ def test_images_are_found_without_their_extension():
     data = loaded(saved("isic_id,age,label\nI.1,5,a\nI.2,6,b\n", "set/labels.csv"))
     assert (data.pixels, "data.image=isic_id" in data.notes[-1]) == (False, True)
     pictures("set/images", "I.2.jpg")
-    with pytest.raises(InputError, match=r"`I\.2` may be .*I\.2\.jpg or I\.2\.png"):
+    with raises("data.ambiguous", "`I.2`", "I.2.jpg", "I.2.png"):
         loaded("set/labels.csv", image="isic_id")
 
 
@@ -127,7 +128,7 @@ SHARES = {
 
 
 def samples(data):
-    """Each one's place, by its first value."""
+    """Return each sample's split, domain and class, keyed by its first value."""
     return dict(
         zip(data.inputs.reshape(len(data.ids), -1)[:, 0], places(data).values(), strict=True)
     )
@@ -173,7 +174,7 @@ def test_no_code_in_a_pickle_runs():
 
     for x, named in ((LeavesATrace(), "mkdir"), (np.array([[], [1]], object), "objects in `x`")):
         np.savez("set.npz", data={"x": x, "y": Y[:2]})
-        with pytest.raises(InputError, match=f"{named}.*allow_pickle"):
+        with raises("data.unknown-format", named, "allow_pickle"):
             loaded("set.npz")
     assert not Path("trace").exists()
 
@@ -210,7 +211,7 @@ def test_leafs_tweets_characters_and_faces():
     pictures("celeba/data/raw/img_align_celeba", "1.jpg", "2.jpg")
     write_leaf("celeba/data/train/a.json", {"7": (["1.jpg", "2.jpg"], [0.0, 1.0])})
     assert (loaded("celeba").input_shape, loaded("celeba").classes) == ((3, 32, 32), ["0", "1"])
-    with pytest.raises(InputError, match="neither all numbers nor all text"):
+    with raises("data.unknown-format", "reddit.json"):
         loaded(write_leaf("reddit.json", {"u": ([[["a", "b"]]], ["b"])}))
 
 
@@ -306,5 +307,5 @@ def test_a_damaged_file_gives_samples_or_a_message(kind, place, junk, cut):
 )
 def test_an_oversized_file_is_refused(kind, module, limit, monkeypatch):
     monkeypatch.setattr(module, limit, 10)
-    with pytest.raises(InputError, match=r"than (the limit of )?10 "):
+    with raises("data.too-large", " 10 "):
         loaded(whole(kind))

@@ -7,8 +7,8 @@ import pytest
 from files import fitted, inputs, kinds, loaded, patients, pictures, places, saved
 from hypothesis import given
 from hypothesis import strategies as st
+from kit import raises
 
-from fedpeel import InputError
 from fedpeel.data import codings, prepare
 from fedpeel.data.tables.summaries import without_summaries
 
@@ -64,10 +64,10 @@ def test_a_column_of_splits_is_the_split_under_any_name(column, word):
 
 def test_trains_among_cars_are_no_split_and_two_splits_need_a_choice():
     assert "vehicle" in kinds(loaded(saved(TABLE.assign(vehicle=["train", "car"] * 30))))
-    with pytest.raises(InputError, match="line 2: `split` must be train"):
+    with raises("data.bad-value", "line 2", "`split`"):
         loaded(saved(TABLE.assign(split=["eval", "train"] * 30)))
     name = saved(TABLE.assign(first=SPLIT, second=SPLIT[::-1]))
-    with pytest.raises(InputError, match=r"each of first, second.*data\.split"):
+    with raises("data.ambiguous", "first, second", "data.split"):
         loaded(name)
     assert loaded(name, split="second", drop="first").splits.tolist() == [2, 0, 0] * 20
 
@@ -199,7 +199,7 @@ def test_sites_that_code_the_label_differently_are_named_and_can_be_joined(codes
     assert loaded("set", classes="all").notes == []
     joined = loaded("set", recode=recode)
     assert (joined.digest, joined.notes) == (loaded("clean").digest, [])
-    with pytest.raises(InputError, match="has no class `maybe`"):
+    with raises("data.no-such-class", "`maybe`"):
         loaded("set", recode="maybe:1")
 
 
@@ -232,7 +232,7 @@ def test_a_censored_value_is_its_limit_and_is_counted(censored, spelled):
     data = fitted(saved(TABLE.assign(crp=[spelled] * censored + measured)))
     clean = fitted(saved(TABLE.assign(crp=[5] * censored + measured), "clean.csv"))
     assert (data.digest, says(data, f"limit: {censored} in crp")) == (clean.digest, True)
-    with pytest.raises(InputError, match="not a number, and `crp` is to be predicted"):
+    with raises("data.bad-targets", "`crp`"):
         loaded("table.csv", "numbers", label="crp")
 
 
@@ -256,9 +256,9 @@ def test_patients_below_the_classes_are_pointed_out_and_become_groups():
 
 def test_deeper_folders_are_read_once_their_levels_are_named():
     pictures("set", "n/train/a/P1/40X/1.png", "s/test/b/P2/40X/1.png")
-    with pytest.raises(InputError, match=r"too many folders deep.*data\.folders"):
+    with raises("data.layout", "data.folders=site/class/group"):
         loaded("set")
-    with pytest.raises(InputError, match=r"5 folders deep, but data\.folders=class/any has 2"):
+    with raises("data.layout", "5 folders", "data.folders=class/any"):
         loaded("set", folders="class/any")
     found = places(loaded("set", folders="site/class/group/any"))
     assert [*found.values()] == [("train", "n", "a"), ("test", "s", "b")]

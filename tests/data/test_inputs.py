@@ -5,9 +5,9 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from kit import raises
 from PIL import Image
 
-from fedpeel import InputError
 from fedpeel.data import DataSettings, Preparation, load, load_like, prepare, read_inputs
 from fedpeel.training.batches import Batches
 
@@ -17,7 +17,7 @@ def settings(name, **others):
 
 
 def trained(name, **others):
-    """The preparation as a run folder holds it, the classes, and what the model was given."""
+    """Return the preparation as a run folder holds it, the classes, and the model's inputs."""
     data = load(settings(name, **others), 0)
     rows = np.arange(len(data.ids))
     data = data.fitted_to({"all": {"train": rows}})
@@ -56,7 +56,7 @@ def test_images_are_prepared_exactly_as_in_training():
         names, inputs = read(preparation, path, notes=notes)
         assert (names, inputs.tolist()) == (files, expected.tolist())
     assert notes == ["Not read: 1 file: 1 .dcm (cat/scan.dcm)."]
-    with pytest.raises(InputError, match="takes images"):
+    with raises("data.unsuited-input", "(3, 8, 8)"):
         prepare(preparation, np.zeros((1, 3, 8, 8)))
 
 
@@ -70,9 +70,9 @@ def test_rows_are_prepared_exactly_as_in_training():
     rows[["city", "Age"]].to_csv("new.csv", index=False, sep=";", decimal=",")
     names, inputs = read(preparation, "new.csv")
     assert (names[0], inputs.tolist()) == ("new.csv:2", expected.tolist())
-    with pytest.raises(InputError, match="no column `city`"):
+    with raises("data.no-such-column", "`city`"):
         prepare(preparation, {"age": 1})
-    with pytest.raises(InputError, match="a dict or a DataFrame with: age, city"):
+    with raises("data.unsuited-input", "age, city"):
         prepare(preparation, "old")
 
 
@@ -95,7 +95,7 @@ def test_arrays_are_prepared_exactly_as_in_training_and_in_chunks():
     chunks = [inputs for _, inputs in read_inputs(preparation, ["new.npz"])]
     assert len(chunks) > 1
     assert np.array_equal(np.concatenate(chunks), x.astype(np.float32))
-    with pytest.raises(InputError, match=r"shape \(2, 5\), but sample 1 is \(3,\)"):
+    with raises("data.unsuited-input", "(2, 5)", "sample 1 is (3,)"):
         prepare(preparation, [[1, 2, 3]])
 
 
@@ -118,17 +118,17 @@ def test_new_rows_get_the_runs_statistics_and_classes():
     assert data.take(np.arange(2)).tolist() == [[0, 1, 8], [0, 0, 0]]
     assert (data.classes, list(data.labels)) == (["ant", "bee"], [1, 1])
     assert "c (w)" in data.notes[-1]
-    for content, message in (
-        ("x,c,label\n1,u,cow\n", "does not know: cow. It knows ant, bee"),
-        ("x,label\n1,ant\n", "no column `c`"),
-        ("x,c\n1,u\n", "has no labels"),
-        ("x,c,label\n1,u,\n", "has no labels. `label` is empty"),
+    for content, code, named in (
+        ("x,c,label\n1,u,cow\n", "data.unknown-class", ["cow", "ant, bee"]),
+        ("x,label\n1,ant\n", "data.no-such-column", ["`c`"]),
+        ("x,c\n1,u\n", "data.no-targets", ["data.label"]),
+        ("x,c,label\n1,u,\n", "data.no-targets", ["`label` is empty"]),
     ):
         Path("new.csv").write_text(content)
-        with pytest.raises(InputError, match=message):
+        with raises(code, *named):
             load_like(settings("new.csv"), preparation, classes)
     photos("set/ant/1.png")
-    with pytest.raises(InputError, match=r"takes rows of a table, but .* has images"):
+    with raises("data.unsuited-input", "table", "images"):
         load_like(settings("set"), preparation, classes)
 
 

@@ -1,3 +1,5 @@
+"""Dealing samples out to clients, and splitting each client's share."""
+
 import json
 from pathlib import Path
 
@@ -5,8 +7,8 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from kit import raises
 
-from fedpeel import InputError
 from fedpeel.data import PARTITIONS, Dataset, DataSettings, deal
 from fedpeel.data.leaks import leaks
 from fedpeel.data.saved import write_partition
@@ -41,7 +43,7 @@ def plain(shares):
 
 ROWS = np.arange(1200)
 BALANCED = dataset(ROWS % 10, domains=ROWS // 400)
-WITH_TEST = dataset(ROWS % 10, domains=ROWS // 400, splits=2 * (ROWS % 400 >= 300))
+WITH_TEST = dataset(ROWS % 10, domains=ROWS // 400, splits=np.where(ROWS % 400 >= 300, 2, 0))
 KINDS = [
     "iid",
     "domain",
@@ -100,7 +102,7 @@ def test_domain_clients_hold_one_domain_each():
 @given(st.integers(2, 6), st.integers(2, 6), st.integers(0, 9), st.booleans())
 def test_mixed_clients_hold_even_stratified_parts_of_that_many_domains(total, each, more, given):
     rows, each = np.arange(total * 400), min(each, total)
-    data = dataset(rows % 4, domains=rows // 400, splits=2 * (rows % 400 >= 300) * given)
+    data = dataset(rows % 4, domains=rows // 400, splits=np.where(rows % 400 >= 300, 2, 0) * given)
     shares = dealt(data, {"name": "mixed", "domains": each}, -(-2 * total // each) + more)
     held = np.zeros((len(shares), total, 4), int)
     for counts, share in zip(held, shares.values(), strict=True):
@@ -120,7 +122,7 @@ def test_unlabelled_samples_are_only_trained_on_and_move_no_labelled_one(kind, s
     rows = np.arange(1800)
     labels, splits = (
         np.where(rows < 1200, rows % 10, -1),
-        2 * (rows % 7 == 0) * (rows < 1200) * given,
+        np.where((rows % 7 == 0) & (rows < 1200), 2, 0) * given,
     )
     table = (kind if isinstance(kind, dict) else {"name": kind}) | {"seed": seed}
     whole, part = (
@@ -140,12 +142,12 @@ def test_data_without_any_labels_is_dealt_by_all_partitions_that_need_none():
             assert [len(rows) for rows in share.values()] == [400, 0, 0, 0]
     assert not any(len(share["unseen"]) for share in dealt(data, holdout="site0").values())
     for kind in ("dirichlet", "pathological"):
-        with pytest.raises(InputError, match="has no labels"):
+        with raises("partition.needs-labels", f"partition={kind}"):
             dealt(data, kind)
 
 
 def test_a_site_without_a_test_split_makes_its_own_beside_one_that_has_one():
-    data = dataset(ROWS % 10, domains=ROWS // 600, splits=2 * (ROWS < 100))
+    data = dataset(ROWS % 10, domains=ROWS // 600, splits=np.where(ROWS < 100, 2, 0))
     shares = dealt(data, "domain")
     assert sorted(shares["site0"]["test"]) == list(range(100))
     assert len(shares["site1"]["test"]) == 150
@@ -160,7 +162,7 @@ def test_a_site_without_a_test_split_makes_its_own_beside_one_that_has_one():
     ],
 )
 def test_pfllibs_splits_have_its_statistics(partition, largest_class, spread):
-    """The means over 200 seeds of its `separate_data`, on 60,000 samples and 20 clients."""
+    """The figures are means of PFLlib's `separate_data` (200 seeds, 60,000 samples, 20 clients)."""
     labels, found = np.arange(6000) % 10, []
     for seed in range(100):
         owners = PARTITIONS.build(partition).assign_labelled(
@@ -215,7 +217,7 @@ def test_a_group_stays_with_one_client_and_in_one_split(kind, seed):
 def test_identical_samples_and_divided_groups_are_reported():
     rows = np.arange(8)
     data = dataset(
-        rows % 2, splits=2 * (rows > 5), hashes=rows % 7, groups=[0, 1, 2, 3, 4, 5, 1, 1]
+        rows % 2, splits=np.where(rows > 5, 2, 0), hashes=rows % 7, groups=[0, 1, 2, 3, 4, 5, 1, 1]
     )
     assert leaks(data, dealt(data, clients=1)) == [
         "Scores may be too high: 1 test sample identical to a train sample "
@@ -232,19 +234,24 @@ def test_nobody_trains_on_a_held_out_domain_and_all_of_it_is_scored():
 
 
 @pytest.mark.parametrize(
-    ("partition", "clients", "message"),
+    ("partition", "clients", "code", "named"),
     [
-        ({"name": "dirichlet", "min-samples": 200}, 10, "Lower clients or partition.min-samples"),
-        ("iid", 1201, "more than the 1,200 training samples"),
-        ("iid", 601, "training samples are left for client-599, client-600"),
-        ("domain", 2, "fewer than the 3 domains"),
-        ("mixed", 2, "Raise clients to 3"),
-        ({"name": "mixed", "domains": 4}, 9, "there are only 3"),
-        ("pathological", 4, "cannot hold all 10 classes"),
+        (
+            {"name": "dirichlet", "min-samples": 200},
+            10,
+            "partition.too-few-samples",
+            ["partition.min-samples"],
+        ),
+        ("iid", 1201, "partition.client-count", ["clients=1201", "1,200"]),
+        ("iid", 601, "partition.too-few-samples", ["client-599, client-600"]),
+        ("domain", 2, "partition.client-count", ["clients=2", "3 domains"]),
+        ("mixed", 2, "partition.client-count", ["clients to 3"]),
+        ({"name": "mixed", "domains": 4}, 9, "partition.impossible", ["partition.domains=4"]),
+        ("pathological", 4, "partition.client-count", ["10 classes"]),
     ],
 )
-def test_an_impossible_partition_is_refused_at_once(partition, clients, message):
-    with pytest.raises(InputError, match=message):
+def test_an_impossible_partition_is_refused_at_once(partition, clients, code, named):
+    with raises(code, *named):
         dealt(BALANCED, partition, clients)
 
 
@@ -252,20 +259,28 @@ def test_a_saved_partition_loads_as_it_was():
     shares = dealt(BALANCED, "dirichlet", 7, validation=0.1, train_samples=60)
     write_partition(Path("split.json"), BALANCED, shares)
     assert plain(dealt(BALANCED, {"name": "saved", "file": "split.json"})) == plain(shares)
-    with pytest.raises(InputError, match="exists"):
+    with raises("partition.unwritable", "split.json", "exists"):
         write_partition(Path("split.json"), BALANCED, shares)
 
 
 @pytest.mark.parametrize(
-    ("content", "message"),
+    ("content", "code", "named"),
     [
-        ({"clients": {"a": {"train": ["row:1", "row:2"], "test": ["row:1"]}}}, "listed twice"),
-        ({"clients": {"a": {"train": ["row:1", 5]}}}, "named like 'row:0'"),
-        ({"clients": {"a": {"tarin": []}}}, "`tarin` of a"),
-        ([1, 2], "is not a partition"),
+        (
+            {"clients": {"a": {"train": ["row:1", "row:2"], "test": ["row:1"]}}},
+            "partition.bad-file",
+            ["'row:1'", "twice"],
+        ),
+        (
+            {"clients": {"a": {"train": ["row:1", 5]}}},
+            "partition.bad-file",
+            ["sample 5", "'row:0'"],
+        ),
+        ({"clients": {"a": {"tarin": []}}}, "partition.bad-file", ["`tarin` of a"]),
+        ([1, 2], "partition.bad-file", ["split.json"]),
     ],
 )
-def test_a_faulty_partition_file_is_refused(content, message):
+def test_a_faulty_partition_file_is_refused(content, code, named):
     Path("split.json").write_text(json.dumps(content))
-    with pytest.raises(InputError, match=message):
+    with raises(code, *named):
         dealt(BALANCED, {"name": "saved", "file": "split.json"})

@@ -11,18 +11,22 @@ import pytest
 from files import loaded, pictures, saved
 from hypothesis import given
 from hypothesis import strategies as st
+from kit import raises
 from PIL import Image
 from pydicom import Dataset, dcmread
 from pydicom.uid import CTImageStorage, JPEGLosslessSV1, RLELossless
 
 import fedpeel
 from fedpeel import InputError
+from fedpeel.config import sources
 from fedpeel.data import prepare, read_inputs, scans
 from fedpeel.data.cache import cache_folder
+from fedpeel.testing import harness
 
 STORED = np.random.default_rng(0).integers(0, 4096, (4, 4, 4)).astype(np.uint16)
 ONE_ROUND = {"data": {"name": "set", "size": 8}, "rounds": 1, "engine": "inline", "out": "run"}
 ONE_ROUND |= {"analysis.every": 0}
+SMALL_UNET = {"model": "unet", "model.widths": [4, 4]}
 SECRET = "Hidden^Name"
 
 
@@ -83,7 +87,7 @@ def test_a_compression_without_a_decoder_names_one_and_is_not_skipped():
     packed = dcmread(dicom("set/b/1.dcm", packed=True))
     packed.file_meta.TransferSyntaxUID = JPEGLosslessSV1
     packed.save_as("set/b/1.dcm")
-    with pytest.raises(InputError, match=r"b/1\.dcm is compressed as JPEG Lossless.*python-gdcm"):
+    with raises("data.missing-extra", "b/1.dcm", "JPEG Lossless", "python-gdcm"):
         loaded("set", broken="skip")
 
 
@@ -95,7 +99,7 @@ def test_a_nifti_volume_is_rescaled_and_lies_the_same_way_however_it_is_saved():
 
 
 def series(folder, **fields):
-    """Axial slices, whose rows run to the back and whose columns run to the left."""
+    """Write axial slices, whose rows run to the back and whose columns run to the left."""
     for name, height in zip("dbac", range(4), strict=True):
         where = {"ImagePositionPatient": [0, 0, 3 * height], "SeriesInstanceUID": "1.2"}
         where["ImageOrientationPatient"] = [1, 0, 0, 0, 1, 0]
@@ -113,13 +117,13 @@ def test_a_series_of_slices_is_the_volume_that_a_nifti_file_holds():
     ((names, predicted),) = read_inputs(data.preparation, ["set/a"])
     assert (names, (predicted == data.inputs[:2]).all()) == (["set/a/P0", "set/a/P2"], True)
     series("set/a/P0", ImagePositionPatient=[0, 0, 0])
-    with pytest.raises(InputError, match="a/P0: two slices have one position"):
+    with raises("data.damaged-file", "a/P0", "one position"):
         loaded("set", folders="class/volume")
     series("set/a/P0")
     tilted = dcmread("set/a/P0/a.dcm")
     tilted.ImageOrientationPatient = [1, 0, 0, 0, 0.8, 0.6]
     tilted.save_as("set/a/P0/a.dcm")
-    with pytest.raises(InputError, match="a/P0: its slices are not parallel"):
+    with raises("data.damaged-file", "a/P0", "not parallel"):
         loaded("set", folders="class/volume")
 
 
@@ -150,14 +154,14 @@ def test_a_table_lists_scans_and_pictures_beside_scans_are_read_as_ever():
     pictures("mixed", "a/1.png", "b/1.png")
     dicom("mixed/a/1.dcm")
     assert loaded("mixed").ids == ["a/1.png", "b/1.png"]
-    with pytest.raises(InputError, match=r"data\.window does not apply"):
+    with raises("data.unused-setting", "data.window"):
         loaded("mixed", window="standardise")
 
 
 def test_volumes_are_classified_by_default_and_no_header_field_is_kept(undrawn):
     for at in range(12):
         nifti(f"set/{'ns'[at % 2]}/{'ab'[at // 6]}/{at}.nii", STORED + 9 * at)
-    run = fedpeel.run(**ONE_ROUND)
+    run = harness.play(sources.flatten(ONE_ROUND))
     assert run.settings["model"]["name"] == "convnet3d"
     assert fedpeel.load("run").predict("set/n/a/0.nii")[0] in "ab"
     kept = [
@@ -167,7 +171,7 @@ def test_volumes_are_classified_by_default_and_no_header_field_is_kept(undrawn):
     assert not any(SECRET.encode() in file.read_bytes() for file in kept if file.is_file())
 
 
-def test_a_predicted_mask_lies_over_its_nifti_file(call, undrawn):
+def test_a_predicted_mask_lies_over_its_nifti_file(call):
     affine = np.array([[0, -2, 0, 9], [0, 0, 2, 0], [2, 0, 0, 0], [0, 0, 0, 1]])
     values = np.random.default_rng(0).integers(0, 2000, (8, 16, 24)).astype(np.int16)
     mask = (values > 1000).astype(np.uint8)
@@ -176,13 +180,13 @@ def test_a_predicted_mask_lies_over_its_nifti_file(call, undrawn):
         nifti(f"set/labelsTr/p{at}.nii.gz", mask, affine)
     again = scans.nifti_like(Path("set/imagesTr/p0.nii.gz"), read("set/labelsTr/p0.nii.gz")[0])
     assert (nibabel.Nifti1Image.from_bytes(again).get_fdata() == mask).all()
-    fedpeel.run(task="segmentation", clients=1, **ONE_ROUND)
+    harness.play(sources.flatten(ONE_ROUND | {"task": "segmentation", "clients": 1, **SMALL_UNET}))
     assert call("predict", "run", "set/imagesTr/p0.nii.gz", "out=masks")[0] == 0
     found = nibabel.load("masks/p0.nii.gz")
     assert (found.shape, (found.affine == affine).all()) == (values.shape, True)
     assert SECRET.encode() not in gzip.decompress(Path("masks/p0.nii.gz").read_bytes())
     nifti("set/labelsTr/p0.nii.gz", mask[1:], affine)
-    with pytest.raises(InputError, match=r"is \(16, 24, 7\), but its image is \(16, 24, 8\)"):
+    with raises("data.bad-targets", "(16, 24, 7)", "(16, 24, 8)"):
         loaded("set", "mask")
 
 
@@ -208,14 +212,14 @@ def test_a_header_that_claims_too_much_is_refused_or_skipped_and_a_missing_extra
 ):
     header = nibabel.Nifti1Header()
     header.set_data_shape((30_000,) * 3)
-    with pytest.raises(InputError, match="limit of 300,000,000 voxels"):
+    with raises("data.too-large", "huge.nii", "300,000,000"):
         read(saved(header.binaryblock + bytes(9), "huge.nii"))
     for name in ("a/1", "b/1"):
         dicom(f"set/{name}.dcm")
     dicom("set/a/2.dcm", Rows=60_000, Columns=60_000)
-    with pytest.raises(InputError, match=r"2\.dcm: it has more than the limit"):
+    with raises("data.too-large", "2.dcm"):
         loaded("set")
     assert len(loaded("set", broken="skip").ids) == 2
     monkeypatch.setitem(sys.modules, "pydicom", None)
-    with pytest.raises(InputError, match="`medical` extra"):
+    with raises("data.missing-extra", "`medical`"):
         loaded("set", broken="skip", size=5)

@@ -10,9 +10,9 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 import torchvision
+from kit import raises
 from PIL import Image
 
-from fedpeel import InputError
 from fedpeel.data import SPLITS, DataSettings, images, load
 from fedpeel.data.cache import cache_folder
 
@@ -43,7 +43,7 @@ def loaded(name, seed=0, unlabelled=False, **settings):
 
 
 def rows(data):
-    """Shade → split, domain and class."""
+    """Return each image's split, domain and class, keyed by its shade."""
     return {
         int(pixels[0, 0, 0]): (SPLITS[split], data.domain_names[domain], data.classes[label])
         for pixels, split, domain, label in zip(
@@ -72,17 +72,17 @@ def test_clutter_is_ignored_and_other_files_are_counted():
 
 
 @pytest.mark.parametrize(
-    ("names", "message"),
+    ("names", "code", "named"),
     [
-        (["a.png", "b.png"], "has no labels.*class/file.*task=simclr"),
-        (["cat/a.png", "x/dog/a.png"], "Give every image the same depth"),
-        (["train/a.png", "test/a.png"], "has no labels"),
-        (["cat/a.png"], "classifying takes 2"),
-        (["cat/a.svg"], "has no images"),
+        (["a.png", "b.png"], "data.no-targets", ["class/file", "task=simclr"]),
+        (["cat/a.png", "x/dog/a.png"], "data.layout", ["x/dog/a.png", "cat/a.png"]),
+        (["train/a.png", "test/a.png"], "data.no-targets", ["pictures"]),
+        (["cat/a.png"], "data.class-count", ["(cat)"]),
+        (["cat/a.svg"], "data.empty", ["cat/a.svg"]),
     ],
 )
-def test_a_folder_that_cannot_be_understood_is_refused(names, message):
-    with pytest.raises(InputError, match=message):
+def test_a_folder_that_cannot_be_understood_is_refused(names, code, named):
+    with raises(code, *named):
         loaded(folder(*names))
 
 
@@ -114,14 +114,14 @@ def test_a_function_may_leave_labels_out():
 def test_a_broken_image_is_named():
     folder("a/1.png", "b/1.png")
     Path("pictures/b/1.png").write_bytes(png(0)[:40])
-    with pytest.raises(InputError, match=r"b/1\.png"):
+    with raises("data.damaged-file", "b/1.png"):
         loaded("pictures")
 
 
 def test_an_image_past_the_pixel_limit_is_refused_from_its_header():
     header = b"IHDR" + struct.pack(">IIBBBBB", 13_000, 13_000, 8, 0, 0, 0, 0)
     huge = png(0)[:12] + header + struct.pack(">I", zlib.crc32(header)) + png(0)[33:]
-    with pytest.raises(InputError, match="limit of 150,000,000 pixels"):
+    with raises("data.too-large", "huge.png", "150,000,000"):
         images.decode(huge, "huge.png", 32, 3)
 
 
@@ -160,12 +160,12 @@ def test_one_parquet_file_with_domains_groups_and_named_columns():
     assert rows(data) == {0: ("train", "x", "10"), 10: ("train", "y", "2"), 20: ("train", "y", "2")}
     assert (data.classes, list(data.groups)) == (["2", "10"], [0, 1, 0])
     assert list(loaded("all.parquet", label="kind", group=r"^(p\d+)_").groups) == [0, 0, 1]
-    for settings, message in (
-        ({}, "Name their column with data.label"),
-        ({"label": "knid"}, "Did you mean `Kind`"),
-        ({"label": "kind", "group": "patinet"}, "Or name a column"),
+    for settings, code, named in (
+        ({}, "data.no-targets", ["data.label"]),
+        ({"label": "knid"}, "data.no-such-column", ["`knid`", "`Kind`"]),
+        ({"label": "kind", "group": "patinet"}, "data.bad-setting", ["patinet", "patient"]),
     ):
-        with pytest.raises(InputError, match=message):
+        with raises(code, *named):
             loaded("all.parquet", **settings)
 
 
@@ -176,7 +176,7 @@ def test_a_missing_label_and_a_cut_off_file_are_named():
     ]
     assert list(loaded("all.parquet", unlabelled=True).labels) == [0, -1, 1]
     Path("all.parquet").write_bytes(Path("all.parquet").read_bytes()[:-20])
-    with pytest.raises(InputError, match="not a whole Parquet file"):
+    with raises("data.damaged-file", "all.parquet"):
         loaded("all.parquet")
 
 
@@ -211,7 +211,7 @@ def test_a_functions_tensors_are_used_as_they_are():
     assert (data.inputs == x.numpy()).all()
     assert list(data.labels) == [0, 2] * 3
     assert list(data.splits) == [0] * 4 + [2] * 2
-    with pytest.raises(InputError, match="one shape and type"):
+    with raises("data.inconsistent", "train:1", "(3,)"):
         loaded(lambda: [(torch.zeros(2), 0), (torch.zeros(3), 1)])
 
 
@@ -244,7 +244,7 @@ def test_cifar_is_read_through_torchvision_and_a_failed_download_says_what_to_do
         raise OSError("no route")
 
     monkeypatch.setattr(torchvision.datasets.CIFAR10, "download", offline)
-    with pytest.raises(InputError, match=r"Could not download CIFAR100.*data=PATH"):
+    with raises("data.download-failed", "CIFAR100", "data=PATH"):
         loaded("cifar100")
 
     def two_images(self, root, train, download):

@@ -11,6 +11,7 @@ import pytest
 from files import fitted, inputs, kinds, loaded, saved
 from hypothesis import given
 from hypothesis import strategies as st
+from kit import raises
 from PIL import Image
 
 from fedpeel import InputError
@@ -68,28 +69,36 @@ def test_every_way_of_saving_a_table_gives_the_same_inputs(name):
 
 
 @pytest.mark.parametrize(
-    ("content", "message"),
+    ("content", "code", "named"),
     [
-        ("", "is empty"),
-        ("x,label\n", "no rows below its header"),
-        ("1,2,a\n3,4,b\n", "line 1 holds numbers"),
-        ("x,X,label\n1,2,a\n", "2 columns named `x`"),
-        ("x,kind\n1,a\n2,b\n", "data.label: there are x, kind"),
-        ("x;label\n1.234;a\n2.500;b\n", "line 2.*`1.234`.*data.decimal"),
-        ('x,label\n"1,234",a\n2,b\n', "line 2.*`1,234`.*data.decimal"),
-        ("x;label\n1.5;a\n2,5;b\n", "`1.5` here, but `2,5` in line 3"),
-        ("x,label\n1,a\nabout 2,b\n3,b\n", "line 3: `about 2` is not a number"),
-        ("text,label\ngood,a\nbad, sad,b\nfine,a\n", "line 3 has 3 cells"),
-        ('text,label\n"good,a\nbad,b\n', "line 2 opens a quote"),
-        ("x,site,label\n1,n,a\n2,,b\n", "line 3 has no `site`"),
-        ("id,label\n1,a\n2,b\n", r"no column to learn from, only id \(an identifier\)"),
-        ("x,y\n" + "".join(f"1,{n}.5\n" for n in range(30)), "measurements, not classes"),
-        (b"x,label\n\x81,a\n", "not valid cp1252.*data.encoding"),
+        ("", "data.empty", ["table.csv"]),
+        ("x,label\n", "data.empty", ["header"]),
+        ("1,2,a\n3,4,b\n", "data.bad-header", ["line 1"]),
+        ("x,X,label\n1,2,a\n", "data.bad-header", ["`x`"]),
+        ("x,kind\n1,a\n2,b\n", "data.no-targets", ["data.label", "x, kind"]),
+        ("x;label\n1.234;a\n2.500;b\n", "data.ambiguous", ["line 2", "`1.234`", "data.decimal"]),
+        ('x,label\n"1,234",a\n2,b\n', "data.ambiguous", ["line 2", "`1,234`", "data.decimal"]),
+        ("x;label\n1.5;a\n2,5;b\n", "data.ambiguous", ["`1.5`", "`2,5` in line 3"]),
+        ("x,label\n1,a\nabout 2,b\n3,b\n", "data.bad-value", ["line 3", "`about 2`"]),
+        ("text,label\ngood,a\nbad, sad,b\nfine,a\n", "data.bad-row", ["line 3", "3 cells"]),
+        ('text,label\n"good,a\nbad,b\n', "data.bad-row", ["line 2", "quote"]),
+        ("x,site,label\n1,n,a\n2,,b\n", "data.bad-value", ["line 3", "`site`"]),
+        ("id,label\n1,a\n2,b\n", "data.no-inputs", ["id (an identifier)"]),
+        (
+            "x,y\n" + "".join(f"1,{n}.5\n" for n in range(30)),
+            "data.bad-targets",
+            ["`y`", "task=regression"],
+        ),
     ],
 )
-def test_what_is_wrong_or_ambiguous_is_named(content, message):
-    with pytest.raises(InputError, match=message):
+def test_what_is_wrong_or_ambiguous_is_named(content, code, named):
+    with raises(code, *named):
         loaded(saved(content))
+
+
+def test_bytes_of_no_known_encoding_are_refused_with_the_setting_to_use():
+    with pytest.raises(InputError, match=r"data\.encoding"):
+        loaded(saved(b"x,label\n\x81,a\n"))
 
 
 @pytest.mark.parametrize("start", ["хорошо".encode("cp1251"), "é".encode() + b"\xe9", b"a"])
@@ -123,7 +132,7 @@ def test_a_column_reads_as_each_of_its_cells_does(values):
 
 
 def test_a_fault_far_down_a_table_is_named_by_its_line():
-    with pytest.raises(InputError, match="line 20002: `few` is not a number"):
+    with raises("data.bad-value", "line 20002", "`few`"):
         loaded(saved("x,label\n" + "1,a\n2,b\n" * 10_000 + "few,a\n"))
 
 
@@ -187,13 +196,13 @@ def test_columns_can_be_chosen_dropped_and_declared_as_codes():
     assert kinds(fitted(name, features="Entry")) == {"entry": "number"}
     assert kinds(fitted(name, drop="acid", categorical="size")) == {"size": "category"}
     assert (loaded(name).domain_names, loaded(name, drop="site").domain_names) == (["x", "y"], [""])
-    for settings, message in (
-        ({"drop": "acdi"}, "Did you mean `acid`"),
-        ({"features": ["label"]}, "cannot also be an input"),
-        ({"size": 8}, "data.size does not apply"),
-        ({"words": 8}, "data.words applies to text"),
+    for settings, code, named in (
+        ({"drop": "acdi"}, "data.no-such-column", ["`acdi`", "`acid`"]),
+        ({"features": ["label"]}, "data.bad-setting", ["`label`"]),
+        ({"size": 8}, "data.unused-setting", ["data.size"]),
+        ({"words": 8}, "data.unused-setting", ["data.words"]),
     ):
-        with pytest.raises(InputError, match=message):
+        with raises(code, *named):
             loaded(name, **settings)
 
 
@@ -247,7 +256,7 @@ def test_a_table_of_paths_reads_the_images_and_notices_that_one_changes():
         for name in ("set", "set/labels.csv"):
             assert loaded(name).inputs[:, 0, 0, 0].tolist() == [shade, 20]
     Path("set/images/b.png").unlink()
-    with pytest.raises(InputError, match=r"b\.png: No such file"):
+    with raises("data.damaged-file", "b.png: No such file"):
         loaded("set")
 
 

@@ -9,7 +9,7 @@ import onnxruntime
 import pandas as pd
 import pytest
 import torch
-from kit import assert_same, bits, go_on, play, tiny, weights
+from kit import assert_same, bits, go_on, play, raises, tiny, weights
 from PIL import Image
 from sites import Sites
 from sklearn import metrics
@@ -28,7 +28,7 @@ TASKS = {"regression": "r2", "multilabel": "auroc", "segmentation": "dice"}
 
 
 def write(task):
-    """The west alone has the label `c`, and the mask value 200."""
+    """Write two sites' files, and return the settings. Only the west has `c` and 200."""
     rng = np.random.default_rng(0)
     for at, site in enumerate(SITES):
         Path("set", site).mkdir(parents=True)
@@ -50,7 +50,7 @@ def write(task):
 
 
 def independently(task, model):
-    """The headline on all files, from `predict` and scikit-learn."""
+    """Return the headline score on all files, computed with `predict` and scikit-learn."""
     if task == "segmentation":
         files = sorted(Path("set").glob("*/images/*"))
         truth = [np.array(Image.open(str(at).replace("images", "masks")))[::2, ::2] for at in files]
@@ -63,9 +63,9 @@ def independently(task, model):
 
 
 @pytest.mark.parametrize("task", TASKS)
-def test_a_run_is_studied_reported_evaluated_and_exported(task, call, undrawn):
+def test_a_run_is_studied_reported_evaluated_exported_and_predicts(task, call, undrawn):
     studies = ["attribution", "probes", "tsne", "training"]
-    run, metric = play("run", **write(task), analysis={"studies": studies}), TASKS[task]
+    run, metric = play("run", **write(task), analysis={"studies": studies, "every": 3}), TASKS[task]
     assert (run.summary["notes"], next(iter(run.summary["scores"]["test"]["post"]))) == ([], metric)
     assert {"within_variance", "alignment", "probe"} <= set(run.layers.dropna().metric)
     parts = run.metrics.query("metric == 'lost-part'").set_index("item").value
@@ -73,7 +73,7 @@ def test_a_run_is_studied_reported_evaluated_and_exported(task, call, undrawn):
     assert "class prior" not in parts
     assert f"{metric} from" in findings.of(run)[0]
     assert call("report", "run")[0] == 0
-    assert Path("run/report.html").read_text().count("accuracy") <= 1  # the probe's
+    assert Path("run/report.html").read_text().count("accuracy") <= 1  # only the probe has one
 
     model = fedpeel.load("run")
     wanted = independently(task, model)
@@ -93,12 +93,10 @@ def test_a_run_is_studied_reported_evaluated_and_exported(task, call, undrawn):
     np.testing.assert_allclose(theirs.ravel(), np.ravel(ours), rtol=1e-4, atol=1e-5)
     assert json.loads(session.get_modelmeta().custom_metadata_map["preparation"])["target"]
     assert call("probe", "run")[0] == 2
+    assert_predict_writes_what_the_model_predicts(task, model, call)
 
 
-@pytest.mark.parametrize("task", TASKS)
-def test_predict_writes_what_the_task_predicts(task, call):
-    play("run", **write(task), analysis={"every": 0})
-    model = fedpeel.load("run")
+def assert_predict_writes_what_the_model_predicts(task, model, call):
     if task == "segmentation":
         assert call("predict", "run", "set/east/images", "set/west/images", "out=found")[0] == 0
         assert len(pd.read_csv("found/masks.csv")) == len([*Path("found").glob("*.png")]) == 40
@@ -115,7 +113,7 @@ def test_predict_writes_what_the_task_predicts(task, call):
 
 @pytest.mark.parametrize("task", TASKS)
 def test_sites_end_with_the_simulations_weights_and_a_resumed_run_with_its_own(task):
-    settings = write(task) | {"analysis.studies": ["attribution"], "rounds": 2, "epochs": 1}
+    settings = write(task) | {"analysis.studies": ["restoration"], "rounds": 2, "epochs": 1}
     simulated = play("simulated", **settings)
     deployed = Sites({at: Path("set", at).resolve() for at in SITES}).run_on("deployed", **settings)
     assert bits(deployed)[0]["weights"] == bits(simulated)[0]["weights"]
@@ -131,7 +129,9 @@ def test_sites_end_with_the_simulations_weights_and_a_resumed_run_with_its_own(t
 def test_a_task_keeps_its_tensors_on_one_device(task):
     settings = write(task) | {"rounds": 1, "epochs": 1, "data.limit": 16, "metric": own_score}
     with stand_in_device() as device:
-        run = play("run", device=device, analysis={"studies": ["attribution"]}, **settings)
+        run = play(
+            "run", device=device, analysis={"studies": ["attribution", "restoration"]}, **settings
+        )
     assert (set(run.clients.status), run.summary["notes"]) == ({"ok"}, [])
     assert "lost-part" in set(run.metrics.metric)
 
@@ -173,16 +173,27 @@ def test_where_lower_is_better_the_lowest_is_chosen_and_marked(metric, name, und
         ({"strategy": "fedproto"}, "fedproto needs one class for each sample"),
         ({"strategy.adapt": "prior"}, "adapt=prior needs one class"),
         ({"metric": "accuracy"}, "task=regression has no `accuracy`"),
-        ({"metric": lambda outputs: 0}, "metric=.* failed: TypeError"),
-        ({"metric": lambda outputs, labels: [1, 2]}, "one number, or one for each sample"),
-        ({"data": "demo"}, "demo has no numbers to predict"),
-        ({"model": lambda: torch.nn.Linear(3, 2)}, "one number for each of the 1 targets"),
     ],
 )
-def test_what_does_not_suit_a_task_is_refused_before_any_work(settings, message):
+def test_settings_that_do_not_suit_a_task_are_refused_before_any_work(settings, message):
+    with pytest.raises(InputError, match=message):
+        play("run", **write("regression") | settings)
+    assert not Path("run").exists()
+
+
+@pytest.mark.parametrize(
+    ("settings", "code", "named"),
+    [
+        ({"metric": lambda outputs: 0}, "task.metric-failed", "TypeError"),
+        ({"metric": lambda outputs, labels: [1, 2]}, "task.metric-failed", "(2,)"),
+        ({"data": "demo"}, "data.no-targets", "demo"),
+        ({"model": lambda: torch.nn.Linear(3, 2)}, "model.wrong-output", "1 targets"),
+    ],
+)
+def test_code_or_data_that_does_not_suit_a_task_is_refused_before_any_work(settings, code, named):
     usual = write("regression")
     del usual["model.widths"], usual["data.features"]
-    with pytest.raises(InputError, match=message):
+    with raises(code, named):
         play("run", **usual | settings)
     assert not Path("run").exists()
 

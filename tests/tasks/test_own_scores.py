@@ -31,7 +31,7 @@ class Magnitude(Supervised):
 def test_a_tasks_own_score_is_that_of_the_pooled_predictions():
     from sklearn.metrics import brier_score_loss
 
-    run = play("run", task=Brier, partition="dirichlet", clients=3)
+    run = play("run", task=Brier, partition="dirichlet", clients=3, analysis={"every": 0})
     model, runtime = fedpeel.load("run"), SavedRun("run").site
     batches = [batch for name in runtime.shares for batch in runtime.batches(name, "test")]
     inputs, labels, _ = map(torch.cat, zip(*batches, strict=True))
@@ -41,7 +41,7 @@ def test_a_tasks_own_score_is_that_of_the_pooled_predictions():
     assert run.accuracy["post"] == pytest.approx(float((shares.argmax(1) == labels).float().mean()))
 
 
-def test_a_task_without_classes_gets_its_scores_the_distances_and_a_report():
+def test_a_task_without_classes_gets_its_scores_the_distances_and_a_report(undrawn):
     settings = tiny(task=Magnitude, rounds=1, out="run")
     run = fedpeel.run(quiet=True, **settings | {"analysis.studies": ["attribution", "probes"]})
     assert set(run.layers.stage) == {"pair"}

@@ -8,9 +8,9 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from kit import raises
 from PIL import Image
 
-from fedpeel import InputError
 from fedpeel.analysis import pixels
 from fedpeel.data import DataSettings, cache, load, masks
 
@@ -65,19 +65,19 @@ def test_a_cell_may_hold_a_list(cells):
 
 
 @pytest.mark.parametrize(
-    ("text", "target", "keys", "message"),
+    ("text", "target", "keys", "code", "named"),
     [
-        ("x,y\n1,2\n2,long\n", "numbers", {}, "line 3: `long` is not a number"),
-        ("x,z\n1,2\n2,3\n", "numbers", {}, "Name their column with data.label"),
-        ("x,y\n1,\n2,\n", "numbers", {}, "No sample .* has all of y"),
-        ("x,a,b\n1,2,0\n", "labels", {"label": ["a", "b"]}, "`a` is a label, so it must be 0 or 1"),
-        ("x,y\n1,a;b\n2,a\n", "labels", {}, r"Put `\|` between"),
-        ("x,a,b\n1,1,0\n", "class", {"label": ["a", "b"]}, "task=multilabel"),
-        ("x,y\n1,2\n2,3\n", "mask", {}, "has no masks"),
+        ("x,y\n1,2\n2,long\n", "numbers", {}, "data.bad-targets", ["line 3", "`long`"]),
+        ("x,z\n1,2\n2,3\n", "numbers", {}, "data.no-targets", ["data.label"]),
+        ("x,y\n1,\n2,\n", "numbers", {}, "data.no-targets", ["all of y"]),
+        ("x,a,b\n1,2,0\n", "labels", {"label": ["a", "b"]}, "data.bad-targets", ["`a`", "`2`"]),
+        ("x,y\n1,a;b\n2,a\n", "labels", {}, "data.bad-targets", ["`a;b`", "`|`"]),
+        ("x,a,b\n1,1,0\n", "class", {"label": ["a", "b"]}, "data.bad-setting", ["task=multilabel"]),
+        ("x,y\n1,2\n2,3\n", "mask", {}, "data.no-targets", ["masks"]),
     ],
 )
-def test_targets_that_do_not_suit_the_task_are_refused(text, target, keys, message):
-    with pytest.raises(InputError, match=message):
+def test_targets_that_do_not_suit_the_task_are_refused(text, target, keys, code, named):
+    with raises(code, *named):
         table(text, target, **keys)
 
 
@@ -155,20 +155,20 @@ def test_arrays_get_their_channels_first(inputs, sides, shape):
 
 
 @pytest.mark.parametrize(
-    ("name", "mask", "message"),
+    ("name", "mask", "code", "named"),
     [
-        ("p.jpg", MASK, "is a JPEG"),
-        ("p.npy", MASK / 2, "not whole numbers"),
-        ("p.npy", np.arange(4096).reshape(64, 64), "over 255 distinct values"),
-        ("p.npy", np.zeros((2, 4, 4)), r"is \(2, 4, 4\), where its input has"),
-        ("p.png", MASK * 0, "only the value 0"),
-        ("q.png", MASK, "no image with a mask"),
+        ("p.jpg", MASK, "data.bad-targets", ["p.jpg", "JPEG"]),
+        ("p.npy", MASK / 2, "data.bad-targets", ["p.npy", "whole numbers"]),
+        ("p.npy", np.arange(4096).reshape(64, 64), "data.class-count", ["p.npy", "255"]),
+        ("p.npy", np.zeros((2, 4, 4)), "data.bad-targets", ["p.npy", "(2, 4, 4)"]),
+        ("p.png", MASK * 0, "data.class-count", ["value 0"]),
+        ("q.png", MASK, "data.no-targets", ["site/masks/NAME.png"]),
     ],
 )
-def test_a_mask_that_cannot_be_used_is_refused(name, mask, message):
+def test_a_mask_that_cannot_be_used_is_refused(name, mask, code, named):
     save("set/images/p.png", MASK)
     save(f"set/masks/{name}", mask)
-    with pytest.raises(InputError, match=message):
+    with raises(code, *named):
         read("set", "mask")
 
 
@@ -186,3 +186,19 @@ def test_a_sampled_pixel_has_its_own_class_at_every_resolution(seed, sides):
     for maps in (coarse, fine):
         assert pixels.features_at(torch.tensor(maps)[:, None], places)[:, 0].equal(classes)
     assert [set(own.tolist()) for own in classes.view(5, -1)] == [set(own.flat) for own in coarse]
+
+
+@pytest.mark.parametrize(
+    ("target", "given", "stored"),
+    [
+        ("numbers", [1.5, 2.5], [[1.5], [2.5]]),
+        ("labels", [[0, 1], [1, 1]], [[0, 1], [1, 1]]),
+        ("mask", [MASK, MASK.T], [MASK.tolist(), MASK.T.tolist()]),
+    ],
+)
+def test_a_functions_samples_may_have_any_kind_of_target(target, given, stored):
+    samples = [(torch.zeros(4, 4), torch.tensor(each)) for each in given]
+    dataset = load(DataSettings(name=lambda: samples), 0, target=target)
+    assert dataset.targets.take(np.arange(2), dataset.classes).tolist() == stored
+    with raises("data.no-targets", "train:2"):
+        load(DataSettings(name=lambda: [*samples, torch.zeros(4, 4)]), 0, target=target)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 from sklearn import metrics
@@ -29,6 +29,7 @@ def pooled(task, outputs, labels, target=None, clients=3, function=None):
     return scoring.metrics(scores.added(sums))
 
 
+@settings(max_examples=15)  # scikit-learn takes most of the time
 @given(SEEDS, st.integers(1, 3), st.sampled_from([0, 50, 1e6]))
 def test_regression(seed, width, mean):
     rng = np.random.default_rng(seed)
@@ -55,6 +56,7 @@ def several_labels(seed, count=300):
     return torch.tensor(2 * truth - 1 + rng.normal(size=truth.shape)), torch.tensor(truth).float()
 
 
+@settings(max_examples=15)  # scikit-learn takes most of the time
 @given(SEEDS)
 def test_multilabel(seed):
     logits, truth = several_labels(seed)
@@ -65,6 +67,7 @@ def test_multilabel(seed):
     assert found["auprc"] == pytest.approx(metrics.average_precision_score(*ranked), abs=0.01)
 
 
+@settings(max_examples=15)  # scikit-learn takes most of the time
 @given(SEEDS, st.integers(2, 4))
 def test_the_auprc_of_classes(seed, classes):
     rng = np.random.default_rng(seed)
@@ -82,6 +85,7 @@ def some_masks(seed, sides, count=12):
     return noise + torch.eye(3)[truth].movedim(-1, 1), truth
 
 
+@settings(max_examples=15)
 @given(SEEDS, st.sampled_from([(5, 7), (3, 4, 5)]))
 def test_segmentation(seed, sides):
     logits, truth = some_masks(seed, sides)

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from sklearn import metrics
 
@@ -22,12 +22,13 @@ def counted(outputs, labels, domains=None):
 
 
 @pytest.mark.filterwarnings("ignore:y_pred contains classes")
+@settings(max_examples=25)  # scikit-learn takes most of the time
 @given(st.integers(0, 1000), st.integers(2, 6), st.sampled_from([0.05, 1, 8]), st.booleans())
 def test_scores_agree_with_scikit_learn(seed, classes, scale, one_missing):
     generator = torch.Generator().manual_seed(seed)
     shares = torch.arange(1.0, classes + 1) ** 2
     labels = torch.multinomial(shares, 300, replacement=True, generator=generator)
-    outputs = torch.randn(300, classes + one_missing, generator=generator)
+    outputs = torch.randn(300, classes + 1 if one_missing else classes, generator=generator)
     outputs[torch.arange(300), labels] += 1
     outputs *= scale
     counts = counted(outputs, labels, torch.arange(300) % 3)

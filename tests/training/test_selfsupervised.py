@@ -4,7 +4,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from kit import bits, play, same_tensors, weights
+from kit import play, same_tensors, weights
 from PIL import Image, ImageFilter
 from toys import pictures
 
@@ -15,6 +15,7 @@ from fedpeel.randomness import seeded
 from fedpeel.report.run_page import write_report
 from fedpeel.tasks import BarlowTwins, SimCLR, views
 
+BRIEF = {"rounds": 1, "analysis.every": 0}
 STEPS = torch.arange(48.0, dtype=torch.float64).reshape(8, 6)
 FIRST = STEPS.pow(1.5).sin()
 SECOND = FIRST + 0.5 * STEPS.pow(1.3).cos()
@@ -66,7 +67,7 @@ def test_the_wide_blur_is_pillows(monkeypatch):
 def test_the_authors_network_has_one_linear_projector_and_sees_each_view_apart():
     task = {"name": "simclr", "hidden": 0, "dimensions": 8}
     together, apart = (
-        weights(play(f"run{each}", task=task | {"views-apart": each}, rounds=1))
+        weights(play(f"run{each}", task=task | {"views-apart": each}, **BRIEF))
         for each in (False, True)
     )
     projector = {name: tuple(apart[name].shape) for name in apart if "projector" in name}
@@ -111,6 +112,7 @@ def test_no_label_reaches_the_weights_and_the_analysis_still_runs(task):
     settings = {"task": task, "strategy": {"name": "l-dawa", "rule.warm_up": 1}, "lr": 0.01}
     settings["task.dimensions"] = 8
     true = play("true", data=relabelled(lambda _, y: y), **settings)
+    settings["analysis.every"] = 0
     wrong = play("wrong", data=relabelled(lambda _, y: (y + 1) % 4), **settings)
     assert same_tensors(weights(true), weights(wrong))
     assert true.accuracy["post"] > 0.4 > 0.25 > wrong.accuracy["post"]
@@ -121,11 +123,12 @@ def test_no_label_reaches_the_weights_and_the_analysis_still_runs(task):
         fedpeel.load(true.path)(torch.zeros(1, 3, 8, 8))
 
 
-def test_unlabelled_samples_train_too():
-    few = play("few", task="simclr", data=relabelled(lambda at, y: y if at < 36 else None))
+def test_unlabelled_samples_train_too(undrawn):
+    brief = {"task": {"name": "simclr", "hidden": 16, "dimensions": 8}, "rounds": 1}
+    few = play("few", data=relabelled(lambda at, y: y if at < 36 else None), **brief)
     assert few.clients.query("round == 1").train_samples.sum() == 180
     assert few.accuracy["post"] is not None
-    none = play("none", task="simclr", data=lambda: [x for x, _, _ in pictures()], clients=2)
+    none = play("none", data=lambda: [x for x, _, _ in pictures()], clients=2, **brief)
     assert none.accuracy["post"] is None
     assert "has no labels" in write_report(none).read_text("utf-8")
     assert fedpeel.load(none.path).features(torch.zeros(5, 3, 8, 8)).shape == (5, 12)
@@ -135,5 +138,6 @@ def test_a_method_that_needs_labels_is_refused_and_pre_training_carries_over():
     for strategy in ("fedproto", "fedavg-ft"):
         with pytest.raises(InputError, match="learns from labels"):
             play("run", task="simclr", strategy=strategy)
-    play("first", task="simclr", rounds=1)
-    assert bits(play("after", init="first", rounds=1)) != bits(play("fresh", rounds=1))
+    play("first", task="simclr", **BRIEF)
+    after, fresh = play("after", init="first", **BRIEF), play("fresh", **BRIEF)
+    assert not same_tensors(weights(after), weights(fresh))

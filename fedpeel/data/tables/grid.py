@@ -49,8 +49,9 @@ def table_of(
     )
     if not named and numeric and not headerless:
         raise InputError(
-            f"{name}, {unit} {start} holds numbers where the columns' names belong. Add a header, "
-            f"with `label` above the classes, or count the columns: data.label=column{len(header)}.",
+            f"{name}, {unit} {start} holds numbers where the columns' names belong. Add a header "
+            "with `label` above the classes, or give the label's position: "
+            f"data.label=column{len(header)}.",
             code="data.bad-header",
         )
     notes = []

@@ -47,7 +47,7 @@ class Numbers(Vector):
         return np.searchsorted(edges, values[:, 0]).astype(np.int64)
 
     def sort_key(self, stored: NDArray[Any], rows: Rows) -> NDArray[Any]:
-        return stored[rows, 0]
+        return np.asarray(stored[rows, 0])
 
     def check_outputs(self, own: Sequence[str], classes: Sequence[str], source: str) -> None:
         """Accept columns of any name, if there are as many as the model predicts."""
