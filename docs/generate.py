@@ -280,9 +280,7 @@ def strategies():
     common_keys = Strategy.dotted_keys()
     rows = []
     for name, cls in STRATEGIES.entries.items():
-        idea, paper = first_paragraph(inspect.getdoc(cls)), ""
-        if citation := re.search(r" \(([^()]*\d{4})\)", idea):
-            idea, paper = idea.replace(citation[0], ""), citation[1]
+        idea = first_paragraph(inspect.getdoc(cls))
         settings = [
             f"{key}={default}" if default else key
             for key, default, _ in listing.keys(cls, "")
@@ -290,9 +288,9 @@ def strategies():
         ]
         families = "yes" if cls.accepts_families() else ""
         checks = "equation, PFLlib" if name in run_beside_pfllib else "equation"
-        rows.append([as_code(name), idea, paper, cls.uploads, families, as_code(*settings), checks])
-    header = ["name", "idea", "paper", "a client sends", "different models", "settings"]
-    return table([*header, "checked by"], rows)
+        rows.append([as_code(name), idea, cls.uploads, families, as_code(*settings), checks])
+    header = ["name", "idea", "a client sends", "different models", "settings", "checked by"]
+    return table(header, rows)
 
 
 def commands():
