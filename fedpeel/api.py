@@ -22,12 +22,22 @@ PathLike = str | os.PathLike[str]
 def run(file: PathLike | None = None, /, *, quiet: bool = False, **settings: Any) -> Run:
     """Run one experiment, and return its run folder.
 
-    The keys are those of the command line, with `_` for `-` and a dict for a table. Wherever a name
-    goes, so does a class, an instance or a function:
+    Args:
+        file: An experiment file, whose settings the keywords override.
+        quiet: Print only warnings.
+        **settings: The keys of the command line, with `_` for `-` and a dict for a table. Where a
+            key takes a name, it also takes a class, an instance or a function.
 
-        fedpeel.run(data="cifar10", strategy={"name": "fedprox", "mu": 0.1}, batch_size=64)
+    Returns:
+        The finished run, with its scores and tables.
 
-    Raises `InputError` before any work, or `RunError` if the run has to stop.
+    Raises:
+        InputError: A setting or a file is unusable. Nothing has been trained.
+        RunError: The run had to stop. `resume` continues it.
+
+    Example:
+        >>> run = fedpeel.run(strategy={"name": "fedprox", "mu": 0.1}, batch_size=64)
+        >>> run.accuracy
     """
     code.refuse_while_importing()
     flat = gather(Path(file) if file else None, sources.flatten(settings))
@@ -35,7 +45,19 @@ def run(file: PathLike | None = None, /, *, quiet: bool = False, **settings: Any
 
 
 def resume(folder: PathLike, /, *, quiet: bool = False, **settings: Any) -> Run:
-    """Continue a stopped run, or extend a finished one to a higher total of `rounds`."""
+    """Continue a stopped run, or extend a finished one to a higher total of `rounds`.
+
+    Args:
+        folder: The run folder.
+        quiet: Print only warnings.
+        **settings: Keys that change no finished round, such as `rounds`, `timeout` or `workers`.
+
+    Returns:
+        The finished run. It has the same bits as one that never stopped.
+
+    Example:
+        >>> fedpeel.resume("runs/NAME", rounds=50)
+    """
     code.refuse_while_importing()
     experiment = experiment_to_resume(Path(folder).resolve(), sources.flatten(settings))
     return launch(experiment, quiet, resume=True)

@@ -53,7 +53,7 @@ class EvaluateSettings(Settings):
     every: PositiveInt = 1
     """Rounds between evaluations. The last round and every analysed one are evaluated too."""
     all_clients: bool | None = None
-    """Score also those that sat a round out. The last round and validation always do."""
+    """Also score the clients that did not train. The last round does, as do runs that validate."""
 
 
 class AnalysisSettings(Settings):
@@ -66,9 +66,9 @@ class AnalysisSettings(Settings):
     are optional: `restoration` puts the trained layers back one by one, and `other-domains` scores
     a client's models on the other clients' data."""
     study_every: NonNegativeInt = 0
-    """Rounds between them, among the analysed ones. 0: only the last round."""
+    """Rounds between studies, which run only in analysed rounds. 0: only the last round."""
     clients: PositiveInt = 8
-    """The most clients that they cover: the largest of the round."""
+    """The most clients that the studies cover. They take the largest of the round."""
     layers: Layers | None = None
     """The parts of the model whose layers are analysed. Default: all."""
     layer: str | None = None
@@ -76,7 +76,7 @@ class AnalysisSettings(Settings):
     before_pooling: bool = False
     """Analyse also the map that enters a global pooling layer, as the paper does for ResNets."""
     probe: Literal["lbfgs", "sgd"] = "lbfgs"
-    """`sgd` is the paper's: slower, and given at the best of 100 epochs on the test samples."""
+    """The probes' solver. `sgd` is the paper's: it is slower, and reports its best test epoch."""
 
 
 class Experiment(Recipe):
@@ -84,7 +84,7 @@ class Experiment(Recipe):
     partition: Annotated[Partition, PARTITIONS.choice] = Automatic()
     """How the data is dealt out. A JSON file is a saved partition."""
     clients: Annotated[int, Field(ge=1, le=MAX_CLIENTS)] | None = None
-    """Default: one a domain, else 10."""
+    """The number of clients. Default: one for each domain, or 10 if the data has no domains."""
     sites: tuple[SiteName, ...] = ()
     """Deployed: the sites that take part, by name. Default: those that are connected."""
     join: bool = False
@@ -108,15 +108,15 @@ class Experiment(Recipe):
     metric: Reference = "accuracy"
     """The score that headlines and choices use, or your function. Default: the task's first."""
     lower_is_better: bool = False
-    """Of your own metric. Its function may say so too, by an attribute `lower_is_better`."""
+    """Whether lower values of your own metric are better. Or set that attribute on its function."""
     stage: Literal["pre", "post", "global"] = "post"
-    """Whose score choices use: the trained, the merged or the server's model's."""
+    """The model whose score decides: the trained (`pre`), the merged (`post`) or the server's."""
     patience: PositiveInt | None = None
     """Stop once the validation score has not improved for this many rounds."""
     keep: Literal["last", "best"] = "last"
-    """Whose models the run leaves: the last round's, or the best one's on validation."""
+    """Which round's models the run leaves: the last, or the best on the validation split."""
     history: NonNegativeInt = 0
-    """Keep the shared tensors of every N-th round, for `fedpeel landscape`. 0: of none."""
+    """Keep the shared tensors of every N-th round, for `fedpeel landscape`. 0: keep none."""
     evaluate: EvaluateSettings = EvaluateSettings()
     analysis: AnalysisSettings = AnalysisSettings()
     callbacks: tuple[Annotated[Reference, AfterValidator(round_callbacks.check)], ...] = ()
@@ -132,7 +132,7 @@ class Experiment(Recipe):
     engine: Literal["ray", "inline"] = "ray"
     """`inline` runs all clients in this process: the default with one worker or GPU, or no Ray."""
     device: str | None = None
-    """Default: `cuda` where there is one, else `cpu`."""
+    """The device that clients train on. Default: `cuda` if there is a GPU, else `cpu`."""
     workers: Annotated[int, Field(ge=1, le=4096)] | None = None
     """Processes that train clients. Default: chosen from the machine, and one for each GPU."""
     streams: Annotated[int, Field(ge=1, le=32)] | None = None
@@ -142,7 +142,7 @@ class Experiment(Recipe):
     deterministic: bool = True
     """Whether a GPU uses only kernels that repeat their bits. Others may be faster."""
     threads: Annotated[int, Field(ge=1, le=1024)] | None = None
-    """Of each client, and of the server. Default: chosen from the machine."""
+    """The threads of each client, and of the server. Default: chosen from the machine."""
     channels_last: bool | None = None
     """The memory layout of images. Default: the faster for the processor and the model."""
     reuse_frozen: bool | None = None
@@ -204,25 +204,28 @@ class Experiment(Recipe):
         strategy = self.strategy
         if self.model.name and len(self.model.members()) > 1 and not strategy.accepts_families():
             able = [name for name, cls in STRATEGIES.entries.items() if cls.accepts_families()]
-            raise ValueError(
+            raise InputError(
                 f"model={self.model.name} gives clients different models, but {strategy.name} "
-                f"needs one for all. Name one model, or choose from: {listed(able, 50)}."
+                f"needs one for all. Name one model, or choose from: {listed(able, 50)}.",
+                code="strategy.needs-one-model",
             )
         learns = "labels" in strategy.needs or strategy.adapt.needs_labels
         if learns and not self.task.needs_labels:
-            raise ValueError(
+            raise InputError(
                 f"{strategy.name} learns from labels, and task={self.task.name} uses none. "
-                "Choose a strategy that only combines weights, such as the default."
+                "Choose a strategy that only combines weights, such as the default.",
+                code="strategy.needs-labels",
             )
         for what, needs in (
             (strategy.name, "classes" in strategy.needs),
             (f"strategy.adapt={strategy.adapt.name}", strategy.adapt.needs_classes),
         ):
-            if needs and self.task.target != "class":
+            if needs and not self.task.target_spec.is_class:
                 able = [at for at, cls in STRATEGIES.entries.items() if "classes" not in cls.needs]
-                raise ValueError(
+                raise InputError(
                     f"{what} needs one class for each sample, which task={self.task.name} does not "
-                    f"have. These strategies do not: {listed(able, 50)}."
+                    f"have. These strategies do not: {listed(able, 50)}.",
+                    code="strategy.needs-classes",
                 )
         others = (capabilities_of(cls()) for cls in STRATEGIES.entries.values())
         protections.check(self, self.pipeline, self.capabilities, others)
@@ -231,13 +234,17 @@ class Experiment(Recipe):
     @classmethod
     def from_flat(cls, flat: Flat) -> Self:
         if "methods" in flat:
-            raise InputError("`methods` describes a comparison: use `fedpeel compare`.")
+            raise InputError(
+                "`methods` describes a comparison: use `fedpeel compare`.",
+                code="settings.is-a-comparison",
+            )
         for key, value in flat.items():
             if isinstance(value, sources.Sweep):
                 values = ",".join(map(str, value))
                 raise InputError(
                     f"`{key}={values}` asks for several runs: use `fedpeel compare`. "
-                    f"A list is written {key}=[{values}], and a decimal with a point."
+                    f"A list is written {key}=[{values}], and a decimal with a point.",
+                    code="settings.is-a-comparison",
                 )
         code.forget_edited_files()
         experiment = cls.from_table(sources.nest(flat))
@@ -286,7 +293,7 @@ class Experiment(Recipe):
         return self.model_copy(update=values)
 
     def load_data(self, part: bool = False, tokenizer: str | None = None) -> Dataset:
-        """A site's data is a `part`, and its model's tokenizer comes from the server."""
+        """Return the data. A site's is only a `part`, and its `tokenizer` comes from the server."""
         task, tokenizer = self.task, tokenizer if part else self.model.tokenizer()
         unlabelled = not task.needs_labels
         return load(self.data, self.partition_seed, unlabelled, part, task.target, tokenizer)
@@ -303,7 +310,7 @@ class Experiment(Recipe):
         return replace(make, needs_scores=plain, target=task.target, parts=tuple(parts))
 
     def build_modules(self, make: Models, who: Profile | None) -> nn.ModuleDict:
-        """A client's, or else the server's."""
+        """Return a client's modules, or the server's if `who` is None."""
         strategy, tracker = self.strategy, OriginTracker()
         make = replace(make, member=who.model if who else None, made=(*make.made, tracker))
         try:
@@ -320,12 +327,13 @@ class Experiment(Recipe):
             raise
         except Exception as error:
             raise InputError(
-                f"strategy={strategy.name}: `build` failed: {located(error)}"
+                f"strategy={strategy.name}: `build` failed: {located(error)}",
+                code="strategy.build-failed",
             ) from None
         return modules
 
     def profiles(self, samples: Mapping[str, int]) -> list[Profile]:
-        """From each client's name and number of training samples."""
+        """Return the clients' profiles, from each one's name and number of training samples."""
         members = list(self.model.members())
         return [
             Profile(index, name, count, members[index % len(members)])
@@ -337,7 +345,7 @@ class Experiment(Recipe):
 
 
 def gather(file: Path | None, changes: Flat, locate: Locate | None = None) -> Flat:
-    """A file's settings with `changes` laid over them. Its paths are relative to the file."""
+    """Return a file's settings with `changes` laid over them. Its paths are relative to it."""
     changes = sources.with_absolute_paths(changes, locate or sources.beside(Path()), DATASETS)
     if file is None:
         return changes

@@ -33,7 +33,10 @@ def serve(
     resume: bool = False,
     may_fork: bool = False,
 ) -> Run:
-    """`grid` describes the clients. It also trains them, unless `workers` gives another Grid."""
+    """Run the experiment and write its report.
+
+    `grid` describes the clients. It also trains them, unless `workers` gives another Grid.
+    """
     if resume:
         check_place(RunFolder(Path(str(experiment.out))), flower.has_sites(grid))
     elif experiment.out:
@@ -66,12 +69,17 @@ def _from_run_config(config: Mapping[str, object]) -> tuple[Experiment, bool]:
     try:
         further = shlex.split(given.pop("set", ""))
     except ValueError as error:
-        raise InputError(f"`set` could not be read: {error}.") from None
+        raise InputError(
+            f"`set` could not be read: {error}.", code="settings.not-key-value"
+        ) from None
     changes = sources.parse_words([*(f"{key}={value}" for key, value in given.items()), *further])
     if "out" in changes:
         changes["out"] = str(_absolute(changes["out"]))
     if folder and file:
-        raise InputError("A resumed run has its settings already: leave out `experiment`.")
+        raise InputError(
+            "A resumed run has its settings already: leave out `experiment`.",
+            code="settings.conflict",
+        )
     if folder:
         named = Path("runs", folder).absolute()  # where it makes a new run's folder
         folder = str(named) if named.is_dir() else folder
@@ -86,7 +94,7 @@ def _from_run_config(config: Mapping[str, object]) -> tuple[Experiment, bool]:
 
 
 def _in_bundle(path: str) -> Path:
-    """A relative path can only mean a file that came with the app."""
+    """Return an absolute path. A relative one must name a file that came with the app."""
     bundle = flower.bundle_folder()
     if bundle and not Path(path).is_absolute() and (bundle / path).is_file():
         return (bundle / path).resolve()
@@ -99,6 +107,7 @@ def _absolute(path: str) -> Path:
         raise InputError(
             f"`flwr run` does not tell the app where it was called from, so `{path}` cannot be "
             f"found. Give an absolute path, such as $PWD/{path}. Only the app's own .py and .toml "
-            "files may be relative."
+            "files may be relative.",
+            code="settings.relative-path",
         )
     return Path(path).expanduser().resolve()

@@ -16,7 +16,7 @@ Tree = dict[str, Any]
 
 
 def leaves(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Tensor]]:
-    """Every tensor with its path. An empty branch is an empty tensor whose path ends in "/"."""
+    """Yield every tensor with its path. An empty branch is an empty tensor whose path ends in /."""
     for key, value in tree.items():
         if not isinstance(key, str) or not key or "/" in key:
             raise TypeError(f"{key!r} cannot be a key of a tree: use a string without '/'")
@@ -34,12 +34,12 @@ def leaves(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Ten
 
 
 def pack(tree: Mapping[str, Any]) -> bytes:
-    """Equal trees give equal bytes, whatever their order, device or memory layout."""
+    """Return the tree as bytes. Its order, device and memory layout do not change them."""
     return safetensors.torch.save(flat_on_cpu(tree))
 
 
 def flat_on_cpu(tree: Mapping[str, Any]) -> Tensors:
-    """As safetensors takes it."""
+    """Return the tree's tensors by path, in the form that safetensors takes."""
     flat: Tensors = {}
     storages: set[int] = set()
     for path, leaf in leaves(tree):
@@ -51,12 +51,15 @@ def flat_on_cpu(tree: Mapping[str, Any]) -> Tensors:
 
 
 def unpack(data: bytes) -> Tree:
-    """The clones are aligned as torch's tensors are, on which a BLAS result's last bits depend."""
+    """Return the tree that `pack` gave.
+
+    The tensors are cloned, since the last bits of a BLAS result depend on their alignment.
+    """
     return nested((path, each.clone()) for path, each in safetensors.torch.load(data).items())
 
 
 def nested(flat: Iterable[tuple[str, Tensor]]) -> Tree:
-    """The tree that has these `leaves`, in sorted order so that a sum over it has one result."""
+    """Return the tree that has these `leaves`. It is sorted, so a sum over it has one result."""
     tree: Tree = {}
     for path, tensor in sorted(flat):
         *branches, key = path.split("/")
@@ -69,7 +72,7 @@ def nested(flat: Iterable[tuple[str, Tensor]]) -> Tree:
 
 
 def copied(tree: Mapping[str, Any], device: torch.device | None = None) -> Tree:
-    """What packing and unpacking would give, in one copy. By default a tensor keeps its device."""
+    """Return what packing and unpacking would give. By default a tensor keeps its device."""
     flat = dict(leaves(tree))
     copies = [
         torch.empty(leaf.shape, dtype=leaf.dtype, device=_place(leaf, device) or leaf.device)
@@ -99,7 +102,7 @@ def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
 
 
 def _kind(target: Tensor, source: Tensor) -> object:
-    """torch fuses a list only if all its pairs agree in device, dtype and layout."""
+    """Return what all pairs of a fused copy must agree in: device, dtype and layout."""
     return target.dtype, source.dtype, source.is_cpu, target.stride() == source.stride()
 
 
@@ -109,7 +112,7 @@ def _place(tensor: Tensor, device: torch.device | None) -> torch.device | None:
 
 
 def text_as_tensor(text: str) -> Tensor:
-    """For a state that holds words."""
+    """Return text as bytes, so that a state can hold it."""
     return torch.tensor(list(text.encode()), dtype=torch.uint8)
 
 
@@ -118,7 +121,7 @@ def text_of(tensor: Tensor) -> str:
 
 
 def cast_like(tensor: Tensor, model: Tensor) -> Tensor:
-    """A mean of counters is rounded, not cut off."""
+    """Return the tensor in the dtype of `model`. A float that becomes an integer is rounded."""
     if tensor.dtype == model.dtype:
         return tensor
     counter = tensor.is_floating_point() and not model.is_floating_point()
@@ -126,7 +129,7 @@ def cast_like(tensor: Tensor, model: Tensor) -> Tensor:
 
 
 def numbers(scalars: Sequence[Tensor]) -> list[float]:
-    """Their values. Each read waits for a GPU, so those of one device are read together."""
+    """Return the scalars' values. Those of one device are read together, with one wait."""
     if len({each.device for each in scalars}) != 1:
         return [float(each) for each in scalars]
     values: list[float] = torch.stack(list(scalars)).tolist()
@@ -152,7 +155,7 @@ def size_in_bytes(tree: Mapping[str, Any]) -> int:
 
 
 def first_non_finite(tree: Mapping[str, Any]) -> str | None:
-    """The path of a tensor that holds NaN or infinity, if there is one."""
+    """Return the path of a tensor that holds NaN or infinity, if there is one."""
     return read_back(tree, ())[0]
 
 

@@ -30,7 +30,7 @@ _EXAMPLE = """--node-config "name='north' data='/data' state='/state'\""""
 
 class ClientContext(Settings):
     name: str
-    """The client's."""
+    """The site's name as a client."""
     data: DataSettings
     """Anything that `data=` takes. The `data.*` keys that it sets overrule the experiment's."""
     state: str
@@ -48,10 +48,12 @@ class ClientContext(Settings):
         try:
             return cls.from_table(sources.nest(flat))
         except InputError as error:
-            raise InputError(f"{error} Start the SuperNode with {_EXAMPLE}.") from None
+            raise InputError(
+                f"{error} Start the SuperNode with {_EXAMPLE}.", code="site.not-set-up"
+            ) from None
 
     def experiment(self, setup: Setup) -> Experiment:
-        """The server's, on this site's data, with this machine's defaults."""
+        """Return the server's experiment with this site's data and this machine's defaults."""
         table = json.loads(flower.localised(setup.experiment))
         given = map(hyphenated, {"name", *self.data.model_fields_set})
         own = self.data.as_table()
@@ -69,7 +71,7 @@ class ClientContext(Settings):
         )
 
     def load_data(self, experiment: Experiment, setup: Setup) -> Dataset:
-        """Warnings and errors can name files and quote cells, so they go to the site's own log."""
+        """Return the site's data. Errors can quote files and cells, so only the site gets them."""
         tokenizer = setup.agreement.preparation.tokenizer if setup.agreement else setup.tokenizer
         try:
             dataset = experiment.load_data(part=True, tokenizer=tokenizer)
@@ -77,7 +79,7 @@ class ClientContext(Settings):
             told = (
                 "Its data cannot be loaded. The site's log says why, as does `fedpeel data` there."
             )
-            raise RefusedError(told, at_site=str(error)) from None
+            raise RefusedError(told, at_site=str(error), code="site.data-unusable") from None
         self.check_names(dataset)
         return dataset
 
@@ -85,7 +87,7 @@ class ClientContext(Settings):
         self.withhold(identifiers.suspects(dataset), "look like identifiers")
 
     def withhold(self, names: Iterable[str], why: str) -> None:
-        """Stop, unless the site has said of each that it may leave."""
+        """Refuse to go on unless the site's `names` allows each of these names to leave."""
         if not (names := [at for at in names if not any(fnmatchcase(at, p) for p in self.names)]):
             return
         raise RefusedError(
@@ -94,10 +96,11 @@ class ClientContext(Settings):
             at_site=f"These names {why}: {listed(names)}. If they are folders of patients, set "
             "data.folders=class/group at this site, and if they are a column's, data.drop. If they "
             "may leave, list them in the site's `names`.",
+            code="site.names-withheld",
         )
 
     def inherited(self, setup: Setup) -> Tensors:
-        """Its final model of the run that this one starts from, if it has one."""
+        """Return the site's final model of the run that this one starts from, if it has one."""
         old = RunFolder(self._path_of(setup.init))
         manifest = old.manifest()
         return old.clients.load_parts(manifest.exports.get(self.name, ()) if manifest else ())
@@ -106,7 +109,7 @@ class ClientContext(Settings):
         return dataset.domain_names if dataset.has_domains else [self.name]
 
     def as_agreed(self, dataset: Dataset, agreement: Agreement) -> Dataset:
-        """With the federation's indices for classes and domains, and its preparation."""
+        """Return the data with the federation's preparation and indices of classes and domains."""
         domains = np.array([agreement.domains.index(name) for name in self.domains(dataset)])
         return replace(
             dataset.numbered_like(agreement.classes, self.name),
@@ -122,5 +125,7 @@ class ClientContext(Settings):
 
     def _path_of(self, run: str) -> Path:
         if not RUN_NAME.fullmatch(run):
-            raise RunError(f"The server names no folder for the run, but {run!r}.")
+            raise RunError(
+                f"The server names no folder for the run, but {run!r}.", code="site.bad-request"
+            )
         return Path(self.state).expanduser().resolve() / run

@@ -18,14 +18,18 @@ from fedpeel.trees import Tensors
 
 
 def diagnose(client: Client, pre: Tensors, batches: list[Batch]) -> Restorations:
-    """The client's model is the post model, and is left so. No correction sees a test label."""
+    """Return the scores of the models that split the loss into causes, and of the remedies.
+
+    The client's model is the post model, and is left unchanged. No remedy sees a test label.
+    """
     client = replace(client, data=replace(client.data, meter=None))
     model, own = client.model, client.model.state_dict()
     labels, task = torch.cat([batch.labels for batch in batches]), client._recipe.task
-    prior, head = class_prior(client) if task.target == "class" else None, head_name(model)
+    prior = class_prior(client) if task.target_spec.is_class else None
+    head = head_name(model)
 
     def logits() -> Tensor:
-        """Without a prior to correct them for, the samples' scores, which take far less room."""
+        """Return the model's outputs, or only the samples' scores if no prior is to be applied."""
         outputs = torch.cat([model.eval()(batch.inputs) for batch in batches])
         return outputs if prior else task.sample_scores(outputs, labels)
 
@@ -34,7 +38,8 @@ def diagnose(client: Client, pre: Tensors, batches: list[Batch]) -> Restorations
             Recalibrate().apply(client)
 
     found = decomposition.predictions(model, pre, logits, prior, recalibrate, head)
-    for remedy in (*[Prior()] * bool(prior), Recalibrate(), FineTune()):
+    remedies = (Prior(), Recalibrate(), FineTune()) if prior else (Recalibrate(), FineTune())
+    for remedy in remedies:
         # Not every model can take every remedy: its head may not be what gives the logits.
         with suppress(InputError, RuntimeError, ValueError), replaced(own, own):
             remedy.check(model)

@@ -96,7 +96,7 @@ def make_ready(runtime: ClientRuntime, name: str, model: nn.Module) -> None:
 
 @torch.no_grad()
 def measure(call: ClientCall[ModelRequest], model: nn.Module, analyse: bool) -> Measurement:
-    """One pass over each held-out split. The analysis listens in on the test split's."""
+    """Score the model on each held-out split, and analyse its layers on the test split."""
     runtime, name = call.runtime, call.request.client
     experiment, result = runtime.experiment, Measurement()
     make_ready(runtime, name, model)
@@ -185,13 +185,13 @@ def _known_layers(
 
 
 def threads_for(parameters: Tensors) -> AbstractContextManager[None]:
-    """For the analysis of these layers, which is small work unless one of them is large."""
+    """Return a context with one thread for these layers' analysis, unless one of them is large."""
     small = all(each.numel() < _LARGE_LAYER for each in parameters.values())
     return pinned_threads(1) if small else nullcontext()
 
 
 def _global(call: ClientCall[ModelRequest], client: Client, came: Tensors) -> Tree:
-    """The global model is the shared module, if all of it travels."""
+    """Return the scores of the global model, which exists if all of the shared module travels."""
     runtime, strategy = call.runtime, call.runtime.experiment.strategy
     if strategy.shared is None or not strategy.has_global_model():
         return {}

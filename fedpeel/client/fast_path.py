@@ -119,7 +119,7 @@ def _is_early(request: TrainRequest) -> bool:
 
 
 def _device_name(device: str, deployed: bool) -> str:
-    """A site tells only the type of its device."""
+    """Return the device as the summary names it. A site tells only its type."""
     kind = torch.device(device).type
     return (
         f"cuda ({torch.cuda.get_device_name(device)})" if kind == "cuda" and not deployed else kind

@@ -19,12 +19,15 @@ from fedpeel.training.dp_sgd import NoisyGradients
 def check_model(runtime: ClientRuntime, client: Client) -> None:
     experiment, strategy = runtime.experiment, runtime.experiment.strategy
     if not any(parameter.requires_grad for parameter in client.modules.parameters()):
-        raise InputError("Nothing is left to train: `freeze` fewer layers.")
+        raise InputError(
+            "Nothing is left to train: `freeze` fewer layers.", code="training.nothing-to-train"
+        )
     if "classes" in strategy.needs and any(
         ending_of(m).one_logit for m in client.modules.modules()
     ):
         raise InputError(
-            f"{strategy.name} needs a score for each class: give the head two outputs."
+            f"{strategy.name} needs a score for each class: give the head two outputs.",
+            code="strategy.needs-class-scores",
         )
     if strategy.shared:
         _check_ties(strategy.name, client.model, client.modules[strategy.shared])
@@ -39,7 +42,8 @@ def check_model(runtime: ClientRuntime, client: Client) -> None:
             if not any(each.requires_grad for name, each in parameters if name in chosen):
                 raise InputError(
                     f"{strategy.name} trains the {part} by itself, and all of it is frozen. "
-                    "`freeze` fewer layers, or choose another strategy."
+                    "`freeze` fewer layers, or choose another strategy.",
+                    code="strategy.needs-trainable-layers",
                 )
     replaced = [name for name in network.state_dict() if name not in origins.kept]
     tied = {name for names in ties(network) for name in names}
@@ -47,7 +51,8 @@ def check_model(runtime: ClientRuntime, client: Client) -> None:
     if lost := [name for name in replaced if name in frozen or name in tied] or untied:
         raise InputError(
             f"{strategy.name} builds other layers in place of {listed(lost, 3)}, which are frozen "
-            "or tied. Leave them free, or choose another strategy."
+            "or tied. Leave them free, or choose another strategy.",
+            code="strategy.cannot-freeze",
         )
     if replaced and experiment.model.is_pretrained():
         at_server = Origins.of(experiment.build_modules(runtime.make, None)).kept
@@ -68,12 +73,13 @@ def check_sample_gradients(runtime: ClientRuntime, name: str) -> None:
 
 
 def _check_ties(strategy: str, model: nn.Module, shared: nn.Module) -> None:
-    """Where only a part of the model is the shared module, no tie may reach out of it."""
+    """Refuse a tied weight of which one name is in the shared module and another is not."""
     uses = Counter(map(id, shared.state_dict(keep_vars=True).values()))
     tensors = model.state_dict(keep_vars=True)
     for names in ties(model):
         if 0 < uses[id(tensors[names[0]])] < len(names):
             raise InputError(
                 f"{listed(names)} are tied, but {strategy} shares one and keeps another private. "
-                "Untie them, or choose another strategy."
+                "Untie them, or choose another strategy.",
+                code="strategy.cannot-tie",
             )

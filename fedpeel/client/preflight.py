@@ -46,6 +46,7 @@ _MOST_COLOURS, _TRIAL_SAMPLES = 4, 32
 
 
 def describe_clients(message: Message[Request]) -> Message[Reply]:
+    """Load the data, deal it out, try a step, and describe all clients of a simulation."""
     given = Experiment.from_table(json.loads(message.header.setup.experiment))
     device = hardware.choose_device(given.device)
     dataset = given.load_data()
@@ -58,7 +59,7 @@ def describe_clients(message: Message[Request]) -> Message[Reply]:
 
 
 def describe_site(message: Message[Request]) -> Message[Reply]:
-    """What the server has to know of data that it never opens."""
+    """Describe a site's data to the server, which never opens it."""
     context = ClientContext.of(message.node_config)
     experiment, name = context.experiment(message.header.setup), context.name
     dataset = context.load_data(experiment, message.header.setup)
@@ -86,7 +87,7 @@ def describe_site(message: Message[Request]) -> Message[Reply]:
 
 
 def population_of(runtime: ClientRuntime) -> Population:
-    """Refuses an experiment that cannot run there."""
+    """Return the runtime's clients, or refuse an experiment that cannot run on them."""
     dataset = runtime.dataset
     _check_fit(runtime.experiment, dataset)
     activations = _settle_layout(runtime)
@@ -120,7 +121,7 @@ def population_of(runtime: ClientRuntime) -> Population:
 
 
 def suited(experiment: Experiment, dataset: data.Dataset) -> Experiment:
-    """With the defaults that follow from the data."""
+    """Return the experiment with the defaults that follow from the data."""
     shape = dataset.input_shape
     image = {"channels": shape[0], "size": shape[1]} if dataset.pixels else {}
     volumes = bool(dataset.window) and len(shape) > 3
@@ -128,7 +129,7 @@ def suited(experiment: Experiment, dataset: data.Dataset) -> Experiment:
         data=experiment.data.model_copy(update=image),
         partition=experiment.partition.suited_to(dataset.has_domains, experiment.seed),
         model=experiment.model.suited_to(
-            shape, dataset.pixels, experiment.task.target == "mask", volumes
+            shape, dataset.pixels, experiment.task.target_spec.per_pixel, volumes
         ),
         schedule=experiment.schedule.fitted_to(experiment.rounds),
     )
@@ -136,13 +137,25 @@ def suited(experiment: Experiment, dataset: data.Dataset) -> Experiment:
 
 def _check_fit(experiment: Experiment, dataset: data.Dataset) -> None:
     if "domains" in experiment.strategy.needs and not dataset.has_domains:
-        raise InputError(f"{experiment.strategy.name} needs data with domains: set data.domain.")
+        raise InputError(
+            f"{experiment.strategy.name} needs data with domains: set data.domain.",
+            code="strategy.needs-domains",
+        )
     if CHANGES.keys() & set(experiment.augment) and len(dataset.input_shape) != 3:
-        raise InputError("`augment` applies to images only: leave it out, or give your function.")
+        raise InputError(
+            "`augment` applies to images only: leave it out, or give your function.",
+            code="settings.needs-images",
+        )
     if experiment.augment and dataset.fields:
-        raise InputError("`augment` takes one tensor: for several, augment inside the model.")
+        raise InputError(
+            "`augment` takes one tensor: for several, augment inside the model.",
+            code="settings.needs-images",
+        )
     if experiment.task.needs_images and len(dataset.input_shape) != 3:
-        raise InputError(f"task={experiment.task.name} makes views of images, and these are none.")
+        raise InputError(
+            f"task={experiment.task.name} makes views of images, and these are none.",
+            code="settings.needs-images",
+        )
 
 
 def _note_volumes(runtime: ClientRuntime) -> None:
@@ -162,7 +175,7 @@ def _settle_layout(runtime: ClientRuntime) -> int:
     """
     experiment = runtime.experiment
     wanted, images = experiment.channels_last, len(runtime.dataset.input_shape) == 3
-    layouts = [wanted] if wanted is not None else [True] * images + [False]
+    layouts = [True, False] if images and wanted is None else [bool(wanted)]
     if len(layouts) > 1 and not hardware.suits_channels_last(
         runtime.device, lambda: _filters(runtime)
     ):
@@ -181,17 +194,20 @@ def _settle_layout(runtime: ClientRuntime) -> int:
         cure = " BatchNorm needs a batch-size of 2 or more."
     elif wanted:
         cure = " Try channels-last=false."
-    raise InputError(f"A trial step of training failed: {located(failure)}.{cure}")
+    raise InputError(
+        f"A trial step of training failed: {located(failure)}.{cure}",
+        code="training.trial-step-failed",
+    )
 
 
 def _filters(runtime: ClientRuntime) -> int:
-    """The weights of the convolutions, in the model that has most."""
+    """Return the number of convolution weights in the model that has the most."""
     models = (runtime.restore(name, 0, {}, {}).model for name in _one_of_each(runtime))
     return max(sum(p.numel() for p in model.parameters() if p.ndim == 4) for model in models)
 
 
 def _one_of_each(runtime: ClientRuntime) -> list[str]:
-    """A client for each set of modules."""
+    """Return the name of one client for each distinct set of modules."""
     return list({runtime.variant(who): who.name for who in runtime.profiles.values()}.values())
 
 
@@ -224,7 +240,8 @@ def _try_a_step(runtime: ClientRuntime) -> int:
     if "one-feature-size" in experiment.strategy.needs and len(widths) > 1:
         raise InputError(
             f"{experiment.strategy.name} compares features across clients, but the models have "
-            f"{listed(map(str, sorted(widths)))} of them. Set model.features={max(widths)}."
+            f"{listed(map(str, sorted(widths)))} of them. Set model.features={max(widths)}.",
+            code="strategy.feature-sizes-differ",
         )
     return max(held)
 
@@ -239,11 +256,15 @@ def _check_analysis(runtime: ClientRuntime, model: nn.Module, rows: Rows) -> Non
     if analysis.layers and not tap.features():
         raise InputError(
             f"analysis.layers={listed(analysis.layers)} has no layer that can be analysed. The "
-            "first is left out, since its input is the data. Name later ones."
+            "first is left out, since its input is the data. Name later ones.",
+            code="model.no-such-layer",
         )
     if analysis.layer and analysis.layer not in tap.features():
         advice = suggest(analysis.layer, tap.features())
-        raise InputError(f"analysis.layer: no layer `{analysis.layer}` is analysed. {advice}")
+        raise InputError(
+            f"analysis.layer: no layer `{analysis.layer}` is analysed. {advice}",
+            code="model.no-such-layer",
+        )
     if not analysis.layers and (missing := tap.left_out()):
         runtime.note(
             f"The layer analysis leaves out {listed(missing)}. It covers convolutions, attention, "

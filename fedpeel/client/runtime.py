@@ -54,7 +54,7 @@ class ClientRuntime:
         folder: RunFolder,
         everybody: Sequence[str] = (),
     ) -> None:
-        """In deployment `shares` has one client, and `everybody` names them all."""
+        """Set up a worker. At a site, `shares` has one client and `everybody` names all sites."""
         self.experiment = experiment
         self.capabilities, self.pipeline = experiment.capabilities, experiment.pipeline
         self.dataset = dataset
@@ -115,7 +115,7 @@ class ClientRuntime:
         return who.model, self.experiment.strategy.variant(who)
 
     def batches(self, name: str, split: str, size: int | None = None) -> Batches:
-        """A device keeps the first splits that fit, and gives out copies of them."""
+        """Return a client's split. A GPU keeps the first splits that fit, and gives out copies."""
         rows = self.shares[name][split]
         if self.device.type == "cpu":
             return self.batches_of(rows, size)
@@ -129,7 +129,7 @@ class ClientRuntime:
         return replace(kept, inputs=inputs, labels=labels, domains=domains, batch_size=size)
 
     def batches_of(self, rows: Rows, size: int | None = None) -> Batches:
-        """Without a size, they are as large as suits a pass that does not train."""
+        """Return these rows in batches of `size`, or of a size that suits scoring."""
         size = size or max(self.experiment.batch_size, scoring_size(self.dataset))
         channels_last = bool(self.experiment.channels_last)
         return Batches.of(self.dataset, rows, size, self.device, channels_last)
@@ -137,12 +137,12 @@ class ClientRuntime:
     def tap(
         self, model: nn.Module, rows: Rows, without: Collection[str] = ()
     ) -> tuple[FeatureTap, Tensor]:
-        """On the layers that the experiment analyses, and the class of each row that it gives."""
+        """Return a tap on the analysed layers, and the class of each row that it collects."""
         analysis = self.experiment.analysis
         chosen = select(model, analysis.layers) if analysis.layers else None
         rows = rows[: analysis.samples]
         places, classes = None, torch.from_numpy(self.dataset.labels[rows])
-        if self.experiment.task.target == "mask":
+        if self.experiment.task.target_spec.per_pixel:
             places, classes = pixels.sampled(self.dataset.targets_of(rows))
         tap = FeatureTap(model, analysis.samples, chosen, analysis.before_pooling, places, without)
         return tap, classes
@@ -150,7 +150,7 @@ class ClientRuntime:
     def restore(
         self, name: str, round: int, stored: Tree, received: Tree, slot: Slot | None = None
     ) -> Client:
-        """The client, with nothing in its modules but initial weights and what it has stored."""
+        """Return the client, whose modules hold only initial weights and what it has stored."""
         experiment, who = self.experiment, self.profiles[name]
         if INHERITS in stored:
             stored = self._with_inherited(name, stored)
@@ -190,7 +190,7 @@ class ClientRuntime:
         return self._prefixes[variant]
 
     def _with_inherited(self, name: str, first: Tree) -> Tree:
-        """The server never had what a site kept private, so the site puts that in."""
+        """Return a first state with the private tensors of the site's model from `init`."""
         old, new = self.inherited(), first["modules"]["model"]
         if not old:
             self.note(f"init: {name} has no final model of that run, so its own layers start anew.")
@@ -218,13 +218,14 @@ def preload(files: Mapping[str, bytes]) -> None:
 
 
 def runtime_for(setup: Setup, config: Mapping[str, object]) -> ClientRuntime:
-    """`config` is a deployed node's. The last one is kept for the next request."""
+    """Return the runtime for a request, and keep it for the next. `config` is a site's."""
     key = setup, repr(config)
     if key not in _current:
         forget_runtime()
         for file in fingerprints.changed(own_code(setup)):
             raise RunError(
-                f"{file} has changed during the run. The run folder has a copy in code/."
+                f"{file} has changed during the run. The run folder has a copy in code/.",
+                code="run.code-changed",
             )
         code.forget_edited_files()
         _current[key] = (
@@ -248,7 +249,10 @@ def _simulated(setup: Setup) -> ClientRuntime:
     experiment = Experiment.from_table(json.loads(setup.experiment))
     dataset = data.open_cached(setup.dataset) or experiment.load_data()
     if dataset.digest != setup.dataset:
-        raise RunError(f"The data in {experiment.data.name} has changed during the run.")
+        raise RunError(
+            f"The data in {experiment.data.name} has changed during the run.",
+            code="run.data-changed",
+        )
     path = setup.folder or _temporary.enter_context(tempfile.TemporaryDirectory(prefix="fedpeel-"))
     folder = RunFolder(Path(path))
     if not setup.folder:
@@ -263,7 +267,7 @@ def _deployed(setup: Setup, context: ClientContext) -> ClientRuntime:
     name = context.name
     digests = dict(setup.agreement.sites)
     if name not in digests:
-        raise RunError(f"The run began without a site named {name}.")
+        raise RunError(f"The run began without a site named {name}.", code="site.bad-request")
     dataset = None
     try:  # from its files, since the cache may hold samples that the site has withdrawn
         dataset = context.load_data(experiment, setup)
@@ -271,7 +275,7 @@ def _deployed(setup: Setup, context: ClientContext) -> ClientRuntime:
         if dataset is None or dataset.digest != digests[name]:
             cache.remove(digests[name])
     if dataset.digest != digests[name]:
-        raise RunError("Its data has changed during the run.")
+        raise RunError("Its data has changed during the run.", code="run.data-changed")
     dataset = context.as_agreed(dataset, setup.agreement)
     folder = context.folder(setup)
     if (split := folder.split()) is None:

@@ -83,13 +83,13 @@ class Slot:
             yield
 
     def join(self) -> None:
-        """Before anything that it has made is used elsewhere, or freed."""
+        """Wait for the slot's stream, so that its results can be used elsewhere or freed."""
         if self.stream:
             self.stream.join()
 
 
 class Reusable:
-    """Building a model takes longer than training a small client, so one serves them all."""
+    """One set of modules that serves many clients, since building one takes too long."""
 
     def __init__(self, modules: nn.ModuleDict, loops: Loops) -> None:
         self.modules, self.loops = modules, loops
@@ -115,7 +115,7 @@ class Reusable:
         return self.modules.train()
 
     def changed_frozen(self) -> str | None:
-        """A frozen parameter that is not as `reset` left it."""
+        """Return the name of a frozen parameter that has changed since `reset`, if any has."""
         if not (frozen := Origins.of(self.modules).frozen):
             return None
         own = {name: each for name, each in self.modules.named_parameters() if name in frozen}

@@ -48,7 +48,7 @@ _Probes = dict[tuple[str, int], dict[str, _Pair]]
 
 @torch.no_grad()
 def study(call: ClientCall[MeasureRequest], client: Client) -> Message[StudyReply]:
-    """The client's model is the post model. It is left with the pre model's tensors."""
+    """Run the studies. The client's model begins as the post model and ends as the pre model."""
     runtime, name, model = call.runtime, client.who.name, client.model
     settings, task, share = (
         runtime.experiment.analysis,
@@ -101,7 +101,7 @@ def _scores(task: Task, model: nn.Module, batches: list[Batch]) -> Tensor:
 def _passes(
     runtime: ClientRuntime, name: str, model: nn.Module, test: _Pass | None
 ) -> tuple[dict[tuple[str, int], _Pair], Tree]:
-    """What to fit and score probes on, by metric and domain, and the statistics."""
+    """Return the features to fit and score probes on, by metric and domain, and the scores."""
     studies = runtime.experiment.analysis.studies
     pairs, statistics = {}, Tree()
     if {"probes", "training"} & set(studies):
@@ -131,7 +131,7 @@ def _pass(runtime: ClientRuntime, model: nn.Module, rows: Rows) -> _Pass | None:
 
 
 def _probed(probes: _Probes, solver: str) -> dict[str, LayerValues]:
-    """By stage. All layers of both stages have the same samples, and so are fitted together."""
+    """Return the probes' accuracies by stage and layer. Probes on the same samples fit together."""
     found: dict[tuple[str, str, str], list[float]] = {}
     for (metric, _), stages in probes.items():
         features = {
@@ -164,7 +164,10 @@ def _accuracies(
 
 
 def _other_domains(runtime: ClientRuntime, name: str) -> Iterator[tuple[Rows, Rows]]:
-    """Others' training and test rows, by each domain that this client lacks, or else as one."""
+    """Yield the other clients' training and test rows of each domain that this client lacks.
+
+    If it lacks none, yield all their rows at once.
+    """
     others = [share for client, share in runtime.shares.items() if client != name]
     if not others:
         return

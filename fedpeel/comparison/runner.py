@@ -22,7 +22,7 @@ from fedpeel.comparison.sweeps import Trial, trials
 from fedpeel.config import code, fingerprints, sources
 from fedpeel.config.dependencies import digest_of
 from fedpeel.config.sources import Flat
-from fedpeel.errors import InputError
+from fedpeel.errors import InputError, code_of
 from fedpeel.experiment import gather
 from fedpeel.report.comparison_page import check_target
 from fedpeel.report.display import Brief, Display
@@ -39,7 +39,7 @@ from fedpeel.training.hardware import remote_address
 from fedpeel.transport.engines import InlineGrid
 
 _CORRECTIONS = "1"
-"""Of results with these settings, so that a run from before one is not handed back."""
+"""Counts the corrections of results under some settings, so that older runs are not reused."""
 
 
 class CompareOptions(Options):
@@ -55,22 +55,32 @@ class Comparison:
 
     path: Path
     runs: list[Run]
-    """Those that finished."""
+    """The runs that finished."""
     failures: dict[str, str]
-    """Why each of the others did not."""
+    """Why each of the other runs failed, by the name of its folder."""
 
     @property
     def table(self) -> pd.DataFrame:
-        """table.csv: a row for each method."""
+        """The content of table.csv, with a row for each method."""
         return pd.read_csv(self.path / "table.csv")
 
 
 def compare(file: PathLike | None = None, /, *, quiet: bool = False, **settings: Any) -> Comparison:
     """Run every combination of the listed values, and write one report.
 
-        fedpeel.compare(strategy=["fedavg", "fedbn"], seed=[0, 1, 2])
+    A run that fails does not stop the others. Called again, it does only what is left.
 
-    A run that fails does not stop the others: see `failures`.
+    Args:
+        file: An experiment file, whose settings the keywords override.
+        quiet: Print only warnings.
+        **settings: The keys of `fedpeel.run`. A list of values is swept.
+
+    Returns:
+        The finished runs, their table, and the reasons of any failures.
+
+    Example:
+        >>> comparison = fedpeel.compare(strategy=["fedavg", "fedbn"], seed=[0, 1, 2])
+        >>> comparison.table
     """
     code.refuse_while_importing()
     return launch(gather(Path(file) if file else None, sources.flatten(settings)), quiet)
@@ -96,12 +106,10 @@ def launch(flat: Flat, quiet: bool = False) -> Comparison:
                 _inline(trial, plan, parallel) for trial, plan in zip(wanted, plans, strict=True)
             ]
         members = [_member(trial, plan, folder) for trial, plan in zip(wanted, plans, strict=True)]
-        for note in plans[0].population.notes + plans[0].caveats() * (parallel == 1):
+        for note in plans[0].population.notes + (plans[0].caveats() if parallel == 1 else []):
             display.warn(note)
-        display.say(
-            f"engine: {plans[0].outline()['engine']}"
-            + f", {parallel} runs at once" * (parallel > 1)
-        )
+        together = f", {parallel} runs at once" if parallel > 1 else ""
+        display.say(f"engine: {plans[0].outline()['engine']}{together}")
         check_target(options.target, plans[0].experiment.headline)
         cleanup.enter_context(locked(folder))
         index = Index(
@@ -141,7 +149,7 @@ def _prepare(trial: Trial, display: Display) -> Plan:
         evaluate = plan.experiment.evaluate.model_copy(update={"all_clients": True})
         return replace(plan, experiment=plan.experiment.with_values(evaluate=evaluate))
     except InputError as error:
-        raise InputError(f"{trial}: {error}") from None
+        raise InputError(f"{trial}: {error}", code=code_of(error, "settings.invalid")) from None
 
 
 def _room_on_gpus(plans: list[Plan]) -> int:

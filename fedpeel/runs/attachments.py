@@ -40,7 +40,7 @@ class Exhibit(BaseModel):
     """What the columns and the rows are."""
     unit: str = ""
     legend: list[str] = []
-    """Where the values are kinds and not amounts: the names of 0, 1, and so on."""
+    """The names of the values 0, 1 and so on, if the values are kinds and not amounts."""
     limits: tuple[float, float] | None = None
     """The values at the ends of the colour scale. Default: the lowest and the highest."""
 
@@ -56,7 +56,7 @@ class Probe(BaseModel):
     common_test: bool = False
     """Whether it is nevertheless scored on all clients' test samples."""
     protocol: str = ""
-    """In words. Empty for the standard probe."""
+    """The protocol, in words. Empty for the standard probe."""
     labels: float
     """The share of the training samples that it is fitted on."""
     samples: int
@@ -73,7 +73,7 @@ class Landscape(BaseModel):
     across: list[float]
     down: list[float]
     loss: list[list[float | None]]
-    """By `down` and `across`."""
+    """The losses, with a row for each of `down` and a column for each of `across`."""
     rounds: list[int]
     path: list[tuple[float, float]]
     """Where those rounds' models fall on the plane."""

@@ -17,7 +17,7 @@ LOCK = ".lock"
 
 @contextmanager
 def draft_in(folder: Path) -> Iterator[Path]:
-    """A file to fill and then rename, so that a reader finds the old content or the new."""
+    """Yield a file to fill and then rename, so a reader finds the old content or the new."""
     draft = folder / (DRAFT + uuid.uuid4().hex)
     try:
         yield draft
@@ -26,7 +26,7 @@ def draft_in(folder: Path) -> Iterator[Path]:
 
 
 def write_whole(path: Path, data: bytes, durable: bool = True) -> None:
-    """`durable` content also survives a power cut."""
+    """Replace the file in one step. If `durable`, the content also survives a power cut."""
     with draft_in(path.parent) as draft:
         draft.write_bytes(data)
         if durable:
@@ -57,14 +57,16 @@ def fresh_folder(parent: Path, label: str) -> Path:
         except FileExistsError:
             continue
         except OSError as error:
-            raise InputError(f"Could not make {path}: {error.strerror}. Set `out`.") from None
+            raise InputError(
+                f"Could not make {path}: {error.strerror}. Set `out`.", code="run.unwritable"
+            ) from None
         return path
-    raise InputError(f"Could not make a new folder in {parent}. Set `out`.")
+    raise InputError(f"Could not make a new folder in {parent}. Set `out`.", code="run.unwritable")
 
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """The operating system lets go of the lock however the process ends."""
+    """Hold the folder's lock, which the operating system releases however the process ends."""
     lock = FileLock(folder / LOCK, timeout=2)  # a process that was just killed may need a moment
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -72,10 +74,13 @@ def locked(folder: Path) -> Iterator[None]:
     except Timeout:
         raise InputError(
             f"Another process is writing {folder}. Wait for it, or stop it. "
-            "Ctrl-C does not stop a `flwr run`: `flwr stop` does."
+            "Ctrl-C does not stop a `flwr run`: `flwr stop` does.",
+            code="run.locked",
         ) from None
     except OSError as error:
-        raise InputError(f"Could not write to {folder}: {error.strerror}.") from None
+        raise InputError(
+            f"Could not write to {folder}: {error.strerror}.", code="run.unwritable"
+        ) from None
     try:
         yield
     finally:

@@ -34,7 +34,7 @@ _MAX_LOG_BYTES = 5_000_000
 
 class RunFolder:
     def __init__(self, path: Path, durable: bool = False) -> None:
-        """Unless clients' states are `durable` as they are written, a commit makes them so."""
+        """Name a run folder. If `durable`, clients' states are synced before any commit."""
         self.path = path
         self.checkpoint = path / "checkpoint"
         self.server = Store(self.checkpoint / "server")
@@ -53,14 +53,18 @@ class RunFolder:
         if (self.path / "experiment.toml").exists():
             raise InputError(
                 f"{self.path} already holds a run, which is never overwritten. "
-                f"Choose another `out`, or continue it: fedpeel resume {self.path}"
+                f"Choose another `out`, or continue it: fedpeel resume {self.path}",
+                code="run.folder-in-use",
             )
         names = [entry.name for entry in self.path.iterdir()] if self.path.is_dir() else []
         if self.path.is_file() or any(not name.startswith((LOCK, DRAFT)) for name in names):
-            raise InputError(f"{self.path} is not an empty folder. Choose another `out`.")
+            raise InputError(
+                f"{self.path} is not an empty folder. Choose another `out`.",
+                code="run.folder-in-use",
+            )
 
     def manifest(self) -> Manifest | None:
-        """The last commit, or None if the run stopped before it made one."""
+        """Return the last commit, or None if the run stopped before it made one."""
         if self._manifest.exists():
             return Manifest.read(self._manifest)
         if (self.path / "summary.json").exists():
@@ -114,7 +118,7 @@ class RunFolder:
         private_folder(self.scratch.folder)  # it holds the features of samples
 
     def client_files(self, names: Iterable[str]) -> dict[str, bytes]:
-        """Those of the clients' states that lie here, for `take_client_files` elsewhere."""
+        """Return the files of those of these states that lie here, for `take_client_files`."""
         return {
             f"{store.folder.name}/{name}": store.read(name)
             for name in names
@@ -179,7 +183,7 @@ class RunFolder:
         shutil.rmtree(self.frozen_outputs, ignore_errors=True)
 
     def spending(self, required: bool = False) -> Spending | None:
-        """Of differential privacy, in a run that has it."""
+        """Return the spent privacy budget, or None if the run has no differential privacy."""
         try:
             return Spending.model_validate_json(self._spending.read_bytes())
         except FileNotFoundError:
@@ -199,12 +203,12 @@ class RunFolder:
             write_whole(self.path / "strategy" / Path(name).name, text.encode())
 
     def attach(self, name: str, content: Any) -> None:
-        """One of `attachments.KINDS`."""
+        """Write one of the `attachments.KINDS` beside the tables."""
         data = TypeAdapter(attachments.KINDS[name]).dump_json(content)
         write_whole(self.path / f"{name}.json", data + b"\n")
 
     def remove_report(self) -> None:
-        """And all else that describes models which are about to change."""
+        """Delete the report and all else that describes models which are about to change."""
         for name in ("report.html", *(f"{each}.json" for each in attachments.KINDS)):
             (self.path / name).unlink(missing_ok=True)
         shutil.rmtree(self.path / "figures", ignore_errors=True)

@@ -46,7 +46,7 @@ class Snapshot(BaseModel):
     """The rest of the server's modules, and its state."""
     clients: dict[str, str] = {}
     scores: Scores = {}
-    """Of the latest evaluation."""
+    """The scores of the latest evaluation."""
     scored_clients: dict[str, int] = {}
     queue: list[Assignment] = []
     """The turns that have begun, and whose updates arrive in a later round."""
@@ -84,13 +84,15 @@ class Membership(BaseModel):
     """What the sites of a deployed run have registered, so that it can go on without one."""
 
     digests: dict[str, str]
-    """Of each one's data, in the order of their indices."""
+    """The digest of each site's data, in the order of the sites' indices."""
     clients: list[dict[str, Any]]
     domains: list[str]
     layout: dict[str, Any]
 
 
 class Manifest(BaseModel):
+    """Everything that a run has committed: its settings, and the names of its states."""
+
     format: int = FORMAT
     settings: dict[str, Any]
     problem: Problem
@@ -119,9 +121,9 @@ class Manifest(BaseModel):
     unresumable: str = ""
     """Why the checkpoint is not enough to go on from, if it is not."""
     at_sites: str = ""
-    """Of a deployed run: the name of the folder in which each site keeps its states."""
+    """The name of the folder in which each site of a deployed run keeps its states."""
     site: str = ""
-    """In that folder, whose it is. It holds that site's final model and nothing else."""
+    """In a site's own manifest, the site's name. That manifest names only its final model."""
     membership: Membership | None = None
     init_at_sites: str = ""
     """The `at_sites` of the run that this one starts from."""
@@ -131,7 +133,7 @@ class Manifest(BaseModel):
     """How clients have trained since the last start, by site. A simulation has one empty name."""
 
     def kept(self) -> Snapshot:
-        """The snapshot whose models the run leaves."""
+        """Return the snapshot whose models the run leaves."""
         return self.best if self.best and self.settings.get("keep") == "best" else self.last
 
     def server_names(self) -> set[str]:
@@ -149,7 +151,7 @@ class Manifest(BaseModel):
         return [*states, *self.exports.get(client, ()), *filter(None, [self.frozen])]
 
     def renamed(self, new: Rename) -> Self:
-        """With another name for each state that a round may have made."""
+        """Return the manifest with a new name for each state that a round may have made."""
         changes = {
             "last": self.last.renamed(new),
             "best": self.best and self.best.renamed(new),

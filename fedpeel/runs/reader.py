@@ -44,12 +44,25 @@ class _Summary(BaseModel):
 
 
 class Run:
-    """A run folder, finished or not. Its tables are pandas frames."""
+    """A run folder, finished or not. Its tables are pandas frames.
+
+    Opening it imports and runs nothing that the folder names.
+
+    Args:
+        path: The folder that `fedpeel run` has written.
+
+    Example:
+        >>> run = fedpeel.Run("runs/NAME")
+        >>> run.accuracy["post"]
+        >>> run.layers.query("metric == 'within_variance'")
+    """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).resolve()
         if not (self.path / "summary.json").is_file():
-            raise InputError(f"{self.path} is not a run folder: it has no summary.json.")
+            raise InputError(
+                f"{self.path} is not a run folder: it has no summary.json.", code="run.not-a-run"
+            )
         self.summary: dict[str, Any] = self._read("summary.json", self._parse_summary)
         self.settings: dict[str, Any] = self._read(
             "experiment.toml", lambda data: tomllib.loads(data.decode("utf-8-sig"))
@@ -62,7 +75,7 @@ class Run:
 
     @property
     def accuracy(self) -> dict[str, float | None]:
-        """`pre`, `post` and `global`, in the last round."""
+        """The test accuracy in the last round, by stage: `pre`, `post` and `global`."""
         return dict(self.summary["accuracy"])
 
     @cached_property
@@ -86,13 +99,19 @@ class Run:
         return self._table("embeddings")
 
     def attachment(self, name: str) -> Any:
-        """`exhibits`, `probes` or `landscape`, or None if the run has no such file."""
+        """Return the run's `exhibits`, `probes` or `landscape`, or None if it has no such file."""
         if not (self.path / f"{name}.json").exists():
             return None
         return self._read(f"{name}.json", TypeAdapter(attachments.KINDS[name]).validate_json)
 
     def score(self, metric: str, stage: str, split: str = "test") -> float | None:
-        """In the last round, pooled over all clients. Only those that trained in it have a pre."""
+        """Return a score of the last round, pooled over the clients, or None if there is none.
+
+        Args:
+            metric: A name such as `accuracy` or `loss`.
+            stage: `pre`, `post` or `global`. Only the clients that trained have a `pre`.
+            split: `test`, `validation` or `unseen`.
+        """
         value: float | None = self.summary["scores"].get(split, {}).get(stage, {}).get(metric)
         return value
 
@@ -133,5 +152,6 @@ class Run:
             reason = "a value is off" if isinstance(error, ValidationError) else describe(error)
             raise InputError(
                 f"{self.path / name} is not as fedpeel wrote it ({reason[:150]}). "
-                "Restore it from a copy."
+                "Restore it from a copy.",
+                code="run.damaged",
             ) from None

@@ -8,26 +8,33 @@ Scores = dict[str, dict[str, dict[str, float | None]]]
 
 STAGES = ("pre", "post", "global")
 POST_OF_TRAINED = "post-of-trained"
-"""Where more clients have a post score than a pre score: post, on those that have both."""
+"""The stage of the post scores of only those clients that also have a pre score."""
 
 
 @dataclass(frozen=True)
 class RoundResult:
-    """A round's scores and rows, as a callback gets them."""
+    """A round's scores and rows, as a callback gets them.
+
+    Example:
+        >>> def show(result):
+        ...     print(result.round, result.score("accuracy", "post"))
+        >>> fedpeel.run(callbacks=[show])
+    """
 
     round: int
     loss: float | None
     """The task's training loss, as a mean over the samples of the clients that trained."""
     scores: Scores
-    """`scores["test"]["post"]["accuracy"]`, say. Empty if the round was not evaluated."""
+    """The pooled scores by split, stage and metric. Empty if the round was not evaluated."""
     clients: list[dict[str, Any]] = field(default_factory=list)
     """The round's rows of clients.csv."""
     layers: list[dict[str, Any]] = field(default_factory=list)
-    """Of layers.csv."""
+    """The round's rows of layers.csv."""
     metrics: list[dict[str, Any]] = field(default_factory=list)
-    """Of metrics.csv."""
+    """The round's rows of metrics.csv."""
     scored_clients: dict[str, int] = field(default_factory=dict)
     """How many clients each stage's test scores cover."""
 
     def score(self, metric: str, stage: str, split: str = "test") -> float | None:
+        """Return a pooled score, or None if the round has none. The arguments are `Run.score`'s."""
         return self.scores.get(split, {}).get(stage, {}).get(metric)

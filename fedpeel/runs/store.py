@@ -35,7 +35,7 @@ class DamageError(RunError):
 
 @contextmanager
 def as_bad_input(prefix: str = "") -> Iterator[None]:
-    """For damage that is found before any work."""
+    """Turn damage into an `InputError`, for a check that comes before any work."""
     try:
         yield
     except DamageError as error:
@@ -44,7 +44,7 @@ def as_bad_input(prefix: str = "") -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Store:
-    """The empty tree is named "" and has no file."""
+    """A folder of trees by the hash of their content. The empty tree is "" and has no file."""
 
     folder: Path
     durable: bool = True
@@ -107,7 +107,7 @@ class Store:
         sync_folder(self.folder)
 
     def remove(self, name: str) -> None:
-        """For good, whatever happens to the machine."""
+        """Delete a state, so that it stays deleted even after a power cut."""
         self._path(name).unlink()
         sync_folder(self.folder)
 
@@ -123,7 +123,10 @@ class Store:
             yield
         except (OSError, SafetensorError) as error:  # never a client's fault, so it stops the run
             cause = error.strerror if isinstance(error, OSError) else error
-            raise RunError(f"Could not write to {self.folder}: {cause}. Make room there.") from None
+            raise RunError(
+                f"Could not write to {self.folder}: {cause}. Make room there.",
+                code="run.unwritable",
+            ) from None
 
     def _path(self, name: str) -> Path:
         if not re.fullmatch("[0-9a-f]{32}", name):

@@ -46,7 +46,7 @@ class Accountant:
     def outline(self) -> str:
         dp, noises = self._experiment.dp, sorted(each.noise for each in self._planned.values())
         span = " to ".join(dict.fromkeys(f"{each:.3g}" for each in noises[:1] + noises[-1:]))
-        noise = f", noise {span} × the clip of {dp.clip:g}" * bool(noises)
+        noise = f", noise {span} × the clip of {dp.clip:g}" if noises else ""
         return f"ε = {dp.epsilon:g}, δ = {dp.delta:g} for each {dp.level}{noise}"
 
     def notes(self) -> list[str]:
@@ -64,7 +64,10 @@ class Accountant:
         ]
 
     def charge(self, clients: Iterable[str]) -> dict[str, Mechanism]:
-        """It is on the disk before any client is asked, and no roll-back takes it away."""
+        """Charge the clients for one round, and return the noise and steps of each.
+
+        The charge is on the disk before any client is asked, and no roll-back undoes it.
+        """
         charged = {name: self._planned[name] for name in clients}
         for name, mechanism in charged.items():
             self._spending.add(name, mechanism)
@@ -80,7 +83,11 @@ class Accountant:
         return tuple(map(Mechanism._make, self._spending.charges.get(name, ())))
 
     def _rounds_left(self, clients: Sequence[Profile], done: int) -> Counter[Profile]:
-        """Who is sampled is no secret, so it amplifies nothing. But it is known ahead."""
+        """Return the number of rounds in which each client is still going to be sampled.
+
+        Sampling is public, so it gives no privacy amplification. But it is known in advance, so a
+        client is charged only for its own rounds.
+        """
         experiment, left = self._experiment, range(done + 1, self._experiment.rounds + 1)
         if experiment.fraction == 1 or experiment.join:
             return +Counter(dict.fromkeys(clients, len(left)))
@@ -98,7 +105,10 @@ class Accountant:
 
 @lru_cache(4096)
 def epsilon_of(history: tuple[Mechanism, ...], delta: float) -> float:
-    """By Rényi differential privacy. Any order gives a bound, so it stops at the first best."""
+    """Return the ε of these steps, by Rényi differential privacy.
+
+    Every order gives a valid bound, so the search stops at the first local minimum.
+    """
     if not history:
         return 0.0
     best = _bound(history, 2, delta)
@@ -117,7 +127,7 @@ def epsilon_of(history: tuple[Mechanism, ...], delta: float) -> float:
 def least_noise(
     history: tuple[Mechanism, ...], rate: float, steps: int, budget: float, delta: float
 ) -> float:
-    """With which these further steps keep within the budget."""
+    """Return the smallest noise multiplier that keeps ε within `budget` after `steps` more."""
     from scipy.optimize import brentq
 
     def excess(log_noise: float) -> float:
@@ -130,7 +140,10 @@ def least_noise(
     while excess(high) > 0:
         low, high = high, high + 1
         if high > 25:
-            raise InputError(f"No noise keeps within dp.epsilon={budget:g}: raise it, or dp.delta.")
+            raise InputError(
+                f"No noise keeps within dp.epsilon={budget:g}: raise it, or dp.delta.",
+                code="privacy.budget-too-small",
+            )
     return math.exp(brentq(excess, low, high, xtol=1e-6) + 2e-6)
 
 

@@ -17,18 +17,20 @@ from fedpeel.server.warm_start import WarmStart
 
 
 class Newcomers:
-    """`join=true`. A site is asked once each time that it connects."""
+    """The sites that connect during a run with `join=true`. Each is asked once per connection."""
 
     def __init__(self, plan: Plan, manifest: Manifest, grid: Grid, display: Display) -> None:
         self._registrar = registrar_for(grid, plan.experiment, display, manifest.at_sites)
         self._display = display
 
     def added_to(self, plan: Plan) -> Plan | None:
+        """Return the plan with the sites that have just joined, or None if there are none."""
         registrar, old = self._registrar, Members.of(plan.population)
         registrar.ask(but=old.digests)
-        members, notes = registration.admitted(old, registrar)
+        members, on_newcomers = registration.admitted(old, registrar)
         new = {name: registrar.sites[name] for name in members.digests.keys() - old.digests.keys()}
-        for note in (notes := notes + registration.notes_on(plan.experiment, new, registrar)):
+        notes = [*on_newcomers.values(), *registration.notes_on(plan.experiment, new, registrar)]
+        for note in notes:
             self._display.warn(note)
         nodes = plan.population.nodes | {name: registrar.nodes[name] for name in new}
         registrar.forget()

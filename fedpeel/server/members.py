@@ -10,13 +10,12 @@ import numpy as np
 
 from fedpeel import data
 from fedpeel.data import labels, statistics
-from fedpeel.data.targets import strata
 from fedpeel.errors import InputError
 from fedpeel.experiment import Experiment
 from fedpeel.models import hugging_face
 from fedpeel.runs.manifest import Manifest, Membership
 from fedpeel.text import listed, natural_order
-from fedpeel.transport.messages import Agreement, ClientInfo, Population, Registration
+from fedpeel.transport.messages import Agreement, ClientInfo, Population, Registration, spec_of
 
 
 @dataclass(frozen=True)
@@ -26,7 +25,7 @@ class Members:
     agreement: Agreement
     clients: tuple[ClientInfo, ...]
     layout: data.Preparation
-    """The samples as each site has to have them, with nothing fitted."""
+    """How every site has to prepare its samples, with nothing fitted."""
 
     @classmethod
     def first(cls, experiment: Experiment, sites: Mapping[str, Registration]) -> Self:
@@ -72,11 +71,10 @@ class Members:
         return hashlib.sha256(ascii(self.agreement.sites).encode()).hexdigest()
 
     def joined_by(self, site: Registration) -> Self:
-        """It takes the run's classes and scaling as they are, since the model is made for them."""
+        """Return the members with a new site, which takes over the run's classes and scaling."""
         agreed, name = self.agreement, site.info.name
         _require_alike("the run", self.layout, agreed.classes, name, site)
-        if site.preparation.target_kind in ("labels", "mask"):
-            labels.matched(np.arange(len(site.classes)), site.classes, agreed.classes, name)
+        spec_of(site.preparation).check_outputs(site.classes, agreed.classes, name)
         changes = {
             "sites": (*agreed.sites, (name, site.dataset)),
             "domains": tuple(dict.fromkeys([*agreed.domains, *site.domains])),
@@ -106,12 +104,16 @@ class Members:
 
 def _classes(experiment: Experiment, lists: list[list[str]]) -> list[str]:
     classes, task = labels.united(lists), experiment.task
-    if task.needs_labels and len(classes) < 1 + (task.target not in ("labels", "numbers")):
-        raise InputError(f"All sites together have the one class {listed(classes)}: it takes two.")
+    if task.needs_labels and len(classes) < task.target_spec.fewest_outputs:
+        raise InputError(
+            f"All sites together have the one class {listed(classes)}: it takes two.",
+            code="data.class-count",
+        )
     if len(classes) > labels.MAX_CLASSES:
         raise InputError(
             f"The sites together have {len(classes):,} classes, but classifying takes at most "
-            f"{labels.MAX_CLASSES:,}. Check their layout, or data.label."
+            f"{labels.MAX_CLASSES:,}. Check their layout, or data.label.",
+            code="data.class-count",
         )
     return classes
 
@@ -125,10 +127,11 @@ def _model_files(experiment: Experiment) -> tuple[tuple[str, str], ...]:
 def _require_alike(
     first: str, common: data.Preparation, classes: Sequence[str], name: str, site: Registration
 ) -> None:
-    if common.target_kind == "numbers" and site.classes != list(classes):
+    if spec_of(common).continuous and site.classes != list(classes):
         raise InputError(
             f"{first} predicts {listed(classes)}, but {name} predicts "
-            f"{listed(site.classes)}. Give those columns one name at all sites."
+            f"{listed(site.classes)}. Give those columns one name at all sites.",
+            code="federation.sites-disagree",
         )
     own = site.preparation.model_copy(update={"decimal": common.decimal})
     if own == common:
@@ -140,12 +143,13 @@ def _require_alike(
             break
     raise InputError(
         f"Where {first} has {found[0]}, {name} has {found[1]}. Give all sites the same kind of "
-        "data, or settle it with data.size, data.features and data.categorical."
+        "data, or settle it with data.size, data.features and data.categorical.",
+        code="federation.sites-disagree",
     )
 
 
 def _renumbered(site: Registration, classes: Sequence[str]) -> ClientInfo:
-    own, agreed = (strata(site.preparation.target_kind, each) for each in (site.classes, classes))
+    own, agreed = (spec_of(site.preparation).strata(each) for each in (site.classes, classes))
 
     def common(label: int) -> int:
         if label == data.UNLABELLED:

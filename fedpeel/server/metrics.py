@@ -30,7 +30,7 @@ class RoundMetrics:
         clients: Sequence[Participant],
         idle: Sequence[Participant] = (),
     ) -> None:
-        """The `idle` have scores but no row in clients.csv."""
+        """Score the clients. The `idle` ones get scores, but no row in clients.csv."""
         self._round, self._scoring, self._population = round, scoring, population
         self._clients = sorted(clients, key=lambda client: client.who.index)
         self._accuracies: dict[tuple[str, str], float | None] = {}
@@ -138,7 +138,7 @@ class RoundMetrics:
 
 
 def _by_stage(clients: Sequence[Participant], split: str) -> dict[str, list[Participant]]:
-    """Whose scores each stage pools. Pre always has a post on the same clients."""
+    """Return the clients whose scores each stage pools. Pre counts only those with a post."""
     having = {
         stage: [client for client in clients if split in client.statistics.get(stage, {})]
         for stage in (*STAGES, "final")
@@ -150,7 +150,7 @@ def _by_stage(clients: Sequence[Participant], split: str) -> dict[str, list[Part
 
 
 def agreement_rows(round: int, update: Update, before: Baseline) -> Iterator[Row]:
-    """δ: the cosine of each uploaded tensor with the global one that the round began with."""
+    """Yield δ, the cosine of each uploaded tensor with the global one from before the round."""
     alike = {
         name: tensor
         for name, tensor in update.payload.get("weights", {}).items()
@@ -161,7 +161,7 @@ def agreement_rows(round: int, update: Update, before: Baseline) -> Iterator[Row
 
 
 def confusion_rows(round: int, confusion: Tree, classes: Sequence[str]) -> Iterator[Row]:
-    """The cells that are not zero. `class` is the true class and `item` the predicted one."""
+    """Yield the nonzero cells, with the true class in `class` and the predicted one in `item`."""
     for split, stages in confusion.items():
         for stage, cells in stages.items():
             place = {"round": round, "split": split, "stage": stage, "metric": "confusion"}

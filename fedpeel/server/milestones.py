@@ -9,7 +9,7 @@ from fedpeel.training.schedules import Cosine
 
 
 class Measurements(NamedTuple):
-    """Each of the first three implies those before it."""
+    """What a round measures. A study implies the analysis, and that implies an evaluation."""
 
     evaluate: bool
     analyse: bool
@@ -19,7 +19,7 @@ class Measurements(NamedTuple):
 
 
 def measurements(experiment: Experiment, manifest: Manifest, validates: bool) -> Measurements:
-    """Of the next round."""
+    """Return what the next round measures."""
     round, analysis = manifest.last.round + 1, experiment.analysis
     may_be_last = round == experiment.rounds or _patience_is_spent(experiment, manifest, round)
 
@@ -33,7 +33,7 @@ def measurements(experiment: Experiment, manifest: Manifest, validates: bool) ->
 
 
 def improves(experiment: Experiment, result: RoundResult, best: Snapshot | None) -> bool:
-    """Only the validation split has a say. Of equal rounds the first is the best."""
+    """Return whether this round beats the best one on the validation split. A tie does not."""
     metric = experiment.headline
     score = result.score(metric, experiment.stage, "validation")
     if score is None or best is None:
@@ -42,6 +42,7 @@ def improves(experiment: Experiment, result: RoundResult, best: Snapshot | None)
 
 
 def history(experiment: Experiment, earlier: dict[str, str], end: Snapshot) -> dict[str, str]:
+    """Return the earlier rounds' weights that the run keeps, with this round's if it is due."""
     due = experiment.history and end.weights and end.round % experiment.history == 0
     return earlier | {str(end.round): end.weights} if due else earlier
 

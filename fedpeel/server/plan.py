@@ -42,13 +42,13 @@ from fedpeel.transport.simulated import SimulatedTransport
 from fedpeel.updates import protections
 from fedpeel.updates.secure.protocol import FEWEST_CLIENTS
 
-_OUTPUTS = {"class": "class", "numbers": "target", "labels": "label", "mask": "class"}
-
 
 @dataclass(frozen=True)
 class Plan:
+    """An experiment that has been checked, and fitted to its data and its machine."""
+
     experiment: Experiment
-    """With every default filled in."""
+    """The settings, with every default filled in."""
     population: Population
     code: dict[str, str]
     """The SHA-256 of each of the user's source files."""
@@ -57,7 +57,7 @@ class Plan:
     hosted: bool
     """Whether Flower's runtime supplies the workers."""
     frozen: str = ""
-    """The manifest's, once there is one."""
+    """The name of the stored frozen weights, once the run has a manifest."""
     submission: int = 0
     """Flower's number of a deployed run."""
     split: Split | None = None
@@ -69,13 +69,13 @@ class Plan:
         return self.experiment.profiles(sizes)
 
     def takes_part(self, name: str) -> bool:
-        """A site that has left keeps its index, and is never asked."""
+        """Return whether the client may be sampled. A site left out of `sites` keeps its index."""
         chosen = self.experiment.sites
         return not (chosen and self.population.agreement) or name in chosen
 
     @property
     def clients(self) -> list[ClientInfo]:
-        """Those that take part."""
+        """The clients that take part."""
         return [client for client in self.population.clients if self.takes_part(client.name)]
 
     @property
@@ -94,7 +94,7 @@ class Plan:
         return self.experiment.build_modules(self.make, None)
 
     def setup(self, folder: str) -> Setup:
-        """Without a folder, the nodes have been given copies of the user's files."""
+        """Return what every request carries. `folder` is empty if the nodes do not share it."""
         agreement = self.population.agreement
         files = self.code if folder else {}
         return Setup(
@@ -127,7 +127,7 @@ class Plan:
         )
 
     def caveats(self) -> list[str]:
-        """Of the machine."""
+        """Return notes on how the run uses this machine."""
         experiment, gpus = self.experiment, self.population.machine.gpus
         if self.population.agreement:
             return []
@@ -156,7 +156,7 @@ class Plan:
             flower.portable(each.name).removeprefix(f"{flower.BUNDLE}/")
             for each in (experiment.strategy, experiment.compression)
         )
-        outputs = counted(len(population.classes), _OUTPUTS[experiment.task.target])
+        outputs = counted(len(population.classes), experiment.task.target_spec.output_noun)
         if population.agreement:
             source = "the sites' own"
             dealt = listed((client.name for client in self.clients), 20)
@@ -168,7 +168,7 @@ class Plan:
             **({"guessed": "; ".join(population.guesses)} if population.guesses else {}),
             "clients": f"{dealt}, {experiment.clients_a_round(len(self.clients)):,} a round",
             "model": f"{short_name(str(experiment.model.name))}, "
-            f"{f'{fewest:,} to ' * (fewest < most)}"
+            f"{f'{fewest:,} to ' if fewest < most else ''}"
             f"{counted(most, 'parameter')}",
             "strategy": f"{method}, {counted(experiment.rounds, 'round')} "
             f"of {counted(steps, 'step') if steps else counted(experiment.epochs, 'epoch')}",
@@ -194,7 +194,10 @@ def prepare(grid: Grid, given: Experiment, display: Display, hosted: bool = Fals
         population = population.model_copy(update={"machine": machine})
     if not hosted and experiment.engine == "ray" and not importlib.util.find_spec("ray"):
         if "engine" in given.model_fields_set:
-            raise InputError("engine=ray needs Ray: pip install ray, or use engine=inline.")
+            raise InputError(
+                "engine=ray needs Ray: pip install ray, or use engine=inline.",
+                code="settings.missing-package",
+            )
         note = "Ray is not installed, so clients train one after another, as with engine=inline."
         population = population.model_copy(update={"notes": [*population.notes, note]})
         experiment = experiment.with_values(engine="inline")
@@ -231,7 +234,7 @@ def _population(grid: Grid, given: Experiment, display: Display) -> tuple[Popula
 
 
 def registrar_for(grid: Grid, given: Experiment, display: Display, run: str) -> Registrar:
-    """`run` is its name at the sites, if it has begun."""
+    """Return a registrar for the sites. `run` is the run's name there, if it has begun."""
     # The model may need files that a site gets only with the agreement.
     plain = Experiment(data=given.data, partition=given.partition, task=given.task)
     files = fingerprints.of_files(references(given))
@@ -277,7 +280,7 @@ def _sized(experiment: Experiment, population: Population, hosted: bool) -> Expe
 
 
 def references(experiment: Experiment) -> list[str]:
-    """To the user's code. Callbacks only watch, so they may change."""
+    """Return the references to the user's code, except for callbacks, which change no result."""
     flat = sources.flatten(experiment.with_values(callbacks=()).as_table())
     return code.references_in(flat[key] for key in flat if not key.startswith("data."))
 
@@ -288,18 +291,21 @@ def _check(plan: Plan) -> None:
     if isinstance(experiment.min_clients, int) and experiment.min_clients > a_round:
         raise InputError(
             f"min-clients={experiment.min_clients} is more than the {a_round} clients of a round. "
-            "Lower it, or raise clients or fraction."
+            "Lower it, or raise clients or fraction.",
+            code="settings.too-few-clients",
         )
     if experiment.masks_updates and a_round < FEWEST_CLIENTS:
         raise InputError(
             f"secure-aggregation needs {FEWEST_CLIENTS} clients a round, and not {a_round}: "
-            "of two, each could work out the other's update. Raise clients or fraction."
+            "of two, each could work out the other's update. Raise clients or fraction.",
+            code="settings.too-few-clients",
         )
-    choosing = ["patience"] * bool(experiment.patience) + ["keep=best"] * (
-        experiment.keep == "best"
-    )
+    choosing = ["patience"] if experiment.patience else []
+    if experiment.keep == "best":
+        choosing.append("keep=best")
     if choosing and not plan.validates:
         raise InputError(
             f"{listed(choosing)} needs a validation split, since test data never makes a choice. "
-            "Set data.validation=0.1, say."
+            "Set data.validation=0.1, say.",
+            code="settings.needs-validation",
         )

@@ -19,12 +19,12 @@ from fedpeel.runs.folder import RunFolder
 from fedpeel.runs.manifest import Manifest
 from fedpeel.server.members import Members
 from fedpeel.text import counted, listed
-from fedpeel.transport.messages import Agreement, Population, Registration
+from fedpeel.transport.messages import Agreement, Population, Registration, spec_of
 from fedpeel.transport.registrar import Registrar
 
 
 def register(given: Experiment, registrar: Registrar, earlier: Manifest | None) -> Population:
-    """`earlier` is the last commit of a run that is resumed."""
+    """Return the population of a deployed run. `earlier` is its last commit, on a resume."""
     _refuse_what_needs_pooled_data(given)
     members, notes = _resumed(given, registrar, earlier) if earlier else _begun(given, registrar)
     sites = {name: site for name, site in registrar.sites.items() if name in members.digests}
@@ -36,18 +36,18 @@ def register(given: Experiment, registrar: Registrar, earlier: Manifest | None) 
     return members.applied_to(tried).model_copy(update=changes)
 
 
-def admitted(members: Members, registrar: Registrar) -> tuple[Members, list[str]]:
-    """With each new site that fits, and a note on every one. None can stop the run."""
+def admitted(members: Members, registrar: Registrar) -> tuple[Members, dict[str, str]]:
+    """Return the members with each new site that fits, and a note on every new site by name."""
     refusals = {name: failure.message for name, failure in registrar.failures.items()}
-    notes = []
+    notes = {}
     for name in sorted(registrar.sites.keys() - members.digests.keys()):
         try:
             members = members.joined_by(registrar.sites[name])
-            notes.append(f"{name} joins the run.")
+            notes[name] = f"{name} joins the run."
         except InputError as error:
             refusals[name] = str(error)
     strangers = sorted(refusals.keys() - members.digests.keys())
-    return members, notes + [f"{name} does not join: {refusals[name]}" for name in strangers]
+    return members, notes | {name: f"{name} does not join: {refusals[name]}" for name in strangers}
 
 
 def notes_on(
@@ -55,10 +55,13 @@ def notes_on(
 ) -> list[str]:
     notes = []
     for name, site in sorted(sites.items()):
-        own = [f"has {counted(site.warnings, 'warning')} about its data, in its own log."]
-        own = own * bool(site.warnings) + ["sends no layer analysis."] * (not site.analysis)
-        notes += [f"{name} {note}" for note in own + site.notes]
-    if given.task.target == "class" and not given.data.classes:
+        if site.warnings:
+            warnings = counted(site.warnings, "warning")
+            notes.append(f"{name} has {warnings} about its data, in its own log.")
+        if not site.analysis:
+            notes.append(f"{name} sends no layer analysis.")
+        notes += [f"{name} {note}" for note in site.notes]
+    if given.task.target_spec.is_class and not given.data.classes:
         notes += codings.notes_on({name: _held_classes(sites[name]) for name in sorted(sites)})
     if unbound := sorted(sites.keys() & registrar.unbound):
         notes.append(
@@ -69,14 +72,15 @@ def notes_on(
 
 
 def _begun(given: Experiment, registrar: Registrar) -> tuple[Members, list[str]]:
-    """With the named sites, or `clients` of them, or else those that are connected."""
+    """Return the first members: the named `sites`, or else those that are connected."""
     registrar.wait_for(given.sites, 0 if given.sites else given.clients or 1)
     sites = registrar.sites
     _require_answers(given, registrar)
     if not (given.sites or given.join) and len(sites) != (given.clients or len(sites)):
         raise InputError(
             f"clients={given.clients}, but {listed(sorted(sites))} are connected. "
-            "Choose among them with sites=[A,B]."
+            "Choose among them with sites=[A,B].",
+            code="federation.too-many-sites",
         )
     return Members.first(given, sites), []
 
@@ -84,10 +88,10 @@ def _begun(given: Experiment, registrar: Registrar) -> tuple[Members, list[str]]
 def _resumed(
     given: Experiment, registrar: Registrar, earlier: Manifest
 ) -> tuple[Members, list[str]]:
-    """A site that is not there is offline, as in any round, unless `sites` leaves it out."""
+    """Return the members of a resumed run. One that is not connected counts as offline."""
     old = list(earlier.problem.clients)
     more = not given.sites and (given.clients or 0) > len(old)
-    registrar.wait_for(given.sites or old, (given.clients or 0) * more)
+    registrar.wait_for(given.sites or old, (given.clients or 0) if more else 0)
     if given.sites:
         _require_answers(given, registrar)
     members = (
@@ -100,12 +104,14 @@ def _resumed(
             raise InputError(
                 f"{name}'s data has changed since the run began. Restore it, go on without that "
                 "site by sites=[…], or start a new run from this one's models, with "
-                f"init={given.out}"
+                f"init={given.out}",
+                code="resume.data-changed",
             )
-    members, notes = admitted(members, registrar)
+    members, on_newcomers = admitted(members, registrar)
+    notes = list(on_newcomers.values())
     for name in given.sites:
         if name not in members.digests:
-            raise InputError(next(note for note in notes if note.startswith(f"{name} ")))
+            raise InputError(on_newcomers[name], code="federation.sites-disagree")
     for name in (name for name in old if name not in registrar.sites):
         why = registrar.failures[name].message if name in registrar.failures else "not connected."
         notes.append(f"{name} has left the run." if given.sites else f"{name} is away: {why}")
@@ -118,13 +124,15 @@ def _recovered(given: Experiment, registrar: Registrar, earlier: Manifest) -> Me
     if missing := [name for name in old if name not in registrar.sites]:
         raise InputError(
             f"This run is of an earlier release, so its first resume needs {listed(missing)} too. "
-            f"Or start a new run from its models, with init={given.out}"
+            f"Or start a new run from its models, with init={given.out}",
+            code="federation.too-few-sites",
         )
     members = Members.first(given, {name: registrar.sites[name] for name in old})
     if members.digest != earlier.data:
         raise InputError(
             "A site's data has changed since the run began, or an earlier release misread it. "
-            f"Restore it, or start a new run from this one's models, with init={given.out}"
+            f"Restore it, or start a new run from this one's models, with init={given.out}",
+            code="resume.data-changed",
         )
     return members
 
@@ -138,9 +146,13 @@ def _require_answers(given: Experiment, registrar: Registrar) -> None:
         if registrar.sites:
             lines.append(f"To run with the others: sites=[{','.join(sorted(registrar.sites))}]")
         refused = all(each.kind in ("input", "refused") for each in failures.values())
-        raise (InputError if refused else RunError)("\n".join(lines))
+        kind = InputError if refused else RunError
+        raise kind("\n".join(lines), code="federation.site-did-not-register")
     if missing := [name for name in given.sites if name not in registrar.sites]:
-        raise RunError(f"{listed(missing)} did not connect. `fedpeel status` shows all sites.")
+        raise RunError(
+            f"{listed(missing)} did not connect. `fedpeel status` shows all sites.",
+            code="federation.too-few-sites",
+        )
 
 
 def _refuse_what_needs_pooled_data(experiment: Experiment) -> None:
@@ -153,11 +165,14 @@ def _refuse_what_needs_pooled_data(experiment: Experiment) -> None:
         "The study other-domains": "other-domains" in experiment.analysis.studies,
     }
     for setting in filter(needing.get, needing):
-        raise InputError(f"{setting} needs the data in one place. Leave it out, or simulate.")
+        raise InputError(
+            f"{setting} needs the data in one place. Leave it out, or simulate.",
+            code="federation.needs-pooled-data",
+        )
 
 
 def _trial(given: Experiment, members: Members) -> Population:
-    """The trial step runs here, on blank samples, which saves an exchange."""
+    """Try a step on blank samples. Doing that on the server saves an exchange with the sites."""
     blank, rows = _blank(members.agreement), np.arange(2)
     share = {split: rows if split == "train" else rows[:0] for split in data.SPLITS}
     experiment = suited(given, blank).with_values(device="cpu")
@@ -182,7 +197,7 @@ def _blank(agreement: Agreement) -> data.Dataset:
     names = ["", ""], list(agreement.classes), list(agreement.domains)
     blank = data.Dataset("", inputs, pixels, zeros, zeros, zeros, zeros, zeros, *names, notes=[])
     if target := preparation.target:
-        sides = shape[1:] if target.kind == "mask" else (len(blank.classes),)
+        sides = spec_of(preparation).target_shape(len(blank.classes), shape)
         values = np.zeros((2, *sides), np.uint8) + (target.means or 0)
         blank = replace(blank, targets=Targets(target.kind, values, blank.classes))
     return replace(blank, fitted=preparation, fields=preparation.fields, window=preparation.window)

@@ -24,11 +24,16 @@ _FREE |= {"sites", "join"}
 
 
 def experiment_to_resume(path: Path, changes: Flat, locate: Locate | None = None) -> Experiment:
+    """Return the run's settings with `changes`, unless those would alter its result."""
     folder = RunFolder(path)
     if not (path / "experiment.toml").is_file():
-        raise InputError(f"{path} is not a run folder: it has no experiment.toml.")
+        raise InputError(
+            f"{path} is not a run folder: it has no experiment.toml.", code="run.not-a-run"
+        )
     if "out" in changes:
-        raise InputError(f"A run continues in its own folder. {_instead(folder)}")
+        raise InputError(
+            f"A run continues in its own folder. {_instead(folder)}", code="resume.settings-changed"
+        )
     with as_bad_input():
         manifest = folder.manifest()
     if manifest is not None:
@@ -45,7 +50,9 @@ def check_place(folder: RunFolder, deployed: bool) -> None:
     manifest = folder.manifest()
     if manifest is not None and bool(manifest.at_sites) != deployed:
         where = "with `flwr run` on its sites" if manifest.at_sites else "in simulation"
-        raise InputError(f"A run goes on where it began: resume this one {where}.")
+        raise InputError(
+            f"A run goes on where it began: resume this one {where}.", code="resume.wrong-place"
+        )
 
 
 def in_current_format(folder: RunFolder, manifest: Manifest) -> Manifest:
@@ -57,17 +64,21 @@ def in_current_format(folder: RunFolder, manifest: Manifest) -> Manifest:
 
 
 def check_continuation(folder: RunFolder, manifest: Manifest, plan: Plan) -> None:
-    """The checks that need the data, and the folder's lock."""
+    """Refuse a resume whose settings, code or data differ. The folder has to be locked."""
     _check_resumable(folder, manifest)
     _check_settings(folder, manifest, plan.experiment, {})
     for name, digest in manifest.objects.items():
         if plan.objects.get(name) != digest:
             raise InputError(
-                f"{name} has changed since the run began. Undo that. {_instead(folder)}"
+                f"{name} has changed since the run began. Undo that. {_instead(folder)}",
+                code="resume.code-changed",
             )
     if manifest.at_sites:
         if not manifest.problem.clients.keys() <= {each.name for each in plan.population.clients}:
-            raise InputError(f"A site has joined the run in {folder.path} meanwhile. Submit again.")
+            raise InputError(
+                f"A site has joined the run in {folder.path} meanwhile. Submit again.",
+                code="resume.sites-changed",
+            )
     elif plan.population.shares != manifest.data:
         raise InputError(
             f"The data in {plan.experiment.data.name}, or its partition, has changed since the run "
@@ -82,7 +93,8 @@ def check_continuation(folder: RunFolder, manifest: Manifest, plan: Plan) -> Non
 def _check_resumable(folder: RunFolder, manifest: Manifest) -> None:
     if manifest.unresumable:
         raise InputError(
-            f"This run cannot be resumed: {manifest.unresumable}. Repeat it. {_instead(folder)}"
+            f"This run cannot be resumed: {manifest.unresumable}. Repeat it. {_instead(folder)}",
+            code="resume.impossible",
         )
 
 
@@ -98,12 +110,14 @@ def _check_settings(
         if before.get(key) != now.get(key):
             raise InputError(
                 f"`{key}` was {before.get(key, 'not set')} and is now {now.get(key, 'not set')}, "
-                f"which would alter the result. Set it back. {_instead(folder)}"
+                f"which would alter the result. Set it back. {_instead(folder)}",
+                code="resume.settings-changed",
             )
     if experiment.rounds < manifest.last.round:
         raise InputError(
             f"rounds={experiment.rounds}, but the run has already done {manifest.last.round}. "
-            "`rounds` is the total: give a higher one."
+            "`rounds` is the total: give a higher one.",
+            code="resume.too-few-rounds",
         )
 
 
@@ -113,7 +127,7 @@ def _is_inherited(key: str, now: Flat, given: Flat) -> bool:
 
 
 def _check_code(folder: RunFolder, manifest: Manifest) -> None:
-    """Before any of it is imported."""
+    """Refuse source files that have changed, before any of them is imported."""
     for name, digest in manifest.code.items():
         for file in fingerprints.changed(
             {name: digest, str(_as_submitted_now(Path(name))): digest}
@@ -121,12 +135,13 @@ def _check_code(folder: RunFolder, manifest: Manifest) -> None:
             problem = "has changed since the run began" if file.is_file() else "is gone"
             raise InputError(
                 f"{file} {problem}. The run's copy of it is {folder.code_copy(name, digest)}: "
-                f"put that back. {_instead(folder)}"
+                f"put that back. {_instead(folder)}",
+                code="resume.code-changed",
             )
 
 
 def _as_submitted_now(file: Path) -> Path:
-    """Flower unpacks a changed app into a new folder, and leaves the old one as it was."""
+    """Return the file's path in the newly submitted app, which Flower unpacks elsewhere."""
     old, new = next(filter(flower.is_bundle, file.parents), None), flower.bundle_folder()
     return new / file.relative_to(old) if old and new else file
 

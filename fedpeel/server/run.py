@@ -213,7 +213,8 @@ def _recording_failure(folder: RunFolder) -> Iterator[None]:
                 deployed = f"submit resume={shlex.quote(str(folder.path))}"
                 how = deployed if manifest.at_sites else f"fedpeel resume {folder.path}"
                 advice = f"\nThe run is saved as of round {manifest.last.round}."
-                advice += f" To continue: {how}" * (not manifest.unresumable)
+                if not manifest.unresumable:
+                    advice += f" To continue: {how}"
                 folder.roll_back(manifest)
                 folder.publish(manifest, "failed", message)
         if (folder.path / "errors.log").exists():

@@ -22,7 +22,7 @@ from fedpeel.trees import unchanged
 
 
 class Start:
-    """The strategy starts before anything is written, so a refusal leaves no run behind."""
+    """A strategy's `start`. It runs before anything is written, so a refusal leaves no folder."""
 
     def __init__(self, plan: Plan) -> None:
         experiment = plan.experiment
@@ -37,7 +37,9 @@ class Start:
             raise
         except Exception as error:
             name = experiment.strategy.name
-            raise InputError(f"strategy={name}: `start` failed: {located(error)}") from None
+            raise InputError(
+                f"strategy={name}: `start` failed: {located(error)}", code="strategy.start-failed"
+            ) from None
         self.warnings = self._server.warnings + (self._warm_start.notes if self._warm_start else [])
 
     def commit(self, plan: Plan, folder: RunFolder) -> Manifest:
@@ -68,7 +70,7 @@ class Start:
             at_sites=f"{label}-{secrets.token_hex(4)}" if population.agreement else "",
             membership=Members.of(population).record() if population.agreement else None,
             init_at_sites=self._warm_start.at_sites if self._warm_start else "",
-            submissions=[plan.submission] * bool(plan.submission),
+            submissions=[plan.submission] if plan.submission else [],
         )
         rows = {"partition": metrics.partition_rows(population), "metrics": server.records}
         return folder.commit(manifest, {"clients": (), "layers": (), "embeddings": (), **rows})

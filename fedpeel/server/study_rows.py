@@ -16,7 +16,7 @@ _JOINT_POINTS = 800
 
 
 def attribution(round: int, clients: Sequence[Participant]) -> Iterator[Row]:
-    """Each client's accuracies, and over all of them each gain's interval and the causes."""
+    """Yield the rows of the `restoration` study: each client's scores, and the pooled gains."""
     studied = {each.who.name: each.restorations for each in clients if each.restorations}
     place: Row = {"round": round, "split": "test"}
     for client, own in studied.items():
@@ -38,7 +38,7 @@ def attribution(round: int, clients: Sequence[Participant]) -> Iterator[Row]:
 
 
 def loss_by_cause(round: int, clients: Sequence[Participant]) -> Iterator[Row]:
-    """Over all studied clients: the loss, its parts, and what each remedy recovers."""
+    """Yield the pooled loss, its parts, and what each remedy recovers."""
     if not (studied := [each.decomposition for each in clients if each.decomposition]):
         return
     pooled = causes.pooled(studied)
@@ -59,7 +59,7 @@ def loss_by_cause(round: int, clients: Sequence[Participant]) -> Iterator[Row]:
 
 
 def embeddings(round: int, clients: Sequence[Participant], classes: Sequence[str]) -> Iterator[Row]:
-    """Each client's `own` t-SNE, and a `joint` one where their features came and are alike."""
+    """Yield each client's `own` t-SNE, and a `joint` one if their features can be pooled."""
     for stage in ("pre", "post"):
         having = [client for client in clients if stage in client.embeddings]
         each = _JOINT_POINTS // max(1, len(having))

@@ -25,11 +25,12 @@ from fedpeel.trees import Tensors
 
 
 class WarmStart:
-    """A client of the same name starts from its own old model.
+    """The models that a run takes over from the run that `init` names.
 
-    The server and any new client start from the old shared tensors, completed by the mean of what
-    the old clients kept private. A method's other state is not carried over. What the sites of a
-    deployed run kept private never left them: each puts in its own, and for all others it is new.
+    A client starts from its own old model, if the old run has one of its name. The server and new
+    clients start from the old shared tensors, completed by the mean of the old private ones. A
+    method's other state is not carried over. The private tensors of a deployed run never left its
+    sites, so each site puts its own in, and for everybody else they start anew.
     """
 
     def __init__(self, plan: Plan) -> None:
@@ -38,7 +39,10 @@ class WarmStart:
         with as_bad_input("init: "):
             manifest = self._old.manifest()
             if manifest is None:
-                raise InputError(f"init: {self._old.path} is not a run folder with a checkpoint.")
+                raise InputError(
+                    f"init: {self._old.path} is not a run folder with a checkpoint.",
+                    code="run.not-a-run",
+                )
             self._manifest = manifest
             self.at_sites = "" if manifest.site else manifest.at_sites
             shared = self._old.server.load(manifest.kept().weights)
@@ -87,7 +91,7 @@ class WarmStart:
         return who.model, self._plan.experiment.strategy.variant(who)
 
     def _built(self, who: Profile | None, own: Tensors) -> nn.ModuleDict:
-        """The strategy gets networks with the old weights. An old run of its kind has more."""
+        """Return the strategy's modules, built from networks that have the old weights."""
         experiment = self._plan.experiment
 
         def fill(module: nn.Module) -> None:
@@ -99,7 +103,7 @@ class WarmStart:
         return modules
 
     def _check_fit(self, who: Profile) -> None:
-        """The old models must supply the strategy's form of the network, or else the plain one."""
+        """Refuse old models that fit neither the strategy's network nor the plain one."""
         plan, name = self._plan, self._plan.experiment.strategy.name
         modules = plan.experiment.build_modules(plan.make, who)
         built = modules["model"].state_dict()
@@ -114,7 +118,8 @@ class WarmStart:
         if missing:
             raise InputError(
                 f"init: the models in {self._old.path} have no {missing[0]} of shape "
-                f"{tuple(plain[missing[0]].shape)}. Use that run's model, data.size and classes."
+                f"{tuple(plain[missing[0]].shape)}. Use that run's model, data.size and classes.",
+                code="model.init-mismatch",
             )
         if at_home and _name_in(old["strategy"]) == _name_in(new["strategy"]):
             return
@@ -123,13 +128,14 @@ class WarmStart:
         if set(lost) - (select(network, ("head",)) if head_name(network) else set()):
             raise InputError(
                 f"init: {name} builds other layers in place of {listed(lost, 3)}, so the models in "
-                f"{self._old.path} cannot be its start. Name a run of {name}, or leave out `init`."
+                f"{self._old.path} cannot be its start. Name a run of {name}, or leave out `init`.",
+                code="strategy.cannot-init",
             )
         if lost:
             self.notes = [f"init: {name} has a head of its own, so only the extractor is taken."]
 
     def _fitting(self, wanted: Tensors, own: Tensors) -> Tensors:
-        """For each wanted name and shape, a client's own tensor or else the common one."""
+        """Return, for each wanted name and shape, the client's old tensor or the common one."""
         found = ChainMap(
             {(name, tensor.shape): tensor for name, tensor in own.items()}, self._common
         )
@@ -137,7 +143,7 @@ class WarmStart:
         return {key[0]: found[key] for key in keys if key in found}
 
     def _own_model(self, client: str) -> Tensors:
-        """A finished run's export, or else what the client keeps of its model."""
+        """Return the client's final model, or what it kept of its model in an unfinished run."""
         store, manifest = self._old.clients, self._manifest
         if manifest.at_sites and client != manifest.site:
             return {}
@@ -150,7 +156,7 @@ class WarmStart:
 
 
 def _name_in(table: Mapping[str, Any]) -> str:
-    """Without its folder, since each submission of an app lies in another."""
+    """Return a component's name without its folder, which differs with each submission."""
     return Path(table["name"]).name
 
 

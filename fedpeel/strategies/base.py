@@ -21,10 +21,19 @@ from fedpeel.trees import Tensors, Tree, cast_like, copy_all, same_shapes
 
 
 class Strategy(Component):
-    """Frozen settings and a few hooks. With no override it is FedAvg.
+    """A federated method: frozen settings and a few hooks. With no override it is FedAvg.
 
-    A hook may change the `Server` or `Client` that it is given, and nothing else. What lasts from
-    round to round is `state`, the server's modules, and a client's tensors that do not travel.
+    A hook may change the `Server` or `Client` that it is given, and nothing else. Three things last
+    from round to round: `state`, the server's modules, and a client's tensors that do not travel.
+    Each annotated attribute is a setting, such as `strategy.strength` below.
+
+    Example:
+        >>> class Decayed(fedpeel.Strategy):
+        ...     strength: float = 0.01
+        ...
+        ...     def loss(self, step):
+        ...         return step.task_loss + self.strength * step.features.square().mean()
+        >>> fedpeel.run(strategy=Decayed(strength=0.1))
     """
 
     private: Layers = ()
@@ -35,8 +44,9 @@ class Strategy(Component):
     shared: ClassVar[str | None] = "model"
     """The module that travels. None: no weights do."""
     needs: ClassVar[frozenset[str]] = frozenset()
-    """Checked before any work: "labels" of any kind, "classes" of which a sample has one,
-    "domains", "one-feature-size" across a family, and "trainable-head" or "trainable-extractor"."""
+    """What the experiment must have, which is checked before any work: "labels" of any kind,
+    "classes" (one for each sample), "domains", "one-feature-size" across a family of models,
+    "trainable-head" or "trainable-extractor"."""
     refuses: ClassVar[frozenset[str]] = frozenset()
     """Those of `private`, `rule` and `adapt` that the method cannot honour."""
     pools_data: ClassVar[bool] = False
@@ -61,7 +71,7 @@ class Strategy(Component):
 
     @classmethod
     def accepts_families(cls) -> bool:
-        """Whether clients may have different models."""
+        """Return whether clients may have different models."""
         return cls.shared is None
 
     @classmethod
@@ -83,38 +93,52 @@ class Strategy(Component):
         return self
 
     def has_global_model(self) -> bool:
-        """Whether the shared module is a whole classifier, all of which travels."""
+        """Return whether the shared module is a whole classifier, all of which travels."""
         return self.shared is not None and not self.private
 
     def promises_privacy(self) -> bool:
-        """If so, the layer analysis is off unless it is asked for: no guarantee covers it."""
+        """Return whether the method guarantees privacy, which turns the layer analysis off."""
         return False
 
     def why_not_summed(self) -> str:
-        """For a method that `aggregates_sums` under some of its settings only."""
+        """Return why these settings rule out secure aggregation, or "" if they do not."""
         return ""
 
     def variant(self, who: Profile) -> Hashable:
-        """Clients of one variant and model have the same modules, which a worker builds once."""
+        """Return a value that is equal for all clients that have the same modules."""
         return who.model
 
     def build(self, make: Models, variant: Hashable | None) -> dict[str, nn.Module]:
-        """A client's modules, with "model" among them, or the server's if `variant` is None."""
+        """Return the modules of a client, with "model" among them, or those of the server.
+
+        Args:
+            make: Builds the experiment's network when it is called.
+            variant: What `variant` returned for the client, or None for the server.
+        """
         return {} if variant is None and self.shared is None else {"model": make()}
 
     # The server's half
 
     def start(self, server: Server) -> None:
-        """Runs once before round 1, and never on resume."""
+        """Set up the server before round 1. A resume does not run this again."""
 
     def join(self, server: Server, new: Sequence[Profile]) -> None:
-        """Sites have joined a deployed run. They end `server.clients`, and may add domains."""
+        """Make room for sites that have joined a deployed run.
+
+        Args:
+            server: Its `clients` end with the new ones, and its `domains` may have grown.
+            new: The sites that have joined.
+        """
 
     def round(self, server: Server) -> None:
+        """Run one round: ask the clients with `server.ask`, and aggregate their answers."""
         self.aggregate(server, server.ask(self.train))
 
     def send(self, server: Server, to: Profile) -> Tree:
-        """What a client gets. It also serves measurements, so it must change nothing."""
+        """Return what the server sends to a client.
+
+        It also runs when models are measured, so it must change nothing.
+        """
         return {"weights": self.weights(server.modules)} if self.shared else {}
 
     def check(self, server: Server, sent: Tree, update: Update) -> None:
@@ -122,13 +146,18 @@ class Strategy(Component):
         same_shapes(sent.get("weights", {}), update.payload.get("weights", {}))
 
     def aggregate(self, server: Server, updates: Iterator[Update]) -> None:
-        """`updates` can be read only once."""
+        """Combine the clients' updates into the server's modules.
+
+        Args:
+            server: The server, whose modules and `state` this hook changes.
+            updates: The accepted answers to `train`. They can be read only once.
+        """
         if self.shared:
             current = self.weights(server.modules)
             self.load(server.modules, self.rule.combine(server, current, updates))
 
     def exhibits(self, server: Server) -> list[Exhibit]:
-        """Pictures for the report, from the server as the run leaves it."""
+        """Return pictures for the report, from the server as the run leaves it."""
         return []
 
     # The client's half
@@ -146,31 +175,37 @@ class Strategy(Component):
         return {"weights": self.weights(client.modules)} if self.shared else {}
 
     def summand(self, client: Client, update: Tree) -> Tree:
-        """For secure aggregation: the update with the names and shapes that every client's has."""
+        """Return the update with the names and shapes that all clients have, for a secure sum."""
         return update
 
     def loss(self, step: Step) -> Tensor:
+        """Return what a step minimises. By default that is the task's loss."""
         return step.task_loss
 
     def gradients(self, step: Step) -> None:
-        """Runs between the backward pass and the optimiser's step, under `torch.no_grad()`."""
+        """Change the gradients before the optimiser's step. It runs under `torch.no_grad()`."""
 
     def can_replay(self, index: int, steps: int) -> bool:
-        """Whether a GPU may replay this step of a `fit`, and so run none of its Python."""
+        """Return whether a GPU may replay this step of a `fit`, and so run none of its Python.
+
+        Args:
+            index: The number of steps before this one.
+            steps: The number of steps in the whole `fit`.
+        """
         return True
 
     def illustrate(self, client: Client) -> list[Exhibit]:
-        """Pictures for the report, from the largest client's final model. In simulation only."""
+        """Return pictures for the report, from the largest client's final model in a simulation."""
         return []
 
     # For both halves
 
     def kept_home(self, module: nn.Module) -> set[str]:
-        """The state-dict names of the shared module's private tensors."""
+        """Return the state-dict names of the shared module's private tensors."""
         return select(module, self.private)
 
     def weights(self, modules: nn.ModuleDict) -> Tensors:
-        """The tensors that travel, under their state-dict names. They are views, not copies."""
+        """Return views of the tensors that travel, by state-dict name. Frozen ones do not."""
         if self.shared is None:
             return {}
         module = modules[self.shared]
@@ -180,7 +215,7 @@ class Strategy(Component):
         return {name: value.detach() for name, value in tensors.items() if name not in omitted}
 
     def trained_zeros(self, modules: nn.ModuleDict) -> Tensors:
-        """Zeros like each parameter that both travels and trains."""
+        """Return zeros like each parameter that both travels and trains."""
         travelling = self.weights(modules)
         return {
             name: torch.zeros_like(parameter)
@@ -189,7 +224,7 @@ class Strategy(Component):
         }
 
     def resident(self, modules: nn.ModuleDict) -> dict[str, Tensors]:
-        """The tensors that are not shared, by module. One that two modules hold is the first's."""
+        """Return the tensors that are not shared, by module. Each is listed only once."""
         travelling = self.weights(modules) | implied(self, modules)
         held = {name: module.state_dict(keep_vars=True) for name, module in modules.items()}
         taken = {id(held[str(self.shared)].pop(name)) for name in travelling}
@@ -210,12 +245,12 @@ class Strategy(Component):
 
 
 def is_built_in(component: object) -> bool:
-    """A user's subclass of a built-in one is not."""
+    """Return whether fedpeel defines the component's class. A user's subclass is not built in."""
     return type(component).__module__.startswith("fedpeel.")
 
 
 def implied(strategy: Strategy, modules: nn.ModuleDict) -> Tensors:
-    """The shared tensors that need not travel: frozen ones, and a tied one's further names."""
+    """Return the shared tensors that need not travel: frozen ones, and aliases of tied ones."""
     module = modules[strategy.shared] if strategy.shared else nn.Module()
     if not (names := Origins.of(module).frozen | Origins.of(module).aliases):
         return {}

@@ -17,7 +17,7 @@ Number = float | Tensor
 
 
 class ReadOnce(Iterator[Update]):
-    """Updates are not kept, so a second pass over them would silently find none."""
+    """An iterator of updates that refuses a second pass, which would silently find none."""
 
     def __init__(self, updates: Iterator[Update]) -> None:
         self._updates, self._spent = updates, False
@@ -26,7 +26,8 @@ class ReadOnce(Iterator[Update]):
         if self._spent:
             raise RunError(
                 "`updates` can be read only once, since they are not all held in memory. To go "
-                "over them again, begin with `updates = list(updates)`."
+                "over them again, begin with `updates = list(updates)`.",
+                code="strategy.updates-read-twice",
             )
         return self
 
@@ -39,7 +40,7 @@ class ReadOnce(Iterator[Update]):
 
 
 def noting(updates: Iterable[Update], note: Callable[[Update], object]) -> Iterator[Update]:
-    """The same updates, each shown to `note` on its way, so that they need not all be held."""
+    """Return the same updates, and call `note` with each as it passes, so none has to be kept."""
 
     def noted() -> Iterator[Update]:
         for update in updates:
@@ -51,19 +52,26 @@ def noting(updates: Iterable[Update], note: Callable[[Update], object]) -> Itera
 
 @dataclass(eq=False)
 class Server:
-    """What a strategy's server hooks work on: modules, state, and a way to ask the clients."""
+    """What a strategy's server hooks work on: modules, state, and a way to ask the clients.
+
+    Example:
+        >>> def round(self, server):
+        ...     updates = list(server.ask(self.train))
+        ...     server.record("answers", len(updates))
+        ...     self.aggregate(server, iter(updates))
+    """
 
     round: int
     clients: Sequence[Profile]
-    """All of them, whether or not they take part in this round."""
+    """All clients, whether or not they take part in this round."""
     modules: nn.ModuleDict
     state: Tree
     """Whatever the method wants to find again in the next round."""
     classes: Sequence[str] = ()
     domains: Sequence[str] = ("",)
-    """Names, in the order of their indices. Data without domains has one, named ""."""
+    """The domains' names, in the order of their indices. Without domains it is one ""."""
     present: Sequence[Profile] = ()
-    """Those that take part in this round."""
+    """The clients that take part in this round."""
     _exchange: (
         Callable[["Server", Hook, Extra, Sequence[Profile] | None], Iterator[Update]] | None
     ) = None
@@ -78,19 +86,26 @@ class Server:
     def ask(
         self, hook: Hook, extra: Tree | Extra | None = None, of: Sequence[Profile] | None = None
     ) -> Iterator[Update]:
-        """Run a method of the strategy on this round's clients, and yield their answers in order.
+        """Run one of the strategy's methods on this round's clients, and yield their answers.
 
-        The first question of a round carries what `send` gives. A later one goes to those who
-        answered, adds `extra` to what they received, and finds them as it left them. The last
-        must be `train`. Clients that fail are left out. `extra` may be a function of the client,
-        and `of` narrows the round to some of those `present`.
+        A round's first request carries what `send` returns. A later one goes to the clients that
+        have answered, and finds them as it left them. The last must ask for `train`. Clients that
+        fail are left out.
+
+        Args:
+            hook: A method of the strategy that takes a `Client` and returns a dict of tensors.
+            extra: Tensors to add to `client.received`, or a function of the client that gives them.
+            of: The only clients of those `present` that are to take part in the rest of the round.
+
+        Returns:
+            The answers, from the largest client to the smallest. They can be read only once.
         """
         if self._exchange is None:
             raise RuntimeError("server.ask works only inside `round`")
         return self._exchange(self, hook, extra if callable(extra) else lambda _: extra or {}, of)
 
     def forbid_resuming(self, reason: str) -> None:
-        """For a method that has to keep something outside `state`."""
+        """Mark the run as one that cannot resume, if the method keeps anything outside `state`."""
         self.unresumable = reason
         self.warn(f"This run cannot be resumed: {reason}.")
 

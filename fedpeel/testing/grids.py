@@ -45,7 +45,10 @@ class Tapped(InlineGrid):
 
 
 def _is_among(tensor: Tensor, others: list[Tensor]) -> bool:
-    """Up to rounding: a bias before BatchNorm hardly moves, in whichever copy."""
+    """Return whether one of the others equals the tensor up to rounding.
+
+    A bias before BatchNorm hardly moves, so all its copies are nearly equal.
+    """
     alike = (each for each in others if (each.shape, each.dtype) == (tensor.shape, tensor.dtype))
     return any(each.allclose(tensor, atol=1e-6) for each in alike)
 

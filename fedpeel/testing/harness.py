@@ -33,7 +33,7 @@ TINY: sources.Flat = {
 
 
 def play(flat: sources.Flat, grid: InlineGrid | None = None) -> Run:
-    """A run on `grid`, without the report, which would take longer."""
+    """Run an experiment on `grid`, without the report, which would take longer."""
     return _run(Experiment.from_flat(gather(None, flat)), grid, resume=False)
 
 
@@ -56,13 +56,13 @@ def committed(run: Run) -> Manifest:
 
 
 def bits(run: Run) -> tuple[dict[str, Any], dict[str, list[str]]]:
-    """The content hashes of all that lasts: server, client state and final models."""
+    """Return the content hashes of all that lasts: server, client states and final models."""
     manifest = committed(run)
     return manifest.last.model_dump(include={"weights", "server", "clients"}), manifest.exports
 
 
 def assert_same(first: Run, second: Run) -> None:
-    """The same bits and the same tables, apart from times and the path that ran."""
+    """Assert the same bits and the same tables, apart from times and the path that ran."""
     assert bits(first) == bits(second)
     pd.testing.assert_frame_equal(
         *(run.clients.drop(columns="seconds") for run in (first, second)), check_exact=True

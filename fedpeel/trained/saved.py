@@ -26,13 +26,15 @@ _OF_THE_METRIC = ("metric", "lower-is-better")
 
 class SavedRun:
     def __init__(self, path: str | os.PathLike[str], model: str | None = None) -> None:
-        """`model` stands in for the run's."""
+        """Open a run folder. If `model` is given, it takes the place of the run's own."""
         self.path = Path(path).resolve()
         self.folder = RunFolder(self.path)
         with as_bad_input():
             manifest = self.folder.manifest()
         if manifest is None:
-            raise InputError(f"{self.path} is not a run folder: it has no checkpoint.")
+            raise InputError(
+                f"{self.path} is not a run folder: it has no checkpoint.", code="run.not-a-run"
+            )
         self.manifest, self.classes = manifest, manifest.problem.classes
         self.preparation = Preparation.model_validate(manifest.problem.preparation)
         with self._own_code():
@@ -45,7 +47,7 @@ class SavedRun:
             self.experiment = Experiment.from_table(table)
 
     def network(self, client: str | None = None, trained: bool = True) -> nn.Module:
-        """A client's final model, or else the global one, on the CPU and in eval mode."""
+        """Return a client's final model, or else the global one, on the CPU and in eval mode."""
         clients = list(self.manifest.problem.clients)
         client = client or self.manifest.site or None
         if client is None and (module := self._global_module(trained)) is not None:
@@ -53,20 +55,26 @@ class SavedRun:
         if client is None and len(clients) > 1:
             raise InputError(
                 f"{self.experiment.strategy.name} leaves a model for each client, and no global "
-                f"one. Choose with client=NAME: {listed(clients)}."
+                f"one. Choose with client=NAME: {listed(clients)}.",
+                code="predict.needs-client",
             )
         client = clients[0] if client is None else str(client)
         if client not in clients:
-            raise InputError(f"The run has no client `{client}`. {suggest(client, clients)}")
+            raise InputError(
+                f"The run has no client `{client}`. {suggest(client, clients)}",
+                code="predict.no-such-client",
+            )
         if self.manifest.at_sites and client != self.manifest.site:
             raise InputError(
                 f"{client}'s model never left its site. There, name the folder "
-                f"{self.manifest.at_sites} in its `state`."
+                f"{self.manifest.at_sites} in its `state`.",
+                code="predict.model-at-site",
             )
         if client not in self.manifest.exports:
             raise InputError(
                 f"{client} has no final model, since the run did not get to make one. "
-                f"Finish or extend it: fedpeel resume {self.path}"
+                f"Finish or extend it: fedpeel resume {self.path}",
+                code="predict.no-final-model",
             )
         network = self._modules(client, pretrained=not trained)["model"]
         if trained:
@@ -78,9 +86,12 @@ class SavedRun:
 
     @cached_property
     def site(self) -> ClientRuntime:
-        """The run's data, dealt out as it was."""
+        """The run's data, dealt out to the clients as it was."""
         if self.manifest.at_sites:
-            raise InputError("This needs all the run's data, and a deployed run's is at its sites.")
+            raise InputError(
+                "This needs all the run's data, and a deployed run's is at its sites.",
+                code="run.data-at-sites",
+            )
         table = {**self.manifest.settings, "callbacks": [], "device": "cpu"}
         with self._own_code(), as_bad_input():
             experiment = Experiment.from_table(table)
@@ -117,7 +128,7 @@ class SavedRun:
 
     @contextmanager
     def _own_code(self) -> Iterator[None]:
-        """The run's copies of the user's files stand in, once any of those has changed or gone."""
+        """Use the run's copies of the user's files, if any of those has changed or is gone."""
         files = self.manifest.code
         code.forget_edited_files()
         stale = any(fingerprints.changed(files))

@@ -22,7 +22,10 @@ def keystream_on(device: torch.device, key: bytes, first: int, blocks: int) -> T
         b, c, d = b.roll(turn, 0), c.roll(2, 0), d.roll(-turn, 0)
     words = torch.cat([a, b, c, d]).add_(start).T.flatten().view(torch.int64)
     if words[-8:].cpu().numpy().tobytes() != keystream(key, first + blocks - 1).update(bytes(64)):
-        raise RunError(f"{device} computes wrong noise for differential privacy. Use device=cpu.")
+        raise RunError(
+            f"{device} computes wrong noise for differential privacy. Use device=cpu.",
+            code="device.wrong-noise",
+        )
     return words
 
 

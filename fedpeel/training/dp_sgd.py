@@ -120,14 +120,16 @@ class NoisyGradients:
         except Exception as error:
             raise InputError(
                 f"DP-SGD cannot find this model's gradient for each sample ({describe(error)}). "
-                + _OTHER_LEVEL
+                + _OTHER_LEVEL,
+                code="privacy.unsupported-model",
             ) from None
         now = dict(model.named_buffers())
         missed = [name for name in true[0] if trained[name] not in norms]
         if wrong := missed or [name for name in buffers if not now[name].equal(buffers[name])]:
             problem = "no gradient for each sample" if missed else "samples change without noise"
             raise InputError(
-                f"Under DP-SGD {listed(wrong, 4)} cannot be trained: {problem}. {_OTHER_LEVEL}"
+                f"Under DP-SGD {listed(wrong, 4)} cannot be trained: {problem}. {_OTHER_LEVEL}",
+                code="privacy.unsupported-model",
             )
         wanted = torch.tensor([[float(own[name].norm()) for own in true] for name in true[0]])
         found = torch.stack([norms[trained[name]] for name in true[0]]).to(wanted)
@@ -135,15 +137,16 @@ class NoisyGradients:
         if wrong := [name for name, ok in zip(true[0], agrees, strict=True) if not ok]:
             raise InputError(
                 f"DP-SGD cannot bound a sample's gradient in {listed(wrong, 3)}: the model mixes "
-                f"the samples of a batch, or uses a layer's weights outside it. {_OTHER_LEVEL}"
+                f"the samples of a batch, or uses a layer's weights outside it. {_OTHER_LEVEL}",
+                code="privacy.unsupported-model",
             )
 
     def _losses(self) -> Callable[[Batch], Tensor]:
-        """Each sample is put to the loss, and to a user's augmentation, by itself."""
+        """Return each sample's loss. A user's loss and augmentation see one sample at a time."""
         task, kinds = self.recipe.task, self.recipe.augment
         assert isinstance(task, Labelled)
         criterion = task._bound_criterion(self.data)
-        classes = self.data.num_classes * (task.target == "mask")
+        classes = self.data.num_classes if task.target_spec.per_pixel else 0
 
         def losses(batch: Batch) -> Tensor:
             parts = [batch]

@@ -55,7 +55,7 @@ class GaussianNoise:
     """
 
     def __init__(self, key: bytes, device: torch.device, total: int) -> None:
-        """`total` is the number of values that will be asked for."""
+        """Begin a stream of noise, from which `total` values are going to be taken."""
         self._key, self._device, self._total = key, device, total
         self._stream, self._made = keystream(key), 0
         self._words = torch.zeros(0, dtype=torch.int64, device=device)

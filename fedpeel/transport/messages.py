@@ -13,10 +13,10 @@ from fedpeel.analysis.layers import LayerValues
 from fedpeel.analysis.paired import Discordant, Paired
 from fedpeel.data import Preparation
 from fedpeel.data.statistics import Summary
-from fedpeel.data.targets import strata
 from fedpeel.errors import InputError, RunError
 from fedpeel.runs.attachments import Exhibit
 from fedpeel.runs.training_path import TrainingPath
+from fedpeel.tasks.targets import TargetSpec, target_spec
 from fedpeel.training.hardware import Machine
 from fedpeel.training.noise import Mechanism
 from fedpeel.trees import Tree
@@ -179,6 +179,11 @@ def tokenizer_digest(tokenizer: str) -> str:
     return f"sha256:{hashlib.sha256(tokenizer.encode()).hexdigest()}"
 
 
+def spec_of(preparation: Preparation) -> TargetSpec:
+    """Return the kind of target that samples which are prepared like this have."""
+    return target_spec(preparation.target.kind if preparation.target else "class")
+
+
 class Population(Header):
     """All clients of a run, and the experiment as it was fitted to their data."""
 
@@ -211,7 +216,7 @@ class Population(Header):
     @property
     def strata(self) -> list[str]:
         """The names of the groups that the clients' `class_counts` count."""
-        return strata(self.preparation.target_kind, self.classes)
+        return spec_of(self.preparation).strata(self.classes)
 
     def class_shares(self) -> list[float]:
         """Return each class's share of the training samples.

@@ -37,7 +37,10 @@ class SimulatedTransport:
         with self._own_randomness():
             ids = list(self.grid.push_messages(requests))
         if len(ids) != len(messages):
-            raise RunError("Flower's runtime refused a message. Its SuperLink's log says why.")
+            raise RunError(
+                "Flower's runtime refused a message. Its SuperLink's log says why.",
+                code="server.message-refused",
+            )
         return self._collect(ids, [message.header.client for message in messages], activity)
 
     def _collect(self, ids: list[str], names: list[str], activity: str) -> Iterator[Message[Reply]]:
@@ -48,7 +51,7 @@ class SimulatedTransport:
             yield reply
 
     def _own_randomness(self) -> AbstractContextManager[None]:
-        """Inline, clients would draw from the server's generators."""
+        """Return a context in which inline clients cannot draw from the server's generators."""
         shared = self.server_draws and getattr(self.grid, "in_process", False)
         return seeded("clients") if shared else nullcontext()
 
@@ -67,13 +70,15 @@ class SimulatedTransport:
 
 
 def await_nodes(grid: Grid, count: int, progress: Progress) -> list[int]:
-    """They may register after the server has started."""
+    """Wait until `count` nodes have registered, and return their ids."""
     started = time.monotonic()
     while len(nodes := sorted(grid.get_node_ids())) < count:
         waited = time.monotonic() - started
         if waited > _NODE_SECONDS:
             raise RunError(
-                f"{len(nodes)} of {count} SuperNodes joined in {_NODE_SECONDS} s. Start the others."
+                f"{len(nodes)} of {count} SuperNodes joined in {_NODE_SECONDS} s. "
+                "Start the others.",
+                code="federation.too-few-sites",
             )
         progress.waiting("SuperNodes", waited, _NODE_SECONDS)
         time.sleep(_POLL_SECONDS if count == 1 else 1)

@@ -13,14 +13,32 @@ from fedpeel.trees import Tensors, Tree
 
 
 class Codec(Component):
-    """Compresses the change of a client's weight matrices. This one sends them as they are."""
+    """A form in which the change of a client's weight matrices travels. This one is the identity.
+
+    Example:
+        >>> class Half(fedpeel.Codec):
+        ...     def encode(self, change):
+        ...         return {name: tensor.half() for name, tensor in change.items()}
+        >>> fedpeel.run(compression=Half)
+    """
 
     def encode(self, change: Tensors) -> Tree:
-        """On the client. What `decode` does not restore is added to its next change."""
+        """Return what a client sends in place of its change.
+
+        What `decode` does not restore is added to the client's next change.
+
+        Args:
+            change: The difference from the received weights, by state-dict name.
+        """
         return change
 
     def decode(self, encoded: Tree, like: Tensors) -> Tensors:
-        """On both sides. It gives the names and shapes of `like`, or raises to reject a reply."""
+        """Return the change that was encoded. Raising an error rejects the client's reply.
+
+        Args:
+            encoded: What `encode` returned.
+            like: Zeros with the names and shapes that the result must have.
+        """
         return encoded
 
 

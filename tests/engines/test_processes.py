@@ -235,10 +235,10 @@ def flwr_run(tmp_path):
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_USAGE_STATS_ENABLED": "0",
     }
-    one_core = ["--federation-config", "client-resources-num-cpus=1"] * (os.cpu_count() < 2)
+    one_core = ["--federation-config", "client-resources-num-cpus=1"] if os.cpu_count() < 2 else []
 
     def run(config="", app=app):
-        command = ["flwr", "run", ".", "--stream", *["-c", config] * bool(config), *one_core]
+        command = ["flwr", "run", ".", "--stream", *(["-c", config] if config else []), *one_core]
         options = {"capture_output": True, "text": True, "timeout": 400, "check": True}
         return subprocess.run(command, cwd=app, env=environment, **options).stdout
 

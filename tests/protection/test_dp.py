@@ -18,7 +18,7 @@ from fedpeel.server.accountant import epsilon_of, least_noise
 from fedpeel.trained import SavedRun
 from fedpeel.training.noise import GaussianNoise, Mechanism, add_noise
 from fedpeel.transport import flower
-from fedpeel.transport.messages import Request, failed
+from fedpeel.transport.messages import Request, TrainRequest, failed
 
 DP = {"dp.epsilon": 8, "partition": "iid", "clients": 3}
 
@@ -144,7 +144,8 @@ class Dying(Tapped):
 
     def handle(self, message):
         reply = super().handle(message)
-        if (request := flower.read(message, Request).header).hook and request.round == self.round:
+        request = flower.read(message, Request).header
+        if isinstance(request, TrainRequest) and request.round == self.round:
             assert charges("run")[request.client][0][2] == self.round * request.mechanism.steps
             return flower.reply(message, failed("fatal", "The power is cut."))
         return reply
@@ -200,7 +201,7 @@ def test_the_server_adds_the_noise_of_dp_fedavg_to_the_clipped_mean(more, monkey
         *(1, 20),
     )
     assert 7 < exact <= 8
-    monkeypatch.setattr("fedpeel.server.noisy_mean.add_noise", lambda *_: None)
+    monkeypatch.setattr("fedpeel.updates.privacy.add_noise", lambda *_: None)
     quiet = flat(weights(play("quiet", **settings | more)))
     torch.testing.assert_close(quiet, expected, atol=1e-5, rtol=0)
 

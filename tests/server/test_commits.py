@@ -67,7 +67,7 @@ def test_a_round_is_reported_only_once_it_is_on_the_disk(callback, monkeypatch):
 
     if not callback:
         monkeypatch.setattr(Display, "round_done", look)
-    play("run", **STATEFUL, callbacks=[look] * callback)
+    play("run", **STATEFUL, callbacks=[look] if callback else [])
     assert seen == [(at, at) for at in range(1, 5)]
 
 

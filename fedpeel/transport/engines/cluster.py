@@ -68,7 +68,8 @@ def connected(workers: int) -> Iterator[Callable[[], bool]]:
                 ray.init(**options)
         except Exception as error:
             raise RunError(
-                f"Ray did not start ({describe(error)[:300]}). engine=inline runs without it."
+                f"Ray did not start ({describe(error)[:300]}). engine=inline runs without it.",
+                code="server.ray-failed",
             ) from None
         daemons = [] if address else _daemons(known)
         yield lambda: all(map(_is_alive, daemons))
@@ -76,7 +77,7 @@ def connected(workers: int) -> Iterator[Callable[[], bool]]:
 
 @contextmanager
 def _warning_of_an_abrupt_end() -> Iterator[None]:
-    """When its raylet dies, Ray may end this process at once. Only another can then say so."""
+    """Start a small process that says how to resume if Ray ends this one without warning."""
     script = f"import sys; sys.stdin.read(1) or print({_ABRUPT!r}, file=sys.stderr)"
     command = [sys.executable, "-I", "-S", "-c", script]
     watcher = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
@@ -90,7 +91,8 @@ def _daemons(known: set[psutil.Process]) -> list[psutil.Process]:
     found = []
     for child in set(psutil.Process().children(recursive=True)) - known:
         with suppress(psutil.Error):
-            found += [child] * (child.name() in ("raylet", "gcs_server"))
+            if child.name() in ("raylet", "gcs_server"):
+                found.append(child)
     return found
 
 
@@ -113,7 +115,7 @@ def _local_options(workers: int, scratch: Path) -> dict[str, Any]:
 
 @contextmanager
 def _scratch_home() -> Iterator[Path]:
-    """Ray asks cloud metadata addresses where it runs, unless its home holds this file."""
+    """Give Ray a home folder with the file that stops it from asking cloud metadata addresses."""
     parent = tempfile.gettempdir()
     if len(parent) + len("/fedpeel-12345678") > _MAX_SOCKET_PREFIX and os.name == "posix":
         parent = "/tmp"
@@ -125,7 +127,7 @@ def _scratch_home() -> Iterator[Path]:
 
 
 def _shut_down(known: set[psutil.Process] | None) -> None:
-    """Ray's agents and workers outlive `shutdown` by a moment, so end those that it started."""
+    """Stop Ray, and end the agents and workers that outlive its own `shutdown`."""
     import ray
 
     started = []

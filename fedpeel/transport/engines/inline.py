@@ -12,7 +12,7 @@ from fedpeel.transport.messages import TrainRequest
 
 
 class InlineGrid(LocalGrid):
-    """A message is handled when its reply is asked for, so only one reply is ever in memory.
+    """A Grid that handles a message when its reply is asked for, so one reply is in memory.
 
     A GPU begins to train the next few clients meanwhile, each on a stream of its own.
     """

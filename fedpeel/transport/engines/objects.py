@@ -24,7 +24,7 @@ def as_arrays(tree: Tree) -> Arrays:
 
 
 def as_tree(arrays: Arrays, copy: bool = False) -> Tree:
-    """Without `copy` its tensors may be the store's own memory, which nobody may change."""
+    """Return the tree. Without `copy` it may use the store's memory, and must not be changed."""
 
     def tensor(dtype: torch.dtype, shape: tuple[int, ...], raw: NDArray[Any]) -> torch.Tensor:
         if not len(raw):

@@ -11,7 +11,10 @@ STEP = 2.0**-32
 
 
 def encoded(tree: Tree, weights: dict[str, float], clients: int) -> Vector:
-    """All leaves in a row, each branch times its weight. So many `clients` cannot overflow."""
+    """Return all leaves as one vector, with each branch multiplied by its weight.
+
+    Raise FloatingPointError if a sum over so many `clients` could overflow.
+    """
     limit, parts = (2**31 - 1) / clients, sorted(leaves(tree))
     vector = torch.empty(sum(tensor.numel() for _, tensor in parts), dtype=torch.int64)
     sizes = [tensor.numel() for _, tensor in parts]
@@ -24,7 +27,7 @@ def encoded(tree: Tree, weights: dict[str, float], clients: int) -> Vector:
         if not (largest := float(high.maximum(-low))) * weight <= limit:
             raise FloatingPointError(
                 f"{path} holds a value beyond the ±{limit / max(weight, STEP):.2g} that a secure "
-                "sum can take" + " (it is not finite)" * (not np.isfinite(largest))
+                "sum can take" + ("" if np.isfinite(largest) else " (it is not finite)")
             )
         part.copy_(values.mul_(weight / STEP).round_())
     return vector.numpy()
@@ -41,5 +44,5 @@ def in_a_row(tree: Tree) -> Vector:
 
 
 def decoded(vector: Vector, like: Tree) -> Tree:
-    """In float64."""
+    """Return the vector as a float64 tree with the shapes of `like`."""
     return nested((path, each.double() * STEP) for path, each in leaves(shaped(vector, like)))

@@ -21,13 +21,13 @@ from fedpeel.updates.secure import fixed_point, primitives
 from fedpeel.updates.secure.primitives import SEED_BYTES
 
 FEWEST_CLIENTS = 3
-"""In a sum. Of two, each could subtract its own."""
+"""The fewest clients in a sum. Of two, each could subtract its own update from it."""
 MEANS = ("weights", "rule")
 """The branches of the terms that a client's weight applies to."""
 
 
 def threshold(clients: int) -> int:
-    """The shares that recover a seed. Two groups that are told different things cannot have it."""
+    """Return how many shares recover a seed: a majority, which two groups cannot both have."""
     return clients // 2 + 1
 
 
@@ -36,14 +36,14 @@ def fewest_terms(clients: int) -> int:
 
 
 def advertise(terms: Tree) -> tuple[Tree, Tree]:
-    """New keys: one for messages between clients, and one for their pairwise masks."""
+    """Make new keys: one for messages between clients, and one for their pairwise masks."""
     seeds = [primitives.new_seed() for _ in range(2)]
     keys = as_rows([b"".join(map(primitives.public_key, seeds))])[0]
     return {"keys": keys}, {"terms": terms, "seeds": as_rows(seeds), "keys": keys}
 
 
 def share(held: Tree, told: Tree) -> tuple[Tree, Tree]:
-    """Told everybody's `keys`, it answers with two sealed shares for each."""
+    """Answer the list of everybody's `keys` with two sealed shares for each client."""
     _require("keys" in held, "it is not at that step")
     keys, own = rows_of(told["keys"]), rows_of(held["keys"][None])[0]
     _require(len(keys) >= FEWEST_CLIENTS, f"a round needs {FEWEST_CLIENTS} clients")
@@ -63,7 +63,7 @@ def share(held: Tree, told: Tree) -> tuple[Tree, Tree]:
 
 
 def mask(held: Tree, told: Tree) -> tuple[Tree, Tree]:
-    """Told the `senders`, their `shares` for it and its `weight`, it sends its masked terms."""
+    """Answer the `senders`, their `shares` and the client's `weight` with its masked terms."""
     _require("everybody" in held, "it is not at that step")
     keys, me, senders = rows_of(held["everybody"]), int(held["position"]), told["senders"].tolist()
     _require_enough(senders, range(len(keys)), me, len(keys))
@@ -85,7 +85,7 @@ def mask(held: Tree, told: Tree) -> tuple[Tree, Tree]:
 
 
 def unmask(held: Tree, told: Tree) -> tuple[Tree, Tree]:
-    """Told whose terms `came`, it answers with one share of each sender, and keeps nothing."""
+    """Answer the list of those whose terms `came` with one share of each sender's seeds."""
     _require("senders" in held, "it is not at that step")
     senders, came = held["senders"].tolist(), told["came"].tolist()
     _require_enough(came, senders, int(held["position"]), int(held["clients"]))
@@ -142,4 +142,7 @@ def _require_enough(named: list[int], known: Iterable[int], me: int, clients: in
 
 def _require(holds: bool, otherwise: str) -> None:
     if not holds:
-        raise RefusedError(f"It has stopped the secure aggregation, since {otherwise}.")
+        raise RefusedError(
+            f"It has stopped the secure aggregation, since {otherwise}.",
+            code="privacy.protocol-broken",
+        )
