@@ -28,7 +28,7 @@ from fedpeel.server.resume import experiment_to_resume
 from fedpeel.server.run import run_rounds
 from fedpeel.transport import flower
 from fedpeel.transport.engines import InlineGrid
-from fedpeel.transport.messages import Reply, Request
+from fedpeel.transport.messages import Reply, Request, TrainRequest
 
 NAMES = ("east", "north", "west")
 APP = Path("apps/app")
@@ -140,6 +140,11 @@ class Guarded(Sites):
 
 def _of_apps():
     return [name for name in ("method", "helper") if name in sys.modules]
+
+
+def hook_of(request):
+    """Return the hook that a request's header names, or None if it is not one to train."""
+    return request.hook if isinstance(request, TrainRequest) else None
 
 
 def model_at(site):

@@ -12,7 +12,16 @@ from flwr.serverapp import Grid
 
 from fedpeel.errors import describe
 from fedpeel.transport import flower
-from fedpeel.transport.messages import REGISTER, Message, Progress, Reply, Request, failed
+from fedpeel.transport.messages import (
+    REGISTER,
+    Message,
+    Progress,
+    RegisterReply,
+    Reply,
+    Request,
+    failed,
+    typed,
+)
 from fedpeel.transport.timeout import too_slow
 
 _POLL_SECONDS = 1.0  # at most, and less at first: each poll costs the SuperLink a request
@@ -119,7 +128,7 @@ class DeployedTransport:
         requests = [Message(Request(setup=like.setup))] * len(nodes)
         replies = self.send_to(REGISTER, requests, nodes, "joining")
         for node, reply in zip(nodes, replies, strict=True):
-            told = reply.header.registration
+            told = typed(reply, RegisterReply).header.registration
             if told and self._nodes.get(told.info.name) not in online:
                 self._nodes[told.info.name] = node
 

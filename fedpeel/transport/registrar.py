@@ -15,10 +15,11 @@ from fedpeel.transport.messages import (
     Failure,
     Message,
     Progress,
+    RegisterReply,
     Registration,
-    Reply,
     Request,
     tokenizer_digest,
+    typed,
 )
 
 LOADING_SECONDS = 6 * 3600  # a first run decodes all the data
@@ -82,13 +83,13 @@ class Registrar:
         ]
         replies = self._transport.send_to(REGISTER, requests, nodes, "loading the data")
         for node, reply in zip(nodes, replies, strict=True):
-            self._note(node, enrolled, reply.header)
+            self._note(node, enrolled, typed(reply, RegisterReply).header)
 
     def forget(self) -> None:
         """Drop the answers, but remember which nodes have been asked."""
         self.sites, self.nodes, self.failures = {}, {}, {}
 
-    def _note(self, node: int, enrolled: dict[int, str], reply: Reply) -> None:
+    def _note(self, node: int, enrolled: dict[int, str], reply: RegisterReply) -> None:
         told, bound = reply.registration, enrolled[node]
         claimed = told.info.name if told else reply.site
         name = bound or claimed or _NAMELESS

@@ -16,6 +16,7 @@ from fedpeel import InputError, data
 from fedpeel.data import identifiers
 from fedpeel.deployment.site import counts
 from fedpeel.tasks import scores
+from fedpeel.transport.messages import EvaluateReply, RegisterReply
 from fedpeel.trees import leaves
 
 pytestmark = pytest.mark.usefixtures("app")
@@ -106,11 +107,13 @@ def test_rounding_leaves_no_small_cell_and_keeps_every_stretch_of_cells(cells, s
 def every_count(reply):
     """Yield each count in a reply, without using the code that rounds them."""
     header = reply.header
-    if told := header.registration:
+    if isinstance(header, RegisterReply) and header.registration:
+        told = header.registration
         yield from (count for own in told.info.class_counts.values() for count in own.values())
         yield from (count for own in told.summary.values() for count in (own.count, own.missing))
-    yield from header.discordant or ()
-    yield from header.paired[2:] if header.paired else ()
+    if isinstance(header, EvaluateReply):
+        yield from header.discordant or ()
+        yield from header.paired[2:] if header.paired else ()
     for path, tensor in leaves({"scores": reply.statistics, "update": reply.payload}):
         places = path.endswith(("/cells", "/shape")) or path.startswith("update/weights")
         yield from () if places or tensor.is_floating_point() else tensor.flatten().tolist()

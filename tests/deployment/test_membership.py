@@ -7,7 +7,7 @@ import pytest
 import torch
 from kit import bits, manifest, personal_model, play, same_tensors
 from safetensors.torch import load_file
-from sites import NAMES, SMALL, Sites, model_at
+from sites import NAMES, SMALL, Sites, hook_of, model_at
 from toys import network
 
 from fedpeel import InputError, RunError
@@ -77,7 +77,7 @@ class Growing(Sites):
         self.late = self.nodes.pop(12)
 
     def handle(self, message):
-        if flower.read(message, Request).header.hook:
+        if hook_of(flower.read(message, Request).header):
             self.nodes[12] = self.late
         return super().handle(message)
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 from kit import ROOT, bits, play, raises
-from sites import NAMES, SMALL, Guarded, Sites
+from sites import NAMES, SMALL, Guarded, Sites, hook_of
 
 import fedpeel
 from fedpeel import InputError, RunError
@@ -21,7 +21,7 @@ from fedpeel.deployment.site import approval, outputs
 from fedpeel.deployment.site.policy import OUTPUTS, Policy
 from fedpeel.errors import RefusedError
 from fedpeel.transport import flower
-from fedpeel.transport.messages import DESCRIBE, REGISTER, STUDY, TRAIN, Message, Reply
+from fedpeel.transport.messages import DESCRIBE, REGISTER, STUDY, TRAIN, Message, Reply, TrainReply
 from fedpeel.transport.timeout import ClientTimeout
 
 pytestmark = pytest.mark.usefixtures("app")
@@ -119,7 +119,9 @@ def test_a_file_runs_only_once_its_hash_and_those_of_its_imports_are_approved(
 def forged(sites, kind=TRAIN, table=(), setup=(), **header):
     """Return north's answer to its first request to train, altered as by a dishonest server."""
     request = next(
-        down for down, _ in sites.exchanges if down.header.client == "north" and down.header.hook
+        down
+        for down, _ in sites.exchanges
+        if down.header.client == "north" and hook_of(down.header)
     )
     experiment = json.dumps(json.loads(request.header.setup.experiment) | dict(table))
     header["setup"] = request.header.setup.model_copy(
@@ -289,7 +291,7 @@ def test_a_declared_payload_is_refused_before_any_training_whatever_uploads_says
 def test_an_errors_text_stays_at_the_site_unless_it_is_known_to_be_safe(error, field):
     failure = failure_of(error)
     assert "Jane" in failure.message + failure.at_site
-    header = Reply().model_copy(update={field: failure})
+    header = TrainReply(**{field: failure})
     sent = outputs.without_errors(Message(header)).header
     assert "Jane" not in sent.model_dump_json()
     assert (getattr(sent, field).kind, getattr(sent, field).code) == (failure.kind, failure.code)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from kit import TINY, bits, play
-from sites import NAMES, SMALL, Guarded
+from sites import NAMES, SMALL, Guarded, hook_of
 
 from fedpeel import InputError
 from fedpeel.transport import flower
@@ -36,7 +36,7 @@ def test_a_policy_demands_masks_whatever_the_server_planned(guarded):
     assert guarded.run_on("alone", strategy="local", rounds=1).summary["status"] == "finished"
     assert guarded.run_on("masked", rounds=1, **MASKED).summary["status"] == "finished"
 
-    request = next(at for at, _ in reversed(guarded.exchanges) if at.header.hook == "train")
+    request = next(at for at, _ in reversed(guarded.exchanges) if hook_of(at.header) == "train")
     planned = request.header.setup.experiment
     plain = planned.replace('"secure-aggregation": true', '"secure-aggregation": "false"')
     for text in (plain, planned.replace('"secure-aggregation": true,', "")):

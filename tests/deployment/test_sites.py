@@ -12,7 +12,7 @@ from files import patients, saved
 from flwr.proto.node_pb2 import NodeInfo
 from kit import TOYS, bits, personal_model, play, raises, same_tensors, weights
 from safetensors.torch import save_file
-from sites import NAMES, SMALL, Sites, model_at
+from sites import NAMES, SMALL, Sites, hook_of, model_at
 from toys import network
 
 import fedpeel
@@ -136,9 +136,9 @@ class Unreliable(Sites):
     def push_messages(self, messages):
         (message,) = messages
         request, ids = flower.read(message, Request).header, super().push_messages(messages)
-        if (request.round, request.client, request.hook) == (2, "north", "train"):
+        if hook_of(request) == "train" and (request.round, request.client) == (2, "north"):
             self.lost, self.away = ids[0], self.nodes.pop(message.metadata.dst_node_id)
-        if (request.round, request.hook) == (3, "train"):
+        if hook_of(request) == "train" and request.round == 3:
             self.nodes[99] = self.away
         return ids
 
@@ -164,7 +164,7 @@ def test_a_lost_site_costs_no_other_reply_and_rejoins_with_its_state(hangs, imag
     north = {
         q.header.round: (q.header, a.header)
         for q, a in sites.exchanges
-        if q.header.hook and q.header.client == "north"
+        if hook_of(q.header) and q.header.client == "north"
     }
     assert north[4][0].state == north[1][1].state != north[2][1].state
     (stored,) = Path("state-east").glob("*/checkpoint/clients")
@@ -185,7 +185,7 @@ class Restarting(Sites):
 
     def push_messages(self, messages):
         request, ids = flower.read(messages[0], Request).header, super().push_messages(messages)
-        if (request.round, request.client, request.hook) == (2, "north", "train"):
+        if hook_of(request) == "train" and (request.round, request.client) == (2, "north"):
             self.lost, self.activated = ids[0], "second"
         return ids
 

@@ -15,7 +15,7 @@ from fedpeel.analysis.paired import Discordant, Paired
 from fedpeel.data import Dataset, Share, identifiers
 from fedpeel.data.statistics import ColumnSummary
 from fedpeel.tasks.scores import packed, unpacked
-from fedpeel.transport.messages import Message, Registration, Reply
+from fedpeel.transport.messages import EvaluateReply, Message, RegisterReply, Registration, Reply
 from fedpeel.trees import Tensors, Tree
 
 
@@ -33,11 +33,11 @@ def in_turn(counts: Tensor, step: int) -> Tensor:
 def rounded(reply: Message[Reply], dataset: Dataset, share: Share, step: int) -> Message[Reply]:
     """Return the reply with its counts rounded, and without what rests on under `step` samples."""
     header, changes = reply.header, dict[str, Any]()
-    if header.registration:
+    if isinstance(header, RegisterReply) and header.registration:
         changes["registration"] = _registration(header.registration, dataset, share, step)
-    if header.discordant:
+    if isinstance(header, EvaluateReply) and header.discordant:
         changes["discordant"] = _discordant(header.discordant, step)
-    if header.paired:
+    if isinstance(header, EvaluateReply) and header.paired:
         changes["paired"] = _paired(header.paired, step)
     labels = torch.from_numpy(dataset.labels[share["train"]])
     rare = labels[labels >= 0].bincount(minlength=len(dataset.classes)) < step

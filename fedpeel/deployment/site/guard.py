@@ -31,9 +31,15 @@ from fedpeel.transport.messages import (
     SECURE,
     STUDY,
     TRAIN,
+    MeasureRequest,
     Message,
+    ModelRequest,
+    RegisterReply,
     Reply,
     Request,
+    SecureRequest,
+    TrainReply,
+    TrainRequest,
 )
 
 _KINDS = (REGISTER, TRAIN, *SECURE, EVALUATE, STUDY, EXPORT)
@@ -56,7 +62,10 @@ def answer(site: Site, message: FlowerMessage, app: bytes) -> tuple[FlowerMessag
             reply = _checked(site, policy, message, app, entry)
     except Exception as error:
         reply = Message(Reply(failure=failure_of(error), site=site.settings.name or ""))
-    if failure := reply.header.failure or reply.header.unmeasured:
+    failure = reply.header.failure
+    if isinstance(reply.header, TrainReply):
+        failure = failure or reply.header.unmeasured
+    if failure:
         entry.failure = f"{failure} {failure.at_site}".strip()
         print(failure.traceback or printable(str(failure)), file=sys.stderr)
     if "errors" not in policy.outputs:
@@ -114,19 +123,14 @@ def _checked(
     bundle, kind = approval.Bundle(app, policy, site.code), entry.kind
     bundle.check_app()
     request = replace(flower.read(message, Request), node_config=site.node_config(policy))
-    setup, hook = request.header.setup, request.header.hook
+    setup = request.header.setup
     tables = [json.loads(text) for text in (setup.planned, setup.experiment) if text]
-    entry.run, entry.round = setup.folder, request.header.round
-    if kind not in (TRAIN, *SECURE):
-        # A request to measure has the number of the round that its model would begin.
-        entry.round = max(0, entry.round - 1)
+    entry.run, entry.round = setup.folder, _round_of(request.header)
     entry.strategy = str(tables[0]["strategy"]["name"]).removeprefix(f"{flower.BUNDLE}/")
     named = bundle.digests_of(dict(setup.code))
     entry.files = named if policy.approves_file("") else named | bundle.approved()
 
-    # The server names the hook, so it could otherwise call any of the strategy's methods.
-    foreign_hook = hook not in ("", "train") and (hasattr(Strategy, hook) or hook[0] == "_")
-    if kind not in _KINDS or foreign_hook or setup.inline or not _is_deployed(kind, request):
+    if not _is_legitimate(kind, request.header):
         raise RefusedError(
             "No server of a deployed run sends such a request.", code="site.bad-request"
         )
@@ -154,7 +158,7 @@ def _checked(
         reply = outputs.without_scores(reply)
     sent = set(outputs.sizes(kind, reply))
     outputs.require_allowed(sent, policy, f"strategy={entry.strategy}")
-    masked = reply.header.secrets and reply.payload.keys() <= {"keys", "weight"}
+    masked = outputs.holds_secrets(reply) and reply.payload.keys() <= {"keys", "weight"}
     if policy.secure_aggregation and kind == TRAIN and reply.payload and not masked:
         raise RefusedError(_ONLY_MASKED, code="site.masks-required")
     if policy.min_count > 1 and outputs.masked("class-means") in sent:
@@ -162,12 +166,26 @@ def _checked(
     return reply
 
 
-def _is_deployed(kind: str, request: Message[Request]) -> bool:
-    """Return whether this is a deployed run's request, which has an agreement after registration.
+def _round_of(request: Request) -> int:
+    """Return the round that the log shows for a request, or 0 for one before any round."""
+    if isinstance(request, TrainRequest | SecureRequest):
+        return request.round
+    if isinstance(request, ModelRequest):
+        # A request to measure or export has the number of the round that its model would begin.
+        return max(0, request.round - 1)
+    return 0
 
-    Without an agreement, the client would simulate a run on data that the server names.
-    """
-    setup = request.header.setup
+
+def _is_legitimate(kind: str, request: Request) -> bool:
+    """Return whether the server of a deployed run could have sent this request."""
+    setup = request.setup
+    if kind not in _KINDS or setup.inline:
+        return False
+    # The server names the hook, so it could otherwise call any of the strategy's methods.
+    hook = request.hook if isinstance(request, TrainRequest) else "train"
+    if hook != "train" and (hasattr(Strategy, hook) or hook.startswith("_")):
+        return False
+    # Without an agreement, the client would simulate a run on data that the server names.
     return kind == REGISTER or bool(setup.agreement and not setup.planned)
 
 
@@ -203,12 +221,14 @@ def _reply(kind: str, request: Message[Request], policy: Policy) -> Message[Repl
         share = runtime.shares[context.name]
     check_data(context, dataset, share, policy)
     enough = min(len(share["test"]), experiment.analysis.samples) >= policy.min_count
-    studied = header.studied if "studies" in policy.outputs else []
-    header = header.model_copy(update={"analyse": header.analyse and enough, "studied": studied})
+    if isinstance(header, TrainRequest | MeasureRequest) and not enough:
+        header = header.model_copy(update={"analyse": False})
+    if isinstance(header, TrainRequest) and "studies" not in policy.outputs:
+        header = header.model_copy(update={"studied": []})
     if kind == STUDY and "studies" not in policy.outputs:
         return Message(Reply())
     reply = handlers.handle(kind, replace(request, header=header))
-    if told := reply.header.registration:
+    if isinstance(reply.header, RegisterReply) and (told := reply.header.registration):
         told = told.model_copy(update={"notes": _notes(policy)})
         reply = replace(reply, header=reply.header.model_copy(update={"registration": told}))
     if policy.min_count > 1 and kind not in SECURE:

@@ -9,7 +9,18 @@ from fedpeel.errors import RefusedError
 from fedpeel.strategies import Strategy
 from fedpeel.strategies.traits import declared_payload
 from fedpeel.text import listed
-from fedpeel.transport.messages import MASK, SHARE, STUDY, UNMASK, Failure, Message, Reply
+from fedpeel.transport.messages import (
+    MASK,
+    SHARE,
+    STUDY,
+    UNMASK,
+    EvaluateReply,
+    Failure,
+    Message,
+    Reply,
+    SecureReply,
+    TrainReply,
+)
 from fedpeel.trees import size_in_bytes
 from fedpeel.updates.compression import CODED
 
@@ -60,18 +71,23 @@ def masked(output: str) -> str:
     return f"masked {output}"
 
 
+def holds_secrets(reply: Message[Reply]) -> bool:
+    """Return whether the client has kept secrets for the next step of a secure aggregation."""
+    return isinstance(reply.header, TrainReply | SecureReply) and bool(reply.header.secrets)
+
+
 def sizes(kind: str, reply: Message[Reply]) -> Counter[str]:
     """Return the bytes of each kind of output in a reply, not counting their framing."""
     found = Counter({"scores": size_in_bytes(reply.statistics)})
     for key, part in reply.payload.items():
-        is_key = kind in (SHARE, UNMASK) or (key == "keys" and reply.header.secrets)
+        is_key = kind in (SHARE, UNMASK) or (key == "keys" and holds_secrets(reply))
         output = "keys" if is_key else _OF_PAYLOAD.get(key, "other-tensors")
         if kind == MASK:
             output = masked(output)
         found[output] += size_in_bytes({key: part})
     found["other-tensors"] += sum(map(len, reply.files.values()))
     for field, output in _OF_HEADER.items():
-        if _has_content(getattr(reply.header, field)):
+        if _has_content(getattr(reply.header, field, None)):
             found[output] += len(reply.header.model_dump_json(include={field}).encode())
     if kind == STUDY:
         found = Counter(failure=found.pop("failure", 0), studies=found.total())
@@ -90,7 +106,9 @@ def require_allowed(outputs: set[str], policy: Policy, sender: str) -> None:
 
 
 def without_scores(reply: Message[Reply]) -> Message[Reply]:
-    header = reply.header.model_copy(update={"discordant": None, "paired": None})
+    header = reply.header
+    if isinstance(header, EvaluateReply):
+        header = header.model_copy(update={"discordant": None, "paired": None})
     return replace(reply, header=header, statistics={})
 
 
@@ -98,7 +116,7 @@ def without_errors(reply: Message[Reply]) -> Message[Reply]:
     """Return the reply without tracebacks, or any error text that could quote a sample."""
     changes = {}
     for field in ("failure", "unmeasured"):
-        if failure := getattr(reply.header, field):
+        if failure := getattr(reply.header, field, None):
             message = _text_for_the_server(failure)
             changes[field] = Failure(kind=failure.kind, message=message, code=failure.code)
     return replace(reply, header=reply.header.model_copy(update=changes))
