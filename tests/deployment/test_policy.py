@@ -302,12 +302,13 @@ def test_an_errors_text_stays_at_the_site_unless_it_is_known_to_be_safe(error, f
     [
         (RefusedError("Error: it has too few samples."), "too few samples"),
         (ClientTimeout("it took over 5 s"), "5 s"),
-        (MemoryError(), "out of memory"),
-        (OSError(errno.ENOSPC, "No space left on device", "Jane.png"), "No space left"),
+        (MemoryError(), "memory"),
+        (OSError(errno.ENOSPC, "No space left on device", "Jane.png"), "disk"),
+        (RunError("Its data has changed.", code="run.data-changed"), "has changed"),
     ],
     ids=repr,
 )
-def test_a_safe_message_reaches_the_server_without_its_traceback(error, told):
+def test_a_safe_cause_reaches_the_server_without_its_traceback(error, told):
     sent = outputs.without_errors(Message(Reply(failure=failure_of(error)))).header.failure
     assert (told in sent.message, sent.traceback) == (True, "")
 

@@ -37,12 +37,11 @@ _OF_HEADER = {
 }
 
 SAFE_CODES = frozenset({
-    "client.data-changed",
-    "client.disk-full",
-    "client.out-of-memory",
     "model.missing-package",
+    "run.data-changed",
     "settings.unknown-key",
     "settings.unknown-name",
+    "site.bad-request",
     "strategy.missing-package",
 })  # fmt: skip
 """The errors whose messages quote neither a site's data nor another library's error."""
@@ -134,6 +133,8 @@ def _text_for_the_server(failure: Failure) -> str:
         return failure.message
     if failure.kind == "non-finite":
         return "Its loss or its update holds NaN or infinity. The site's log says which."
+    if failure.kind == "fatal" and not failure.code:
+        return "It ran out of memory or disk space, or its code exited. The site's log says which."
     cause = f" ({failure.code})" if "." in failure.code else ""  # a generic code has no area
     return f"The site's log says what went wrong{cause}."
 
