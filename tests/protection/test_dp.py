@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from kit import Tapped, go_on, play, tiny, weights
+from kit import Tapped, go_on, play, raises, tiny, weights
 from prv_accountant import PoissonSubsampledGaussianMechanism, PRVAccountant
 from scipy import optimize, stats
 from torch import nn
@@ -162,9 +162,9 @@ def test_a_round_that_is_run_again_is_charged_again_within_the_same_budget(level
         assert second[0] > 1.1 * first[0]
     assert second_opinion([first, second])[1] <= 8
     assert 7.99 < run.summary["privacy"]["epsilon"] <= 8
-    with pytest.raises(InputError, match=r"budget of .* is spent"):
+    with raises("privacy.budget-spent"):
         go_on("run", rounds=4)
-    with pytest.raises(InputError, match=r"`dp\.epsilon` was 8"):
+    with raises("resume.settings-changed", "`dp.epsilon` was 8"):
         go_on("run", rounds=4, **{"dp.epsilon": 9})
     assert fedpeel.Run("run").summary == run.summary
 
@@ -172,10 +172,10 @@ def test_a_round_that_is_run_again_is_charged_again_within_the_same_budget(level
 def test_a_lost_last_round_cannot_be_repeated_and_nor_can_a_lost_record_be_ignored():
     with pytest.raises(RunError, match="power"):
         play("run", Dying(3), **DP)
-    with pytest.raises(InputError, match="resume with rounds=2"):
+    with raises("privacy.budget-spent", "rounds=2"):
         go_on("run")
     record = Path("run/privacy.json").rename("kept")
-    with pytest.raises(InputError, match=r"privacy\.json is missing"):
+    with raises("run.damaged", "privacy.json"):
         go_on("run")
     record.rename("run/privacy.json")
     assert go_on("run", rounds=2).summary["status"] == "finished"
@@ -264,7 +264,7 @@ class Twice(fedpeel.Strategy):
         ({"strategy": "loss-weighted"}, "has no noise"),
         ({"strategy": Twice}, "one `fit` a round"),
         ({"strategy": "scaffold", "dp.level": "client"}, "more than combine"),
-        ({"strategy": "l-dawa", "dp.level": "client"}, "no plain mean"),
+        ({"strategy": "l-dawa", "dp.level": "client"}, "not a plain mean"),
         ({"task": "simclr"}, "a loss for each sample"),
         ({"task.loss": "class-weighted"}, "counts the training samples"),
         ({"precision": "bf16"}, "precision=fp32"),

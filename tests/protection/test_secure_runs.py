@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from kit import Losing, Tapped, assert_same, bits, go_on, manifest, play, weights
+from kit import Losing, Tapped, assert_same, bits, go_on, manifest, play, raises, weights
 from safetensors.torch import load_file
 
 import fedpeel
@@ -49,7 +49,7 @@ def test_the_server_ends_within_1e_5_of_where_the_plain_updates_take_it(strategy
 
 @pytest.mark.parametrize("name", sorted(REFUSED))
 def test_a_method_that_needs_single_updates_is_refused_before_any_work(name, tmp_path):
-    with pytest.raises(InputError, match=f"does not work with strategy={name}.*works with: fedavg"):
+    with raises("strategy.cannot-be-protected", f"strategy={name}", "fedavg"):
         play("run", strategy=name, data="nowhere", **SECURE)
     assert not (tmp_path / "run").exists()
 
@@ -75,7 +75,7 @@ def test_a_users_method_is_served_only_if_the_class_with_its_aggregate_says_so()
         aggregate = Median.aggregate
 
     for strategy in (Median, Heir):
-        with pytest.raises(InputError, match="needs each client's update"):
+        with raises("strategy.cannot-be-protected", "strategy.rule="):
             play("run", strategy=strategy, **SECURE)
     settings = QUICK | {"strategy": Halfway, "freeze": "conv1"}
     runs = play("plain", **settings), play("secure", **settings | SECURE)
@@ -160,7 +160,7 @@ def test_below_the_threshold_the_run_stops_and_resumes_to_the_same_bits(step, la
 
 
 def test_no_sum_is_unmasked_for_a_round_that_lacks_its_min_clients():
-    with pytest.raises(RunError, match="min-clients=5 needs 5"):
+    with raises("round.too-few-answers", "min-clients=5"):
         play("run", grid := Losing(mask=TWO[:1]), **FIVE | SECURE | {"min-clients": 5})
     assert UNMASK not in grid.kinds
 

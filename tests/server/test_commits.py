@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
-from kit import Tapped, assert_same, go_on, manifest, play, same_tensors, weights
+from kit import Tapped, assert_same, go_on, manifest, play, raises, same_tensors, weights
 
-from fedpeel import Run, RunError, Strategy
+from fedpeel import Run, Strategy
 from fedpeel.report.display import Display
 from fedpeel.runs import commits, store
 from fedpeel.runs.folder import RunFolder
@@ -139,7 +139,7 @@ def test_a_large_state_has_the_name_and_the_mode_of_a_packed_one(monkeypatch):
     assert_same(play("streamed", **STATEFUL), packed)
     files = [*Path().glob("*/checkpoint/*/*.safetensors")]
     assert len({file.stat().st_mode for file in files}) == 1
-    with pytest.raises(RunError, match=r"Could not write to .*nowhere"):
+    with raises("run.unwritable", "nowhere"):
         store.Store(Path("nowhere")).save({"a": torch.ones(3)})
 
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from kit import Tapped, assert_same, bits, go_on, play, start, words
+from kit import Tapped, assert_same, bits, go_on, play, raises, start, words
 from toys import Faulty
 
 from fedpeel import Run, RunError, Strategy, client_app
@@ -45,7 +45,7 @@ def test_a_clients_traceback_is_kept_in_the_run_folder(without_north):
 
 def test_below_the_minimum_the_run_stops_and_goes_on_unharmed(tmp_path):
     flaky = Faulty(fault="raise", once=str(tmp_path / "happened"))
-    with pytest.raises(RunError, match=r"2 of 3 clients.*north: error: .*scanner is on fire"):
+    with raises("round.too-few-answers", "2 of 3", "north: error", "scanner is on fire"):
         play("run", strategy=flaky, min_clients=3)
     assert (Run("run").summary["status"], Run("run").summary["rounds"]) == ("failed", 1)
     assert_same(go_on("run"), play("unbroken", strategy=flaky))
@@ -59,7 +59,7 @@ def test_a_run_cannot_succeed_with_every_client_failing():
             except Exception:
                 return
 
-    with pytest.raises(RunError, match="0 of 3 clients"):
+    with raises("round.too-few-answers", "0 of 3"):
         play("run", strategy=Forgiving(fault="raise", clients=EVERYBODY))
 
 
@@ -83,7 +83,7 @@ def test_a_state_that_has_vanished_is_an_error_and_not_a_fresh_start(tmp_path):
         for file in (tmp_path / "run/checkpoint/clients").iterdir():
             file.unlink()
 
-    with pytest.raises(RunError, match=r"damaged.*is missing"):
+    with raises("run.damaged"):
         play("run", strategy="fedper", callbacks=vandalise)
 
 
@@ -138,7 +138,7 @@ def test_the_wait_for_a_first_node_ends(monkeypatch):
     grid = InlineGrid(client_app.app)
     grid.get_node_ids = list
     monkeypatch.setattr(simulated, "_NODE_SECONDS", 0.1)
-    with pytest.raises(RunError, match="0 of 1 SuperNodes joined"):
+    with raises("federation.too-few-sites", "0 of 1"):
         play("run", grid)
 
 
@@ -160,7 +160,7 @@ def test_a_round_from_which_everybody_drops_out_changes_nothing():
     assert set(run.clients.status) == {"dropout"}
     assert run.accuracy == {"pre": None, "post": 0.25, "global": 0.25}  # untrained, so at chance
     assert bits(run) == bits(play("shorter", client_dropout=0.999, rounds=1))
-    with pytest.raises(RunError, match="dropout"):
+    with raises("round.too-few-answers", "dropout"):
         play("strict", client_dropout=0.999, min_clients=1)
 
 

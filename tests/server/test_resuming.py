@@ -10,7 +10,17 @@ from pathlib import Path
 
 import pytest
 import torch
-from kit import TOYS, Tapped, assert_same, go_on, personal_model, play, same_tensors, weights
+from kit import (
+    TOYS,
+    Tapped,
+    assert_same,
+    go_on,
+    personal_model,
+    play,
+    raises,
+    same_tensors,
+    weights,
+)
 from toys import pictures
 
 from fedpeel import InputError, Run, RunError
@@ -128,7 +138,7 @@ def test_a_setting_that_would_alter_the_result_is_refused_by_name(copy, change, 
 def test_an_edited_experiment_file_is_refused_too(copy):
     file = copy / "experiment.toml"
     file.write_text(file.read_text().replace("epochs = 1", "epochs = 2"))
-    with pytest.raises(InputError, match="`epochs` was 1"):
+    with raises("resume.settings-changed", "`epochs` was 1"):
         go_on(copy, rounds=3)
 
 
@@ -136,7 +146,7 @@ def test_changed_data_is_refused():
     samples = pictures()
     play("run", data=lambda: samples, rounds=1)
     samples[7][0][0, 0, 0] += 1
-    with pytest.raises(InputError, match=r"The data in .* has changed"):
+    with raises("resume.data-changed"):
         go_on("run", rounds=2)
 
 
@@ -153,7 +163,7 @@ def test_changed_code_is_refused_and_the_run_has_a_copy(edited):
         patch.delitem(sys.modules, "strength", raising=False)
         play("run", strategy="mine.py:Mine", rounds=1)
         Path(edited).write_text("raise SystemExit('the changed code must not even be imported')")
-        with pytest.raises(InputError, match=f"{edited} has changed"):
+        with raises("resume.code-changed", str(edited)):
             go_on("run", rounds=2)
         shutil.copy(next(Path("run/code").rglob(edited)), edited)
         assert go_on("run", rounds=2).summary["rounds"] == 2
@@ -180,7 +190,7 @@ def test_changed_code_without_a_file_is_refused_too(monkeypatch):
 
     play("run", strategy=run_cell(2, "*"), rounds=1)
     for edit in ((3, "*"), (2, "+")):
-        with pytest.raises(InputError, match="__main__:Mine has changed"):
+        with raises("resume.code-changed", "__main__:Mine"):
             go_on("run", rounds=2, strategy=run_cell(*edit))
     assert go_on("run", rounds=2, strategy=run_cell(2, "*")).summary["rounds"] == 2
 
@@ -199,7 +209,7 @@ def test_an_edit_during_the_run_never_takes_effect():
     run = play("run", task={"loss": "mine.py:loss"}, callbacks=edit)
     assert same_tensors(weights(run), weights(play("plain")))
     Path("mine.py").write_text(source.format(1))
-    with pytest.raises(RunError, match=r"mine\.py has changed during the run"):
+    with raises("run.code-changed", "mine.py"):
         play("again", task={"loss": "mine.py:loss"}, callbacks=lambda result: edit(result, True))
 
 
@@ -214,13 +224,13 @@ def test_damage_to_any_file_of_the_checkpoint_is_detected(copy, damage):
         file.write_bytes(flipped if damage == "flip" else whole[:middle])
         if damage == "remove":
             file.unlink()
-        with pytest.raises(InputError, match=f"damaged: .*{file.name}"):
+        with raises("run.damaged", file.name):
             go_on(copy, rounds=3)
         file.write_bytes(whole)
 
 
 def test_two_processes_cannot_write_one_folder(copy):
-    with locked(copy), pytest.raises(InputError, match="Another process is writing"):
+    with locked(copy), raises("run.locked"):
         go_on(copy, rounds=3)
     assert Run(copy).summary["status"] == "finished"
 
@@ -228,7 +238,7 @@ def test_two_processes_cannot_write_one_folder(copy):
 def test_a_folder_with_other_files_is_not_written_to():
     Path("run").mkdir()
     Path("run/thesis.tex").write_text("years of work")
-    with pytest.raises(InputError, match="not an empty folder"):
+    with raises("run.folder-in-use"):
         play("run")
 
 
@@ -257,7 +267,7 @@ def test_init_can_change_the_method_but_not_the_architecture():
     start = grid.exchanges[0][1]["weights"]
     torch.testing.assert_close(start["head.bias"], sum(heads) / 3)
     assert same_tensors({name: start[name] for name in weights(old)}, weights(old))
-    with pytest.raises(InputError, match="Use that run's model"):
+    with raises("model.init-mismatch"):
         play("other", init="old", model="mlp")
 
 

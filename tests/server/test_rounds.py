@@ -3,14 +3,14 @@ import weakref
 
 import pytest
 import torch
-from kit import TOYS, Tapped, bits, manifest, personal_model, play, same_tensors, weights
+from kit import TOYS, Tapped, bits, manifest, personal_model, play, raises, same_tensors, weights
 from measures import variances
 from sklearn import metrics
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from toys import Census, network, pictures
 
 import fedpeel
-from fedpeel import RunError, Strategy
+from fedpeel import Strategy
 from fedpeel.analysis.features import FeatureTap
 from fedpeel.report import views
 from fedpeel.trees import pack
@@ -162,7 +162,7 @@ def test_a_round_must_end_with_train():
         def round(self, server):
             pass
 
-    with pytest.raises(RunError, match="must end by asking `train`"):
+    with raises("strategy.never-trains"):
         play("run", strategy=Idle)
 
 

@@ -3,9 +3,9 @@ import shlex
 
 import pytest
 import torch
-from kit import Tapped, bits, play
+from kit import Tapped, bits, play, raises
 
-from fedpeel import InputError, Strategy
+from fedpeel import Strategy
 from fedpeel.report import findings, views
 from fedpeel.report.run_page import write_report
 from fedpeel.training import batches
@@ -97,7 +97,7 @@ def test_statistics_that_a_blocks_weights_have_made_unfit_are_traced_to_it(spoil
 
 
 def test_an_unknown_layer_is_refused_before_any_work():
-    with pytest.raises(InputError, match=r"no layer `fc_1` is analysed\. Did you mean `fc1`"):
+    with raises("model.no-such-layer", "`fc_1`", "`fc1`"):
         play("run", analysis={"layer": "fc_1"})
 
 
