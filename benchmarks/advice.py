@@ -2,8 +2,9 @@
 
 python benchmarks/advice.py DATA OUT
 
-DATA is the folder of the data sets. A run is diagnosed, and its advice is followed. Since that
-trains the same models again, all four remedies are also run from another seed, on the same sites.
+DATA is the folder of the data sets. Each setting is run and diagnosed, and then run again with the
+advised remedy. That repeats the same training, so as an independent check all four remedies are
+also run from another seed, on the same sites.
 """
 
 import argparse

@@ -2,9 +2,9 @@
 
 python benchmarks/auto.py DATA OUT [SETTING ...] [--no-ablation]
 
-DATA is the folder of the data sets. Each method takes the best of three learning rates, by
-validation at its better stage in a seed of its own, and is then measured with three others.
-Given again, the command goes on where it stopped.
+DATA is the folder of the data sets. Each method gets the best of three learning rates, judged by
+validation accuracy at its better stage on a separate seed. It is then measured on three other
+seeds. Running the command again continues where it stopped.
 """
 
 import argparse
@@ -42,7 +42,7 @@ STAGES = ("pre", "post")
 
 
 def measure(name, data, out, ablate):
-    """Each method's runs, in the order of their seeds."""
+    """Tune and run every method in one setting, and return each method's runs in seed order."""
     source, settings, rates = SETTINGS[name]
     settings = COMMON | settings | {"data": str(data / source), "run-reports": False}
     strategies = BASELINES | {"auto": "auto"}
@@ -70,7 +70,7 @@ def measure(name, data, out, ablate):
 
 
 def accuracies(runs, stages):
-    """By seed, at the stage with the higher mean."""
+    """Return each seed's accuracy, at whichever of the stages has the higher mean."""
     return max(([100 * run.accuracy[stage] for run in runs] for stage in stages), key=fmean)
 
 
@@ -82,15 +82,14 @@ def gap(ours, theirs):
 
 
 def show(results):
-    """A baseline is given at its better stage, and `auto` at post."""
+    """Print the tables. Each baseline is shown at its better stage, and `auto` at `post`."""
     columns = {}
     for name, runs in results.items():
         runs = {"fedbn": runs["fedavg"]} | runs
         columns[name] = {"local, not averaged": accuracies(runs["local"], ["pre"])}
         for label in filter(runs.get, [*BASELINES, "auto", *ABLATIONS]):
-            columns[name][label] = accuracies(
-                runs[label], STAGES if label in BASELINES else ["post"]
-            )
+            stages = STAGES if label in BASELINES else ["post"]
+            columns[name][label] = accuracies(runs[label], stages)
     if set(TARGETS) <= set(columns):
         columns["mean of four"] = {
             label: list(map(fmean, zip(*(columns[at][label] for at in TARGETS), strict=True)))

@@ -12,17 +12,19 @@ PRUNED, PRIVATE, SHARED = range(3)
 
 
 def roles(run):
-    """Rounds × channels, as the report draws them."""
+    """Return each channel's role in each round, as the matrix that the report draws."""
     (exhibit,) = run.attachment("exhibits")
     return np.concatenate([panel.values for panel in exhibit.panels], axis=1)
 
 
 def returning(run):
+    """Return the share (%) of unshared channels that are shared in the next round."""
     outside = roles(run) != SHARED
     return 100 * (outside[:-1] & ~outside[1:]).sum() / outside[:-1].sum()
 
 
 def reactivated(run):
+    """Return the share (%) of unshared channels that a client has switched on for itself."""
     found = roles(run)
     return 100 * (found == PRIVATE).sum() / (found != SHARED).sum()
 

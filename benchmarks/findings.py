@@ -2,8 +2,8 @@
 
 python benchmarks/findings.py [--images PATH] [--photos PATH] [--text PATH] [--weights SOURCE]
 
-The data needs domains. A finding whose text or weights are not given is left out. Given again, the
-command does only what is left.
+The data needs domains. A finding whose text or weights are not given is left out. Running the
+command again does only the runs that are missing.
 """
 
 import argparse
@@ -46,7 +46,10 @@ def variants(given):
 
 
 def at(depth, metric="within_variance", column="size", rounds="mean"):
-    """A mean over clients at the first (0) or last (-1) layer: the rounds' "mean" or "last"."""
+    """Return a function that gives a run's mean over clients at one layer: 0 first, -1 last.
+
+    `rounds` is "mean" for the mean over all rounds, or "last" for the last round.
+    """
     return lambda run: (
         views.before_and_after(run, metric)[column].groupby("depth").agg(rounds).iloc[depth]
     )
@@ -63,7 +66,10 @@ def post_accuracy(run):
 
 
 def findings():
-    """What the paper says, and two (variant, measure) pairs. It expects the second higher."""
+    """Yield each finding's title, the paper's claim, and two (variant, measure) pairs.
+
+    The finding holds if the second pair's value is the higher.
+    """
 
     def own(name, lower, higher):
         return (name, lower), (name, higher)
@@ -102,9 +108,9 @@ def findings():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--images", default="demo")
-    parser.add_argument("--photos", help="for the ResNets. Default: the images")
+    parser.add_argument("--photos", help="the data for the ResNets. Default: --images")
     parser.add_argument("--text")
-    parser.add_argument("--weights", help="of a ResNet-18, as for model.weights")
+    parser.add_argument("--weights", help="pre-trained weights for ResNet-18, as in model.weights")
     table = variants(parser.parse_args())
     methods = [{"label": label, **COMMON, **own} for label, own in table.items()]
     comparison = fedpeel.compare(methods=methods, seed=SEEDS, run_reports=False, quiet=True)

@@ -1,4 +1,4 @@
-"""An ablation of FedFIP, which tells the cost of pruning from that of a mask that moves."""
+"""An ablation of FedFIP, which separates the cost of pruning from that of a changing mask."""
 
 from fedpeel.strategies.submodels.fedfip import FedFIP
 from fedpeel.strategies.submodels.pruning import Pruner
@@ -10,7 +10,7 @@ class FirstMask(FedFIP):
     def round(self, server):
         if server.round == 1:
             return super().round(server)
-        list(server.ask(self.importance))  # a client's training reads it
+        list(server.ask(self.importance))  # each client's training needs its own result
         mask = Pruner.of(server.modules["model"]).mask
         server.state["rounds"][str(server.round)] = 2 * mask.byte()
         extra = {"mask": mask, "prototypes": server.state["prototypes"]}

@@ -35,7 +35,7 @@ def probed(run, protocol, trained=True):
 
 
 def kind(tensor):
-    """Such as `convolution.weight` or `batchnorm.running_mean`."""
+    """Return the kind of a tensor by its name, such as `convolution.weight`."""
     *path, name = tensor.split(".")
     if path[0] == "fc":
         return f"projector.{name}"

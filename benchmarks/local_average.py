@@ -1,9 +1,11 @@
+"""A baseline for auto.py."""
+
 from fedpeel.strategies import Local
 from fedpeel.strategies.adaptations import Average
 
 
 class LocalAverage(Local):
-    """Training alone, with the averaging that `auto` has. Its pre model is plain `local`'s."""
+    """`local` with the model averaging that `auto` has. Its pre model is that of plain `local`."""
 
     def train(self, client):
         update = super().train(client)

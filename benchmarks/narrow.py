@@ -1,4 +1,4 @@
-"""ResNet-18 with a quarter of its channels, which one core trains for enough steps to compare."""
+"""ResNet-18 with a quarter of its channels, so that one core can train it for long enough."""
 
 from collections import OrderedDict
 
@@ -7,7 +7,7 @@ from torchvision.models.resnet import BasicBlock
 
 
 def resnet18(num_classes, width=16):
-    """It has the ImageNet stem, torchvision's names and torch's initial weights."""
+    """Return the network, with the ImageNet stem, torchvision's names and torch's first weights."""
     layers = OrderedDict(
         conv1=nn.Conv2d(3, width, 7, stride=2, padding=3, bias=False),
         bn1=nn.BatchNorm2d(width),

@@ -15,7 +15,7 @@ from fedpeel.comparison.index import Index
 
 
 def by_method(folder):
-    """Each method's runs, in the order of their seeds."""
+    """Return each method's runs, in the order of their seeds."""
     runs = defaultdict(list)
     for member in Index.read(Path(folder)).runs:
         runs[f"{member.method} {member.settings}".strip()].append(Run(Path(folder, member.folder)))
@@ -23,7 +23,7 @@ def by_method(folder):
 
 
 def show(title, figures, baseline):
-    """`figures` has a number for each seed, by method."""
+    """Print each method's mean and its gap to the baseline. `figures` has a number per seed."""
     print(f"\n| | {title} | less {baseline}, with its 95% interval |\n|---|---:|---:|")
     for method, own in figures.items():
         gap = ""

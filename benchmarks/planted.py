@@ -2,7 +2,7 @@
 
 python benchmarks/planted.py [--seeds 20] [--first-seed 0] [--strength 1]
 
-Four clients hold like shares of the demo's digits, so FedAvg itself costs next to nothing. Each
+Four clients hold IID shares of the demo's digits, so FedAvg itself loses almost nothing. Each
 seed trains once, and then has one more round for each fault.
 """
 
@@ -23,12 +23,12 @@ BLOCKS = ("conv1", "conv2", "conv3", "fc1", "fc2")
 
 
 class Planted(fedpeel.Strategy):
-    """FedAvg, whose aggregate is then spoilt."""
+    """FedAvg with a fault that is added to the aggregate."""
 
     fault: str = "none"
     strength: float = 1.0
     early: str = ""
-    """The run as it was five rounds ago, for its BatchNorm statistics."""
+    """The folder of the run as it was five rounds earlier, which has stale BatchNorm statistics."""
 
     def aggregate(self, server, updates):
         super().aggregate(server, updates)
@@ -45,7 +45,7 @@ class Planted(fedpeel.Strategy):
 
 
 def trials(seed, strength, scratch):
-    """For each kind of fault: the cause named, the true one, its share, and the loss."""
+    """Yield each kind of fault with the cause named, the true cause, its share, and the loss."""
 
     def play(name, **settings):
         return harness.play(SETTINGS | {"seed": seed, "out": str(scratch / name)} | settings)
@@ -77,7 +77,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=20)
     parser.add_argument("--first-seed", type=int, default=0)
-    parser.add_argument("--strength", type=float, default=1, help="of every fault")
+    parser.add_argument("--strength", type=float, default=1, help="a factor on every fault")
     options, results = parser.parse_args(), defaultdict(list)
     for seed in range(options.first_seed, options.first_seed + options.seeds):
         with tempfile.TemporaryDirectory() as scratch:

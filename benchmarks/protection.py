@@ -14,7 +14,7 @@ NOISELESS = "GroupNorm"
 
 
 def within_variance(runs):
-    """Of the post models in the last round, in percent: a row for each layer, a column a seed."""
+    """Return the last post models' within-class variance (%), by layer (rows) and seed."""
     rows = (run.layers.query("metric == 'within_variance' and stage == 'post'") for run in runs)
     last = (own[own["round"] == own["round"].max()] for own in rows)
     return 100 * pd.concat([own.groupby("layer", sort=False).value.mean() for own in last], axis=1)

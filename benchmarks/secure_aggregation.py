@@ -45,13 +45,14 @@ def measure(clients, model, secure):
         server = time.process_time() - started - grid.seconds.total()
         training = Counter()
         for (client, kind), seconds in grid.seconds.items():
-            training[client] += seconds * kind.startswith("train")
+            if kind.startswith("train"):
+                training[client] += seconds
         middle = sorted(training.values())[clients // 2]
         return middle, server, run.clients.bytes_up.max() / 1e6
 
 
 def main(clients="10", model="resnet18"):
-    measure(4, model, True)  # for the imports
+    measure(4, model, True)  # a warm-up, which pays for the imports
     for _ in range(3):
         plain, secure = (measure(int(clients), model, secure) for secure in (False, True))
         print(

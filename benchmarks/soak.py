@@ -34,14 +34,14 @@ def start(*words: str) -> subprocess.Popen[bytes]:
 
 
 def rounds_done(folder: Path) -> int:
-    """Or −1 before the run has begun."""
+    """Return the number of committed rounds, or −1 before the run has begun."""
     with suppress(FileNotFoundError):
         return int(json.loads((folder / "summary.json").read_text())["rounds"])
     return -1
 
 
 def outcome(folder: Path) -> dict[str, object]:
-    """Everything that a run leaves, times aside. A stored state is named by its content."""
+    """Return all that a run leaves except times. A stored state's name covers its content."""
     names = ("model.safetensors", "layers.csv", "metrics.csv", "partition.csv")
     clients = pd.read_csv(folder / "clients.csv", dtype=str).drop(columns="seconds")
     manifest = json.loads((folder / "checkpoint/manifest.json").read_text())
@@ -76,9 +76,8 @@ def kills(scratch: Path, count: int, engine: str) -> bool:
             return False
         os.killpg(process.pid, signal.SIGKILL)
         process.wait()
-        moments[
-            "between rounds' commits" if rounds_done(broken) > before else "while starting"
-        ] += 1
+        moment = "between rounds' commits" if rounds_done(broken) > before else "while starting"
+        moments[moment] += 1
     print(f"{count} kills by round {rounds_done(broken)} of {rounds}: {dict(moments)}")
     if start("resume", str(broken)).wait():
         return False
@@ -89,7 +88,7 @@ def kills(scratch: Path, count: int, engine: str) -> bool:
 
 
 def memory_by_round(folder: Path, *settings: str) -> dict[int, float]:
-    """The peak, in each round, of the proportional set size of all the run's processes, in MB."""
+    """Return each round's peak memory in MB: the proportional set size of all its processes."""
     process, peaks = start("run", *settings, f"out={folder}"), dict[int, float]()
     while process.poll() is None:
         round = rounds_done(folder) + 1

@@ -15,7 +15,7 @@ from fedpeel.training import products
 
 
 def milliseconds(jobs, repeats):
-    """Medians of processor time. The jobs take turns, so that a busy moment hits them all."""
+    """Return each job's median processor time. Jobs take turns, so that load affects all alike."""
     times = {name: [] for name in jobs}
     for _ in range(repeats + 1):
         for name, job in jobs.items():

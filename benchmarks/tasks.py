@@ -27,11 +27,10 @@ from fedpeel.models import MODELS
 from fedpeel.trained import SavedRun
 
 SEEDS, ROUNDS = range(10), 5
-LOSSES = functional.binary_cross_entropy_with_logits, functional.mse_loss
 
 
 def reviews(folder):
-    """The labels are `positive` and the four kinds of product, of which each site sells two."""
+    """Return reviews labelled `positive` and by four kinds of product. Each site sells two kinds."""
     table = pd.read_parquet(folder).head(2400)
     words = CountVectorizer(max_features=2000, binary=True).fit_transform(table.text).toarray()
     labels = pd.get_dummies(table.domain).assign(positive=table.label == table.label.max())
@@ -39,7 +38,7 @@ def reviews(folder):
 
 
 def slices():
-    """Of ICBM152 (Fonov et al., 2011), with grey and white matter. A site has one orientation."""
+    """Return slices of ICBM152 (Fonov et al., 2011) with tissue masks. A site has one orientation."""
     loaders = (
         brains.load_mni152_template,
         brains.load_mni152_gm_template,
@@ -72,10 +71,13 @@ def plain(task, train, test, settings, run):
         network, loss = MODELS["unet"](3, x.shape[1:]), dice_and_entropy
     else:
         y = y.float().view(len(y), -1)
-        network, loss = MODELS["mlp"](y.shape[1], x.shape[1:]), LOSSES[task == "regression"]
+        network = MODELS["mlp"](y.shape[1], x.shape[1:])
+        loss = functional.binary_cross_entropy_with_logits
     network.load_state_dict(SavedRun(run.path).network(trained=False).state_dict())
-    mean, deviation = (y.mean(), y.std()) if task == "regression" else (0, 1)
-    y = (y - mean) / deviation if task == "regression" else y
+    mean, deviation = 0, 1
+    if task == "regression":
+        mean, deviation, loss = y.mean(), y.std(), functional.mse_loss
+        y = (y - mean) / deviation
     kind = torch.optim.Adam if "optimizer" in settings else partial(torch.optim.SGD, momentum=0.5)
     optimizer = kind(network.parameters(), settings["lr"])
     for _ in range(3 * ROUNDS):
@@ -116,8 +118,10 @@ def main():
         data = {at: [*zip(*part, strict=True)] for at, part in (("train", train), ("test", test))}
         settings = {"task": task, "metric": metric, "lr": lr, "batch_size": batch, "rounds": ROUNDS}
         settings |= {"data": lambda data=data: data, "engine": "inline", "threads": 1}
-        settings |= {"model": one_logit} if task == "supervised" else {}
-        settings |= {"optimizer": "adam"} if task == "segmentation" else {}
+        if task == "supervised":
+            settings["model"] = one_logit
+        elif task == "segmentation":
+            settings["optimizer"] = "adam"
         if given.reports:
             fedpeel.run(**settings, out=given.reports / task)
             continue

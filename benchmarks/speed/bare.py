@@ -1,4 +1,4 @@
-"""Plain PyTorch, as the marks to meet: the cores' arithmetic, and a loop with nothing around it."""
+"""Plain PyTorch as the baseline: the cores' peak arithmetic, and a loop with nothing around it."""
 
 import multiprocessing
 import os
@@ -14,7 +14,7 @@ CORES = len(os.sched_getaffinity(0))
 
 
 def on_processes(function, arguments):
-    """Each argument in a process of its own. They start together, and the slowest's time counts."""
+    """Run the function on each argument in its own process, all at once. Return the longest time."""
     context = multiprocessing.get_context("spawn")
     with context.Manager() as manager, ProcessPoolExecutor(len(arguments), context) as pool:
         barrier = manager.Barrier(len(arguments))
@@ -22,7 +22,7 @@ def on_processes(function, arguments):
 
 
 def flops_limit():
-    """FLOP/s of large convolutions, on all cores at once."""
+    """Return the FLOP/s of large convolutions, on all cores at once."""
     return CORES * 2 * 32 * 32 * 32 * 128 * 128 * 9 / on_processes(_convolve, [None] * CORES)
 
 
@@ -42,7 +42,7 @@ def _convolve(_, barrier):
 
 
 def resnet_seconds(clients, steps, processes, channels_last):
-    """For `steps` of batch 64 on each client, without any exchange of weights."""
+    """Return the time for `steps` batches of 64 on each client, without exchanging weights."""
     share = clients * steps // processes
     return on_processes(_train, [(share, CORES // processes, channels_last)] * processes)
 
@@ -69,7 +69,7 @@ def _train(arguments, barrier):
 
 
 def resnet_forward_seconds(images):
-    """For so many images of 64 px in eval mode, shared among the cores."""
+    """Return the time for all cores to pass this many 64 px images through a ResNet in eval mode."""
     return on_processes(_forward, [images // CORES] * CORES)
 
 

@@ -81,7 +81,7 @@ def rounds(options, scratch):
 
 
 def ordinary(scratch, cores):
-    """Seconds and accuracy of its second round, on a SuperLink that is ended afterwards."""
+    """Return the seconds and accuracy of the ordinary Flower app's second round."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = str(free.getsockname()[1])
     (scratch / "ray_bootstrap_config.yaml").write_text("{}")
@@ -112,7 +112,7 @@ def resnet(options, scratch):
 
 
 def frozen(options, scratch):
-    """Rounds of a head on a frozen ResNet-18, beside one bare forward pass over their samples."""
+    """Time a head's rounds on a frozen ResNet-18, against one bare pass over the same samples."""
     job = {"data": {"name": options.data, "size": 64}, "freeze": "extractor"}
     job["model"] = {"name": "resnet18", "weights": options.weights}
     variants = {"with scores and analysis": {}, "training alone": UNMEASURED}
@@ -128,9 +128,9 @@ def frozen(options, scratch):
 
 
 def analysis(options, scratch):
-    """The default scoring and analysis, as a share of the time of the CNN's rounds on one thread.
+    """Time the default scoring and analysis, as a share of the CNN's rounds on one thread.
 
-    It is clocked within one run, since the difference between two drowns in a machine's drift.
+    Both are timed within one run, because a machine's drift would hide the gap between two runs.
     """
     from fedpeel.client import evaluation, handlers
     from fedpeel.server import metrics
@@ -165,7 +165,7 @@ def crowd(count: int = 4000):
 
 
 def clients(options, scratch):
-    """Clients with a private head and one step on 3 samples, so their time is mostly overhead."""
+    """Time clients with a private head and one step on 3 samples, which is mostly overhead."""
     cases = (("inline", 1000, 100), ("ray", 100, 100), ("ray", 1000, 10), ("ray", 1000, 100))
     for engine, total, a_round in cases:
         job = {"data": f"{__file__}:crowd", "strategy": "fedper", "epochs": 1, **UNMEASURED}
@@ -184,7 +184,7 @@ def clients(options, scratch):
 
 
 def aggregation(options, scratch):
-    """From 20 replies, as each library receives them, to the new weights."""
+    """Time the way from 20 replies, as each library receives them, to the new weights."""
     import ray
     from flwr.app import ArrayRecord, MetricRecord, RecordDict
     from flwr.serverapp.strategy.strategy_utils import aggregate_arrayrecords
@@ -230,7 +230,7 @@ def aggregation(options, scratch):
 
 
 def table(options, scratch):
-    """The first reading of a CSV of 8 numbers and 2 categories, and the next from the cache."""
+    """Time the first reading of a CSV of 8 numbers and 2 categories, and a cached one."""
     os.environ["FEDPEEL_CACHE"], rng = str(scratch), np.random.default_rng(0)
     for rows in (100, 20_000, 200_000):  # the first pays for the imports
         columns = {f"x{at}": rng.normal(50, 20, rows).round(at % 4 + 1) for at in range(8)}
@@ -265,7 +265,7 @@ def start(options, scratch):
 
 
 def demo(options, scratch):
-    """The whole command, in turn with that of another checkout."""
+    """Time the whole demo command, alternating with another checkout's if one is given."""
     checkouts = [Path(fedpeel.__file__).parents[1], *filter(None, [options.beside])]
 
     def seconds(checkout, *words):
@@ -284,7 +284,7 @@ def demo(options, scratch):
 
 
 def busy(options, scratch):
-    """The whole command of a two-round demo, alone and beside a spinning process for each core."""
+    """Time a two-round demo, alone and beside a spinning process for each core."""
 
     def seconds(engine, spinning):
         words = ["run", "rounds=2", f"engine={engine}", f"out={tempfile.mkdtemp(dir=scratch)}"]

@@ -122,7 +122,7 @@ def apart(function, *arguments):
 
 
 def cost(small, root):
-    """Seconds, MB, and the rows or None if refused. Loading `small` pays for the imports."""
+    """Return a load's seconds, MB and rows (None if refused). `small` pays for the imports first."""
     with tempfile.TemporaryDirectory() as cache:
         os.environ["FEDPEEL_CACHE"] = cache
         load(DataSettings(name=str(small)), 0)

@@ -34,6 +34,8 @@ MODELS: dict[str, Callable[..., Any]] = {
 }
 SUPPLIED = ("num_classes", "input_shape")
 """The arguments that fedpeel passes to a model's function, if the function declares them."""
+_SCALING_THEIR_INPUT = ("googlenet", "inception-v3", "inception_v3")
+"""The networks whose torchvision weights expect the scaling that `transform-input` turns on."""
 
 
 class ModelSettings(Named):
@@ -114,15 +116,10 @@ class ModelSettings(Named):
         changes: dict[str, Any] = {}
         if self.normalize is None and pixels and named.is_pretrained():
             changes["normalize"] = True
-        if named.leaves_transform_open():
+        expects_scaling = name in _SCALING_THEIR_INPUT and pretrained.is_torchvisions(self.weights)
+        if expects_scaling and "transform-input" not in map(hyphenated, self.model_extra or {}):
             changes["transform-input"] = True
         return named.model_copy(update=changes)
-
-    def leaves_transform_open(self) -> bool:
-        """Return whether these weights expect torchvision's input scaling, and no key sets it."""
-        given = map(hyphenated, self.model_extra or {})
-        needs = self.name in ("googlenet", "inception-v3", "inception_v3")
-        return needs and pretrained.is_torchvisions(self.weights) and "transform-input" not in given
 
     def is_pretrained(self) -> bool:
         from_hub = hugging_face.is_hub_model(str(self.name))

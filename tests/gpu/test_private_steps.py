@@ -41,17 +41,16 @@ def test_a_devices_noise_is_the_hosts_however_it_is_cut_up(apart, monkeypatch):
     assert stats.kstest(draws[0], "norm", (0, 3)).pvalue > 1e-3
 
 
-@pytest.mark.parametrize("strategy", ["fedavg", "scaffold"])
-def test_replayed_and_padded_steps_are_the_plain_ones(strategy, gpu, monkeypatch):
+@pytest.mark.parametrize(("strategy", "model"), [("fedavg", "small-convnet"), ("scaffold", "mlp")])
+def test_replayed_and_padded_steps_are_the_plain_ones(strategy, model, gpu, monkeypatch):
     monkeypatch.setattr(call, "os", type("Fixed", (), {"urandom": lambda _: KEY}))
-    settings = DP | {"strategy": strategy, "device": gpu, "streams": 1}
+    settings = DP | {"strategy": strategy, "model": model, "device": gpu, "streams": 1}
     with counting_graphs(gpu) as counts:
         run = play("run", **settings)
-    assert (run.summary["training"]["check"], run.summary["training"]["path"]) == (
-        "same bits",
-        "graphs",
-    )
-    assert (counts["captures"] <= 6, counts["replays"] >= 60) == (True, True)
+    found = run.summary["training"]
+    assert (found["check"], found["path"]) == ("same bits", "graphs")
+    assert counts["captures"] <= 6
+    assert counts["replays"] >= 60
     monkeypatch.setattr(dp_sgd, "_padded", lambda rows, _: rows)
     plain = play("plain", graphs=False, **settings)
     torch.testing.assert_close(weights(run), weights(plain), atol=1e-3, rtol=1e-3)

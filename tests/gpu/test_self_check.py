@@ -1,7 +1,7 @@
 """A run finds a fault in its own graphs or streams, and ends with eager training's weights."""
 
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from itertools import count
 
 import pytest
@@ -15,9 +15,15 @@ from fedpeel.client import fast_path, runtime
 from fedpeel.strategies import STRATEGIES
 
 # Three clients, whose fits have seven steps.
-BRIEF = {"model": "small-convnet", "rounds": 3, "batch-size": 8}
+BRIEF = {"model": "mlp", "rounds": 3, "batch-size": 8}
 BRIEF |= {"evaluate.every": 3, "analysis.every": 0}
+CONVNET = BRIEF | {"model": "small-convnet"}
 EAGER = {"graphs": False, "streams": 1}
+
+
+@cache
+def eager_bits(device):
+    return bits(play("eager", device=device, **BRIEF | EAGER))
 
 
 def nudge(slot):
@@ -76,7 +82,7 @@ FAULTS = {
 
 
 def test_a_sound_path_passes_in_the_first_two_rounds_and_the_summary_says_so(gpu):
-    run = play("run", device=gpu, **BRIEF)
+    run = play("run", device=gpu, **CONVNET)
     found = run.summary["training"]
     assert found.pop("device").startswith(gpu)
     assert found == {
@@ -87,7 +93,7 @@ def test_a_sound_path_passes_in_the_first_two_rounds_and_the_summary_says_so(gpu
         "checked_rounds": [1, 2],
         "reason": "",
     }
-    eager = play("eager", device=gpu, **BRIEF | EAGER)
+    eager = play("eager", device=gpu, **CONVNET | EAGER)
     assert (bits(run), run.summary["notes"]) == (bits(eager), [])
     assert [eager.summary["training"][key] for key in ("path", "check")] == ["eager", "not needed"]
 
@@ -97,7 +103,7 @@ def test_a_planted_fault_is_found_named_once_and_costs_no_bit(fault, gpu, capsys
     plant, own, round = FAULTS[fault]
     with altered_streams(gpu, **plant()):
         run = play("run", device=gpu, **BRIEF | own)
-    assert bits(run) == bits(play("eager", device=gpu, **BRIEF | EAGER))
+    assert bits(run) == eager_bits(gpu)
     assert set(run.clients.status) == {"ok"}
     found = run.summary["training"]
     assert (found["path"], found["check"]) == ("eager", "failed")
@@ -111,7 +117,7 @@ def test_without_the_check_that_fault_gives_wrong_weights(fault, gpu, monkeypatc
     plant, own, _ = FAULTS[fault]
     with altered_streams(gpu, **plant()):
         run = play("run", device=gpu, **BRIEF | own)
-    assert bits(run) != bits(play("eager", device=gpu, **BRIEF | EAGER))
+    assert bits(run) != eager_bits(gpu)
 
 
 def test_a_wrong_replay_of_the_scoring_changes_no_score(gpu):
@@ -170,7 +176,7 @@ def test_a_site_that_forgets_each_message_keeps_its_verdict(faulty, gpu, monkeyp
 @pytest.mark.parametrize("name", STRATEGIES.entries)
 def test_every_strategy_passes_its_check_on_a_gpu(name):
     own = {"encoder": "random"} if name in ("fedar", "fedtsp") else {}
-    run = play("run", device="cuda", strategy={"name": name, **own}, **BRIEF)
+    run = play("run", device="cuda", strategy={"name": name, **own}, **CONVNET)
     found = run.summary["training"]
     assert (found["check"], found["path"].startswith("graphs")) == ("same bits", True), found
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from functools import partial
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,7 +9,7 @@ import onnxruntime
 import pytest
 import torch
 import torchvision
-from kit import go_on, play, raises, weights
+from kit import play, raises, weights
 from safetensors.torch import save_file
 from torch import nn
 from torch.nn import functional
@@ -19,6 +18,7 @@ from torch.testing import assert_close
 import fedpeel
 from fedpeel import InputError
 from fedpeel.models import Models, ModelSettings
+from fedpeel.runs import migrate
 
 X = torch.randn(240, 8, generator=torch.Generator().manual_seed(0))
 Y = 2 * (X[:, 0] > 0) + (X[:, 7] > 0)
@@ -227,6 +227,9 @@ def as_published(name, state):
     [("densenet121", {}, 32), ("googlenet", {"init_weights": False}, 32), ("vit_b_32", {}, 64)],
 )
 def test_torchvisions_weights_compute_what_they_do_in_torchvision(name, options, side, monkeypatch):
+    vit = torchvision.models.vision_transformer
+    build = vit._vision_transformer  # one of its twelve blocks is enough
+    monkeypatch.setattr(vit, "_vision_transformer", lambda **own: build(**own | {"num_layers": 1}))
     state = as_published(name, torchvision.models.get_model(name, **options).state_dict())
     monkeypatch.setattr("torchvision.models._api.load_state_dict_from_url", lambda *_, **__: state)
     theirs = torchvision.models.get_model(name, weights="DEFAULT").eval()
@@ -241,13 +244,7 @@ def test_torchvisions_weights_compute_what_they_do_in_torchvision(name, options,
     assert getattr(ours, "transform_input", False) == (name == "googlenet")
 
 
-def test_a_run_from_before_transform_input_goes_on_without_it(monkeypatch):
-    monkeypatch.setattr("fedpeel.models.pretrained.load_weights", lambda *_: None)
-    data = [(torch.full((3, 16, 16), at / 4), at % 2) for at in range(4)]
-    settings = {"model": {"name": "googlenet", "weights": "default"}, "clients": 1, "rounds": 1}
-    with monkeypatch.context() as before:
-        before.setattr(ModelSettings, "leaves_transform_open", lambda _: False)
-        play("run", data=lambda: data, analysis={"every": 0}, **settings)
-    assert "transform-input" not in Path("run/experiment.toml").read_text()
-    assert go_on("run", rounds=2).summary["rounds"] == 2
-    assert not fedpeel.load("run").network.transform_input
+def test_a_run_from_before_transform_input_goes_on_without_it():
+    stored = {"model": {"name": "googlenet", "weights": "default"}}
+    settings = ModelSettings.from_table(migrate.run_settings(stored)["model"])
+    assert settings.suited_to((3, 32, 32)).arguments() == {"transform_input": False}

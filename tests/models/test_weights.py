@@ -66,7 +66,7 @@ class Nudging(Strategy):
 
 
 def test_a_method_that_changes_a_frozen_weight_is_stopped():
-    with pytest.raises((InputError, RunError), match=r"fc1\.weight is frozen, but training has"):
+    with pytest.raises(RunError, match=r"fc1\.weight is frozen, but training has"):
         play("run", strategy=Nudging, freeze=["fc1"], **BRIEF)
 
 

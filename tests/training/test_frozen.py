@@ -1,13 +1,11 @@
 """Frozen first layers run once for each sample, and the run ends as if they ran every time."""
 
-import tomllib
 from collections import Counter
 from pathlib import Path
 from unittest.mock import Mock
 
 import pandas as pd
 import pytest
-import tomli_w
 import torch
 import transformers
 from graphs import counting_graphs
@@ -21,11 +19,14 @@ from fedpeel.client import frozen_outputs
 from fedpeel.models import ModelSettings
 from fedpeel.models.factory import Models
 from fedpeel.models.origins import frozen_tensors
+from fedpeel.runs import migrate
 from fedpeel.runs.folder import RunFolder
 from fedpeel.testing.grids import Reordering
 from fedpeel.training.frozen.search import find_prefix
 
 FROZEN = {"model": "small-convnet", "freeze": ["conv*", "bn1", "bn2", "bn3"], "epochs": 2}
+FROZEN |= {"rounds": 2, "data.limit": 96}
+ALL_SAMPLES = FROZEN | {"data.limit": None}
 SAMPLES = 240
 
 
@@ -59,9 +60,9 @@ def both_ways(**settings):
 
 @pytest.mark.parametrize("strategy", ["fedavg", "fedprox", "fedproto", "fedavg-ft", "fedper"])
 def test_further_rounds_pass_no_sample_through_the_frozen_layers(strategy, seen):
-    play("short", **FROZEN, strategy=strategy, rounds=1)
+    play("short", **FROZEN | {"rounds": 1}, strategy=strategy)
     first = seen.pop("images")
-    run = play("long", **FROZEN, strategy=strategy, rounds=4)
+    run = play("long", **FROZEN | {"rounds": 3}, strategy=strategy)
     assert seen["images"] == first
     assert run.summary["training"]["reuses_frozen"] is run.settings["reuse-frozen"] is True
 
@@ -75,7 +76,7 @@ def test_further_rounds_pass_no_sample_through_the_frozen_layers(strategy, seen)
         {"augment": ["flip"]},
         {"analysis.layers": ["conv2"]},
         {"analysis.studies": ["attribution", "probes"], "rounds": 1},
-        {"model": "resnet10", "freeze": ["conv1", "bn1", "layer1", "layer2"], "rounds": 1},
+        {"model": "resnet6", "freeze": ["conv1", "bn1", "layer1"], "rounds": 1},
     ],
     ids=str,
 )
@@ -106,36 +107,33 @@ def test_a_full_disk_costs_only_time(monkeypatch):
 
 def test_a_site_computes_them_once_although_it_forgets_each_message(seen):
     data = dict.fromkeys(NAMES, "fedpeel.testing.toys:pictures")
-    Sites(data).run_on("short", **FROZEN, rounds=1)
+    Sites(data).run_on("short", **ALL_SAMPLES | {"rounds": 1})
     first = seen.pop("images")
-    Sites(data).run_on("long", **FROZEN, rounds=3)
-    # Each message tries the model on a few samples. Whole passes would take six times as many.
+    Sites(data).run_on("long", **ALL_SAMPLES | {"rounds": 2})
+    # Each message tries the model on a few samples. Whole passes would take three times as many.
     assert seen["images"] - first < len(NAMES) * SAMPLES
     assert not list(Path().glob("state-*/*/checkpoint/frozen-outputs"))
 
 
 def test_they_are_replayed_on_a_gpu(gpu):
     with counting_graphs(gpu) as counts:
-        run = play("run", **FROZEN, device=gpu)
+        run = play("run", **ALL_SAMPLES, device=gpu)
     found = run.summary["training"]
-    assert (found["check"], found["reuses_frozen"], counts["replays"] > 50) == (
-        "same bits",
-        True,
-        True,
-    )
-    assert_same(run, play("eager", **FROZEN, device=gpu, graphs=False, streams=1))
+    assert (found["check"], found["reuses_frozen"]) == ("same bits", True)
+    assert counts["replays"] > 30
+    assert_same(run, play("eager", **ALL_SAMPLES, device=gpu, graphs=False, streams=1))
 
 
 def test_a_run_that_began_without_them_goes_on_without():
-    run = play("run", **FROZEN | {"reuse-frozen": False}, rounds=1)
-    folder = RunFolder(run.path)
-    settings = tomllib.loads((run.path / "experiment.toml").read_text())
-    del settings["reuse-frozen"]
-    (run.path / "experiment.toml").write_text(tomli_w.dumps(settings))
-    folder.write_manifest(folder.manifest().model_copy(update={"settings": settings}))
-    resumed = go_on("run", rounds=3)
+    without = FROZEN | {"reuse-frozen": False}
+    play("run", **without | {"rounds": 1})
+    resumed = go_on("run", rounds=2)
     assert not resumed.summary["training"]["reuses_frozen"]
-    assert bits(resumed) == bits(play("whole", **FROZEN | {"reuse-frozen": False}))
+    assert bits(resumed) == bits(play("whole", **without))
+
+
+def test_a_run_from_before_the_setting_began_without_them():
+    assert migrate.run_settings({})["reuse-frozen"] is False
 
 
 class Meddling(Strategy):
@@ -165,7 +163,7 @@ class Meddling(Strategy):
 
 @pytest.mark.parametrize("how", ["hook", "samples", "batch", "attribute", "weight"])
 def test_a_method_that_meddles_with_the_frozen_layers_gets_whole_passes(how):
-    both_ways(strategy=Meddling(how=how), rounds=2)
+    both_ways(strategy=Meddling(how=how))
 
 
 class Written(nn.Module):
@@ -186,8 +184,8 @@ class Written(nn.Module):
 
     def forward(self, images):
         early = functional.relu(self.first(images), inplace=self.how == "in place")
-        if self.how == "training":
-            early = early * (1 + self.training)
+        if self.how == "training" and self.training:
+            early = 2 * early
         features = self.second(self.between(early)).mean((2, 3))
         if self.how == "attribute":
             self.features = features

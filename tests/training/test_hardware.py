@@ -10,6 +10,7 @@ from torch import nn
 
 from fedpeel import client_app
 from fedpeel.analysis.layers import layer_statistics
+from fedpeel.models import MODELS
 from fedpeel.testing.grids import Reordering
 from fedpeel.training import hardware
 from fedpeel.training.optimizers import SGD
@@ -68,12 +69,21 @@ def test_emulated_bf16_is_reported(flags, notes, monkeypatch):
         (("AMD", "AVX512"), "resnet18", True),
     ],
 )
-def test_the_layout_follows_processor_and_model_and_a_resume_keeps_it(
-    processor, model, expected, monkeypatch
-):
+def test_the_layout_follows_processor_and_model(processor, model, expected, monkeypatch):
     monkeypatch.setattr(hardware, "processor", lambda: processor)
+    with torch.device("meta"):
+        network = MODELS[model](4, (3, 8, 8))
+    filters = sum(each.numel() for each in network.parameters() if each.ndim == 4)
+    assert hardware.suits_channels_last(torch.device("cpu"), lambda: filters) == expected
+
+
+@pytest.mark.parametrize(("many", "expected"), [(1000, False), (10_000, True)])
+def test_a_run_takes_the_layout_for_its_filters_and_a_resume_keeps_it(many, expected, monkeypatch):
+    """The toy network's filters have 2,550 weights."""
+    monkeypatch.setattr(hardware, "processor", lambda: ("Intel", "AVX512"))
+    monkeypatch.setattr(hardware, "_MANY_FILTER_WEIGHTS", many)
     brief = {"data.limit": 16, "partition": "iid", "clients": 1, "analysis.every": 0}
-    assert play("run", model=model, rounds=1, **brief).settings["channels-last"] == expected
+    assert play("run", rounds=1, **brief).settings["channels-last"] == expected
     monkeypatch.setattr(hardware, "suits_channels_last", lambda *_: not expected)
     assert go_on("run", rounds=2).settings["channels-last"] == expected
 

@@ -11,9 +11,10 @@ from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 from toys import network, pictures
 
-from fedpeel import Strategy
+from fedpeel import InputError, Strategy
 from fedpeel.training import augmentation, hardware, products
 from fedpeel.training.batches import Batches
+from fedpeel.training.client import in_training
 from fedpeel.training.flops import FlopMeter
 from fedpeel.training.hardware import Machine
 
@@ -97,8 +98,19 @@ def test_frozen_layers_keep_their_weights_and_statistics():
     changed = {name.split(".")[0] for name in end if not end[name].equal(start[name])}
     assert {"conv1", "bn1"} <= unchanged - changed
     assert {"conv2", "bn2", "head"} <= changed
-    with raises("training.nothing-to-train", "`freeze`"):
+
+
+def test_a_model_that_is_frozen_whole_is_refused():
+    with pytest.raises(InputError, match="Nothing is left to train"):
         play("all", freeze=["extractor", "head"])
+
+
+def test_fitting_only_a_frozen_part_is_refused():
+    model = network(4, (3, 8, 8))
+    model.head.requires_grad_(False)
+    with raises("training.nothing-to-train", "`freeze`"), in_training([model], ("head",)):
+        pass
+    assert model.conv1.weight.requires_grad
 
 
 class HeadOnly(Strategy):
@@ -180,8 +192,9 @@ def test_rotation_turns_about_the_centre_by_up_to_15_degrees():
     "settings", [{"augment": ["flip", "crop", "rotate"]}, {"precision": "bf16"}]
 )
 def test_augmentation_and_bf16_act_and_repeat(settings):
-    runs = [play(out, rounds=1, **settings) for out in ("first", "second")]
-    assert bits(runs[0]) == bits(runs[1]) != bits(play("plain", rounds=1))
+    brief = {"rounds": 1, "data.limit": 48, "analysis.every": 0}
+    runs = [play(out, **brief | settings) for out in ("first", "second")]
+    assert bits(runs[0]) == bits(runs[1]) != bits(play("plain", **brief))
     assert weights(runs[0])["head.weight"].dtype == torch.float32
 
 

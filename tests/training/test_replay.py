@@ -24,12 +24,20 @@ from fedpeel.transport.engines.pool import dealt
 
 # Three clients of 60 samples: seven batches of 8, of which the last has 12.
 BRIEF = {"rounds": 2, "batch-size": 8, "evaluate.every": 2, "analysis.every": 0}
-BUILT_IN = {"model": "small-convnet"}
+# On the stand-in a step's time follows its number of operations, so most tests take few layers.
+BUILT_IN = {"model": {"name": "mlp", "widths": [32, 16]}}
+CONVNET = {"model": {"name": "convnet", "widths": [6, 6, 8, 16, 12]}}
+
+
+def shallow():
+    """A user's model, with BatchNorm and dropout."""
+    stem = nn.Conv2d(3, 4, 3, stride=2), nn.BatchNorm2d(4), nn.Flatten()
+    return nn.Sequential(*stem, nn.Linear(36, 16), nn.Dropout(0.1), nn.Linear(16, 4))
 
 
 def both_ways(device="cpu", scoring=False, **settings):
     """Return the run with graphs, which must equal the one without, and the stand-in's counts."""
-    settings = BRIEF | settings | {"device": device}
+    settings = BRIEF | {"model": shallow} | settings | {"device": device}
     eager = play("eager", **settings)
     most = patch.object(scoring_graphs, "_MOST_GRAPHS", 64 if scoring else 0)
     with stand_in_graphs(device) as counts, most:
@@ -57,20 +65,20 @@ def test_the_stand_in_runs_nothing_in_a_capture_and_no_python_in_a_replay():
 @pytest.mark.parametrize(
     "settings",
     [
-        {"strategy": "fedprox"},
-        {"strategy": "scaffold", "epochs": 5},
+        {"strategy": "fedprox"} | CONVNET,
+        {"strategy": "scaffold", "epochs": 3},
         {"strategy": {"name": "l-dawa", "rule.warm-up": 0}},
-        {"strategy": "fedfip"},
+        {"strategy": "fedfip"} | CONVNET,
         {"strategy": {"name": "fedara", "frobenius-every": 4}, "epochs": 2},
         {"strategy": {"name": "fedar", "encoder": "random", "size": 32}},
         {"strategy": {"name": "fedar", "encoder": "random", "size": 32, "pool": True}},
-        {"task": "simclr"},
+        {"task": "simclr"} | CONVNET,
         {"task": {"name": "simclr", "one-way": True, "wide-blur": True, "views-apart": True}},
         {"task.loss": "class-weighted", "partition": "dirichlet", "clients": 3},
         {"augment": ["flip", "crop", "rotate"], "clip": 0.5, "weight-decay": 0.01},
         {"schedule": "cosine", "rounds": 3},
         {"strategy": "fedrep"},
-        {"precision": "bf16"},
+        {"precision": "bf16"} | CONVNET,
     ],
     ids=str,
 )
@@ -106,7 +114,8 @@ def test_a_graph_serves_the_next_client_if_its_step_holds_nothing_of_this_one(
     "strategy", [name for name, cls in STRATEGIES.entries.items() if cls.steady_step]
 )
 def test_a_method_that_declares_a_steady_step_has_the_eager_bits_from_few_graphs(strategy):
-    run, counts = both_ways(**BUILT_IN, strategy=strategy, streams=1, rounds=4, fraction=0.7)
+    model = CONVNET if strategy == "fedfa" else BUILT_IN  # FedFA works on feature maps
+    run, counts = both_ways(**model, strategy=strategy, streams=1, rounds=4, fraction=0.7)
     assert (run.summary["notes"], counts["captures"] <= 6) == ([], True)
 
 
@@ -122,7 +131,7 @@ def test_a_schedule_changes_the_rate_of_a_fused_optimiser_without_a_capture(opti
 
 def test_scoring_and_the_layer_analysis_are_replayed_to_the_eager_numbers():
     measured = {"evaluate.every": 1, "analysis.every": 1, "rounds": 3, "streams": 1}
-    run, counts = both_ways(scoring=True, **BUILT_IN | measured)
+    run, counts = both_ways(scoring=True, **CONVNET | measured)
     assert counts["captures"] == 2 + 3  # and one for each client's test split
     assert counts["replays"] == 9 * 7 + 3 * 4  # not its first pass, nor that of the check
     assert_same(run, fedpeel.Run("eager"))
@@ -306,7 +315,14 @@ def test_as_many_clients_train_at_once_as_there_are_streams():
         def check(self, server, sent, update):
             events.append(-1)
 
-    settings = {"strategy": Told, "clients": 6, "rounds": 3, "graphs": False}
+    settings = {
+        "strategy": Told,
+        "model": shallow,
+        "analysis.every": 0,
+        "clients": 6,
+        "rounds": 3,
+        "graphs": False,
+    }
     with stand_in_graphs():
         run = play("run", Tapped(), **settings, streams=3)
     assert events[:2] == [1, -1]  # the first client shows how much memory one takes

@@ -1,6 +1,6 @@
 """FedAvg in the shape of Flower's PyTorch tutorial: a DataLoader, a loop, and scoring on clients.
 
-Its samples come decoded, which spares it the tutorial's work on each image in each round.
+Its samples are decoded beforehand, whereas the tutorial decodes each image in every round.
 """
 
 import time
