@@ -7,22 +7,23 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fedpeel.transport.messages import Message, Reply
+from fedpeel.testing.grids import Tapped
 from fedpeel.trees import leaves
 
-_FEWEST_VALUES, _FEWEST_TO_CORRELATE = 4, 16
+_FEWEST_VALUES = 4
+_FEWEST_TO_CORRELATE = 16
 
 
 def found_in(
-    replies: Iterable[Message[Reply]], secrets: Iterable[tuple[str, Tensor]], known: list[Tensor]
+    tapped: Tapped, secrets: Iterable[tuple[str, Tensor]], known: list[Tensor]
 ) -> list[str]:
-    """Return the names of the secrets that the replies hold.
+    """Return the names of the secrets that the replies on a grid hold.
 
     A secret is found if most of its values appear, in any order and under any names. Values in
     `known`, which the server sent itself, do not count. A scaled, shifted or rounded copy is found
     too, except in `weights`, which may legitimately be close to a private model.
     """
-    sent = [part for reply in replies for part in _parts(reply) if part[1].numel()]
+    sent = [(path, tensor) for path, tensor in _uploads(tapped) if tensor.numel()]
     values, public = _values(tensor for _, tensor in sent), _values(known)
     others = [tensor for path, tensor in sent if not path.startswith("payload/weights/")]
     rows: dict[int, Tensor] = {}
@@ -41,11 +42,12 @@ def found_in(
     return sorted(found)
 
 
-def _parts(reply: Message[Reply]) -> Iterator[tuple[str, Tensor]]:
+def _uploads(tapped: Tapped) -> Iterator[tuple[str, Tensor]]:
     """Yield all that a deployed site would send. It sends no `states`, and no pictures."""
-    yield from leaves({"payload": reply.payload, "statistics": reply.statistics})
-    numbers = re.findall(r"\d+\.\d+", reply.header.model_dump_json(exclude={"exhibits"}))
-    yield "header", torch.tensor([float(number) for number in numbers])
+    for reply in tapped.replies:
+        yield from leaves({"payload": reply.payload, "statistics": reply.statistics})
+        numbers = re.findall(r"\d+\.\d+", reply.header.model_dump_json(exclude={"exhibits"}))
+        yield "header", torch.tensor([float(number) for number in numbers])
 
 
 def _values(tensors: Iterable[Tensor]) -> set[float]:

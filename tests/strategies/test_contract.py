@@ -1,16 +1,17 @@
 """The contract suite, over the whole registry."""
 
-from typing import ClassVar
+from types import SimpleNamespace
 
 import pytest
 import torch
 from graphs import stand_in_graphs
-from kit import TOYS, play
+from kit import TOYS, bits, play, raises
 
 from fedpeel import Layers, Payload, RunError, Strategy, precision, testing
 from fedpeel.strategies import STRATEGIES
 from fedpeel.testing.device import stand_in_device
 from fedpeel.testing.grids import Lossy, Tapped
+from fedpeel.testing.harness import committed
 
 CASES = {name: name for name in STRATEGIES.entries} | {
     "census": f"{TOYS}:Census",
@@ -29,27 +30,97 @@ CASES = {name: name for name in STRATEGIES.entries} | {
 }
 
 
+REFUSALS = {
+    "census": {
+        "init": "run.init-mismatch",
+        "frozen": "strategy.replaces-layers",
+        "tied": "strategy.replaces-layers",
+    },
+    "fdse": {"init": "run.init-mismatch"},
+    "fedar": {"tied": "strategy.replaces-layers"},
+    "pfedafm": {"segmentation": "model.no-head"},
+}
+"""The refusals that do not follow from what a strategy declares."""
+SETTINGS = {"fdse": {"lr": 0.1}}  # it has twice the layers
+
+
+@pytest.fixture
+def no_float64():
+    """The stand-in device then refuses float64, as Apple's does."""
+    precision.WITHOUT_FLOAT64.add("lazy")
+    yield
+    precision.WITHOUT_FLOAT64.remove("lazy")
+
+
 class Contract(testing.StrategyContract):
     _network = f"{TOYS}:shallow"
+    _rounds_to_learn = 4
     tasks = ("regression", "multilabel", "segmentation")
+
+    @pytest.mark.usefixtures("no_float64")
+    def test_it_keeps_its_tensors_on_one_device(self, play):
+        """The same run shows that every step can be replayed, since the stand-in device is slow.
+
+        The model is not built in, so the run itself checks each kind of step against eager ones.
+        """
+        small = {"data.limit": 20, "partition": "iid", "clients": 2, "rounds": 2, "batch-size": 2}
+        small |= {"evaluate.every": 2, "analysis.every": 0, "model": f"{TOYS}:speck"}
+        with stand_in_device() as device, stand_in_graphs(device) as counts:
+            run = play(device=device, **small)
+        assert (set(run.clients.status), run.summary["notes"]) == ({"ok"}, [])
+        assert run.clients.query("round == 2").accuracy_post.notna().all()
+        assert set(committed(run).exports) == set(run.partition.client)
+        assert counts["replays"] >= 6
 
 
 for name, strategy in CASES.items():
     title = f"Test_{name.replace('-', '_')}"
-    globals()[title] = type(title, (Contract,), {"strategy": strategy})
-
-
-class Test_fdse(Contract):
-    strategy = "fdse"
-    settings: ClassVar = {"lr": 0.1}  # it has twice the layers
+    own = {"refusals": REFUSALS.get(name, {}), "settings": SETTINGS.get(name, {})}
+    globals()[title] = type(title, (Contract,), {"strategy": strategy, **own})
 
 
 class Test_centralized(Contract):
     strategy = "centralized"
+    # One class runs this test in the form that users get.
+    test_it_keeps_its_tensors_on_one_device_without_graphs = (
+        testing.StrategyContract.test_it_keeps_its_tensors_on_one_device
+    )
 
-    def test_a_rejected_reply_leaves_no_trace(self, play):
+    def test_neither_measuring_nor_a_rejected_reply_leaves_a_trace(self, play):
+        """There is only one client, so a rejected reply stops the run."""
+        small = {"data.limit": 48, "rounds": 3}
+        unmeasured = play(**small | {"evaluate.every": 9, "analysis.every": 0})
+        assert bits(play(**small)) == bits(unmeasured)
         with pytest.raises(RunError, match="usable answers from 0 of 1 clients"):
-            play(Lossy("reply"))
+            play(Lossy("reply"), **small)
+
+
+class Test_a_wrong_expectation_fails:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def usual(cls, tmp_path_factory):
+        return cls.play(None, out=tmp_path_factory.mktemp("usual"), rounds=1)
+
+    @staticmethod
+    def play(grid=None, out="run", **settings):
+        return play(out, grid, **{"strategy": "pfedafm", "data.limit": 48} | settings)
+
+    def check(self, usual, task, refusals):
+        contract = type("Case", (testing.StrategyContract,), {"refusals": refusals})()
+        contract.test_a_further_task_is_learned_or_refused_as_declared(self.play, usual, task)
+
+    def test_an_undeclared_refusal_fails_and_says_how_to_declare_it(self, usual):
+        with raises("model.no-head") as caught:
+            self.check(usual, "segmentation", {})
+        assert '"segmentation": "model.no-head"' in caught.value.__notes__[0]
+
+    def test_a_refusal_with_another_code_fails(self, usual):
+        with pytest.raises(AssertionError, match="linear head"):
+            self.check(usual, "segmentation", {"segmentation": "strategy.needs-classes"})
+
+    def test_a_success_fails_where_a_refusal_is_declared(self, usual):
+        with pytest.raises(pytest.fail.Exception, match="DID NOT RAISE"):
+            self.check(usual, "regression", {"regression": "model.no-head"})
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -90,7 +161,8 @@ class Leaking(Strategy):
 
     def train(self, client):
         update = super().train(client)
-        client.state.pop("earlier") if self.leak != "last round's state" else None
+        if self.leak != "last round's state":
+            del client.state["earlier"]
         if self.hook == "weights":
             update["weights"]["fc1.weight"].view(-1)[:48] = LEAKS[self.leak](client).flatten().data
         elif self.hook == "train" and self.leak:
@@ -100,9 +172,8 @@ class Leaking(Strategy):
 
 def check_privacy(strategy):
     tapped = Tapped()
-    run = play(
-        "run", tapped, strategy=strategy, rounds=2, **{"data.limit": 48, "analysis.every": 0}
-    )
+    small = {"data.limit": 48, "rounds": 2, "evaluate.every": 9, "analysis.every": 0}
+    run = play("run", tapped, strategy=strategy, **small)
     testing.StrategyContract().test_what_stays_with_a_client_is_in_no_message(run, tapped)
 
 
@@ -111,9 +182,12 @@ def check_privacy(strategy):
     [*((leak, "train") for leak in LEAKS), ("a sample", "first"), ("renamed", "weights")],
 )
 def test_the_privacy_check_catches_a_strategy_that_leaks(leak, hook):
-    what = (
-        "a sample of" if "sample" in leak else "state/" if "state" in leak else "modules/model/head"
-    )
+    if "sample" in leak:
+        what = "a sample of"
+    elif "state" in leak:
+        what = "state/"
+    else:
+        what = "modules/model/head"
     with pytest.raises(AssertionError, match=f"Sent: {what}"):
         check_privacy(Leaking(leak=leak, hook=hook))
 
@@ -127,31 +201,21 @@ def test_the_privacy_check_passes_what_is_kept_or_declared(strategy):
     check_privacy(strategy)
 
 
-@pytest.fixture
-def no_float64():
-    """The stand-in device then refuses it, as Apple's does."""
-    precision.WITHOUT_FLOAT64.add("lazy")
-    yield
-    precision.WITHOUT_FLOAT64.remove("lazy")
+class Understating(Leaking):
+    payload = Payload(keys=("other",))
+
+
+def test_the_payload_check_names_a_key_that_is_not_declared():
+    usual = SimpleNamespace(settings={"strategy": Understating()})
+    tapped = SimpleNamespace(exchanges=[(None, {}, {"weights": {}, "other": {}, "note": {}})])
+    with pytest.raises(AssertionError, match="Add note to"):
+        testing.StrategyContract().test_its_replies_hold_only_declared_keys(usual, tapped)
 
 
 @pytest.mark.usefixtures("no_float64")
 def test_the_stand_in_device_can_refuse_float64():
     with stand_in_device() as device, pytest.raises(TypeError, match="float64"):
         torch.ones(2, device=device).double()
-
-
-@pytest.mark.parametrize("name", CASES)
-@pytest.mark.usefixtures("no_float64")
-def test_every_step_can_be_replayed_on_a_device(name):
-    """The model is not built in, so the run itself checks each kind of step against eager ones."""
-    small = {"data.limit": 14, "partition": "iid", "clients": 1, "rounds": 2, "batch-size": 2}
-    small |= {"evaluate.every": 2, "analysis.every": 0, "model": f"{TOYS}:speck"}
-    small |= {"data.limit": 28, "clients": 2} if name == "flower" else {}  # it waits for two
-    with stand_in_device() as device, stand_in_graphs(device) as counts:
-        run = play("run", strategy=CASES[name], device=device, **small)
-    assert (set(run.clients.status), run.summary["notes"]) == ({"ok"}, [])
-    assert counts["replays"] >= 6
 
 
 @pytest.mark.usefixtures("no_float64")
