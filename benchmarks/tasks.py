@@ -30,7 +30,7 @@ SEEDS, ROUNDS = range(10), 5
 
 
 def reviews(folder):
-    """Return reviews labelled `positive` and by four kinds of product. Each site sells two kinds."""
+    """Return reviews labelled `positive` and by four kinds of product. A site sells two kinds."""
     table = pd.read_parquet(folder).head(2400)
     words = CountVectorizer(max_features=2000, binary=True).fit_transform(table.text).toarray()
     labels = pd.get_dummies(table.domain).assign(positive=table.label == table.label.max())
@@ -38,7 +38,7 @@ def reviews(folder):
 
 
 def slices():
-    """Return slices of ICBM152 (Fonov et al., 2011) with tissue masks. A site has one orientation."""
+    """Return slices of ICBM152 (Fonov et al., 2011) and tissue masks, one orientation a site."""
     loaders = (
         brains.load_mni152_template,
         brains.load_mni152_gm_template,

@@ -15,7 +15,7 @@ from fedpeel.report import findings
 from fedpeel.report.display import Display
 from fedpeel.runs.folder import RunFolder
 from fedpeel.runs.reader import Run
-from fedpeel.server.plan import prepare
+from fedpeel.server.planning import prepare
 from fedpeel.server.resume import check_place, experiment_to_resume
 from fedpeel.server.run import Workers, run_rounds
 from fedpeel.transport import flower

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 from fedpeel.data import Preparation
 from fedpeel.experiment import Experiment
+from fedpeel.experiment.building import build_modules, model_maker, profiles_of
 
 LR = 0.1
 SIZES = {"a": 6, "b": 12}
@@ -118,8 +119,8 @@ def pooled_means(own):
 def built(strategy, client=False, model=Small):
     """The modules that the server, or a client, starts from."""
     experiment = Experiment.from_flat(tiny(strategy=strategy, model=model))
-    make = experiment.models(3, Preparation(kind="array", shape=(3,)))
-    return experiment.build_modules(make, experiment.profiles(SIZES)[0] if client else None)
+    make = model_maker(experiment, 3, Preparation(kind="array", shape=(3,)))
+    return build_modules(experiment, make, profiles_of(experiment, SIZES)[0] if client else None)
 
 
 def assert_models(result, expected):

@@ -23,7 +23,7 @@ from fedpeel.deployment.site import audit, guard
 from fedpeel.deployment.site.settings import Site
 from fedpeel.experiment import Experiment, gather
 from fedpeel.report.display import Display
-from fedpeel.server.plan import prepare
+from fedpeel.server.planning import prepare
 from fedpeel.server.resume import experiment_to_resume
 from fedpeel.server.run import run_rounds
 from fedpeel.transport import flower

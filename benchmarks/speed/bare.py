@@ -14,7 +14,7 @@ CORES = len(os.sched_getaffinity(0))
 
 
 def on_processes(function, arguments):
-    """Run the function on each argument in its own process, all at once. Return the longest time."""
+    """Run the function on each argument in a process of its own. Return the longest time."""
     context = multiprocessing.get_context("spawn")
     with context.Manager() as manager, ProcessPoolExecutor(len(arguments), context) as pool:
         barrier = manager.Barrier(len(arguments))
@@ -69,7 +69,7 @@ def _train(arguments, barrier):
 
 
 def resnet_forward_seconds(images):
-    """Return the time for all cores to pass this many 64 px images through a ResNet in eval mode."""
+    """Return the time that all cores need to score this many 64 px images with a ResNet."""
     return on_processes(_forward, [images // CORES] * CORES)
 
 

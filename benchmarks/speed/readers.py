@@ -122,7 +122,7 @@ def apart(function, *arguments):
 
 
 def cost(small, root):
-    """Return a load's seconds, MB and rows (None if refused). `small` pays for the imports first."""
+    """Return a load's seconds, MB and rows (None if refused). `small` pays for the imports."""
     with tempfile.TemporaryDirectory() as cache:
         os.environ["FEDPEEL_CACHE"] = cache
         load(DataSettings(name=str(small)), 0)

@@ -14,14 +14,15 @@ from fedpeel.config import Settings, sources
 from fedpeel.config.base import hyphenated
 from fedpeel.data import DATASETS, Dataset, DataSettings, identifiers
 from fedpeel.errors import InputError, RefusedError, RunError
-from fedpeel.experiment import Experiment
+from fedpeel.experiment import Experiment, building
 from fedpeel.permissions import private_folder
 from fedpeel.runs.files import write_whole
 from fedpeel.runs.folder import RunFolder
 from fedpeel.text import listed
 from fedpeel.training import hardware
 from fedpeel.transport import flower
-from fedpeel.transport.messages import Agreement, Setup
+from fedpeel.transport.messages import Setup
+from fedpeel.transport.population import Agreement
 from fedpeel.trees import Tensors
 
 RUN_NAME = re.compile(r"\w[\w-]*")
@@ -74,7 +75,7 @@ class ClientContext(Settings):
         """Return the site's data. Errors can quote files and cells, so only the site gets them."""
         tokenizer = setup.agreement.preparation.tokenizer if setup.agreement else setup.tokenizer
         try:
-            dataset = experiment.load_data(part=True, tokenizer=tokenizer)
+            dataset = building.load_data(experiment, part=True, tokenizer=tokenizer)
         except InputError as error:
             told = (
                 "Its data cannot be loaded. The site's log says why, as does `fedpeel data` there."

@@ -6,6 +6,7 @@ from torch import nn
 
 from fedpeel.client.runtime import ClientRuntime
 from fedpeel.errors import InputError
+from fedpeel.experiment.building import build_modules
 from fedpeel.models import select
 from fedpeel.models.origins import Origins, frozen_tensors
 from fedpeel.models.outputs import ending_of
@@ -55,7 +56,7 @@ def check_model(runtime: ClientRuntime, client: Client) -> None:
             code="strategy.cannot-freeze",
         )
     if replaced and experiment.model.is_pretrained():
-        at_server = Origins.of(experiment.build_modules(runtime.make, None)).kept
+        at_server = Origins.of(build_modules(experiment, runtime.make, None)).kept
         if lost := [name for name in replaced if name not in at_server]:
             runtime.note(
                 f"{strategy.name} builds other layers in place of {listed(lost, 3)}, so their "

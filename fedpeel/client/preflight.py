@@ -18,6 +18,7 @@ from fedpeel.data.shares import whole_share
 from fedpeel.data.source import Rows
 from fedpeel.errors import InputError, describe, located
 from fedpeel.experiment import Experiment
+from fedpeel.experiment.building import load_data
 from fedpeel.models import MODELS
 from fedpeel.models.origins import Origins
 from fedpeel.models.outputs import notes_on
@@ -29,17 +30,8 @@ from fedpeel.training import gpus, hardware
 from fedpeel.training.augmentation import CHANGES
 from fedpeel.training.batches import resident_bytes
 from fedpeel.training.client import Client
-from fedpeel.transport.messages import (
-    ClientInfo,
-    DescribeReply,
-    Message,
-    Population,
-    RegisterReply,
-    Registration,
-    Reply,
-    Request,
-    tokenizer_digest,
-)
+from fedpeel.transport.messages import DescribeReply, Message, RegisterReply, Reply, Request
+from fedpeel.transport.population import ClientInfo, Population, Registration, tokenizer_digest
 from fedpeel.trees import size_in_bytes
 
 _MOST_COLOURS, _TRIAL_SAMPLES = 4, 32
@@ -49,7 +41,7 @@ def describe_clients(message: Message[Request]) -> Message[Reply]:
     """Load the data, deal it out, try a step, and describe all clients of a simulation."""
     given = Experiment.from_table(json.loads(message.header.setup.experiment))
     device = hardware.choose_device(given.device)
-    dataset = given.load_data()
+    dataset = load_data(given)
     experiment = suited(given, dataset).with_values(device=device)
     stored = Split.from_tree(message.payload) if message.payload else None
     runtime = ClientRuntime.simulated(experiment, dataset, RunFolder(Path()), stored)

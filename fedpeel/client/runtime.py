@@ -27,6 +27,7 @@ from fedpeel.data.shares import whole_share
 from fedpeel.data.source import Rows
 from fedpeel.errors import RunError
 from fedpeel.experiment import Experiment
+from fedpeel.experiment.building import build_modules, load_data, model_maker, profiles_of
 from fedpeel.models import select
 from fedpeel.models.origins import Origins
 from fedpeel.randomness import stream
@@ -61,7 +62,7 @@ class ClientRuntime:
         self.shares = shares
         self.folder = folder
         self.device = torch.device(experiment.device or "cpu")
-        self.make = experiment.models(len(dataset.classes), dataset.preparation)
+        self.make = model_maker(experiment, len(dataset.classes), dataset.preparation)
         self.split = Split(dataset.digest, shares)
         """The shares as they were dealt, even if the strategy then pools them."""
         self.deployed, self.may_analyse = bool(everybody), True
@@ -73,7 +74,7 @@ class ClientRuntime:
         """A site's own model of the run that this one starts from."""
         self.subspaces: Subspaces = {}
         sizes = dict.fromkeys(everybody, 0) | {name: len(shares[name]["train"]) for name in shares}
-        self.profiles = {who.name: who for who in experiment.profiles(sizes)}
+        self.profiles = {who.name: who for who in profiles_of(experiment, sizes)}
         self.notes: list[str] = []
         """What the user should know of how this worker trains."""
         self.slots = Slots(self.device, experiment.streams or 1)
@@ -198,7 +199,7 @@ class ClientRuntime:
         return first | {"modules": first["modules"] | {"model": new | own}}
 
     def _build(self, who: Profile) -> nn.ModuleDict:
-        modules = self.experiment.build_modules(self.make, who).to(self.device)
+        modules = build_modules(self.experiment, self.make, who).to(self.device)
         if self.frozen:
             self.experiment.strategy.load(modules, self.folder.clients.load(self.frozen))
         if self.experiment.channels_last:
@@ -247,7 +248,7 @@ def own_code(setup: Setup) -> dict[str, str]:
 
 def _simulated(setup: Setup) -> ClientRuntime:
     experiment = Experiment.from_table(json.loads(setup.experiment))
-    dataset = data.open_cached(setup.dataset) or experiment.load_data()
+    dataset = data.open_cached(setup.dataset) or load_data(experiment)
     if dataset.digest != setup.dataset:
         raise RunError(
             f"The data in {experiment.data.name} has changed during the run.",

@@ -31,7 +31,8 @@ from fedpeel.runs import migrate
 from fedpeel.runs.files import locked
 from fedpeel.runs.folder import RunFolder
 from fedpeel.runs.reader import Run
-from fedpeel.server.plan import Plan, prepare, references
+from fedpeel.server.plan import Plan
+from fedpeel.server.planning import prepare, references
 from fedpeel.server.resume import PRACTICAL
 from fedpeel.text import counted
 from fedpeel.training import hardware

@@ -14,7 +14,7 @@ from fedpeel.experiment import Experiment, gather
 from fedpeel.report.display import Display
 from fedpeel.runs.reader import Run
 from fedpeel.runs.results import RoundResult
-from fedpeel.server.plan import prepare
+from fedpeel.server.planning import prepare
 from fedpeel.server.run import run_rounds
 from fedpeel.transport.engines import Engine, InlineGrid
 

@@ -10,7 +10,8 @@ from fedpeel.runs.folder import RunFolder
 from fedpeel.runs.manifest import Manifest, Snapshot
 from fedpeel.server import metrics, registration
 from fedpeel.server.members import Members
-from fedpeel.server.plan import Plan, registrar_for
+from fedpeel.server.plan import Plan
+from fedpeel.server.planning import registrar_for
 from fedpeel.server.runtime import ServerRuntime
 from fedpeel.server.start import first_states
 from fedpeel.server.warm_start import WarmStart

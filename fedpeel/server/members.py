@@ -15,7 +15,7 @@ from fedpeel.experiment import Experiment
 from fedpeel.models import hugging_face
 from fedpeel.runs.manifest import Manifest, Membership
 from fedpeel.text import listed, natural_order
-from fedpeel.transport.messages import Agreement, ClientInfo, Population, Registration, spec_of
+from fedpeel.transport.population import Agreement, ClientInfo, Population, Registration, spec_of
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from fedpeel.strategies.rules.cosines import Baseline
 from fedpeel.strategies.server import Update
 from fedpeel.tasks.scores import added, packed, recalls, unpacked
 from fedpeel.tasks.scoring import Scoring
-from fedpeel.transport.messages import Population
+from fedpeel.transport.population import Population
 from fedpeel.trees import Tensors, Tree
 
 Row = dict[str, Any]

@@ -1,46 +1,23 @@
-"""Everything that is settled, and everything that can be refused, before round 1."""
+"""The plan of a run: its settings, clients and code, as they stand before round 1."""
 
-import importlib.util
 import json
-import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-from flwr.serverapp import Grid
 from torch import nn
 
-from fedpeel.config import code, fingerprints, sources
-from fedpeel.errors import InputError, failing_on_exit
+from fedpeel.config import code, sources
 from fedpeel.experiment import Experiment
+from fedpeel.experiment.building import build_modules, model_maker, profiles_of
 from fedpeel.models import Models
-from fedpeel.report.display import Display
-from fedpeel.runs import AT_SITES
-from fedpeel.runs.folder import RunFolder
 from fedpeel.runs.split import Split
-from fedpeel.runs.store import as_bad_input
-from fedpeel.server.registration import register
 from fedpeel.text import counted, listed, short_name
 from fedpeel.training import hardware
 from fedpeel.training.client import Profile
-from fedpeel.training.hardware import remote_address
-from fedpeel.training.streams import STREAMS
 from fedpeel.transport import flower
 from fedpeel.transport.engines.interface import Workload
-from fedpeel.transport.messages import (
-    DESCRIBE,
-    ClientInfo,
-    DescribeReply,
-    Message,
-    Population,
-    Request,
-    Setup,
-    typed,
-)
-from fedpeel.transport.registrar import LOADING_SECONDS, Registrar
-from fedpeel.transport.simulated import SimulatedTransport
-from fedpeel.updates import protections
-from fedpeel.updates.secure.protocol import FEWEST_CLIENTS
+from fedpeel.transport.messages import Setup
+from fedpeel.transport.population import ClientInfo, Population
 
 
 @dataclass(frozen=True)
@@ -66,7 +43,7 @@ class Plan:
     @property
     def profiles(self) -> list[Profile]:
         sizes = {client.name: client.samples("train") for client in self.population.clients}
-        return self.experiment.profiles(sizes)
+        return profiles_of(self.experiment, sizes)
 
     def takes_part(self, name: str) -> bool:
         """Return whether the client may be sampled. A site left out of `sites` keeps its index."""
@@ -80,7 +57,9 @@ class Plan:
 
     @property
     def make(self) -> Models:
-        return self.experiment.models(len(self.population.classes), self.population.preparation)
+        return model_maker(
+            self.experiment, len(self.population.classes), self.population.preparation
+        )
 
     @property
     def validates(self) -> bool:
@@ -91,14 +70,14 @@ class Plan:
         return sum(client.samples("test") > 0 for client in self.clients)
 
     def server_modules(self) -> nn.ModuleDict:
-        return self.experiment.build_modules(self.make, None)
+        return build_modules(self.experiment, self.make, None)
 
     def setup(self, folder: str) -> Setup:
         """Return what every request carries. `folder` is empty if the nodes do not share it."""
         agreement = self.population.agreement
         files = self.code if folder else {}
         return Setup(
-            experiment=_for_sites(self.experiment) if agreement else _for_nodes(self.experiment),
+            experiment=for_sites(self.experiment) if agreement else for_nodes(self.experiment),
             dataset=self.population.dataset,
             folder=folder,
             agreement=agreement,
@@ -182,130 +161,11 @@ class Plan:
         }
 
 
-@failing_on_exit()
-def prepare(grid: Grid, given: Experiment, display: Display, hosted: bool = False) -> Plan:
-    """Ask who the clients are, and fit the experiment to them and to the machine."""
-    if flower.has_sites(grid):
-        given = given.with_values(data=given.data.model_copy(update={"name": AT_SITES}))
-    population, split = _population(grid, given, display)
-    experiment = Experiment.from_table(json.loads(population.experiment))
-    if hosted and given.device != "cpu":  # Flower hides the GPUs that it does not grant
-        machine = replace(population.machine, gpus=torch.cuda.device_count())
-        population = population.model_copy(update={"machine": machine})
-    if not hosted and experiment.engine == "ray" and not importlib.util.find_spec("ray"):
-        if "engine" in given.model_fields_set:
-            raise InputError(
-                "engine=ray needs Ray: pip install ray, or use engine=inline.",
-                code="settings.missing-package",
-            )
-        note = "Ray is not installed, so clients train one after another, as with engine=inline."
-        population = population.model_copy(update={"notes": [*population.notes, note]})
-        experiment = experiment.with_values(engine="inline")
-    analyses, inherits = bool(experiment.analysis.every), bool(experiment.init)
-    notes = protections.caveats(experiment, experiment.capabilities, analyses, inherits)
-    population = population.model_copy(update={"notes": [*population.notes, *notes]})
-    experiment = _sized(experiment, population, hosted).with_values(callbacks=given.callbacks)
-    if experiment.workers == 1 and not ("engine" in given.model_fields_set or remote_address()):
-        # One Ray worker only adds seconds to the start, and sends a GPU's tensors through the host.
-        experiment = experiment.with_values(engine="inline")
-    own = references(given)
-    files, objects = fingerprints.of_files(own), fingerprints.of_objects(own)
-    submission = grid.run.run_id if population.agreement else 0
-    plan = Plan(experiment, population, files, objects, hosted, submission=submission, split=split)
-    _check(plan)
-    return plan
+def for_sites(experiment: Experiment) -> str:
+    """Return the settings as JSON, without the paths of the server's machine."""
+    return flower.portable(for_nodes(experiment))
 
 
-def _population(grid: Grid, given: Experiment, display: Display) -> tuple[Population, Split | None]:
-    if flower.has_sites(grid):
-        earlier = RunFolder(Path(given.out)).manifest() if given.out else None
-        registrar = registrar_for(grid, given, display, earlier.at_sites if earlier else "")
-        return register(given, registrar, earlier), None
-    with as_bad_input():
-        stored = RunFolder(Path(given.out)).split() if given.out else None
-    request = Request(setup=Setup(experiment=_for_nodes(given)))
-    message = Message(request, stored.as_tree() if stored else {})
-    transport = SimulatedTransport(grid, LOADING_SECONDS, display)
-    reply = typed(next(transport.deliver(DESCRIBE, [message], "loading the data")), DescribeReply)
-    if reply.header.failure:
-        raise reply.header.failure.as_error()
-    assert reply.header.population is not None
-    return reply.header.population, Split.from_tree(reply.payload)
-
-
-def registrar_for(grid: Grid, given: Experiment, display: Display, run: str) -> Registrar:
-    """Return a registrar for the sites. `run` is the run's name there, if it has begun."""
-    # The model may need files that a site gets only with the agreement.
-    plain = Experiment(data=given.data, partition=given.partition, task=given.task)
-    files = fingerprints.of_files(references(given))
-    setup = Setup(
-        experiment=_for_sites(plain.with_values(seed=given.seed, device=given.device)),
-        planned=_for_sites(given),
-        folder=run,
-        code=tuple((flower.portable(at), files[at]) for at in files),
-        tokenizer=given.model.tokenizer(),
-    )
-    return Registrar(grid, Message(Request(setup=setup)), display, given.sites)
-
-
-def _for_sites(experiment: Experiment) -> str:
-    return flower.portable(_for_nodes(experiment))
-
-
-def _for_nodes(experiment: Experiment) -> str:
+def for_nodes(experiment: Experiment) -> str:
+    """Return the settings as JSON, without the callbacks, which only the server runs."""
     return json.dumps(experiment.with_values(callbacks=()).as_table())
-
-
-def _sized(experiment: Experiment, population: Population, hosted: bool) -> Experiment:
-    wanted, experiment = experiment.streams, experiment.with_values(streams=None)
-    if population.agreement:
-        return experiment
-    if hosted:
-        threads = population.allotted_cores or hardware.choose_threads(population.machine, 1)
-        return experiment.with_values(threads=experiment.threads or threads)
-    a_round = experiment.clients_a_round(len(population.clients))
-    device = torch.device(str(experiment.device))
-    machine = population.machine if device.index is None else replace(population.machine, gpus=1)
-    workers = experiment.workers or hardware.choose_workers(
-        machine, a_round, population.client_bytes, experiment.threads, device.type == "cuda"
-    )
-    workers = 1 if experiment.engine == "inline" else min(workers, a_round)
-    threads = experiment.threads or hardware.choose_threads(
-        population.machine, workers, population.step_bytes
-    )
-    if device.type in STREAMS:
-        useful = min(hardware.MAX_STREAMS, math.ceil(a_round / workers))
-        experiment = experiment.with_values(streams=min(wanted or useful, a_round))
-    return experiment.with_values(workers=workers, threads=threads)
-
-
-def references(experiment: Experiment) -> list[str]:
-    """Return the references to the user's code, except for callbacks, which change no result."""
-    flat = sources.flatten(experiment.with_values(callbacks=()).as_table())
-    return code.references_in(flat[key] for key in flat if not key.startswith("data."))
-
-
-def _check(plan: Plan) -> None:
-    experiment, clients = plan.experiment, plan.clients
-    a_round = experiment.clients_a_round(len(clients))
-    if isinstance(experiment.min_clients, int) and experiment.min_clients > a_round:
-        raise InputError(
-            f"min-clients={experiment.min_clients} is more than the {a_round} clients of a round. "
-            "Lower it, or raise clients or fraction.",
-            code="settings.too-few-clients",
-        )
-    if experiment.masks_updates and a_round < FEWEST_CLIENTS:
-        raise InputError(
-            f"secure-aggregation needs {FEWEST_CLIENTS} clients a round, and not {a_round}: "
-            "of two, each could work out the other's update. Raise clients or fraction.",
-            code="settings.too-few-clients",
-        )
-    choosing = ["patience"] if experiment.patience else []
-    if experiment.keep == "best":
-        choosing.append("keep=best")
-    if choosing and not plan.validates:
-        raise InputError(
-            f"{listed(choosing)} needs a validation split, since test data never makes a choice. "
-            "Set data.validation=0.1, say.",
-            code="settings.needs-validation",
-        )

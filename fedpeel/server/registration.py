@@ -19,7 +19,7 @@ from fedpeel.runs.folder import RunFolder
 from fedpeel.runs.manifest import Manifest
 from fedpeel.server.members import Members
 from fedpeel.text import counted, listed
-from fedpeel.transport.messages import Agreement, Population, Registration, spec_of
+from fedpeel.transport.population import Agreement, Population, Registration, spec_of
 from fedpeel.transport.registrar import Registrar
 
 

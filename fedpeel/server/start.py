@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from fedpeel.errors import InputError, located
+from fedpeel.experiment.building import build_modules
 from fedpeel.randomness import seeded
 from fedpeel.runs.folder import RunFolder
 from fedpeel.runs.manifest import Manifest, Problem, Snapshot
@@ -83,7 +84,7 @@ def first_states(
         return warm_start.first_states(clients, folder)
     if plan.population.agreement and plan.experiment.model.is_pretrained():
         # A site fetches no weights, so it is also sent those that will never travel again.
-        build = partial(plan.experiment.build_modules, plan.make)
+        build = partial(build_modules, plan.experiment, plan.make)
         return {who.name: first_state(plan, folder, build(who)) for who in clients}
     return {}
 

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from fedpeel.errors import InputError
+from fedpeel.experiment.building import build_modules
 from fedpeel.models import head_name, select
 from fedpeel.models.origins import Origins
 from fedpeel.runs.folder import RunFolder
@@ -97,7 +98,7 @@ class WarmStart:
         def fill(module: nn.Module) -> None:
             module.load_state_dict(self._fitting(module.state_dict(), own), strict=False)
 
-        modules = experiment.build_modules(replace(self._plan.make, made=(fill,)), who)
+        modules = build_modules(experiment, replace(self._plan.make, made=(fill,)), who)
         if name := "model" if who else experiment.strategy.shared:
             fill(modules[name])
         return modules
@@ -105,7 +106,7 @@ class WarmStart:
     def _check_fit(self, who: Profile) -> None:
         """Refuse old models that fit neither the strategy's network nor the plain one."""
         plan, name = self._plan, self._plan.experiment.strategy.name
-        modules = plan.experiment.build_modules(plan.make, who)
+        modules = build_modules(plan.experiment, plan.make, who)
         built = modules["model"].state_dict()
         if len(self._fitting(built, {})) == len(built):
             return

@@ -13,7 +13,7 @@ from fedpeel.report.display import Display
 from fedpeel.runs.folder import RunFolder
 from fedpeel.runs.manifest import Manifest
 from fedpeel.runs.reader import Run
-from fedpeel.server.plan import prepare
+from fedpeel.server.planning import prepare
 from fedpeel.server.resume import experiment_to_resume
 from fedpeel.server.run import run_rounds
 from fedpeel.transport.engines import InlineGrid

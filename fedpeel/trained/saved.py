@@ -14,6 +14,7 @@ from fedpeel.config import code, fingerprints
 from fedpeel.data import Preparation
 from fedpeel.errors import InputError
 from fedpeel.experiment import Experiment
+from fedpeel.experiment.building import build_modules, load_data, model_maker, profiles_of
 from fedpeel.models import lowrank
 from fedpeel.runs import migrate
 from fedpeel.runs.folder import RunFolder
@@ -95,7 +96,7 @@ class SavedRun:
         table = {**self.manifest.settings, "callbacks": [], "device": "cpu"}
         with self._own_code(), as_bad_input():
             experiment = Experiment.from_table(table)
-            dataset, split = experiment.load_data(), self.folder.split()
+            dataset, split = load_data(experiment), self.folder.split()
             runtime = ClientRuntime.simulated(experiment, dataset, self.folder, split)
         if runtime.digest != self.manifest.data:
             raise InputError(
@@ -119,12 +120,12 @@ class SavedRun:
 
     def _modules(self, client: str | None, pretrained: bool) -> nn.ModuleDict:
         experiment = self.experiment
-        profiles = {who.name: who for who in experiment.profiles(self.manifest.problem.clients)}
+        profiles = {who.name: who for who in profiles_of(experiment, self.manifest.problem.clients)}
         make = replace(
-            experiment.models(len(self.classes), self.preparation), pretrained=pretrained
+            model_maker(experiment, len(self.classes), self.preparation), pretrained=pretrained
         )
         with self._own_code():
-            return experiment.build_modules(make, None if client is None else profiles[client])
+            return build_modules(experiment, make, None if client is None else profiles[client])
 
     @contextmanager
     def _own_code(self) -> Iterator[None]:

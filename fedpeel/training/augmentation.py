@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,7 +21,7 @@ def augmented(batch: Batch, kinds: tuple[str, ...], classes: int = 0) -> Batch:
     """
     inputs, labels = batch.inputs, batch.labels
     for kind in kinds:
-        change = CHANGES.get(kind) or code.load(kind)
+        change: Callable[..., Any] = CHANGES.get(kind) or code.load(kind)
         if not classes:
             inputs = change(inputs)
         elif kind in CHANGES:

@@ -12,7 +12,8 @@ from flwr.app import Message as FlowerMessage
 from flwr.serverapp import Grid
 from flwr.supercore.task_identity import TaskIdentity
 
-from fedpeel.transport.messages import KINDS, Header, Message, Reply, Request, failed
+from fedpeel.transport.header import Header
+from fedpeel.transport.messages import KINDS, Message, Reply, Request, failed
 from fedpeel.trees import Tree, pack, unpack
 
 H = TypeVar("H", bound=Header)

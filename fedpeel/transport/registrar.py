@@ -16,11 +16,10 @@ from fedpeel.transport.messages import (
     Message,
     Progress,
     RegisterReply,
-    Registration,
     Request,
-    tokenizer_digest,
     typed,
 )
+from fedpeel.transport.population import Registration, tokenizer_digest
 
 LOADING_SECONDS = 6 * 3600  # a first run decodes all the data
 _WAITING_SECONDS = 120

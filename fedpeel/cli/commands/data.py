@@ -9,6 +9,7 @@ from fedpeel.config.sources import Flat, is_json_file
 from fedpeel.data.leaks import leaks
 from fedpeel.data.saved import write_partition
 from fedpeel.experiment import Experiment
+from fedpeel.experiment.building import load_data
 from fedpeel.report.display import Display
 from fedpeel.report.table import Table
 from fedpeel.text import counted, listed
@@ -21,7 +22,7 @@ def show_data(flat: Flat) -> None:
     experiment = Experiment.from_flat(flat)
     with Display() as display:
         display.progress("loading the data")
-        dataset = experiment.load_data()
+        dataset = load_data(experiment)
         partition = experiment.partition.suited_to(dataset.has_domains, experiment.seed)
         shares = data.deal(dataset, experiment.data, partition, experiment.clients)
         dataset = dataset.fitted_to(shares)

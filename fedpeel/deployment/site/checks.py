@@ -36,6 +36,7 @@ from fedpeel.deployment.site.policy import ANY
 from fedpeel.deployment.site.settings import Site
 from fedpeel.errors import InputError, RefusedError, describe
 from fedpeel.experiment import Experiment
+from fedpeel.experiment.building import load_data
 from fedpeel.text import counted, listed, quantity
 from fedpeel.training import gpus, hardware
 from fedpeel.transport.messages import Setup
@@ -116,7 +117,7 @@ def _data(site: Site, task: str) -> str:
     experiment = context.experiment(Setup(experiment=json.dumps(plain.as_table())))
     with storage.locked(site):
         storage.drop_stale_cache(site)
-        dataset = experiment.load_data(part=True)
+        dataset = load_data(experiment, part=True)
     share = whole_share(dataset, experiment.data, experiment.partition_seed, context.name)
     try:
         context.check_names(dataset)

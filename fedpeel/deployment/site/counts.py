@@ -15,7 +15,8 @@ from fedpeel.analysis.paired import Discordant, Paired
 from fedpeel.data import Dataset, Share, identifiers
 from fedpeel.data.statistics import ColumnSummary
 from fedpeel.tasks.scores import packed, unpacked
-from fedpeel.transport.messages import EvaluateReply, Message, RegisterReply, Registration, Reply
+from fedpeel.transport.messages import EvaluateReply, Message, RegisterReply, Reply
+from fedpeel.transport.population import Registration
 from fedpeel.trees import Tensors, Tree
 
 

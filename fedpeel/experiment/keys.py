@@ -1,12 +1,8 @@
 """Every setting of an experiment. A key is the same in TOML, on the command line and in Python."""
 
-import sys
 from collections.abc import Mapping
-from dataclasses import replace
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-import torch
 from pydantic import (
     AfterValidator,
     Field,
@@ -15,29 +11,21 @@ from pydantic import (
     field_validator,
     model_validator,
 )
-from torch import nn
 
 from fedpeel import callbacks as round_callbacks
 from fedpeel.config import Reference, Settings, code, sources
 from fedpeel.config.names import SiteName
-from fedpeel.config.sources import Flat, Locate
-from fedpeel.data import DATASETS, PARTITIONS, Dataset, DataSettings, Partition, Preparation, load
+from fedpeel.config.sources import Flat
+from fedpeel.data import PARTITIONS, DataSettings, Partition
 from fedpeel.data.partitions import Automatic
-from fedpeel.errors import InputError, located
+from fedpeel.errors import InputError
 from fedpeel.metrics import Metric
-from fedpeel.models import Layers, Models, ModelSettings
-from fedpeel.models.inputs import Part
-from fedpeel.models.origins import OriginTracker
-from fedpeel.randomness import seeded
-from fedpeel.runs import migrate
-from fedpeel.runs.folder import RunFolder
+from fedpeel.models import Layers, ModelSettings
 from fedpeel.strategies import STRATEGIES, Strategy
 from fedpeel.strategies.base import is_built_in
 from fedpeel.strategies.traits import capabilities_of
-from fedpeel.tasks.labelled import Labelled
 from fedpeel.tasks.scoring import Scoring
 from fedpeel.text import listed, suggest
-from fedpeel.training.client import Profile
 from fedpeel.training.recipe import Recipe
 from fedpeel.updates import protections
 from fedpeel.updates.capabilities import Capabilities
@@ -61,10 +49,10 @@ class AnalysisSettings(Settings):
     """Rounds between layer analyses. 0: none. Otherwise the last round is analysed too."""
     samples: Annotated[int, Field(ge=2)] = 512
     """The most samples of a client's split that are analysed."""
-    studies: tuple[Study, ...] = ("attribution", "probes", "tsne", "training")
-    """The costlier analyses. `attribution` splits the loss by aggregation into its causes. Two more
-    are optional: `restoration` puts the trained layers back one by one, and `other-domains` scores
-    a client's models on the other clients' data."""
+    studies: tuple[Study, ...] = ("attribution", "restoration", "probes", "tsne", "training")
+    """The costlier analyses. `attribution` splits the loss by aggregation into its causes, and
+    `restoration` puts the trained layers back one by one. The optional `other-domains` scores a
+    client's models on the other clients' data."""
     study_every: NonNegativeInt = 0
     """Rounds between studies, which run only in analysed rounds. 0: only the last round."""
     clients: PositiveInt = 8
@@ -292,68 +280,5 @@ class Experiment(Recipe):
     def with_values(self, **values: Any) -> Self:
         return self.model_copy(update=values)
 
-    def load_data(self, part: bool = False, tokenizer: str | None = None) -> Dataset:
-        """Return the data. A site's is only a `part`, and its `tokenizer` comes from the server."""
-        task, tokenizer = self.task, tokenizer if part else self.model.tokenizer()
-        unlabelled = not task.needs_labels
-        return load(self.data, self.partition_seed, unlabelled, part, task.target, tokenizer)
-
-    def models(self, classes: int, inputs: Preparation) -> Models:
-        dtype, task = getattr(torch, inputs.dtype), self.task
-        model = self.model.model_copy(update={"group_norm": True} if self.dp.epsilon else {})
-        # Data without labels has no classes, but a classifier cannot be built with none.
-        make = Models(model, classes or 2, inputs.shape, self.seed, dtype, self.freeze, task.equip)
-        parts = (
-            Part(at.name, torch.Size(at.shape), getattr(torch, at.dtype)) for at in inputs.fields
-        )
-        plain = type(task).objective is Labelled.objective
-        return replace(make, needs_scores=plain, target=task.target, parts=tuple(parts))
-
-    def build_modules(self, make: Models, who: Profile | None) -> nn.ModuleDict:
-        """Return a client's modules, or the server's if `who` is None."""
-        strategy, tracker = self.strategy, OriginTracker()
-        make = replace(make, member=who.model if who else None, made=(*make.made, tracker))
-        try:
-            variant = strategy.variant(who) if who else None
-            with seeded(self.seed, "build"):
-                modules = nn.ModuleDict(strategy.build(make, variant))
-            for name in filter(None, [strategy.shared, None if variant is None else "model"]):
-                if name not in modules:
-                    raise ValueError(f"it must return a module named `{name}`")
-            for module in (modules, *modules.values()):
-                tracker.mark(module)
-            strategy.weights(modules)
-        except InputError:
-            raise
-        except Exception as error:
-            raise InputError(
-                f"strategy={strategy.name}: `build` failed: {located(error)}",
-                code="strategy.build-failed",
-            ) from None
-        return modules
-
-    def profiles(self, samples: Mapping[str, int]) -> list[Profile]:
-        """Return the clients' profiles, from each one's name and number of training samples."""
-        members = list(self.model.members())
-        return [
-            Profile(index, name, count, members[index % len(members)])
-            for index, (name, count) in enumerate(samples.items())
-        ]
-
     def clients_a_round(self, clients: int) -> int:
         return max(1, round(self.fraction * clients))
-
-
-def gather(file: Path | None, changes: Flat, locate: Locate | None = None) -> Flat:
-    """Return a file's settings with `changes` laid over them. Its paths are relative to it."""
-    changes = sources.with_absolute_paths(changes, locate or sources.beside(Path()), DATASETS)
-    if file is None:
-        return changes
-    table = sources.read_toml(file)
-    if migrate.uses_first_reading(table):
-        print(f"warning: {migrate.READING_NOTE}", file=sys.stderr)
-    of_older_run = file.name == "experiment.toml" and RunFolder(file.parent).has_older_format()
-    table = migrate.run_settings(table) if of_older_run else migrate.experiment_file(table)
-    written = sources.flatten(table)
-    base = sources.with_absolute_paths(written, sources.beside(file.parent), DATASETS)
-    return sources.override(base, changes)
