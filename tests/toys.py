@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from fedpeel import Strategy
+from fedpeel import Payload, Strategy
 from fedpeel.models.dense import mlp
 from fedpeel.strategies import Scaffold
 from fedpeel.testing.toys import network, pictures, tied_to  # noqa: F401
@@ -40,6 +40,7 @@ class Census(Strategy):
 
     shared = None
     needs = frozenset({"classes"})
+    payload = Payload(keys=("counts",))
 
     def variant(self, who):
         return who.index

@@ -282,6 +282,11 @@ def _deployed(setup: Setup, context: ClientContext) -> ClientRuntime:
     if (split := folder.split()) is None:
         share = whole_share(dataset, experiment.data, experiment.partition_seed, name)
         folder.keep_split(split := Split(digests[name], {name: share}))
+    if name not in split.shares:
+        raise RunError(
+            f"It calls itself {name}, but its `state` is another site's. Correct its `name`.",
+            code="federation.name-conflict",
+        )
     runtime = ClientRuntime(experiment, dataset, split.shares, folder, list(digests))
     runtime.make = replace(runtime.make, pretrained=False)  # the server sends such weights
     runtime.may_analyse = context.analysis

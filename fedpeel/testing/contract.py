@@ -162,7 +162,7 @@ class StrategyContract:
             return "strategy.needs-classes"
         # The toy network's tie joins the head to the extractor.
         if case == "tied" and strategy.shared == "head" and "model" not in cls.settings:
-            return "strategy.splits-tie"
+            return "strategy.cannot-tie"
         return None
 
     def test_it_learns_well_above_chance(self, play: Play) -> None:

@@ -111,7 +111,7 @@ def test_lists_have_one_entry_a_line_with_the_name_first(call):
     assert {"small-convnet", "resnet18", "htfe2", "efficientnet-b0"} < set(names("models"))
     assert names("datasets")[:5] == ["demo", "mnist", "fashion-mnist", "cifar10", "cifar100"]
     assert {"batch-size", "data.limit", "analysis.every"} < set(names("settings"))
-    assert re.search(r"strategy.mu +0.01 +The weight", call("list", "strategies", "fedprox")[1])
+    assert re.search(r"strategy.mu +0.01 +μ: the weight", call("list", "strategies", "fedprox")[1])
     assert "model.widths" in names("models", "convnet")
 
 

@@ -4,12 +4,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from kit import Tapped, assert_same, go_on, play, weights
+from kit import Tapped, assert_same, go_on, play, raises, weights
 from torch import nn
 from toys import network
 
 import fedpeel
-from fedpeel import InputError, RunError, Strategy
+from fedpeel import InputError, Strategy
 from fedpeel.trained import SavedRun
 
 BRIEF = {"rounds": 2, "analysis.every": 0, "data.limit": 96}
@@ -27,15 +27,17 @@ class Adapted(nn.Module):
 
 
 class Reading(Strategy):
-    """A user's hooks may look up any shared weight."""
+    """A user's hooks find a frozen weight in the module, and not in a message."""
 
     def receive(self, client):
-        assert "base.1.weight" in client.received["weights"]
+        assert (
+            "base.1.weight" in client.model.state_dict().keys() - client.received["weights"].keys()
+        )
         super().receive(client)
 
     def aggregate(self, server, updates):
         updates = list(updates)
-        assert all("base.1.weight" in update.payload["weights"] for update in updates)
+        assert all(set(at.payload["weights"]) == {"head.weight", "head.bias"} for at in updates)
         super().aggregate(server, iter(updates))
 
 
@@ -66,7 +68,7 @@ class Nudging(Strategy):
 
 
 def test_a_method_that_changes_a_frozen_weight_is_stopped():
-    with pytest.raises(RunError, match=r"fc1\.weight is frozen, but training has"):
+    with raises("strategy.changed-frozen", "fc1.weight"):
         play("run", strategy=Nudging, freeze=["fc1"], **BRIEF)
 
 

@@ -75,7 +75,7 @@ def test_a_users_method_is_served_only_if_the_class_with_its_aggregate_says_so()
         aggregate = Median.aggregate
 
     for strategy in (Median, Heir):
-        with raises("strategy.cannot-be-protected", "strategy.rule="):
+        with raises("strategy.cannot-be-protected", "needs each client's update"):
             play("run", strategy=strategy, **SECURE)
     settings = QUICK | {"strategy": Halfway, "freeze": "conv1"}
     runs = play("plain", **settings), play("secure", **settings | SECURE)

@@ -217,6 +217,8 @@ def test_an_edit_during_the_run_never_takes_effect():
 def test_damage_to_any_file_of_the_checkpoint_is_detected(copy, damage):
     files = [file for file in (copy / "checkpoint").rglob("*") if file.is_file()]
     assert len(files) > 8
+    if damage == "remove":  # a missing split is dealt again, and checked against its digest
+        files.remove(copy / "checkpoint/split.safetensors")
     for file in [*files, copy / "clients.csv", copy / "layers.csv"]:
         whole = file.read_bytes()
         middle = len(whole) // 2

@@ -185,7 +185,7 @@ def test_no_clients_state_or_update_stays_in_memory_and_old_checkpoints_go(tmp_p
 
     play("run", strategy=Watched, rounds=5, callbacks=look)
     assert (len(seen), alive) == (30, [0] * 5)
-    assert files == [3 + 3] * 5  # three clients; the server's weights, its state, the confusion
+    assert files == [3 + 4] * 5  # three clients; the weights, the state, the confusion, the split
 
 
 def test_fedavg_stores_nothing_for_a_client_and_one_final_model_for_all():

@@ -9,8 +9,10 @@ from fedpeel import Strategy
 from fedpeel.report import findings, views
 from fedpeel.report.run_page import write_report
 from fedpeel.training import batches
+from fedpeel.transport.messages import StudyReply
 
-ALL = ["attribution", "probes", "tsne", "training", "other-domains"]
+CAUSES = ["attribution", "restoration"]
+ALL = [*CAUSES, "probes", "tsne", "training", "other-domains"]
 
 
 def test_studies_change_no_bit_and_cover_the_rounds_and_clients_asked_for():
@@ -52,8 +54,8 @@ def test_the_papers_tap_and_probe_add_a_layer_and_change_no_other_measure():
 
 def test_without_tsne_no_feature_leaves_a_client():
     grid = Tapped()
-    play("run", grid, rounds=1, analysis={"studies": ["attribution", "probes", "training"]})
-    studies = [reply for reply in grid.replies if reply.header.restorations]
+    play("run", grid, rounds=1, analysis={"studies": [*CAUSES, "probes", "training"]})
+    studies = [reply for reply in grid.replies if isinstance(reply.header, StudyReply)]
     assert len(studies) == 3
     assert not any(reply.payload for reply in studies)
 
@@ -67,7 +69,7 @@ class Vandal(Strategy):
 
 @pytest.mark.usefixtures("undrawn")
 def test_the_findings_name_a_planted_fault_and_their_command_cures_it(call):
-    run = play("run", strategy=Vandal, epochs=3, rounds=2, analysis={"studies": ["attribution"]})
+    run = play("run", strategy=Vandal, epochs=3, rounds=2, analysis={"studies": CAUSES})
     sentences = findings.of(run)
     assert any("cause is the features" in at and "lies in fc1" in at for at in sentences)
     (command,) = (each.partition(": fedpeel ")[2] for each in sentences if "To try next" in each)
@@ -90,7 +92,7 @@ class Rescaled(Strategy):
 @pytest.mark.parametrize(("spoilt", "behind"), [("conv2.weight", ["conv2"]), ("running_", [])])
 def test_statistics_that_a_blocks_weights_have_made_unfit_are_traced_to_it(spoilt, behind):
     trained = play("trained", epochs=3)
-    settings = {"rounds": 1, "init": str(trained.path), "analysis.studies": ["attribution"]}
+    settings = {"rounds": 1, "init": str(trained.path), "analysis.studies": CAUSES}
     text = " ".join(findings.of(play("run", strategy=Rescaled(spoilt=spoilt), **settings)))
     assert "largest cause is BatchNorm's statistics" in text
     assert re.findall(r"That comes from (\w+)", text) == behind
@@ -171,7 +173,7 @@ def test_a_run_that_has_an_adaptation_is_pointed_to_auto():
 
 
 def test_a_run_from_before_the_loss_was_split_still_names_its_block():
-    run = play("run", strategy=Vandal, epochs=3, rounds=2, analysis={"studies": ["attribution"]})
+    run = play("run", strategy=Vandal, epochs=3, rounds=2, analysis={"studies": CAUSES})
     lines = (file := run.path / "metrics.csv").read_text().splitlines(keepends=True)
     file.write_text("".join(at for at in lines if not re.search(",lost-|,gain-remedy", at)))
     assert "when put back, with 95% intervals: fc1 " in " ".join(findings.of(type(run)("run")))

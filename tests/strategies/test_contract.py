@@ -32,16 +32,19 @@ CASES = {name: name for name in STRATEGIES.entries} | {
 
 REFUSALS = {
     "census": {
-        "init": "run.init-mismatch",
-        "frozen": "strategy.replaces-layers",
-        "tied": "strategy.replaces-layers",
+        "init": "strategy.cannot-init",
+        "frozen": "strategy.cannot-freeze",
+        "tied": "strategy.cannot-freeze",
     },
-    "fdse": {"init": "run.init-mismatch"},
-    "fedar": {"tied": "strategy.replaces-layers"},
+    "fdse": {"init": "strategy.cannot-init"},
+    "fedar": {"tied": "strategy.cannot-freeze"},
     "pfedafm": {"segmentation": "model.no-head"},
 }
 """The refusals that do not follow from what a strategy declares."""
-SETTINGS = {"fdse": {"lr": 0.1}}  # it has twice the layers
+SETTINGS = {
+    "fdse": {"lr": 0.1},  # it has twice the layers
+    "fedara": {"epochs": 2},  # the last step of a fit is never replayed
+}
 
 
 @pytest.fixture
@@ -221,8 +224,9 @@ def test_the_stand_in_device_can_refuse_float64():
 @pytest.mark.usefixtures("no_float64")
 def test_the_analysis_and_the_studies_keep_their_tensors_on_one_device():
     small = {"data.limit": 32, "partition": "iid", "clients": 2, "rounds": 1}
+    studies = ["attribution", "restoration", "training"]
     with stand_in_device() as device:
-        run = play("run", device=device, analysis={"studies": ["attribution", "training"]}, **small)
+        run = play("run", device=device, analysis={"studies": studies}, **small)
     assert set(run.layers.stage) == {"pre", "post", "pair"}
     assert "restored-block" in set(run.metrics.metric)
 
