@@ -17,6 +17,7 @@ COMMON = {"data.train-samples": 200, "data.test-samples": 250, "partition.seed":
 COMMON |= {"rounds": 8, "epochs": 2, "lr": 0.05, "evaluate.every": 8}
 COMMON |= {"engine": "inline", "threads": 1, "run-reports": False}
 CIFAR = {"data": "cifar10", "data.limit": 9000, "clients": 4}
+REMEDIES = ("prior", "recalibrate", "average", "fine-tune")
 
 
 def dirichlet(alpha):
@@ -59,10 +60,10 @@ def trial(settings, out):
     else:
         cells += ["auto" if advice.causes(run) else "none", "", ""]
     has_norms = settings.get("model") != "mlp"
-    remedies = [at for at in advice.REMEDIES.values() if has_norms or at != "recalibrate"]
+    remedies = [at for at in REMEDIES if has_norms or at != "recalibrate"]
     again = accuracies("again", 1, ["none", *remedies])
     gains = {name: again[name] - again["none"] for name in remedies}
-    return cells + [f"{gains[at]:z.1f}" if at in gains else "" for at in advice.REMEDIES.values()]
+    return cells + [f"{gains[at]:z.1f}" if at in gains else "" for at in REMEDIES]
 
 
 def main():
@@ -71,7 +72,7 @@ def main():
     parser.add_argument("out", type=Path)
     given = parser.parse_args()
     header = ["setting", "lost", *advice.NAMES, "advised", "expected", "gained"]
-    header += [f"again: {remedy}" for remedy in advice.REMEDIES.values()]
+    header += [f"again: {remedy}" for remedy in REMEDIES]
     print(f"| {' | '.join(header)} |\n|---|{'---:|' * (len(header) - 1)}")
     for number, (name, own) in enumerate(SETTINGS.items()):
         source = {"data": str(given.data / own["data"])} if own else {}

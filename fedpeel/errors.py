@@ -60,6 +60,23 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {message}" if message else type(error).__name__
 
 
+def reason(error: OSError) -> str:
+    """Return why a file could not be used. NumPy gives no `strerror` for a short write."""
+    return error.strerror or f"it could not be written whole ({error})"
+
+
+def raise_hidden_interrupt(error: BaseException) -> None:
+    """Raise the Ctrl-C during which this error arose, as it does if a clean-up then fails."""
+    frames: set[object] = set()
+    while (earlier := error.__context__) is not None:
+        frames.update(frame for frame, _ in traceback.walk_tb(error.__traceback__))
+        if earlier.__traceback__ is None or earlier.__traceback__.tb_frame not in frames:
+            return  # the caller of the run was handling that one
+        if isinstance(earlier, KeyboardInterrupt):
+            raise earlier from None
+        error = earlier
+
+
 def located(error: BaseException) -> str:
     """Return `describe(error)`, with the last line of the user's own code that led to it."""
     package = str(Path(__file__).parent)

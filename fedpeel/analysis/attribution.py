@@ -2,18 +2,19 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import accumulate
 from typing import Any, Self
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fedpeel.analysis.blocks import blocks
 from fedpeel.analysis.kinds import NORMS, is_inside, side_branches
-from fedpeel.analysis.paired import Discordant, Estimate, Paired
+from fedpeel.analysis.paired import Discordant, Estimate, Paired, grouping
 
 Attribution = dict[str, dict[str, float]]
 """The accuracy after each restoration, by its kind (`block`, `prefix` or `part`) and its name."""
@@ -40,38 +41,58 @@ class Restorations:
     """The pairs of positions in `names` where the second restores all that the first does."""
     sums: list[float] = field(default_factory=list)
     """Each variant's sum of scores. It is empty if a sample is simply right or wrong."""
+    excess: list[list[float]] = field(default_factory=list)
+    """With `repeats`, what `grouping` gives. It is empty if each sample is a group by itself."""
+    repeats: int = 0
 
     @classmethod
-    def of(cls, right: Mapping[Name, Tensor], inside: Sequence[tuple[int, int]] = ()) -> Self:
+    def of(
+        cls,
+        right: Mapping[Name, Tensor],
+        inside: Sequence[tuple[int, int]] = (),
+        groups: Tensor | None = None,
+    ) -> Self:
         """Reduce each variant's per-sample results, which are booleans for right, or scores."""
         table = torch.stack(list(right.values())).cpu()
         products, sums = table.double() @ table.double().T, table.double().sum(1).tolist()
         if table.dtype == torch.bool:
             products, sums = products.long(), []
-        return cls(list(right), products.tolist(), table.shape[1], list(inside), sums)
+        found = cls(list(right), products.tolist(), table.shape[1], list(inside), sums)
+        if groups is None or len(groups.unique()) == len(groups):
+            return found
+        excess, repeats = grouping(table, groups)
+        return replace(found, excess=excess.tolist(), repeats=repeats)
 
     def contrast(self, added: Sequence[Name], subtracted: Sequence[Name]) -> Estimate:
         """Estimate the `added` variants' mean scores minus the `subtracted` variants'."""
         signs = np.array([added.count(name) - subtracted.count(name) for name in self.names])
         total, squares = signs @ self._totals(), signs @ np.array(self.both_right) @ signs
+        excess, repeats = self._excess(signs), self.repeats
         if not self.sums:
-            return Estimate.of(int(total), int(squares), self.samples)
-        paired = Paired(float(total), float(squares), self.samples)
+            return Estimate.of(
+                int(total), int(squares), self.samples, excess=excess, repeats=repeats
+            )
+        paired = Paired(float(total), float(squares), self.samples, excess, repeats)
         return Estimate(paired.change, *paired.interval())
 
     def between(self, first: int, second: int) -> Discordant | Paired:
         """Return the paired change from one variant to another, by their positions in `names`."""
         right, both = self.both_right, self.both_right[first][second]
         gained, lost = right[second][second] - both, right[first][first] - both
+        one_hot = np.eye(len(self.names))
+        samples = self.samples, self._excess(one_hot[second] - one_hot[first]), self.repeats
         if self.sums:
-            return Paired(self.sums[second] - self.sums[first], gained + lost, self.samples)
-        return Discordant(int(gained), int(lost), self.samples)
+            return Paired(self.sums[second] - self.sums[first], gained + lost, *samples)
+        return Discordant(int(gained), int(lost), *samples)
 
     def accuracies(self) -> Attribution:
         found: Attribution = {}
         for (kind, name), total in zip(self.names, self._totals(), strict=True):
             found.setdefault(kind, {})[name] = total / self.samples
         return found
+
+    def _excess(self, signs: NDArray[Any]) -> float:
+        return float(signs @ np.array(self.excess) @ signs) if self.repeats else 0.0
 
     def _totals(self) -> list[float]:
         return self.sums or [row[at] for at, row in enumerate(self.both_right)]
@@ -83,11 +104,12 @@ def attribute(
     earlier: Mapping[str, Tensor],
     right: Callable[[], Tensor],
     head: str | None = None,
+    units: Tensor | None = None,
 ) -> Restorations:
     """Score `model`, in the mode that it is in, with groups of its tensors taken from `earlier`.
 
     `right` runs the model, and returns which samples it gets right. The default `head` is the last
-    linear layer that runs. The model's own tensors are restored afterwards.
+    linear layer that runs. `units` are the samples' groups. The model's own tensors are restored.
     """
     own = model.state_dict()
     known: dict[frozenset[str], Tensor] = {}
@@ -107,7 +129,7 @@ def attribute(
         if first != second and keys <= others
     ]
     right_under = {name: known[keys] for name, keys in zip(groups, restored, strict=True)}
-    return Restorations.of(right_under, inside)
+    return Restorations.of(right_under, inside, units)
 
 
 def groups_of(model: nn.Module, order: list[str], head: str | None) -> dict[Name, Iterable[str]]:

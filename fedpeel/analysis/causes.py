@@ -24,7 +24,16 @@ def pooled(clients: Sequence[Restorations]) -> Restorations:
     )
     samples = sum(each.samples for each in clients)
     sums = np.sum([np.array(each.sums)[at] for each, at in pairs], 0) if clients[0].sums else []
-    return Restorations(names, both_right.tolist(), samples, sorted(inside), [*map(float, sums)])
+    grouped = [np.array(each.excess)[np.ix_(at, at)] for each, at in pairs if each.repeats]
+    return Restorations(
+        names,
+        both_right.tolist(),
+        samples,
+        sorted(inside),
+        [*map(float, sums)],
+        np.sum(grouped, 0).tolist() if grouped else [],
+        sum(each.repeats for each in clients),
+    )
 
 
 def largest(found: Restorations) -> list[int]:

@@ -10,18 +10,22 @@ from torch import Tensor
 _PIXELS_PER_IMAGE = 8
 
 
-def sampled(masks: NDArray[Any]) -> tuple[Tensor, Tensor]:
+def sampled(masks: NDArray[Any], count: int) -> tuple[Tensor, Tensor]:
     """Draw a few pixels from each mask, and return their positions and their classes.
 
     The positions are images × pixels × axes, as shares of each side. The classes are one flat
     vector. An image's classes are drawn in turn, or nearly every pixel would be background.
+    Values from `count` on mark ignored pixels.
     """
     rng, places = np.random.default_rng(0), []
     for mask in masks:
-        turns = np.resize(rng.permutation(np.unique(mask)), _PIXELS_PER_IMAGE)
+        present = np.unique(mask)
+        present = present[present < count] if present[0] < count else present
+        turns = np.resize(rng.permutation(present), _PIXELS_PER_IMAGE)
         members = {label: np.flatnonzero(mask == label) for label in set(turns)}
         places.append([rng.choice(members[label]) for label in turns])
     classes = np.take_along_axis(masks.reshape(len(masks), -1), np.array(places), 1)
+    classes = np.where(classes < count, classes, 0)  # an image may be ignored as a whole
     centres = (np.stack(np.unravel_index(places, masks.shape[1:]), -1) + 0.5) / masks.shape[1:]
     return torch.from_numpy(centres).float(), torch.from_numpy(classes.ravel()).long()
 

@@ -10,7 +10,7 @@ from fedpeel.experiment import gather
 
 class ModelOptions(Settings):
     client: str | None = Field(None, examples=["NAME"])
-    """The client whose own model to use. Default: the global model."""
+    """The client whose model to use, or `global`. It is needed if the clients' models differ."""
 
 
 S = TypeVar("S", bound=Settings)

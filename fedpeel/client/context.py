@@ -14,7 +14,8 @@ from fedpeel.config import Settings, sources
 from fedpeel.config.base import hyphenated
 from fedpeel.data import DATASETS, Dataset, DataSettings, identifiers
 from fedpeel.errors import InputError, RefusedError, RunError
-from fedpeel.experiment import Experiment, building
+from fedpeel.experiment import Experiment
+from fedpeel.experiment.building import load_part
 from fedpeel.permissions import private_folder
 from fedpeel.runs.files import write_whole
 from fedpeel.runs.folder import RunFolder
@@ -74,8 +75,9 @@ class ClientContext(Settings):
     def load_data(self, experiment: Experiment, setup: Setup) -> Dataset:
         """Return the site's data. Errors can quote files and cells, so only the site gets them."""
         tokenizer = setup.agreement.preparation.tokenizer if setup.agreement else setup.tokenizer
+        begun = bool(setup.agreement or (setup.folder and self._path_of(setup.folder).exists()))
         try:
-            dataset = building.load_data(experiment, part=True, tokenizer=tokenizer)
+            dataset = load_part(experiment, tokenizer, begun)
         except InputError as error:
             told = (
                 "Its data cannot be loaded. The site's log says why, as does `fedpeel data` there."

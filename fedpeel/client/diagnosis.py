@@ -17,7 +17,7 @@ from fedpeel.training.client import Client
 from fedpeel.trees import Tensors
 
 
-def diagnose(client: Client, pre: Tensors, batches: list[Batch]) -> Restorations:
+def diagnose(client: Client, pre: Tensors, batches: list[Batch], units: Tensor) -> Restorations:
     """Return the scores of the models that split the loss into causes, and of the remedies.
 
     The client's model is the post model, and is left unchanged. No remedy sees a test label.
@@ -52,4 +52,4 @@ def diagnose(client: Client, pre: Tensors, batches: list[Batch]) -> Restorations
         found["remedy", Average().name] = logits()
     if prior:
         found = {name: task.sample_scores(each, labels) for name, each in found.items()}
-    return Restorations.of(found)
+    return Restorations.of(found, groups=units)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from fedpeel.analysis.features import FeatureTap
 from fedpeel.analysis.layers import LayerValues, layer_distances, layer_parameters, layer_statistics
-from fedpeel.analysis.paired import Discordant, Paired
+from fedpeel.analysis.paired import Discordant, Paired, grouping
 from fedpeel.client.call import ClientCall
 from fedpeel.client.runtime import ClientRuntime
 from fedpeel.randomness import seeded
@@ -74,18 +74,21 @@ def evaluate_post(call: ClientCall[MeasureRequest], client: Client) -> Message[E
         layers["pair"] = post.known_distances | moves
     reply = EvaluateReply(layers=layers)
     if "right" in kept and post.right is not None:
-        reply = reply.model_copy(update=_compared(kept["right"], post.right))
+        units = runtime.units_of(runtime.shares[client.who.name]["test"])
+        reply = reply.model_copy(update=_compared(kept["right"], post.right, units))
     statistics |= {"global": post.statistics} if is_global else _global(call, client, came)
     return Message(reply, statistics=copied(statistics))
 
 
-def _compared(pre: Tensor, post: Tensor) -> dict[str, Discordant | Paired]:
+def _compared(pre: Tensor, post: Tensor, units: Tensor) -> dict[str, Discordant | Paired]:
+    excess, repeats = grouping((post.double() - pre.double())[None], units)
+    samples = len(pre), float(excess) if repeats else 0.0, repeats
     if post.dtype == torch.bool:
         return {
-            "discordant": Discordant(int((post > pre).sum()), int((post < pre).sum()), len(pre))
+            "discordant": Discordant(int((post > pre).sum()), int((post < pre).sum()), *samples)
         }
     changes = post - pre
-    return {"paired": Paired(float(changes.sum()), float(changes.square().sum()), len(pre))}
+    return {"paired": Paired(float(changes.sum()), float(changes.square().sum()), *samples)}
 
 
 @torch.no_grad()
@@ -121,7 +124,7 @@ def measure(call: ClientCall[ModelRequest], model: nn.Module, analyse: bool) -> 
         outputs = found["outputs"]
         if outputs.isnan().any():
             raise FloatingPointError("the model's outputs hold NaN")
-        result.statistics[split] = experiment.scoring.by_domain(outputs, batches)
+        result.statistics[split] = runtime.scoring.by_domain(outputs, batches)
         if split == "test" and experiment.task.has_classes:
             result.right = experiment.task.sample_scores(outputs, batches.labels)
         if classes is not None:

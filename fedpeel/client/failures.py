@@ -6,13 +6,21 @@ import traceback
 
 import torch
 
-from fedpeel.errors import InputError, RefusedError, RunError, describe, located
+from fedpeel.errors import (
+    InputError,
+    RefusedError,
+    RunError,
+    describe,
+    located,
+    raise_hidden_interrupt,
+)
 from fedpeel.text import printable
 from fedpeel.transport.messages import Failure, FailureKind
 from fedpeel.transport.timeout import ClientTimeout
 
 
 def failure_of(error: Exception | ClientTimeout | SystemExit) -> Failure:
+    raise_hidden_interrupt(error)
     if isinstance(error, ClientTimeout):
         return Failure(kind="timeout", message=str(error))
     if isinstance(error, SystemExit):

@@ -11,6 +11,7 @@ from fedpeel.client.export import export
 from fedpeel.client.failures import failure_of
 from fedpeel.client.runtime import ClientRuntime, runtime_for
 from fedpeel.client.self_check import begin_hook
+from fedpeel.errors import raise_hidden_interrupt
 from fedpeel.training.replay_policy import GraphError
 from fedpeel.transport import messages
 from fedpeel.transport.messages import Message, Reply, Request, TrainRequest
@@ -44,6 +45,7 @@ def train_ahead(message: Message[TrainRequest]) -> bool:
             try:
                 slots.started[key] = call.slot, begin_hook(call)
             except (Exception, ClientTimeout, GraphError, SystemExit) as error:
+                raise_hidden_interrupt(error)
                 slots.started[key] = call.slot, partial(_raise, error)
         return key in slots.started
     return False
@@ -57,6 +59,7 @@ def _answer_with_retries(
         try:
             return _answer(kind, runtime, message)
         except (Exception, GraphError) as error:
+            raise_hidden_interrupt(error)
             if not runtime.fast_path.recovers_from(error):
                 raise
 

@@ -5,11 +5,12 @@ from collections import Counter
 from torch import nn
 
 from fedpeel.client.runtime import ClientRuntime
+from fedpeel.config import code
 from fedpeel.errors import InputError
 from fedpeel.experiment.building import build_modules
-from fedpeel.models import select
+from fedpeel.models import head_name, select
 from fedpeel.models.origins import Origins, frozen_tensors
-from fedpeel.models.outputs import ending_of
+from fedpeel.models.outputs import ending_of, is_squashed
 from fedpeel.models.parts import ties
 from fedpeel.randomness import seeded
 from fedpeel.text import listed
@@ -30,6 +31,12 @@ def check_model(runtime: ClientRuntime, client: Client) -> None:
             f"{strategy.name} needs a score for each class: give the head two outputs.",
             code="strategy.needs-class-scores",
         )
+    if is_squashed(client.model) and not code.is_reference(getattr(experiment.task, "loss", "")):
+        message = (
+            "The model ends in a sigmoid, but the loss applies a softmax, and so could never come "
+            "near 0. Leave the sigmoid out, or give your own task.loss."
+        )
+        runtime.doubts.append(InputError(message, code="model.wrong-output"))
     if strategy.shared:
         _check_ties(strategy.name, client.model, client.modules[strategy.shared])
     origins, plain = Origins.of(client.modules), client.model.state_dict().keys()
@@ -57,20 +64,33 @@ def check_model(runtime: ClientRuntime, client: Client) -> None:
         )
     if replaced and experiment.model.is_pretrained():
         at_server = Origins.of(build_modules(experiment, runtime.make, None)).kept
-        if lost := [name for name in replaced if name not in at_server]:
-            runtime.note(
-                f"{strategy.name} builds other layers in place of {listed(lost, 3)}, so their "
-                "pre-trained weights are not kept whole."
+        head = select(network, ("head",)) if head_name(network) else set()
+        if lost := [name for name in replaced if name not in at_server | head]:
+            message = (
+                f"{strategy.name} builds other layers in place of {listed(lost, 3)}, so it cannot "
+                "start from their pre-trained weights. Set model.weights=none, or choose another "
+                "strategy."
             )
+            runtime.doubts.append(InputError(message, code="strategy.cannot-init"))
 
 
-def check_sample_gradients(runtime: ClientRuntime, name: str) -> None:
-    model, data = runtime.restore(name, 0, {}, {}).model, runtime.batches(name, "train", 3)
+def settle_sample_gradients(runtime: ClientRuntime, name: str) -> None:
+    """Find a way to clip each sample's gradient. The slower one suits nearly every model."""
+    experiment, data = runtime.experiment, runtime.batches(name, "train", 3)
     batch = data.batch(0)
-    with seeded("trial"), in_training([model], ()):
+    with seeded("trial"):
         if batch.inputs.is_floating_point() and not runtime.dataset.fields:
             batch.inputs.normal_()  # the server of a deployed run has only blank samples
-        NoisyGradients(runtime.experiment, model, data).check(batch)
+        model = runtime.restore(name, 0, {}, {}).model
+        with in_training([model], ()):
+            NoisyGradients(experiment, model, data).check_buffers(batch)
+            if experiment.dp.one_by_one or NoisyGradients(experiment, model, data).clips_fast(
+                batch
+            ):
+                return
+    dp = experiment.dp.model_copy(update={"one_by_one": True})
+    runtime.experiment = experiment.with_values(dp=dp)
+    runtime.note("DP-SGD passes one sample at a time through this model, which is slower.")
 
 
 def _check_ties(strategy: str, model: nn.Module, shared: nn.Module) -> None:

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from fedpeel import data
 from fedpeel.client.context import ClientContext
-from fedpeel.client.model_checks import check_model, check_sample_gradients
+from fedpeel.client.model_checks import check_model, settle_sample_gradients
 from fedpeel.client.runtime import ClientRuntime
 from fedpeel.config import code
-from fedpeel.data.leaks import leaks
+from fedpeel.data import leaks
 from fedpeel.data.shares import whole_share
 from fedpeel.data.source import Rows
 from fedpeel.errors import InputError, describe, located
@@ -39,15 +39,17 @@ _MOST_COLOURS, _TRIAL_SAMPLES = 4, 32
 
 def describe_clients(message: Message[Request]) -> Message[Reply]:
     """Load the data, deal it out, try a step, and describe all clients of a simulation."""
-    given = Experiment.from_table(json.loads(message.header.setup.experiment))
+    setup = message.header.setup
+    given = Experiment.from_table(json.loads(setup.experiment))
     device = hardware.choose_device(given.device)
-    dataset = load_data(given)
+    dataset = load_data(given, setup.begun)
     experiment = suited(given, dataset).with_values(device=device)
     stored = Split.from_tree(message.payload) if message.payload else None
-    runtime = ClientRuntime.simulated(experiment, dataset, RunFolder(Path()), stored)
+    runtime = ClientRuntime.simulated(experiment, dataset, RunFolder(Path()), stored, setup.scaling)
     if given.device is None and device == "cpu" and (cause := gpus.why_unusable()):
         runtime.note(f"This run trains on the CPU, although the machine has a GPU. {cause}")
-    return Message(DescribeReply(population=population_of(runtime)), runtime.split.as_tree())
+    population = population_of(runtime, setup.begun)
+    return Message(DescribeReply(population=population), runtime.split.as_tree())
 
 
 def describe_site(message: Message[Request]) -> Message[Reply]:
@@ -56,7 +58,7 @@ def describe_site(message: Message[Request]) -> Message[Reply]:
     experiment, name = context.experiment(message.header.setup), context.name
     dataset = context.load_data(experiment, message.header.setup)
     share = whole_share(dataset, experiment.data, experiment.partition_seed, name)
-    warnings = dataset.notes + leaks(dataset, {name: share})
+    warnings = dataset.notes + leaks.notes_on(dataset, experiment.data, {name: share})
     if dataset.guesses:
         print(f"guessed: {printable('; '.join(dataset.guesses))}", file=sys.stderr)
     for warning in warnings:
@@ -78,12 +80,14 @@ def describe_site(message: Message[Request]) -> Message[Reply]:
     return Message(RegisterReply(registration=registration))
 
 
-def population_of(runtime: ClientRuntime) -> Population:
+def population_of(runtime: ClientRuntime, begun: bool) -> Population:
     """Return the runtime's clients, or refuse an experiment that cannot run on them."""
     dataset = runtime.dataset
     _check_fit(runtime.experiment, dataset)
     activations = _settle_layout(runtime)
     _note_volumes(runtime)
+    if runtime.doubts and not begun:
+        raise runtime.doubts[0]
     experiment = runtime.experiment.with_values(clients=len(runtime.split.shares))
     largest = max(runtime.profiles.values(), key=lambda who: who.samples)
     variants = [runtime.restore(name, 0, {}, {}).modules for name in _one_of_each(runtime)]
@@ -107,7 +111,9 @@ def population_of(runtime: ClientRuntime) -> Population:
         step_bytes=weights + activations,
         machine=hardware.this_machine(runtime.device.type),
         allotted_cores=hardware.allotted_cores(),
-        notes=dataset.notes + leaks(dataset, runtime.shares) + runtime.notes,
+        notes=dataset.notes
+        + leaks.notes_on(dataset, experiment.data, runtime.split.shares)
+        + runtime.notes,
         guesses=list(dataset.guesses),
     )
 
@@ -117,12 +123,12 @@ def suited(experiment: Experiment, dataset: data.Dataset) -> Experiment:
     shape = dataset.input_shape
     image = {"channels": shape[0], "size": shape[1]} if dataset.pixels else {}
     volumes = bool(dataset.window) and len(shape) > 3
+    per_pixel = experiment.task.target_spec.per_pixel
+    model = experiment.model.suited_to(shape, dataset.pixels, per_pixel, volumes)
     return experiment.with_values(
         data=experiment.data.model_copy(update=image),
         partition=experiment.partition.suited_to(dataset.has_domains, experiment.seed),
-        model=experiment.model.suited_to(
-            shape, dataset.pixels, experiment.task.target_spec.per_pixel, volumes
-        ),
+        model=experiment.strategy.suited_model(model),
         schedule=experiment.schedule.fitted_to(experiment.rounds),
     )
 
@@ -224,7 +230,7 @@ def _try_a_step(runtime: ClientRuntime) -> int:
         _check_analysis(runtime, client.model, runtime.shares[name]["train"][: len(batch.labels)])
         _check_own_code(runtime, client)
         if experiment.dp.protects("sample"):
-            check_sample_gradients(runtime, name)
+            settle_sample_gradients(runtime, name)
         experiment.strategy.adapt.check(client.model)
         for note in notes_on(client.model):
             runtime.note(note)
@@ -269,10 +275,10 @@ def _check_own_code(runtime: ClientRuntime, client: Client) -> None:
     experiment, rows = runtime.experiment, runtime.shares[client.who.name]["test"][:_TRIAL_SAMPLES]
     if code.is_reference(experiment.optimizer):
         experiment.new_optimizer({experiment.lr: list(client.model.parameters())}).step()
-    if experiment.scoring.function and len(rows):
+    if runtime.scoring.function and len(rows):
         batches = runtime.batches_of(rows)
         outputs = torch.cat([client.model.eval()(batch.inputs) for batch in batches])
-        experiment.scoring.by_domain(outputs, batches)
+        runtime.scoring.by_domain(outputs, batches)
 
 
 def client_info(name: str, share: data.Share, dataset: data.Dataset) -> ClientInfo:

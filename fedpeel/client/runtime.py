@@ -22,10 +22,11 @@ from fedpeel.client.fast_path import FastPath
 from fedpeel.client.frozen_outputs import FrozenOutputs
 from fedpeel.client.slots import Reusable, Slot, Slots
 from fedpeel.config import code, fingerprints
-from fedpeel.data import cache
+from fedpeel.data import cache, leaks
+from fedpeel.data.preparation import Scaling
 from fedpeel.data.shares import whole_share
 from fedpeel.data.source import Rows
-from fedpeel.errors import RunError
+from fedpeel.errors import InputError, RunError
 from fedpeel.experiment import Experiment
 from fedpeel.experiment.building import build_modules, load_data, model_maker, profiles_of
 from fedpeel.models import select
@@ -63,6 +64,7 @@ class ClientRuntime:
         self.folder = folder
         self.device = torch.device(experiment.device or "cpu")
         self.make = model_maker(experiment, len(dataset.classes), dataset.preparation)
+        self.scoring = experiment.scoring(dataset.classes)
         self.split = Split(dataset.digest, shares)
         """The shares as they were dealt, even if the strategy then pools them."""
         self.deployed, self.may_analyse = bool(everybody), True
@@ -77,6 +79,8 @@ class ClientRuntime:
         self.profiles = {who.name: who for who in profiles_of(experiment, sizes)}
         self.notes: list[str] = []
         """What the user should know of how this worker trains."""
+        self.doubts: list[InputError] = []
+        """What is wrong with the model. It refuses a new run, and not one that has begun."""
         self.slots = Slots(self.device, experiment.streams or 1)
         self.fast_path = FastPath(experiment, self.slots, self.deployed, self.note)
         self.frozen_outputs = FrozenOutputs(folder.frozen_outputs, self.device, self.note)
@@ -86,7 +90,12 @@ class ClientRuntime:
 
     @classmethod
     def simulated(
-        cls, experiment: Experiment, dataset: data.Dataset, folder: RunFolder, stored: Split | None
+        cls,
+        experiment: Experiment,
+        dataset: data.Dataset,
+        folder: RunFolder,
+        stored: Split | None,
+        scaling: Scaling | None = None,
     ) -> Self:
         """Return the runtime of all clients. They hold the `stored` rows if the data is the same.
 
@@ -99,7 +108,7 @@ class ClientRuntime:
         shares = dealt
         if experiment.strategy.pools_data:
             shares = {"all": _pooled(dealt, experiment.partition_seed)}
-        runtime = cls(experiment, dataset.fitted_to(shares), shares, folder)
+        runtime = cls(experiment, dataset.fitted_to(shares, scaling), shares, folder)
         runtime.split = Split(dataset.digest, dealt)
         return runtime
 
@@ -111,6 +120,10 @@ class ClientRuntime:
     def note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)
+
+    def units_of(self, rows: Rows) -> Tensor:
+        """Return the patient, or the set of copies, of each row. An interval counts those."""
+        return torch.from_numpy(leaks.units_of(self.dataset, self.experiment.data)[rows])
 
     def variant(self, who: Profile) -> Hashable:
         return who.model, self.experiment.strategy.variant(who)
@@ -144,7 +157,9 @@ class ClientRuntime:
         rows = rows[: analysis.samples]
         places, classes = None, torch.from_numpy(self.dataset.labels[rows])
         if self.experiment.task.target_spec.per_pixel:
-            places, classes = pixels.sampled(self.dataset.targets_of(rows))
+            places, classes = pixels.sampled(
+                self.dataset.targets_of(rows), len(self.dataset.classes)
+            )
         tap = FeatureTap(model, analysis.samples, chosen, analysis.before_pooling, places, without)
         return tap, classes
 
@@ -248,7 +263,7 @@ def own_code(setup: Setup) -> dict[str, str]:
 
 def _simulated(setup: Setup) -> ClientRuntime:
     experiment = Experiment.from_table(json.loads(setup.experiment))
-    dataset = data.open_cached(setup.dataset) or load_data(experiment)
+    dataset = data.open_cached(setup.dataset) or load_data(experiment, begun=True)
     if dataset.digest != setup.dataset:
         raise RunError(
             f"The data in {experiment.data.name} has changed during the run.",
@@ -259,7 +274,7 @@ def _simulated(setup: Setup) -> ClientRuntime:
     if not setup.folder:
         folder.make_stores()
         folder.take_client_files(_preloaded)
-    return ClientRuntime.simulated(experiment, dataset, folder, folder.split())
+    return ClientRuntime.simulated(experiment, dataset, folder, folder.split(), setup.scaling)
 
 
 def _deployed(setup: Setup, context: ClientContext) -> ClientRuntime:

@@ -66,12 +66,13 @@ def study(call: ClientCall[MeasureRequest], client: Client) -> Message[StudyRepl
     with seeded(runtime.experiment.seed, name, "study"):
         # Without labels in training, the head is a probe that fits only its own model.
         if task.needs_labels and task.has_classes:
-            batches = list(runtime.batches_of(share["test"][: settings.samples]))
+            rows = share["test"][: settings.samples]
+            batches, units = list(runtime.batches_of(rows)), runtime.units_of(rows)
             if "restoration" in settings.studies:
                 scored = partial(_scores, task, model, batches)
-                restorations = attribute(model, pre, scored, head_name(model))
+                restorations = attribute(model, pre, scored, head_name(model), units)
             if "attribution" in settings.studies:
-                decomposition = diagnose(client, pre, batches)
+                decomposition = diagnose(client, pre, batches, units)
         for stage in ("post", "pre"):
             if stage == "pre":
                 model.load_state_dict(pre)
@@ -127,7 +128,7 @@ def _pass(runtime: ClientRuntime, model: nn.Module, rows: Rows) -> _Pass | None:
     with tap:
         outputs = torch.cat([model(batch.inputs) for batch in batches])
     features = {layer: fed.cpu() for layer, fed in tap.features().items()}
-    return _Pass(features, classes, runtime.experiment.scoring.by_domain(outputs, batches))
+    return _Pass(features, classes, runtime.scoring.by_domain(outputs, batches))
 
 
 def _probed(probes: _Probes, solver: str) -> dict[str, LayerValues]:

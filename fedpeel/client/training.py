@@ -8,7 +8,7 @@ from fedpeel.client import evaluation
 from fedpeel.client.call import ClientCall
 from fedpeel.client.failures import failure_of
 from fedpeel.errors import InputError
-from fedpeel.models.origins import without
+from fedpeel.models.origins import Origins, without
 from fedpeel.strategies import Strategy, sums
 from fedpeel.strategies.base import shared_frozen
 from fedpeel.strategies.traits import declared_payload
@@ -65,7 +65,15 @@ def _check_declared(strategy: Strategy, hook: str, answer: Tree) -> None:
 def _check_finite(client: Client, update: Tree, state: Tree) -> float | None:
     """Return the task's loss, or raise FloatingPointError if training has diverged."""
     # A method's `state` may hold infinity on purpose, as the start of a minimum.
-    path, task_loss = client._read_back({"update": update, "own": state.get("modules", {})})
+    own = {
+        name: {
+            key: tensors[key]
+            for key in tensors
+            if key not in Origins.of(client.modules[name]).frozen
+        }
+        for name, tensors in state.get("modules", {}).items()
+    }
+    path, task_loss = client._read_back({"update": update, "own": own})
     if not math.isfinite(task_loss or 0):
         raise FloatingPointError(f"the loss is {task_loss}")
     if path:

@@ -31,6 +31,7 @@ from fedpeel.runs import migrate
 from fedpeel.runs.files import locked
 from fedpeel.runs.folder import RunFolder
 from fedpeel.runs.reader import Run
+from fedpeel.runs.tables import unescape
 from fedpeel.server.plan import Plan
 from fedpeel.server.planning import prepare, references
 from fedpeel.server.resume import PRACTICAL
@@ -63,7 +64,9 @@ class Comparison:
     @property
     def table(self) -> pd.DataFrame:
         """The content of table.csv, with a row for each method."""
-        return pd.read_csv(self.path / "table.csv")
+        labels = dict.fromkeys(("condition", "method", "settings"), unescape)
+        file = self.path / "table.csv"
+        return pd.read_csv(file, converters=labels, keep_default_na=False, na_values=[""])
 
 
 def compare(file: PathLike | None = None, /, *, quiet: bool = False, **settings: Any) -> Comparison:
@@ -107,7 +110,8 @@ def launch(flat: Flat, quiet: bool = False) -> Comparison:
                 _inline(trial, plan, parallel) for trial, plan in zip(wanted, plans, strict=True)
             ]
         members = [_member(trial, plan, folder) for trial, plan in zip(wanted, plans, strict=True)]
-        for note in plans[0].population.notes + (plans[0].caveats() if parallel == 1 else []):
+        notes = dict.fromkeys(note for plan in plans for note in plan.population.notes)
+        for note in [*notes, *(plans[0].caveats() if parallel == 1 else [])]:
             display.warn(note)
         together = f", {parallel} runs at once" if parallel > 1 else ""
         display.say(f"engine: {plans[0].outline()['engine']}{together}")

@@ -30,7 +30,7 @@ def npz_files(
         )
     paths = [file.relative_to(root).with_suffix("") for file in files]
     splits = names.splits_of(paths, list(map(str, files)))
-    sites = names.sites_of(paths, splits)
+    sites = names.without_years(names.sites_of(paths, splits), settings.years)
     numbered = [path.name for path in paths]  # as PFLlib names its clients
     if not any(sites) and len(set(numbered)) > 1 and all(map(str.isdecimal, numbered)):
         sites = numbered
@@ -48,7 +48,7 @@ def npz_files(
                 found.guesses.append(f"{role}: `{roles[key].name}`")
         if "domain" not in roles:
             found.guesses += names.site_guesses(sites, splits, "file")
-            found.notes += names.years_note(sites)
+            found.doubts += names.years_doubt(sites, settings.years)
         found.guesses += names.split_guesses(splits, "file")
         return found
 

@@ -1,21 +1,17 @@
 """Detects and joins labels that sites write in different ways, such as 0/1 and no/yes."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 
+from fedpeel.data import spellings
 from fedpeel.data.settings import DataSettings
 from fedpeel.data.source import Listing
 from fedpeel.errors import InputError
-from fedpeel.text import listed, natural_order, suggest
+from fedpeel.text import listed, suggest
 
-_YES_AND_NO = [
-    {"0", "1"},
-    {"no", "yes"},
-    {"n", "y"},
-    {"false", "true"},
-    {"negative", "positive"},
-    {"neg", "pos"},
-]
-_CURE = "data.recode=[OLD:NEW,SITE/OLD:NEW]. If they are different classes, set data.classes=all."
+CURE = (
+    "Join them with data.recode=[OLD:NEW,SITE/OLD:NEW]. If they are different classes, set "
+    "data.classes=all."
+)
 
 
 def recode(listing: Listing, settings: DataSettings, part: bool) -> None:
@@ -51,37 +47,24 @@ def by_site(listing: Listing) -> dict[str, set[str]]:
     return found or {"": set(filter(None, listing.labels))}
 
 
-def notes_on(sites: Mapping[str, Collection[str]]) -> list[str]:
-    """Return a note if the sites' classes look like different codes for the same labels."""
-    first: dict[frozenset[str], str] = {}
-    for site in sorted(sites, key=natural_order):
-        first.setdefault(frozenset(sites[site]), site)
-    kinds = [own for own in first if len(own) > 1]
-    if apart := _apart(kinds) or _shifted(kinds):
-        has = " and ".join(f"{first[own]} has {_spelled(own)}" for own in apart)
-        return [f"The sites may code the label differently: {has}. Join classes with {_CURE}"]
-    every = frozenset().union(*first)
-    lowered = set(map(str.lower, every))
-    if lowered <= set().union(*_YES_AND_NO) and not any(lowered <= pair for pair in _YES_AND_NO):
-        return [f"The labels {_spelled(every)} are each a class. Join them with {_CURE}"]
-    return []
+def join_spellings(listing: Listing) -> None:
+    """Give the labels one spelling where only one reading is possible, and doubt the others."""
+    sites = by_site(listing)
+    every = set().union(*sites.values())
+    aliases = spellings.among_sites(sites.values())
+    if not aliases and all(map(spellings.is_yes_or_no, every)):
+        aliases = spellings.aliases_among(every - {"255"})
+    if aliases:
+        listing.labels = [aliases.get(label or "", label) for label in listing.labels]
+        listing.classes = None
+        changed = listed(f"`{name}` as `{aliases[name]}`" for name in sorted(aliases))
+        listing.notes.append(f"Read as one class: {changed}.")
+    listing.doubts += doubts_on(by_site(listing))
 
 
-def _apart(kinds: Sequence[frozenset[str]]) -> list[frozenset[str]]:
-    """Return two sets of classes that no chain of overlapping sets connects, if there are any."""
-    reached, rest = set(kinds[0] if kinds else ()), list(kinds)
-    while joined := [own for own in rest if not reached.isdisjoint(own)]:
-        rest = [own for own in rest if reached.isdisjoint(own)]
-        reached.update(*joined)
-    return [kinds[0], rest[0]] if rest else []
-
-
-def _shifted(kinds: Sequence[frozenset[str]]) -> list[frozenset[str]]:
-    """Return both sets if some sites number the classes from 0 and the others from 1."""
-    count = len(kinds[0]) if kinds else 0
-    counted = [frozenset(map(str, range(start, start + count))) for start in (0, 1)]
-    return counted if set(kinds) == set(counted) else []
-
-
-def _spelled(classes: Collection[str]) -> str:
-    return f"({listed(sorted(classes, key=natural_order), 4)})"
+def doubts_on(sites: Mapping[str, Collection[str]]) -> list[InputError]:
+    """Return a doubt if the sites' classes look like different codes for the same labels."""
+    if (found := spellings.disagreement(sites)) is None:
+        return []
+    message = f"The sites seem to code the label differently: {found}. {CURE}"
+    return [InputError(message, code="data.sites-disagree")]

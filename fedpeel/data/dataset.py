@@ -8,13 +8,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedpeel.data import statistics
+from fedpeel.data import duplicates, statistics
 from fedpeel.data.labels import matched
-from fedpeel.data.preparation import InputField, Preparation, Target, Window
+from fedpeel.data.preparation import InputField, Preparation, Scaling, Target, Window
 from fedpeel.data.request import TargetReader
 from fedpeel.data.source import UNLABELLED, Rows, Share
 from fedpeel.data.tables.records import Categories, Encoder
+from fedpeel.data.tables.remarks import unknown_note
 from fedpeel.data.targets import Targets, reader_of
+from fedpeel.errors import InputError
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +34,7 @@ class Dataset:
     domains: Rows
     """Each sample's index into `domain_names`."""
     groups: Rows
-    """Each sample's group. Without `data.group`, each sample is a group by itself."""
+    """Each sample's patient. If no patients are known, each sample is a group by itself."""
     splits: Rows
     """Each sample's index into `SPLITS`."""
     hashes: Rows
@@ -53,8 +55,12 @@ class Dataset:
     """What the model is to predict. None: it predicts `labels`."""
     window: Window | None = None
     """How the values of medical scans were scaled. None: the samples are not scans."""
+    bits: int | None = None
+    """How many bits of its 16-bit images are in use, if that is fewer than 16."""
     guesses: Sequence[str] = ()
     """What was taken as the label, the sites and so on, where no setting decided it."""
+    doubts: Sequence[InputError] = ()
+    """The ways in which the data is ambiguous."""
 
     @property
     def target_reader(self) -> TargetReader:
@@ -101,7 +107,19 @@ class Dataset:
             fields=self.fields,
             target=target,
             window=self.window,
+            bits=self.bits,
         )
+
+    @cached_property
+    def units(self) -> Rows:
+        """Each sample's group, where groups that share a duplicate are joined."""
+        return duplicates.joined(self.groups, self.hashes, self.is_distinctive)
+
+    def is_distinctive(self, rows: Rows) -> NDArray[np.bool_]:
+        """Return for each row whether another could equal it only by being a copy."""
+        if self.pixels or self.window:
+            return np.ones(len(rows), bool)
+        return duplicates.distinctive(self.inputs, rows)
 
     def summary(self, rows: Rows) -> statistics.Summary:
         """Return what `statistics.merge` needs from a client with these training rows."""
@@ -112,10 +130,18 @@ class Dataset:
             summary |= statistics.summarise_targets(self.targets.values[np.sort(rows)])
         return summary
 
-    def fitted_to(self, shares: Mapping[str, Share]) -> "Dataset":
-        """Return the data set with its preparation fitted to these clients' training rows."""
+    def fitted_to(self, shares: Mapping[str, Share], kept: Scaling | None = None) -> "Dataset":
+        """Return the data set with its preparation fitted to these clients' training rows.
+
+        A scaling that is `kept` from an earlier run takes the place of a new one.
+        """
         if self.fitted or not (self.layout or self.targets):
             return self
+        if kept:
+            fitted = self.unfitted.scaled_by(kept)
+            return replace(
+                self, fitted=fitted, notes=self.notes + unknown_note(fitted, self.categories)
+            )
         summaries = {name: self.summary(share["train"]) for name, share in shares.items()}
         return replace(self, fitted=statistics.merge(self.unfitted, summaries))
 

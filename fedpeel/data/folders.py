@@ -108,7 +108,10 @@ def _listing(root: Path, every: list[Path], settings: DataSettings) -> Listing:
         if any(labels):
             guesses = ["folders: site/class" if any(domains) else "folders: class"]
         if not settings.classes:
-            doubts = _patients_note(domains, labels, are_scans)
+            doubts = _patients_doubt(domains, labels, are_scans)
+    if are_scans and settings.prevents_leaks and not (groups or settings.group):
+        groups = scans.patients([each[0] if isinstance(each, tuple) else each for each in samples])
+        guesses += ["patients: DICOM's PatientID"] if groups else []
     return Listing(
         ids=ids,
         labels=labels,
@@ -116,8 +119,8 @@ def _listing(root: Path, every: list[Path], settings: DataSettings) -> Listing:
         domains=domains if any(domains) else None,
         groups=groups_from_names(ids, settings.group) if settings.group else groups,
         read=lambda rows: (samples[row] for row in rows),
-        notes=notes + doubts,
-        classes_in_doubt=bool(doubts),
+        notes=notes,
+        doubts=doubts,
         guesses=guesses,
         how_to_label=_LAYOUT,
         scans=are_scans,
@@ -141,8 +144,10 @@ def _as_given(root: Path, name: str, given: str) -> dict[str, str]:
     return place | ({"volume": name.rpartition("/")[0]} if "volume" in place else {})
 
 
-def _patients_note(domains: list[str], labels: list[str | None], are_scans: bool) -> list[str]:
-    """Return a note if `site/class` folders look more like `class/patient` folders.
+def _patients_doubt(
+    domains: list[str], labels: list[str | None], are_scans: bool
+) -> list[InputError]:
+    """Return a doubt if `site/class` folders look more like `class/patient` folders.
 
     Sites mostly share their classes, whereas classes seldom share their patients.
     """
@@ -153,11 +158,12 @@ def _patients_note(domains: list[str], labels: list[str | None], are_scans: bool
     if not 1 < len(outer) < len(alone) or 4 * len(alone) < 3 * len(holders):
         return []
     volumes = ", or class/volume for DICOM series" if are_scans else ""
-    return [
-        f"{listed(outer, 3)} are taken as sites and {listed(alone, 3)} as classes, though each of "
-        "those is at one site. If they are classes and patients, set "
-        f"data.folders=class/group{volumes}. If not, set data.classes=all."
-    ]
+    message = (
+        f"{listed(outer, 3)} could be classes with the patients {listed(alone, 3)}, or sites with "
+        f"those classes. For classes and patients, set data.folders=class/group{volumes}. For "
+        "sites and classes, set data.folders=site/class."
+    )
+    return [InputError(message, code="data.ambiguous")]
 
 
 def _places(root: Path, ids: list[str]) -> tuple[list[str], list[str], list[str | None]]:

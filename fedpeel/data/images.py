@@ -4,6 +4,7 @@ import io
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -23,19 +24,39 @@ _FORMATS_HERE = (*_FORMATS, "AVIF") if "avif" in features.modules else _FORMATS
 _TOO_LARGE = f"has more than the limit of {MAX_PIXELS:,} pixels. Shrink it, or cut it into tiles."
 
 
-def decode(
-    image: Image.Image | bytes | Path, name: str, size: int, channels: int
-) -> NDArray[np.uint8]:
-    """Return an image as an upright array of size × size × channels."""
-    try:
-        if isinstance(image, Image.Image):
-            return _pixels(ImageOps.exif_transpose(image), size, channels)
-        with opened(image) as whole:
-            # No `draft`: a JPEG has to give the same pixels as a file and as a PIL image.
-            ImageOps.exif_transpose(whole, in_place=True)
-            return _pixels(whole, size, channels)
-    except Exception as error:  # each of Pillow's decoders fails in its own way
-        raise unreadable(name, error) from None
+@dataclass
+class Format:
+    """The size, channels and depth that all images of a data set are brought to."""
+
+    size: int
+    channels: int
+    bits: int = 16
+    """How many bits of a 16-bit image are in use."""
+    brightest: int = 0
+    """The largest value in the last image, if that had 16 bits, and otherwise 0."""
+
+    def decode(self, image: Image.Image | bytes | Path, name: str) -> NDArray[np.uint8]:
+        """Return an image as an upright array of size × size × channels."""
+        try:
+            if isinstance(image, Image.Image):
+                return self._pixels(ImageOps.exif_transpose(image))
+            with opened(image) as whole:
+                # No `draft`: a JPEG has to give the same pixels as a file and as a PIL image.
+                ImageOps.exif_transpose(whole, in_place=True)
+                return self._pixels(whole)
+        except Exception as error:  # each of Pillow's decoders fails in its own way
+            raise unreadable(name, error) from None
+
+    def _pixels(self, image: Image.Image) -> NDArray[np.uint8]:
+        self.brightest = int(np.asarray(image).max()) if image.mode.startswith("I") else 0
+        plain = as_8_bits(image, self.channels, self.bits)
+        resized = plain.resize((self.size, self.size), Image.Resampling.BILINEAR)
+        return np.asarray(resized).reshape(self.size, self.size, self.channels)
+
+
+def depth_of(brightest: int) -> int:
+    """Return the smallest usual number of bits that holds this value."""
+    return next(bits for bits in (8, 10, 12, 14, 16) if brightest < 2**bits)
 
 
 @contextmanager
@@ -84,19 +105,14 @@ def from_array(sample: Any, name: str) -> Image.Image:
     return Image.fromarray(pixels.reshape(shape[:2]) if shape[2] == 1 else pixels)
 
 
-def as_8_bits(image: Image.Image, channels: int = 3) -> Image.Image:
+def as_8_bits(image: Image.Image, channels: int = 3, bits: int = 16) -> Image.Image:
     """Return the image in 8-bit grey or RGB, with any transparent parts on white."""
     if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255
         values = np.asarray(image, dtype=np.float64)
-        full_scale = 1 if image.mode == "F" else 65535
+        full_scale = 1 if image.mode == "F" else 2**bits - 1
         if not (values.min() >= 0 and values.max() <= full_scale):
             raise ValueError(f"its values are not between 0 and {full_scale}")
         image = Image.fromarray(np.rint(values * 255 / full_scale).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("L" if channels == 1 else "RGB")
-
-
-def _pixels(image: Image.Image, size: int, channels: int) -> NDArray[np.uint8]:
-    resized = as_8_bits(image, channels).resize((size, size), Image.Resampling.BILINEAR)
-    return np.asarray(resized).reshape(size, size, channels)

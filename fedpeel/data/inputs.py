@@ -4,7 +4,7 @@ import os
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +15,7 @@ from fedpeel.data import fields, folders, images, masks, npz, scans
 from fedpeel.data.numbers import as_input
 from fedpeel.data.preparation import Preparation
 from fedpeel.data.settings import DataSettings
-from fedpeel.data.tables import formats
+from fedpeel.data.tables import cells, features, formats
 from fedpeel.data.tables.pictures import file_name, picture, pictures
 from fedpeel.data.tables.records import Encoder, Recorder
 from fedpeel.data.tables.remarks import cell_notes, unknown_note
@@ -33,7 +33,15 @@ _IN_FOLDERS: dict[str, list[Collection[str]]] = {
     "array": [(".npz", ".npy")],
 }
 """For each kind of model, sets of suffixes. The first set that a folder has is read."""
-Named = tuple[str, NDArray[Any]]
+
+
+class Sample(NamedTuple):
+    """A prepared sample, with what identifies it."""
+
+    name: str
+    inputs: NDArray[Any]
+    identifiers: Mapping[str, str] = {}
+    """A row's cells in the columns of IDs, by the columns' names."""
 
 
 def prepare(preparation: Preparation, samples: Any) -> NDArray[Any]:
@@ -46,7 +54,7 @@ def prepare(preparation: Preparation, samples: Any) -> NDArray[Any]:
     if preparation.tabular and every:
         rows = [(at, _as_row(preparation, sample)) for at, sample in enumerate(every, start=1)]
         table = of_mappings("The input", lambda: rows, "row")
-        inputs = [one for _, one in _of_table(preparation, table, DataSettings())]
+        inputs = [each.inputs for each in _of_table(preparation, table, DataSettings())]
     else:
         inputs = [_one(preparation, sample, f"sample {at}") for at, sample in enumerate(every, 1)]
     return np.stack(inputs) if inputs else np.zeros((0, *preparation.shape), preparation.dtype)
@@ -57,13 +65,13 @@ def read_inputs(
     paths: Iterable[str | os.PathLike[str]],
     settings: DataSettings | None = None,
     notes: list[str] | None = None,
-) -> Iterator[tuple[list[str], NDArray[Any]]]:
-    """Yield the names and inputs of the samples in these files and folders, in small batches.
+) -> Iterator[list[Sample]]:
+    """Yield the samples in these files and folders, in small batches.
 
     Args:
         preparation: The trained model's preparation.
         paths: The files and folders to read.
-        settings: Only `encoding`, `decimal`, `percent`, `subset` and `image` are used.
+        settings: Only `encoding`, `decimal`, `percent`, `subset`, `hidden` and `image` are used.
         notes: A list that gets what the user should know, such as files that were not read.
     """
     settings, notes = settings or DataSettings(), [] if notes is None else notes
@@ -75,7 +83,7 @@ def read_inputs(
     )
     try:
         while some := list(islice(samples, _AT_ONCE)):
-            yield [name for name, _ in some], np.stack([one for _, one in some])
+            yield some
     except OSError as error:
         raise InputError(
             f"Could not read {error.filename}: {error.strerror}.", code="data.unreadable"
@@ -143,7 +151,8 @@ def _one(preparation: Preparation, sample: Any, name: str) -> NDArray[Any]:
         sample, name = Path(sample), os.fspath(sample)
     elif not isinstance(sample, bytes | Image):
         sample = images.from_array(sample, name)
-    pixels = images.decode(sample, name, preparation.shape[1], preparation.shape[0])
+    channels, size, _ = preparation.shape
+    pixels = images.Format(size, channels, preparation.bits or 16).decode(sample, name)
     return pixels.transpose(2, 0, 1).astype(np.float32, order="C") / np.float32(127.5) - 1
 
 
@@ -153,6 +162,8 @@ def _of_scan(preparation: Preparation, sample: Any, name: str) -> NDArray[Any]:
     if isinstance(sample, str | os.PathLike):
         scan, name = Path(sample), os.fspath(sample)
         sample = tuple(filter(scans.is_scan, folders.entries(scan))) if scan.is_dir() else scan
+        if preparation.shape[0] > 1 and len(files := scans.channels_of(scan)) > 1:
+            sample = files
     else:
         sample = as_input(sample, name)
     channels, size, *_ = preparation.shape
@@ -174,6 +185,9 @@ def _files(preparation: Preparation, path: Path, notes: list[str]) -> list[Path]
     every = folders.files_under(path)
     if preparation.window and (found := list(filter(scans.is_scan, every))):
         notes += folders.not_read(path, set(every) - set(found))
+        if preparation.shape[0] > 1:
+            further = {each for file in found for each in scans.channels_of(file)[1:]}
+            found = [file for file in found if file not in further]
         are_slices = len(preparation.shape) > 3 and scans.suffix_of(found[0]) not in scans.NIFTI
         return list(dict.fromkeys(file.parent for file in found)) if are_slices else found
     for suffixes in _IN_FOLDERS[preparation.kind]:
@@ -187,19 +201,19 @@ def _files(preparation: Preparation, path: Path, notes: list[str]) -> list[Path]
 
 def _of_file(
     preparation: Preparation, file: Path, settings: DataSettings, notes: list[str]
-) -> Iterator[Named]:
+) -> Iterator[Sample]:
     suffix = formats.suffix_of(file)
     if preparation.kind == "text" and suffix in (".txt", ".md", ""):
         text = TextFile(file, settings.encoding)
         notes += text.notes
-        yield str(file), prepare(preparation, "".join(text.lines()))[0]
+        yield Sample(str(file), prepare(preparation, "".join(text.lines()))[0])
     elif suffix == ".npz" and not preparation.tabular:
         for part in npz.arrays_in(file, DataSettings()).values():
             for row, sample in enumerate(part["x"].samples()):
                 name = f"{file}:{part['x'].name}[{row}]"
-                yield name, _one(preparation, sample, name)
+                yield Sample(name, _one(preparation, sample, name))
     elif suffix == ".npy" and preparation.kind == "array":
-        yield str(file), _one(preparation, masks.array_in(file), str(file))
+        yield Sample(str(file), _one(preparation, masks.array_in(file), str(file)))
     elif suffix in formats.SUFFIXES and (preparation.pictorial or preparation.tabular):
         for table in formats.open_tables(file, expected_names(settings, preparation), settings):
             if next(table.chunks([]), None) is None:
@@ -207,7 +221,7 @@ def _of_file(
             yield from _of_table(preparation, table, settings, notes)
             notes += table.notes
     elif preparation.pictorial:
-        yield str(file), _one(preparation, file, str(file))
+        yield Sample(str(file), _one(preparation, file, str(file)))
     else:
         kinds = (
             "CSV, Excel, JSON Lines or Parquet" if preparation.tabular else "an .npz or .npy file"
@@ -220,8 +234,9 @@ def _of_file(
 
 def _of_table(
     preparation: Preparation, table: Table, settings: DataSettings, notes: list[str] | None = None
-) -> Iterator[Named]:
+) -> Iterator[Sample]:
     roles = roles_in(table, DataSettings(image=settings.image), preparation)
+    identifiers = _identifiers(table)
     if preparation.pictorial:
         if roles.image is None:
             raise InputError(
@@ -230,13 +245,23 @@ def _of_table(
             )
         for place, cell in pictures(table, roles.image):
             name = file_name(cell) or f"{table.name}:{place}"
-            yield name, _one(preparation, picture(table, cell), table.at(place))
+            yield Sample(
+                name, _one(preparation, picture(table, cell), table.at(place)), next(identifiers)
+            )
         return
     recorder = Recorder(preparation.read_as(settings.decimal, settings.percent))
     surveys = recorder.survey(table)
     for places, records in recorder.records(table, surveys, roles.text):
         inputs = Encoder(preparation, recorder.categories)(records)
-        yield from zip((f"{table.name}:{place}" for place in places), inputs, strict=True)
+        for place, one in zip(places, inputs, strict=True):
+            yield Sample(f"{table.name}:{place}", one, next(identifiers))
     if notes is not None:
         notes += cell_notes(recorder.layout, [surveys])
         notes += unknown_note(preparation, recorder.categories)
+
+
+def _identifiers(table: Table) -> Iterator[dict[str, str]]:
+    columns = features.identifiers(table)
+    for chunk in table.chunks(columns):
+        own = {table.spelled(name): chunk.cells[name].map(cells.written) for name in columns}
+        yield from ({name: own[name][row] for name in own} for row in range(len(chunk.places)))

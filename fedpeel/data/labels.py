@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedpeel.data.source import UNLABELLED, Rows
+from fedpeel.data.spellings import among_sites
 from fedpeel.errors import InputError
 from fedpeel.text import listed, natural_order
 
@@ -43,8 +44,12 @@ def by_number(labels: Sequence[str | None]) -> list[str] | None:
 def matched(labels: Rows, names: Sequence[str], classes: Sequence[str], source: str) -> Rows:
     """Return labels that index `names` as indices into a run's `classes`.
 
-    Letter case is ignored unless two classes differ only in it.
+    Letter case is ignored unless two classes differ only in it. Other spellings, such as `yes` for
+    `1`, count where only one reading is possible.
     """
+    if aliases := among_sites([names, classes]):
+        meant = {aliases.get(name, name): name for name in classes}
+        names = [meant.get(aliases.get(name, name), name) for name in names]
     spellings = Counter(name.casefold() for name in classes)
     loosely = {n.casefold(): at for at, n in enumerate(classes) if spellings[n.casefold()] == 1}
     exactly = {name: at for at, name in enumerate(classes)}
@@ -76,9 +81,11 @@ def name_of(value: NDArray[Any]) -> str:
 
 
 def united(lists: Sequence[Sequence[str]]) -> list[str]:
-    """Return one list of classes for several. `Cat` and `cat` merge unless one list has both."""
+    """Return one list of classes for several. Two spellings merge unless one list has both."""
     if all(own == lists[0] for own in lists):
         return list(lists[0])
+    aliases = among_sites(lists)
+    lists = [[aliases.get(name, name) for name in own] for own in lists]
     apart = {name for own in lists for name, n in Counter(map(str.casefold, own)).items() if n > 1}
     first: dict[str, str] = {}
     for name in (name for own in lists for name in own):

@@ -9,6 +9,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from fedpeel.data import folders, images, scans
+from fedpeel.data.alignment import AlignedMasks
 from fedpeel.data.masks import LAYOUT, array_in, channels_first, decode, is_array
 from fedpeel.data.numbers import as_input
 from fedpeel.data.settings import TABLE_KEYS, DataSettings
@@ -16,17 +17,23 @@ from fedpeel.data.source import Listing, Rows, Source, groups_from_names, split_
 from fedpeel.errors import InputError
 from fedpeel.text import counted
 
+Key = tuple[str, str, str]
+"""A sample's split, site and name."""
 _ROLES = dict.fromkeys(("images", "image", "imgs", "img", "volumes", "imagestr"), "image")
 _ROLES |= dict.fromkeys(
     ("masks", "mask", "labels", "annotations", "segmentations", "labelstr"), "mask"
 )
+_IN_A_CASE = dict.fromkeys(("imaging", "image", "img", "volume", "ct"), "image")
+_IN_A_CASE |= dict.fromkeys(("segmentation", "mask", "label", "labels", "seg"), "mask")
+"""The names of the files where each case has a folder, as in KiTS."""
 _MARK = re.compile(r"[-_. ](mask|seg|segmentation|gt|label|labels)$|^mask[-_]")
 
 
 def are_among(root: Path, files: Sequence[Path]) -> bool:
-    """Return whether the files lie in both a folder of images and a folder of masks."""
+    """Return whether the names of the files, or of their folders, tell of images and masks."""
     names = {part.lower() for file in files for part in file.relative_to(root).parent.parts}
-    return {"image", "mask"} <= {_ROLES.get(name) for name in names}
+    roles = {_ROLES.get(name) for name in names} | {_role_in_case(file) for file in files}
+    return {"image", "mask"} <= roles
 
 
 def mask_folder(root: Path, files: list[Path], settings: DataSettings) -> Source:
@@ -41,7 +48,9 @@ def _listing(root: Path, every: list[Path], settings: DataSettings) -> Listing:
     if not found["image"].keys() & found["mask"].keys():
         found = _by_role(root, every)
     inputs, masks = found["image"], found["mask"]
-    notes = folders.not_read(root, set(every) - {*inputs.values(), *masks.values()})
+    channels = _by_case(inputs, masks)
+    used = {*inputs.values(), *masks.values(), *(at for own in channels.values() for at in own)}
+    notes = folders.not_read(root, set(every) - used)
     keys = [key for key in inputs if key in masks]
     if not keys:
         raise InputError(
@@ -57,14 +66,13 @@ def _listing(root: Path, every: list[Path], settings: DataSettings) -> Listing:
             f"{root} mixes pictures, scans or .npy files as images. Keep one kind.",
             code="data.layout",
         )
-    for key in keys:
-        _check_sides(inputs[key], masks[key])
+    aligned = AlignedMasks({inputs[key]: masks[key] for key in keys}, settings.align)
     pixels = not is_array(inputs[keys[0]])
 
-    def read(rows: Rows) -> Iterator[Path | NDArray[Any]]:
+    def read(rows: Rows) -> Iterator[Path | tuple[Path, ...] | NDArray[Any]]:
         for key in map(keys.__getitem__, rows):
             if pixels:
-                yield inputs[key]
+                yield channels.get(key, inputs[key])
                 continue
             sample = as_input(array_in(inputs[key]), str(inputs[key]))
             yield channels_first(sample, decode(masks[key], str(masks[key])).shape)
@@ -78,18 +86,22 @@ def _listing(root: Path, every: list[Path], settings: DataSettings) -> Listing:
         domains=domains if any(domains) else None,
         groups=groups_from_names(ids, settings.group) if settings.group else None,
         notes=notes,
+        doubts=aligned.doubts,
         pixels=pixels,
         scans=bool(scans.suffix_of(inputs[keys[0]])),
-        masks=lambda rows: (masks[keys[row]] for row in rows),
+        masks=lambda rows: (aligned.of(inputs[keys[row]]) for row in rows),
     )
 
 
-def _by_role(root: Path, files: list[Path]) -> dict[str, dict[tuple[str, str, str], Path]]:
+def _by_role(root: Path, files: list[Path]) -> dict[str, dict[Key, Path]]:
     """Return the images and the masks, each keyed by its split, its site and its name."""
-    found: dict[str, dict[tuple[str, str, str], Path]] = {"image": {}, "mask": {}}
+    found: dict[str, dict[Key, Path]] = {"image": {}, "mask": {}}
     for file in files:
         above = [unicodedata.normalize("NFC", at) for at in file.relative_to(root).parent.parts]
         roles = [_ROLES[name.lower()] for name in above if name.lower() in _ROLES]
+        name = _MARK.sub("", unicodedata.normalize("NFC", scans.stem(file)).casefold())
+        if above and above[-1].lower() not in _ROLES and (role := _role_in_case(file)):
+            roles, name = [role], above.pop().casefold()
         if not roles or not (
             file.suffix.lower() in (".npy", *images.SUFFIXES) or scans.suffix_of(file)
         ):
@@ -98,7 +110,6 @@ def _by_role(root: Path, files: list[Path]) -> dict[str, dict[tuple[str, str, st
         sites = [name for name in above if name.lower() not in _ROLES and not split_named(name)]
         if len(sites) > 1:
             raise InputError(f"{file} is too many folders deep. {LAYOUT}", code="data.layout")
-        name = _MARK.sub("", unicodedata.normalize("NFC", scans.stem(file)).casefold())
         first = found[roles[-1]].setdefault((split, "".join(sites), name), file)
         if first != file:
             raise InputError(
@@ -108,12 +119,23 @@ def _by_role(root: Path, files: list[Path]) -> dict[str, dict[tuple[str, str, st
     return found
 
 
-def _check_sides(image: Path, mask: Path) -> None:
-    """Refuse a NIfTI mask whose sides differ from its image's."""
-    if {scans.suffix_of(image), scans.suffix_of(mask)} <= set(scans.NIFTI):
-        own, other = scans.nifti_sides(image), scans.nifti_sides(mask)
-        if own != other:
-            raise InputError(
-                f"{mask} is {other}, but its image is {own}. Resample it to that.",
-                code="data.bad-targets",
-            )
+def _role_in_case(file: Path) -> str | None:
+    return _IN_A_CASE.get(scans.stem(file).lower())
+
+
+def _by_case(inputs: dict[Key, Path], masks: dict[Key, Path]) -> dict[Key, tuple[Path, ...]]:
+    """Key the images that are named as nnU-Net's channels, such as `case_0000`, by their case.
+
+    Return the files of the cases that have several channels.
+    """
+    channels = {}
+    for split, site, name in list(inputs):
+        case = split, site, name.removesuffix(scans.FIRST_CHANNEL)
+        if case in masks and case not in inputs and (split, site, name) not in masks:
+            inputs[case] = inputs.pop((split, site, name))
+            if len(files := scans.channels_of(inputs[case])) > 1:
+                channels[case] = files
+    further = {file for files in channels.values() for file in files[1:]}
+    for key in [key for key, file in inputs.items() if file in further]:
+        del inputs[key]
+    return channels

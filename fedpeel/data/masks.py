@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ImageOps
+from PIL import ExifTags, ImageOps
 
 from fedpeel.data import images, scans
 from fedpeel.data.source import Rows
@@ -14,21 +14,43 @@ from fedpeel.errors import InputError
 
 LAYOUT = "Arrange the files as site/images/NAME.png beside site/masks/NAME.png."
 EXACTLY = "Save masks as PNG with one value for each class, and resize them by nearest neighbour."
+IGNORED = 255
+"""What a batch's masks hold at a pixel that is neither learnt nor scored."""
+_MOST_ROUNDING = 0.05
 _COLOUR = 1 << 40  # added to a colour's 24 bits, to keep it apart from grey levels and indices
 
 
 def decode(mask: Path | NDArray[Any], name: str) -> Rows:
     """Return a mask's value at each pixel: a palette index, a grey level or a colour."""
     if isinstance(mask, Path) and scans.suffix_of(mask):
-        mask = scans.read(mask, name)
+        mask = of_scan(scans.read(mask, name))
     elif isinstance(mask, Path):
-        mask = array_in(mask) if is_array(mask) else _of_image(mask)
+        mask = array_in(mask) if is_array(mask) else of_image(mask)
     if mask.dtype.kind not in "biuf" or (mask.dtype.kind == "f" and not (mask % 1 == 0).all()):
         raise InputError(
             f"There are values in {name} that are not whole numbers. {EXACTLY}",
             code="data.bad-targets",
         )
     return mask.astype(np.int64).reshape(sides_of(mask.shape))
+
+
+def of_scan(values: NDArray[Any]) -> NDArray[Any]:
+    """Return a scan's values as a mask. A slope in its header may have left 0.996 for 1."""
+    whole = np.rint(values)
+    return whole if np.allclose(values, whole, atol=_MOST_ROUNDING) else values
+
+
+def without_channels(mask: Rows, axes: int) -> Rows:
+    """Return a mask that has a channel of 0 and 1 for each class as one class for each pixel."""
+    if mask.ndim != axes + 1 or mask.min() < 0 or mask.max() > 1:
+        return mask
+    if mask.shape[-1] < mask.shape[0]:
+        mask = np.moveaxis(mask, -1, 0)
+    classes = mask.sum(0)
+    if classes.max() > 1:
+        return mask
+    has_background = classes.min() == 1
+    return np.where(classes, mask.argmax(0) + (0 if has_background else 1), 0)
 
 
 def sides_of(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -80,7 +102,14 @@ def array_in(file: Path) -> NDArray[Any]:
         ) from None
 
 
-def _of_image(file: Path) -> NDArray[Any]:
+def of_image(file: Path, by_colour: bool = False, turn: int | None = None) -> NDArray[Any]:
+    """Return the values of a mask's file.
+
+    Args:
+        file: The mask.
+        by_colour: Return a palette's colours, and not its indices.
+        turn: The EXIF orientation to apply in place of the file's own.
+    """
     try:
         with images.opened(file) as image:
             if image.format == "JPEG":
@@ -88,8 +117,10 @@ def _of_image(file: Path) -> NDArray[Any]:
                     f"{file} is a JPEG, which blurs a mask's values. {EXACTLY}",
                     code="data.bad-targets",
                 )
+            if turn:
+                image.getexif()[ExifTags.Base.Orientation] = turn
             ImageOps.exif_transpose(image, in_place=True)
-            if len(image.getbands()) == 1:
+            if len(image.getbands()) == 1 and not (by_colour and image.mode == "P"):
                 return np.asarray(image)
             red, green, blue = np.asarray(image.convert("RGB"), np.int64).transpose(2, 0, 1)
     except InputError:

@@ -82,15 +82,21 @@ def split_guesses(splits: Sequence[str | None], noun: str) -> list[str]:
     return [f"split: the {noun}s' names"] if any(splits) else []
 
 
-def years_note(sites: Sequence[str]) -> list[str]:
-    """Return a note if the names of some sites differ only in a year."""
+def without_years(sites: Sequence[str], choice: str | None) -> list[str]:
+    """Return the sites' names, without their years if `data.years` says to join those."""
+    return [_YEAR.sub("", name) or name for name in sites] if choice == "join" else list(sites)
+
+
+def years_doubt(sites: Sequence[str], choice: str | None) -> list[InputError]:
+    """Return a doubt if the names of some sites differ only in a year, and no setting decides."""
     by_site: dict[str, set[str]] = {}
     for name in sites:
         by_site.setdefault(_YEAR.sub("", name), set()).add(name)
     for site, own in by_site.items():
-        if site and len(own) > 1:
-            return [
-                f"{listed(sorted(own), 3)} differ only in a year, and each is a client. If they "
-                "are one site, give each site a folder."
-            ]
+        if site and len(own) > 1 and not choice:
+            message = (
+                f"{listed(sorted(own), 3)} differ only in a year. If they are one site, set "
+                "data.years=join. If each is a client, set data.years=apart."
+            )
+            return [InputError(message, code="data.ambiguous")]
     return []

@@ -14,9 +14,14 @@ from pydantic import (
 )
 from torch import Tensor
 
+from fedpeel.errors import InputError
+from fedpeel.precision import as_float64
+from fedpeel.text import listed
+
 Decimal = Literal["point", "comma"]
 Percent = Literal["number", "fraction"]
 Window = tuple[float, float] | Literal["standardise", "thousandths"]
+_FLOAT32_REACH = 1_000
 
 
 class Column(BaseModel):
@@ -33,6 +38,20 @@ class Column(BaseModel):
     """The known categories, in lower case if over two letters long. Others give only 0s."""
     flag_missing: bool = False
     """Whether one more input follows, which is 1 for a missing value. The rest are then 0."""
+
+    aliases: tuple[tuple[str, str], ...] = ()
+    """Other spellings of the categories, each with the category that it stands for."""
+
+    @model_serializer(mode="wrap")
+    def _without_unused(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Leave out empty `aliases`, so that older data digests stay valid."""
+        return {key: value for key, value in dump(self).items() if value or key != "aliases"}
+
+    @property
+    def positions(self) -> dict[str, int]:
+        """The position among `categories` of each known spelling."""
+        own = {name: at for at, name in enumerate(self.categories)}
+        return own | {alias: own[name] for alias, name in self.aliases}
 
     @property
     def width(self) -> int:
@@ -67,9 +86,24 @@ class Target(BaseModel):
     """The standard deviation of each quantity over all training rows."""
 
     def restored(self, standardised: Tensor) -> Tensor:
-        """Return standardised quantities in their own units: mean + scale · value."""
+        """Return standardised quantities in their own units: mean + scale · value.
+
+        Quantities that lie far from 0 for their spread become float64, since float32 is too coarse.
+        """
+        pairs = zip(self.means, self.scales, strict=True)
+        if any(abs(mean) > _FLOAT32_REACH * scale for mean, scale in pairs):
+            standardised = as_float64(standardised)
         means, scales = map(standardised.new_tensor, (self.means, self.scales))
         return means + scales * standardised
+
+
+class Scaling(BaseModel):
+    """The part of a preparation that is fitted to the training rows."""
+
+    model_config = ConfigDict(frozen=True)
+
+    columns: tuple[Column, ...]
+    target: Target | None
 
 
 class Preparation(BaseModel):
@@ -101,11 +135,17 @@ class Preparation(BaseModel):
     """Whether `45%` is 45, as it is by default, or 0.45."""
     window: Window | None = None
     """How scans are scaled: two values that become −1 and 1, per scan, or by 1 / 1,000."""
+    bits: int | None = None
+    """How many bits of a 16-bit image are in use, if that is fewer than 16."""
+    missing: tuple[tuple[str, float], ...] = ()
+    """The numbers that stand for a missing value, each with its column."""
+    pair: bool = False
+    """Whether the tokenizer gets the two text columns as a pair."""
 
     @model_serializer(mode="wrap")
     def _without_unused(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
         """Leave these fields out if they are empty, so that older data digests stay valid."""
-        optional = ("tokenizer", "fields", "target", "percent", "window")
+        optional = ("tokenizer", "fields", "target", "percent", "window", "bits", "missing", "pair")
         return {key: value for key, value in dump(self).items() if value or key not in optional}
 
     @classmethod
@@ -145,6 +185,24 @@ class Preparation(BaseModel):
 
     def with_target(self, target: Target | None) -> Self:
         return self.model_copy(update={"target": target})
+
+    @property
+    def scaling(self) -> Scaling:
+        return Scaling(columns=self.columns, target=self.target)
+
+    def scaled_by(self, scaling: Scaling) -> Self:
+        """Return the preparation with these fitted columns and this target."""
+        own, given = ([(at.name, at.kind) for at in each.columns] for each in (self, scaling))
+        if own != given:
+            differing = listed(sorted({name for name, _ in set(own) ^ set(given)}))
+            raise InputError(
+                f"This data and that of the earlier run differ in these columns: {differing}. "
+                "Make them alike with data.features and data.categorical.",
+                code="model.init-mismatch",
+            )
+        width = sum(column.width for column in scaling.columns) + (self.words or 0)
+        changes = {"columns": scaling.columns, "shape": (width,)} if self.tabular else {}
+        return self.model_copy(update=changes | {"target": scaling.target})
 
     def read_as(self, decimal: Decimal | None, percent: Percent | None) -> Self:
         """Return a copy that follows the user's `data.decimal` and `data.percent`, if set."""

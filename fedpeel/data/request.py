@@ -103,6 +103,8 @@ class SourceSettings(DataSettings):
     target: InstanceOf[TargetReader]
     tokenizer: str | None = None
     """The model's tokenizer, as the text of Hugging Face's tokenizer.json."""
+    most_tokens: int | None = None
+    """The most tokens that the model can read. A site does not know that."""
     unlabelled: bool = False
     """Whether training samples without a label are kept."""
     part: bool = False

@@ -167,10 +167,14 @@ def _folder(root: Path, settings: SourceSettings, like: Preparation | None) -> S
         source, used = npz_files(root, archives, settings, like), archives
         # PFLlib writes a config.json beside its files, which deserves no note.
         files = [file for file in files if file != root / "config.json"]
-    elif mask_folders.are_among(root, files):
+    elif mask_folders.are_among(root, files) and not settings.classes:
         source = folders.image_folder(root, files, settings)
-        note = "The images and the masks are read as classes. To segment, set task=segmentation."
-        return replace(source, listing=lambda: _with_note(source.listing(), note))
+        doubt = InputError(
+            f"{root} has folders of images and of masks. To segment, set task=segmentation. If "
+            "they are classes, set data.classes=all.",
+            code="data.ambiguous",
+        )
+        return replace(source, listing=lambda: replace(source.listing(), doubts=[doubt]))
     else:
         return folders.image_folder(root, files, settings)
     others = set(files) - set(used)
@@ -197,7 +201,3 @@ def _with_roles(tables: list[Path], settings: SourceSettings, *roles: str) -> li
     """Return the tables that have a column for each of these roles."""
     few = len(tables) <= _MOST_TABLES_AMONG_IMAGES
     return [file for file in tables if few and has_roles(file, settings, roles)]
-
-
-def _with_note(listing: Listing, note: str) -> Listing:
-    return replace(listing, notes=[note, *listing.notes])

@@ -11,7 +11,7 @@ from fedpeel.config.files import read_text
 from fedpeel.data.dataset import Dataset
 from fedpeel.data.settings import DataSettings
 from fedpeel.data.source import SPLITS, UNLABELLED, Share, split_named
-from fedpeel.errors import InputError
+from fedpeel.errors import InputError, reason
 from fedpeel.text import printable
 
 _MAX_BYTES = 2_000_000_000
@@ -28,13 +28,18 @@ def write_partition(path: Path, dataset: Dataset, shares: Mapping[str, Share]) -
         }
         for name, share in shares.items()
     }
+    content = json.dumps({"format": 1, "clients": clients}, indent=1)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("x") as file:
-            json.dump({"format": 1, "clients": clients}, file, indent=1)
+        path.touch(exist_ok=False)
+        try:
+            path.write_text(content)
+        except BaseException:
+            path.unlink()
+            raise
     except OSError as error:
         raise InputError(
-            f"Could not write {path}: {error.strerror}. Choose another `out`.",
+            f"Could not write {path}: {reason(error)}. Choose another `out`.",
             code="partition.unwritable",
         ) from None
 

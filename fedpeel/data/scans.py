@@ -18,12 +18,14 @@ from fedpeel.errors import InputError, describe
 
 NIFTI = (".nii.gz", ".nii")
 SUFFIXES = (*NIFTI, ".dcm", ".dicom", ".ima")
+FIRST_CHANNEL = "_0000"
 MAX_VOXELS = 300_000_000
 _MOST_VOLUME_SIDE = 512
+_FEWEST_PATIENTS = 10
 _USUAL_DEVIATIONS = (0.02, 3.0)
 
 Scan = Path | tuple[Path, ...] | NDArray[Any]
-"""A file, the slices of a DICOM series, or an array without an axis for channels."""
+"""A file, the slices of a DICOM series, a NIfTI file for each channel, or a channel's array."""
 
 
 @dataclass(frozen=True)
@@ -47,15 +49,10 @@ class Format:
         values = _resized(_scaled(values, self.window), self.size)
         return values.repeat(3, 0) if self.channels == 3 and len(values) == 1 else values
 
-    def notes_on(self, first: NDArray[Any]) -> list[str]:
-        """Return a note if the default scaling does not suit these first decoded scans."""
-        deviation, (low, high) = float(np.std(first)), _USUAL_DEVIATIONS
-        if self.window != "thousandths" or low <= deviation <= high:
-            return []
-        return [
-            f"The scans' values are divided by 1,000, which suits CT, but these vary by "
-            f"{1000 * deviation:.3g}. Set data.window=standardise, or data.window=[LOW,HIGH]."
-        ]
+    def suits(self, decoded: Sequence[NDArray[Any]]) -> bool:
+        """Return whether these decoded scans vary about as much as a network's inputs should."""
+        low, high = _USUAL_DEVIATIONS
+        return self.window != "thousandths" or low <= np.std(decoded) <= high
 
 
 def suffix_of(file: Path) -> str:
@@ -65,6 +62,16 @@ def suffix_of(file: Path) -> str:
 
 def stem(file: Path) -> str:
     return file.name[: -len(suffix_of(file))] if suffix_of(file) else file.stem
+
+
+def channels_of(file: Path) -> tuple[Path, ...]:
+    """Return a NIfTI file with its further channels, if it is named as nnU-Net's `case_0000`."""
+    files, case = [file], stem(file).removesuffix(FIRST_CHANNEL)
+    while suffix_of(file) in NIFTI and case != stem(file):
+        if not (found := file.with_name(f"{case}_{len(files):04}{suffix_of(file)}")).is_file():
+            break
+        files.append(found)
+    return tuple(files)
 
 
 def is_scan(file: Path) -> bool:
@@ -89,7 +96,9 @@ def read(scan: Scan, name: str) -> NDArray[np.float32]:
     if isinstance(scan, np.ndarray):
         return np.asarray(scan, np.float32)[None]
     with _reading(name):
-        if isinstance(scan, tuple):
+        if isinstance(scan, tuple) and suffix_of(scan[0]) in NIFTI:
+            values: NDArray[np.float32] = np.concatenate(list(map(_nifti, scan)))
+        elif isinstance(scan, tuple):
             values = _series(scan)
         elif suffix_of(scan) in NIFTI:
             values = _nifti(scan)
@@ -98,6 +107,36 @@ def read(scan: Scan, name: str) -> NDArray[np.float32]:
     if not values.size:
         raise InputError(f"{name} holds no image. Replace or remove it.", code="data.empty")
     return np.nan_to_num(values, copy=False, posinf=0, neginf=0)
+
+
+def patients(files: Sequence[Path]) -> list[str] | None:
+    """Return each DICOM file's patient, if there are several and some have several files."""
+    if any(suffix_of(file) in NIFTI for file in files):
+        return None
+    found, read = [], _library("pydicom").dcmread
+    for file in files:
+        try:
+            with _reading(str(file)):
+                name = read(file, specific_tags=["PatientID"]).get("PatientID")
+        except InputError:  # it is reported, or skipped, when the file is decoded
+            name = None
+        found.append(str(name or file))
+    return found if _FEWEST_PATIENTS <= len(set(found)) < len(found) else None
+
+
+def nifti_geometry(file: Path) -> tuple[tuple[int, ...], NDArray[Any] | None]:
+    """Return a NIfTI file's three sides as stored, and its affine if it has a real one."""
+    with _reading(str(file)):
+        image = _opened(file)
+        has_none = np.allclose(image.affine, np.eye(4))
+        has_none |= not (image.header["sform_code"] or image.header["qform_code"])
+        return (*image.shape, 1)[:3], None if has_none else image.affine
+
+
+def nifti_on_grid_of(file: Path, scan: Path) -> NDArray[np.float32]:
+    """Return a NIfTI file as `read` does, but turned by the affine of another file."""
+    with _reading(str(file)):
+        return _nifti(file, _opened(scan).affine)
 
 
 def nifti_sides(file: Path) -> tuple[int, ...]:
@@ -122,10 +161,12 @@ def nifti_like(file: Path, mask: NDArray[Any]) -> bytes:
     return bytes(nibabel.Nifti1Image(turned, image.affine, dtype=turned.dtype).to_bytes())
 
 
-def _nifti(file: Path) -> NDArray[np.float32]:
+def _nifti(file: Path, affine: NDArray[Any] | None = None) -> NDArray[np.float32]:
     image = _opened(file)
     values = image.get_fdata(caching="unchanged", dtype=np.float32)
-    return _upright(values.reshape(*(*image.shape, 1)[:3], -1), image.affine)
+    return _upright(
+        values.reshape(*(*image.shape, 1)[:3], -1), image.affine if affine is None else affine
+    )
 
 
 def _opened(file: Path) -> Any:
@@ -168,7 +209,7 @@ def _dicom(dataset: Any) -> NDArray[np.float32]:
         coloured = pixels.apply_color_lut(stored, dataset)[..., :3]
         stored, colours = coloured / 256 ** (coloured.itemsize - 1), 3
     if colours > 1:
-        return np.asarray(np.moveaxis(stored, -1, 0), np.float32)
+        return np.asarray(np.moveaxis(stored[_frame_order(dataset)], -1, 0), np.float32)
     if dataset.PhotometricInterpretation == "MONOCHROME1":  # the lowest value is white
         stored = (-1 if dataset.PixelRepresentation else 2**dataset.BitsStored - 1) - stored
     # An enhanced file has its rescaling in a group, for all frames or for each.
@@ -181,7 +222,20 @@ def _dicom(dataset: Any) -> NDArray[np.float32]:
     ] or [dataset]
     frames = stored.reshape(len(scales), -1)
     rescaled = list(map(pixels.apply_modality_lut, frames, scales))
-    return np.asarray(rescaled, np.float32).reshape(1, *stored.shape)
+    return np.asarray(rescaled, np.float32).reshape(stored.shape)[None, _frame_order(dataset)]
+
+
+def _frame_order(dataset: Any) -> NDArray[Any] | slice:
+    """Return the frames of an enhanced file by position, if each has a position of its own."""
+    frames = dataset.get("PerFrameFunctionalGroupsSequence", ())
+    groups = [*dataset.get("SharedFunctionalGroupsSequence", ()), *frames]
+    planes = [own for group in groups for own in group.get("PlaneOrientationSequence", ())]
+    places = [own for frame in frames for own in frame.get("PlanePositionSequence", ())]
+    if len(frames) < 2 or len(places) != len(frames) or not planes:
+        return np.s_[:]
+    normal = np.cross(*np.array(planes[0].ImageOrientationPatient, float).reshape(2, 3))
+    heights = np.array([each.ImagePositionPatient for each in places], float) @ normal
+    return np.asarray(heights.argsort()) if len(set(heights)) == len(frames) else np.s_[:]
 
 
 def _series(files: Sequence[Path]) -> NDArray[np.float32]:

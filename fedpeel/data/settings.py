@@ -1,5 +1,6 @@
 """The `data` settings."""
 
+import re
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
@@ -16,12 +17,18 @@ MAX_WORDS = 2**17
 TABLE_KEYS = (
     *("text", "image", "features", "drop", "categorical"),
     *("words", "tokens", "decimal", "percent", "encoding", "split"),
+    *("missing", "scale", "rename", "hidden", "pair"),
 )
 LEVELS = ("site", "class", "group", "volume")
-INPUT_KEYS = ("size", "channels", "text", "features", "categorical", "words", "tokens", "window")
+INPUT_KEYS = (
+    *("size", "channels", "bits", "window"),
+    *("text", "features", "categorical", "words", "tokens", "pair"),
+)
 """The keys that a trained model's preparation overrules."""
 DEALING_KEYS = ("test", "validation", "train_samples", "test_samples", "holdout")
 """The keys that do not change what is decoded."""
+CONVERSION = re.compile(r"(.+):(-?[\d.]+(?:e-?\d+)?)([-+][\d.]+)?")
+"""An entry of `data.scale`: a column, a factor, and perhaps an offset."""
 
 
 def _as_list(value: Any) -> Any:
@@ -48,18 +55,28 @@ class DataSettings(Named):
     """The side that images are resized to. Default: 32, or a named data set's own."""
     channels: Literal[1, 3] | None = None
     """The image channels: 1 for grey or 3 for colour. Default: 3, or a named data set's own."""
-    window: tuple[FiniteFloat, FiniteFloat] | Literal["standardise"] | None = None
-    """The scan values that become −1 and 1, or `standardise`. Default: divide by 1,000."""
+    bits: Annotated[int, Field(ge=8, le=16)] | None = None
+    """How many bits of a 16-bit image are in use. Default: as many as the data's values need."""
+    window: tuple[FiniteFloat, FiniteFloat] | Literal["standardise", "thousandths"] | None = None
+    """The scan values that become −1 and 1, `standardise` or `thousandths`. Default: what suits."""
+    align: Literal["header", "stored"] | None = None
+    """Whether a mask lies as its own `header` says, or on its image's pixels as `stored`."""
+    ignore: Names | None = None
+    """Mask values that are neither learnt nor scored. Default: 255, beside small class numbers."""
     folders: str | None = None
     """The meaning of each folder level, such as `site/class/group` or `class/volume`."""
     broken: Literal["stop", "skip"] | None = None
     """Whether to `stop` at an image that cannot be read, or `skip` it. Default: stop."""
     classes: Names | None = None
-    """Use only these classes. `all` takes every class, and silences the notes that doubt them."""
+    """Use only these classes. `all` takes every label or mask value as a class of its own."""
     recode: Names | None = None
-    """Labels to rename, as in [no:0,yes:1], or as in [south/2:1] at one site only."""
+    """Labels or mask values to rename, as in [b:benign], or as in [south/2:1] at one site only."""
     subset: str | None = None
     """The configuration of an hf:// data set, or the one sheet of a workbook to read."""
+    hidden: Literal["read", "skip"] | None = None
+    """Whether to `read` or `skip` the hidden rows of a workbook."""
+    years: Literal["join", "apart"] | None = None
+    """Whether files such as north_2023.csv and north_2024.csv are one site, or two clients."""
     label: Annotated[str | tuple[str, ...] | None, BeforeValidator(_one_or_several)] = None
     """The column to predict, if it has no usual name. Some tasks take several."""
     domain: str | None = None
@@ -73,13 +90,21 @@ class DataSettings(Named):
     words: Annotated[int, Field(ge=2, le=MAX_WORDS)] | None = None
     """The number of inputs that the words of a text are hashed into. Default: 5,000."""
     tokens: Annotated[int, Field(ge=2, le=MAX_WORDS)] | None = None
-    """The most tokens of a text that a Hugging Face model reads. Default: 128."""
+    """The most tokens of a text that a Hugging Face model reads. Default: all that it can."""
+    pair: bool | None = None
+    """Whether such a model gets two text columns as a pair, and not joined. Default: true."""
     features: Names | None = None
     """The columns of numbers and categories to learn from. Default: all suitable ones."""
     drop: Names | None = None
     """Columns to leave out."""
     categorical: Names | None = None
     """Columns whose numbers are codes for categories."""
+    missing: tuple[FiniteFloat, ...] | None = None
+    """Numbers that stand for a missing value. Default: codes such as −9999, far from the rest."""
+    scale: Names | None = None
+    """Conversions of units, as in [south/age:0.0833] or [south/temp:0.556-17.8]. []: none."""
+    rename: Names | None = None
+    """Categories to rename, as in [sex/1:m], or as in [south/sex/1:m] at one site. []: none."""
     decimal: Decimal | None = None
     """The decimal mark, `point` or `comma`, for a table whose numbers are ambiguous."""
     percent: Percent | None = None
@@ -87,7 +112,9 @@ class DataSettings(Named):
     encoding: str | None = None
     """The text encoding of a table that is not UTF-8, UTF-16 or Windows-1252."""
     group: str | None = None
-    """A column or a regex on file names. Each group stays within one client and one split."""
+    """A column or a regex on file names that gives the patient. Default: a column of their IDs."""
+    leaks: Literal["prevent", "allow"] | None = None
+    """Whether a patient or a duplicate may be both trained on and held out. Default: prevent."""
     test: Annotated[float, Field(gt=0, lt=1)] = 0.25
     """The share that each client holds out for testing, if the data has no test split."""
     validation: Annotated[float, Field(ge=0, lt=1)] = 0.0
@@ -115,12 +142,20 @@ class DataSettings(Named):
             raise ValueError("give the lower value first, as in [-160,240]")
         return window
 
-    @field_validator("recode")
+    @field_validator("recode", "rename")
     @classmethod
     def _check_recode(cls, pairs: tuple[str, ...] | None) -> tuple[str, ...] | None:
         if not all(all(pair.rpartition(":")) for pair in pairs or ()):
             raise ValueError("write each as OLD:NEW, as in [no:0,yes:1]")
         return pairs
+
+    @field_validator("scale")
+    @classmethod
+    def _check_scale(cls, entries: tuple[str, ...] | None) -> tuple[str, ...] | None:
+        for entry in entries or ():
+            if not (found := CONVERSION.fullmatch(entry)) or not float(found[2]):
+                raise ValueError("write each as SITE/COLUMN:FACTOR, as in [south/age:0.0833]")
+        return entries
 
     @field_validator("folders")
     @classmethod
@@ -134,6 +169,10 @@ class DataSettings(Named):
     def labels(self) -> tuple[str, ...]:
         """The names in `label`, always as a tuple."""
         return (self.label,) if isinstance(self.label, str) else self.label or ()
+
+    @property
+    def prevents_leaks(self) -> bool:
+        return self.leaks != "allow"
 
     def refuse(self, keys: Iterable[str], source: str) -> None:
         """Raise an error if one of these keys is set, since it has no effect on this source."""

@@ -1,11 +1,13 @@
 """Decides each client's training, validation and test samples."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedpeel.data.dataset import Dataset
+from fedpeel.data.leaks import units_of, without_leaks
 from fedpeel.data.partitions import NOBODY, ByDomain, Mixed, Partition, Pool, Saved, in_proportion
 from fedpeel.data.saved import read_partition
 from fedpeel.data.settings import DataSettings
@@ -15,30 +17,59 @@ from fedpeel.randomness import stream
 from fedpeel.text import listed, suggest
 
 _TRAIN, _VALIDATION, _TEST, _UNSEEN = range(4)
+_UNDECIDED, _HELD_OUT = -1, 1
 MIN_TRAINING_SAMPLES = 2  # BatchNorm cannot train on one
+MAX_CLIENTS = 100_000
 
 
 def deal(
     dataset: Dataset, settings: DataSettings, partition: Partition, clients: int | None
 ) -> dict[str, Share]:
     """Return every client's share, keyed and sorted by the client's name."""
-    seed = partition.seed or 0
+    seed, dataset = partition.seed or 0, replace(dataset, groups=units_of(dataset, settings))
     if isinstance(partition, Saved):
         shares = read_partition(partition.file, dataset, settings, clients)
     else:
         shares = _partitioned(dataset, settings, partition, clients, seed)
-    shares = {name: _split(dataset, shares[name], settings, seed, name) for name in sorted(shares)}
-    _require_enough(shares)
-    return shares
+    return _completed(dataset, shares, settings, seed)
 
 
 def whole_share(dataset: Dataset, settings: DataSettings, seed: int, name: str) -> Share:
     """Return a site's share of its own data, as `partition=domain` would of the pooled data."""
     brought = {_TRAIN, _UNSEEN, *dataset.splits.tolist()}
     given = {SPLITS[split]: np.flatnonzero(dataset.splits == split) for split in brought}
-    share = _split(dataset, given, settings, seed, name)
-    _require_enough({name: share})
-    return share
+    dataset = replace(dataset, groups=units_of(dataset, settings))
+    return _completed(dataset, {name: given}, settings, seed)[name]
+
+
+def _completed(
+    dataset: Dataset, given: dict[str, Share], settings: DataSettings, seed: int
+) -> dict[str, Share]:
+    """Return the shares with the splits that the data lacks, capped and shuffled."""
+    shares = {name: dict(given[name]) for name in sorted(given)}
+    if settings.validation and any("validation" in share for share in shares.values()):
+        raise InputError(
+            "The data has a validation split of its own: leave out data.validation.",
+            code="data.bad-setting",
+        )
+    if settings.prevents_leaks:
+        shares = without_leaks(dataset.groups, shares)
+    for split, fraction in (("test", settings.test), ("validation", settings.validation)):
+        sides = np.full(dataset.groups.max() + 1, _UNDECIDED, np.int8)
+        for name, share in shares.items():
+            if split not in share:
+                rows, rng = share["train"], stream(seed, name, split)
+                share[split] = _hold_out(dataset, rows, fraction, sides, rng)
+                # An unlabelled sample of a held-out group can be neither trained on nor scored.
+                is_held_out = np.isin(dataset.groups[rows], dataset.groups[share[split]])
+                share["train"] = np.sort(rows[~is_held_out])
+                if settings.prevents_leaks:
+                    sides[dataset.groups[rows]] = is_held_out
+    if settings.prevents_leaks:  # one site may have brought a split that another has just made
+        shares = without_leaks(dataset.groups, shares)
+    shares = {name: _capped(dataset, share, settings, seed, name) for name, share in shares.items()}
+    _require_enough(shares)
+    return shares
 
 
 def _require_enough(shares: dict[str, Share]) -> None:
@@ -74,10 +105,17 @@ def _partitioned(
         dataset.labels[training[leaders]], domains, [dataset.domain_names[at] for at in present]
     )
     names = partition.names(pool, clients)
+    if len(names) > MAX_CLIENTS:
+        raise InputError(
+            f"The data has {len(names):,} sites, and a run can have {MAX_CLIENTS:,} clients. "
+            "Name another column with data.domain, or set partition=iid.",
+            code="partition.client-count",
+        )
     if len(names) > len(leaders):
         raise InputError(
             f"clients={len(names)} is more than the {len(leaders):,} "
-            f"{'groups' if settings.group else 'training samples'}. Use fewer clients.",
+            f"{'groups' if len(leaders) < len(training) else 'training samples'}. "
+            "Use fewer clients.",
             code="partition.client-count",
         )
     assigned = np.asarray(partition.assign(pool, len(names), stream(seed, "partition")))
@@ -104,13 +142,14 @@ def _partitioned(
             owners[rows] = _deal_alike(dataset, rows, training, owners, partition, rng)
     order = np.argsort(owners, kind="stable")
     owned = np.split(order, np.cumsum(np.bincount(owners + 1, minlength=len(names) + 1)))[1:-1]
-    # One site may bring a test split and another not. `_split` makes the missing one.
-    brought = {site: set(splits[sites == site].tolist()) for site in np.unique(sites)}
+    # One site may bring a test split and another not. `_completed` makes the missing one.
+    brought = np.zeros((sites.max() + 1, len(SPLITS)), bool)
+    brought[sites, splits] = True
     shares = {}
     for name, rows in zip(names, owned, strict=True):
         own_splits = {_TRAIN, _UNSEEN}
         if len(own_training := rows[splits[rows] == _TRAIN]):
-            own_splits |= brought[sites[own_training[0]]]
+            own_splits.update(np.flatnonzero(brought[sites[own_training[0]]]).tolist())
         shares[name] = {SPLITS[split]: rows[splits[rows] == split] for split in own_splits}
     return shares
 
@@ -172,28 +211,8 @@ def _deal_alike(
     return dealt
 
 
-def _split(dataset: Dataset, given: Share, settings: DataSettings, seed: int, name: str) -> Share:
-    """Return the share with the splits that the data lacks, capped and shuffled.
-
-    The result depends only on the seed and on the client's name and rows.
-    """
-    share = dict(given)
-    if settings.validation and "validation" in share:
-        raise InputError(
-            "The data has a validation split of its own: leave out data.validation.",
-            code="data.bad-setting",
-        )
-    for split, fraction in (("test", settings.test), ("validation", settings.validation)):
-        if split not in share:
-            rng = stream(seed, name, split)
-            rows = share["train"]
-            share[split] = _hold_out(
-                dataset, rows[dataset.labels[rows] != UNLABELLED], fraction, rng
-            )
-            # An unlabelled sample of a held-out group can be neither trained on nor scored.
-            share["train"] = np.sort(
-                rows[~np.isin(dataset.groups[rows], dataset.groups[share[split]])]
-            )
+def _capped(dataset: Dataset, share: Share, settings: DataSettings, seed: int, name: str) -> Share:
+    """Return the share within `data.train-samples` and `data.test-samples`, and shuffled."""
     for split, cap in (("train", settings.train_samples), ("test", settings.test_samples)):
         if cap is not None and cap < len(share[split]):
             share[split] = _stratified(dataset, share[split], cap, stream(seed, name, split, "cap"))
@@ -204,15 +223,25 @@ def _split(dataset: Dataset, given: Share, settings: DataSettings, seed: int, na
     }
 
 
-def _hold_out(dataset: Dataset, rows: Rows, fraction: float, rng: np.random.Generator) -> Rows:
-    """Return the rows of about `fraction` of the groups. By default each sample is a group."""
-    leaders = rows[np.sort(np.unique(dataset.groups[rows], return_index=True)[1])]
+def _hold_out(
+    dataset: Dataset, rows: Rows, fraction: float, sides: NDArray[np.int8], rng: np.random.Generator
+) -> Rows:
+    """Return the labelled rows of about `fraction` of the groups.
+
+    A group that an earlier client has too stays on the side that `sides` has for it.
+    """
+    rows = rows[dataset.labels[rows] != UNLABELLED]
+    side = sides[dataset.groups[rows]]
+    free: Rows = rows[side == _UNDECIDED]
+    bound: Rows = rows[side == _HELD_OUT]
+    leaders = free[np.sort(np.unique(dataset.groups[free], return_index=True)[1])]
     must_stay = MIN_TRAINING_SAMPLES if len(leaders) == len(rows) else 1
-    count = min(max(1, round(fraction * len(leaders))), len(leaders) - must_stay)
+    fewest = 0 if len(bound) else 1
+    count = min(max(fewest, round(fraction * len(leaders))), len(leaders) - must_stay)
     if not fraction or count < 1:
-        return rows[:0]
-    chosen = _stratified(dataset, leaders, count, rng)
-    return rows[np.isin(dataset.groups[rows], dataset.groups[chosen])]
+        return bound
+    chosen = np.concatenate([_stratified(dataset, leaders, count, rng), bound])
+    return np.compress(np.isin(dataset.groups[rows], dataset.groups[chosen]), rows)
 
 
 def _stratified(dataset: Dataset, rows: Rows, count: int, rng: np.random.Generator) -> Rows:

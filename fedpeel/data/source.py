@@ -41,9 +41,11 @@ class Listing:
     groups: Sequence[str] | None = None
     classes: Sequence[str] | None = None
     """The names of the outputs, if the source has an order of its own for them."""
-    classes_in_doubt: bool = False
-    """Whether a note already says that the classes may be something else, such as patients."""
+    named_as_classes: bool = False
+    """Whether the labels' column has a name that rules out a quantity, such as `class`."""
     notes: list[str] = field(default_factory=list)
+    doubts: list[InputError] = field(default_factory=list)
+    """The ways in which the data is ambiguous. Each refuses a new run, and names its key."""
     guesses: list[str] = field(default_factory=list)
     """What was taken as the label, the sites and so on, where no setting decided it."""
     how_to_label: str = ""

@@ -12,8 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict
 
-from fedpeel.data.preparation import Column, Preparation, Target
+from fedpeel.data.preparation import Column, Preparation, Scaling, Target
 from fedpeel.data.source import Rows
+from fedpeel.data.spellings import aliases_among
 from fedpeel.data.tables.records import Categories
 from fedpeel.text import natural_order
 
@@ -31,6 +32,10 @@ class ColumnSummary(BaseModel):
     squares: float = 0.0
     """The sum of squared distances from the mean, which loses fewer digits than raw squares."""
     categories: tuple[str, ...] = ()
+
+    @property
+    def deviation(self) -> float:
+        return math.sqrt(self.squares / max(self.count, 1))
 
     def joined(self, other: Self) -> Self:
         """Return the summary of both sets of rows together."""
@@ -86,11 +91,7 @@ def merge(layout: Preparation, summaries: Mapping[str, Summary]) -> Preparation:
         numbers = [fitted(Column(name=name, kind="number")) for name in names]
         means, scales = zip(*((each.mean, each.scale) for each in numbers), strict=True)
         target = Target(kind=target.kind, means=means, scales=scales)
-    if layout.tabular:
-        columns, words = tuple(map(fitted, layout.columns)), layout.words
-        found = Preparation.of_table(columns, layout.text, words, layout.decimal, layout.tokenizer)
-        layout = found.read_as(layout.decimal, layout.percent)
-    return layout.with_target(target)
+    return layout.scaled_by(Scaling(columns=tuple(map(fitted, layout.columns)), target=target))
 
 
 def _summary_of(values: NDArray[np.float64], names: list[str] | None) -> ColumnSummary:
@@ -105,13 +106,15 @@ def _summary_of(values: NDArray[np.float64], names: list[str] | None) -> ColumnS
 
 
 def _fitted(column: Column, total: ColumnSummary) -> Column:
-    deviation = math.sqrt(total.squares / max(total.count, 1))
+    deviation = total.deviation
     constant = deviation <= 1e-14 * abs(total.mean)  # so small a spread is only rounding
+    aliases = aliases_among(total.categories)
     return Column(
         name=column.name,
         kind=column.kind,
         mean=total.mean,
         scale=1.0 if constant else deviation,
-        categories=total.categories,
+        categories=tuple(name for name in total.categories if name not in aliases),
+        aliases=tuple(aliases.items()),
         flag_missing=total.missing > 0,
     )

@@ -17,12 +17,25 @@ from fedpeel.tasks.labelled import Labelled
 from fedpeel.training.client import Profile
 
 
-def load_data(experiment: Experiment, part: bool = False, tokenizer: str | None = None) -> Dataset:
-    """Return the data. A site's is only a `part`, and its `tokenizer` comes from the server."""
-    task, tokenizer = experiment.task, tokenizer if part else experiment.model.tokenizer()
-    unlabelled = not task.needs_labels
+def load_data(experiment: Experiment, begun: bool = False) -> Dataset:
+    """Return a simulation's data. Ambiguous data is refused, unless the run has `begun`."""
+    model, task = experiment.model, experiment.task
     return load(
-        experiment.data, experiment.partition_seed, unlabelled, part, task.target, tokenizer
+        experiment.data,
+        experiment.partition_seed,
+        unlabelled=not task.needs_labels,
+        target=task.target,
+        tokenizer=model.tokenizer(),
+        most_tokens=model.most_tokens(),
+        begun=begun,
+    )
+
+
+def load_part(experiment: Experiment, tokenizer: str | None = None, begun: bool = False) -> Dataset:
+    """Return a site's data, which may lack classes. Its `tokenizer` comes from the server."""
+    task, seed = experiment.task, experiment.partition_seed
+    return load(
+        experiment.data, seed, not task.needs_labels, True, task.target, tokenizer, begun=begun
     )
 
 

@@ -1,6 +1,6 @@
 """Every setting of an experiment. A key is the same in TOML, on the command line and in Python."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -18,6 +18,7 @@ from fedpeel.config.names import SiteName
 from fedpeel.config.sources import Flat
 from fedpeel.data import PARTITIONS, DataSettings, Partition
 from fedpeel.data.partitions import Automatic
+from fedpeel.data.shares import MAX_CLIENTS
 from fedpeel.errors import InputError
 from fedpeel.metrics import Metric
 from fedpeel.models import Layers, ModelSettings
@@ -32,7 +33,6 @@ from fedpeel.updates.capabilities import Capabilities
 from fedpeel.updates.codecs import CODECS, Codec
 from fedpeel.updates.pipeline import Pipeline
 
-MAX_CLIENTS = 100_000
 MAX_ROUNDS = 1_000_000
 Study = Literal["attribution", "restoration", "probes", "tsne", "training", "other-domains"]
 
@@ -97,12 +97,14 @@ class Experiment(Recipe):
     """The score that headlines and choices use, or your function. Default: the task's first."""
     lower_is_better: bool = False
     """Whether lower values of your own metric are better. Or set that attribute on its function."""
+    event: str | None = None
+    """The one of two classes that AUPRC is about. Default: 1 or yes, or else the rarer."""
     stage: Literal["pre", "post", "global"] = "post"
     """The model whose score decides: the trained (`pre`), the merged (`post`) or the server's."""
     patience: PositiveInt | None = None
     """Stop once the validation score has not improved for this many rounds."""
-    keep: Literal["last", "best"] = "last"
-    """Which round's models the run leaves: the last, or the best on the validation split."""
+    keep: Literal["last", "best"] | None = None
+    """Which round's models the run leaves. Default: `best` under `patience`, and else `last`."""
     history: NonNegativeInt = 0
     """Keep the shared tensors of every N-th round, for `fedpeel landscape`. 0: keep none."""
     evaluate: EvaluateSettings = EvaluateSettings()
@@ -169,6 +171,14 @@ class Experiment(Recipe):
             raise ValueError("`sites` keeps out all others: set join=false, or else sites=[].")
         if self.stage == "global" and not self.strategy.has_global_model():
             raise ValueError(f"{self.strategy.name} has no global model: use stage=post.")
+        return self
+
+    @model_validator(mode="after")
+    def _settle_optimizer(self) -> Self:
+        """Let segmentation train with Adam, unless a setting was chosen with SGD in mind."""
+        is_open = self.model_fields_set.isdisjoint(("optimizer", "lr", "momentum"))
+        if is_open and self.task.target_spec.per_pixel:
+            vars(self).update(optimizer="adam", lr=0.003)
         return self
 
     @model_validator(mode="after")
@@ -255,10 +265,10 @@ class Experiment(Recipe):
     def headline(self) -> Metric:
         return Metric.of({"metric": self.metric, "lower-is-better": self.lower_is_better})
 
-    @property
-    def scoring(self) -> Scoring:
+    def scoring(self, classes: Sequence[str]) -> Scoring:
         own = self.metric if code.is_reference(self.metric) else None
-        return Scoring(self.task, self.headline, own)
+        first_is_event = len(classes) == 2 and classes[0] == self.event
+        return Scoring(self.task, self.headline, own, first_is_event)
 
     @property
     def compresses(self) -> bool:

@@ -3,9 +3,9 @@
 import copy
 import inspect
 from collections.abc import Callable
-from typing import Any, Self, get_origin
+from typing import Annotated, Any, Self, get_origin
 
-from pydantic import ConfigDict, PositiveInt, TypeAdapter, ValidationError, model_validator
+from pydantic import ConfigDict, Field, PositiveInt, TypeAdapter, ValidationError, model_validator
 from torch import nn
 
 from fedpeel.config import Named, Reference, code
@@ -51,8 +51,8 @@ class ModelSettings(Named):
     """The size that the head's input is brought to, by adaptive average pooling."""
     rank: Ratio | None = None
     """Replace each layer by two low-rank factors, at this share of the layer's full rank."""
-    initial_rank: Ratio | None = None
-    """Draw each layer's first weights at this share of full rank. The layers are not factorised."""
+    initial_rank: Annotated[float, Field(ge=0, le=1)] | None = None
+    """Draw each layer's first weights at this share of full rank. 0: as torch draws them."""
     initial_whole: Layers = ()
     """The parts of the model that `initial-rank` leaves with their usual initial weights."""
     weights: str | None = None
@@ -61,6 +61,8 @@ class ModelSettings(Named):
     """Scale pixels as pre-trained weights expect. Default: true for images with such weights."""
     lora: PositiveInt | None = None
     """Train only the head and LoRA adapters of this rank. This needs the peft package."""
+    train_tied: bool | None = None
+    """Under `lora`, also train a head's weight that is tied to an embedding. Default: false."""
     group_norm: bool = False
     """Replace every BatchNorm that is not frozen by GroupNorm. `dp.epsilon` does that too."""
 
@@ -129,6 +131,11 @@ class ModelSettings(Named):
         """Return the content of the model's tokenizer.json, or None if it has no tokenizer."""
         name = str(self.name)
         return hugging_face.tokenizer_of(name) if hugging_face.is_hub_model(name) else None
+
+    def most_tokens(self) -> int | None:
+        """Return the most tokens that the model can read, or None if it is not from the hub."""
+        name = str(self.name)
+        return hugging_face.most_tokens_of(name) if hugging_face.is_hub_model(name) else None
 
     def function(self) -> Callable[..., Any]:
         """Return the function that builds the network or, for a family, lists the members."""

@@ -17,7 +17,7 @@ from fedpeel.analysis.kinds import CONVOLUTIONS
 from fedpeel.analysis.outputs import logits_of
 from fedpeel.config import code
 from fedpeel.errors import InputError, code_of, describe
-from fedpeel.models import inputs, lora, lowrank, pretrained
+from fedpeel.models import complex_weights, inputs, lora, lowrank, pretrained
 from fedpeel.models.choice import SUPPLIED, ModelSettings
 from fedpeel.models.group_norm import replace_batch_norm
 from fedpeel.models.outputs import Predicted, expect_scores
@@ -134,7 +134,10 @@ class Models:
 
     def _adapt(self, network: nn.Module, settings: ModelSettings) -> None:
         """Fit a new network to the data and the task, and apply the `model` keys to it."""
+        complex_weights.hold_as_pairs(network)
         network.register_forward_hook(_logits_only)
+        if self._target_spec.per_pixel:
+            network.register_forward_hook(partial(_final_head_only, len(self.input_shape) + 1))
         if self.parts:
             inputs.expect_parts(network, self.parts)
         if settings.normalize:
@@ -150,7 +153,7 @@ class Models:
         if settings.rank:
             lowrank.factorise(network, lowrank.ranks(network, settings.rank))
         if settings.lora:
-            lora.add_adapters(network, settings.lora)
+            lora.add_adapters(network, settings.lora, bool(settings.train_tied))
         if self.equip:
             self.equip(network)
 
@@ -257,6 +260,13 @@ def _storages(network: nn.Module) -> set[int]:
 
 def _logits_only(network: nn.Module, inputs: object, output: object) -> object:
     return logits_of(output)
+
+
+def _final_head_only(axes: int, network: nn.Module, inputs: object, output: object) -> object:
+    """Return the first of the heads' maps, if deep supervision has stacked them as DynUNet does."""
+    if network.training and isinstance(output, Tensor) and output.ndim == axes + 1:
+        return output[:, 0]
+    return output
 
 
 def _resize_features(network: nn.Module, size: int) -> None:

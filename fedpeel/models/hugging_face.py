@@ -14,6 +14,8 @@ from fedpeel.errors import InputError
 from fedpeel.models.convolutional import Shape, image_shape
 from fedpeel.models.hub import HUB, opened
 
+_USUAL_POSITIONS = 512
+
 
 def is_hub_model(name: str) -> bool:
     """Return whether this names a Hugging Face model: hf://NAME, or a folder with config.json."""
@@ -39,6 +41,16 @@ def hub_classifier(name: str, trained: bool) -> Callable[..., nn.Module]:
 def tokenizer_of(name: str) -> str | None:
     """Return the content of the model's tokenizer.json, or None if the model reads no text."""
     return _opened(_tokenizer, name) if _reads_text(_opened(_config, name)) else None
+
+
+def most_tokens_of(name: str) -> int | None:
+    """Return the most tokens that the model can read, or None if it reads no text."""
+    config = _opened(_config, name)
+    if not _reads_text(config):
+        return None
+    positions: int = getattr(config, "max_position_embeddings", None) or _USUAL_POSITIONS
+    # RoBERTa's 514 positions include two that no token gets.
+    return positions - 2 if positions % 8 == 2 else positions
 
 
 def hub_files(name: str) -> dict[str, str]:

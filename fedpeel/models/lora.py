@@ -9,11 +9,12 @@ from fedpeel.errors import InputError
 from fedpeel.models.parts import head_name
 
 
-def add_adapters(network: nn.Module, rank: int) -> None:
+def add_adapters(network: nn.Module, rank: int, train_tied: bool = False) -> None:
     """Add an adapter to each linear layer and ungrouped convolution, outside the head.
 
     Afterwards only the adapters and the head train. The head of a Hugging Face model is everything
-    outside its base model.
+    outside its base model. A weight of the head that is tied to another layer, such as an
+    embedding, stays frozen with that layer unless `train_tied` is set.
     """
     try:
         peft = importlib.import_module("peft")
@@ -37,7 +38,9 @@ def add_adapters(network: nn.Module, rank: int) -> None:
             code="model.no-such-layer",
         )
     trained = [each for name in heads for each in network.get_submodule(name).parameters()]
-    trained = [each for each in trained if each.requires_grad]
+    named = () if train_tied else network.named_parameters(remove_duplicate=False)
+    outside = {id(each) for name, each in named if not is_inside(name, heads)}
+    trained = [each for each in trained if each.requires_grad and id(each) not in outside]
     transposed = any(type(each).__name__ == "Conv1D" for each in network.modules())
     config = peft.LoraConfig(
         r=rank,
@@ -48,6 +51,16 @@ def add_adapters(network: nn.Module, rank: int) -> None:
     peft.inject_adapter_in_model(config, network)
     for parameter in trained:
         parameter.requires_grad_(True)
+    for module in network.modules():
+        # In eval mode torch's fused kernel reads the base weights only. Any hook turns it off.
+        if isinstance(module, nn.TransformerEncoderLayer):
+            module.register_forward_pre_hook(_do_nothing)
+        elif isinstance(module, nn.TransformerEncoder):
+            module.use_nested_tensor = False
+
+
+def _do_nothing(module: nn.Module, inputs: object) -> None:
+    pass
 
 
 def _takes_adapter(module: nn.Module) -> bool:

@@ -54,10 +54,18 @@ class OriginTracker:
 
 
 def frozen_tensors(network: nn.Module) -> Tensors:
-    """Return the parameters that take no gradient, and the statistics of frozen normalisation."""
+    """Return the parameters that take no gradient, and the buffers that are constant.
+
+    Those are the statistics of frozen normalisation, and attention masks that hold infinity.
+    """
     frozen = {id(each) for each in network.parameters() if not each.requires_grad}
+    frozen |= {id(each) for each in network.buffers() if _is_mask(each)}
     frozen |= {id(t) for norm in filter(is_frozen_norm, network.modules()) for t in norm.buffers()}
     return {name: t for name, t in network.state_dict(keep_vars=True).items() if id(t) in frozen}
+
+
+def _is_mask(buffer: Tensor) -> bool:
+    return buffer.ndim > 1 and not buffer.is_sparse and bool(buffer.isinf().any())
 
 
 def without(frozen: Collection[str], payload: Tree) -> tuple[Tree, list[str]]:

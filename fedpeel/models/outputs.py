@@ -10,10 +10,6 @@ _SOFTMAX = (
     "The model ends in a softmax, and the loss has one too, so its logarithm is taken first. "
     "It is more exact to leave the softmax out."
 )
-_SIGMOID = (
-    "The model ends in a sigmoid, but the loss applies a softmax to it and so cannot come near 0. "
-    "Leave the sigmoid out."
-)
 _UNDONE = (
     "The model ends in a sigmoid, and the loss has one too, so it is undone first. It is more "
     "exact to leave the sigmoid out."
@@ -81,9 +77,10 @@ def expect_scores(
     note = ""
     if softmax:
         note = _SOFTMAX
-    elif sigmoid:
-        note = _UNDONE if loss_has_sigmoid else _SIGMOID
-    vars(network).update(fedpeel_ending=ending, fedpeel_note=note)
+    elif ending.sigmoid:
+        note = _UNDONE
+    squashed = sigmoid and not (softmax or loss_has_sigmoid)
+    vars(network).update(fedpeel_ending=ending, fedpeel_note=note, fedpeel_squashed=squashed)
     return ending(network, (), output.detach())
 
 
@@ -91,6 +88,11 @@ def ending_of(model: nn.Module) -> Ending:
     """Return the model's `Ending`, or one that changes nothing."""
     found: Ending = vars(model).get("fedpeel_ending", Ending())
     return found
+
+
+def is_squashed(model: nn.Module) -> bool:
+    """Return whether the model ends in a sigmoid, although only one of its classes can apply."""
+    return any(vars(each).get("fedpeel_squashed") for each in model.modules())
 
 
 def as_returned(model: nn.Module, output: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:

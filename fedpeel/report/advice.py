@@ -19,8 +19,6 @@ NAMES = {
     FEATURES: "the features",
     HEAD: "the head",
 }
-REMEDIES = {PRIOR: "prior", STATISTICS: "recalibrate", FEATURES: "average", HEAD: "fine-tune"}
-"""The value of `strategy.adapt` that treats each cause."""
 
 _MEANINGS = {
     PRIOR: "the sites have the classes in different proportions, and the aggregate matches none",
@@ -63,12 +61,10 @@ def block_behind_statistics(run: Run) -> str | None:
 
 
 def remedy_for(run: Run) -> str | None:
-    """Return the remedy for the largest cause, if trying it helped beyond noise."""
-    found = causes(run)
-    if not found:
-        return None
-    remedy = REMEDIES[found[0]]
-    return remedy if views.estimates(run, "gain-remedy").low.get(remedy, 0) > 0 else None
+    """Return the remedy that gained most when it was tried, if any gained beyond noise."""
+    gains = views.estimates(run, "gain-remedy")
+    clear = gains[gains.low > 0]
+    return str(clear.value.idxmax()) if causes(run) and not clear.empty else None
 
 
 def _split(run: Run) -> str:
@@ -151,7 +147,9 @@ def _next(run: Run) -> str:
     if adaptation == "none" and (remedy := remedy_for(run)):
         gain = views.estimates(run, "gain-remedy").loc[remedy]
         change = f"strategy.adapt={remedy}"
-        expected = f"Its remedy should recover about {_interval(gain)} points."
+        expected = (
+            f"Of the remedies that were tried, `{remedy}` gained most: {_interval(gain)} points."
+        )
     elif views.target_of(run) == "class":  # `auto` needs classes
         change = "strategy=auto"
         expected = "The strategy `auto` lets each site choose its own remedy."

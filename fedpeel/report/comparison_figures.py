@@ -152,8 +152,8 @@ def _domains(standings: Sequence[Standing]) -> Drawn:
 def _layers(standings: Sequence[Standing]) -> Drawn:
     shown = [
         ("within_variance", "post", "within-class variance, post"),
-        ("within_variance", "change", "change of that variance (%)"),
-        ("alignment", "change", "change of alignment (%)"),
+        ("within_variance", "change", "symmetric change of that variance"),
+        ("alignment", "change", "symmetric change of alignment"),
     ]
     layers = pd.concat([views.by_block(each.runs[0])[["depth", "layer"]] for each in standings])
     names = layers.groupby("depth").layer.first()
@@ -172,7 +172,7 @@ def _layers(standings: Sequence[Standing]) -> Drawn:
         axes.set_ylabel(label)
     caption = (
         "Each measure is taken on a layer's input in the last round, and averaged over clients and "
-        "seeds. The middle and right panels show the relative change from pre to post, which is "
+        "seeds. The middle and right panels show the symmetric change from pre to post, which is "
         "zero if aggregation leaves a layer's input alone. A rise of the variance or a fall of the "
         "alignment is damage."
     )

@@ -80,12 +80,26 @@ def write_comparison(
         title=f"{counted(len({entry.method for entry in entries}), 'method')} on {data}",
         subtitle=f"{counted(len(runs), 'run')}, each in a folder of its own",
         findings=findings,
-        warnings=[*warnings, *runs[0].summary["notes"]],
+        warnings=[*warnings, *_notes(entries)],
         sections=sections,
     )
     report = page.write(folder)
     _write_tables(folder, main + sites, board.records)
     return Written(report, main, findings)
+
+
+def _notes(entries: Sequence[Entry]) -> list[str]:
+    """Return every run's notes. One that not all runs have begins with those that have it."""
+    having: dict[str, list[Entry]] = {}
+    for entry in entries:
+        for note in dict.fromkeys(entry.run.summary["notes"]):
+            having.setdefault(note, []).append(entry)
+    notes = []
+    for note, own in having.items():
+        labels = (" ".join(filter(None, (at.condition, at.method, at.settings))) for at in own)
+        is_common = len(own) == len(entries)
+        notes.append(note if is_common else f"{listed(dict.fromkeys(labels), 4)}: {note}")
+    return notes
 
 
 def _main_tables(board: Leaderboard, joinings: list[Joining], across: bool) -> list[Table]:
@@ -108,7 +122,7 @@ def _write_tables(folder: Path, shown: list[Table], records: list[dict[str, Any]
 
 
 def _findings(board: Leaderboard, joinings: list[Joining], runs: list[Run]) -> list[str]:
-    findings = [_verdict(board, condition) for condition in board.conditions]
+    findings = list(filter(None, (_verdict(board, condition) for condition in board.conditions)))
     findings += [each.finding() for each in joinings]
     if len({(each.condition, each.method) for each in board.standings}) < len(board.standings):
         findings.append(
@@ -151,6 +165,8 @@ def _verdict(board: Leaderboard, condition: str) -> str:
     rivals = board.conditions[condition]
     stage, metric = rivals[0].stage, board.metric
     leader = board.leader(condition, stage)
+    if leader is None:
+        return ""
     score = spread(leader.scores(stage), metric) + ("%" if metric.is_share else "")
     opening = f"With {condition}, the" if condition else "The"
     sentence = f"{opening} {metric.best} {stage} {metric} is that of {leader.label}: {score}."

@@ -16,10 +16,18 @@ _CLASSES = {
 
 def of(run: Run) -> list[str]:
     """Return the paragraphs of the run's summary, the most important first."""
-    sentences = headline.sentences(run)
+    kept_best = run.summary["model_round"] != run.summary["rounds"]
+    best, run = _best(run), views.as_of_last_round(run)
+    sentences = [best, *headline.sentences(run)] if kept_best else headline.sentences(run)
     if not views.has_one_client(run):
         sentences += [_hardest_hit(run), _depth(run), *advice.sentences(run), _elsewhere(run)]
-    sentences += [_unseen(run), _best(run), _probed(run), _protection(run), _cost(run)]
+    sentences += [
+        _unseen(run),
+        "" if kept_best else best,
+        _probed(run),
+        _protection(run),
+        _cost(run),
+    ]
     sentences.append(baseline_advice([run]))
     return [sentence for sentence in sentences if sentence]
 
@@ -76,7 +84,8 @@ def _depth(run: Run) -> str:
         return ""
     if views.no_layer_moved(run):
         return "Aggregation changed no layer of any client's model: every distance is exactly 0."
-    change = views.last_round(views.before_and_after(run, "within_variance")).change
+    variances = views.last_round(views.before_and_after(run, "within_variance"))
+    change = (100 * (variances.post / variances.pre - 1))[variances.pre > 0]
     if len(change) < 2:
         return ""
     first, last = change.index[0][1], change.index[-1][1]

@@ -87,13 +87,16 @@ def _evidence(run: Run) -> str:
     may_be_noise = low <= 0 <= high
     if "gained" in pair:
         gained, lost = int(pair.gained), int(pair.lost)
-        p = min(1, 2 * bdtr(min(gained, lost), gained + lost, 0.5))
-        may_be_noise = may_be_noise or p >= 0.05
         sentence = (
             f"{counted(lost, 'sample')} went from right to wrong and {gained:,} the other way: the "
-            f"95% interval of the change in accuracy is {interval} points "
-            f"(McNemar's exact p {'< 1e-9' if p < 1e-9 else f'= {p:.2g}'})."
+            f"95% interval of the change in accuracy is {interval} points"
         )
+        if "groups" in pair:  # McNemar's test needs independent samples
+            sentence += f", for {int(pair.groups):,} independent groups of samples."
+        else:
+            p = min(1, 2 * bdtr(min(gained, lost), gained + lost, 0.5))
+            may_be_noise = may_be_noise or p >= 0.05
+            sentence += f" (McNemar's exact p {'< 1e-9' if p < 1e-9 else f'= {p:.2g}'})."
     else:
         how = "sample by sample" if views.target_of(run) == "numbers" else "within each client"
         sentence = (

@@ -53,7 +53,7 @@ def change(run: Run) -> Picture | None:
         if not relative.empty:
             label, look = metric.replace("_", "-class "), plots.series_style(index + 2)
             left.plot(relative.reindex(moved.index).to_numpy(), label=label, **look)
-    left.set_ylabel("relative change (%)")
+    left.set_ylabel("symmetric change")
     left.axhline(0, color="#444", lw=0.8)
     for column, label, line, colour in zip(
         moved, ("features", "parameters"), ("o-", "s--"), (COLOURS[6], COLOURS[4]), strict=True
@@ -69,7 +69,8 @@ def change(run: Run) -> Picture | None:
         figure,
         "change",
         "How the change grows with depth",
-        "Left: the relative change that aggregation made, (post − pre) / (|pre| + |post|). A rise "
+        "Left: the symmetric change that aggregation made, 100 · (post − pre) / (|pre| + |post|). "
+        "A rise "
         "of the within-class variance or a fall of the alignment is damage, and the opposite is a "
         "gain. Right: how far aggregation moved each layer's input features and its parameters. If "
         "the features' distance grows with depth while the parameters' does not, each layer is "
@@ -83,13 +84,13 @@ def heat_map(run: Run) -> Picture | None:
         return None
     table = relative.unstack("round").droplevel("depth")
     figure, (axes,) = plots.panels(1, plots.height_for(table))
-    plots.heat_map(axes, table, "relative change (%)", plots.SIGNED)
+    plots.heat_map(axes, table, "symmetric change", plots.SIGNED)
     _label_rounds(axes, run, table)
     return Picture.of(
         figure,
         "heat-map",
         "Change by layer and round",
-        "The relative change that aggregation made to the within-class variance. Red is a rise, "
+        "The symmetric change that aggregation made to the within-class variance. Red is a rise, "
         "which is damage, and blue is a gain.",
     )
 
@@ -135,7 +136,7 @@ def correlation(run: Run) -> Picture | None:
     dots = axes.scatter(points.change, points.lost, c=rounds, s=16, rasterized=len(points) > 2000)
     figure.colorbar(dots, ax=axes, label="round", ticks=MaxNLocator(integer=True))
     axes.set(
-        xlabel="relative change of within-class variance at the last layer (%)",
+        xlabel="symmetric change of within-class variance at the last layer",
         ylabel=f"{metric} lost (points)",
     )
     return Picture.of(

@@ -48,15 +48,19 @@ class Leaderboard:
         """
         if self.target is not None:
             return self.target
-        means = [_mean(each.scores(each.stage)) for each in self.conditions[condition]]
+        means = [_mean(each.scores(each.stage, "test")) for each in self.conditions[condition]]
         known, sign = [mean for mean in means if mean is not None], self.metric.sign
         weakest = min(known, key=lambda mean: sign * mean, default=0)
         if self.metric.is_share:
             weakest = sign * math.floor(round(100 * sign * weakest, 6)) / 100
         return weakest
 
-    def leader(self, condition: str, stage: str) -> Standing:
-        return max(self.conditions[condition], key=lambda each: each.merit(stage))
+    def leader(self, condition: str, stage: str) -> Standing | None:
+        """Return the best standing, unless that would choose a method's settings on test scores."""
+        rivals = self.conditions[condition]
+        if len({each.method for each in rivals}) < len(rivals):
+            return None
+        return max(rivals, key=lambda each: each.merit(stage))
 
     def largest_class(self, condition: str) -> list[float]:
         """Return the score of predicting each client's largest class, for each seed.
@@ -65,6 +69,8 @@ class Leaderboard:
         only one.
         """
         runs = [run for each in self.conditions[condition] for run in each.runs]
+        if self.conditions[condition][0].split != "test":
+            return []
         runs.sort(key=views.tested_clients)
         by_seed = {run.settings.get("seed"): run for run in runs}
         scores = (largest_class_score(run, self.standings[0].metric) for run in by_seed.values())
@@ -90,6 +96,9 @@ class Leaderboard:
         header = ["seeds", *columns.values()]
         if has_gaps:
             header.append(f"{stage} − {metric.best} (95% interval)")
+        is_private = any(record["epsilon"] for record in self.records)
+        if is_private:
+            header.append("ε")
         rows = []
         for condition in self.conditions:
             for standing, record in zip(self.in_order(), self.records, strict=True):
@@ -97,19 +106,23 @@ class Leaderboard:
                     cells = [str(record["seeds"]), *(score_cell(record, key) for key in columns)]
                     if has_gaps:
                         cells.append(_gap_cell(record))
+                    if is_private:
+                        cells.append(f"{record['epsilon']:.3g}" if record["epsilon"] else "–")
                     rows.append([condition, standing.label, *cells])
             if scores := self.largest_class(condition):
                 cells = [spread(scores, metric) if key == stage else "–" for key in columns]
-                if has_gaps:
-                    cells.append("–")
+                cells += ["–"] * (len(header) - 1 - len(cells))
                 rows.append([condition, LARGEST_CLASS, str(len(scores)), *cells])
         return self._table("Results", header, rows, self._scores_caption(columns))
 
     def _scores_caption(self, columns: Collection[str]) -> str:
+        scored = f"Test {self.metric.label} of the saved models"
+        if any(each.split == "unseen" for each in self.standings):
+            scored += ", on the held-out domain where a run has one"
         caption = (
-            f"Test {self.metric.label} in the last round, as mean ± standard deviation over seeds. "
-            f"The {self.metric.best} score is marked. A score with ≈ is not significantly "
-            "different from it (t-test paired by seed, 5% level)."
+            f"{scored}, as mean ± standard deviation over seeds. "
+            f"The {self.metric.best} score is marked. A score with ≈ cannot be told from it, "
+            "by the seeds and the test samples."
         )
         if set(columns) - set(STAGES):
             caption += f" The columns for other rounds hold {self.standings[0].stage} scores."
@@ -172,7 +185,7 @@ class Leaderboard:
             for each in self.standings
         ]
         caption = (
-            f"The last round's {first.stage} scores, with shares in percent. The last column is "
+            f"The saved models' {first.stage} scores, with shares in percent. The last column is "
             f"the change in {self.metric} at aggregation, on the clients that trained."
         )
         return Table("Other scores", ["method", *columns, "post − pre"], rows, caption)
@@ -195,7 +208,11 @@ class Leaderboard:
             best = standing.curves.agg("min" if self.metric.lower_is_better else "max")
             record |= _moments("best_test_round", best.dropna().tolist())
         leader = self.leader(standing.condition, standing.stage)
-        gap = None if leader is standing else difference(standing, leader, standing.stage)
+        gap = (
+            difference(standing, leader, standing.stage)
+            if leader and leader is not standing
+            else None
+        )
         costs = {"": standing.cost(), "_to_target": standing.cost(rounds) if rounds else None}
         for suffix, cost in costs.items():
             record[f"bytes{suffix}"] = cost and cost.bytes_up + cost.bytes_down
@@ -204,11 +221,14 @@ class Leaderboard:
         for suffix, cost in costs.items():  # last, so that the other columns keep their places
             record[f"bytes_up{suffix}"] = cost and cost.bytes_up
             record[f"bytes_down{suffix}"] = cost and cost.bytes_down
-        return record | {f"difference_{at}": gap and getattr(gap, at) for at in Difference._fields}
+        record |= {f"difference_{at}": gap and getattr(gap, at) for at in Difference._fields}
+        return record | {"split": standing.split, "epsilon": standing.epsilon}
 
     def _rank(self, standing: Standing, stage: str) -> str:
         """Return how a standing compares with the leader, or "" if that is unknown."""
         leader = self.leader(standing.condition, stage)
+        if leader is None:
+            return ""
         if leader is standing:
             return self.metric.best if standing.scores(stage) else ""
         close = within_noise(standing, leader, stage)
@@ -232,7 +252,7 @@ def choices_table(candidates: Sequence[Standing], chosen: Sequence[Standing]) ->
         if (each.condition, each.method) in contested
     ]
     caption = (
-        f"Validation {candidates[0].metric.label} in the last round. The marked settings were "
+        f"Validation {candidates[0].metric.label} of the saved models. The marked settings were "
         "chosen by these scores, without looking at the test split."
     )
     return Table("Settings chosen on validation", ["method", "seeds", "validation"], rows, caption)

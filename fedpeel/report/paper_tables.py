@@ -39,7 +39,9 @@ def by_setting(board: Leaderboard, across: bool) -> Table | None:
         for (group, name), own in sorted(cells.items(), key=lambda item: groups.index(item[0][0]))
     ]
     title = "Results by setting"
-    caption = f"{_caption(first)} A score with ≈ is not significantly different from it."
+    caption = f"{_caption(first, 'of the saved models')} A score with ≈ cannot be told from it."
+    if any(each.split == "unseen" for each in board.standings):
+        caption += " Where a run has a held-out domain, the score is on that domain."
     if any(groups):
         return Table(title, ["condition", "method", *columns], rows, caption, text_columns=2)
     return Table(title, ["method", *columns], [row[1:] for row in rows], caption)
@@ -53,14 +55,14 @@ def by_domain(rivals: Sequence[Standing]) -> Table | None:
         return None
     columns = [[each.get(name, pd.Series()).dropna() for each in scores] for name in domains]
     columns.append([each.mean(axis=1).dropna() for each in scores])
-    cells = []
+    cells, is_chosen = [], len({each.method for each in rivals}) == len(rivals)
     for column in columns:
         merits = pd.Series([first.metric.sign * own.mean() for own in column])
         texts = (spread(list(own), first.metric) for own in column)
-        marks = (Strong if best else str for best in merits == merits.max())
+        marks = (Strong if best else str for best in (merits == merits.max()) & is_chosen)
         cells.append([mark(text) for mark, text in zip(marks, texts, strict=True)])
     rows = [[each.label, *row] for each, *row in zip(rivals, *cells, strict=True)]
-    title, caption = "Results by domain", _caption(first)
+    title, caption = "Results by domain", _caption(first, "in the last round")
     if first.condition:
         title += f": {first.condition}"
         caption += f" These runs have {first.condition}."
@@ -75,8 +77,8 @@ def domain_scores(standing: Standing) -> pd.DataFrame:
     ).reset_index(drop=True)
 
 
-def _caption(standing: Standing) -> str:
+def _caption(standing: Standing, when: str) -> str:
     return (
-        f"Test {standing.metric.label} of the {standing.stage} model in the last round, as mean ± "
+        f"Test {standing.stage} {standing.metric.label} {when}, as mean ± "
         f"standard deviation over seeds. The {standing.metric.best} score of a column is marked."
     )

@@ -46,6 +46,7 @@ _STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # a name with $ in it is not a formula
     "text.usetex": False,
 }
+_NOT_XML = re.compile(rb"\xef\xbf[\xbe\xbf]")  # U+FFFE and U+FFFF
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,9 @@ class Picture:
         # as long as drawing the figure.
         with mpl.rc_context({"font.sans-serif": ["STIXGeneral"]}):
             figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
-        return cls(name, title, caption, svg.getvalue(), pdf.getvalue())
+        return cls(
+            name, title, caption, _NOT_XML.sub("\ufffd".encode(), svg.getvalue()), pdf.getvalue()
+        )
 
 
 @contextmanager

@@ -39,7 +39,7 @@ def write_report(run: Run, cores: int = 1) -> Path:
     elif summary["status"] != "finished":
         warnings.insert(0, f"This run has not finished. {shown}")
     tables = [
-        _scores(run),
+        _scores(views.as_of_last_round(run)),
         _breakdown(run, "client", metric),
         _breakdown(run, "domain", metric),
         _breakdown(run, "class", Metric("recall")),

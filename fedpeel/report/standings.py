@@ -18,6 +18,9 @@ from fedpeel.runs.reader import Run
 from fedpeel.runs.results import POST_OF_TRAINED
 from fedpeel.text import suggest
 
+_FEWEST_DECIDING = 5.5
+"""A sign test needs six samples on one side, and none on the other, to reach the 5% level."""
+
 
 @dataclass(frozen=True)
 class Entry:
@@ -60,8 +63,21 @@ class Standing:
     def label(self) -> str:
         return f"{self.method} ({self.settings})" if self.settings else self.method
 
-    def scores(self, stage: str, split: str = "test", metric: str = "") -> list[float]:
-        """Return the last round's score of each seed that has one."""
+    @property
+    def split(self) -> str:
+        """The split that the runs are compared on. A held-out domain is what such runs are for."""
+        return "unseen" if all("unseen" in run.summary["scores"] for run in self.runs) else "test"
+
+    @property
+    def epsilon(self) -> float | None:
+        """The most that one of the runs has spent of its privacy budget."""
+        spent = (
+            run.summary["privacy"]["epsilon"] for run in self.runs if run.summary.get("privacy")
+        )
+        return max(spent, default=None)
+
+    def scores(self, stage: str, split: str = "", metric: str = "") -> list[float]:
+        """Return the score of each seed that has one."""
         return list(self.by_seed(stage, split, metric).values())
 
     def merit(self, stage: str) -> float:
@@ -69,13 +85,14 @@ class Standing:
         scores = self.scores(stage)
         return self.metric.sign * statistics.fmean(scores) if scores else -np.inf
 
-    def by_seed(self, stage: str, split: str = "test", metric: str = "") -> dict[object, float]:
-        """Return the last round's scores by `seeds_of`.
+    def by_seed(self, stage: str, split: str = "", metric: str = "") -> dict[object, float]:
+        """Return the scores of the runs' saved models, by `seeds_of`.
 
         If only some clients trained in that round, pre covers only those. Such a score is left
         out, unless pre is the stage that the comparison is about.
         """
         scores: dict[object, float] = {}
+        split = split or self.split
         for run in self.runs:
             score = run.score(metric or self.metric, stage, split)
             leaves_some_out = POST_OF_TRAINED in run.summary["scores"].get(split, {})
@@ -165,9 +182,33 @@ def student(ours: Mapping[object, float], theirs: Mapping[object, float]) -> Dif
 
 
 def within_noise(first: Standing, second: Standing, stage: str) -> bool | None:
-    """Return whether the interval of the difference includes 0, or None with too few seeds."""
+    """Return whether the gap between two standings may be noise, or None with too few seeds.
+
+    The seeds' interval decides, with two corrections from the test samples. A gap of a few samples
+    is noise, however alike the seeds are. And a few seeds give a very wide interval, so a gap is
+    also no noise if the samples prove it in every seed and it is large beside the seeds' spread.
+    """
     found = difference(first, second, stage)
-    return None if found is None else bool(found.low - 1e-12 <= 0 <= found.high + 1e-12)
+    if found is None:
+        return None
+    by_seeds = bool(found.low - 1e-12 <= 0 <= found.high + 1e-12)
+    ours, theirs = first.by_seed(stage), second.by_seed(stage)
+    sizes = {
+        seeds_of(run): int(run.partition.samples[run.partition.split == first.split].sum())
+        for run in first.runs
+        if seeds_of(run) in ours.keys() & theirs.keys()
+    }
+    if first.metric != "accuracy" or len(sizes) < 2:
+        return by_seeds
+    gaps = np.array([ours[seed] - theirs[seed] for seed in sizes])
+    samples = np.array(list(sizes.values()))
+    if abs(gaps @ samples) < _FEWEST_DECIDING:
+        return True
+    variances = np.array(
+        [sum(at[seed] * (1 - at[seed]) for at in (ours, theirs)) for seed in sizes]
+    )
+    in_every_seed = (np.sign(gaps.mean()) * gaps > 3 * np.sqrt(variances / samples)).all()
+    return by_seeds and not (in_every_seed and abs(gaps.mean()) > 2 * gaps.std(ddof=1))
 
 
 def words(label: str) -> dict[str, str]:

@@ -1,5 +1,7 @@
 """Queries on a run's settings and tables, shared by the findings and the figures."""
 
+import copy
+
 import pandas as pd
 
 from fedpeel.metrics import Metric
@@ -74,6 +76,16 @@ def paired(scores: pd.DataFrame) -> pd.DataFrame:
     """Reduce a table with a column for each stage to `pre` and `post` on the same clients."""
     scores = scores.reindex(columns=["pre", "post", POST_OF_TRAINED])
     return scores[["pre"]].assign(post=scores[POST_OF_TRAINED].fillna(scores.post))
+
+
+def as_of_last_round(run: Run) -> Run:
+    """Return the run with its last round's scores, which the studies are about.
+
+    Its own scores are those of the saved models, which may come from an earlier round.
+    """
+    last = copy.copy(run)
+    last.summary = run.summary | {"scores": run.summary.get("last_scores", run.summary["scores"])}
+    return last
 
 
 def last_pair(run: Run, metric: str) -> tuple[float | None, float | None]:

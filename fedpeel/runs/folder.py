@@ -18,7 +18,7 @@ from safetensors import SafetensorError
 
 from fedpeel.errors import InputError
 from fedpeel.permissions import private_folder
-from fedpeel.runs import FORMAT, attachments, tables
+from fedpeel.runs import FORMAT, attachments, migrate, tables
 from fedpeel.runs.files import DRAFT, LOCK, sync_folder, write_whole
 from fedpeel.runs.manifest import Manifest
 from fedpeel.runs.results import STAGES
@@ -71,11 +71,18 @@ class RunFolder:
             raise DamageError(self._manifest, "is missing")
         return None
 
+    def has_begun(self) -> bool:
+        return self._manifest.exists()
+
     def is_finished(self) -> bool:
         return self._published_value("status") == "finished"
 
-    def has_older_format(self) -> bool:
-        return self._published_value("format") in range(FORMAT)
+    def migrated(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the content of the folder's experiment.toml in the current format."""
+        if self._published_value("format") not in range(FORMAT):
+            return migrate.experiment_file(settings)
+        manifest = self.manifest() if self.has_begun() else None
+        return migrate.run_settings(settings, manifest.problem.model_dump() if manifest else None)
 
     def _published_value(self, key: str) -> object:
         """Return a value of summary.json, or None if that cannot be read."""
@@ -243,8 +250,8 @@ class RunFolder:
 
 
 def _summary(manifest: Manifest, status: str, error: str | None) -> dict[str, Any]:
-    last, best = manifest.last, manifest.best
-    test, target = last.scores.get("test", {}), manifest.problem.preparation.get("target")
+    last, best, kept = manifest.last, manifest.best, manifest.kept()
+    test, target = kept.scores.get("test", {}), manifest.problem.preparation.get("target")
     paths = {place: path.summary() for place, path in sorted(manifest.paths.items())}
     return {
         "format": FORMAT,
@@ -253,10 +260,11 @@ def _summary(manifest: Manifest, status: str, error: str | None) -> dict[str, An
         "rounds": last.round,
         "accuracy": {stage: test.get(stage, {}).get("accuracy") for stage in STAGES},
         **({"target": target["kind"]} if target else {}),
-        "scores": last.scores,
-        "scored_clients": last.scored_clients,
+        "scores": kept.scores,
+        **({"last_scores": last.scores} if kept.round != last.round else {}),
+        "scored_clients": kept.scored_clients,
         "best": best and {"round": best.round, "scores": best.scores},
-        "model_round": manifest.kept().round,
+        "model_round": kept.round,
         **manifest.totals,
         "seconds": round(manifest.seconds, 3),
         "training": {"sites": paths} if manifest.at_sites else paths.get(""),

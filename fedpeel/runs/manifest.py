@@ -118,6 +118,10 @@ class Manifest(BaseModel):
     totals: dict[str, int] = {"bytes_up": 0, "bytes_down": 0, "flops": 0}
     seconds: float = 0.0
     notes: list[str] = []
+    idle_rounds: int = 0
+    """The number of rounds in which nobody trained, or nothing was combined."""
+    blew_up: int = 0
+    """The first round whose loss was far beyond that of a guess, or 0."""
     unresumable: str = ""
     """Why the checkpoint is not enough to go on from, if it is not."""
     at_sites: str = ""
@@ -134,20 +138,29 @@ class Manifest(BaseModel):
 
     def kept(self) -> Snapshot:
         """Return the snapshot whose models the run leaves."""
-        return self.best if self.best and self.settings.get("keep") == "best" else self.last
+        keep = self.settings.get("keep", "best" if self.settings.get("patience") else "last")
+        return self.best if self.best and keep == "best" else self.last
+
+    def _held(self) -> list[Snapshot]:
+        """Return the snapshots whose states stay. A resume may still add `patience`."""
+        return (
+            [self.last, self.best]
+            if self.best and self.settings.get("keep") != "last"
+            else [self.last]
+        )
 
     def server_names(self) -> set[str]:
-        versions = self.last.version, self.kept().version, *(at.version for at in self.last.queue)
+        versions = *(at.version for at in self._held()), *(at.version for at in self.last.queue)
         current = (name for at in versions for name in (at.weights, at.server))
         return {self.confusion, *current, *self.history.values()}
 
     def client_names(self) -> set[str]:
         exported = (name for parts in self.exports.values() for name in parts)
-        states = (name for at in (self.last, self.kept()) for name in at.clients.values())
+        states = (name for at in self._held() for name in at.clients.values())
         return {*states, *exported, *filter(None, [self.frozen])}
 
     def names_of(self, client: str) -> list[str]:
-        states = (at.clients.get(client, "") for at in (self.last, self.kept()))
+        states = (at.clients.get(client, "") for at in self._held())
         return [*states, *self.exports.get(client, ()), *filter(None, [self.frozen])]
 
     def renamed(self, new: Rename) -> Self:

@@ -54,11 +54,17 @@ def manifest(content: Table) -> Table:
     notes = list(content.get("notes", ()))
     if uses_first_reading(content["settings"]):
         notes.append(READING_NOTE)
-    return content | {"settings": run_settings(content["settings"]), "notes": notes}
+    return content | {
+        "settings": run_settings(content["settings"], content["problem"]),
+        "notes": notes,
+    }
 
 
-def run_settings(stored: Mapping[str, Any]) -> Table:
-    """Return a run's settings with the defaults of its time written out."""
+def run_settings(stored: Mapping[str, Any], problem: Mapping[str, Any] | None = None) -> Table:
+    """Return a run's settings with the defaults of its time written out.
+
+    `problem` is its manifest's, and tells which kind of data the run had.
+    """
     table = copy.deepcopy(_ADDED) | experiment_file(stored)
     for part, defaults in _unsaved_in(table):
         for key, value in defaults.items():
@@ -68,6 +74,14 @@ def run_settings(stored: Mapping[str, Any]) -> Table:
         studies.append("restoration")  # it was a part of `attribution`
     if _had_no_input_transform(table.get("model", {})):
         table["model"]["transform-input"] = False
+    if table.get("model", {}).get("lora"):
+        table["model"].setdefault("train-tied", True)
+    if table.get("strategy", {}).get("name") == "fedara" and "model" in table:
+        table["model"].setdefault("initial-rank", 0.0)
+    if problem:
+        table["data"] = _first_reading(problem["preparation"]) | table["data"]
+        if len(problem["classes"]) == 2 and "target" not in problem["preparation"]:
+            table.setdefault("event", problem["classes"][1])
     return table
 
 
@@ -90,6 +104,8 @@ def as_first_saved(settings: Mapping[str, Any]) -> Table:
         for key, value in defaults.items():
             if part.get(key) == value:
                 del part[key]
+    if "patience" not in table:
+        table.setdefault("keep", "last")
     studies = table["analysis"]["studies"]
     if "attribution" in studies and "restoration" in studies:
         studies.remove("restoration")
@@ -112,6 +128,23 @@ def factorised_layers(stored: Tensors, built: Collection[str]) -> dict[str, int]
     """
     factors = (name for name in stored if name.endswith(".first") and name not in built)
     return {name.removesuffix(".first"): len(stored[name]) for name in factors}
+
+
+def _first_reading(preparation: Mapping[str, Any]) -> Table:
+    """Return the `data` keys under which samples are read and dealt as format 1 had them."""
+    keys: Table = {"leaks": "allow"}
+    kind = preparation.get("target", {}).get("kind")
+    if preparation["columns"] or kind == "numbers":
+        keys["missing"] = []
+    if preparation["kind"] == "image":
+        keys["bits"] = 16
+    if window := preparation.get("window"):
+        keys["window"] = window
+    if preparation.get("tokenizer"):
+        keys |= {"tokens": preparation["words"], "pair": False}
+    if kind == "mask":
+        keys |= {"classes": ["all"], "align": "header"}
+    return keys
 
 
 def _unsaved_in(table: Table) -> Iterator[tuple[Table, Table]]:

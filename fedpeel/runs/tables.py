@@ -3,6 +3,7 @@
 import csv
 import io
 import math
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -29,6 +30,7 @@ TEXT_COLUMNS = {
 # A spreadsheet would run a cell that starts with one of these as a formula. The apostrophe is
 # among them so that the escape can be undone.
 _FORMULA_STARTS = ("=", "+", "-", "@", "'")
+_NEGATIVE = re.compile(r"-[0-9]+(\.[0-9]+)?")
 
 
 def encode(columns: Iterable[str], rows: Iterable[Row], header: bool = False) -> bytes:
@@ -47,5 +49,6 @@ def unescape(cell: str) -> str:
 def _cell(value: Any) -> Any:
     if isinstance(value, str):
         text = printable(value)
-        return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text
+        is_formula = text.lstrip().startswith(_FORMULA_STARTS) and not _NEGATIVE.fullmatch(text)
+        return f"'{text}" if is_formula else text
     return None if isinstance(value, float) and math.isnan(value) else value

@@ -32,11 +32,15 @@ class Accountant:
         self._spending = earlier or Spending(budget=dp.epsilon, delta=dp.delta, level=dp.level)
         clients = [who for who in plan.profiles if plan.takes_part(who.name)]
         rounds = self._rounds_left(clients, done)
-        if spent := [at.name for at in rounds if self._spent(at.name) > _SPENT * dp.epsilon]:
+        self.spent = [at.name for at in rounds if self._spent(at.name) > _SPENT * dp.epsilon]
+        """The clients that have no budget for their further rounds, and so sit them out."""
+        rounds = Counter({who: rounds[who] for who in rounds if who.name not in self.spent})
+        if self.spent and not rounds:
             cure = f"To finish with the models of round {done}, resume with rounds={done}."
             raise InputError(
-                f"The privacy budget of {listed(spent, 3)} is spent: dp.epsilon={dp.epsilon:g}. A "
-                f"round that was cut short counts too. {cure if done else 'Start a new run.'}",
+                f"The privacy budget of {listed(self.spent, 3)} is spent: "
+                f"dp.epsilon={dp.epsilon:g}. A round that was cut short counts too. "
+                f"{cure if done else 'Start a new run.'}",
                 code="privacy.budget-spent",
             )
         self._planned = {who.name: self._calibrated(who, count) for who, count in rounds.items()}
@@ -56,12 +60,15 @@ class Accountant:
             for name, planned in self._planned.items()
             if history.get(name)
         ]
-        if max(rises, default=1) < 1.01:
-            return []
-        return [
-            f"From now on the noise is up to {max(rises):.3g} times what it was, so "
-            "that the rounds which are left, or run again, stay within the budget."
-        ]
+        notes = []
+        if max(rises, default=1) >= 1.01:
+            notes.append(
+                f"From now on the noise is up to {max(rises):.3g} times what it was, so that the "
+                "rounds which are left, or run again, stay within the budget."
+            )
+        if self.spent:
+            notes.append(f"The budget of {listed(self.spent, 3)} is spent, so they train no more.")
+        return notes
 
     def charge(self, clients: Iterable[str]) -> dict[str, Mechanism]:
         """Charge the clients for one round, and return the noise and steps of each.

@@ -10,6 +10,7 @@ import numpy as np
 
 from fedpeel import data
 from fedpeel.data import labels, statistics
+from fedpeel.data.preparation import Scaling
 from fedpeel.errors import InputError
 from fedpeel.experiment import Experiment
 from fedpeel.models import hugging_face
@@ -35,11 +36,14 @@ class Members:
             _require_alike(first, founder.preparation, founder.classes, name, site)
         domains = {name for site in sites.values() for name in site.domains}
         summaries = {name: site.summary for name, site in sites.items()}
+        # Each site has found its own codes for missing values, and the model has to know them all.
+        codes = sorted({code for site in sites.values() for code in site.preparation.missing})
+        layout = founder.preparation.model_copy(update={"missing": tuple(codes)})
         agreement = Agreement(
             sites=tuple((name, site.dataset) for name, site in sites.items()),
             classes=tuple(_classes(experiment, [site.classes for site in sites.values()])),
             domains=tuple(sorted(domains, key=natural_order)),
-            preparation=statistics.merge(founder.preparation, summaries),
+            preparation=statistics.merge(layout, summaries),
             model_files=_model_files(experiment),
         )
         clients = tuple(_renumbered(site, agreement.classes) for site in sites.values())
@@ -81,6 +85,10 @@ class Members:
         }
         clients = (*self.clients, _renumbered(site, agreed.classes))
         return replace(self, agreement=agreed.model_copy(update=changes), clients=clients)
+
+    def scaled_by(self, scaling: Scaling) -> Self:
+        changes = {"preparation": self.agreement.preparation.scaled_by(scaling)}
+        return replace(self, agreement=self.agreement.model_copy(update=changes))
 
     def applied_to(self, population: Population) -> Population:
         changes = {
@@ -133,17 +141,19 @@ def _require_alike(
             f"{listed(site.classes)}. Give those columns one name at all sites.",
             code="federation.sites-disagree",
         )
-    own = site.preparation.model_copy(update={"decimal": common.decimal})
+    own = site.preparation.model_copy(update={"decimal": common.decimal, "missing": common.missing})
     if own == common:
         return
     found = [f"{each.described} of shape {each.shape}" for each in (common, own)]
+    if own.bits != common.bits:
+        found = [f"images with {each.bits or 'all their'} bits in use" for each in (common, own)]
     for pair in zip_longest(common.columns, own.columns):
         if pair[0] != pair[1]:
             found = [f"the {each.kind} `{each.name}`" if each else "nothing" for each in pair]
             break
     raise InputError(
         f"Where {first} has {found[0]}, {name} has {found[1]}. Give all sites the same kind of "
-        "data, or settle it with data.size, data.features and data.categorical.",
+        "data, or settle it with data.size, data.bits, data.features and data.categorical.",
         code="federation.sites-disagree",
     )
 

@@ -71,25 +71,30 @@ class RoundMetrics:
             pooled = type(counts[0])(*map(sum, zip(*counts, strict=True)))
             interval = dict(zip(("change-low", "change-high"), pooled.interval(), strict=True))
             values = pooled._asdict() | {"change": pooled.change} | interval
+            del values["excess"]
+            if repeats := values.pop("repeats"):
+                values["groups"] = pooled.samples - repeats
             self.rows += _rows(values, round=self._round, split="test", stage="pair")
 
     def _score(self, split: str, stage: str, clients: Sequence[Participant]) -> Iterator[Row]:
         classes, domain_names = self._population.classes, self._population.domains
-        domains: dict[int, Tensors] = {}
+        domains: dict[int, list[Tree]] = {}
         by_client = []
         for client in clients:
             sums = client.statistics["post" if stage == POST_OF_TRAINED else stage][split]
-            parts = {int(at): unpacked(sent) for at, sent in sums.items()}
-            for domain, part in parts.items():
-                domains[domain] = added([domains.get(domain, {}), part])
-            by_client.append(self._metrics(added(parts.values())))
+            for domain, sent in sums.items():
+                domains.setdefault(int(domain), []).append(sent)
+            by_client.append(self._metrics(added(map(unpacked, sums.values()))))
             if split == "test":
                 self._accuracies[client.who.name, stage] = by_client[-1].get("accuracy")
                 self._covered[stage] = len(clients)
             if stage != POST_OF_TRAINED:
                 yield from _rows(by_client[-1], client=client.who.name)
-        pooled = added(domains.values())
-        by_domain = {domain_names[at]: self._metrics(domains[at]) for at in sorted(domains)}
+        pooled, found = Tensors(), {}
+        for at, parts in domains.items():  # one at a time, since unpacked statistics are large
+            total = added(map(unpacked, parts))
+            pooled, found[at] = added([pooled, total]), self._metrics(total)
+        by_domain = {domain_names[at]: found[at] for at in sorted(found)}
         scores = self._metrics(pooled)
         for metric in [each for each in self._scoring.known if each in scores]:
             defined = [value for each in by_client if (value := each[metric]) is not None]

@@ -11,6 +11,7 @@ from fedpeel.experiment import Experiment
 from fedpeel.experiment.building import build_modules, model_maker, profiles_of
 from fedpeel.models import Models
 from fedpeel.runs.split import Split
+from fedpeel.tasks.scoring import Scoring
 from fedpeel.text import counted, listed, short_name
 from fedpeel.training import hardware
 from fedpeel.training.client import Profile
@@ -62,6 +63,10 @@ class Plan:
         )
 
     @property
+    def scoring(self) -> Scoring:
+        return self.experiment.scoring(self.population.classes)
+
+    @property
     def validates(self) -> bool:
         return any(client.samples("validation") for client in self.clients)
 
@@ -81,6 +86,7 @@ class Plan:
             dataset=self.population.dataset,
             folder=folder,
             agreement=agreement,
+            scaling=None if agreement else self.population.preparation.scaling,
             frozen=self.frozen,
             code=tuple((flower.portable(at) if agreement else at, files[at]) for at in files),
         )

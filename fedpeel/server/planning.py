@@ -17,6 +17,8 @@ from fedpeel.runs import AT_SITES
 from fedpeel.runs.folder import RunFolder
 from fedpeel.runs.split import Split
 from fedpeel.runs.store import as_bad_input
+from fedpeel.server import inheritance
+from fedpeel.server.event import with_event
 from fedpeel.server.plan import Plan, for_nodes, for_sites
 from fedpeel.server.registration import register
 from fedpeel.text import listed
@@ -39,6 +41,7 @@ def prepare(grid: Grid, given: Experiment, display: Display, hosted: bool = Fals
         given = given.with_values(data=given.data.model_copy(update={"name": AT_SITES}))
     population, split = _population(grid, given, display)
     experiment = Experiment.from_table(json.loads(population.experiment))
+    experiment, population = with_event(experiment, population)
     if hosted and given.device != "cpu":  # Flower hides the GPUs that it does not grant
         machine = replace(population.machine, gpus=torch.cuda.device_count())
         population = population.model_copy(update={"machine": machine})
@@ -67,14 +70,16 @@ def prepare(grid: Grid, given: Experiment, display: Display, hosted: bool = Fals
 
 
 def _population(grid: Grid, given: Experiment, display: Display) -> tuple[Population, Split | None]:
-    if flower.has_sites(grid):
-        earlier = RunFolder(Path(given.out)).manifest() if given.out else None
-        registrar = registrar_for(grid, given, display, earlier.at_sites if earlier else "")
-        return register(given, registrar, earlier), None
+    folder = RunFolder(Path(given.out or ""))
     with as_bad_input():
-        stored = RunFolder(Path(given.out)).split() if given.out else None
-    request = Request(setup=Setup(experiment=for_nodes(given)))
-    message = Message(request, stored.as_tree() if stored else {})
+        earlier = folder.manifest() if given.out and folder.has_begun() else None
+        stored = folder.split() if earlier else None
+    given, scaling = inheritance.of(given, earlier)
+    if flower.has_sites(grid):
+        registrar = registrar_for(grid, given, display, earlier.at_sites if earlier else "")
+        return register(given, registrar, earlier, scaling), None
+    setup = Setup(experiment=for_nodes(given), begun=earlier is not None, scaling=scaling)
+    message = Message(Request(setup=setup), stored.as_tree() if stored else {})
     transport = SimulatedTransport(grid, LOADING_SECONDS, display)
     reply = typed(next(transport.deliver(DESCRIBE, [message], "loading the data")), DescribeReply)
     if reply.header.failure:

@@ -12,6 +12,8 @@ from fedpeel.client.preflight import population_of, suited
 from fedpeel.client.runtime import ClientRuntime
 from fedpeel.data import codings
 from fedpeel.data.partitions import Automatic, ByDomain
+from fedpeel.data.preparation import Scaling
+from fedpeel.data.tables import disagreements
 from fedpeel.data.targets import Targets
 from fedpeel.errors import InputError, RunError
 from fedpeel.experiment import Experiment
@@ -23,12 +25,21 @@ from fedpeel.transport.population import Agreement, Population, Registration, sp
 from fedpeel.transport.registrar import Registrar
 
 
-def register(given: Experiment, registrar: Registrar, earlier: Manifest | None) -> Population:
-    """Return the population of a deployed run. `earlier` is its last commit, on a resume."""
+def register(
+    given: Experiment, registrar: Registrar, earlier: Manifest | None, scaling: Scaling | None
+) -> Population:
+    """Return the population of a deployed run.
+
+    `earlier` is its last commit, on a resume. A `scaling` takes the place of a new one.
+    """
     _refuse_what_needs_pooled_data(given)
     members, notes = _resumed(given, registrar, earlier) if earlier else _begun(given, registrar)
+    if scaling:
+        members = members.scaled_by(scaling)
     sites = {name: site for name, site in registrar.sites.items() if name in members.digests}
-    tried = _trial(given, members)
+    if not earlier:
+        _refuse_disagreements(given, members, sites)
+    tried = _trial(given, members, begun=earlier is not None)
     changes = {
         "notes": notes + notes_on(given, sites, registrar) + tried.notes,
         "nodes": {name: registrar.nodes[name] for name in sites},
@@ -61,8 +72,6 @@ def notes_on(
         if not site.analysis:
             notes.append(f"{name} sends no layer analysis.")
         notes += [f"{name} {note}" for note in site.notes]
-    if given.task.target_spec.is_class and not given.data.classes:
-        notes += codings.notes_on({name: _held_classes(sites[name]) for name in sorted(sites)})
     if unbound := sorted(sites.keys() & registrar.unbound):
         notes.append(
             f"No key is bound to the name of {listed(unbound)}, so another site could take it. "
@@ -171,20 +180,33 @@ def _refuse_what_needs_pooled_data(experiment: Experiment) -> None:
         )
 
 
-def _trial(given: Experiment, members: Members) -> Population:
+def _refuse_disagreements(
+    given: Experiment, members: Members, sites: Mapping[str, Registration]
+) -> None:
+    """Refuse sites that seem to use different codes or units."""
+    doubts = disagreements.doubts_on({name: sites[name].summary for name in sites}, given.data)
+    if given.task.target_spec.is_class and not given.data.classes:
+        classes = members.agreement.classes
+        held = {
+            client.name: {
+                classes[at] for own in client.class_counts.values() for at in own if at >= 0
+            }
+            for client in members.clients
+        }
+        doubts += codings.doubts_on(held)
+    if doubts:
+        raise doubts[0]
+
+
+def _trial(given: Experiment, members: Members, begun: bool) -> Population:
     """Try a step on blank samples. Doing that on the server saves an exchange with the sites."""
     blank, rows = _blank(members.agreement), np.arange(2)
     share = {split: rows if split == "train" else rows[:0] for split in data.SPLITS}
     experiment = suited(given, blank).with_values(device="cpu")
     shares = dict.fromkeys(members.digests, share)
-    tried = population_of(ClientRuntime(experiment, blank, shares, RunFolder(Path())))
+    tried = population_of(ClientRuntime(experiment, blank, shares, RunFolder(Path())), begun)
     table = json.loads(tried.experiment) | {"device": given.device}  # each site chooses its own
     return tried.model_copy(update={"experiment": json.dumps(table)})
-
-
-def _held_classes(site: Registration) -> set[str]:
-    counts = site.info.class_counts.values()
-    return {site.classes[label] for own in counts for label in own if label != data.UNLABELLED}
 
 
 def _blank(agreement: Agreement) -> data.Dataset:
@@ -194,8 +216,9 @@ def _blank(agreement: Agreement) -> data.Dataset:
         (2, *shape[1:], shape[0]) if pixels else (2, *shape),
         "uint8" if pixels else preparation.dtype,
     )
+    own = np.arange(2)
     names = ["", ""], list(agreement.classes), list(agreement.domains)
-    blank = data.Dataset("", inputs, pixels, zeros, zeros, zeros, zeros, zeros, *names, notes=[])
+    blank = data.Dataset("", inputs, pixels, zeros, zeros, own, zeros, own, *names, notes=[])
     if target := preparation.target:
         sides = spec_of(preparation).target_shape(len(blank.classes), shape)
         values = np.zeros((2, *sides), np.uint8) + (target.means or 0)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
-from fedpeel.errors import RunError, describe
+from fedpeel.errors import RunError, describe, raise_hidden_interrupt
 from fedpeel.models.origins import without
 from fedpeel.randomness import seeded
 from fedpeel.runs.manifest import Snapshot
@@ -42,7 +42,8 @@ class Round:
         self.clients: list[Participant] = []
         for turn in turns:
             who = coordinator.runtime.by_name[turn.client]
-            absent = scheduler.drops_out(experiment, who, self.number)
+            is_spent = bool(coordinator.accountant and who.name in coordinator.accountant.spent)
+            absent = is_spent or scheduler.drops_out(experiment, who, self.number)
             state = start.clients.get(who.name, "")
             self.clients.append(Participant(who, state, turn.version, absent))
         present = [client.who.name for client in self._present()]
@@ -52,6 +53,7 @@ class Round:
         self.records: list[dict[str, Any]] = []
         self.warnings: list[str] = []
         self.unresumable = ""
+        self.changed_nothing = True
         self._stale: dict[str, Tree] = {}
         self._sent: dict[str, Tree] = {}
         self._charged: dict[str, Mechanism] = {}
@@ -90,6 +92,7 @@ class Round:
             raise RunError(message, code="strategy.never-trains")
         self.records += server.records
         self.unresumable = server.unresumable
+        self.changed_nothing = server.skipped or not self._present()
         self.warnings += [f"round {self.number}: {text}" for text in server.warnings]
         accepted = {client.who.name: client.state for client in self._present()}
         return coordinator.runtime.save(server, self._start.clients | accepted, coordinator.put)
@@ -204,6 +207,7 @@ class Round:
             if self._trained and not masked:
                 self._experiment.strategy.check(server, sent, update)
         except Exception as error:
+            raise_hidden_interrupt(error)
             reason = describe(error).removeprefix("ValueError: ")
             client.failure = Failure(kind="rejected", message=reason)
             return None

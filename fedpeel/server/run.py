@@ -1,6 +1,5 @@
 """A run from its first commit to its report."""
 
-import math
 import re
 import shlex
 import time
@@ -14,14 +13,14 @@ from pathlib import Path
 from flwr.serverapp import Grid
 
 from fedpeel import callbacks
-from fedpeel.errors import InputError, RunError, code_of, failing_on_exit, located
+from fedpeel.errors import InputError, RunError, code_of, failing_on_exit, located, reason
 from fedpeel.report.display import Display
 from fedpeel.runs.commits import Committer
 from fedpeel.runs.files import fresh_folder, locked
 from fedpeel.runs.folder import RunFolder
 from fedpeel.runs.manifest import Manifest
 from fedpeel.runs.results import RoundResult
-from fedpeel.server import metrics, milestones, scheduler, study_rows
+from fedpeel.server import metrics, milestones, outcome, scheduler, study_rows
 from fedpeel.server.accountant import Accountant
 from fedpeel.server.coordinator import Coordinator
 from fedpeel.server.joining import Newcomers, commit_members
@@ -80,17 +79,21 @@ def run_rounds(plan: Plan, workers: Workers, display: Display, resume: bool = Fa
             coordinator = Coordinator(plan, folder, committer, grid, display)
             open_to_all = experiment.join and manifest.at_sites
             newcomers = Newcomers(plan, manifest, grid, display) if open_to_all else None
+            loss = None
             while not milestones.is_over(experiment, manifest):
                 if newcomers and (larger := newcomers.added_to(coordinator.plan)):
                     manifest = committer.committed = commit_members(larger, folder, manifest)
                     coordinator = Coordinator(larger, folder, committer, grid, display)
                 manifest, result = _advance(coordinator, manifest, clock)
+                loss = result.loss
                 # A callback may read the folder or stop the run, and a site deletes by the commit.
                 if watchers or manifest.at_sites:
                     manifest = committer.settle(manifest)
                 for watch in watchers:
                     watch(result)
-            manifest = _export(coordinator, committer.settle(manifest))
+            manifest = committer.settle(manifest)
+            outcome.check(coordinator.plan, manifest, loss)
+            manifest = _export(coordinator, manifest)
         folder.publish(manifest, "finished")
     return path
 
@@ -118,7 +121,7 @@ def _advance(
     round = Round(coordinator, manifest.last, due)
     end = round.run()
     scored = metrics.RoundMetrics(
-        round.number, experiment.scoring, plan.population, round.clients, round.idle
+        round.number, plan.scoring, plan.population, round.clients, round.idle
     )
     result = scored.result(experiment.lr_in(round.number), round.records)
     latest = result if result.scores else manifest.last
@@ -133,15 +136,15 @@ def _advance(
             for name, total in manifest.totals.items()
         },
         "unresumable": round.unresumable or manifest.unresumable,
+        "idle_rounds": manifest.idle_rounds + 1 if round.changed_nothing else manifest.idle_rounds,
         "paths": manifest.paths | coordinator.paths,
         "seconds": time.monotonic() - clock,
         "notes": [*manifest.notes, *round.warnings[: max(0, _MOST_NOTES - len(manifest.notes))]],
     }
     for warning in round.warnings:
         coordinator.display.warn(warning)
-    # A guess scores log(classes), and a loss can grow far beyond that long before it is NaN.
-    task, classes = experiment.task, max(2, len(plan.population.classes))
-    if task.needs_labels and task.has_classes and (result.loss or 0) > 20 * math.log(classes):
+    if outcome.has_blown_up(plan, result.loss):
+        changes["blew_up"] = manifest.blew_up or round.number
         coordinator.display.warn(
             f"round {round.number}: the loss is {result.loss:.3g}, so training seems to diverge. "
             f"Try a lower lr than {experiment.lr:g}."
@@ -179,9 +182,7 @@ def _export(coordinator: Coordinator, manifest: Manifest) -> Manifest:
             coordinator.report(reply.header.failure, f"{client.who.name} has no final model")
         else:
             exports[client.who.name] = reply.header.export
-    final = metrics.RoundMetrics(
-        kept.round, coordinator.plan.experiment.scoring, population, clients
-    )
+    final = metrics.RoundMetrics(kept.round, coordinator.plan.scoring, population, clients)
     manifest = folder.commit(manifest.model_copy(update={"exports": exports}), {})
     folder.sweep(manifest)
     folder.remove_frozen_outputs()
@@ -202,7 +203,7 @@ def _recording_failure(folder: RunFolder) -> Iterator[None]:
         if not isinstance(error, Exception):
             message = "Interrupted."
         elif isinstance(error, OSError):
-            message = f"Could not use {error.filename or folder.path}: {error.strerror or error}."
+            message = f"Could not use {error.filename or folder.path}: {reason(error)}."
         else:
             message = str(error) if isinstance(error, InputError | RunError) else located(error)
         if isinstance(error, Exception) and not isinstance(error, InputError | RunError):
@@ -213,7 +214,7 @@ def _recording_failure(folder: RunFolder) -> Iterator[None]:
                 deployed = f"submit resume={shlex.quote(str(folder.path))}"
                 how = deployed if manifest.at_sites else f"fedpeel resume {folder.path}"
                 advice = f"\nThe run is saved as of round {manifest.last.round}."
-                if not manifest.unresumable:
+                if not manifest.unresumable and code_of(error, "") not in outcome.HOPELESS:
                     advice += f" To continue: {how}"
                 folder.roll_back(manifest)
                 folder.publish(manifest, "failed", message)

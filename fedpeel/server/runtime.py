@@ -11,7 +11,7 @@ from fedpeel.runs.manifest import Snapshot, Version
 from fedpeel.server.plan import Plan
 from fedpeel.strategies.base import implied, shared_frozen
 from fedpeel.strategies.server import Server
-from fedpeel.trees import Tensors, Tree, copied, first_non_finite, moved
+from fedpeel.trees import Tensors, Tree, copied, first_non_finite, moved, unchanged
 
 
 class ServerRuntime:
@@ -59,7 +59,14 @@ class ServerRuntime:
     ) -> Snapshot:
         shared = self._strategy.weights(server.modules) | implied(self._strategy, server.modules)
         weights = {name: tensor for name, tensor in shared.items() if name not in self.frozen}
-        if path := first_non_finite(weights):
+        constant = shared_frozen(self._strategy, server.modules)
+        if changed := self.frozen.keys() - unchanged(shared, self.frozen).keys():
+            raise RunError(
+                f"{min(changed)} is frozen, but the server has changed it. Frozen weights never "
+                "travel. Leave it trainable, and hold it at the clients with client.fit(only=...).",
+                code="strategy.changed-frozen",
+            )
+        if path := first_non_finite({at: weights[at] for at in weights if at not in constant}):
             raise RunError(
                 f"Training diverged: after aggregation {path} holds NaN or infinity. "
                 "Start a new run with a lower lr.",

@@ -151,8 +151,14 @@ class SecureSum:
 
     def _require(self, left: list[int], needed: int, done: str) -> None:
         if len(left) < needed:
+            too_large = [
+                at.failure for at in self.clients if at.failure and at.failure.kind == "non-finite"
+            ]
+            cure = "Resume when more can take part."
+            if too_large:
+                cure = f"{too_large[0].message}. Scale the inputs down, or lower lr, in a new run."
             raise RunError(
                 f"Round {self.round}: only {len(left)} clients {done}, and secure aggregation "
-                f"needs {needed}. The server has learnt no sum. Resume when more can take part.",
+                f"needs {needed}. The server has learnt no sum. {cure}",
                 code="round.too-few-answers",
             )

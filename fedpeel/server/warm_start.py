@@ -15,6 +15,7 @@ from fedpeel.models import head_name, select
 from fedpeel.models.origins import Origins
 from fedpeel.runs.folder import RunFolder
 from fedpeel.runs.store import as_bad_input
+from fedpeel.server.inheritance import manifest_of_init
 from fedpeel.server.plan import Plan
 from fedpeel.strategies.base import shared_frozen
 from fedpeel.strategies.rules.mean import RunningMean
@@ -37,14 +38,8 @@ class WarmStart:
     def __init__(self, plan: Plan) -> None:
         self._plan, self.notes = plan, list[str]()
         self._old = RunFolder(Path(str(plan.experiment.init)))
+        self._manifest = manifest = manifest_of_init(plan.experiment)
         with as_bad_input("init: "):
-            manifest = self._old.manifest()
-            if manifest is None:
-                raise InputError(
-                    f"init: {self._old.path} is not a run folder with a checkpoint.",
-                    code="run.not-a-run",
-                )
-            self._manifest = manifest
             self.at_sites = "" if manifest.site else manifest.at_sites
             shared = self._old.server.load(manifest.kept().weights)
             means: dict[tuple[str, torch.Size], RunningMean] = defaultdict(RunningMean)

@@ -4,6 +4,7 @@ Any strategy that averages the model accepts one, as `strategy.adapt`.
 """
 
 from dataclasses import replace
+from functools import partial
 from typing import Annotated, Any, ClassVar
 
 import torch
@@ -13,6 +14,7 @@ from torch.nn import functional
 
 from fedpeel.analysis.prior import ClassPrior
 from fedpeel.config import Catalogue, Component
+from fedpeel.data.masks import IGNORED
 from fedpeel.errors import InputError
 from fedpeel.models import head_inputs, head_name
 from fedpeel.models.outputs import ending_of
@@ -27,6 +29,7 @@ from fedpeel.training.optimizers import SGD
 _HEAD_LOSSES: dict[str, Criterion] = {
     "numbers": functional.mse_loss,
     "labels": functional.binary_cross_entropy_with_logits,
+    "mask": partial(functional.cross_entropy, ignore_index=IGNORED),
 }
 
 

@@ -8,7 +8,8 @@ from pydantic import model_validator
 from torch import Tensor, nn
 
 from fedpeel.config import Component
-from fedpeel.models import Layers, Models, select
+from fedpeel.models import Layers, Models, ModelSettings, select
+from fedpeel.models.complex_weights import as_pairs
 from fedpeel.models.origins import Origins
 from fedpeel.models.parts import tied_with, with_ties
 from fedpeel.runs.attachments import Exhibit
@@ -103,6 +104,10 @@ class Strategy(Component):
     def why_not_summed(self) -> str:
         """Return why these settings rule out secure aggregation, or "" if they do not."""
         return ""
+
+    def suited_model(self, model: ModelSettings) -> ModelSettings:
+        """Return the `model` settings with any defaults of the method's own filled in."""
+        return model
 
     def variant(self, who: Profile) -> Hashable:
         """Return a value that is equal for all clients that have the same modules."""
@@ -238,6 +243,7 @@ class Strategy(Component):
     def load(self, modules: nn.ModuleDict, weights: Mapping[str, Tensor]) -> None:
         """Copy tensors into the shared module. Each keeps its dtype: a counter is rounded."""
         own = modules[self.shared].state_dict(keep_vars=True) if self.shared else {}
+        weights = {name: as_pairs(tensor) for name, tensor in weights.items()}
         for name, tensor in weights.items():
             if tensor.shape != own[name].shape:
                 raise ValueError(f"{name} has shape {tuple(own[name].shape)}: it cannot change")

@@ -82,6 +82,8 @@ class Server:
     """Texts by file name, which `start` may leave for the run folder's `strategy/`."""
     lr: float = 0.0
     """The clients' learning rate in this round, after the schedule."""
+    skipped: bool = False
+    """Set it if this round's updates could not be combined. A run of only such rounds fails."""
 
     def ask(
         self, hook: Hook, extra: Tree | Extra | None = None, of: Sequence[Profile] | None = None

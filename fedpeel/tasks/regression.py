@@ -42,6 +42,11 @@ class Regression(Labelled):
             "absolute errors": errors.abs().sum(0),
         }
 
+    def statistics_around(self, means: tuple[float, ...], output: Tensor, batch: Batch) -> Tensors:
+        """Return the statistics of the distances from `means`, whose squares keep their digits."""
+        centre = output.new_tensor(means)
+        return self.statistics(output - centre, batch._replace(labels=batch.labels - centre))
+
     def metrics(self, total: Tensors) -> dict[str, float | None]:
         count, errors = total["samples"], total["squared errors"]
         spread = total["squares"] - total["targets"].square() / count

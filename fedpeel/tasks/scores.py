@@ -22,8 +22,11 @@ _REACH = 5.0
 def by_domain(
     statistics: Callable[[Tensor, Batch], Tensors], outputs: Tensor, batches: Samples
 ) -> Tree:
-    """Return the summed statistics of each domain, `packed` and keyed by the domain's index."""
-    totals: dict[int, Tensors] = {}
+    """Return the summed statistics of each domain, `packed` and keyed by the domain's index.
+
+    Only one domain's are unpacked at a time, since a histogram takes 16 kB for each class.
+    """
+    parts: dict[int, list[Tree]] = {}
     with pinned_threads(1):
         for output, batch in zip(outputs.split(batches.sizes()), batches, strict=True):
             for domain in (domains := batch.domains.unique().tolist()):
@@ -31,11 +34,15 @@ def by_domain(
                 own = statistics(output[rows], Batch(*(column[rows] for column in batch)))
                 own = {name: tensor.cpu() for name, tensor in own.items()}
                 own["samples"] = torch.tensor(len(batch.labels[rows]))
-                totals[domain] = added([totals.get(domain, {}), own])
+                parts.setdefault(domain, []).append(_all_packed(own))
         return {
-            str(domain): {name: packed(tensor) for name, tensor in total.items()}
-            for domain, total in totals.items()
+            str(domain): own[0] if len(own) == 1 else _all_packed(added(map(unpacked, own)))
+            for domain, own in parts.items()
         }
+
+
+def _all_packed(statistics: Tensors) -> Tree:
+    return {name: packed(tensor) for name, tensor in statistics.items()}
 
 
 def packed(tensor: Tensor) -> Tensors:
@@ -113,7 +120,8 @@ def _log_odds(outputs: Tensor) -> Tensor:
 def class_metrics(total: Tensors) -> dict[str, float | None]:
     """Return the classification scores for summed statistics.
 
-    AUROC and AUPRC set each class against the rest. With two classes, AUPRC is the second's.
+    AUROC and AUPRC set each class against the rest. With two classes, AUPRC is that of the
+    second in `histogram`.
     """
     right, sizes, predicted = class_counts(total)
     occurring = sizes > 0

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from fedpeel.errors import InputError, located
 from fedpeel.metrics import Metric
 from fedpeel.tasks import Task, scores
 from fedpeel.tasks.batch import Samples
+from fedpeel.tasks.regression import Regression
 from fedpeel.trees import Tensors, Tree
 
 _OWN = "own metric"
@@ -24,6 +26,8 @@ class Scoring:
     headline: Metric
     function: str | None = None
     """The reference to the user's metric function, if that gives the headline."""
+    first_is_event: bool = False
+    """Whether AUPRC is that of the first of two classes, and not of the second."""
 
     @property
     def known(self) -> list[Metric]:
@@ -33,11 +37,14 @@ class Scoring:
 
     def by_domain(self, outputs: Tensor, data: Samples) -> Tree:
         """Return each domain's statistics, packed for sending and keyed by the domain's index."""
+        statistics = self.task.statistics
         if data.target and data.target.means:
+            if type(self.task) is Regression:
+                statistics = partial(self.task.statistics_around, data.target.means)
             outputs = data.target.restored(outputs.cpu().double())
             labels = data.target.restored(data.labels.cpu().double())
             data = replace(data, labels=labels, domains=data.domains.cpu())
-        sums = scores.by_domain(self.task.statistics, outputs, data)
+        sums = scores.by_domain(statistics, outputs, data)
         for domain in sums if self.function else ():
             rows = data.domains == int(domain)
             labels = data.labels[rows].cpu()
@@ -49,6 +56,8 @@ class Scoring:
 
     def metrics(self, total: Tensors) -> dict[str, float | None]:
         """Return all scores by name, from statistics that are summed over clients."""
+        if self.first_is_event and "histogram" in total:
+            total = total | {"histogram": total["histogram"].flip(0)}
         found = self.task.metrics({name: total[name] for name in total if name != _OWN})
         if _OWN not in total:
             return found

@@ -33,10 +33,11 @@ class Segmentation(Labelled):
                 masks.flatten(1)[:, None]
                 == torch.arange(log_p.shape[1], device=masks.device)[:, None]
             )
-            entropy = -(log_p * truth).sum(1).mean()
+            counts = truth.any(1, keepdim=True)  # an ignored pixel is of no class
+            entropy = -(log_p * truth).sum(1).mean() / counts.float().mean().clamp(min=1e-9)
             if self.loss == "cross-entropy":
                 return entropy
-            p, truth = log_p[:, 1:].exp(), truth[:, 1:]
+            p, truth = log_p[:, 1:].exp() * counts, truth[:, 1:]
             dice = (2 * (p * truth).sum((0, 2)) + 1) / ((p + truth).sum((0, 2)) + 1)
             return entropy + 1 - dice.mean()
 
@@ -64,6 +65,9 @@ def _overlaps(output: Tensor, masks: Tensor) -> Tensor:
     """Return pixel counts of shape samples × (correct, true, predicted) × classes."""
     count, classes = output.shape[:2]
     first = torch.arange(count)[:, None] * classes
-    truth, predicted = (first + each.flatten(1).cpu() for each in (masks, output.max(1).indices))
-    cells = (truth[truth == predicted], truth.flatten(), predicted.flatten())
+    counts = masks.flatten(1).cpu() < classes
+    truth, predicted = (
+        (first + each.flatten(1).cpu())[counts] for each in (masks, output.max(1).indices)
+    )
+    cells = (truth[truth == predicted], truth, predicted)
     return torch.stack([at.bincount(minlength=count * classes).view(count, -1) for at in cells], 1)

@@ -1,6 +1,7 @@
 """Loading a run's model, to predict with it on raw samples."""
 
 import os
+import warnings
 from collections.abc import Callable
 from itertools import compress
 from typing import Any
@@ -10,12 +11,15 @@ from torch import Tensor, nn
 
 from fedpeel import data
 from fedpeel.config import code
-from fedpeel.data import masks
+from fedpeel.data.tables import outliers
 from fedpeel.errors import InputError
 from fedpeel.models import head_inputs
+from fedpeel.tasks.targets import TargetSpec, target_spec
+from fedpeel.text import listed
 from fedpeel.trained.saved import SavedRun
 
 _AT_ONCE = 128
+GLOBAL = "global"
 
 
 class Classifier(nn.Module):
@@ -115,14 +119,12 @@ class Classifier(nn.Module):
             >>> model.predict({"age": 80, "ward": "a"})
             ['high']
         """
-        outputs, kind = self._outputs(samples).cpu(), self.preparation.target_kind
-        if kind == "numbers":
-            return outputs.squeeze(1).tolist()
-        if kind == "labels":
-            return list(map(self.labels_in, outputs))
-        if kind == "mask":
-            return list(masks.painted(outputs.argmax(1).numpy(), self.classes))
-        return [self.classes[index] for index in outputs.argmax(1).tolist()]
+        return self.target_spec.predicted(self._outputs(samples).cpu(), self.classes)
+
+    @property
+    def target_spec(self) -> TargetSpec:
+        """The kind of target that the model predicts."""
+        return target_spec(self.preparation.target_kind)
 
     def labels_in(self, scores: Tensor) -> list[str]:
         """Return the labels for which one sample's logit is positive."""
@@ -130,14 +132,14 @@ class Classifier(nn.Module):
 
     def as_served(self, outputs: Tensor) -> Tensor:
         """Turn logits into probabilities. Predicted numbers are returned unchanged."""
-        kind = self.preparation.target_kind
-        if kind == "numbers":
-            return outputs
-        return outputs.sigmoid() if kind == "labels" else outputs.softmax(1)
+        return self.target_spec.served(outputs)
 
     @torch.no_grad()
     def _outputs(self, samples: Any) -> Tensor:
-        return torch.cat([self(some) for some in self.prepare(samples).split(_AT_ONCE)])
+        inputs = self.prepare(samples)
+        if note := outliers.note_on(outliers.columns_of(self.preparation, inputs.cpu().numpy())):
+            warnings.warn(note, stacklevel=3)
+        return torch.cat([self(some) for some in inputs.split(_AT_ONCE)])
 
     @torch.no_grad()
     def features(self, samples: Any) -> Tensor:
@@ -165,15 +167,15 @@ def load(
     client: str | None = None,
     model: nn.Module | Callable[..., nn.Module] | None = None,
 ) -> Classifier:
-    """Load a run's global model, or one client's final model.
+    """Load the model whose score a run reported.
 
     If the run used a model or strategy from your own file, that code is imported and run. So load
     only runs that you trust.
 
     Args:
         folder: The run folder. It may have been moved, and the training data is not needed.
-        client: The name of the client whose model to load. It is required if the strategy has no
-            global model, as with `fedbn` or `local`.
+        client: The name of the client whose model to load. It is required if the clients have
+            models of their own, as with `ditto` or `fedbn`. `global` is the server's model.
         model: The network, or the function that builds it. It is required only if the run was
             given a Python object that cannot be imported, such as a class from a notebook.
 
@@ -195,6 +197,10 @@ def load(
 def classifier_of(saved: SavedRun, client: str | None) -> Classifier:
     """Return a client's model or the global one. In a site's folder, the default is the site's."""
     client = client or saved.manifest.site or None
+    if client == GLOBAL and GLOBAL not in saved.manifest.problem.clients:
+        client = None
+    elif client is None:
+        _require_reported_global(saved)
     task, why_not = saved.experiment.task, ""
     if not saved.classes:
         why_not = "The run had no labels, so its model gives only features: see `fedpeel probe`."
@@ -204,3 +210,19 @@ def classifier_of(saved: SavedRun, client: str | None) -> Classifier:
             "as its head, so choose one with client=NAME."
         )
     return Classifier(saved.network(client), saved.classes, saved.preparation, why_not)
+
+
+def _require_reported_global(saved: SavedRun) -> None:
+    """Refuse to hand over the global model unasked, if the run's scores are those of others."""
+    experiment, scores = saved.experiment, saved.manifest.kept().scores.get("test", {})
+    if experiment.stage == "global" or not experiment.task.needs_labels or "global" not in scores:
+        return
+    if scores["global"] != scores.get("post", scores["global"]):
+        metric = experiment.headline
+        own, common = (metric.text(scores[stage].get(metric)) for stage in ("post", "global"))
+        raise InputError(
+            f"The run's {metric} of {own} is that of each client's own model. Choose one with "
+            f"client=NAME: {listed(saved.manifest.problem.clients)}. For the server's model, which "
+            f"has {common}, say client={GLOBAL}.",
+            code="predict.needs-client",
+        )

@@ -8,7 +8,10 @@ from fedpeel.data.source import Rows
 from fedpeel.errors import InputError
 from fedpeel.tasks import scores
 from fedpeel.tasks.scoring import Scoring
+from fedpeel.text import counted
 from fedpeel.trained.classifier import Classifier
+from fedpeel.trained.saved import SavedRun
+from fedpeel.trained.seen import seen_in
 from fedpeel.training.batches import Batches, scoring_size
 from fedpeel.trees import Tensors
 
@@ -28,6 +31,21 @@ def rows_in(dataset: data.Dataset, split: str | None) -> tuple[str, Rows]:
             f"The data has no {split} split. Leave out `split`.", code="predict.no-such-split"
         )
     return split, np.flatnonzero(dataset.splits == data.SPLITS.index(split))
+
+
+def unseen_among(saved: SavedRun, dataset: data.Dataset, rows: Rows) -> tuple[Rows, list[str]]:
+    """Return the rows that the run has not trained on, and the notes on the data."""
+    seen = seen_in(saved, dataset, rows)
+    if seen is None:
+        note = "The run's own data is not at hand, so any of its training samples here are scored."
+        return rows, [*dataset.notes, note]
+    if seen.all():
+        raise InputError(
+            "The run has trained on all of these samples. Give other data, or say split=all.",
+            code="predict.no-such-split",
+        )
+    note = f"Left out, since the run has trained on them: {counted(int(seen.sum()), 'sample')}."
+    return rows[~seen], [*dataset.notes, note] if seen.any() else dataset.notes
 
 
 @torch.no_grad()

@@ -14,6 +14,7 @@ from fedpeel.data import Preparation
 from fedpeel.errors import InputError, RunError, describe
 from fedpeel.randomness import seeded
 from fedpeel.runs.files import write_whole
+from fedpeel.trained import onnx_columns
 from fedpeel.trained.classifier import Classifier
 
 _TOLERANCE = 1e-3
@@ -35,10 +36,11 @@ class _Served(nn.Module):
         return self.classifier.as_served(self.classifier(inputs))
 
 
-def export(classifier: Classifier, path: Path) -> float:
+def export(classifier: Classifier, path: Path, prepared: bool = False) -> float:
     """Write the ONNX file, and return the largest difference between its outputs and torch's.
 
-    The difference is measured on random inputs. If it is too large, nothing is written.
+    The difference is measured on random inputs. If it is too large, nothing is written. A table's
+    model takes its raw columns, unless `prepared` is set or it reads a text too.
     """
     if not all(map(importlib.util.find_spec, ("onnx", "onnxruntime", "onnxscript"))):
         raise InputError(
@@ -53,17 +55,25 @@ def export(classifier: Classifier, path: Path) -> float:
         )
     served = _Served(classifier).eval()
     batches = [_random(classifier.preparation, n) for n in (2, 1, 5)]
+    feeds = [{name: each.numpy() for name, each in batch.items()} for batch in batches]
+    preparation = classifier.preparation
+    takes_columns = bool(preparation.columns) and not (prepared or preparation.text)
+    for at, count in enumerate((2, 1, 5) if takes_columns else ()):
+        feeds[at], inputs = onnx_columns.random_rows(preparation, count)
+        batches[at] = {"input": torch.from_numpy(inputs)}
     with torch.no_grad():
         expected = [served(*batch.values()) for batch in batches]
     try:
         model = _converted(served, batches[0])
+        if takes_columns:
+            onnx_columns.add_columns(model, preparation)
         facts = {"classes": classifier.classes, "preparation": classifier.preparation.model_dump()}
         for key, value in facts.items():
             model.metadata_props.add(key=key, value=json.dumps(value))
         content = model.SerializeToString()
         session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
         used = [each.name for each in session.get_inputs()]
-        found = [session.run(None, {at: batch[at].numpy() for at in used})[0] for batch in batches]
+        found = [session.run(None, {at: feed[at] for at in used})[0] for feed in feeds]
     except Exception as error:
         raise RunError(
             f"ONNX cannot express this model ({describe(error.__cause__ or error)[:300]}). "

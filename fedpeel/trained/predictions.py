@@ -2,20 +2,46 @@
 
 import gzip
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 from torch import Tensor
 
 from fedpeel.data import images, masks, scans
+from fedpeel.data.inputs import Sample
+from fedpeel.data.tables import outliers
+from fedpeel.runs import tables
 from fedpeel.trained.classifier import Classifier
 
 
-def header(model: Classifier) -> list[str]:
+def as_csv(
+    model: Classifier, batches: Iterable[tuple[list[Sample], Tensor]], notes: list[str]
+) -> Iterator[bytes]:
+    """Yield the table of predictions in pieces, with the rows' IDs and their unusual values."""
+    own, columns, flagged = _header(model), list[str](), list[list[str]]()
+    has_numbers = any(column.kind == "number" for column in model.preparation.columns)
+    for samples, outputs in batches:
+        is_first = not columns
+        if is_first:
+            columns = list(dict.fromkeys([*own, *samples[0].identifiers]))
+            columns += ["unusual"] if has_numbers else []
+        unusual = outliers.columns_of(model.preparation, np.stack([at.inputs for at in samples]))
+        flagged += filter(None, unusual)
+        cells = _rows(model, [each.name for each in samples], outputs)
+        rows = (
+            {**sample.identifiers, "unusual": "|".join(far), **dict(zip(own, row, strict=True))}
+            for sample, far, row in zip(samples, unusual, cells, strict=True)
+        )
+        yield tables.encode(columns, rows, is_first)
+    notes += filter(None, [outliers.note_on(flagged)])
+
+
+def _header(model: Classifier) -> list[str]:
     chances = [f"p({name})" for name in model.classes]
     return {
         "class": ["input", "class", "probability", *chances],
@@ -25,12 +51,13 @@ def header(model: Classifier) -> list[str]:
     }[model.preparation.target_kind]
 
 
-def rows(model: Classifier, names: Sequence[str], outputs: Tensor) -> Iterator[list[Any]]:
-    """Yield a row for each input, with the columns of `header`."""
+def _rows(model: Classifier, names: Sequence[str], outputs: Tensor) -> Iterator[list[Any]]:
+    """Yield a row for each input, with the columns of `_header`."""
     kind = model.preparation.target_kind
+    digits = 15 if outputs.dtype == torch.float64 else 8
     for name, output in zip(names, outputs.double(), strict=True):
         if kind == "numbers":
-            yield [name, *(float(f"{value:.8g}") for value in output.tolist())]
+            yield [name, *(float(f"{value:.{digits}g}") for value in output.tolist())]
         elif kind == "mask":
             pixels = output.argmax(0).flatten().bincount(minlength=len(output)).double()
             yield [name, *(pixels / pixels.sum()).round(decimals=4).tolist()]

@@ -96,8 +96,9 @@ class SavedRun:
         table = {**self.manifest.settings, "callbacks": [], "device": "cpu"}
         with self._own_code(), as_bad_input():
             experiment = Experiment.from_table(table)
-            dataset, split = load_data(experiment), self.folder.split()
-            runtime = ClientRuntime.simulated(experiment, dataset, self.folder, split)
+            dataset, split = load_data(experiment, begun=True), self.folder.split()
+            scaling = self.preparation.scaling
+            runtime = ClientRuntime.simulated(experiment, dataset, self.folder, split, scaling)
         if runtime.digest != self.manifest.data:
             raise InputError(
                 f"The data in {experiment.data.name} has changed since the run, or an earlier "

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fedpeel.config import code
+from fedpeel.data.masks import IGNORED
 from fedpeel.tasks.batch import Batch
 
 _MAX_DEGREES = 15
@@ -27,7 +28,7 @@ def augmented(batch: Batch, kinds: tuple[str, ...], classes: int = 0) -> Batch:
         elif kind in CHANGES:
             inputs, labels = _with_masks(change, inputs, labels, classes)
         else:
-            inputs, labels = change(inputs, labels)
+            inputs, labels = _with_own_function(change, inputs, labels)
     if kinds and inputs.shape == batch.inputs.shape:
         inputs = torch.empty_like(batch.inputs).copy_(inputs)  # restores the batch's memory layout
     return batch._replace(inputs=inputs, labels=labels)
@@ -37,9 +38,21 @@ def _with_masks(
     change: Callable[[Tensor], Tensor], images: Tensor, masks: Tensor, classes: int
 ) -> tuple[Tensor, Tensor]:
     """Change images and masks alike, by treating each class's map as a further channel."""
-    maps = masks[:, None] == torch.arange(classes, device=masks.device)[:, None, None]
+    values = torch.arange(classes + 1, device=masks.device).to(masks.dtype)
+    values = torch.where(values < classes, values, IGNORED)
+    maps = masks[:, None] == values[:, None, None]
     both = change(torch.cat([images, maps.to(images.dtype)], 1))
-    return both[:, :-classes], both[:, -classes:].argmax(1)
+    return both[:, : -len(values)], values[both[:, -len(values) :].argmax(1)]
+
+
+def _with_own_function(
+    change: Callable[..., Any], images: Tensor, masks: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Call a user's function. torchvision's transforms move only masks that are marked as such."""
+    from torchvision import tv_tensors
+
+    images, masks = change(images, tv_tensors.Mask(masks))
+    return images.as_subclass(Tensor), masks.as_subclass(Tensor)
 
 
 def flip(images: Tensor) -> Tensor:

@@ -1,7 +1,10 @@
 """DP-SGD (Abadi et al., 2016): Poisson samples, clipped gradients, and noise in every step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,7 +13,7 @@ from torch import Tensor, nn
 from fedpeel.cipher import derived, keystream
 from fedpeel.config import code
 from fedpeel.data.source import Rows
-from fedpeel.errors import InputError, describe
+from fedpeel.errors import InputError
 from fedpeel.randomness import seeded
 from fedpeel.tasks.batch import Batch
 from fedpeel.tasks.labelled import Labelled
@@ -24,8 +27,6 @@ from fedpeel.training.noise import GaussianNoise, Mechanism
 from fedpeel.training.optimizers import Groups
 from fedpeel.training.recipe import Recipe
 from fedpeel.trees import Tree
-
-_OTHER_LEVEL = "Choose another model, `freeze` those layers, or use dp.level=client."
 
 
 @dataclass(frozen=True)
@@ -48,11 +49,9 @@ class NoisyGradients:
         Batches, dropout and noise follow from `secret`, and not from the run's seed. Whoever knew
         them would know which samples a step has.
         """
-        from fedpeel.training.per_sample import watching
-
         data, device = replace(self.data, meter=None), self.data.labels.device
         parameters = [each for group in groups.values() for each in group]
-        clip, losses, on_gpu = self.recipe.dp.clip, self._losses(), loops.stream is not None
+        clip, on_gpu = self.recipe.dp.clip, loops.stream is not None
         expected = data.samples if mechanism.rate == 1 else self.recipe.batch_size
         drawn = _poisson_batches(derived(secret, "batches"), data.samples, mechanism)
         # A graph has one size, so a GPU pads the batches to a few. Padding gets the weight 0.
@@ -76,13 +75,13 @@ class NoisyGradients:
 
         def backward(batch: Batch, index: int) -> Tensor:
             counts = torch.arange(len(batch.labels), device=device) < draw["samples"]
-            gradients.leave_clipped_sum(torch.where(counts, losses(batch), 0))
+            gradients.add(batch, counts)
             return finish(index)
 
         fit = Fit({"model": self.model}, groups, data, sizes, backward, trees, on_gpu, draw)
-        with watching(self.model, clip) as gradients:
+        with self._clipping() as gradients:
             if self.data.meter:  # of the expected samples, since the drawn ones are secret
-                flops = self._flops(lambda batch: gradients.leave_clipped_sum(losses(batch)))
+                flops = self._flops(gradients.add)
                 self.data.meter.add(round(flops * expected * mechanism.steps))
             with loops.running(fit) as loop:
                 for index, order in enumerate(orders):
@@ -96,50 +95,62 @@ class NoisyGradients:
                             finish(index)
                             loop.descend()
 
-    def _flops(self, backward: Callable[[Batch], None]) -> float:
-        """Return a step's FLOPs for each sample, from a step that is thrown away."""
-        meter, batch = FlopMeter(), self.data.example(2)
-        with seeded("flops"), meter.apart():
-            backward(batch)
-        self.model.zero_grad()
-        return meter.total / 2
+    def check_buffers(self, batch: Batch) -> None:
+        """Refuse a model in which the samples change a buffer, since that would get no noise."""
+        before = {name: each.clone() for name, each in self.model.named_buffers()}
+        self._losses()(batch)
+        now = dict(self.model.named_buffers())
+        if changed := [name for name in before if not now[name].equal(before[name])]:
+            raise InputError(
+                f"Under DP-SGD the samples would change {listed(changed, 4)} without noise. Choose "
+                "another model, `freeze` those layers, or use dp.level=client.",
+                code="privacy.unsupported-model",
+            )
 
-    def check(self, batch: Batch) -> None:
-        """Refuse a model for which Opacus' norms are not those of the samples' own gradients."""
+    def clips_fast(self, batch: Batch) -> bool:
+        """Return whether Opacus' norms are those of the samples' own gradients.
+
+        They are not if the model mixes the samples of a batch, uses a layer twice or a layer's
+        weights outside it, or has layers that Opacus does not know.
+        """
         from fedpeel.training.per_sample import watching
 
-        model = self.model
-        trained = {name: each for name, each in model.named_parameters() if each.requires_grad}
-        buffers = {name: each.clone() for name, each in model.named_buffers()}
+        trained = {name: at for name, at in self.model.named_parameters() if at.requires_grad}
         try:
-            with watching(model, self.recipe.dp.clip) as gradients:
+            with watching(self.model, self.recipe.dp.clip) as gradients:
                 losses = self._losses()(batch)
                 norms = gradients.norms(losses)
                 with gradients.paused():
                     true = [_gradients(loss, trained) for loss in losses]
-        except Exception as error:
-            raise InputError(
-                f"DP-SGD cannot find this model's gradient for each sample ({describe(error)}). "
-                + _OTHER_LEVEL,
-                code="privacy.unsupported-model",
-            ) from None
-        now = dict(model.named_buffers())
-        missed = [name for name in true[0] if trained[name] not in norms]
-        if wrong := missed or [name for name in buffers if not now[name].equal(buffers[name])]:
-            problem = "no gradient for each sample" if missed else "samples change without noise"
-            raise InputError(
-                f"Under DP-SGD {listed(wrong, 4)} cannot be trained: {problem}. {_OTHER_LEVEL}",
-                code="privacy.unsupported-model",
-            )
+            found = torch.stack([norms[trained[name]] for name in true[0]])
+        except Exception:  # Opacus fails in many ways, and a missing norm is a KeyError
+            return False
         wanted = torch.tensor([[float(own[name].norm()) for own in true] for name in true[0]])
-        found = torch.stack([norms[trained[name]] for name in true[0]]).to(wanted)
-        agrees = found.isclose(wanted, rtol=1e-2, atol=1e-4 * float(wanted.max())).all(1)
-        if wrong := [name for name, ok in zip(true[0], agrees, strict=True) if not ok]:
-            raise InputError(
-                f"DP-SGD cannot bound a sample's gradient in {listed(wrong, 3)}: the model mixes "
-                f"the samples of a batch, or uses a layer's weights outside it. {_OTHER_LEVEL}",
-                code="privacy.unsupported-model",
-            )
+        atol = 1e-4 * float(wanted.max())
+        return found.shape == wanted.shape and found.to(wanted).allclose(wanted, 1e-2, atol)
+
+    @contextmanager
+    def _clipping(self) -> Iterator["_Clipping"]:
+        clip, losses = self.recipe.dp.clip, self._losses()
+        if self.recipe.dp.one_by_one:
+            yield _Clipping(partial(_add_one_by_one, self.model, losses, clip), nullcontext)
+            return
+        from fedpeel.training.per_sample import watching
+
+        with watching(self.model, clip) as gradients:
+
+            def add(batch: Batch, counts: Tensor) -> None:
+                gradients.leave_clipped_sum(torch.where(counts, losses(batch), 0))
+
+            yield _Clipping(add, gradients.paused)
+
+    def _flops(self, backward: Callable[[Batch, Tensor], None]) -> float:
+        """Return a step's FLOPs for each sample, from a step that is thrown away."""
+        meter, batch = FlopMeter(), self.data.example(2)
+        with seeded("flops"), meter.apart():
+            backward(batch, torch.ones(2, dtype=torch.bool, device=batch.labels.device))
+        self.model.zero_grad()
+        return meter.total / 2
 
     def _losses(self) -> Callable[[Batch], Tensor]:
         """Return each sample's loss. A user's loss and augmentation see one sample at a time."""
@@ -151,7 +162,7 @@ class NoisyGradients:
         def losses(batch: Batch) -> Tensor:
             parts = [batch]
             if any(map(code.is_reference, kinds)):
-                parts = list(map(Batch._make, zip(*(each.split(1) for each in batch), strict=True)))
+                parts = _samples_of(batch)
             parts = [augmented(each, kinds, classes) for each in parts]
             joined = map(torch.cat, zip(*parts, strict=True))
             inputs, labels, _ = parts[0] if len(parts) == 1 else joined
@@ -159,6 +170,30 @@ class NoisyGradients:
             return torch.stack([criterion(self.model, *pair) for pair in pairs])
 
         return losses
+
+
+class _Clipping(NamedTuple):
+    add: Callable[[Batch, Tensor], None]
+    """Adds to `grad` the clipped gradients of those samples of a batch that a mask counts."""
+    paused: Callable[[], AbstractContextManager[None]]
+    """Gives a context in which the model can be used for something else."""
+
+
+def _add_one_by_one(
+    model: nn.Module, losses: Callable[[Batch], Tensor], clip: float, batch: Batch, counts: Tensor
+) -> None:
+    trained = {name: each for name, each in model.named_parameters() if each.requires_grad}
+    for sample, counted in zip(_samples_of(batch), counts, strict=True):
+        gradients = _gradients(losses(sample).sum(), trained)
+        norm = torch.stack([each.norm() for each in gradients.values()]).norm()
+        factor = torch.where(counted, clip / norm.clamp(min=clip), 0)
+        for name, gradient in gradients.items():
+            so_far = trained[name].grad
+            trained[name].grad = factor * gradient if so_far is None else so_far + factor * gradient
+
+
+def _samples_of(batch: Batch) -> list[Batch]:
+    return list(map(Batch._make, zip(*(each.split(1) for each in batch), strict=True)))
 
 
 def _poisson_batches(key: bytes, samples: int, mechanism: Mechanism) -> list[Rows]:

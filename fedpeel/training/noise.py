@@ -26,6 +26,8 @@ class PrivacySettings(Settings):
     """The largest norm of a sample's gradient, or of a client's update."""
     level: Literal["sample", "client"] = "sample"
     """What is protected: each training sample by DP-SGD, or each client by noise at the server."""
+    one_by_one: bool | None = None
+    """Pass one sample at a time, which suits any model. Default: only where a batch cannot be."""
 
     @model_validator(mode="after")
     def _need_a_budget(self) -> Self:

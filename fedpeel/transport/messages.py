@@ -9,6 +9,7 @@ from pydantic import Field
 from fedpeel.analysis.attribution import Restorations
 from fedpeel.analysis.layers import LayerValues
 from fedpeel.analysis.paired import Discordant, Paired
+from fedpeel.data.preparation import Scaling
 from fedpeel.errors import InputError, RunError
 from fedpeel.runs.attachments import Exhibit
 from fedpeel.runs.training_path import TrainingPath
@@ -47,6 +48,10 @@ class Setup(Header):
     """For a site that registers, the whole experiment, of which `experiment` is the data's part."""
     init: str = ""
     """The name at the sites of the deployed run that this one starts from."""
+    begun: bool = False
+    """Whether the run has begun, for a node that is to describe a simulation's clients."""
+    scaling: Scaling | None = None
+    """A simulation's fitted columns and target, once they are known."""
 
 
 class Request(Header):

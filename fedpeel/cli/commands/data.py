@@ -6,7 +6,7 @@ import numpy as np
 
 from fedpeel import data
 from fedpeel.config.sources import Flat, is_json_file
-from fedpeel.data.leaks import leaks
+from fedpeel.data import leaks
 from fedpeel.data.saved import write_partition
 from fedpeel.experiment import Experiment
 from fedpeel.experiment.building import load_data
@@ -31,15 +31,15 @@ def show_data(flat: Flat) -> None:
             "data": experiment.data.name,
             "samples": f"{len(dataset.ids):,}, each {'×'.join(map(str, dataset.input_shape))}",
             **_inputs(dataset.preparation),
-            _OUTPUTS[experiment.task.target]: f"{len(classes):,}: {listed(classes, 12)}"
-            if classes
-            else "none",
+            _OUTPUTS.get(
+                experiment.task.target, "outputs"
+            ): f"{len(classes):,}: {listed(classes, 12)}" if classes else "none",
             "domains": listed(dataset.domain_names, 12) if dataset.has_domains else "none",
             "partition": f"{partition.name}, {counted(len(shares), 'client')}",
         }
         if dataset.guesses:
             facts["guessed"] = "; ".join(dataset.guesses)
-        display.outline(facts, dataset.notes + leaks(dataset, shares))
+        display.outline(facts, dataset.notes + leaks.notes_on(dataset, experiment.data, shares))
         display.say(f"\n{_table(dataset, shares).plain()}")
         if len(shares) > _MOST_ROWS:
             display.say(f"and {len(shares) - _MOST_ROWS:,} more")

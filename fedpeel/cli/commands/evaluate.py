@@ -17,14 +17,17 @@ from fedpeel.tasks.scores import class_counts, recalls
 from fedpeel.text import counted, percent
 from fedpeel.trained import SavedRun
 from fedpeel.trained.classifier import classifier_of
-from fedpeel.trained.evaluate import rows_in, statistics_by_domain
+from fedpeel.trained.evaluate import rows_in, statistics_by_domain, unseen_among
+
+_OF_THE_FILE = ("scale", "rename", "hidden", "years")
+"""The keys that still hold if the data is the run's own."""
 
 
 class EvaluateOptions(ModelOptions):
     data: DataSettings = Field(examples=["PATH"])
     """The data to score on: anything that `data=` takes in a run."""
     split: Literal["train", "validation", "test", "all"] | None = None
-    """The samples to score. Default: the test split if the data has one, else all."""
+    """The samples to score. Default: the test split, or else all that the run has not seen."""
 
 
 def evaluate(folder: Path, words: list[str]) -> None:
@@ -41,14 +44,23 @@ def evaluate(folder: Path, words: list[str]) -> None:
     recode = options.data.recode or saved.experiment.data.recode
     with Display() as display:
         display.progress("loading the data")
-        settings = options.data.model_copy(update={"label": label, "recode": recode})
+        changes: dict[str, object] = {"label": label, "recode": recode}
+        kept = _OF_THE_FILE if options.data.name == saved.experiment.data.name else ()
+        for key in {*kept, "align", "ignore"} - options.data.model_fields_set:
+            changes[key] = getattr(saved.experiment.data, key)
+        if saved.experiment.data.classes == ("all",) and not options.data.classes:
+            changes["classes"] = ("all",)
+        settings = options.data.model_copy(update=changes)
         dataset = data.load_like(settings, saved.preparation, saved.classes)
         split, rows = rows_in(dataset, options.split)
-        scoring = saved.experiment.scoring
+        notes = dataset.notes
+        if options.split in (None, "test"):
+            rows, notes = unseen_among(saved, dataset, rows)
+        scoring = saved.experiment.scoring(saved.classes)
         total, domains = statistics_by_domain(classifier, scoring, dataset, rows)
         which = counted(len(rows), "sample" if split == "all" else f"{split} sample")
         facts = {"model": options.client or "global", "data": f"{settings.name}: {which}"}
-        display.outline(facts, dataset.notes)
+        display.outline(facts, notes)
         scores = [
             [name, f"{sums['samples']:,}", *starmap(_cell, scoring.metrics(sums).items())]
             for name, sums in [("all", total), *domains.items()]

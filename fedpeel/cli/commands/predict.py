@@ -5,20 +5,21 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 import torch
 from pydantic import Field
 
 from fedpeel import data
 from fedpeel.cli.options import ModelOptions, options_from
 from fedpeel.data import DataSettings, scans
+from fedpeel.data.inputs import Sample
 from fedpeel.errors import InputError
-from fedpeel.runs import tables
 from fedpeel.runs.files import write_whole
 from fedpeel.text import printable
 from fedpeel.trained import SavedRun, predictions
 from fedpeel.trained.classifier import Classifier, classifier_of
 
-Outputs = Iterator[tuple[list[str], torch.Tensor]]
+Outputs = Iterator[tuple[list[Sample], torch.Tensor]]
 
 
 class PredictOptions(ModelOptions):
@@ -42,17 +43,12 @@ def predict(folder: Path, words: list[str]) -> None:
             code="command.output-exists",
         )
     classifier = classifier_of(SavedRun(folder), options.client)
-    columns = predictions.header(classifier)
     out = Path(options.out) if options.out else None
     notes: list[str] = []
     outputs = _outputs(classifier, inputs, options.data, notes)
     if out and classifier.preparation.target_kind == "mask":
         outputs, out = _saving_masks(classifier, outputs, out), out / "masks.csv"
-    rows = (predictions.rows(classifier, *each) for each in outputs)
-    chunks = (
-        tables.encode(columns, (dict(zip(columns, row, strict=True)) for row in some), at == 0)
-        for at, some in enumerate(rows)
-    )
+    chunks = predictions.as_csv(classifier, outputs, notes)
     if out:
         out.parent.mkdir(parents=True, exist_ok=True)
         write_whole(out, b"".join(chunks))
@@ -68,21 +64,21 @@ def predict(folder: Path, words: list[str]) -> None:
 def _outputs(
     classifier: Classifier, inputs: list[str], settings: DataSettings, notes: list[str]
 ) -> Outputs:
-    for names, batch in data.read_inputs(classifier.preparation, inputs, settings, notes):
+    for samples in data.read_inputs(classifier.preparation, inputs, settings, notes):
         with torch.no_grad():
-            outputs = classifier(torch.from_numpy(batch))
-        yield names, outputs
+            outputs = classifier(torch.from_numpy(np.stack([each.inputs for each in samples])))
+        yield samples, outputs
 
 
 def _saving_masks(classifier: Classifier, outputs: Outputs, folder: Path) -> Outputs:
     """Save each mask in `folder`, under its input's name, and pass the outputs on."""
-    for names, some in outputs:
-        for name, output in zip(names, some, strict=True):
+    for samples, some in outputs:
+        for (name, *_), output in zip(samples, some, strict=True):
             suffix, content = predictions.mask_file(classifier, name, output)
             file = Path(name)
             stem = scans.stem(file) if file.is_file() else re.sub(r"\W+", "-", file.name)
             write_whole(_unused_path(folder, stem.strip("-"), suffix), content)
-        yield names, some
+        yield samples, some
 
 
 def _unused_path(folder: Path, stem: str, suffix: str) -> Path:

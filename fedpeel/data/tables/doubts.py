@@ -1,4 +1,4 @@
-"""Warns of columns that could have had a role, and of inputs that give the label away."""
+"""Points out columns that could have had a role, and of inputs that give the label away."""
 
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 
 from fedpeel.data.request import SourceSettings
 from fedpeel.data.source import Listing
-from fedpeel.data.tables import cells, pictures
+from fedpeel.data.tables import cells, features, pictures
 from fedpeel.data.tables.columns import Cells
 from fedpeel.data.tables.roles import Roles, split_in, words_of
 from fedpeel.data.tables.table import Table
+from fedpeel.errors import InputError
 from fedpeel.randomness import stream
 from fedpeel.text import listed
 
@@ -26,6 +27,9 @@ _WORDS = {
     | {"facility", "silo"},
     "split": {"split", "fold", "subset", "partition", "train", "holdout"},
 }
+_VAGUE_LABELS = {"outcome", "diagnosis", "sentiment", "dx"}
+"""Names of which none is more likely than another to be the label's."""
+_MOST_UNUSED_NUMBERS = 3
 _KEYS = {"label": "data.label", "sites": "data.domain", "split": "data.split"}
 _MOST_ROWS, _MOST_CELLS = 2_000, 500_000
 _MOST_TARGETS = 20
@@ -65,7 +69,11 @@ def add_doubts(
         # A rival that is not an input does no harm, unless nothing has its role.
         filled = column or decided.get(role)
         if doubted := [name for name in others if name in inputs or not filled]:
-            listing.notes.append(_note(role, column, doubted, inputs, main))
+            note = _note(role, column, doubted, inputs, main)
+            if role == "label" and {column, *doubted} <= _VAGUE_LABELS:
+                listing.doubts.append(InputError(note, code="data.ambiguous"))
+            else:
+                listing.notes.append(note)
     if main.headerless and not settings.label and own.label:
         listing.notes.append(
             f"{main.name} has no header, so its last column is taken as the label. "
@@ -76,14 +84,42 @@ def add_doubts(
     if listing.layout:
         if listing.layout.text and not settings.text:
             listing.guesses.append(f"text: {_quoted(main, listing.layout.text, 8)}")
+            listing.doubts += _displaced_numbers(main, listing.layout.text, sample, inputs)
         listing.notes += _unread_images_note(main, sample, inputs)
     used = {name: sample[name] for name in sample if name in inputs}
-    if telling := _telling(used, inputs, listing, rows):
-        listing.notes.append(
-            f"An input alone predicts the label: {_quoted(main, telling)}. If it would not be "
-            "known at the time of a prediction, name it in data.drop. If it would, list the "
-            "inputs in data.features to silence this note."
-        )
+    telling = _telling(used, inputs, listing, rows)
+    if not telling:
+        return
+    message = (
+        f"An input alone predicts the label: {_quoted(main, telling)}. If it would not be known at "
+        "the time of a prediction, name it in data.drop. If it would, list the inputs in "
+        "data.features."
+    )
+    # A measurement may well decide the label. Another label, or the same in other words, may not.
+    classes = len(set(filter(None, (listing.labels[row] for row in rows))))
+    if any(
+        _WORDS["label"].intersection(words_of(name)) or len({*values[name]} - {None}) == classes
+        for name in telling
+    ):
+        listing.doubts.append(InputError(message, code="data.ambiguous"))
+    else:
+        listing.notes.append(message)
+
+
+def _displaced_numbers(
+    table: Table, text: Sequence[str], sample: Sample, inputs: Collection[str]
+) -> list[InputError]:
+    """Return a doubt if a text was chosen by its column's name, over many measurements."""
+    unused = [name for name in sample if name not in {*inputs, *features.identifiers(table)}]
+    numbers = [name for name in unused if np.isfinite(_numbers(sample[name])).mean() > 0.5]
+    if len(numbers) <= _MOST_UNUSED_NUMBERS or text[0] in sample:
+        return []
+    message = (
+        f"{table.name} has both a text, `{table.spelled(text[0])}`, and measurements such as "
+        f"{_quoted(table, numbers, 3)}. To learn from the text, set data.text={text[0]}. For the "
+        f"measurements, set data.drop={text[0]}. For both, add data.features=[…] to data.text."
+    )
+    return [InputError(message, code="data.ambiguous")]
 
 
 def _quoted(table: Table, columns: Iterable[str], most: int = 4) -> str:

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 
 from fedpeel.data.preparation import Column, Preparation
 from fedpeel.data.request import SourceSettings
+from fedpeel.data.tables import missing
+from fedpeel.data.tables.patients import PERSON
 from fedpeel.data.tables.roles import Roles, words_of
 from fedpeel.data.tables.survey import MAX_CATEGORIES, Survey
 from fedpeel.data.tables.table import Table
@@ -87,11 +89,26 @@ def layout(
         settings.refuse(("features", "categorical", "words"), "a model with its own tokenizer")
         words = settings.tokens or DEFAULT_TOKENS
     else:
-        settings.refuse(["tokens"], "anything but text for a Hugging Face model")
+        settings.refuse(["tokens", "pair"], "anything but text for a Hugging Face model")
     note = f"Columns that are not used: {left}. Choose with data.features and data.text."
     tokenizer = settings.tokenizer if text else None
     found_layout = Preparation.of_table(tuple(columns), text, words, settings.decimal, tokenizer)
-    return found_layout.read_as(settings.decimal, settings.percent), [note] if left else []
+    numbers = {column.name: surveys[column.name] for column in columns if column.kind == "number"}
+    changes = {
+        "percent": settings.percent,
+        "missing": missing.codes_in(numbers, settings.missing),
+        "pair": bool(tokenizer) and len(text) == 2 and settings.pair is not False,
+    }
+    return found_layout.model_copy(update=changes), [note] if left else []
+
+
+def identifiers(table: Table) -> list[str]:
+    """Return the columns whose names say that they identify a row or a patient."""
+    words = {name: " ".join(words_of(table.spelled(name))) for name in table.columns}
+    pattern = _TELLING_WORDS[_IDENTIFIER]
+    return [
+        name for name in words if pattern.fullmatch(words[name]) or PERSON.fullmatch(words[name])
+    ]
 
 
 def _mostly_numbers(found: Sequence[Survey]) -> bool:

@@ -35,13 +35,13 @@ def _listing(
 ) -> Listing:
     paths, tables = zip(*_named(root, files, settings, like), strict=True)
     splits = names.splits_of(paths, [table.name for table in tables])
-    sites = names.sites_of(paths, splits)
+    sites = names.without_years(names.sites_of(paths, splits), settings.years)
     listing = listing_of(list(map(Part, tables, splits, sites)), settings, like)
     own = roles_in(tables[0], settings, like)
     noun = "sheet" if len(tables) > len(files) else "file"
     if not own.domain:
         listing.guesses += names.site_guesses(sites, splits, noun)
-        listing.notes += names.years_note(sites)
+        listing.doubts += names.years_doubt(sites, settings.years)
     if not own.split:
         listing.guesses += names.split_guesses(splits, noun)
     return listing

@@ -30,7 +30,7 @@ def open_tables(path: Path, expected: Collection[str], settings: DataSettings) -
     """Return the tables in a file. Only a workbook can have more than one."""
     suffix = suffix_of(path)
     if suffix in WORKBOOK:
-        tables = sheets(path, expected, settings.subset)
+        tables = sheets(path, expected, settings)
     elif suffix in PARQUET:
         from fedpeel.data.tables.arrow import parquet_table
 

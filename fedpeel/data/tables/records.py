@@ -17,6 +17,8 @@ from fedpeel.errors import InputError
 
 Categories = dict[str, list[str]]
 """For each column, the categories that the codes in the records stand for."""
+Texts = Sequence[str]
+"""The cells of one row that hold text."""
 
 # Chinese and Japanese have no spaces, so each of their signs counts as a word.
 _SIGNS = "\u3040-\u30ff\u3400-\u9fff"
@@ -56,9 +58,11 @@ class Recorder:
                 values[:, at] = (
                     column.numbers(DECIMALS.index(marks[name]), self.layout.percent == "fraction")
                     if name in marks
-                    else column.map(partial(self._code, name))
+                    else column.map(partial(self.code, name))
                 )
-            texts = _texts(table, chunk, text) if text else []
+            for name, code in self.layout.missing:
+                values[values[:, names.index(name)] == code, names.index(name)] = np.nan
+            texts = texts_of(table, chunk, text) if text else []
             for first in range(0, len(values), CHUNK_ROWS):  # a record with words is large
                 rows = slice(first, first + CHUNK_ROWS)
                 records = np.zeros(len(values[rows]), self._dtype)
@@ -66,10 +70,11 @@ class Recorder:
                 if self.layout.tokenizer:
                     records["words"] = tokens_of(texts[rows], self.layout)
                 elif self.layout.words:
-                    records["words"] = count_words(texts[rows], self.layout.words)
+                    records["words"] = count_words([*map(" ".join, texts[rows])], self.layout.words)
                 yield chunk.places[rows], records
 
-    def _code(self, column: str, cell: Any) -> float:
+    def code(self, column: str, cell: Any) -> float:
+        """Return the number that stands for a cell's category in the records."""
         if (value := cells.category(cell)) is None:
             return math.nan
         codes = self._codes[column]
@@ -96,7 +101,7 @@ class Encoder:
         self._code_inputs = {}
         for at, column in enumerate(columns):
             if column.kind == "category":
-                own = {value: starts[at] + n for n, value in enumerate(column.categories)}
+                own = {value: starts[at] + n for value, n in column.positions.items()}
                 # The last entry, which the code −1 finds, is for a missing value.
                 inputs = [own.get(value, -1) for value in categories[column.name]]
                 self._code_inputs[at] = np.array([*inputs, -1])
@@ -133,14 +138,20 @@ def count_words(texts: Sequence[str], buckets: int) -> NDArray[np.uint8]:
     return np.asarray(hasher.transform(texts).minimum(_MOST_REPEATS).astype(np.uint8).toarray())
 
 
-def tokens_of(texts: Sequence[str], layout: Preparation) -> NDArray[np.int32]:
-    """Return each text's token ids, cut to the layout's length and padded with −1."""
-    tokenizer = _tokenizer(layout.tokenizer, layout.words)
+def tokens_of(texts: Sequence[Texts], layout: Preparation) -> NDArray[np.int32]:
+    """Return each row's token ids, cut to the layout's length and padded with −1."""
     tokens = np.full((len(texts), *layout.shape), -1, np.int32)
     for row, text in zip(tokens, texts, strict=True):
-        ids = tokenizer.encode(text.encode(errors="replace").decode()).ids
+        ids = token_ids(text, layout, len(row))
         row[: len(ids)] = ids
     return tokens
+
+
+def token_ids(text: Texts, layout: Preparation, most: int) -> list[int]:
+    parts = text if layout.pair else [" ".join(text)]
+    valid = (part.encode(errors="replace").decode() for part in parts)
+    ids: list[int] = _tokenizer(layout.tokenizer, most).encode(*valid).ids
+    return ids
 
 
 @lru_cache(maxsize=1)
@@ -153,7 +164,7 @@ def _tokenizer(description: str, most: int) -> Any:
     return tokenizer
 
 
-def _texts(table: Table, chunk: Chunk, columns: Sequence[str]) -> list[str]:
+def texts_of(table: Table, chunk: Chunk, columns: Sequence[str]) -> list[Texts]:
     rows = list(zip(*(chunk.cells[column] for column in columns), strict=True))
     for place, row in zip(chunk.places, rows, strict=True):
         if any(map(cells.is_nested, row)):
@@ -161,4 +172,4 @@ def _texts(table: Table, chunk: Chunk, columns: Sequence[str]) -> list[str]:
                 f"{table.at(place)}: the text is not one string. Join its parts.",
                 code="data.bad-value",
             )
-    return [" ".join(map(cells.written, row)) for row in rows]
+    return [list(map(cells.written, row)) for row in rows]

@@ -8,6 +8,7 @@ from fedpeel.data.preparation import Preparation
 from fedpeel.data.tables import cells
 from fedpeel.data.tables.records import Categories
 from fedpeel.data.tables.survey import Survey
+from fedpeel.errors import InputError
 from fedpeel.text import listed
 
 Name = TypeVar("Name", str, str | None)
@@ -33,7 +34,7 @@ def unified(names: Sequence[Name], kind: str) -> tuple[list[Name], list[str]]:
 
 
 def cell_notes(layout: Preparation, surveys: Collection[Mapping[str, Survey]]) -> list[str]:
-    """Return notes on missing, censored and percent values. `surveys` has one entry per table."""
+    """Return notes on missing and censored values. `surveys` has one entry per table."""
     counts = {
         column.name: sum(own[column.name].missing for own in surveys) for column in layout.columns
     }
@@ -54,24 +55,25 @@ def cell_notes(layout: Preparation, surveys: Collection[Mapping[str, Survey]]) -
         notes.append(
             f"Censored values count as their limit: {censored}. For codes, set data.categorical."
         )
-    if not layout.percent:
-        notes += percent_notes(numeric, surveys)
     return notes
 
 
-def percent_notes(columns: Sequence[str], surveys: Collection[Mapping[str, Survey]]) -> list[str]:
-    """Return a note for each column that mixes percentages such as 45% with fractions."""
-    notes = []
+def percent_doubts(
+    columns: Sequence[str], surveys: Collection[Mapping[str, Survey]]
+) -> list[InputError]:
+    """Return a doubt for each column that mixes percentages such as 45% with fractions."""
+    doubts = []
     for name in columns:
         found = [own[name] for own in surveys if name in own]
         percentage = next((each.percentage for each in found if each.percentage), None)
         fraction = next((each.fraction for each in found if each.fraction), None)
         if percentage and fraction and max(each.largest_plain for each in found) <= _MOST_FRACTION:
-            notes.append(
-                f"`{name}` has `{percentage[1]}` beside `{fraction[1]}`, and the percent sign is "
-                "ignored. If 45% is 0.45, set data.percent=fraction, or else data.percent=number."
+            message = (
+                f"`{name}` has `{percentage[1]}` beside `{fraction[1]}`. If 45% is 0.45 there, set "
+                "data.percent=fraction. If it is 45, set data.percent=number."
             )
-    return notes
+            doubts.append(InputError(message, code="data.ambiguous"))
+    return doubts
 
 
 def unknown_note(preparation: Preparation, categories: Categories) -> list[str]:
@@ -79,7 +81,7 @@ def unknown_note(preparation: Preparation, categories: Categories) -> list[str]:
     unknown = listed(
         f"{column.name} ({listed(new, 3)})"
         for column in preparation.columns
-        if (new := sorted({*categories.get(column.name, ())} - {*column.categories}))
+        if (new := sorted({*categories.get(column.name, ())} - column.positions.keys()))
     )
     if not unknown:
         return []

@@ -1,7 +1,7 @@
 """Lists the samples of one or more tables."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,15 +10,17 @@ from fedpeel.data import scans
 from fedpeel.data.preparation import Preparation
 from fedpeel.data.request import SourceSettings
 from fedpeel.data.source import Listing, Rows, groups_from_names, ids_by_split
-from fedpeel.data.tables import features
+from fedpeel.data.tables import features, missing, patients
 from fedpeel.data.tables.columns import Cells
+from fedpeel.data.tables.conversions import Conversions
 from fedpeel.data.tables.doubts import add_doubts
 from fedpeel.data.tables.pictures import file_name, picture, pictures
 from fedpeel.data.tables.records import Recorder
-from fedpeel.data.tables.remarks import cell_notes, unified
+from fedpeel.data.tables.remarks import cell_notes, percent_doubts, unified
 from fedpeel.data.tables.roles import Roles, roles_in, split_in
 from fedpeel.data.tables.survey import survey
 from fedpeel.data.tables.table import Table
+from fedpeel.data.tables.token_counts import with_enough_tokens
 from fedpeel.errors import InputError
 from fedpeel.text import listed
 
@@ -54,9 +56,12 @@ def listing_of(
                 code="data.inconsistent",
             )
     listing = _described(parts, roles, main, settings)
+    if settings.prevents_leaks and not settings.group:
+        roles = _with_patients(listing, roles, settings, like)
     columns = {table: own.labels for table, own in roles.items()}
     settings.target.read_columns(listing, columns, main, settings)
     listing.notes += [note for table in roles for note in table.notes]
+    listing.doubts += [doubt for table in roles for doubt in table.doubts]
     if empty:
         listing.notes.append(f"Tables without rows: {listed(empty)}.")
     if roles[main].image:
@@ -119,6 +124,21 @@ def _described(
     )
 
 
+def _with_patients(
+    listing: Listing, roles: dict[Table, Roles], settings: SourceSettings, like: Preparation | None
+) -> dict[Table, Roles]:
+    """Group the rows by a column of patients' IDs, if there is one. It is then no input."""
+    sites = listing.domains or [""] * len(listing.ids)
+    if like or not (found := patients.find(roles, settings, sites, listing.splits)):
+        return roles
+    column, listing.groups = found
+    listing.guesses.append(f"patients: `{next(iter(roles)).spelled(column)}`")
+    return {
+        table: replace(own, group=column, rest=tuple(at for at in own.rest if at != column))
+        for table, own in roles.items()
+    }
+
+
 def _groups_from_images(roles: dict[Table, Roles], main: Table, pattern: str) -> list[str]:
     if not roles[main].image:
         main.named(pattern, "data.group")
@@ -170,7 +190,8 @@ def _add_records(
         by_column = {name: [own[name] for own in surveys.values() if name in own] for name in names}
         layout, notes = features.layout(main, roles[main], by_column, settings)
         listing.notes += notes
-        recorder, why = Recorder(layout), f"Unlike {main.name}"
+        listing.guesses += missing.guesses(layout.missing, settings.missing)
+        why = f"Unlike {main.name}"
         for table in roles:
             for column in layout.columns:
                 table.named(column.name, why)
@@ -178,16 +199,25 @@ def _add_records(
             table: own.text or tuple(table.named(name, why) for name in layout.text)
             for table, own in roles.items()
         }
+        if layout.tokenizer and not settings.tokens:
+            layout = with_enough_tokens(listing, layout, texts, settings.most_tokens)
+        recorder = Recorder(layout)
     listing.notes += cell_notes(recorder.layout, surveys.values())
+    if not recorder.layout.percent:
+        numeric = [column.name for column in recorder.layout.columns if column.kind == "number"]
+        listing.doubts += percent_doubts(numeric, surveys.values())
+    conversions = Conversions(recorder, settings, listing.domains or [""] * len(listing.ids))
+
+    def chunks() -> Iterator[Any]:
+        first = 0
+        for table in roles:
+            for _, records in recorder.records(table, surveys[table], texts[table]):
+                yield conversions.apply(records, first)
+                first += len(records)
 
     def read(rows: Rows) -> Iterator[Any]:
-        chunks = (
-            records
-            for table in roles
-            for _, records in recorder.records(table, surveys[table], texts[table])
-        )
         wordless = 0
-        for record in _picked(chain.from_iterable(chunks), rows):
+        for record in _picked(chain.from_iterable(chunks()), rows):
             if recorder.layout.words and not record["words"].any():
                 wordless += 1
             yield record

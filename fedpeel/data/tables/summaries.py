@@ -4,7 +4,7 @@ import math
 import re
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain, islice, repeat
 
 from fedpeel.data.tables import cells
@@ -37,8 +37,12 @@ class _Column:
     total: float = 0.0
     subtotal: float = 0.0
     """The sum since the last summary row."""
+    statistics: set[str] = field(default_factory=set)
+    """Its values that could also name a statistic, such as `n` for no."""
 
     def add(self, cell: str) -> None:
+        if len(cell) <= _LONGEST_WORD and _STATISTIC.fullmatch(cell.strip()):
+            self.statistics.add(cell.strip())
         if not cell.strip():
             self.blanks += 1
         if (value := _value(cell)) is not None:
@@ -97,9 +101,17 @@ def without_summaries(rows: Callable[[], Iterator[Row]], passed: list[int]) -> I
     elif wordless:
         yield wordless
     # A minimum looks like a sample, so it goes with a total or a mean beside it.
-    odd = [_is_odd(above.beside(below[0][0], row)) for _, row in below]
+    pairs = [above.beside(below[0][0], row) for _, row in below]
+    words = [_first_word(row) for _, row in below]
+    # A word that other rows begin with too is a value, unless it is that of the subtotals.
+    is_value = [
+        not _says(_TOTAL, row)
+        and (words.count(word) > 1 or any(word in at.statistics for at, _ in own))
+        for (_, row), word, own in zip(below, words, pairs, strict=True)
+    ]
+    odd = [_is_odd(own) and not value for own, value in zip(pairs, is_value, strict=True)]
     start = odd.index(True) if any(odd) else len(below)
-    while start and any(odd) and not _says(_TOTAL, below[start - 1][1]):
+    while start and any(odd) and not (is_value[start - 1] or _says(_TOTAL, below[start - 1][1])):
         start -= 1
     yield from below[:start]
     passed += [place for place, _ in below[start:]]
@@ -107,8 +119,12 @@ def without_summaries(rows: Callable[[], Iterator[Row]], passed: list[int]) -> I
 
 def _says(pattern: re.Pattern[str], row: list[str]) -> bool:
     """Return whether the first filled cell of a row matches the pattern."""
-    word = row[0] or next(filter(None, row), "")
-    return len(row) > 1 and len(word) <= _LONGEST_WORD and bool(pattern.fullmatch(word.strip()))
+    word = _first_word(row)
+    return len(row) > 1 and len(word) <= _LONGEST_WORD and bool(pattern.fullmatch(word))
+
+
+def _first_word(row: list[str]) -> str:
+    return (row[0] or next(filter(None, row), "")).strip()
 
 
 def _is_large(row: list[str], first: list[list[str]]) -> bool:

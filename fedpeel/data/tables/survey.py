@@ -16,6 +16,7 @@ from fedpeel.data.tables.table import Table
 from fedpeel.errors import InputError
 
 MAX_CATEGORIES = 1_000
+_ENDS = 4
 DECIMALS: tuple[Decimal, ...] = ("point", "comma")
 
 Example = tuple[int, str]
@@ -42,6 +43,8 @@ class Survey:
     """The distinct values. Collecting stops once there are over `MAX_CATEGORIES`."""
     low: float = math.inf
     high: float = -math.inf
+    ends: dict[float, int] = field(default_factory=dict)
+    """The few lowest and highest numbers, with how often each occurs."""
     no_number: Example | None = None
     """A value that is not a number."""
     beyond: Example | None = None
@@ -70,6 +73,7 @@ class Survey:
         self.numbers += int(counts[numeric].sum())
         self.low = values[numeric].min(initial=self.low)
         self.high = values[numeric].max(initial=self.high)
+        self._add_ends(values[numeric], counts[numeric])
         early = column.codes[present[column.codes]][: MAX_CATEGORIES - len(self.first)]
         for code, cell in zip(early, column.distinct(early), strict=True):
             self.first.append(float(values[code]) if numeric[code] else cells.category(cell))
@@ -97,6 +101,13 @@ class Survey:
             else:
                 self.others += count
                 self.spaces += count * cells.written(cell).count(" ")
+
+    def _add_ends(self, values: NDArray[np.float64], counts: NDArray[np.int64]) -> None:
+        order = np.argsort(values)
+        for at in {*order[:_ENDS], *order[-_ENDS:]}:
+            self.ends[float(values[at])] = self.ends.get(values[at], 0) + int(counts[at])
+        for value in sorted(self.ends)[_ENDS:-_ENDS]:
+            del self.ends[value]
 
 
 def survey(table: Table, columns: Iterable[str]) -> dict[str, Survey]:

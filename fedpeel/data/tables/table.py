@@ -56,6 +56,7 @@ class Table:
     class_names: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """For some columns, the class names that their whole numbers stand for."""
     notes: list[str] = field(default_factory=list)
+    doubts: list[InputError] = field(default_factory=list)
 
     @cached_property
     def columns(self) -> dict[str, int]:

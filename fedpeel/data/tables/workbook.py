@@ -3,27 +3,38 @@
 import re
 import warnings
 import zipfile
+from bisect import bisect
 from collections.abc import Collection, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from fedpeel.data.settings import DataSettings
 from fedpeel.data.tables import cells, grid
 from fedpeel.data.tables.summaries import Row
 from fedpeel.data.tables.table import Table
 from fedpeel.errors import InputError, describe
-from fedpeel.text import listed, quantity, suggest
+from fedpeel.text import counted, listed, quantity, suggest
 
 MOST_BYTES = 500_000_000
 """The largest unpacked size of a workbook, which is about ten million cells."""
 _MOST_CELLS = 50_000_000
 _MOST_ROWS = 2**20
+_MARKED = re.compile(rb"""<(?:\w+:)?(?:mergeCell\s|row\s[^>]*hidden=["'](?:1|true))[^>]*>""")
+_ATTRIBUTE = re.compile(rb"""\s(\w+)=["']([^"']*)""")
 
 
-def sheets(path: Path, expected: Collection[str], chosen: str | None) -> list[Table]:
-    """Return the sheets that hold samples, or only the `chosen` one."""
-    every = _read(path, chosen)
-    filled = {title: rows for title, rows in every.items() if rows}
+class _Sheet(NamedTuple):
+    rows: list[Row]
+    hidden: list[int]
+    """The places of the rows that have content and that Excel does not show."""
+
+
+def sheets(path: Path, expected: Collection[str], settings: DataSettings) -> list[Table]:
+    """Return the sheets that hold samples, or only the one that `data.subset` names."""
+    every = _read(path, settings.subset, settings.hidden == "skip")
+    shown = {title: sheet for title, sheet in every.items() if sheet}
+    filled = {title: sheet.rows for title, sheet in shown.items() if sheet.rows}
     if not filled:
         raise InputError(f"{path} is empty. Export it again.", code="data.empty")
     widths = {title: _header_width(rows, expected) for title, rows in filled.items()}
@@ -36,7 +47,13 @@ def sheets(path: Path, expected: Collection[str], chosen: str | None) -> list[Ta
         name = str(path.parent / short)
         tables.append(grid.table_of(name, short, partial(iter, filled[title]), expected))
         tables[-1].sheet = title
-    if others := [title for title in every if title not in titles and every[title] != []]:
+        if (hidden := shown[title].hidden) and not settings.hidden:
+            message = (
+                f"{name} has {counted(len(hidden), 'hidden row')}, from row {hidden[0]} on. To use "
+                "them, set data.hidden=read. To leave them out, set data.hidden=skip."
+            )
+            tables[-1].doubts.append(InputError(message, code="data.ambiguous"))
+    if others := [at for at in every if at not in titles and (at in filled or at not in shown)]:
         tables[0].notes.append(
             f"Sheets of {path.name} that are not read: {listed(others)}. Choose with data.subset."
         )
@@ -57,8 +74,8 @@ def _header_width(rows: list[Row], expected: Collection[str]) -> int:
     return 0
 
 
-def _read(path: Path, chosen: str | None) -> dict[str, list[Row] | None]:
-    """Return each sheet's rows by its title. A hidden sheet has None."""
+def _read(path: Path, chosen: str | None, skips_hidden: bool) -> dict[str, _Sheet | None]:
+    """Return each sheet by its title. A hidden sheet is None."""
     import openpyxl  # slow to import, and most processes only open the cache
 
     try:
@@ -80,7 +97,7 @@ def _read(path: Path, chosen: str | None) -> dict[str, list[Row] | None]:
                     code="data.no-such-sheet",
                 )
             return {
-                title: list(_rows(path, sheet))
+                title: _as_shown(path, sheet, skips_hidden)
                 if chosen or sheet.sheet_state == "visible"
                 else None
                 for title, sheet in found.items()
@@ -94,6 +111,33 @@ def _read(path: Path, chosen: str | None) -> dict[str, list[Row] | None]:
             ".xlsx, without a password.",
             code="data.damaged-file",
         ) from None
+
+
+def _as_shown(path: Path, sheet: Any, skips_hidden: bool) -> _Sheet:
+    """Return a sheet in which a cell that is merged downwards holds for each of its rows.
+
+    openpyxl tells of merged cells and hidden rows only if it loads every cell as an object, which
+    takes many times the memory. So they are looked up in the sheet's XML.
+    """
+    from openpyxl.utils import range_boundaries
+
+    rows, hidden = dict(_rows(path, sheet)), []
+    places = list(rows)
+    with sheet._get_source() as source:
+        tags = _MARKED.findall(source.read())
+    for tag in tags:
+        attributes = {key.decode(): value.decode() for key, value in _ATTRIBUTE.findall(tag)}
+        if "ref" in attributes:
+            left, top, _, bottom = range_boundaries(attributes["ref"])
+            for value in rows.get(top, [])[left - 1 : left]:
+                for place in places[bisect(places, top) : bisect(places, bottom)]:
+                    rows[place] += [""] * (left - len(rows[place]))
+                    rows[place][left - 1] = value
+        elif int(attributes.get("r", 0)) in rows:
+            hidden.append(int(attributes["r"]))
+    for place in hidden if skips_hidden else ():
+        del rows[place]
+    return _Sheet(list(rows.items()), hidden)
 
 
 def _rows(path: Path, sheet: Any) -> Iterator[Row]:

@@ -29,14 +29,14 @@ from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
 from fedpeel.client.context import ClientContext
-from fedpeel.data.leaks import leaks
+from fedpeel.data import leaks
 from fedpeel.data.shares import whole_share
 from fedpeel.deployment.site import guard, storage
 from fedpeel.deployment.site.policy import ANY
 from fedpeel.deployment.site.settings import Site
 from fedpeel.errors import InputError, RefusedError, describe
 from fedpeel.experiment import Experiment
-from fedpeel.experiment.building import load_data
+from fedpeel.experiment.building import load_part
 from fedpeel.text import counted, listed, quantity
 from fedpeel.training import gpus, hardware
 from fedpeel.transport.messages import Setup
@@ -117,7 +117,7 @@ def _data(site: Site, task: str) -> str:
     experiment = context.experiment(Setup(experiment=json.dumps(plain.as_table())))
     with storage.locked(site):
         storage.drop_stale_cache(site)
-        dataset = load_data(experiment, part=True)
+        dataset = load_part(experiment)
     share = whole_share(dataset, experiment.data, experiment.partition_seed, context.name)
     try:
         context.check_names(dataset)
@@ -128,7 +128,8 @@ def _data(site: Site, task: str) -> str:
     names = {"classes": dataset.classes, "domains": filter(None, dataset.domain_names)}
     leaving = [f"{kind} {text}" for kind in names if (text := listed(names[kind], 12))]
     warnings = [
-        f"Warning: {each}" for each in dataset.notes + leaks(dataset, {context.name: share})
+        f"Warning: {each}"
+        for each in dataset.notes + leaks.notes_on(dataset, experiment.data, {context.name: share})
     ]
     return " ".join([f"{sizes}. Names that leave: {'; '.join(leaving) or 'none'}.", *warnings])
 

@@ -132,7 +132,7 @@ def _discordant(told: Discordant, step: int) -> Discordant | None:
     gained, changed, samples = (
         nearest(count, step) for count in (told.gained, told.gained + told.lost, told.samples)
     )
-    return Discordant(gained, changed - gained, samples)
+    return Discordant(gained, changed - gained, samples, *_grouping(told, samples, step))
 
 
 def _paired(told: Paired, step: int) -> Paired | None:
@@ -140,4 +140,14 @@ def _paired(told: Paired, step: int) -> Paired | None:
         return None
     samples = nearest(told.samples, step)
     scale = samples / told.samples
-    return Paired(told.total * scale, told.squares * scale, samples)
+    return Paired(
+        told.total * scale, told.squares * scale, samples, *_grouping(told, samples, step)
+    )
+
+
+def _grouping(told: Discordant | Paired, samples: int, step: int) -> tuple[float, int]:
+    """Return what groups add to an interval, with one digit, and with their number rounded."""
+    if not told.repeats:
+        return 0.0, 0
+    groups = min(samples, max(step, nearest(told.samples - told.repeats, step)))
+    return float(f"{told.excess:.1g}"), samples - groups

@@ -149,6 +149,7 @@ class Hosted(Strategy):
             arrays: ArrayRecord | None = strategy.aggregate_train(server.round, replies)[0]
         if arrays is None:
             server.warn(f"{self.name} returned no arrays, so the model stays as it was.")
+            server.skipped = True
             return
         new = messages.as_tensors(arrays)
         for name, tensor in new.items():

@@ -8,7 +8,8 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fedpeel.models import Layers, Models, lowrank
+from fedpeel.models import Layers, Models, ModelSettings, lowrank
+from fedpeel.models.convolutional import GRADED
 from fedpeel.models.families import Ratio
 from fedpeel.models.origins import frozen_tensors
 from fedpeel.runs.attachments import Exhibit, Panel
@@ -33,9 +34,9 @@ class FedARA(Strategy):
 
     The loss and its weights follow a third party's account of the paper.
 
-    examples/papers/fedara.toml has the paper's set-up. With torch's default initialisation, the
-    features are too small for the anchors to have an effect. For the authors' initialisation, set
-    `model.initial-rank=0.15`.
+    examples/papers/fedara.toml has the paper's set-up. On the paper's own CNNs, the weights start
+    as the authors draw them, with `model.initial-rank=0.15`. With torch's, the features are too
+    small for the anchors to have an effect.
     """
 
     ratios: tuple[Ratio, ...] = _PAPER_RATIOS
@@ -69,6 +70,12 @@ class FedARA(Strategy):
         if sum(given) > 1 or not self.ratios:
             raise ValueError("give exactly one of `ratios`, `parameters` and `flops`.")
         return self
+
+    def suited_model(self, model: ModelSettings) -> ModelSettings:
+        is_open = model.initial_rank is None and not model.is_pretrained()
+        if is_open and all(member.name in GRADED for member in model.members().values()):
+            return model.model_copy(update={"initial_rank": 0.15})
+        return model
 
     def variant(self, who: Profile) -> int:
         return who.index % len(self.parameters or self.flops or self.ratios)

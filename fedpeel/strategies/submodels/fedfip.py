@@ -30,11 +30,10 @@ class FedFIP(Strategy):
     batch and p_d is the server's prototype of domain d. Only the order of these steps is the
     paper's. The equations are a reconstruction.
 
-    examples/papers/fedfip.toml has the paper's set-up. The paper's ρ is probably 0.8 to 0.9: at our
-    default of 0.5, the paper shows its own method below FedAvg.
+    examples/papers/fedfip.toml has the paper's set-up. The paper's ρ is probably 0.8 to 0.9.
     """
 
-    keep: Annotated[float, Field(gt=0, le=1)] = 0.5
+    keep: Annotated[float, Field(gt=0, le=1)] = 0.9
     """ρ: the share of each layer's channels that all clients have."""
     ranking: Literal["layer", "network"] = "layer"
     """Rank channels, and scale their importance to a mean of 1, per layer or over the network."""

@@ -16,6 +16,7 @@ from fedpeel.data.source import UNLABELLED, Listing, Rows
 from fedpeel.data.tables import cells
 from fedpeel.data.tables.columns import Cells
 from fedpeel.data.tables.remarks import unified
+from fedpeel.data.tables.roles import words_of
 from fedpeel.data.tables.table import Table
 from fedpeel.errors import InputError
 from fedpeel.tasks.targets.base import TargetSpec, require_samples
@@ -23,6 +24,7 @@ from fedpeel.text import counted, listed, suggest
 
 _MOST_FRACTIONAL_LABELS = 20
 _MOST_DIGITS = 10
+_CLASS_WORDS = {"label", "labels", "class", "category"}
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)([.,][0-9]+)?")
 
 
@@ -50,6 +52,7 @@ class OneClass(TargetSpec):
         column = next(iter(columns[main]), "")
         _refuse_measurements(main, column, set(filter(None, names)))
         listing.classes = main.class_names.get(column)
+        listing.named_as_classes = not _CLASS_WORDS.isdisjoint(words_of(column))
         if not listing.classes:
             names, notes = unified(names, "class")
             listing.notes[:0] = notes
@@ -70,6 +73,8 @@ class OneClass(TargetSpec):
         """Return the rows that can be used, and set the listing's final `classes`."""
         codings.recode(listing, settings, settings.part)
         require_samples(listing, settings)
+        if not settings.classes:
+            codings.join_spellings(listing)
         classes = _chosen_classes(listing, settings)
         indices = labels.numbered(listing.labels, classes)[1]
         unwanted = indices >= len(classes)
@@ -172,27 +177,28 @@ def _check_classes(listing: Listing, classes: Sequence[str], settings: SourceSet
 def _add_doubts(
     listing: Listing, classes: Sequence[str], indices: Rows, settings: SourceSettings
 ) -> None:
-    """Add a note for each sign that the labels were not meant to be read as these classes."""
-    if not settings.unlabelled and _is_quantity(classes, indices, bool(listing.layout)):
-        listing.notes.append(
-            f"The labels are {len(classes):,} numbers from {classes[0]} to {classes[-1]}, and each "
-            "is taken as a class. For a quantity, set task=regression. If they are classes, "
-            "set data.classes=all."
+    """Doubt the labels for each sign that they were not meant to be read as these classes."""
+    if not (settings.unlabelled or listing.named_as_classes) and _may_be_quantity(classes, indices):
+        message = (
+            f"The labels are {len(classes):,} numbers from {classes[0]} to {classes[-1]}. For a "
+            "quantity, set task=regression. If they are classes, set data.classes=all."
         )
-    if not listing.classes_in_doubt:
-        listing.notes += codings.notes_on(codings.by_site(listing))
+        # Arrays and folders hold class indices as a rule, also where some classes are rare.
+        if listing.layout or classes[1] not in ("1", "2"):
+            listing.doubts.append(InputError(message, code="data.ambiguous"))
+        else:
+            listing.notes.append(message)
     if joined := [name for name in classes if "|" in name]:
-        listing.notes.append(
-            f"`{joined[0]:.40}` is taken as one class. For several labels, set task=multilabel."
+        message = (
+            f"`{joined[0]:.40}` looks like several labels. If it is, set task=multilabel. If it is "
+            "one class, set data.classes=all."
         )
+        listing.doubts.append(InputError(message, code="data.ambiguous"))
 
 
-def _is_quantity(classes: Sequence[str], indices: Rows, in_table: bool) -> bool:
-    """Return whether there are many classes and all are numbers.
-
-    Outside a table, classes that count up from 0 or 1 and are about equally common are exempt.
-    """
+def _may_be_quantity(classes: Sequence[str], indices: Rows) -> bool:
+    """Return whether the classes are many numbers that do not count up evenly from 0 or 1."""
     if len(classes) <= _MOST_DIGITS or not all(map(_NUMBER.fullmatch, classes)):
         return False
     counts = np.bincount(indices[indices != UNLABELLED], minlength=len(classes))[1:]
-    return in_table or classes[1] not in ("1", "2") or counts.max() > 3 * counts.min()
+    return bool(classes[1] not in ("1", "2") or counts.max() > 3 * counts.min())

@@ -40,6 +40,8 @@ class SeveralLabels(Vector):
             _add_lists(listing, columns)
         else:
             super().read_columns(listing, columns, main, settings)
+            if listing.values is not None:
+                self.check_values(listing.values, main.name)
 
     def parse(
         self, listing: Listing, columns: TargetColumns, settings: DataSettings
@@ -50,6 +52,12 @@ class SeveralLabels(Vector):
         }
 
     def check_values(self, values: NDArray[Any], name: str) -> None:
+        if values.shape[1] > MAX_CLASSES:
+            raise InputError(
+                f"{name} has {values.shape[1]:,} labels, and the limit is {MAX_CLASSES:,}. Leave "
+                "out the rarest.",
+                code="data.class-count",
+            )
         if not np.isin(values[~np.isnan(values)], (0, 1)).all():
             raise InputError(
                 f"{name} must hold a 0 or 1 for each label. For one class per sample, leave out "
@@ -108,7 +116,7 @@ def _add_lists(listing: Listing, columns: TargetColumns) -> None:
         for chunk in table.chunks(own):
             rows += chunk.cells[own[0]].map(_names_in) if own else [None] * len(chunk.places)
     known = np.array([row is not None for row in rows])
-    lists = [row for row in rows if row is not None]
+    lists = _split_at_spaces([row for row in rows if row is not None])
     names, notes = unified([name for row in lists for name in row], "label")
     where = next(
         f"`{table.spelled(own[0])}` of {table.name}" for table, own in columns.items() if own
@@ -135,6 +143,16 @@ def _add_lists(listing: Listing, columns: TargetColumns) -> None:
     listing.values = np.full((len(rows), len(classes)), np.nan, np.float32)
     listing.values[known], listing.classes = values, classes
     listing.notes += notes
+
+
+def _split_at_spaces(lists: list[list[str]]) -> list[list[str]]:
+    """Split cells such as `haze road`, if there are more kinds of cell than words in them."""
+    kinds = {row[0] for row in lists if row}
+    words = {word for kind in kinds for word in kind.split()}
+    has_separator = any(len(row) > 1 for row in lists) or any({",", ";"} & {*at} for at in kinds)
+    if has_separator or len(words) >= len(kinds):
+        return lists
+    return [row[0].split() if row else [] for row in lists]
 
 
 def _names_in(cell: Any) -> list[str] | None:

@@ -10,7 +10,8 @@ from torch import Tensor
 from fedpeel.data.request import TargetColumns
 from fedpeel.data.settings import DataSettings
 from fedpeel.data.source import Listing, Rows
-from fedpeel.data.tables.remarks import percent_notes
+from fedpeel.data.tables import missing
+from fedpeel.data.tables.remarks import percent_doubts
 from fedpeel.data.tables.survey import DECIMALS, Survey, decimal_marks, survey
 from fedpeel.data.tables.table import Table
 from fedpeel.errors import InputError
@@ -33,8 +34,15 @@ class Numbers(Vector):
     ) -> Mapping[Table, NDArray[Any]]:
         surveys = {table: survey(table, own) for table, own in columns.items()}
         if not settings.percent:
-            listing.notes += percent_notes(next(iter(columns.values())), surveys.values())
-        return {table: _numbers(table, own, settings) for table, own in surveys.items()}
+            listing.doubts += percent_doubts(next(iter(columns.values())), surveys.values())
+        parsed = {table: _numbers(table, own, settings) for table, own in surveys.items()}
+        for at, column in enumerate(next(iter(surveys.values()))):
+            found = {column: [list(own.values())[at] for own in surveys.values()]}
+            codes = missing.codes_in(found, settings.missing)
+            listing.guesses += missing.guesses(codes, settings.missing)
+            for values in parsed.values():
+                values[np.isin(values[:, at], [code for _, code in codes]), at] = np.nan
+        return parsed
 
     def column_names(self, width: int) -> list[str]:
         return ["target"] if width == 1 else super().column_names(width)
