@@ -12,7 +12,7 @@ from fedpeel.data import cache, images, scans, targets
 from fedpeel.data.labels import numbered
 from fedpeel.data.preparation import Preparation
 from fedpeel.data.request import SourceSettings
-from fedpeel.data.source import SPLITS, Listing, Rows, Source
+from fedpeel.data.source import MAX_CLIENTS, SPLITS, Listing, Rows, Source
 from fedpeel.errors import InputError, code_of
 from fedpeel.randomness import stream
 from fedpeel.text import counted, listed, printable
@@ -44,6 +44,12 @@ class Formats:
 
 def decode(listing: Listing, formats: Formats, settings: SourceSettings, seed: int) -> str:
     """Write the listing's samples to the cache, and return the data set's digest."""
+    if (sites := len(set(listing.domains or ()))) > MAX_CLIENTS:
+        raise InputError(
+            f"{settings.name} has {sites:,} sites, and a run can have {MAX_CLIENTS:,} clients. "
+            "Name another column with data.domain, or join some sites.",
+            code="partition.client-count",
+        )
     usable = settings.target.usable(listing, settings)
     chosen = np.sort(stream(seed, "limit").permutation(usable)[: settings.limit])
     nameless = [row for row in chosen if listing.domains and not listing.domains[row]]

@@ -111,8 +111,9 @@ class ByDomain(Partition):
 
     def assign(self, pool: Pool, clients: int, rng: np.random.Generator) -> Rows:
         owners, first = np.zeros_like(pool.labels), 0
-        for domain, count in enumerate(self._counts(pool, clients)):
-            inside = pool.domains == domain
+        order = np.argsort(pool.domains, kind="stable")
+        members = np.split(order, np.bincount(pool.domains).cumsum()[:-1])
+        for inside, count in zip(members, self._counts(pool, clients), strict=True):
             owners[inside] = first + _in_turn(pool.labels[inside], count, rng)
             first += count
         return owners
@@ -128,7 +129,8 @@ class ByDomain(Partition):
                 code="partition.client-count",
             )
         larger_first = np.argsort(-np.bincount(pool.domains, minlength=domains), kind="stable")
-        return [each + 1 if domain in larger_first[:extra] else each for domain in range(domains)]
+        larger = set(larger_first[:extra].tolist())
+        return [each + 1 if domain in larger else each for domain in range(domains)]
 
 
 class Mixed(Partition):

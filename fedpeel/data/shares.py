@@ -19,7 +19,6 @@ from fedpeel.text import listed, suggest
 _TRAIN, _VALIDATION, _TEST, _UNSEEN = range(4)
 _UNDECIDED, _HELD_OUT = -1, 1
 MIN_TRAINING_SAMPLES = 2  # BatchNorm cannot train on one
-MAX_CLIENTS = 100_000
 
 
 def deal(
@@ -105,12 +104,6 @@ def _partitioned(
         dataset.labels[training[leaders]], domains, [dataset.domain_names[at] for at in present]
     )
     names = partition.names(pool, clients)
-    if len(names) > MAX_CLIENTS:
-        raise InputError(
-            f"The data has {len(names):,} sites, and a run can have {MAX_CLIENTS:,} clients. "
-            "Name another column with data.domain, or set partition=iid.",
-            code="partition.client-count",
-        )
     if len(names) > len(leaders):
         raise InputError(
             f"clients={len(names)} is more than the {len(leaders):,} "

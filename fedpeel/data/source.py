@@ -17,6 +17,7 @@ Rows = NDArray[np.int64]
 SPLITS = ("train", "validation", "test", "unseen")
 Share = dict[str, Rows]
 """A client's rows of the data set, by split."""
+MAX_CLIENTS = 100_000
 UNLABELLED = -1
 """The label of a sample that has none."""
 

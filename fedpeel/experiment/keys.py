@@ -18,7 +18,7 @@ from fedpeel.config.names import SiteName
 from fedpeel.config.sources import Flat
 from fedpeel.data import PARTITIONS, DataSettings, Partition
 from fedpeel.data.partitions import Automatic
-from fedpeel.data.shares import MAX_CLIENTS
+from fedpeel.data.source import MAX_CLIENTS
 from fedpeel.errors import InputError
 from fedpeel.metrics import Metric
 from fedpeel.models import Layers, ModelSettings
