@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-from fedpeel.data import SPLITS, DataSettings, load
+from fedpeel.data import SPLITS, DataSettings, load, read_inputs
 
 
 def saved(content, name="table.csv"):
@@ -55,3 +55,9 @@ def patients(rows=60, seed=0, **columns):
     rng = np.random.default_rng(seed)
     table = {"age": rng.integers(20, 80, rows), "weight": rng.uniform(50, 99, rows).round(1)}
     return pd.DataFrame(table | {"label": rng.permutation(rows) % 2}).assign(**columns)
+
+
+def read_new(preparation, *paths, **others):
+    """Return the names and the inputs of the samples in these files, as `predict` reads them."""
+    samples = [each for some in read_inputs(preparation, paths, **others) for each in some]
+    return [each.name for each in samples], np.stack([each.inputs for each in samples])

@@ -133,11 +133,11 @@ class Dataset:
     def fitted_to(self, shares: Mapping[str, Share], kept: Scaling | None = None) -> "Dataset":
         """Return the data set with its preparation fitted to these clients' training rows.
 
-        A scaling that is `kept` from an earlier run takes the place of a new one.
+        A scaling that is `kept` from an earlier run takes the place of a new one, if it fits.
         """
         if self.fitted or not (self.layout or self.targets):
             return self
-        if kept:
+        if kept and self.unfitted.fits(kept):
             fitted = self.unfitted.scaled_by(kept)
             return replace(
                 self, fitted=fitted, notes=self.notes + unknown_note(fitted, self.categories)

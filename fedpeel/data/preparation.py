@@ -14,9 +14,7 @@ from pydantic import (
 )
 from torch import Tensor
 
-from fedpeel.errors import InputError
 from fedpeel.precision import as_float64
-from fedpeel.text import listed
 
 Decimal = Literal["point", "comma"]
 Percent = Literal["number", "fraction"]
@@ -190,16 +188,13 @@ class Preparation(BaseModel):
     def scaling(self) -> Scaling:
         return Scaling(columns=self.columns, target=self.target)
 
+    def fits(self, scaling: Scaling) -> bool:
+        """Return whether the scaling is for the same columns."""
+        own, given = ([(at.name, at.kind) for at in each.columns] for each in (self, scaling))
+        return own == given
+
     def scaled_by(self, scaling: Scaling) -> Self:
         """Return the preparation with these fitted columns and this target."""
-        own, given = ([(at.name, at.kind) for at in each.columns] for each in (self, scaling))
-        if own != given:
-            differing = listed(sorted({name for name, _ in set(own) ^ set(given)}))
-            raise InputError(
-                f"This data and that of the earlier run differ in these columns: {differing}. "
-                "Make them alike with data.features and data.categorical.",
-                code="model.init-mismatch",
-            )
         width = sum(column.width for column in scaling.columns) + (self.words or 0)
         changes = {"columns": scaling.columns, "shape": (width,)} if self.tabular else {}
         return self.model_copy(update=changes | {"target": scaling.target})

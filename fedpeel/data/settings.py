@@ -99,7 +99,7 @@ class DataSettings(Named):
     """Columns to leave out."""
     categorical: Names | None = None
     """Columns whose numbers are codes for categories."""
-    missing: tuple[FiniteFloat, ...] | None = None
+    missing: Annotated[tuple[FiniteFloat, ...], BeforeValidator(_as_list)] | None = None
     """Numbers that stand for a missing value. Default: codes such as −9999, far from the rest."""
     scale: Names | None = None
     """Conversions of units, as in [south/age:0.0833] or [south/temp:0.556-17.8]. []: none."""

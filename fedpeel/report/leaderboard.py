@@ -95,7 +95,8 @@ class Leaderboard:
         has_gaps = any(record["difference_low"] is not None for record in self.records)
         header = ["seeds", *columns.values()]
         if has_gaps:
-            header.append(f"{stage} − {metric.best} (95% interval)")
+            has_leaders = all(self.leader(condition, stage) for condition in self.conditions)
+            header.append(f"{stage} − {metric.best if has_leaders else 'first row'} (95% interval)")
         is_private = any(record["epsilon"] for record in self.records)
         if is_private:
             header.append("ε")
@@ -207,12 +208,9 @@ class Leaderboard:
         if self.best_round:
             best = standing.curves.agg("min" if self.metric.lower_is_better else "max")
             record |= _moments("best_test_round", best.dropna().tolist())
-        leader = self.leader(standing.condition, standing.stage)
-        gap = (
-            difference(standing, leader, standing.stage)
-            if leader and leader is not standing
-            else None
-        )
+        first = self.conditions[standing.condition][0]
+        base = self.leader(standing.condition, standing.stage) or first
+        gap = None if base is standing else difference(standing, base, standing.stage)
         costs = {"": standing.cost(), "_to_target": standing.cost(rounds) if rounds else None}
         for suffix, cost in costs.items():
             record[f"bytes{suffix}"] = cost and cost.bytes_up + cost.bytes_down

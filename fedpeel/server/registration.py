@@ -34,7 +34,7 @@ def register(
     """
     _refuse_what_needs_pooled_data(given)
     members, notes = _resumed(given, registrar, earlier) if earlier else _begun(given, registrar)
-    if scaling:
+    if scaling and members.layout.fits(scaling):
         members = members.scaled_by(scaling)
     sites = {name: site for name, site in registrar.sites.items() if name in members.digests}
     if not earlier:

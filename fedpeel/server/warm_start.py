@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from fedpeel.data import Preparation
 from fedpeel.errors import InputError
 from fedpeel.experiment.building import build_modules
 from fedpeel.models import head_name, select
@@ -39,6 +40,7 @@ class WarmStart:
         self._plan, self.notes = plan, list[str]()
         self._old = RunFolder(Path(str(plan.experiment.init)))
         self._manifest = manifest = manifest_of_init(plan.experiment)
+        self._check_columns()
         with as_bad_input("init: "):
             self.at_sites = "" if manifest.site else manifest.at_sites
             shared = self._old.server.load(manifest.kept().weights)
@@ -97,6 +99,18 @@ class WarmStart:
         if name := "model" if who else experiment.strategy.shared:
             fill(modules[name])
         return modules
+
+    def _check_columns(self) -> None:
+        new = self._plan.population.preparation
+        old = Preparation.model_validate(self._manifest.problem.preparation)
+        if not new.fits(old.scaling):
+            own, theirs = ({(at.name, at.kind) for at in each.columns} for each in (new, old))
+            raise InputError(
+                f"init: this data and that of {self._old.path} differ in the columns "
+                f"{listed(sorted({name for name, _ in own ^ theirs}))}. Make them alike with "
+                "data.features and data.categorical.",
+                code="model.init-mismatch",
+            )
 
     def _check_fit(self, who: Profile) -> None:
         """Refuse old models that fit neither the strategy's network nor the plain one."""

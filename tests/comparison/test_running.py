@@ -86,11 +86,17 @@ def test_differences_within_the_seeds_noise_are_marked(compared):
     assert "≈" in (compared.path / "table.md").read_text().split("\n\n")[0]
 
 
-def test_a_clear_difference_is_not_marked_as_noise():
-    result = fedpeel.compare(
-        **tiny(strategy="local", lr=[0.0001, 0.1], seed=[0, 1, 2], **UNANALYSED)
-    )
-    assert list(result.table.post_standing) == ["lower", "highest"]
+def test_a_clear_difference_is_marked_between_methods_but_no_setting_is_picked_on_test_scores():
+    common = tiny(strategy="local", seed=[0, 1, 2], out="both", **UNANALYSED)
+    swept = fedpeel.compare(**common | {"lr": [0.0001, 0.1]}).table
+    assert swept.post_standing.isna().all()
+    assert swept.difference_low[1] > 0
+    methods = [{"label": "NA", "lr": 0.0001}, {"label": "+fast", "lr": 0.1}]
+    table = fedpeel.compare(**common, methods=methods).table
+    assert dict(zip(table.method, table.post_standing, strict=True)) == {
+        "NA": "lower",
+        "+fast": "highest",
+    }
 
 
 def test_stopped_halfway_it_repeats_no_round_and_gives_the_same_table(capsys):

@@ -175,3 +175,16 @@ def test_flowers_run_config_declares_only_real_keys():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
     declared = project["tool"]["flwr"]["app"]["config"].keys() - {"experiment", "set", "resume"}
     assert [key for key in declared if not Experiment.has_key(key)] == []
+
+
+@pytest.mark.parametrize(
+    ("old", "private", "new", "kept"),
+    [
+        ("fedavg", ["head"], "fedprox", ("head",)),
+        ("fedavg", ["head"], "fedbn", ("norm", "head")),
+        ("fedper", ["head"], "fedavg", ()),
+    ],
+)
+def test_another_strategy_keeps_what_the_file_has_made_private(old, private, new, kept):
+    Path("a.toml").write_text(f"[strategy]\nname = '{old}'\nprivate = {private}\n")
+    assert Experiment.from_flat(gather(Path("a.toml"), {"strategy": new})).strategy.private == kept

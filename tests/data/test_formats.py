@@ -12,7 +12,7 @@ from uuid import uuid4
 import numpy as np
 import openpyxl
 import pytest
-from files import fitted, inputs, kinds, loaded, patients, pictures, places, saved
+from files import fitted, inputs, kinds, loaded, patients, pictures, places, read_new, saved
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
@@ -20,7 +20,7 @@ from kit import raises
 from scipy.io import savemat
 
 from fedpeel import InputError
-from fedpeel.data import prepare, read_inputs
+from fedpeel.data import prepare
 from fedpeel.data.tables import workbook
 from fedpeel.integrations.benchmarks import leaf, pfllib, pickles
 
@@ -54,7 +54,7 @@ def test_a_sheet_with_a_title_units_dates_and_a_total_is_its_csv_twin():
     assert inputs(data) == pytest.approx(inputs(twin))
     assert data.preparation.columns[1].mean == pytest.approx(table.dose.mean())
     assert "seen (dates)" in " ".join(data.notes) and "summary in row 66" in " ".join(data.notes)
-    ((names, predicted),) = read_inputs(twin.preparation, [name])
+    names, predicted = read_new(twin.preparation, name)
     assert (names[0], predicted) == ("set.xlsx:5", pytest.approx(inputs(twin)))
 
 
@@ -89,7 +89,7 @@ def test_a_data_file_has_numbered_columns_and_its_label_last(separator):
     data = fitted(saved(text, "heart.data"))
     assert inputs(data) == pytest.approx(inputs(fitted(saved(TABLE))))
     assert (data.labels.tolist(), "data.label=column3" in data.notes[0]) == ([*TABLE.label], True)
-    ((_, predicted),) = read_inputs(data.preparation, [saved("50,70\n40,60\n", "new.csv")])
+    _, predicted = read_new(data.preparation, saved("50,70\n40,60\n", "new.csv"))
     assert predicted == pytest.approx(
         prepare(data.preparation, [{"column1": 50, "column2": 70}, {"column1": 40, "column2": 60}])
     )

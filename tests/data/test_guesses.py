@@ -75,11 +75,10 @@ def test_trains_among_cars_are_no_split_and_two_splits_need_a_choice():
 @pytest.mark.parametrize(
     "leak",
     [
-        TABLE.label.map({0: "home", 1: "ward"}),
         TABLE.label * 100 + TABLE.weight,
         TABLE.weight.where(TABLE.label == 1),
     ],
-    ids=["a category", "a threshold", "whether it is missing"],
+    ids=["a threshold", "whether it is missing"],
 )
 def test_an_input_that_alone_predicts_the_label_is_named(leak):
     name = saved(TABLE.assign(after=leak))
@@ -123,10 +122,22 @@ def test_a_year_or_a_batch_does_not_hide_the_site_in_a_files_name(names, sites):
     )
 
 
-def test_one_sites_years_are_pointed_out():
+def test_one_sites_years_are_refused_until_a_key_says_what_they_are():
     for name in ("north_2023", "north_2024", "south_2024"):
         saved(TABLE, f"set/{name}.csv")
-    assert says(loaded("set"), "north_2023, north_2024 differ only in a year")
+    with raises("data.ambiguous", "north_2023, north_2024", "data.years"):
+        loaded("set")
+    assert loaded("set", years="join").domain_names == ["north", "south"]
+    assert len(loaded("set", years="apart").domain_names) == 3
+
+
+@pytest.mark.parametrize("name", ["after", "diagnosis"])
+def test_the_label_in_other_words_is_refused_as_an_input(name):
+    file = saved(TABLE.assign(**{name: TABLE.label.map({0: "home", 1: "ward"})}))
+    with raises("data.ambiguous", f"`{name}`", "data.drop"):
+        loaded(file)
+    assert set(kinds(loaded(file, drop=name))) == {"age", "weight"}
+    assert name in kinds(loaded(file, features=["age", name]))
 
 
 NAMED = TABLE.assign(kind=["Partial", "Wedge"] * 30)[["kind", "age", "weight", "label"]]
@@ -186,7 +197,6 @@ def test_each_row_is_a_sample_or_is_reported_and_keeps_its_order(cells):
 @pytest.mark.parametrize(
     ("codes", "recode"),
     [
-        (("no", "yes"), ["no:0", "yes:1"]),
         (("B", "M"), ["B:0", "M:1"]),
         ((1, 2), ["south/1:0", "south/2:1"]),
     ],
@@ -195,7 +205,8 @@ def test_sites_that_code_the_label_differently_are_named_and_can_be_joined(codes
     for folder, south in (("clean", (0, 1)), ("set", codes)):
         saved(TABLE, f"{folder}/north.csv")
         saved(TABLE.assign(label=[south[at] for at in TABLE.label]), f"{folder}/south.csv")
-    assert says(loaded("set"), r"north has \(0, 1\) and south has .*data\.recode")
+    with raises("data.sites-disagree", "north has (0, 1) and south has", "data.recode"):
+        loaded("set")
     assert loaded("set", classes="all").notes == []
     joined = loaded("set", recode=recode)
     assert (joined.digest, joined.notes) == (loaded("clean").digest, [])
@@ -203,9 +214,10 @@ def test_sites_that_code_the_label_differently_are_named_and_can_be_joined(codes
         loaded("set", recode="maybe:1")
 
 
-def test_label_skew_is_no_coding_and_two_codes_in_one_column_are():
-    assert codings.notes_on({"a": "xy", "b": "yz", "c": "zw", "d": "v"}) == []
-    assert says(loaded(saved(TABLE.assign(label=[0, 1, "no", "yes"] * 15))), "each a class")
+def test_label_skew_is_no_coding_and_two_codes_for_yes_are_one_class():
+    assert codings.doubts_on({"a": "xy", "b": "yz", "c": "zw", "d": "v"}) == []
+    data = loaded(saved(TABLE.assign(label=[0, 1, "no", "yes"] * 15)))
+    assert (data.classes, data.labels.tolist()) == (["no", "yes"], [0, 1] * 30)
 
 
 def test_percentages_beside_fractions_are_named_within_a_file_and_across_files():
@@ -213,7 +225,8 @@ def test_percentages_beside_fractions_are_named_within_a_file_and_across_files()
     percent = [f"{at}%" for at in range(30, 90)]
     clean = fitted(saved(TABLE.assign(ef=shares), "clean.csv"))
     name = saved(TABLE.assign(ef=[percent[0], *shares[1:]]))
-    assert says(loaded(name), r"`ef` has `30%` beside `0\.31`.*data\.percent")
+    with raises("data.ambiguous", "`ef` has `30%` beside `0.31`", "data.percent"):
+        loaded(name)
     settled = fitted(name, percent="fraction")
     assert (inputs(settled) == pytest.approx(inputs(clean)), settled.notes) == (True, [])
     row = {"age": TABLE.age[1], "weight": TABLE.weight[1], "ef": "31%"}
@@ -221,8 +234,9 @@ def test_percentages_beside_fractions_are_named_within_a_file_and_across_files()
     assert loaded(saved(TABLE.assign(ef=["30%", 1, *range(32, 89), 31.5]))).notes == []
     saved(TABLE.assign(ef=shares), "set/north.csv")
     saved(TABLE.assign(ef=percent), "set/south.csv")
-    assert says(loaded("set"), "data.percent")
-    assert says(loaded("set", "numbers", label="ef"), "data.percent")
+    for target, keys in (("class", {}), ("numbers", {"label": "ef"})):
+        with raises("data.ambiguous", "data.percent"):
+            loaded("set", target, **keys)
 
 
 @pytest.mark.parametrize("censored", [2, 50])
@@ -246,9 +260,9 @@ def test_bands_stay_categories(bands):
 def test_patients_below_the_classes_are_pointed_out_and_become_groups():
     names = [f"{['benign', 'malign'][at % 2]}/P{at}/{n}.png" for at in range(6) for n in "ab"]
     pictures("set", *names)
-    (note,) = loaded("set").notes
-    assert "data.folders=class/group" in note
-    assert loaded("set").guesses == ["folders: site/class"]
+    with raises("data.ambiguous", "data.folders=class/group"):
+        loaded("set")
+    assert len(loaded("set", folders="site/class").classes) == 6
     data = loaded("set", folders="class/group")
     assert (data.classes, data.domain_names, data.notes) == (["benign", "malign"], [""], [])
     assert data.groups.tolist() == [0, 0, 2, 2, 4, 4, 1, 1, 3, 3, 5, 5]

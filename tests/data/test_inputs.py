@@ -5,6 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from files import read_new
 from kit import raises
 from PIL import Image
 
@@ -24,11 +25,6 @@ def trained(name, **others):
     (batch,) = Batches.of(data, rows, 100, torch.device("cpu"), False)
     stored = json.loads(json.dumps(data.preparation.model_dump()))
     return Preparation.model_validate(stored), data.classes, batch.inputs.numpy()
-
-
-def read(preparation, *paths, **others):
-    names, inputs = zip(*read_inputs(preparation, paths, **others), strict=True)
-    return [name for some in names for name in some], np.concatenate(inputs)
 
 
 def photos(*names):
@@ -53,7 +49,7 @@ def test_images_are_prepared_exactly_as_in_training():
     Path("list.csv").write_text("\n".join(["path", *files]))
     notes = []
     for path in ("set", "list.csv"):
-        names, inputs = read(preparation, path, notes=notes)
+        names, inputs = read_new(preparation, path, notes=notes)
         assert (names, inputs.tolist()) == (files, expected.tolist())
     assert notes == ["Not read: 1 file: 1 .dcm (cat/scan.dcm)."]
     with raises("data.unsuited-input", "(3, 8, 8)"):
@@ -68,7 +64,7 @@ def test_rows_are_prepared_exactly_as_in_training():
         assert np.array_equal(prepare(preparation, samples), expected)
     assert np.array_equal(prepare(preparation, {"age": "3,5", "CITY": "köln"}), expected[:1])
     rows[["city", "Age"]].to_csv("new.csv", index=False, sep=";", decimal=",")
-    names, inputs = read(preparation, "new.csv")
+    names, inputs = read_new(preparation, "new.csv")
     assert (names[0], inputs.tolist()) == ("new.csv:2", expected.tolist())
     with raises("data.no-such-column", "`city`"):
         prepare(preparation, {"age": 1})
@@ -83,7 +79,7 @@ def test_text_is_prepared_exactly_as_in_training():
     Path("one.txt").write_text(texts[1], "utf-16")
     Path("bare.csv").write_text("\n".join(["Text", *texts]), "utf-8")
     assert np.array_equal(prepare(preparation, texts), expected)
-    assert np.array_equal(read(preparation, "one.txt", "bare.csv")[1], expected[[1, 0, 1]])
+    assert np.array_equal(read_new(preparation, "one.txt", "bare.csv")[1], expected[[1, 0, 1]])
 
 
 def test_arrays_are_prepared_exactly_as_in_training_and_in_chunks():
@@ -92,7 +88,9 @@ def test_arrays_are_prepared_exactly_as_in_training_and_in_chunks():
     np.savez("new.npz", anything=x)
     preparation, _, expected = trained("old.npz")
     assert np.array_equal(prepare(preparation, torch.tensor(x[:4])), expected)
-    chunks = [inputs for _, inputs in read_inputs(preparation, ["new.npz"])]
+    chunks = [
+        np.stack([at.inputs for at in some]) for some in read_inputs(preparation, ["new.npz"])
+    ]
     assert len(chunks) > 1
     assert np.array_equal(np.concatenate(chunks), x.astype(np.float32))
     with raises("data.unsuited-input", "(2, 5)", "sample 1 is (3,)"):

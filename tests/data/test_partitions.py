@@ -1,6 +1,7 @@
 """Dealing samples out to clients, and splitting each client's share."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,8 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from kit import raises
 
-from fedpeel.data import PARTITIONS, Dataset, DataSettings, deal
-from fedpeel.data.leaks import leaks
+from fedpeel.data import PARTITIONS, Dataset, DataSettings, deal, leaks
 from fedpeel.data.saved import write_partition
 
 
@@ -211,20 +211,33 @@ def test_a_group_stays_with_one_client_and_in_one_split(kind, seed):
     shares = dealt(data, table, 6, validation=0.2, group="patient")
     places = [set(rows // 4) for share in shares.values() for rows in share.values()]
     assert sum(map(len, places)) == 300
-    assert leaks(data, shares) == []
+    assert leaks.notes_on(data, DataSettings(), shares) == []
 
 
-def test_identical_samples_and_divided_groups_are_reported():
+def test_the_twins_of_given_test_samples_are_not_trained_on_unless_that_is_allowed():
     rows = np.arange(8)
-    data = dataset(
-        rows % 2, splits=np.where(rows > 5, 2, 0), hashes=rows % 7, groups=[0, 1, 2, 3, 4, 5, 1, 1]
-    )
-    assert leaks(data, dealt(data, clients=1)) == [
-        "Scores may be too high: 1 test sample identical to a train sample "
-        "(such as row:7 and row:0).",
-        "Scores may be too high: 2 test samples grouped with a train sample "
-        "(such as row:6 and row:1).",
-    ]
+    splits, groups = np.where(rows > 5, 2, 0), [0, 1, 2, 3, 4, 5, 1, 7]
+    data = replace(dataset(rows % 2, splits=splits, hashes=rows % 7, groups=groups), pixels=True)
+    (share,) = (shares := dealt(data, clients=1)).values()
+    assert (sorted(share["train"]), sorted(share["test"])) == ([2, 3, 4, 5], [6, 7])
+    assert "held out: 2 samples (such as row:0)" in leaks.notes_on(data, DataSettings(), shares)[0]
+    (share,) = (shares := dealt(data, clients=1, leaks="allow")).values()
+    assert len(share["train"]) == 6
+    assert "too high: 2 test" in leaks.notes_on(data, DataSettings(leaks="allow"), shares)[0]
+
+
+@given(st.sampled_from(KINDS), st.integers(0, 99))
+def test_no_patient_and_no_copy_is_in_two_splits_even_across_sites(kind, seed):
+    rng = np.random.default_rng(seed)
+    groups, hashes = rng.integers(600, size=1200), np.where(ROWS % 20, ROWS, ROWS % 600)
+    data = replace(dataset(ROWS % 10, ROWS // 400, groups=groups, hashes=hashes), pixels=True)
+    table = (kind if isinstance(kind, dict) else {"name": kind}) | {"seed": seed}
+    shares = dealt(data, table, 6, validation=0.2).values()
+    splits = [np.concatenate([own[at] for own in shares]) for at in ("train", "validation", "test")]
+    for column in (groups, hashes):
+        held = [set(column[rows]) for rows in splits]
+        assert sum(map(len, held)) == len(set().union(*held))
+    assert 0.15 < len(splits[2]) / sum(map(len, splits)) < 0.4
 
 
 def test_nobody_trains_on_a_held_out_domain_and_all_of_it_is_scored():

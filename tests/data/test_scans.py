@@ -8,7 +8,7 @@ from uuid import uuid4
 import nibabel
 import numpy as np
 import pytest
-from files import loaded, pictures, saved
+from files import loaded, pictures, read_new, saved
 from hypothesis import given
 from hypothesis import strategies as st
 from kit import raises
@@ -19,7 +19,7 @@ from pydicom.uid import CTImageStorage, JPEGLosslessSV1, RLELossless
 import fedpeel
 from fedpeel import InputError
 from fedpeel.config import sources
-from fedpeel.data import prepare, read_inputs, scans
+from fedpeel.data import prepare, scans
 from fedpeel.data.cache import cache_folder
 from fedpeel.testing import harness
 
@@ -111,10 +111,11 @@ def test_a_series_of_slices_is_the_volume_that_a_nifti_file_holds():
     for at in range(4):
         series(f"set/{'ab'[at % 2]}/P{at}")
         nifti(f"twin/{'ab'[at % 2]}/P{at}.nii.gz")
-    assert "class/volume" in loaded("set").notes[0]
+    with raises("data.ambiguous", "class/volume"):
+        loaded("set")
     data, twin = loaded("set", folders="class/volume", size=4), loaded("twin", size=4)
     assert (data.ids[0], (data.inputs == twin.inputs).all()) == ("a/P0", True)
-    ((names, predicted),) = read_inputs(data.preparation, ["set/a"])
+    names, predicted = read_new(data.preparation, "set/a")
     assert (names, (predicted == data.inputs[:2]).all()) == (["set/a/P0", "set/a/P2"], True)
     series("set/a/P0", ImagePositionPatient=[0, 0, 0])
     with raises("data.damaged-file", "a/P0", "one position"):
@@ -131,7 +132,8 @@ def test_windows_channels_and_the_filter_that_pictures_get():
     values = np.random.default_rng(0).integers(0, 4096, (30, 20)).astype(np.uint16)
     for label in "ab":
         dicom(f"set/{label}/1.dcm", values, RescaleSlope=10, RescaleIntercept=0)
-    assert "data.window=standardise" in loaded("set").notes[0]
+    assert loaded("set").window == "standardise"
+    assert loaded("set", window="thousandths").inputs.mean() > 10
 
     def resized(own):
         return np.asarray(Image.fromarray(np.float32(own)).resize((8, 8), Image.BILINEAR))

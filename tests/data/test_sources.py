@@ -122,7 +122,7 @@ def test_an_image_past_the_pixel_limit_is_refused_from_its_header():
     header = b"IHDR" + struct.pack(">IIBBBBB", 13_000, 13_000, 8, 0, 0, 0, 0)
     huge = png(0)[:12] + header + struct.pack(">I", zlib.crc32(header)) + png(0)[33:]
     with raises("data.too-large", "huge.png", "150,000,000"):
-        images.decode(huge, "huge.png", 32, 3)
+        images.Format(32, 3).decode(huge, "huge.png")
 
 
 @pytest.mark.parametrize(
@@ -134,7 +134,7 @@ def test_an_image_past_the_pixel_limit_is_refused_from_its_header():
     ],
 )
 def test_pixels_are_scaled_and_never_clipped(data, expected):
-    assert images.decode(data, "", 4, 3).tolist() == [[expected] * 4] * 4
+    assert images.Format(4, 3).decode(data, "").tolist() == [[expected] * 4] * 4
 
 
 def test_parquet_shards_splits_and_class_names():
@@ -191,7 +191,7 @@ def test_the_limit_is_a_seeded_sample_with_the_right_labels():
 def test_the_cache_decodes_once_and_notices_a_change_or_damage(monkeypatch):
     first = loaded(folder("a/1.png", "b/1.png"))
     with monkeypatch.context() as patch:
-        patch.delattr(images, "decode")
+        patch.delattr(images.Format, "decode")
         assert loaded("pictures").digest == first.digest
     Path("pictures/a/1.png").write_bytes(png(77))
     changed = loaded("pictures")

@@ -191,7 +191,7 @@ def test_a_column_that_would_mislead_is_left_out_and_named(name, values, reason)
 
 
 def test_columns_can_be_chosen_dropped_and_declared_as_codes():
-    name = frame(entry=range(24), acid=[1.5, 2] * 12, Site=["x"] * 12 + ["y"] * 12)
+    name = frame(entry=range(24), acid=[1.5, 2, 3] * 8, Site=["x"] * 12 + ["y"] * 12)
     assert kinds(fitted(name)) == {"acid": "number", "size": "number"}
     assert kinds(fitted(name, features="Entry")) == {"entry": "number"}
     assert kinds(fitted(name, drop="acid", categorical="size")) == {"size": "category"}

@@ -80,7 +80,7 @@ def test_folders_of_patients_stop_a_site_until_it_says_what_they_are(patients, i
 
     sites = Sites(places, north={"data.folders": "class/group"})
     assert set(sites.run_on("run", **SMALL).partition["class"]) == {"1", "2", "3", "4"}
-    sites = Sites(places, north={"names": "*"})
+    sites = Sites(places, north={"names": "*", "data.folders": "site/class"})
     assert patients[3] in set(sites.run_on("vetted", **SMALL).partition["class"])
 
 

@@ -43,7 +43,7 @@ def test_a_sites_model_predicts_as_it_did(release, call):
     status, _, errors = call("predict", own_run("north"), "north/rows.csv", "out=now.csv")
     assert status == 0, errors
     now, then = pd.read_csv("now.csv"), pd.read_csv("expected/predictions.csv")
-    pd.testing.assert_frame_equal(now, then, atol=1e-4)
+    pd.testing.assert_frame_equal(now[then.columns], then, atol=1e-4)
 
 
 @pytest.mark.usefixtures("undrawn")

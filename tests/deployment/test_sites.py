@@ -233,14 +233,20 @@ def test_what_cannot_be_deployed_is_refused(sites, images, monkeypatch, capsys):
         sites.run_on("run")
 
 
-def test_sites_that_code_the_label_differently_are_named_and_their_guesses_stay(capsys):
+def test_sites_that_code_the_label_differently_are_matched_and_their_guesses_stay(capsys):
     table = patients(center=["Annex", "Main"] * 30)
     saved(table, "a.csv")
-    saved(table.assign(label=table.label.map({0: "no", 1: "yes"})), "b.csv")
+    saved(table.assign(label=table.label.map({0: "B", 1: "M"})), "b.csv")
     sites = Sites({name: Path(f"{name}.csv").resolve() for name in "ab"})
     settings = {"model": "mlp", "rounds": 1, "analysis.every": 0}
-    notes = " ".join(sites.run_on("apart", **settings).summary["notes"])
-    assert "a has (0, 1) and b has (no, yes)" in notes
+    with pytest.raises(InputError, match=r"a has \(0, 1\) and b has \(B, M\)"):
+        sites.run_on("apart", **settings)
+    saved(table.assign(age=12 * table.age), "b.csv")
+    with pytest.raises(InputError, match="`age` in different units"):
+        sites.run_on("apart", **settings)
+    saved(table.assign(label=table.label.map({0: "no", 1: "yes"})), "b.csv")
+    notes = " ".join(sites.run_on("matched", **settings).summary["notes"])
+    assert fedpeel.load("matched").classes == ["no", "yes"]
     assert "center" not in notes
     assert "guessed: label: `label`; sites: none (or `center`)" in capsys.readouterr().err
     sites.run_on("joined", **settings, **{"data.recode": ["no:0", "yes:1"]})

@@ -111,9 +111,9 @@ def test_a_final_softmax_is_not_applied_twice():
     torch.testing.assert_close(fedpeel.load(soft.path)(x).softmax(1), expected, atol=1e-3, rtol=0)
 
 
-def test_a_final_sigmoid_is_named():
-    run = play("run", model=ending_in(nn.Sigmoid()), **BRIEF)
-    assert "ends in a sigmoid" in " ".join(run.summary["notes"])
+def test_a_final_sigmoid_on_several_classes_is_refused():
+    with raises("model.wrong-output", "ends in a sigmoid"):
+        play("run", model=ending_in(nn.Sigmoid()), **BRIEF)
 
 
 class Sequences(nn.Module):
@@ -151,7 +151,7 @@ class Unusual(nn.Module):
 
 
 def test_what_is_neither_counted_nor_analysed_is_named():
-    notes = " ".join(play("run", model=Unusual, rounds=1).summary["notes"])
+    notes = " ".join(play("run", model=Unusual, rounds=1, lr=1e-4).summary["notes"])
     assert "The layer analysis leaves out pair." in notes
     assert "FLOPs leave out fft" in notes
     assert "trilinear" in notes

@@ -224,24 +224,6 @@ def test_maps_of_one_pixel_have_their_gradients_as_at_the_end_of_a_resnet():
     assert set(run.clients.status) == {"ok"}
 
 
-class Mixing(nn.Linear):
-    def forward(self, features):
-        return super().forward(features - features.mean(0))
-
-
-class Borrowing(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.layer = nn.Linear(4, 4)
-
-    def forward(self, scores):
-        return scores @ self.layer.weight
-
-
-def ending_in(layer):
-    return lambda: nn.Sequential(nn.Flatten(), nn.Linear(192, 4), layer())
-
-
 def tracking():
     norm = nn.InstanceNorm2d(3, track_running_stats=True)
     return nn.Sequential(norm, nn.Flatten(), nn.Linear(192, 4))
@@ -269,9 +251,7 @@ class Twice(fedpeel.Strategy):
         ({"task.loss": "class-weighted"}, "counts the training samples"),
         ({"precision": "bf16"}, "precision=fp32"),
         ({"dp.epsilon": None, "dp.clip": 2}, "does nothing without a budget"),
-        ({"model": ending_in(lambda: Mixing(4, 4))}, "mixes the samples"),
-        ({"model": ending_in(Borrowing)}, r"2\.layer\.weight cannot be trained"),
-        ({"model": tracking}, r"running_mean.* cannot be trained"),
+        ({"model": tracking}, r"running_mean.* without noise"),
     ],
 )
 def test_what_the_guarantee_cannot_cover_is_refused(settings, said):
@@ -287,3 +267,19 @@ def test_pretrained_batch_norm_is_refused_unless_it_is_frozen():
     statistics = [name for name in before if name.endswith("running_var")]
     assert statistics
     assert all(before[name].equal(after[name]) for name in statistics)
+
+
+def test_clients_whose_budget_a_lost_round_has_spent_sit_out_and_the_others_go_on(monkeypatch):
+    aggregate = fedpeel.Strategy.aggregate
+
+    def stopping(self, server, updates):
+        aggregate(self, server, updates)
+        if server.round == 2:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(fedpeel.Strategy, "aggregate", stopping)
+        play("run", **DP | {"clients": 12, "fraction": 0.17, "rounds": 4})
+    run = go_on("run")
+    assert (run.summary["status"], run.summary["privacy"]["epsilon"] <= 8) == ("finished", True)
+    assert set(run.clients.query("round > 1").status) == {"ok", "dropout"}

@@ -79,7 +79,7 @@ def test_findings_say_so_when_nothing_is_aggregated():
     "settings",
     [
         {"analysis.every": 0, "rounds": 1},
-        {"client_dropout": 0.999},
+        {"client_dropout": 0.7},
         {"partition": "pathological", "partition.classes": 1, "clients": 4, "metric": "auroc"},
         {"data.validation": 0.2, "data.holdout": "west", "strategy": "fedproto"},
     ],

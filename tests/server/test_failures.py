@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from kit import Tapped, assert_same, bits, go_on, play, raises, start, words
+from kit import Tapped, assert_same, bits, go_on, manifest, play, raises, start, words
 from toys import Faulty
 
 from fedpeel import Run, RunError, Strategy, client_app
@@ -68,9 +68,52 @@ def test_a_diverging_run_names_the_learning_rate():
         play("run", model="mlp", lr=1e12)
 
 
-def test_a_loss_that_explodes_without_overflowing_is_warned_of(capsys):
-    play("run", lr=200, rounds=1)
+def test_a_run_whose_loss_explodes_without_overflowing_fails(capsys):
+    with raises("run.diverged", "lower lr") as caught:
+        play("run", lr=200, rounds=1)
+    assert "resume" not in str(caught.value)
     assert "seems to diverge. Try a lower lr" in capsys.readouterr().out
+    assert Run("run").summary["status"] == "failed"
+
+
+def test_a_run_that_recovers_from_a_large_loss_finishes():
+    class Noisy(Strategy):
+        def aggregate(self, server, updates):
+            super().aggregate(server, updates)
+            factor = {1: 1e3, 2: 1e-3}.get(server.round, 1)
+            server.modules["model"].head.weight.data *= factor
+
+    run = play("run", strategy=Noisy, rounds=4, clip=1, epochs=2)
+    assert manifest(run)["blew_up"] == 2
+
+
+def test_a_strategy_that_never_combines_its_updates_fails():
+    with raises("run.untrained", "Bulyan"):
+        play("run", strategy="flwr.serverapp.strategy:Bulyan", rounds=1, partition="iid", clients=2)
+
+
+def test_an_interrupt_is_no_clients_error_although_a_clean_up_then_fails():
+    class Interrupted(Strategy):
+        def loss(self, step):
+            try:
+                raise KeyboardInterrupt
+            finally:
+                raise NameError("the clean-up")
+
+    with pytest.raises(KeyboardInterrupt):
+        play("run", strategy=Interrupted, rounds=1)
+
+
+def test_an_interrupt_that_the_caller_is_handling_does_not_stop_a_run():
+    class Failing(Strategy):
+        def train(self, client):
+            assert client.who.name != "west"
+            return super().train(client)
+
+    try:
+        raise KeyboardInterrupt
+    except KeyboardInterrupt:
+        assert play("run", strategy=Failing, rounds=1).summary["status"] == "finished"
 
 
 def test_lack_of_memory_stops_the_run_instead_of_changing_its_result():
@@ -155,11 +198,14 @@ def test_dropout_is_seeded_and_absent_clients_are_never_asked():
     )
 
 
-def test_a_round_from_which_everybody_drops_out_changes_nothing():
-    run = play("run", client_dropout=0.999, rounds=2)
-    assert set(run.clients.status) == {"dropout"}
+def test_a_run_from_which_everybody_drops_out_changes_nothing_and_fails():
+    for out, rounds in (("run", 2), ("shorter", 1)):
+        with raises("run.untrained", "client-dropout"):
+            play(out, client_dropout=0.999, rounds=rounds)
+    run = Run("run")
+    assert (set(run.clients.status), run.summary["status"]) == ({"dropout"}, "failed")
     assert run.accuracy == {"pre": None, "post": 0.25, "global": 0.25}  # untrained, so at chance
-    assert bits(run) == bits(play("shorter", client_dropout=0.999, rounds=1))
+    assert bits(run) == bits(Run("shorter"))
     with raises("round.too-few-answers", "dropout"):
         play("strict", client_dropout=0.999, min_clients=1)
 

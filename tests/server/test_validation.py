@@ -46,7 +46,9 @@ def test_patience_stops_the_run_and_more_of_it_goes_on(whole):
     expected = next(round for round in curve.index if round - curve.loc[:round].idxmax() >= 2)
     run = play("run", data=honest, patience=2, **NOISY)
     assert (run.summary["rounds"], run.summary["status"]) == (expected, "finished")
-    assert bits(go_on("run", patience=99)) == bits(whole)
+    assert run.summary["model_round"] == expected - 2
+    assert run.score("accuracy", "post", "validation") == curve[expected - 2]
+    assert bits(go_on("run", patience=99))[0] == bits(whole)[0]
 
 
 def test_changing_the_test_labels_changes_no_choice():

@@ -77,12 +77,12 @@ def test_a_run_is_studied_reported_evaluated_exported_and_predicts(task, call, u
 
     model = fedpeel.load("run")
     wanted = independently(task, model)
-    status, said, _ = call("evaluate", "run", "data=set")
+    status, said, _ = call("evaluate", "run", "data=set", "split=all")
     assert (status, wanted > 0.6) == (0, True)
     row = next(line for line in said.splitlines() if line.startswith("all")).split()
     assert float(row[2].strip("%")) == pytest.approx(100 * wanted, abs=0.11)
 
-    assert call("export", "run", "out=m.onnx")[0] == 0
+    assert call("export", "run", "prepared=true", "out=m.onnx")[0] == 0
     session = onnxruntime.InferenceSession("m.onnx")
     if task == "segmentation":
         samples = inputs = np.random.default_rng(0).integers(256, size=(2, 8, 8, 3), dtype=np.uint8)

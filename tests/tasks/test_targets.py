@@ -160,7 +160,7 @@ def test_arrays_get_their_channels_first(inputs, sides, shape):
         ("p.jpg", MASK, "data.bad-targets", ["p.jpg", "JPEG"]),
         ("p.npy", MASK / 2, "data.bad-targets", ["p.npy", "whole numbers"]),
         ("p.npy", np.arange(4096).reshape(64, 64), "data.class-count", ["p.npy", "255"]),
-        ("p.npy", np.zeros((2, 4, 4)), "data.bad-targets", ["p.npy", "(2, 4, 4)"]),
+        ("p.npy", np.ones((2, 4, 4)), "data.bad-targets", ["p.npy", "(2, 4, 4)"]),
         ("p.png", MASK * 0, "data.class-count", ["value 0"]),
         ("q.png", MASK, "data.no-targets", ["site/masks/NAME.png"]),
     ],
@@ -182,7 +182,7 @@ def test_damaged_targets_in_the_cache_are_decoded_again():
 def test_a_sampled_pixel_has_its_own_class_at_every_resolution(seed, sides):
     coarse = np.random.default_rng(seed).integers(3, size=(5, *sides))
     fine = coarse.repeat(2, -1).repeat(2, -2)
-    places, classes = pixels.sampled(fine)
+    places, classes = pixels.sampled(fine, 3)
     for maps in (coarse, fine):
         assert pixels.features_at(torch.tensor(maps)[:, None], places)[:, 0].equal(classes)
     assert [set(own.tolist()) for own in classes.view(5, -1)] == [set(own.flat) for own in coarse]
