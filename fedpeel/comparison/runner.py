@@ -103,7 +103,8 @@ def launch(flat: Flat, quiet: bool = False) -> Comparison:
     with Brief(quiet=quiet) as display, ExitStack() as cleanup:
         cleanup.callback(forget_runtime)
         display.say(f"{counted(len(wanted), 'run')}, in {folder}")
-        plans = [_prepare(trial, display) for trial in wanted]
+        has_rivals = len({trial.experiment.strategy.name for trial in wanted}) > 1
+        plans = [_prepare(trial, display, has_rivals) for trial in wanted]
         parallel = min(len(plans), options.parallel or _room_on_gpus(plans))
         if parallel > 1:
             plans = [
@@ -144,9 +145,13 @@ def launch(flat: Flat, quiet: bool = False) -> Comparison:
     return Comparison(folder, runs, failures)
 
 
-def _prepare(trial: Trial, display: Display) -> Plan:
+def _prepare(trial: Trial, display: Display, has_rivals: bool) -> Plan:
+    experiment, model = trial.experiment, trial.experiment.model
+    if has_rivals and experiment.strategy.suited_model(model).initial_rank != model.initial_rank:
+        # All methods start from the same weights, unless the settings say otherwise.
+        experiment = experiment.with_values(model=model.model_copy(update={"initial_rank": 0.0}))
     try:
-        plan = prepare(InlineGrid(client_app.app), trial.experiment, display)
+        plan = prepare(InlineGrid(client_app.app), experiment, display)
         plan.server_modules()  # so that no run begins if one would be refused
         if plan.experiment.evaluate.all_clients is not None:
             return plan
@@ -200,6 +205,8 @@ def _run_name(trial: Trial, plan: Plan, table: dict[str, Any]) -> str:
     others |= {"values": digest_of(own)} if own else {}
     if experiment.leaves_clients_out or experiment.freeze or experiment.init:
         others["corrections"] = _CORRECTIONS
+    if plan.experiment.model.initial_rank and not experiment.model.initial_rank:
+        others["start"] = "the method's own"
     if experiment.init:
         others["init"] = fingerprints.of_file(Path(experiment.init, "checkpoint/manifest.json"))
     content = _hash(decisive, plan.population.shares, plan.code | others, plan.objects)

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
+
 from fedpeel.metrics import Metric
 from fedpeel.report import views
 from fedpeel.report.standings import Difference, Standing, seeds_of, student
@@ -121,7 +123,14 @@ class Joining:
 
 
 def _best(standings: Sequence[Standing]) -> Standing:
-    return max(standings, key=lambda each: each.merit(each.stage))
+    """Return the standing with the best validation score, or the first if there is none."""
+
+    def merit(standing: Standing) -> float:
+        return standing.metric.sign * float(
+            np.mean(standing.scores(standing.stage, "validation") or [0])
+        )
+
+    return max(standings, key=merit)
 
 
 def _scores(standing: Standing) -> dict[str, dict[object, float]]:

@@ -57,3 +57,10 @@ def test_every_runs_notes_and_budget_reach_the_comparison():
     found = fedpeel.compare(**tiny(**BRIEF), methods=methods)
     assert found.table.epsilon.tolist() == pytest.approx([float("nan"), 8], abs=0.05, nan_ok=True)
     assert "private: ε covers" in (found.path / "report.html").read_text()
+
+
+def test_fedara_has_its_authors_start_unless_it_is_compared_with_other_methods():
+    settings = tiny(**BRIEF, model="cnn1", data="demo", **{"data.size": 16, "data.limit": 48})
+    for strategies, ranks in ((["fedara"], [0.15]), (["fedara", "local"], [0, None])):
+        runs = fedpeel.compare(**settings | {"strategy": strategies, "out": "both"}).runs
+        assert [run.settings["model"].get("initial-rank") for run in runs] == ranks

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from files import saved
 from kit import Tapped, bits, play, raises, weights
 from sites import Sites
 from text_models import CONFIGS, WORDS, save_text_model
@@ -14,6 +15,8 @@ from torch.testing import assert_close
 import fedpeel
 from fedpeel import InputError
 from fedpeel.analysis.layers import layer_parameters
+from fedpeel.data import DataSettings, load
+from fedpeel.models import ModelSettings
 from fedpeel.trees import leaves
 
 SETTINGS = {"data": "set", "data.tokens": 6, "model": "./tiny", "model.lora": 2, "rounds": 2}
@@ -119,3 +122,19 @@ def test_adapters_learn_under_dp_sgd(kind):
     write(kind)
     run = play("run", **SETTINGS | {"dp.epsilon": 1000, "analysis.every": 0, "epochs": 8})
     assert run.accuracy["pre"] > 0.8
+
+
+def test_a_text_is_read_whole_and_two_columns_are_a_pair(tmp_path):
+    _, tokenizer = save_text_model("distilbert", tmp_path / "model")
+    model = ModelSettings(name=str(tmp_path / "model"))
+    long = " ".join(WORDS[-1:] * 150)
+    saved(pd.DataFrame({"a": [long, WORDS[-2]] * 3, "b": WORDS[-3], "label": [0, 1] * 3}))
+
+    def tokens(limit, **keys):
+        settings = DataSettings(name="table.csv", text=["a", "b"], **keys)
+        return load(settings, 0, tokenizer=model.tokenizer(), most_tokens=limit).take(np.arange(2))
+
+    assert tokens(512)[0].tolist() == tokenizer.backend_tokenizer.encode(long, WORDS[-3]).ids
+    assert (tokens(140).shape, tokens(512, tokens=9).shape) == ((2, 140), (2, 9))
+    with raises("data.ambiguous", "data.tokens"):  # a site cannot choose for all
+        tokens(None)

@@ -109,7 +109,8 @@ def test_the_server_cannot_change_a_frozen_weight_unnoticed():
 
 def test_a_method_that_would_drop_pre_trained_weights_is_refused():
     old = play("old", **BRIEF)
-    keys = {"model.weights": str(old.path / "model.safetensors"), "model.normalize": False}
+    keys = {"model.weights": str(old.path / "model.safetensors")}
+    assert play("same", **BRIEF | keys).settings["model"]["normalize"] is False
     with raises("strategy.cannot-init", "pre-trained"):
         play("new", strategy="fdse", **BRIEF | keys)
 
