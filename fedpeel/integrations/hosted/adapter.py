@@ -84,6 +84,7 @@ class Hosted(Strategy):
                 f"The noise is scaled for {counted} clients and {len(updates)} answered, so the "
                 "model stays as it was."
             )
+            server.skipped = True
         else:
             self._combine(server, strategy, sent, updates)
         self._keep(server, strategy, config)
