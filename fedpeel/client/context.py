@@ -60,6 +60,8 @@ class ClientContext(Settings):
         given = map(hyphenated, {"name", *self.data.model_fields_set})
         own = self.data.as_table()
         table["data"] |= {key: own[key] for key in given if key in own}
+        for key in table["data"].keys() & {"recode", "rename", "scale"}:  # all rows are this site's
+            table["data"][key] = [at.removeprefix(f"{self.name}/") for at in table["data"][key]]
         if setup.agreement and setup.agreement.model_files:
             described = self.folder(setup).path / "model"
             described.mkdir(exist_ok=True)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags
 
 from fedpeel.data import images, masks, scans
+from fedpeel.data.medical import nifti
 from fedpeel.errors import InputError
 
 _CURE = (
@@ -49,7 +50,7 @@ class AlignedMasks:
         if _is_picture(mask) and (as_stored or self._by_colour):
             header = _header(image) if as_stored else None
             return masks.of_image(mask, self._by_colour, header.turn if header else None)
-        return masks.of_scan(scans.nifti_on_grid_of(mask, image)) if as_stored else mask
+        return masks.of_scan(nifti.on_grid_of(mask, image)) if as_stored else mask
 
     def _lies_as_stored(self, image: Path, mask: Path) -> bool:
         if {scans.suffix_of(image), scans.suffix_of(mask)} <= set(scans.NIFTI):
@@ -71,14 +72,13 @@ class AlignedMasks:
         return False
 
     def _has_scans_grid(self, image: Path, mask: Path) -> bool:
-        (sides, own), (mask_sides, other) = map(scans.nifti_geometry, (image, mask))
+        (sides, own), (mask_sides, other) = map(nifti.geometry, (image, mask))
         lost_its_affine = self._align is None and other is None and own is not None
         if sides == mask_sides and (lost_its_affine or self._align == "stored"):
             return True
-        if (upright := scans.nifti_sides(image)) != scans.nifti_sides(mask):
+        if (upright := nifti.sides(image)) != nifti.sides(mask):
             raise InputError(
-                f"{mask} is {scans.nifti_sides(mask)}, but its image is {upright}. Resample it to "
-                "that.",
+                f"{mask} is {nifti.sides(mask)}, but its image is {upright}. Resample it to that.",
                 code="data.bad-targets",
             )
         if self._align is None and own is not None and other is not None:

@@ -53,7 +53,7 @@ def join_spellings(listing: Listing) -> None:
     every = set().union(*sites.values())
     aliases = spellings.among_sites(sites.values())
     if not aliases and all(map(spellings.is_yes_or_no, every)):
-        aliases = spellings.aliases_among(every - {"255"})
+        aliases = spellings.aliases_among(every)
     if aliases:
         listing.labels = [aliases.get(label or "", label) for label in listing.labels]
         listing.classes = None

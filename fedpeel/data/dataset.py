@@ -117,8 +117,8 @@ class Dataset:
 
     def is_distinctive(self, rows: Rows) -> NDArray[np.bool_]:
         """Return for each row whether another could equal it only by being a copy."""
-        if self.pixels or self.window:
-            return np.ones(len(rows), bool)
+        if self.pixels or self.window:  # only blank ones are equal by chance
+            return np.array([np.ptp(self.inputs[row]) > 0 for row in rows], bool)
         return duplicates.distinctive(self.inputs, rows)
 
     def summary(self, rows: Rows) -> statistics.Summary:

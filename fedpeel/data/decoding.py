@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from fedpeel.data import cache, images, scans, targets
 from fedpeel.data.labels import numbered
+from fedpeel.data.medical.libraries import MissingExtraError
 from fedpeel.data.preparation import Preparation
 from fedpeel.data.request import SourceSettings
 from fedpeel.data.source import MAX_CLIENTS, SPLITS, Listing, Rows, Source
@@ -133,7 +134,7 @@ class _Samples:
         for row, sample in zip(rows.tolist(), listing.read(rows), strict=True):
             try:
                 decoded = self._decoded(row, sample) if listing.pixels or listing.scans else sample
-            except scans.MissingExtraError:
+            except MissingExtraError:
                 raise
             except InputError as error:
                 if self._settings.broken != "skip":

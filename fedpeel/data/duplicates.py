@@ -10,6 +10,7 @@ from fedpeel.data.source import Rows
 from fedpeel.randomness import stream
 
 _SAMPLED_ROWS, _MOST_CELLS = 2_000, 4_000_000
+_MOST_HOLDERS = 3
 _MARGIN_BITS = 14  # for columns that depend on each other
 
 
@@ -19,6 +20,10 @@ def joined(groups: Rows, hashes: Rows, is_distinctive: Callable[[Rows], NDArray[
         hashes, return_index=True, return_inverse=True, return_counts=True
     )
     copied = counts > 1
+    if copied.any() and len(np.unique(groups)) < len(groups):
+        # What many patients have, such as a placeholder, would chain them all together.
+        holders = np.bincount(np.unique([kind, groups], axis=1)[0], minlength=len(counts))
+        copied &= holders <= _MOST_HOLDERS
     if copied.any():
         copied[copied] = is_distinctive(first[copied])
     rows = np.flatnonzero(copied[kind])

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
 from fedpeel.data import images, scans
+from fedpeel.data.medical import dicom
 from fedpeel.data.settings import TABLE_KEYS, DataSettings
 from fedpeel.data.source import Listing, Source, groups_from_names, split_named, stamp_of
 from fedpeel.errors import InputError
@@ -86,11 +87,12 @@ def _listing(root: Path, every: list[Path], settings: DataSettings) -> Listing:
     ids = [unicodedata.normalize("NFC", file.relative_to(root).as_posix()) for file in files]
     samples: Sequence[Path | tuple[Path, ...]] = files
     are_scans = files[0].suffix.lower() not in images.SUFFIXES
+    are_dicom = are_scans and scans.suffix_of(files[0]) not in scans.NIFTI
     groups, guesses, doubts = None, [], []
     if settings.folders:
         places = [_as_given(root, name, settings.folders) for name in ids]
         if "volume" in places[0]:
-            if not are_scans or scans.suffix_of(files[0]) in scans.NIFTI:
+            if not are_dicom:
                 raise InputError(
                     f"data.folders: `volume` needs DICOM slices, and {files[0]} is not one.",
                     code="data.bad-setting",
@@ -109,8 +111,8 @@ def _listing(root: Path, every: list[Path], settings: DataSettings) -> Listing:
             guesses = ["folders: site/class" if any(domains) else "folders: class"]
         if not settings.classes:
             doubts = _patients_doubt(domains, labels, are_scans)
-    if are_scans and settings.prevents_leaks and not (groups or settings.group):
-        groups = scans.patients([each[0] if isinstance(each, tuple) else each for each in samples])
+    if are_dicom and settings.prevents_leaks and not (groups or settings.group):
+        groups = dicom.patients([each[0] if isinstance(each, tuple) else each for each in samples])
         guesses += ["patients: DICOM's PatientID"] if groups else []
     return Listing(
         ids=ids,

@@ -6,7 +6,7 @@ from fedpeel.text import listed, natural_order
 
 _NO_AND_YES = (
     *(("no", "yes"), ("false", "true"), ("negative", "positive"), ("neg", "pos")),
-    *(("n", "y"), ("0", "1"), ("0", "255")),
+    *(("n", "y"), ("0", "1")),
 )
 _TRUTH = {word: bool(at) for pair in _NO_AND_YES for at, word in enumerate(pair)}
 
@@ -21,6 +21,10 @@ def aliases_among(names: Collection[str]) -> dict[str, str]:
     answers = list(filter(is_yes_or_no, names))
     if not all(map(is_yes_or_no, codes)):  # `n` beside `s` is north, and 1 beside 2 is no yes
         answers = [name for name in answers if name not in codes]
+    lowered = set(map(str.lower, answers))
+    complete = [pair for pair in _NO_AND_YES if lowered.issuperset(pair)]
+    if len(complete) == 1 and complete[0][0].startswith("neg"):
+        answers = []  # beside a test's results, `no` may mean that it was not done
     usual: dict[bool, str] = {}
     for name in sorted(answers, key=lambda name: (list(_TRUTH).index(name.lower()), name)):
         usual.setdefault(_TRUTH[name.lower()], name)
@@ -33,7 +37,8 @@ def aliases_among(names: Collection[str]) -> dict[str, str]:
 
 def among_sites(sites: Collection[Collection[str]]) -> dict[str, str]:
     """Return the aliases among the sites' labels, unless a site has both spellings of a label."""
-    aliases = aliases_among({name for own in sites for name in own})
+    every = {name for own in sites for name in own}
+    aliases = {"255": "1"} if every == {"0", "1", "255"} else aliases_among(every)
     for own in sites:
         if len({aliases.get(name, name) for name in own}) < len(own):
             return {}

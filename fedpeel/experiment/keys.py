@@ -178,7 +178,7 @@ class Experiment(Recipe):
         """Let segmentation train with Adam, unless a setting was chosen with SGD in mind."""
         is_open = self.model_fields_set.isdisjoint(("optimizer", "lr", "momentum"))
         if is_open and self.task.target_spec.per_pixel:
-            vars(self).update(optimizer="adam", lr=0.003)
+            vars(self)["optimizer"] = "adam"
         return self
 
     @model_validator(mode="after")

@@ -18,7 +18,10 @@ def with_event(experiment: Experiment, population: Population) -> tuple[Experime
     has_event = len(classes) == 2 and experiment.task.target_spec.is_class
     if event is not None and not (has_event and event in classes):
         problem = suggest(event, classes) if has_event else "It needs data with two classes."
-        raise InputError(f"`event={event}` is not possible. {problem}", code="data.no-such-class")
+        raise InputError(
+            f"`event={event}` is not possible. {problem} Or leave the key out.",
+            code="data.no-such-class",
+        )
     if event or not has_event or all(at.isdecimal() or is_yes_or_no(at) for at in classes):
         return experiment, population
     counts: Counter[int] = Counter()

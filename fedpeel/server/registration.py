@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from fedpeel import data
-from fedpeel.client.preflight import population_of, suited
+from fedpeel.client.defaults import suited
+from fedpeel.client.preflight import population_of
 from fedpeel.client.runtime import ClientRuntime
 from fedpeel.data import codings
 from fedpeel.data.partitions import Automatic, ByDomain

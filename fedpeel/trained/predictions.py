@@ -14,6 +14,7 @@ from torch import Tensor
 
 from fedpeel.data import images, masks, scans
 from fedpeel.data.inputs import Sample
+from fedpeel.data.medical import nifti
 from fedpeel.data.tables import outliers
 from fedpeel.runs import tables
 from fedpeel.trained.classifier import Classifier
@@ -77,8 +78,8 @@ def mask_file(model: Classifier, name: str, output: Tensor) -> tuple[str, bytes]
     mask: NDArray[Any] = masks.painted(output.argmax(0).numpy(), model.classes)
     content = io.BytesIO()
     if scans.suffix_of(file := Path(name)) in scans.NIFTI and file.is_file():
-        whole = masks.resized(mask, scans.nifti_sides(file))
-        return ".nii.gz", gzip.compress(scans.nifti_like(file, whole), mtime=0)
+        whole = masks.resized(mask, nifti.sides(file))
+        return ".nii.gz", gzip.compress(nifti.like(file, whole), mtime=0)
     if model.preparation.kind != "image" or mask.dtype not in (np.uint8, np.uint16):
         np.save(content, mask)
         return ".npy", content.getvalue()

@@ -26,7 +26,7 @@ class Recipe(Settings):
     """The samples in a training step. A remainder of up to half a batch joins the last batch."""
     optimizer: Annotated[Reference, code.one_of("sgd", "adam", "adamw")] = "sgd"
     """`sgd`, `adam`, `adamw`, or your function of (parameters, lr). Its state resets each round.
-    Segmentation uses `adam` with lr=0.003, unless you set `lr` or `momentum`."""
+    Segmentation uses `adam`, unless you set `lr` or `momentum`."""
     lr: Annotated[float, Field(ge=0, le=1e30)] = 0.01
     """The learning rate."""
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.5

@@ -188,3 +188,10 @@ def test_flowers_run_config_declares_only_real_keys():
 def test_another_strategy_keeps_what_the_file_has_made_private(old, private, new, kept):
     Path("a.toml").write_text(f"[strategy]\nname = '{old}'\nprivate = {private}\n")
     assert Experiment.from_flat(gather(Path("a.toml"), {"strategy": new})).strategy.private == kept
+
+
+@pytest.mark.parametrize(
+    ("keys", "optimizer"), [({}, "adam"), ({"lr": 0.1}, "sgd"), ({"task": "regression"}, "sgd")]
+)
+def test_segmentation_trains_with_adam_unless_a_rate_was_chosen(keys, optimizer):
+    assert Experiment.from_flat({"task": "segmentation"} | keys).optimizer == optimizer

@@ -48,6 +48,8 @@ def test_a_code_in_a_target_leaves_its_row_out():
         (["Y", "N", "yes", "no"], {"Y": "yes", "N": "no"}),
         (["0", "1", "false", "true", "unknown"], {"0": "false", "1": "true"}),
         (["F", "M", "female", "male"], {"F": "female", "M": "male"}),
+        (["negative", "positive", "no"], {}),
+        (["0", "1", "255"], {}),
         (["A", "B", "AB", "O"], {}),
         (["n", "s", "no"], {}),
         (["0", "1", "2", "yes"], {}),

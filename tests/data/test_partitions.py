@@ -19,7 +19,7 @@ def dataset(labels, domains=None, splits=None, groups=None, hashes=None):
     names = [f"site{at}" for at in range(max(domains) + 1)] if domains is not None else [""]
     return Dataset(
         digest="",
-        inputs=rows[:, None],
+        inputs=np.stack([rows, rows + 1], 1),
         pixels=False,
         labels=np.array(labels),
         domains=0 * rows if domains is None else np.array(domains),

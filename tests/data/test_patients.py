@@ -62,3 +62,12 @@ def test_rows_that_are_equal_by_chance_stay_apart(seed):
     table = table.assign(age=rng.integers(20, 30, 300), label=rng.integers(2, size=300))
     assert table.drop(columns="label").duplicated().any()
     assert units(loaded(saved(table))) == 300
+
+
+def test_neither_blank_images_nor_a_placeholder_join_the_patients():
+    x = np.random.default_rng(0).integers(256, size=(60, 4, 4), dtype=np.uint8)
+    np.savez("blank.npz", x=np.where((np.arange(60) % 3 == 0)[:, None, None], 0, x), y=WHO % 2)
+    assert units(loaded("blank.npz")) == 60
+    wide = pd.DataFrame(x.reshape(60, -1)).add_prefix("x").assign(label=WHO % 2, patient_id=WHO)
+    wide.iloc[::12, :16] = np.arange(16, dtype=np.uint8)
+    assert units(loaded(saved(wide))) == 20

@@ -21,6 +21,7 @@ from fedpeel import InputError
 from fedpeel.config import sources
 from fedpeel.data import prepare, scans
 from fedpeel.data.cache import cache_folder
+from fedpeel.data.medical import nifti as nifti_files
 from fedpeel.testing import harness
 
 STORED = np.random.default_rng(0).integers(0, 4096, (4, 4, 4)).astype(np.uint16)
@@ -180,7 +181,7 @@ def test_a_predicted_mask_lies_over_its_nifti_file(call):
     for at in range(6):
         nifti(f"set/imagesTr/p{at}.nii.gz", values + at, affine)
         nifti(f"set/labelsTr/p{at}.nii.gz", mask, affine)
-    again = scans.nifti_like(Path("set/imagesTr/p0.nii.gz"), read("set/labelsTr/p0.nii.gz")[0])
+    again = nifti_files.like(Path("set/imagesTr/p0.nii.gz"), read("set/labelsTr/p0.nii.gz")[0])
     assert (nibabel.Nifti1Image.from_bytes(again).get_fdata() == mask).all()
     harness.play(sources.flatten(ONE_ROUND | {"task": "segmentation", "clients": 1, **SMALL_UNET}))
     assert call("predict", "run", "set/imagesTr/p0.nii.gz", "out=masks")[0] == 0

@@ -244,6 +244,8 @@ def test_sites_that_code_the_label_differently_are_matched_and_their_guesses_sta
     saved(table.assign(age=12 * table.age), "b.csv")
     with pytest.raises(InputError, match="`age` in different units"):
         sites.run_on("apart", **settings)
+    sites.run_on("converted", **settings, **{"data.scale": "b/age:0.08333"})
+    assert fedpeel.load("converted").preparation.columns[0].mean < 60
     saved(table.assign(label=table.label.map({0: "no", 1: "yes"})), "b.csv")
     notes = " ".join(sites.run_on("matched", **settings).summary["notes"])
     assert fedpeel.load("matched").classes == ["no", "yes"]

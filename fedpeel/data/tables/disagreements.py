@@ -25,9 +25,8 @@ def doubts_on(sites: Mapping[str, Summary], settings: DataSettings) -> list[Inpu
     """Return the doubts on these sites' summaries, except those that the settings have settled."""
     doubts = []
     if settings.scale != () and len(sites) > 1:
-        settled = {
-            cells.key(at.rpartition(":")[0].rpartition("/")[2]) for at in settings.scale or ()
-        }
+        places = (at.removesuffix(":1") for at in settings.scale or () if at.endswith(":1"))
+        settled = {cells.key(place.rpartition("/")[2]) for place in places}
         first = max(sorted(sites), key=lambda name: sum(at.count for at in sites[name].values()))
         for name in sorted(sites.keys() - {first}):
             for column in sorted(_in_other_units(sites[first], sites[name]) - settled):
@@ -74,10 +73,11 @@ def _on_units(column: str, sites: Mapping[str, ColumnSummary]) -> InputError:
         f"{own.mean:.3g} ± {own.deviation:.2g} at {name}" for name, own in sites.items()
     )
     convert = f"Convert one site's with data.scale=[SITE/{column}:FACTOR]."
+    confirm = f"{column}:1"
     if column.startswith("TARGET "):
-        column, convert = "the target", "Convert one site's in its file."
+        column, convert, confirm = "the target", "Convert one site's in its file.", ""
     return InputError(
         f"The sites seem to have `{column}` in different units: it is {found}. {convert} If the "
-        "sites really differ so much, set data.scale=[].",
+        f"sites really differ so much, set data.scale=[{confirm}].",
         code="data.sites-disagree",
     )

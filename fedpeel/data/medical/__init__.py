@@ -1,0 +1,1 @@
+"""The file formats of medical scans. They need the `medical` extra."""
