@@ -165,3 +165,13 @@ def test_an_adaptive_clipping_norm_survives_a_resume(side):
     assert bits(go_on("stopped", rounds=3)) == bits(whole)
     settings["strategy"]["clip_norm_lr"] = 1e-9
     assert not same_tensors(weights(brief("fixed", rounds=3, **settings)), weights(whole))
+
+
+def test_under_flowers_noise_every_client_weighs_the_same():
+    wrapper = {"name": flower.DifferentialPrivacyServerSideFixedClipping, "num_sampled_clients": 3}
+    wrapper |= {"clipping_norm": 100, "noise_multiplier": 1e-12}
+    runs = (
+        play(out, strategy=strategy, model="mlp", rounds=1, analysis={"every": 0})
+        for out, strategy in (("wrapped", wrapper), ("equal", "fairavg"))
+    )
+    torch.testing.assert_close(*map(weights, runs))

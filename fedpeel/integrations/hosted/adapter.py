@@ -145,8 +145,10 @@ class Hosted(Strategy):
             np.random.seed(None)
             torch.seed()
             random.seed()
+        # Flower's wrappers scale their noise for clients of equal weight.
+        equal = any(isinstance(at, _PRIVATE) and at.noise_multiplier for at in _nested(strategy))
         with _quietly():
-            replies = [messages.reply_to(sent[update.who], update) for update in updates]
+            replies = [messages.reply_to(sent[update.who], update, equal) for update in updates]
             arrays: ArrayRecord | None = strategy.aggregate_train(server.round, replies)[0]
         if arrays is None:
             server.warn(f"{self.name} returned no arrays, so the model stays as it was.")

@@ -101,10 +101,10 @@ def instructions(message: Message, offered: ArrayRecord, current: Tensors) -> Tr
     return tree
 
 
-def reply_to(message: Message, update: Update) -> Message:
-    """Return a client's update as the reply that a Flower strategy expects."""
+def reply_to(message: Message, update: Update, equal: bool) -> Message:
+    """Return a client's update as a Flower strategy expects it. All weigh 1 if `equal` is set."""
     metrics = MetricRecord(
-        {"num-examples": update.who.samples, "train_loss": update.task_loss or 0.0}
+        {"num-examples": 1 if equal else update.who.samples, "train_loss": update.task_loss or 0.0}
     )
     if "norm_bit" in update.payload:
         metrics["norm_bit"] = int(update.payload["norm_bit"])
