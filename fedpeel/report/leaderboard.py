@@ -62,6 +62,15 @@ class Leaderboard:
             return None
         return max(rivals, key=lambda each: each.merit(stage))
 
+    def marks(self) -> str:
+        """Return the end of a caption, which explains the marks if there are any."""
+        if not any(self.leader(at, self.standings[0].stage) for at in self.conditions):
+            return ""
+        return (
+            f" The {self.metric.best} score is marked. A score with ≈ cannot be told from it, by "
+            "the seeds and the test samples."
+        )
+
     def largest_class(self, condition: str) -> list[float]:
         """Return the score of predicting each client's largest class, for each seed.
 
@@ -120,11 +129,7 @@ class Leaderboard:
         scored = f"Test {self.metric.label} of the saved models"
         if any(each.split == "unseen" for each in self.standings):
             scored += ", on the held-out domain where a run has one"
-        caption = (
-            f"{scored}, as mean ± standard deviation over seeds. "
-            f"The {self.metric.best} score is marked. A score with ≈ cannot be told from it, "
-            "by the seeds and the test samples."
-        )
+        caption = f"{scored}, as mean ± standard deviation over seeds.{self.marks()}"
         if set(columns) - set(STAGES):
             caption += f" The columns for other rounds hold {self.standings[0].stage} scores."
         if any(record["seeds"] < 2 for record in self.records):

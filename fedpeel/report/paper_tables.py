@@ -39,7 +39,7 @@ def by_setting(board: Leaderboard, across: bool) -> Table | None:
         for (group, name), own in sorted(cells.items(), key=lambda item: groups.index(item[0][0]))
     ]
     title = "Results by setting"
-    caption = f"{_caption(first, 'of the saved models')} A score with ≈ cannot be told from it."
+    caption = f"{_caption(first, 'of the saved models')}{board.marks()}"
     if any(each.split == "unseen" for each in board.standings):
         caption += " Where a run has a held-out domain, the score is on that domain."
     if any(groups):
@@ -63,6 +63,8 @@ def by_domain(rivals: Sequence[Standing]) -> Table | None:
         cells.append([mark(text) for mark, text in zip(marks, texts, strict=True)])
     rows = [[each.label, *row] for each, *row in zip(rivals, *cells, strict=True)]
     title, caption = "Results by domain", _caption(first, "in the last round")
+    if is_chosen:
+        caption += f" The {first.metric.best} score of a column is marked."
     if first.condition:
         title += f": {first.condition}"
         caption += f" These runs have {first.condition}."
@@ -80,5 +82,5 @@ def domain_scores(standing: Standing) -> pd.DataFrame:
 def _caption(standing: Standing, when: str) -> str:
     return (
         f"Test {standing.stage} {standing.metric.label} {when}, as mean ± "
-        f"standard deviation over seeds. The {standing.metric.best} score of a column is marked."
+        "standard deviation over seeds."
     )
