@@ -32,7 +32,7 @@ def sentences(run: Run) -> list[str]:
     """Return what the run's studies show about its loss. Some of the sentences may be empty."""
     found = causes(run)
     if not found:
-        return [_without_a_cause(run)]
+        return [_without_a_cause(run), _next(run) if remedy_for(run) else ""]
     return [_split(run), _largest(run, found[0]), _next(run), _untraced(run, found[0])]
 
 
@@ -61,10 +61,11 @@ def block_behind_statistics(run: Run) -> str | None:
 
 
 def remedy_for(run: Run) -> str | None:
-    """Return the remedy that gained most when it was tried, if any gained beyond noise."""
+    """Return the remedy that gained most when it was tried, if a loss and a gain are clear."""
     gains = views.estimates(run, "gain-remedy")
+    has_lost = views.estimates(run, "lost-part").low.get("everything", 0) > 0
     clear = gains[gains.low > 0]
-    return str(clear.value.idxmax()) if causes(run) and not clear.empty else None
+    return str(clear.value.idxmax()) if has_lost and not clear.empty else None
 
 
 def _split(run: Run) -> str:

@@ -50,8 +50,8 @@ class Joining:
         }
 
     def finding(self) -> str:
-        """Return a sentence on how the sites fare under the best method."""
-        best = _best(self.methods)
+        """Return a sentence on how the sites fare under the method with the best score."""
+        best = max(self.methods, key=lambda each: each.merit(each.stage))
         gains = self.gains[best.label]
         opening = f"With {best.condition}, under" if best.condition else "Under"
         opening += f" {best.label}"
