@@ -32,7 +32,7 @@ def sentences(run: Run) -> list[str]:
     """Return what the run's studies show about its loss. Some of the sentences may be empty."""
     found = causes(run)
     if not found:
-        return [_without_a_cause(run), _next(run) if remedy_for(run) else ""]
+        return [_without_a_cause(run), _next(run)] if remedy_for(run) else [_without_a_cause(run)]
     return [_split(run), _largest(run, found[0]), _next(run), _untraced(run, found[0])]
 
 

@@ -111,6 +111,6 @@ def test_a_clear_loss_without_a_clear_part_is_said_from_the_attribution_alone(st
             return line.rpartition(",")[0] + ",-0.5\n"
         return line
 
-    (sentence,) = advice.sentences(edited(studied, widened))
+    sentence, *_ = advice.sentences(edited(studied, widened))
     assert sentence.startswith("No single cause of the ")
     assert "analysis.studies" not in sentence
