@@ -53,6 +53,14 @@ def _completed(
         )
     if settings.prevents_leaks:
         shares = without_leaks(dataset.groups, shares)
+        if emptied := [
+            at for at in shares if len(given[at]["train"]) > len(shares[at]["train"]) == 0
+        ]:
+            raise InputError(
+                f"Every training sample of {listed(emptied)} is held out too, as a copy or by its "
+                "patient. Give other test samples, or set data.leaks=allow.",
+                code="partition.too-few-samples",
+            )
     for split, fraction in (("test", settings.test), ("validation", settings.validation)):
         sides = np.full(dataset.groups.max() + 1, _UNDECIDED, np.int8)
         for name, share in shares.items():

@@ -124,6 +124,7 @@ def test_a_round_is_its_literal_transcription_and_no_anchor_or_head_travels():
         "epochs": 2,
         "momentum": 0,
         "lr": 0.1,
+        "data.leaks": "allow",
     }
     run = play(
         "run",

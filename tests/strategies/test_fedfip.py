@@ -17,7 +17,7 @@ FILTERS = ("conv1", "conv2", "conv3", "fc1", "fc2")
 
 
 def fip(out, grid=None, settings=MIXED, **own):
-    return play(out, grid, strategy={"name": "fedfip", **own}, **settings)
+    return play(out, grid, strategy={"name": "fedfip", "keep": 0.5, **own}, **settings)
 
 
 def exchanges(grid, hook, round):

@@ -46,7 +46,7 @@ def test_predictions_keep_the_ids_and_the_classes_and_flag_unusual_values(call):
     warned = call("predict", "run", saved(new, "new.csv"), "out=found.csv")[2]
     found = pd.read_csv("found.csv", keep_default_na=False)
     assert (list(found.visit_id), list(found.unusual)) == (list(new.visit_id), ["", "age", "", ""])
-    assert set(found["class"]) == {-1, 1}
+    assert list(found["class"])[2:] == [-1, -1]
     assert "`age` in 1 row" in warned
     with pytest.warns(UserWarning, match="`age` in 1 row"):
         fedpeel.load("run").predict(new)

@@ -86,10 +86,10 @@ def test_a_personal_model_exports(call, strategy):
     assert_close(torch.tensor(found), expected, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("strategy", ["fedavg", "ditto", {"name": "fedfip", "keep": 0.5}])
+@pytest.mark.parametrize("strategy", ["fedavg", "ditto", "fedfip"])
 def test_the_global_model_scores_what_was_recorded(strategy):
     run = play("run", strategy=strategy, analysis={"every": 0})
-    if strategy != "fedavg":  # the run's score is that of the clients' own models
+    if strategy == "ditto":  # the run's score is that of the clients' own models
         with raises("predict.needs-client", "client=global"):
             fedpeel.load("run")
     model, runtime = fedpeel.load("run", client="global"), SavedRun("run").site

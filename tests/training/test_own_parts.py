@@ -40,7 +40,10 @@ def test_a_dataset_and_a_dict_of_them_are_taken_as_they_are():
     runs = [play(str(at), data=data, clients=2, **PLAIN) for at, data in enumerate(given)]
     assert bits(runs[0]) == bits(runs[1]) == bits(runs[2])
     data = {"north": halves[0], "south": {"train": halves[1], "test": whole}}
-    sizes = play("sites", data=data, **PLAIN).partition.groupby(["client", "split"]).samples.sum()
+    with raises("partition.too-few-samples", "north, south", "data.leaks=allow"):
+        play("sites", data=data, **PLAIN)
+    run = play("sites", data=data, **PLAIN, **{"data.leaks": "allow"})
+    sizes = run.partition.groupby(["client", "split"]).samples.sum()
     assert (sizes["north"].tolist(), sizes["south"].tolist()) == ([8, 22], [60, 30])
     assert not [*Path("sites").glob("code/**/*.py")]
 
