@@ -16,6 +16,7 @@ from fedpeel.data.numbers import as_input
 from fedpeel.data.preparation import Preparation
 from fedpeel.data.settings import DataSettings
 from fedpeel.data.tables import cells, features, formats
+from fedpeel.data.tables.conversions import Conversions
 from fedpeel.data.tables.pictures import file_name, picture, pictures
 from fedpeel.data.tables.records import Encoder, Recorder
 from fedpeel.data.tables.remarks import cell_notes, unknown_note
@@ -44,17 +45,19 @@ class Sample(NamedTuple):
     """A row's cells in the columns of IDs, by the columns' names."""
 
 
-def prepare(preparation: Preparation, samples: Any) -> NDArray[Any]:
+def prepare(
+    preparation: Preparation, samples: Any, settings: DataSettings | None = None
+) -> NDArray[Any]:
     """Return a batch of model inputs from one sample or many.
 
     An image is a PIL image, a path, a file's bytes or a uint8 array. Text is a string. A table's
-    rows are dicts or a DataFrame.
+    rows are dicts or a DataFrame, to which the `scale` and `rename` of `settings` apply.
     """
     every = _as_many(preparation, samples)
     if preparation.tabular and every:
         rows = [(at, _as_row(preparation, sample)) for at, sample in enumerate(every, start=1)]
         table = of_mappings("The input", lambda: rows, "row")
-        inputs = [each.inputs for each in _of_table(preparation, table, DataSettings())]
+        inputs = [each.inputs for each in _of_table(preparation, table, settings or DataSettings())]
     else:
         inputs = [_one(preparation, sample, f"sample {at}") for at, sample in enumerate(every, 1)]
     return np.stack(inputs) if inputs else np.zeros((0, *preparation.shape), preparation.dtype)
@@ -71,7 +74,7 @@ def read_inputs(
     Args:
         preparation: The trained model's preparation.
         paths: The files and folders to read.
-        settings: Only `encoding`, `decimal`, `percent`, `subset`, `hidden` and `image` are used.
+        settings: How to read the files. Keys that choose or shape the inputs are not used.
         notes: A list that gets what the user should know, such as files that were not read.
     """
     settings, notes = settings or DataSettings(), [] if notes is None else notes
@@ -251,8 +254,11 @@ def _of_table(
         return
     recorder = Recorder(preparation.read_as(settings.decimal, settings.percent))
     surveys = recorder.survey(table)
+    sites = _sites(table, cells.key(settings.domain) or roles.domain, settings)
+    conversions, first = Conversions(recorder, settings, sites, part=True), 0
     for places, records in recorder.records(table, surveys, roles.text):
-        inputs = Encoder(preparation, recorder.categories)(records)
+        inputs = Encoder(preparation, recorder.categories)(conversions.apply(records, first))
+        first += len(records)
         for place, one in zip(places, inputs, strict=True):
             yield Sample(f"{table.name}:{place}", one, next(identifiers))
     if notes is not None:
@@ -265,3 +271,12 @@ def _identifiers(table: Table) -> Iterator[dict[str, str]]:
     for chunk in table.chunks(columns):
         own = {table.spelled(name): chunk.cells[name].map(cells.written) for name in columns}
         yield from ({name: own[name][row] for name in own} for row in range(len(chunk.places)))
+
+
+def _sites(table: Table, column: str | None, settings: DataSettings) -> list[str]:
+    """Return each row's site, from its column or the file's name, if a conversion needs that."""
+    if not (settings.scale or settings.rename):
+        return []
+    if column and column in table.columns:
+        return [name for chunk in table.chunks([column]) for name in table.names(chunk, column)]
+    return [table.stem for chunk in table.chunks([]) for _ in chunk.places]

@@ -6,11 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-import numpy as np
-
 from fedpeel.metrics import Metric
 from fedpeel.report import views
-from fedpeel.report.standings import Difference, Standing, seeds_of, student
+from fedpeel.report.standings import Difference, Standing, are_chosen, seeds_of, student
 from fedpeel.report.table import Table
 from fedpeel.text import counted, listed, natural_order
 
@@ -33,7 +31,7 @@ class Joining:
         methods = [each for each in rivals if each.cost().bytes_up + each.cost().bytes_down]
         sites = {site for each in methods for site in _scores(each)}
         alone = [each for each in rivals if each not in methods and sites & _scores(each).keys()]
-        return cls(_best(alone), methods) if alone else None
+        return cls(_best(alone), methods) if alone and are_chosen(alone) else None
 
     @cached_property
     def gains(self) -> dict[str, dict[str, Difference]]:
@@ -51,7 +49,9 @@ class Joining:
 
     def finding(self) -> str:
         """Return a sentence on how the sites fare under the method with the best score."""
-        best = max(self.methods, key=lambda each: each.merit(each.stage))
+        if not are_chosen(self.methods):
+            return ""
+        best = _best(self.methods)
         gains = self.gains[best.label]
         opening = f"With {best.condition}, under" if best.condition else "Under"
         opening += f" {best.label}"
@@ -123,14 +123,7 @@ class Joining:
 
 
 def _best(standings: Sequence[Standing]) -> Standing:
-    """Return the standing with the best validation score, or the first if there is none."""
-
-    def merit(standing: Standing) -> float:
-        return standing.metric.sign * float(
-            np.mean(standing.scores(standing.stage, "validation") or [0])
-        )
-
-    return max(standings, key=merit)
+    return max(standings, key=lambda each: each.merit(each.stage))
 
 
 def _scores(standing: Standing) -> dict[str, dict[object, float]]:

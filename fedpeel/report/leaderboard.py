@@ -10,7 +10,7 @@ from typing import Any
 from fedpeel.metrics import Metric
 from fedpeel.report import views
 from fedpeel.report.largest_class import largest_class_score
-from fedpeel.report.standings import Difference, Standing, difference, within_noise
+from fedpeel.report.standings import Difference, Standing, are_chosen, difference, within_noise
 from fedpeel.report.table import Strong, Table
 from fedpeel.runs.results import STAGES
 from fedpeel.text import quantity
@@ -58,7 +58,7 @@ class Leaderboard:
     def leader(self, condition: str, stage: str) -> Standing | None:
         """Return the best standing, unless that would choose a method's settings on test scores."""
         rivals = self.conditions[condition]
-        if len({each.method for each in rivals}) < len(rivals):
+        if not are_chosen(rivals):
             return None
         return max(rivals, key=lambda each: each.merit(stage))
 

@@ -7,7 +7,7 @@ import pandas as pd
 
 from fedpeel.report import views
 from fedpeel.report.leaderboard import LARGEST_CLASS, Leaderboard, score_cell, spread
-from fedpeel.report.standings import Standing, words
+from fedpeel.report.standings import Standing, are_chosen, words
 from fedpeel.report.table import Strong, Table
 
 
@@ -55,7 +55,7 @@ def by_domain(rivals: Sequence[Standing]) -> Table | None:
         return None
     columns = [[each.get(name, pd.Series()).dropna() for each in scores] for name in domains]
     columns.append([each.mean(axis=1).dropna() for each in scores])
-    cells, is_chosen = [], len({each.method for each in rivals}) == len(rivals)
+    cells, is_chosen = [], are_chosen(rivals)
     for column in columns:
         merits = pd.Series([first.metric.sign * own.mean() for own in column])
         texts = (spread(list(own), first.metric) for own in column)

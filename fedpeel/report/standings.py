@@ -157,6 +157,11 @@ def choose(standings: Sequence[Standing]) -> list[Standing]:
     return chosen
 
 
+def are_chosen(standings: Sequence[Standing]) -> bool:
+    """Return whether each method has one row. If not, naming the best would tune on test scores."""
+    return len({each.method for each in standings}) == len(standings)
+
+
 def difference(first: Standing, second: Standing, stage: str) -> Difference | None:
     return student(first.by_seed(stage), second.by_seed(stage))
 

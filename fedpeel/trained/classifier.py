@@ -48,13 +48,18 @@ class Classifier(nn.Module):
         classes: list[str],
         preparation: data.Preparation,
         why_not: str = "",
+        conversions: data.DataSettings | None = None,
     ) -> None:
-        """Wrap a network. If it can give only features, `why_not` is the error to show instead."""
+        """Wrap a network.
+
+        If it can give only features, `why_not` is the error to show instead. `conversions` has the
+        run's conversions of units and categories.
+        """
         super().__init__()
         self.network = network
         self.classes = classes
         self.preparation = preparation
-        self._why_not = why_not
+        self._why_not, self._conversions = why_not, conversions
         self.eval()
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -83,7 +88,9 @@ class Classifier(nn.Module):
             The batch, on the model's device.
         """
         device = next(iter(self.state_dict().values())).device
-        return torch.from_numpy(data.prepare(self.preparation, samples)).to(device)
+        return torch.from_numpy(data.prepare(self.preparation, samples, self._conversions)).to(
+            device
+        )
 
     def probabilities(self, samples: Any) -> Tensor:
         """Return the probability of each class for raw samples.
@@ -209,7 +216,13 @@ def classifier_of(saved: SavedRun, client: str | None) -> Classifier:
             f"task={task.name} trains no global classifier. Each client's model has a linear probe "
             "as its head, so choose one with client=NAME."
         )
-    return Classifier(saved.network(client), saved.classes, saved.preparation, why_not)
+    return Classifier(
+        saved.network(client),
+        saved.classes,
+        saved.preparation,
+        why_not,
+        saved.reading_of(data.DataSettings()),
+    )
 
 
 def _require_reported_global(saved: SavedRun) -> None:

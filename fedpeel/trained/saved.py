@@ -11,7 +11,7 @@ from torch import nn
 
 from fedpeel.client.runtime import ClientRuntime
 from fedpeel.config import code, fingerprints
-from fedpeel.data import Preparation
+from fedpeel.data import DataSettings, Preparation
 from fedpeel.errors import InputError
 from fedpeel.experiment import Experiment
 from fedpeel.experiment.building import build_modules, load_data, model_maker, profiles_of
@@ -46,6 +46,15 @@ class SavedRun:
             if code.is_reference(metric) and not code.is_at_hand(metric):
                 table = {key: at for key, at in table.items() if key not in _OF_THE_METRIC}
             self.experiment = Experiment.from_table(table)
+
+    def reading_of(self, given: DataSettings) -> DataSettings:
+        """Return the settings for new data, with the run's conversions unless they have others."""
+        own = self.experiment.data
+        keys = {"scale", "rename"} - given.model_fields_set
+        changes = {key: getattr(own, key) for key in keys}
+        if (own.scale or own.rename) and not given.domain:
+            changes["domain"] = own.domain
+        return given.model_copy(update=changes)
 
     def network(self, client: str | None = None, trained: bool = True) -> nn.Module:
         """Return a client's final model, or else the global one, on the CPU and in eval mode."""

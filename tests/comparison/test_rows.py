@@ -64,3 +64,8 @@ def test_fedara_has_its_authors_start_unless_it_is_compared_with_other_methods()
     for strategies, ranks in ((["fedara"], [0.15]), (["fedara", "local"], [0, None])):
         runs = fedpeel.compare(**settings | {"strategy": strategies, "out": "both"}).runs
         assert [run.settings["model"].get("initial-rank") for run in runs] == ranks
+
+
+def test_no_sites_gain_is_stated_against_a_baseline_that_was_not_tuned():
+    found = fedpeel.compare(**tiny(**BRIEF, strategy=["local", "fedavg"], lr=[0.001, 0.1]))
+    assert "training alone" not in (found.path / "report.html").read_text()

@@ -104,3 +104,16 @@ def test_targets_far_from_0_are_scored_and_predicted_as_those_near_it():
     assert runs[1].score("r2", "post") == pytest.approx(runs[0].score("r2", "post"), abs=1e-4)
     first, second = (np.array(fedpeel.load(run.path).predict(near)) for run in runs)
     assert second - 1e8 == pytest.approx(first, abs=1e-3)
+
+
+def test_new_rows_of_a_site_are_converted_as_its_training_rows_were(call):
+    clean = table().assign(site=["north", "south"] * 100)
+    mixed = clean.assign(Age=clean.Age.mask(clean.site == "south", 4 * clean.Age))
+    trained("clean", clean)
+    trained("run", mixed, **{"data.scale": "south/age:0.25"})
+    wanted = fedpeel.load("clean").probabilities(clean).numpy()
+    assert fedpeel.load("run").probabilities(mixed).numpy() == pytest.approx(wanted, abs=1e-6)
+    call("predict", "run", saved(mixed[1::2].drop(columns="site"), "south.csv"), "out=found.csv")
+    assert pd.read_csv("found.csv")["p(died)"].to_numpy() == pytest.approx(
+        wanted[1::2, 0], abs=1e-4
+    )

@@ -19,7 +19,7 @@ from fedpeel.trained import SavedRun
 from fedpeel.trained.classifier import classifier_of
 from fedpeel.trained.evaluate import rows_in, statistics_by_domain, unseen_among
 
-_OF_THE_FILE = ("scale", "rename", "hidden", "years")
+_OF_THE_FILE = ("hidden", "years")
 """The keys that still hold if the data is the run's own."""
 
 
@@ -50,7 +50,7 @@ def evaluate(folder: Path, words: list[str]) -> None:
             changes[key] = getattr(saved.experiment.data, key)
         if saved.experiment.data.classes == ("all",) and not options.data.classes:
             changes["classes"] = ("all",)
-        settings = options.data.model_copy(update=changes)
+        settings = saved.reading_of(options.data).model_copy(update=changes)
         dataset = data.load_like(settings, saved.preparation, saved.classes)
         split, rows = rows_in(dataset, options.split)
         notes = dataset.notes

@@ -42,10 +42,11 @@ def predict(folder: Path, words: list[str]) -> None:
             f"{options.out} exists already. Remove it, or choose another `out`.",
             code="command.output-exists",
         )
-    classifier = classifier_of(SavedRun(folder), options.client)
+    saved = SavedRun(folder)
+    classifier = classifier_of(saved, options.client)
     out = Path(options.out) if options.out else None
     notes: list[str] = []
-    outputs = _outputs(classifier, inputs, options.data, notes)
+    outputs = _outputs(classifier, inputs, saved.reading_of(options.data), notes)
     if out and classifier.preparation.target_kind == "mask":
         outputs, out = _saving_masks(classifier, outputs, out), out / "masks.csv"
     chunks = predictions.as_csv(classifier, outputs, notes)

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedpeel.data.request import SourceSettings
-from fedpeel.data.settings import CONVERSION
+from fedpeel.data.settings import CONVERSION, DataSettings
 from fedpeel.data.tables import cells
 from fedpeel.data.tables.records import Recorder
 from fedpeel.errors import InputError
@@ -20,8 +19,11 @@ Change = Callable[[NDArray[Any]], NDArray[Any]]
 class Conversions:
     """The changes to the records of a table, each for one column at one site or at all."""
 
-    def __init__(self, recorder: Recorder, settings: SourceSettings, sites: Sequence[str]) -> None:
-        self._recorder, self._part = recorder, settings.part
+    def __init__(
+        self, recorder: Recorder, settings: DataSettings, sites: Sequence[str], part: bool
+    ) -> None:
+        """Take each row's site. Data that is only a `part` need not have every site."""
+        self._recorder, self._part = recorder, part
         self._sites = np.array(sites, object)
         self._changes: list[tuple[int, str, Change]] = []
         for found in filter(None, map(CONVERSION.fullmatch, settings.scale or ())):

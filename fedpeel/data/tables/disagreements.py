@@ -70,7 +70,7 @@ def _factor(one: ColumnSummary, other: ColumnSummary) -> float:
 
 def _on_units(column: str, sites: Mapping[str, ColumnSummary]) -> InputError:
     found = " but ".join(
-        f"{own.mean:.3g} ± {own.deviation:.2g} at {name}" for name, own in sites.items()
+        f"{own.mean:.4g} ± {own.deviation:.4g} at {name}" for name, own in sites.items()
     )
     convert = f"Convert one site's with data.scale=[SITE/{column}:FACTOR]."
     confirm = f"{column}:1"

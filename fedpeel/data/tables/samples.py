@@ -206,7 +206,9 @@ def _add_records(
     if not recorder.layout.percent:
         numeric = [column.name for column in recorder.layout.columns if column.kind == "number"]
         listing.doubts += percent_doubts(numeric, surveys.values())
-    conversions = Conversions(recorder, settings, listing.domains or [""] * len(listing.ids))
+    conversions = Conversions(
+        recorder, settings, listing.domains or [""] * len(listing.ids), settings.part
+    )
 
     def chunks() -> Iterator[Any]:
         first = 0
