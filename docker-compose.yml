@@ -52,28 +52,28 @@ services:
       - sh
       - -ec
       - |
-        fedpeel enrol /federation "hosts=[superlink,proxy]" ${FEDPEEL_HOST:+server=$FEDPEEL_HOST}
+        fedpeel enrol /federation hosts=proxy ${FEDPEEL_HOST:+server=$FEDPEEL_HOST}
         python /source/deploy/demo_sites.py /federation chalk ink photo
-        mkdir -p /federation/runs /federation/operator
+        mkdir -p /federation/runs
         chown -R ${FEDPEEL_UID:-1000} /federation
         chmod o= /federation
 
-  # Whoever reaches its port 8000 can submit runs and enrol sites, so that is not published at all:
-  # before Docker Engine 28, even a port on 127.0.0.1 can be reached from the same network.
+  # Its port 8000 obeys whoever reaches it. So it listens on the proxy's loopback interface, which
+  # neither another container nor a user of this machine can reach.
   superlink:
     <<: *image
-    networks: [server]
+    network_mode: service:proxy
     restart: unless-stopped
     init: true
     depends_on:
-      prepare: { condition: service_completed_successfully }
+      proxy: { condition: service_healthy, restart: true }
     volumes:
       - superlink:/state
       - ./federation/server:/keys:ro
       - ./federation/runs:/work/runs
     command:
       - flower-superlink
-      - --host=0.0.0.0
+      - --host=127.0.0.1
       - --database=/state/superlink.db
       - --ssl-ca-certfile=/keys/ca.crt
       - --ssl-certfile=/keys/server.crt
@@ -92,7 +92,7 @@ services:
     ports: ["8443:8443"]
     restart: unless-stopped
     depends_on:
-      superlink: { condition: service_healthy, restart: true }
+      prepare: { condition: service_completed_successfully }
     volumes:
       - ./federation/server:/keys:ro
       - ./deploy/nginx.conf:/config/nginx.conf:ro
@@ -108,7 +108,7 @@ services:
     depends_on:
       superlink: { condition: service_healthy }
     volumes: ["./federation:/federation"]
-    command: [fedpeel, enrol, /federation, "superlink=superlink:8000", all=true]
+    command: [fedpeel, enrol, /federation, "superlink=proxy:8443", all=true]
 
   chalk:
     <<: *site
@@ -125,7 +125,7 @@ services:
   # docker compose run --rm enrol sites=NAME
   enrol:
     <<: *tool
-    entrypoint: [fedpeel, enrol, /federation, "superlink=superlink:8000"]
+    entrypoint: [fedpeel, enrol, /federation, "superlink=proxy:8443"]
     command: [all=true]
 
   # docker compose run --rm revoke sites=NAME
@@ -141,9 +141,8 @@ services:
   submit:
     <<: *tool
     working_dir: /app
-    environment: { FLWR_HOME: /federation/operator }
     volumes:
-      - ./federation/operator:/federation/operator
+      - ./federation/operator:/federation/operator:ro
       - ./federation/runs:/federation/runs:ro
       - ${FEDPEEL_APP:-.}:/app:ro
     entrypoint: [fedpeel, submit, /federation]

@@ -8,22 +8,36 @@ from pathlib import Path
 
 from PIL import Image
 
+from fedpeel.deployment.federation import credentials
 from fedpeel.deployment.federation.folder import Federation
+from fedpeel.deployment.identity import Identity
+from fedpeel.deployment.site.policy import OUTPUTS, Policy
+from fedpeel.permissions import private_folder
 
-OPEN_POLICY = """\
-# A site of the demo holds nothing private, so it runs any code and shows its errors.
+HEADING = "# A site of the demo holds nothing private"
+OPEN_POLICY = f"""{HEADING}, so it runs any code and withholds nothing.
+roster = "*"
+public-data = true
+min-count = 1
 files = ["*"]
 references = ["*"]
-outputs = ["weights", "class-means", "other-tensors", "scores", "analysis", "studies", "errors"]
+outputs = {list(OUTPUTS)}
 """
 
 federation, names = Federation(Path(sys.argv[1])), sys.argv[2:]
 for name in names:
-    if not (policy := federation.site(name) / "policy.toml").exists():
-        policy.parent.mkdir(parents=True, exist_ok=True)
+    if federation.is_revoked(name):
+        continue
+    policy = private_folder(federation.site(name)) / "policy.toml"
+    if not policy.exists() or (
+        policy.read_text().startswith(HEADING) and not Policy.read(policy).roster
+    ):
         policy.write_text(OPEN_POLICY)
-    if not federation.is_revoked(name):
-        federation.add_site(name)
+    # These folders are the demo's sites. A real site runs `fedpeel keys` on its own machine.
+    credentials.make_node_key(policy.parent)
+    Identity.make(policy.parent)
+    federation.add_site(name)
+federation.publish_roster()
 
 root = federation.path / "data"
 if wanted := [name for name in names if not any((root / name).glob("*"))]:

@@ -26,7 +26,7 @@ services:
         read_only: true
         bind: { create_host_path: false }
       - type: bind
-        source: ${KEYS:?the absolute path of the folder that enrol made}
+        source: ${KEYS:?the absolute path of the site's folder}
         target: /keys
         read_only: true
         bind: { create_host_path: false }

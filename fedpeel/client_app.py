@@ -21,5 +21,9 @@ app = EngineApp(handlers.train_ahead, runtime.preload)
 @app.evaluate("study")
 @app.evaluate("export")
 def handle(message: Message, context: Context) -> Message:
-    request = flower.read_request(message, context)
-    return flower.reply(message, handlers.handle(message.metadata.message_type, request))
+    kind, request = message.metadata.message_type, flower.read_request(message, context)
+    if not request.node_config:
+        return flower.reply(message, handlers.handle(kind, request))
+    from fedpeel.deployment.site.plain import answer
+
+    return flower.reply(message, answer(kind, request))

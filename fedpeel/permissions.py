@@ -1,5 +1,6 @@
 """Folders that the machine's other users cannot look into."""
 
+import os
 import stat
 from contextlib import suppress
 from pathlib import Path
@@ -16,3 +17,12 @@ def private_folder(path: Path) -> Path:
         with suppress(OSError):  # the folder is another user's, or read-only
             path.chmod(stat.S_IRWXU)
     return path
+
+
+def write_secret(path: Path, content: bytes) -> None:
+    """Write a new file that only its owner can read, and return once it is on the disk."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())

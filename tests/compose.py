@@ -157,7 +157,8 @@ class Stack:
         runs = self.path(name, "/work/runs")
         if runs != root / "work/runs" and not (root / "work/runs").is_symlink():
             (root / "work/runs").symlink_to(runs)
-        inside = ["ip", "netns", "exec", f"{self._mark}-{name}"] if self.isolated else []
+        space = f"{self._mark}-{self._host_of(name)}"
+        inside = ["ip", "netns", "exec", space] if self.isolated else []
         with (self.folder / f"{name}.log").open("a") as log:
             process = subprocess.Popen(
                 [*inside, *words],
@@ -184,18 +185,22 @@ class Stack:
             else:
                 source.mkdir(parents=True, exist_ok=True)
             places[volume["target"]] = source
-        own = "127.0.0.1" if self.isolated else self._address(name, name)
+        host = self._host_of(name)
+        own = "127.0.0.1" if self.isolated else self._address(host, host)
         text = text.replace("127.0.0.1", own).replace(
             "0.0.0.0", "0.0.0.0" if self.isolated else own
         )
         text = text.replace(f"{own}:9094", f"127.0.0.1:{self._port(name)}")
-        hosts = {at: self._address(at, name) for at in ("superlink", "proxy")}
-        every = ",".join(self._addresses(at) for at in hosts)
-        text = text.replace("[superlink,proxy", f"[{every}")
-        text = re.sub(r"\b(superlink|proxy)(?=:\d)", lambda found: hosts[found[0]], text)
+        text = text.replace("hosts=proxy", f"hosts=[{self._addresses('proxy')}]")
+        text = re.sub(r"\bproxy(?=:\d)", self._address("proxy", name), text)
         longest_first = "|".join(map(re.escape, sorted(places, key=len, reverse=True)))
         inside = rf"(?<![\w/])(?!{re.escape(str(self.folder))})({longest_first})\b"
         return re.sub(inside, lambda found: str(places[found[0]]), text)
+
+    def _host_of(self, name):
+        """Return the service in whose network namespace this one runs."""
+        mode = self.services[name].get("network_mode", "")
+        return mode.removeprefix("service:") if mode.startswith("service:") else name
 
     def _port(self, name):
         """Return the port of a site's SuperNode, which is always on 127.0.0.1."""

@@ -3,11 +3,12 @@
 import io
 import os
 import sys
+import tomllib
 import uuid
 import zipfile
 from contextlib import nullcontext
 from pathlib import Path
-from types import SimpleNamespace
+from types import MappingProxyType, SimpleNamespace
 from unittest.mock import patch
 
 import tomli_w
@@ -18,8 +19,12 @@ from kit import tiny
 import fedpeel
 from fedpeel import Run, client_app
 from fedpeel.client.runtime import forget_runtime
-from fedpeel.config import code
+from fedpeel.config import code, sources
+from fedpeel.deployment import signing
+from fedpeel.deployment.identity import Identity
+from fedpeel.deployment.roster import Roster
 from fedpeel.deployment.site import audit, guard
+from fedpeel.deployment.site.policy import OUTPUTS
 from fedpeel.deployment.site.settings import Site
 from fedpeel.experiment import Experiment, gather
 from fedpeel.report.display import Display
@@ -33,6 +38,19 @@ from fedpeel.transport.messages import Reply, Request, TrainRequest
 NAMES = ("east", "north", "west")
 APP = Path("apps/app")
 SMALL = {"data.size": 8, "rounds": 2, "evaluate.every": 2, "analysis.every": 2}
+PUBLIC = {"public-data": True, "min-count": 1, "outputs": list(OUTPUTS[:-1])}
+"""The policy under which sites end as a simulation does. It keeps only the errors at the site."""
+OPERATOR = Identity(bytes(32))
+
+
+def add_to_roster(names):
+    """Give each of these sites' folders an identity, and every site the whole roster."""
+    for name in names:
+        Identity.make(Path(name))
+    folders = [file.parent for file in Path().glob("*/identity.pub")]
+    sites = {folder.name: Identity.read(folder).public for folder in folders}
+    for folder in folders:
+        Roster(operators={"alice": OPERATOR.public}, sites=sites).write(folder)
 
 
 class Sites(InlineGrid):
@@ -41,11 +59,14 @@ class Sites(InlineGrid):
     def __init__(self, data, **configs):
         """`data` maps each site to its data, and `configs` to any further --node-config."""
         super().__init__(client_app.app)
+        Path("public").mkdir(exist_ok=True)
+        Path("public/policy.toml").write_text(tomli_w.dumps(PUBLIC | {"outputs": OUTPUTS}))
         self.nodes = {
             node: {
                 "name": name,
                 "data": str(data[name]),
                 "state": str(Path(f"state-{name}").resolve()),
+                "folder": str(Path("public").resolve()),
             }
             | configs.get(name, {})
             for node, name in enumerate(reversed(data), start=10)
@@ -101,31 +122,49 @@ class Guarded(Sites):
     The app is in `APP`, which the `app` fixture has put where the server finds it.
     """
 
+    base = PUBLIC
+    """What each site's policy has, unless a test says otherwise."""
+
     def __init__(self, data, **policies):
         super().__init__(data)
-        self.entries = []
+        self.entries, self.bundle = [], b""
         for name in data:
             Path(name).mkdir(exist_ok=True)
             Path(name, "ca.crt").touch()
             settings = {"name": name, "data": str(data[name])}
             Path(name, "site.toml").write_text(tomli_w.dumps(settings))
-            if name in policies:
-                self.allow(name, **policies[name])
+            self.allow(name, **policies.get(name, {}))
+        add_to_roster(data)
 
     def allow(self, name, **policy):
-        Path(name, "policy.toml").write_text(tomli_w.dumps(policy))
+        given = {key.replace("_", "-"): value for key, value in policy.items()}
+        Path(name, "policy.toml").write_text(tomli_w.dumps({"roster": "*", **self.base, **given}))
 
-    def answer(self, message, config):
+    def set_data(self, name, **keys):
+        """Give a site `data` keys of its own."""
+        settings = tomllib.loads(Path(name, "site.toml").read_text())
+        own = settings["data"] if isinstance(settings["data"], dict) else {"name": settings["data"]}
+        Path(name, "site.toml").write_text(tomli_w.dumps(settings | {"data": own | keys}))
+
+    def submit(self, flat, operator=OPERATOR):
+        """Bundle the app and sign it with these settings, as `fedpeel submit` does."""
         content = io.BytesIO()
         with zipfile.ZipFile(content, "w") as bundle:
             for file in filter(Path.is_file, APP.rglob("*")):
                 bundle.write(file, file.relative_to(APP))
+        self.bundle = signing.signed(content.getvalue(), flat, operator)
+
+    def _run(self, experiment, resume):
+        self.submit(sources.flatten(experiment.as_table()))
+        return super()._run(experiment, resume)
+
+    def answer(self, message, config):
         site = Site.read(Path(config["name"]), {})
         # The server's modules are in this process too, and a site has to import its own.
         servers = {at: sys.modules.pop(at) for at in _of_apps()}
         own_cache = patch.dict(os.environ, FEDPEEL_CACHE=str(site.cache))
         with own_cache, patch.dict(code.live_objects, clear=True):
-            reply, entry = guard.answer(site, message, content.getvalue())
+            reply, entry = guard.answer(site, message, self.bundle)
         for name in _of_apps():
             del sys.modules[name]
         sys.modules |= servers
@@ -138,6 +177,12 @@ class Guarded(Sites):
         return super().run_on(out, **{"model": "mlp"} | SMALL | settings)
 
 
+class Private(Guarded):
+    """Sites with the default policy."""
+
+    base = MappingProxyType({})
+
+
 def _of_apps():
     return [name for name in ("method", "helper") if name in sys.modules]
 
@@ -148,5 +193,5 @@ def hook_of(request):
 
 
 def model_at(site):
-    (folder,) = Path(f"state-{site}").iterdir()
+    (folder,) = Path(f"state-{site}").glob("[!.]*")
     return fedpeel.load(folder)

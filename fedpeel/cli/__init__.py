@@ -180,6 +180,7 @@ _add_folder_command(
 _add_folder_command(
     "enrol", "Make a deployment's certificates and each site's folder, and register the sites."
 )
+_add_folder_command("keys", "Make a site's or an operator's keys, on its own machine.")
 _add_folder_command("revoke", "Shut sites out of a deployment.")
 _add_folder_command(
     "submit", "Run an experiment on a deployment's sites.", "[FILE.toml] [key=value ...]"
@@ -202,7 +203,7 @@ def _add_site_command(name: str, about: str, *options: str) -> None:
         pkgutil.resolve_name(f"{module}:{name}")(words or [])
 
 
-_add_site_command("check", "Test the data, GPU, connection, clock and keys.", "CheckOptions")
+_add_site_command("check", "Test the site, and show all that it would send.", "CheckOptions")
 _add_site_command("start", "Answer the server, within the site's policy.")
 _add_site_command("log", "Show each message's run and code, and what was sent.", "LogOptions")
 _add_site_command("purge", "Delete the site's files of a run, and leave that run.", "PurgeOptions")

@@ -21,6 +21,7 @@ from fedpeel.threads import pinned_threads
 from fedpeel.training.batches import Batches
 from fedpeel.training.client import Client
 from fedpeel.training.determinism import deterministic_kernels, tf32
+from fedpeel.training.dp_sgd import Patients
 from fedpeel.transport.messages import INHERITS, Message, ModelRequest, TrainRequest
 from fedpeel.transport.timeout import within
 from fedpeel.trees import Tensors, Tree, copied
@@ -109,6 +110,9 @@ class ClientCall(Generic[Q_co]):
             client.received["weights"] |= copied({name: frozen[name] for name in request.left_out})
         if isinstance(request, TrainRequest) and request.continues:
             return client
+        if not client.who.samples:  # an external test scores the global model as it is
+            strategy.load(client.modules, client.received["weights"])
+            return client
         key = runtime.experiment.seed, client.round, client.who.name, "receive"
         with nullcontext() if runtime.capabilities.only_loads else seeded(*key):
             strategy.receive(client)
@@ -153,6 +157,9 @@ class ClientCall(Generic[Q_co]):
     def run_hook(self: "ClientCall[TrainRequest]") -> tuple[Client, Tree]:
         """Run the requested hook. Return the client as the hook leaves it, and the answer."""
         client, experiment, hook = self.client(), self.runtime.experiment, self.request.hook
+        if self.request.groups:
+            rows = self.runtime.shares[client.who.name]["train"]
+            client._patients = Patients(self.runtime.dataset.groups[rows], self.request.groups)
         self.runtime.pipeline.prepare(client, hook, self.request.mechanism, self.secret)
         with seeded(experiment.seed, client.round, client.who.name, "hook", hook):
             payload = getattr(experiment.strategy, hook)(client)

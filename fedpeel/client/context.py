@@ -6,13 +6,15 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
 from fedpeel.config import Settings, sources
 from fedpeel.config.base import hyphenated
-from fedpeel.data import DATASETS, Dataset, DataSettings, identifiers
+from fedpeel.data import DATASETS, SPLITS, UNLABELLED, Dataset, DataSettings, Share, identifiers
+from fedpeel.data.shares import whole_share
+from fedpeel.data.tables import cells
 from fedpeel.errors import InputError, RefusedError, RunError
 from fedpeel.experiment import Experiment
 from fedpeel.experiment.building import load_part
@@ -27,6 +29,7 @@ from fedpeel.transport.population import Agreement
 from fedpeel.trees import Tensors
 
 RUN_NAME = re.compile(r"\w[\w-]*")
+_OF_THE_SPLIT = ("limit", "test", "validation", "train-samples", "test-samples")
 _EXAMPLE = """--node-config "name='north' data='/data' state='/state'\""""
 
 
@@ -41,6 +44,10 @@ class ClientContext(Settings):
     """Whether the layer analysis and the studies may leave the site."""
     names: tuple[str, ...] = ()
     """Classes, domains and categories that may leave though they look like identifiers."""
+    folder: str | None = None
+    """A site's folder, whose policy, identity and roster then hold for a plain SuperNode."""
+    trains: bool = True
+    """With `false`, the site is an external test, and all its labelled samples are scored."""
 
     @classmethod
     def of(cls, config: Mapping[str, object]) -> Self:
@@ -59,11 +66,11 @@ class ClientContext(Settings):
         table = json.loads(flower.localised(setup.experiment))
         given = map(hyphenated, {"name", *self.data.model_fields_set})
         own = self.data.as_table()
-        table["data"] |= {key: own[key] for key in given if key in own}
+        table["data"] = self._admitted(table["data"]) | {at: own[at] for at in given if at in own}
         for key in table["data"].keys() & {"recode", "rename", "scale"}:  # all rows are this site's
             table["data"][key] = [at.removeprefix(f"{self.name}/") for at in table["data"][key]]
         if setup.agreement and setup.agreement.model_files:
-            described = self.folder(setup).path / "model"
+            described = self.run_folder(setup).path / "model"
             described.mkdir(exist_ok=True)
             for name, text in setup.agreement.model_files:
                 write_whole(described / Path(name).name, text.encode())
@@ -74,10 +81,41 @@ class ClientContext(Settings):
             threads=experiment.threads or hardware.choose_threads(hardware.this_machine(), 1),
         )
 
+    def _admitted(self, asked: dict[str, Any]) -> dict[str, Any]:
+        """Return those of a run's `data` keys that apply here, or refuse a column that it names."""
+        own, run = self.data, DataSettings.from_table(asked)
+        if schema := own.study:
+            if run.study != schema:
+                raise RefusedError(
+                    "It takes part only in the study of its own schema. Give the same file as "
+                    "data.schema.",
+                    code="site.other-schema",
+                )
+            if schema.columns:  # a run could otherwise probe the rows with other readings
+                return {key: asked[key] for key in asked if key in _OF_THE_SPLIT}
+        dropped = set(map(cells.key, own.drop or ()))
+        offered = {cells.key(name) for names in own.named_columns.values() for name in names}
+        for key, names in run.named_columns.items():
+            for name in [] if key in own.model_fields_set else map(cells.key, names):
+                if name in dropped or (own.features and key != "label" and name not in offered):
+                    raise RefusedError(
+                        f"data.{key} names a column that the site drops, or that its own "
+                        "data.features leaves out.",
+                        code="site.column-dropped",
+                    )
+        return {key: asked[key] for key in asked if not (key == "columns" and own.features)}
+
+    def share_of(self, dataset: Dataset, experiment: Experiment) -> Share:
+        """Return the site's splits."""
+        if self.trains:
+            return whole_share(dataset, experiment.data, experiment.partition_seed, self.name)
+        rows = np.flatnonzero(dataset.labels != UNLABELLED)
+        return {split: rows if split == "test" else rows[:0] for split in SPLITS}
+
     def load_data(self, experiment: Experiment, setup: Setup) -> Dataset:
         """Return the site's data. Errors can quote files and cells, so only the site gets them."""
         tokenizer = setup.agreement.preparation.tokenizer if setup.agreement else setup.tokenizer
-        begun = bool(setup.agreement or (setup.folder and self._path_of(setup.folder).exists()))
+        begun = bool(setup.agreement or (setup.folder and self.has_run(setup.folder)))
         try:
             dataset = load_part(experiment, tokenizer, begun)
         except InputError as error:
@@ -85,11 +123,17 @@ class ClientContext(Settings):
                 "Its data cannot be loaded. The site's log says why, as does `fedpeel data` there."
             )
             raise RefusedError(told, at_site=str(error), code="site.data-unusable") from None
-        self.check_names(dataset)
+        has_own_domain = not setup.agreement or self.name in setup.agreement.domains
+        if experiment.dp.protects("sample") and has_own_domain:  # their names would have no noise
+            dataset = replace(dataset, domains=np.zeros_like(dataset.domains), domain_names=[""])
+        self.check_names(dataset, experiment.data)
         return dataset
 
-    def check_names(self, dataset: Dataset) -> None:
-        self.withhold(identifiers.suspects(dataset), "look like identifiers")
+    def check_names(self, dataset: Dataset, settings: DataSettings) -> None:
+        """Refuse names that look like identifiers, except those that the schema has declared."""
+        declared = settings.study.names() if settings.study else set()
+        suspects = [name for name in identifiers.suspects(dataset) if name not in declared]
+        self.withhold(suspects, "look like identifiers")
 
     def withhold(self, names: Iterable[str], why: str) -> None:
         """Refuse to go on unless the site's `names` allows each of these names to leave."""
@@ -123,10 +167,13 @@ class ClientContext(Settings):
             fitted=agreement.preparation,
         )
 
-    def folder(self, setup: Setup) -> RunFolder:
+    def run_folder(self, setup: Setup) -> RunFolder:
         folder = RunFolder(private_folder(self._path_of(setup.folder)), durable=True)
         folder.make_stores()
         return folder
+
+    def has_run(self, run: str) -> bool:
+        return self._path_of(run).exists()
 
     def _path_of(self, run: str) -> Path:
         if not RUN_NAME.fullmatch(run):

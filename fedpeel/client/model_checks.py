@@ -83,10 +83,9 @@ def settle_sample_gradients(runtime: ClientRuntime, name: str) -> None:
             batch.inputs.normal_()  # the server of a deployed run has only blank samples
         model = runtime.restore(name, 0, {}, {}).model
         with in_training([model], ()):
-            NoisyGradients(experiment, model, data).check_buffers(batch)
-            if experiment.dp.one_by_one or NoisyGradients(experiment, model, data).clips_fast(
-                batch
-            ):
+            gradients = NoisyGradients(experiment, model, data)
+            gradients.check_buffers(batch)
+            if experiment.dp.one_by_one or gradients.clips_fast(batch):
                 return
     dp = experiment.dp.model_copy(update={"one_by_one": True})
     runtime.experiment = experiment.with_values(dp=dp)

@@ -15,7 +15,6 @@ from fedpeel.client.model_checks import check_model, settle_sample_gradients
 from fedpeel.client.runtime import ClientRuntime
 from fedpeel.config import code
 from fedpeel.data import leaks
-from fedpeel.data.shares import whole_share
 from fedpeel.data.source import Rows
 from fedpeel.errors import InputError, describe, located
 from fedpeel.experiment import Experiment
@@ -58,7 +57,7 @@ def describe_site(message: Message[Request]) -> Message[Reply]:
     context = ClientContext.of(message.node_config)
     experiment, name = context.experiment(message.header.setup), context.name
     dataset = context.load_data(experiment, message.header.setup)
-    share = whole_share(dataset, experiment.data, experiment.partition_seed, name)
+    share = context.share_of(dataset, experiment)
     warnings = dataset.notes + leaks.notes_on(dataset, experiment.data, {name: share})
     if dataset.guesses:
         print(f"guessed: {printable('; '.join(dataset.guesses))}", file=sys.stderr)
@@ -274,4 +273,5 @@ def client_info(name: str, share: data.Share, dataset: data.Dataset) -> ClientIn
         for split, rows in share.items()
     }
     domain = dataset.domain_names[domains[0]] if len(domains) == 1 else ""
-    return ClientInfo(name=name, domain=domain, class_counts=counts)
+    groups = len(np.unique(dataset.groups[share["train"]])) if dataset.has_groups else 0
+    return ClientInfo(name=name, domain=domain, class_counts=counts, groups=groups)

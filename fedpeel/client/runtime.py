@@ -24,7 +24,6 @@ from fedpeel.client.slots import Reusable, Slot, Slots
 from fedpeel.config import code, fingerprints
 from fedpeel.data import cache, leaks
 from fedpeel.data.preparation import Scaling
-from fedpeel.data.shares import whole_share
 from fedpeel.data.source import Rows
 from fedpeel.errors import InputError, RunError
 from fedpeel.experiment import Experiment
@@ -196,7 +195,8 @@ class ClientRuntime:
     def _prefix_of(self, variant: Hashable, model: nn.Module) -> Prefix | None:
         """Return the frozen first layers that this variant's models can skip."""
         frozen = Origins.of(model).frozen
-        if not (frozen and self.experiment.reuse_frozen):
+        trains = any(len(own["train"]) for own in self.shares.values())
+        if not (frozen and trains and self.experiment.reuse_frozen):
             return None
         if variant not in self._prefixes:
             rows = np.concatenate([own["train"][:TRIAL_SAMPLES] for own in self.shares.values()])
@@ -293,10 +293,11 @@ def _deployed(setup: Setup, context: ClientContext) -> ClientRuntime:
     if dataset.digest != digests[name]:
         raise RunError("Its data has changed during the run.", code="run.data-changed")
     dataset = context.as_agreed(dataset, setup.agreement)
-    folder = context.folder(setup)
+    folder = context.run_folder(setup)
     if (split := folder.split()) is None:
-        share = whole_share(dataset, experiment.data, experiment.partition_seed, name)
-        folder.keep_split(split := Split(digests[name], {name: share}))
+        folder.keep_split(
+            split := Split(digests[name], {name: context.share_of(dataset, experiment)})
+        )
     if name not in split.shares:
         raise RunError(
             f"It calls itself {name}, but its `state` is another site's. Correct its `name`.",

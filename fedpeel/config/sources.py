@@ -23,7 +23,7 @@ Locate = Callable[[str], Path]
 
 MAX_FILE_BYTES = 1_000_000
 _OUTSIDE_QUOTES = re.compile(r"""("(?:\\.|[^"\\\n])*"|'[^'\n]*')|[\xa0\u202f]""")
-_PATH_KEYS = ("data", "out", "init", "partition.file")
+_PATH_KEYS = ("data", "out", "init", "partition.file", "data.schema")
 _COMPONENT_KEYS = ("strategy.", "model", "task.")
 _LAYOUT = 'A component with settings is a table: `[strategy]`, then `name = "fedprox"`.'
 
@@ -66,6 +66,11 @@ def read_toml(path: Path, layout: str = _LAYOUT) -> dict[str, Any]:
 
 def is_json_file(name: object) -> bool:
     return isinstance(name, str) and name.lower().endswith(".json")
+
+
+def is_inline(value: str) -> bool:
+    """Return whether a setting holds a file's content as JSON, and not its path."""
+    return value.startswith('{"') or value == "{}"
 
 
 def parse_words(words: Iterable[str]) -> Flat:
@@ -151,7 +156,7 @@ def with_absolute_paths(flat: Flat, locate: Locate, data_names: Container[str]) 
             return with_absolute_paths(inner, locate, data_names)
         if isinstance(value, os.PathLike):
             return str(locate(os.fspath(value)))
-        if not isinstance(value, str):
+        if not isinstance(value, str) or is_inline(value):
             return value
         if code.is_reference(value):
             home, name = value.rsplit(":", 1)

@@ -84,6 +84,10 @@ class Dataset:
     def has_domains(self) -> bool:
         return self.domain_names != [""]
 
+    @cached_property
+    def has_groups(self) -> bool:
+        return len(np.unique(self.groups)) < len(self.groups)
+
     @property
     def preparation(self) -> Preparation:
         """The fitted preparation. A table with columns has none before `fitted_to`."""
@@ -129,6 +133,13 @@ class Dataset:
         if self.targets and self.target_reader.continuous:
             summary |= statistics.summarise_targets(self.targets.values[np.sort(rows)])
         return summary
+
+    def values_of(self, name: str, rows: Rows) -> NDArray[np.float64]:
+        """Return what a column of `summary` has in these rows: numbers, codes, or NaN."""
+        if name.startswith("TARGET ") and self.targets:
+            return np.asarray(self.targets.values[rows, int(name.split()[1])], np.float64)
+        names = [column.name for column in self.unfitted.columns]
+        return np.asarray(self.inputs["values"][rows, names.index(name)])
 
     def fitted_to(self, shares: Mapping[str, Share], kept: Scaling | None = None) -> "Dataset":
         """Return the data set with its preparation fitted to these clients' training rows.

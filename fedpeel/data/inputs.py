@@ -20,7 +20,7 @@ from fedpeel.data.tables.conversions import Conversions
 from fedpeel.data.tables.pictures import file_name, picture, pictures
 from fedpeel.data.tables.records import Encoder, Recorder
 from fedpeel.data.tables.remarks import cell_notes, unknown_note
-from fedpeel.data.tables.roles import expected_names, roles_in
+from fedpeel.data.tables.roles import expected_names, renamed, roles_in
 from fedpeel.data.tables.table import Table, of_mappings
 from fedpeel.data.targets import reader_of
 from fedpeel.errors import InputError
@@ -221,7 +221,7 @@ def _of_file(
         for table in formats.open_tables(file, expected_names(settings, preparation), settings):
             if next(table.chunks([]), None) is None:
                 raise InputError(f"{table.name} has no rows below its header.", code="data.empty")
-            yield from _of_table(preparation, table, settings, notes)
+            yield from _of_table(preparation, renamed(table, settings), settings, notes)
             notes += table.notes
     elif preparation.pictorial:
         yield Sample(str(file), _one(preparation, file, str(file)))

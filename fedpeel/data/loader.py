@@ -16,6 +16,7 @@ from fedpeel.data.dataset import Dataset
 from fedpeel.data.preparation import Preparation
 from fedpeel.data.request import SourceSettings, TargetReader
 from fedpeel.data.resolver import locate
+from fedpeel.data.schema import refuse_mismatches
 from fedpeel.data.settings import DEALING_KEYS, INPUT_KEYS, DataSettings
 from fedpeel.data.source import stamp_of
 from fedpeel.data.tables import disagreements
@@ -43,7 +44,7 @@ def load(
         settings: The `data` settings.
         seed: Chooses the sample that `data.limit` keeps.
         unlabelled: Keep training samples that have no label. There may then be no classes.
-        part: The data is a part of a larger whole, so it may have a single class.
+        part: The data is a site's part of a larger whole, so it may have a single class.
         target: The kind of target to read, or its name.
         tokenizer: The model's tokenizer, as the text of Hugging Face's tokenizer.json.
         most_tokens: The most tokens that the model can read.
@@ -57,10 +58,15 @@ def load(
         most_tokens=most_tokens,
         unlabelled=unlabelled,
         part=part,
+        at_site=part,
     )
     dataset = _load(wanted, seed, None)
     if dataset.doubts and not begun:
         raise dataset.doubts[0]
+    if (schema := settings.study) and schema.label.classes:
+        refuse_mismatches(settings.name, schema.on_classes(dataset.classes))
+        if part:  # so that the site does not say which of the classes it has
+            return dataset.numbered_like(schema.label.classes, settings.name)
     return dataset
 
 
@@ -69,6 +75,7 @@ def load_like(
 ) -> Dataset:
     """Return labelled data as a run's model takes it, with the run's preparation and classes."""
     given: dict[str, Any] = dict(settings) | dict.fromkeys(INPUT_KEYS)
+    given |= {"schema_": None, "label": settings.labels or None}
     target = targets.reader_of(preparation.target_kind)
     wanted = SourceSettings.model_construct(**given, target=target, part=True)
     like = preparation.read_as(settings.decimal, settings.percent)
@@ -102,6 +109,8 @@ def _load(settings: SourceSettings, seed: int, like: Preparation | None) -> Data
                 f"{problem} Set FEDPEEL_CACHE to another folder.", code="data.cache-unusable"
             ) from None
         raise InputError(problem, code="data.unreadable") from None
+    if (schema := settings.study) and schema.columns and not dataset.layout:
+        refuse_mismatches(settings.name, ["It is no table, but the schema has columns."])
     if not dataset.window:
         settings.refuse(["window"], "anything but DICOM, NIfTI and MedMNIST's volumes")
     if not (dataset.pixels or dataset.window):
@@ -140,7 +149,7 @@ def _cached_or_decoded(settings: SourceSettings, seed: int, like: Preparation | 
 
 def _doubts_on_sites(dataset: Dataset, settings: SourceSettings) -> list[InputError]:
     """Return the doubts on the units and codes of the largest sites' columns."""
-    if not dataset.has_domains or not (dataset.layout or dataset.targets):
+    if settings.schema_ or not dataset.has_domains or not (dataset.layout or dataset.targets):
         return []
     largest = np.argsort(-np.bincount(dataset.domains), kind="stable")[:_SITES_TO_CHECK]
     summaries = {

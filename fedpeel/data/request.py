@@ -109,6 +109,8 @@ class SourceSettings(DataSettings):
     """Whether training samples without a label are kept."""
     part: bool = False
     """Whether the data is a part of a larger whole, and so may have a single class."""
+    at_site: bool = False
+    """Whether the data is a site's, where the settings that name columns come from a stranger."""
 
     @property
     def labels(self) -> tuple[str, ...]:

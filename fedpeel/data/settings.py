@@ -2,12 +2,20 @@
 
 import re
 from collections.abc import Iterable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, FiniteFloat, PositiveInt, field_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    FiniteFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from fedpeel.config import Named, Reference
 from fedpeel.data.preparation import Decimal, Percent
+from fedpeel.data.schema import Schema
 from fedpeel.errors import InputError
 
 HUB_PREFIX = "hf://"
@@ -17,7 +25,7 @@ MAX_WORDS = 2**17
 TABLE_KEYS = (
     *("text", "image", "features", "drop", "categorical"),
     *("words", "tokens", "decimal", "percent", "encoding", "split"),
-    *("missing", "scale", "rename", "hidden", "pair"),
+    *("missing", "scale", "rename", "hidden", "pair", "columns"),
 )
 LEVELS = ("site", "class", "group", "volume")
 INPUT_KEYS = (
@@ -49,6 +57,8 @@ class DataSettings(Named):
 
     name: Reference = "demo"
     """A known name, a folder or file, hf://name, or your function, Dataset or DataFrame."""
+    schema_: str | None = None
+    """A file that names the study's label and columns, with their ranges and categories."""
     limit: PositiveInt | None = None
     """Use a seeded sample of this many rows."""
     size: Annotated[int, Field(ge=1, le=MAX_IMAGE_SIDE)] | None = None
@@ -97,6 +107,8 @@ class DataSettings(Named):
     """The columns of numbers and categories to learn from. Default: all suitable ones."""
     drop: Names | None = None
     """Columns to leave out."""
+    columns: Names | None = None
+    """Columns to rename, as in [Alter:age]. The other keys but `drop` use the new names."""
     categorical: Names | None = None
     """Columns whose numbers are codes for categories."""
     missing: Annotated[tuple[FiniteFloat, ...], BeforeValidator(_as_list)] | None = None
@@ -126,6 +138,19 @@ class DataSettings(Named):
     holdout: str | None = None
     """A domain that no client trains on. It is scored as the split `unseen`."""
 
+    @field_validator("schema_")
+    @classmethod
+    def _read_schema(cls, given: str | None) -> str | None:
+        return given and Schema.of(given).as_setting()
+
+    @model_validator(mode="after")
+    def _refuse_what_the_schema_decides(self) -> Self:
+        if schema := self.study:
+            keys = ["label"] if schema.label.column else []
+            keys += ["features", "categorical", "text", "image"] if schema.columns else []
+            self.refuse(keys, "a study whose schema names its columns")
+        return self
+
     @field_validator("encoding")
     @classmethod
     def _check_encoding(cls, name: str | None) -> str | None:
@@ -142,7 +167,7 @@ class DataSettings(Named):
             raise ValueError("give the lower value first, as in [-160,240]")
         return window
 
-    @field_validator("recode", "rename")
+    @field_validator("recode", "rename", "columns")
     @classmethod
     def _check_recode(cls, pairs: tuple[str, ...] | None) -> tuple[str, ...] | None:
         if not all(all(pair.rpartition(":")) for pair in pairs or ()):
@@ -167,8 +192,26 @@ class DataSettings(Named):
 
     @property
     def labels(self) -> tuple[str, ...]:
-        """The names in `label`, always as a tuple."""
+        """The names of the label's columns, from `label` or from the schema."""
+        if (schema := self.study) and schema.label.column:
+            return schema.label.column
         return (self.label,) if isinstance(self.label, str) else self.label or ()
+
+    @property
+    def study(self) -> Schema | None:
+        """The schema, if there is one."""
+        return Schema.of(self.schema_) if self.schema_ else None
+
+    @property
+    def named_columns(self) -> dict[str, tuple[str, ...]]:
+        """The columns whose values or categories the settings let leave a site, by key."""
+        named: dict[str, tuple[str, ...]]
+        named = {key: (getattr(self, key),) for key in ("domain", "split", "image")}
+        named |= {key: getattr(self, key) or () for key in ("text", "features", "categorical")}
+        named["label"] = self.labels
+        if schema := self.study:
+            named["schema"] = tuple(schema.columns)
+        return {key: names for key, names in named.items() if any(names)}
 
     @property
     def prevents_leaks(self) -> bool:

@@ -30,6 +30,8 @@ def gather(file: Path | None, changes: Flat, locate: Locate | None = None) -> Fl
         table = migrate.experiment_file(table)
     written = sources.flatten(table)
     base = sources.with_absolute_paths(written, sources.beside(file.parent), DATASETS)
+    if "dp.epsilon" in changes and "dp.epsilon" not in base:
+        base.pop("analysis.every", None)  # it was chosen for a run without privacy
     return sources.override(base, changes | _private_parts(base, changes))
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from fedpeel.errors import InputError, RunError
 from fedpeel.metrics import Metric
-from fedpeel.report import comparison_figures, paper_tables, standings, views
+from fedpeel.report import comparison_figures, paper_tables, spending, standings, views
 from fedpeel.report.display import Display
 from fedpeel.report.findings import baseline_advice
 from fedpeel.report.joining import Joining
@@ -131,6 +131,7 @@ def _findings(board: Leaderboard, joinings: list[Joining], runs: list[Run]) -> l
             "data.validation."
         )
     findings += _caveats(board)
+    findings += spending.totals(runs)
     if advice := baseline_advice(runs):
         findings.append(advice)
     return findings

@@ -127,8 +127,9 @@ def _protection(run: Run) -> str:
             "With secure aggregation, the server saw only the sum of each round's updates."
         )
     if privacy := run.summary.get("privacy"):
+        protected = privacy.get("unit", privacy["level"])
         sentences.append(
-            f"Under differential privacy for each {privacy['level']}, the run has spent "
+            f"Under differential privacy for each {protected}, the run has spent "
             f"ε = {privacy['epsilon']:.3g} at δ = {privacy['delta']:g}."
         )
     return " ".join(sentences)

@@ -212,7 +212,7 @@ def restored(run: Run, kind: str) -> "pd.Series[float]":
     """
     rows = _last_studied(run, [f"restored-{kind}"])
     table = rows.pivot_table(index="item", columns="client", values="value", sort=False).dropna()
-    sizes = run.clients.groupby("client").test_samples.first().reindex(table.columns)
+    sizes = run.clients.groupby("client").test_samples.first().reindex(table.columns).fillna(1)
     sizes = sizes.clip(upper=run.settings.get("analysis", {}).get("samples"))
     return table.mul(sizes).sum(axis=1) / sizes.sum()
 

@@ -224,7 +224,8 @@ class RunFolder:
         """Write model.safetensors and summary.json from the commit."""
         content = _summary(manifest, status, error)
         if spending := self.spending():
-            content["privacy"] = spending.model_dump(include={"epsilon", "delta", "level"})
+            shown = {"epsilon", "delta", "level", "unit"}
+            content["privacy"] = spending.model_dump(include=shown, exclude_none=True)
         summary = json.dumps(content, indent=2)
         if (weights := manifest.kept().weights) not in ("", self._published):
             self.server.copy(weights, self.path / "model.safetensors")

@@ -6,6 +6,8 @@ from typing import Any
 Scores = dict[str, dict[str, dict[str, float | None]]]
 """Split → stage → metric → value, pooled over clients."""
 
+ALL_SITES = "all sites"
+"""The client in the rows of measurements that sites have sent as a secure sum."""
 STAGES = ("pre", "post", "global")
 POST_OF_TRAINED = "post-of-trained"
 """The stage of the post scores of only those clients that also have a pre score."""

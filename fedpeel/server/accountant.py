@@ -1,42 +1,48 @@
 """The noise that a budget of differential privacy allows, and what has been spent of it."""
 
-import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
 
+from fedpeel import accounting
+from fedpeel.accounting import Mechanism, epsilon_of, least_noise
 from fedpeel.errors import InputError
 from fedpeel.runs.folder import RunFolder
+from fedpeel.runs.manifest import Manifest
 from fedpeel.runs.spending import Spending
 from fedpeel.runs.store import as_bad_input
-from fedpeel.server import scheduler
+from fedpeel.server import private_runs, scheduler
 from fedpeel.server.plan import Plan
 from fedpeel.text import listed
 from fedpeel.training.client import Profile
-from fedpeel.training.noise import Mechanism
 
-_HIGHER_ORDERS = (*range(3, 13), 14, 17, 20, 24, 28, 32, 40, 48, 64, 96, 128, 192, 256, 384, 512)
-_LOWER_ORDERS = (1.75, 1.5, 1.25, 1.1)
 _SPENT = 0.999  # of the budget. What is left then would need noise that only ruins the model.
 
 
 class Accountant:
-    """Plans the rounds after `done`, so that each client's last one ends at the budget."""
+    """Plans the rounds that are left, so that each client's last one ends at the budget."""
 
-    def __init__(self, plan: Plan, folder: RunFolder, done: int) -> None:
+    def __init__(self, plan: Plan, folder: RunFolder, manifest: Manifest | None) -> None:
         self._experiment = experiment = plan.experiment
-        self._folder, dp = folder, experiment.dp
-        assert dp.epsilon is not None
+        self._folder, dp, done = folder, experiment.dp, manifest.last.round if manifest else 0
         with as_bad_input():
-            earlier = folder.spending(required=done > 0)
-        self._spending = earlier or Spending(budget=dp.epsilon, delta=dp.delta, level=dp.level)
-        clients = [who for who in plan.profiles if plan.takes_part(who.name)]
+            self._spending = folder.spending(required=done > 0) or _unspent(plan)
+        assert dp.epsilon is not None
+        if plan.population.agreement and dp.level == "sample":
+            self._charge_new_sites([client.name for client in plan.clients], dp.epsilon)
+        self.groups = {
+            client.name: client.groups or client.samples("train")
+            for client in plan.clients
+            if self._spending.unit or plan.population.agreement
+        }
+        """The number of each client's patients, if those are sampled. A site always does that."""
+        clients = [who for who in plan.profiles if plan.trains(who.name)]
         rounds = self._rounds_left(clients, done)
         self.spent = [at.name for at in rounds if self._spent(at.name) > _SPENT * dp.epsilon]
         """The clients that have no budget for their further rounds, and so sit them out."""
         rounds = Counter({who: rounds[who] for who in rounds if who.name not in self.spent})
-        if self.spent and not rounds:
-            cure = f"To finish with the models of round {done}, resume with rounds={done}."
+        is_extended = manifest is not None and experiment.rounds > manifest.settings["rounds"]
+        if self.spent and not rounds and (is_extended or not done):
+            cure = f"To finish with the models of round {done}, resume without `rounds`."
             raise InputError(
                 f"The privacy budget of {listed(self.spent, 3)} is spent: "
                 f"dp.epsilon={dp.epsilon:g}. A round that was cut short counts too. "
@@ -51,7 +57,7 @@ class Accountant:
         dp, noises = self._experiment.dp, sorted(each.noise for each in self._planned.values())
         span = " to ".join(dict.fromkeys(f"{each:.3g}" for each in noises[:1] + noises[-1:]))
         noise = f", noise {span} × the clip of {dp.clip:g}" if noises else ""
-        return f"ε = {dp.epsilon:g}, δ = {dp.delta:g} for each {dp.level}{noise}"
+        return f"ε = {dp.epsilon:g}, δ = {dp.delta:g} for each {self._spending.protected}{noise}"
 
     def notes(self) -> list[str]:
         history = self._spending.charges
@@ -66,6 +72,8 @@ class Accountant:
                 f"From now on the noise is up to {max(rises):.3g} times what it was, so that the "
                 "rounds which are left, or run again, stay within the budget."
             )
+        if self._spending.earlier:
+            notes.append("The stated ε includes that of the run whose models this one starts from.")
         if self.spent:
             notes.append(f"The budget of {listed(self.spent, 3)} is spent, so they train no more.")
         return notes
@@ -78,10 +86,20 @@ class Accountant:
         charged = {name: self._planned[name] for name in clients}
         for name, mechanism in charged.items():
             self._spending.add(name, mechanism)
-        spent = (self._spent(name) for name in charged)
-        self._spending.epsilon = max([self._spending.epsilon, *spent])
-        self._folder.write_spending(self._spending)
+        spending = self._spending
+        if spending.earlier:
+            spending.epsilon = accounting.epsilon_at(spending.curve(), spending.delta)
+        else:
+            spending.epsilon = max([spending.epsilon, *map(self._spent, spending.charges)])
+        self._folder.write_spending(spending)
         return charged
+
+    def _charge_new_sites(self, names: Sequence[str], budget: float) -> None:
+        """Charge each site once for the counts that it has sent, and for its final score."""
+        for name in names:
+            if name not in self._spending.charges:
+                self._spending.add(name, accounting.counts_mechanism(budget))
+                self._spending.add(name, accounting.score_mechanism(budget))
 
     def _spent(self, name: str) -> float:
         return epsilon_of(self._history(name), self._spending.delta)
@@ -103,68 +121,21 @@ class Accountant:
     def _calibrated(self, who: Profile, rounds: int) -> Mechanism:
         experiment, spending, rate, steps = self._experiment, self._spending, 1.0, 1
         if experiment.dp.level == "sample":
-            rate = min(1.0, experiment.batch_size / who.samples)
+            rate = min(1.0, experiment.batch_size / (self.groups.get(who.name) or who.samples))
             steps = experiment.local_steps or round(experiment.epochs / rate)
         history = self._history(who.name)
         noise = least_noise(history, rate, steps * rounds, spending.budget, spending.delta)
         return Mechanism(noise, rate, steps)
 
 
-@lru_cache(4096)
-def epsilon_of(history: tuple[Mechanism, ...], delta: float) -> float:
-    """Return the ε of these steps, by Rényi differential privacy.
-
-    Every order gives a valid bound, so the search stops at the first local minimum.
-    """
-    if not history:
-        return 0.0
-    best = _bound(history, 2, delta)
-    for orders in (_HIGHER_ORDERS, _LOWER_ORDERS):
-        first = best
-        for order in orders:
-            if (bound := _bound(history, order, delta)) >= best:
-                break
-            best = bound
-        if best < first:
-            break
-    return max(0.0, best)
-
-
-@lru_cache(4096)
-def least_noise(
-    history: tuple[Mechanism, ...], rate: float, steps: int, budget: float, delta: float
-) -> float:
-    """Return the smallest noise multiplier that keeps ε within `budget` after `steps` more."""
-    from scipy.optimize import brentq
-
-    def excess(log_noise: float) -> float:
-        spent = epsilon_of((*history, Mechanism(math.exp(log_noise), rate, steps)), delta)
-        return math.log(max(spent, 1e-9) / budget)
-
-    low, high = 0.0, 0.0
-    while excess(low) < 0:
-        low, high = low - 1, low
-    while excess(high) > 0:
-        low, high = high, high + 1
-        if high > 25:
-            raise InputError(
-                f"No noise keeps within dp.epsilon={budget:g}: raise it, or dp.delta.",
-                code="privacy.budget-too-small",
-            )
-    return math.exp(brentq(excess, low, high, xtol=1e-6) + 2e-6)
-
-
-def _bound(history: tuple[Mechanism, ...], order: float, delta: float) -> float:
-    from opacus.accountants.analysis import rdp
-
-    total = sum(steps * _divergence(noise, rate, order) for noise, rate, steps in history)
-    # Opacus warns if the best order is the first or the last that it is given.
-    orders, totals = [1.01, order, 1e9], [math.inf, total, math.inf]
-    return float(rdp.get_privacy_spent(orders=orders, rdp=totals, delta=delta)[0])
-
-
-@lru_cache(2**16)
-def _divergence(noise: float, rate: float, order: float) -> float:
-    from opacus.accountants.analysis import rdp
-
-    return float(rdp.compute_rdp(q=rate, noise_multiplier=noise, steps=1, orders=[order])[0])
+def _unspent(plan: Plan) -> Spending:
+    """Return the account of a run that has not begun."""
+    dp = plan.experiment.dp
+    protected = private_runs.protected(plan.experiment, plan.population)
+    return Spending(
+        budget=dp.epsilon,
+        delta=dp.delta,
+        level=dp.level,
+        unit=None if protected == dp.level else protected,
+        earlier=private_runs.inherited(plan.experiment, plan.population),
+    )

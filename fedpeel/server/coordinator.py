@@ -55,9 +55,7 @@ class Coordinator:
         self.runtime = ServerRuntime(plan, str(experiment.device) if beside_clients else "cpu")
         self.get = partial(committer.get, folder.server)
         self.put = partial(committer.put, folder.server)
-        self.accountant = (
-            Accountant(plan, folder, committed.last.round) if experiment.dp.epsilon else None
-        )
+        self.accountant = Accountant(plan, folder, committed) if experiment.dp.epsilon else None
         self._seen_notes, self._new_notes = set(committed.notes), list[str]()
         self.paths: dict[str, TrainingPath] = {}
         """How clients have trained. A resumed run may be on another machine, so it starts empty."""
@@ -142,8 +140,8 @@ class Coordinator:
         header, folder = reply.header, self.folder
         if not header.failure:
             self._lacking_frozen.discard(client.who.name)
-        self._new_notes += [note for note in header.notes if note not in self._seen_notes]
-        self._seen_notes.update(header.notes)
+        for note in header.notes:
+            self.note(note)
         if header.path:
             place = self._place_of(client)
             self.paths[place] = self.paths.get(place, header.path).joined(header.path)
@@ -157,6 +155,12 @@ class Coordinator:
             for name, tree in reply.states.items()
         }
         return replace(reply, header=header.renamed(names))
+
+    def note(self, text: str) -> None:
+        """Show the user a note after this round, unless the run has shown it before."""
+        if text not in self._seen_notes:
+            self._seen_notes.add(text)
+            self._new_notes.append(text)
 
     def new_notes(self) -> list[str]:
         """Return the clients' notes that the user has not seen yet."""

@@ -14,7 +14,9 @@ def with_event(experiment: Experiment, population: Population) -> tuple[Experime
 
     Of 0 and 1, or no and yes, it is the second. Of two other names it is the rarer.
     """
-    classes, event = population.classes, experiment.event
+    classes, event, schema = population.classes, experiment.event, experiment.data.study
+    if event is None and schema and schema.label.event in classes:
+        experiment = experiment.with_values(event=(event := schema.label.event))
     has_event = len(classes) == 2 and experiment.task.target_spec.is_class
     if event is not None and not (has_event and event in classes):
         problem = suggest(event, classes) if has_event else "It needs data with two classes."

@@ -1,13 +1,23 @@
 """Asking the clients to score and to study their post models, after a round's aggregation."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from fedpeel.runs.manifest import Snapshot
 from fedpeel.server.coordinator import Coordinator
 from fedpeel.server.milestones import Measurements
 from fedpeel.server.participant import Participant
+from fedpeel.server.pooling import PooledMeasurements, pools_measurements
 from fedpeel.server.scheduler import largest_first
-from fedpeel.transport.messages import EVALUATE, STUDY, Failure, MeasureRequest, MeasuringReply
+from fedpeel.transport.messages import (
+    EVALUATE,
+    STUDY,
+    Failure,
+    MeasureRequest,
+    MeasuringReply,
+    Pool,
+)
+from fedpeel.transport.pooling import POOLED
 
 
 def measure_post_models(
@@ -16,35 +26,58 @@ def measure_post_models(
     sampled: Sequence[Participant],
     due: Measurements,
     studied: Sequence[str],
-) -> list[Participant]:
-    """Add the measurements to the clients. Return those that are scored without having trained."""
+) -> tuple[list[Participant], Participant | None]:
+    """Add the measurements to the clients.
+
+    Return those that are scored without having trained, and the sum of any masked measurements.
+    """
     trained = [client for client in sampled if client.ok]
     idle = _idle(coordinator, end, sampled) if due.all_clients else []
-    server = coordinator.runtime.restore(end, coordinator.get)
+    external = [Participant(who, "", end.version) for who in coordinator.runtime.external]
+    server, sums = coordinator.runtime.restore(end, coordinator.get), None
+    if pools_measurements(coordinator.plan):
+        sums = PooledMeasurements(coordinator.plan, end.version, coordinator.note)
 
-    def request(client: Participant) -> MeasureRequest:
+    def request(pool: Pool | None, client: Participant) -> MeasureRequest:
         return MeasureRequest(
             setup=coordinator.setup,
             client=client.who.name,
             round=server.round,
             analyse=due.analyse,
             pre_state=client.pre_state,
+            pool=pool,
         )
 
-    def ask(kind: str, activity: str, done: str, clients: list[Participant]) -> None:
+    def ask(kind: str, clients: list[Participant], pool: Pool | None) -> None:
         if not clients:
             return
+        activity, done = ("study", "studied") if kind == STUDY else ("measure", "scored")
         trees, activity = coordinator.payloads(server, clients), f"round {end.round}: {activity}"
-        replies = coordinator.ask(kind, MeasuringReply, activity, request, clients, trees)
-        for client, reply in replies:
-            client.add_measurements(reply)
+        asking, masked = partial(request, pool), {}
+        for client, reply in coordinator.ask(
+            kind, MeasuringReply, activity, asking, clients, trees
+        ):
+            if POOLED in reply.payload:
+                masked[client.who.name] = reply.payload[POOLED]
+            else:
+                client.add_measurements(reply)
             if reply.header.failure:
                 report_unmeasured(coordinator, end.round, client, reply.header.failure, done)
+        if sums and pool:
+            sums.add(pool, masked)
 
-    ask(EVALUATE, "measure", "scored", trained + idle)
-    measured = [each for each in trained if each.pre_state and "post" in each.statistics]
-    ask(STUDY, "study", "studied", [each for each in measured if each.who.name in studied])
-    return idle
+    pool = sums.to_score(_names(trained), _names(idle)) if sums else None
+    ask(EVALUATE, trained + idle + external, pool)
+    chosen = [each for each in trained if each.pre_state and each.who.name in studied]
+    if not sums:
+        ask(STUDY, [each for each in chosen if "post" in each.statistics], None)
+    elif (pool := sums.to_study(_names(chosen))).sites:
+        ask(STUDY, chosen, pool)
+    return idle + external, sums.total if sums else None
+
+
+def _names(clients: Sequence[Participant]) -> list[str]:
+    return [client.who.name for client in clients]
 
 
 def report_unmeasured(

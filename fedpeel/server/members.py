@@ -15,6 +15,7 @@ from fedpeel.errors import InputError
 from fedpeel.experiment import Experiment
 from fedpeel.models import hugging_face
 from fedpeel.runs.manifest import Manifest, Membership
+from fedpeel.server import private_runs
 from fedpeel.text import listed, natural_order
 from fedpeel.transport.population import Agreement, ClientInfo, Population, Registration, spec_of
 
@@ -29,7 +30,13 @@ class Members:
     """How every site has to prepare its samples, with nothing fitted."""
 
     @classmethod
-    def first(cls, experiment: Experiment, sites: Mapping[str, Registration]) -> Self:
+    def first(
+        cls,
+        experiment: Experiment,
+        sites: Mapping[str, Registration],
+        scaling: Scaling | None = None,
+    ) -> Self:
+        """Return the first members. A `scaling` that fits takes the place of a new one."""
         sites = dict(sorted(sites.items()))
         first, founder = next(iter(sites.items()))
         for name, site in sites.items():
@@ -39,11 +46,17 @@ class Members:
         # Each site has found its own codes for missing values, and the model has to know them all.
         codes = sorted({code for site in sites.values() for code in site.preparation.missing})
         layout = founder.preparation.model_copy(update={"missing": tuple(codes)})
+        if experiment.dp.epsilon:
+            private_runs.require_declared(layout, scaling)
+        if scaling and layout.fits(scaling):
+            preparation = layout.scaled_by(scaling)
+        else:
+            preparation = statistics.merge(layout, summaries)
         agreement = Agreement(
             sites=tuple((name, site.dataset) for name, site in sites.items()),
             classes=tuple(_classes(experiment, [site.classes for site in sites.values()])),
             domains=tuple(sorted(domains, key=natural_order)),
-            preparation=statistics.merge(layout, summaries),
+            preparation=preparation,
             model_files=_model_files(experiment),
         )
         clients = tuple(_renumbered(site, agreement.classes) for site in sites.values())
@@ -85,10 +98,6 @@ class Members:
         }
         clients = (*self.clients, _renumbered(site, agreed.classes))
         return replace(self, agreement=agreed.model_copy(update=changes), clients=clients)
-
-    def scaled_by(self, scaling: Scaling) -> Self:
-        changes = {"preparation": self.agreement.preparation.scaled_by(scaling)}
-        return replace(self, agreement=self.agreement.model_copy(update=changes))
 
     def applied_to(self, population: Population) -> Population:
         changes = {

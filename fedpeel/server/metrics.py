@@ -12,6 +12,7 @@ from fedpeel.strategies.rules.cosines import Baseline
 from fedpeel.strategies.server import Update
 from fedpeel.tasks.scores import added, packed, recalls, unpacked
 from fedpeel.tasks.scoring import Scoring
+from fedpeel.transport.pooling import ALL_DOMAINS
 from fedpeel.transport.population import Population
 from fedpeel.trees import Tensors, Tree
 
@@ -29,39 +30,46 @@ class RoundMetrics:
         population: Population,
         clients: Sequence[Participant],
         idle: Sequence[Participant] = (),
+        pooled: Participant | None = None,
     ) -> None:
-        """Score the clients. The `idle` ones get scores, but no row in clients.csv."""
+        """Score the clients. The `idle` ones get scores, but no row in clients.csv.
+
+        `pooled` has the sum of the measurements that sites have sent under masks.
+        """
         self._round, self._scoring, self._population = round, scoring, population
         self._clients = sorted(clients, key=lambda client: client.who.index)
+        self._pooled, self._measured = pooled, [*self._clients, *filter(None, [pooled])]
         self._accuracies: dict[tuple[str, str], float | None] = {}
         self.scores: Scores = {}
         self._covered: dict[str, int] = {}
         self.confusion: Tree = {}
         """By split and stage."""
         self.rows: list[Row] = []
-        everybody = sorted([*clients, *idle], key=lambda client: client.who.index)
+        everybody = sorted([*self._measured, *idle], key=lambda client: client.who.index)
         for split in _SCORED:
             for stage, having in _by_stage(everybody, split).items():
                 place = {"round": round, "split": split, "stage": stage}
                 self.rows += [place | row for row in self._score(split, stage, having)]
-        self._compare([client.discordant for client in self._clients if client.discordant])
+        self._compare([client.discordant for client in self._measured if client.discordant])
 
     def result(self, lr: float, records: list[Row]) -> RoundResult:
         trained = [client for client in self._clients if client.ok and client.task_loss is not None]
         weights = [client.who.samples for client in trained]
         loss = statistics.fmean([c.task_loss or 0 for c in trained], weights) if trained else None
+        if self._pooled:
+            loss = self._pooled.task_loss
         training = [
             {"round": self._round, "split": "train", "metric": name, "value": value}
             for name, value in (("loss", loss), ("lr", lr))
         ]
-        attribution = list(study_rows.attribution(self._round, self._clients))
-        attribution += study_rows.loss_by_cause(self._round, self._clients)
+        attribution = list(study_rows.attribution(self._round, self._measured))
+        attribution += study_rows.loss_by_cause(self._round, self._measured)
         return RoundResult(
             self._round,
             loss,
             self.scores,
             clients=[self._client_row(client) for client in self._clients],
-            layers=[row for client in self._clients for row in self._layer_rows(client)],
+            layers=[row for client in self._measured for row in self._layer_rows(client)],
             metrics=training + self.rows + attribution + records,
             scored_clients=self._covered,
         )
@@ -84,19 +92,22 @@ class RoundMetrics:
             sums = client.statistics["post" if stage == POST_OF_TRAINED else stage][split]
             for domain, sent in sums.items():
                 domains.setdefault(int(domain), []).append(sent)
+            if client is self._pooled:
+                continue
             by_client.append(self._metrics(added(map(unpacked, sums.values()))))
             if split == "test":
                 self._accuracies[client.who.name, stage] = by_client[-1].get("accuracy")
-                self._covered[stage] = len(clients)
             if stage != POST_OF_TRAINED:
                 yield from _rows(by_client[-1], client=client.who.name)
+        if split == "test":
+            self._covered[stage] = sum(client.covers for client in clients)
         pooled, found = Tensors(), {}
         for at, parts in domains.items():  # one at a time, since unpacked statistics are large
             total = added(map(unpacked, parts))
             pooled, found[at] = added([pooled, total]), self._metrics(total)
-        by_domain = {domain_names[at]: found[at] for at in sorted(found)}
+        by_domain = {domain_names[at]: found[at] for at in sorted(found) if at != int(ALL_DOMAINS)}
         scores = self._metrics(pooled)
-        for metric in [each for each in self._scoring.known if each in scores]:
+        for metric in [each for each in self._scoring.known if each in scores and by_client]:
             defined = [value for each in by_client if (value := each[metric]) is not None]
             scores[f"worst-client-{metric}"] = (max if metric.lower_is_better else min)(
                 defined, default=None

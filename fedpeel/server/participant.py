@@ -47,6 +47,8 @@ class Participant:
     embedded: str = ""
     embeddings: Tree = field(default_factory=dict)
     """Its t-SNE by stage: `labels`, `points`, and in simulation the `features` themselves."""
+    covers: int = 1
+    """The number of clients that its test scores are of."""
 
     @property
     def ok(self) -> bool:
@@ -77,7 +79,7 @@ class Participant:
                 for layer, values in layers.items():
                     self.layers.setdefault(stage, {}).setdefault(layer, {}).update(values)
         if isinstance(header, EvaluateReply):
-            self.discordant = header.discordant or header.paired
+            self.discordant = header.discordant or header.paired or self.discordant
         if isinstance(header, StudyReply):
             self.restorations, self.decomposition = header.restorations, header.decomposition
             self.embedded, self.embeddings = header.embedded, reply.payload

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from torch import nn
@@ -51,10 +52,23 @@ class Plan:
         chosen = self.experiment.sites
         return not (chosen and self.population.agreement) or name in chosen
 
+    def trains(self, name: str) -> bool:
+        """Return whether the client takes part, and not only as an external test."""
+        return self.takes_part(name) and name not in self.external
+
+    @cached_property
+    def external(self) -> list[str]:
+        """The sites that take part as an external test only."""
+        return [client.name for client in self.clients if not client.samples("train")]
+
     @property
     def clients(self) -> list[ClientInfo]:
         """The clients that take part."""
         return [client for client in self.population.clients if self.takes_part(client.name)]
+
+    @property
+    def clients_a_round(self) -> int:
+        return self.experiment.clients_a_round(len(self.clients) - len(self.external))
 
     @property
     def make(self) -> Models:
@@ -144,14 +158,15 @@ class Plan:
         outputs = counted(len(population.classes), experiment.task.target_spec.output_noun)
         if population.agreement:
             source = "the sites' own"
-            dealt = listed((client.name for client in self.clients), 20)
+            names = [client.name for client in self.clients]
+            dealt = listed((f"{at} (test only)" if at in self.external else at for at in names), 20)
             machine = "deployed"
         return {
             "data": f"{source}: {outputs}, "
             f"{'×'.join(map(str, population.preparation.shape))}, "
             + " / ".join(f"{size:,} {split}" for split, size in sizes.items() if size),
             **({"guessed": "; ".join(population.guesses)} if population.guesses else {}),
-            "clients": f"{dealt}, {experiment.clients_a_round(len(self.clients)):,} a round",
+            "clients": f"{dealt}, {self.clients_a_round:,} a round",
             "model": f"{short_name(str(experiment.model.name))}, "
             f"{f'{fewest:,} to ' if fewest < most else ''}"
             f"{counted(most, 'parameter')}",

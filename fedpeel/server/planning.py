@@ -15,9 +15,10 @@ from fedpeel.experiment import Experiment
 from fedpeel.report.display import Display
 from fedpeel.runs import AT_SITES
 from fedpeel.runs.folder import RunFolder
+from fedpeel.runs.manifest import Manifest
 from fedpeel.runs.split import Split
 from fedpeel.runs.store import as_bad_input
-from fedpeel.server import inheritance
+from fedpeel.server import inheritance, private_runs
 from fedpeel.server.event import with_event
 from fedpeel.server.plan import Plan, for_nodes, for_sites
 from fedpeel.server.registration import register
@@ -39,8 +40,14 @@ def prepare(grid: Grid, given: Experiment, display: Display, hosted: bool = Fals
     """Ask who the clients are, and fit the experiment to them and to the machine."""
     if flower.has_sites(grid):
         given = given.with_values(data=given.data.model_copy(update={"name": AT_SITES}))
-    population, split = _population(grid, given, display)
+    folder = RunFolder(Path(given.out or ""))
+    with as_bad_input():
+        earlier = folder.manifest() if given.out and folder.has_begun() else None
+        stored = folder.split() if earlier else None
+    population, split = _population(grid, given, display, earlier, stored)
     experiment = Experiment.from_table(json.loads(population.experiment))
+    if experiment.dp.epsilon and not earlier:
+        experiment = private_runs.settled(experiment, population)
     experiment, population = with_event(experiment, population)
     if hosted and given.device != "cpu":  # Flower hides the GPUs that it does not grant
         machine = replace(population.machine, gpus=torch.cuda.device_count())
@@ -54,8 +61,7 @@ def prepare(grid: Grid, given: Experiment, display: Display, hosted: bool = Fals
         note = "Ray is not installed, so clients train one after another, as with engine=inline."
         population = population.model_copy(update={"notes": [*population.notes, note]})
         experiment = experiment.with_values(engine="inline")
-    analyses, inherits = bool(experiment.analysis.every), bool(experiment.init)
-    notes = protections.caveats(experiment, experiment.capabilities, analyses, inherits)
+    notes = protections.caveats(experiment, deployed=bool(population.agreement))
     population = population.model_copy(update={"notes": [*population.notes, *notes]})
     experiment = _sized(experiment, population, hosted).with_values(callbacks=given.callbacks)
     if experiment.workers == 1 and not ("engine" in given.model_fields_set or remote_address()):
@@ -69,12 +75,12 @@ def prepare(grid: Grid, given: Experiment, display: Display, hosted: bool = Fals
     return plan
 
 
-def _population(grid: Grid, given: Experiment, display: Display) -> tuple[Population, Split | None]:
-    folder = RunFolder(Path(given.out or ""))
-    with as_bad_input():
-        earlier = folder.manifest() if given.out and folder.has_begun() else None
-        stored = folder.split() if earlier else None
+def _population(
+    grid: Grid, given: Experiment, display: Display, earlier: Manifest | None, stored: Split | None
+) -> tuple[Population, Split | None]:
+    """Return the clients. `earlier` and `stored` are the run's own, on a resume."""
     given, scaling = inheritance.of(given, earlier)
+    scaling = scaling or private_runs.declared_scaling(given)
     if flower.has_sites(grid):
         registrar = registrar_for(grid, given, display, earlier.at_sites if earlier else "")
         return register(given, registrar, earlier, scaling), None
@@ -85,13 +91,15 @@ def _population(grid: Grid, given: Experiment, display: Display) -> tuple[Popula
     if reply.header.failure:
         raise reply.header.failure.as_error()
     assert reply.header.population is not None
+    if given.dp.epsilon:
+        private_runs.require_declared(reply.header.population.preparation, scaling)
     return reply.header.population, Split.from_tree(reply.payload)
 
 
 def registrar_for(grid: Grid, given: Experiment, display: Display, run: str) -> Registrar:
     """Return a registrar for the sites. `run` is the run's name there, if it has begun."""
     # The model may need files that a site gets only with the agreement.
-    plain = Experiment(data=given.data, partition=given.partition, task=given.task)
+    plain = Experiment(data=given.data, partition=given.partition, task=given.task, dp=given.dp)
     files = fingerprints.of_files(references(given))
     setup = Setup(
         experiment=for_sites(plain.with_values(seed=given.seed, device=given.device)),
@@ -133,8 +141,18 @@ def references(experiment: Experiment) -> list[str]:
 
 
 def _check(plan: Plan) -> None:
-    experiment, clients = plan.experiment, plan.clients
-    a_round = experiment.clients_a_round(len(clients))
+    experiment, a_round = plan.experiment, plan.clients_a_round
+    if len(plan.external) == len(plan.clients):
+        raise InputError(
+            "Every site takes part as an external test only. Add one that trains.",
+            code="federation.too-few-sites",
+        )
+    if plan.external and not experiment.strategy.has_global_model():
+        raise InputError(
+            f"strategy={experiment.strategy.name} leaves no global model for "
+            f"{listed(plan.external)} to test. Choose another, or other `sites`.",
+            code="settings.conflict",
+        )
     if isinstance(experiment.min_clients, int) and experiment.min_clients > a_round:
         raise InputError(
             f"min-clients={experiment.min_clients} is more than the {a_round} clients of a round. "

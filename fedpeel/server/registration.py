@@ -34,11 +34,11 @@ def register(
     `earlier` is its last commit, on a resume. A `scaling` takes the place of a new one.
     """
     _refuse_what_needs_pooled_data(given)
-    members, notes = _resumed(given, registrar, earlier) if earlier else _begun(given, registrar)
-    if scaling and members.layout.fits(scaling):
-        members = members.scaled_by(scaling)
+    members, notes = (
+        _resumed(given, registrar, earlier) if earlier else _begun(given, registrar, scaling)
+    )
     sites = {name: site for name, site in registrar.sites.items() if name in members.digests}
-    if not earlier:
+    if not (earlier or given.data.schema_):
         _refuse_disagreements(given, members, sites)
     tried = _trial(given, members, begun=earlier is not None)
     changes = {
@@ -81,7 +81,9 @@ def notes_on(
     return notes
 
 
-def _begun(given: Experiment, registrar: Registrar) -> tuple[Members, list[str]]:
+def _begun(
+    given: Experiment, registrar: Registrar, scaling: Scaling | None
+) -> tuple[Members, list[str]]:
     """Return the first members: the named `sites`, or else those that are connected."""
     registrar.wait_for(given.sites, 0 if given.sites else given.clients or 1)
     sites = registrar.sites
@@ -92,7 +94,7 @@ def _begun(given: Experiment, registrar: Registrar) -> tuple[Members, list[str]]
             "Choose among them with sites=[A,B].",
             code="federation.too-many-sites",
         )
-    return Members.first(given, sites), []
+    return Members.first(given, sites, scaling), []
 
 
 def _resumed(
@@ -137,7 +139,8 @@ def _recovered(given: Experiment, registrar: Registrar, earlier: Manifest) -> Me
             f"Or start a new run from its models, with init={given.out}",
             code="federation.too-few-sites",
         )
-    members = Members.first(given, {name: registrar.sites[name] for name in old})
+    scaling = data.Preparation.model_validate(earlier.problem.preparation).scaling
+    members = Members.first(given, {name: registrar.sites[name] for name in old}, scaling)
     if members.digest != earlier.data:
         raise InputError(
             "A site's data has changed since the run began, or an earlier release misread it. "

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
+from fedpeel.accounting import Mechanism
 from fedpeel.errors import RunError, describe, raise_hidden_interrupt
 from fedpeel.models.origins import without
 from fedpeel.randomness import seeded
@@ -20,11 +21,10 @@ from fedpeel.server.secure import secure_update
 from fedpeel.strategies.rules.cosines import Baseline
 from fedpeel.strategies.server import Extra, Hook, ReadOnce, Server, Update
 from fedpeel.training.client import Profile
-from fedpeel.training.noise import Mechanism
 from fedpeel.transport.messages import TRAIN, Failure, Message, TrainReply, TrainRequest
 from fedpeel.trees import Tree, copied, first_non_finite, moved, size_in_bytes
 from fedpeel.updates.pipeline import Receiver
-from fedpeel.updates.secure.protocol import FEWEST_CLIENTS
+from fedpeel.updates.secure.protocol import FEWEST_CLIENTS, ROUND_REPEATED
 
 Replies = Iterator[tuple[Participant, Message[TrainReply]]]
 
@@ -50,6 +50,8 @@ class Round:
         self._studied = present[: experiment.analysis.clients] if due.study else []
         self.idle: list[Participant] = []
         """The clients that are scored although no update of theirs counts in this round."""
+        self.pooled: Participant | None = None
+        """The sum of the measurements that sites have sent under masks."""
         self.records: list[dict[str, Any]] = []
         self.warnings: list[str] = []
         self.unresumable = ""
@@ -68,14 +70,31 @@ class Round:
             self.warnings.append(f"round {self.number}: too few are present for a secure sum.")
             for client in self.clients:
                 client.absent = True
-        end = self._train() if self._present() else self._start
+        end = self._trained_or_passed() if self._present() else self._start
         end = end.model_copy(update={"round": self.number, "queue": self._queue})
         if self._due.evaluate:
-            self.idle = measure_post_models(
+            self.idle, self.pooled = measure_post_models(
                 self._coordinator, end, self.clients, self._due, self._studied
             )
         self.warnings += self._coordinator.new_notes()
         return end
+
+    def _trained_or_passed(self) -> Snapshot:
+        """Train, or pass over a round that the sites will not enter a second time."""
+        try:
+            return self._train()
+        except RunError:
+            if not any(at.failure and at.failure.code == ROUND_REPEATED for at in self.clients):
+                raise
+        self.warnings.append(
+            f"round {self.number}: its secure sum was lost when the run stopped. Sites take part "
+            "in a round's sum only once, so this round changes nothing."
+        )
+        self.clients = [
+            Participant(at.who, self._start.clients.get(at.who.name, ""), at.version, absent=True)
+            for at in self.clients
+        ]
+        return self._start
 
     def _train(self) -> Snapshot:
         coordinator, strategy = self._coordinator, self._experiment.strategy
@@ -137,7 +156,7 @@ class Round:
         return ReadOnce(self._pending)
 
     def _request(self, hook: str, continues: bool, client: Participant) -> TrainRequest:
-        name = client.who.name
+        name, accountant = client.who.name, self._coordinator.accountant
         return TrainRequest(
             setup=self._coordinator.setup,
             client=name,
@@ -149,6 +168,7 @@ class Round:
             analyse=self._due.analyse,
             studied=self._studied,
             mechanism=self._charged.get(name),
+            groups=accountant.groups.get(name, 0) if accountant else 0,
         )
 
     def _updates(self, server: Server, replies: Replies) -> Iterator[Update]:

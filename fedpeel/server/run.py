@@ -49,7 +49,9 @@ def run_rounds(plan: Plan, workers: Workers, display: Display, resume: bool = Fa
         manifest = folder.manifest() if resume else None
         if manifest is not None:
             check_continuation(folder, manifest, plan)
-            exported = all(client.name in manifest.exports for client in plan.clients)
+            exported = all(
+                at.name in manifest.exports for at in plan.clients if plan.trains(at.name)
+            )
             if folder.is_finished() and exported and milestones.is_over(experiment, manifest):
                 display.say("This run has finished. A higher rounds=N or patience=N extends it.")
                 return path
@@ -60,7 +62,7 @@ def run_rounds(plan: Plan, workers: Workers, display: Display, resume: bool = Fa
         notes += start.warnings if isinstance(start, Start) else []
         facts = plan.outline()
         if experiment.dp.epsilon:  # before the folder changes, since it may refuse
-            accountant = Accountant(plan, folder, manifest.last.round if manifest else 0)
+            accountant = Accountant(plan, folder, manifest)
             facts["privacy"], notes = accountant.outline(), notes + accountant.notes()
         display.outline(facts | {"folder": str(path)}, notes)
         cleanup.enter_context(_recording_failure(folder))
@@ -121,7 +123,7 @@ def _advance(
     round = Round(coordinator, manifest.last, due)
     end = round.run()
     scored = metrics.RoundMetrics(
-        round.number, plan.scoring, plan.population, round.clients, round.idle
+        round.number, plan.scoring, plan.population, round.clients, round.idle, round.pooled
     )
     result = scored.result(experiment.lr_in(round.number), round.records)
     latest = result if result.scores else manifest.last

@@ -18,7 +18,8 @@ class ServerRuntime:
     def __init__(self, plan: Plan, device: str = "cpu") -> None:
         self._plan, self._strategy = plan, plan.experiment.strategy
         self.device, self.profiles = torch.device(device), tuple(plan.profiles)
-        self.taking_part = [who for who in self.profiles if plan.takes_part(who.name)]
+        self.taking_part = [who for who in self.profiles if plan.trains(who.name)]
+        self.external = [who for who in self.profiles if who.name in plan.external]
         self.by_name = {who.name: who for who in self.profiles}
         self.frozen: Tensors = {}
         """The shared tensors that never travel, from the snapshot that was last restored."""

@@ -1,7 +1,7 @@
 """The server's part in a secure aggregation: three exchanges after the clients have trained."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -29,13 +29,15 @@ def secure_update(
     require_enough: Callable[[], None],
 ) -> Update:
     """Return the clients' sum as one update. `announced` has their answers with public keys."""
-    experiment = coordinator.plan.experiment
-    if experiment.dp.protects("client"):
-        weights = [1 / len(clients)] * len(clients)
+    experiment, offers = coordinator.plan.experiment, [at.last_reply.offer for at in clients]
+    if all(offers):
+        log_weights = [offer.log_weight for offer in offers if offer]
+    elif experiment.dp.protects("client"):
+        log_weights = [0.0] * len(clients)
     else:
-        weights = sums.weights_of(experiment.strategy, round, announced)
+        log_weights = [sums.log_weight(experiment.strategy, round, each) for each in announced]
     keys = [update.payload["keys"].cpu() for update in announced]
-    total = SecureSum(coordinator, round, clients, require_enough).run(keys, weights)
+    total = SecureSum(coordinator, round, clients, require_enough).run(keys, log_weights)
     summed = [client for client in clients if client.ok]
     told, profiles = summed[0].last_reply, [client.who for client in summed]
     update = Update.of_all(profiles, sums.with_class_means(total), current, told.dtypes)
@@ -49,20 +51,24 @@ class SecureSum:
     clients: list[Participant]
     """The clients that have trained. One that drops out before it sends its terms has failed."""
     require_enough: Callable[[], None]
+    _signatures: dict[str, str] = field(default_factory=dict)
 
-    def run(self, keys: list[torch.Tensor], weights: list[float]) -> Tree:
+    def run(self, keys: list[torch.Tensor], log_weights: list[float]) -> Tree:
         """Return the sum of the terms that arrive, with the weighted parts as means."""
         try:
             everybody = list(range(len(self.clients)))
             self._require(everybody, protocol.FEWEST_CLIENTS, "have trained")
-            boxes = self._share(everybody, torch.stack(keys))
-            total, layout, came = self._mask(boxes, weights)
+            boxes = self._share(everybody, torch.stack(keys), log_weights)
+            weights = protocol.weights_among(log_weights, list(boxes))
+            self._note_cap(log_weights, list(boxes))
+            total, layout, came = self._mask(boxes)
             self.require_enough()  # or the server would learn a sum that it has no use for
             weight = sum(weights[at] for at in came)
-            if len(came) * fixed_point.STEP > _GREATEST_ERROR * weight:
+            is_exact = len(came) * fixed_point.STEP <= _GREATEST_ERROR * weight
+            if not (is_exact and protocol.hides_all([weights[at] for at in came])):
                 raise RunError(
-                    f"Round {self.round}: the clients that are left have only {weight:.1g} of the "
-                    "weight, which is too little for an exact secure sum.",
+                    f"Round {self.round}: the weights of the clients that are left are too uneven "
+                    "for a secure sum. The server has learnt no sum. Resume to go on.",
                     code="round.too-few-answers",
                 )
             answers = self._unmask(list(boxes), came)
@@ -76,18 +82,28 @@ class SecureSum:
             tensor /= weight
         return found
 
-    def _share(self, everybody: list[int], keys: torch.Tensor) -> dict[int, torch.Tensor]:
+    def _note_cap(self, log_weights: list[float], senders: list[int]) -> None:
+        shares = torch.tensor([log_weights[at] for at in senders], dtype=torch.float64).softmax(0)
+        if shares.max() > 0.5 + _GREATEST_ERROR:
+            name = self.clients[senders[int(shares.argmax())]].who.name
+            self.coordinator.note(
+                f"{name} would outweigh all others together. Its weight is capped at half, so that "
+                "the secure sum hides its update."
+            )
+
+    def _share(
+        self, everybody: list[int], keys: torch.Tensor, log_weights: list[float]
+    ) -> dict[int, torch.Tensor]:
         def check(answer: Tree) -> None:
             require_bytes(answer, "shares", len(keys), SEALED_BYTES)
 
-        answers = self._ask(SHARE, everybody, [{"keys": keys}] * len(keys), check)
+        told = {"keys": keys, "log-weights": torch.tensor(log_weights, dtype=torch.float64)}
+        answers = self._ask(SHARE, everybody, [told] * len(keys), check)
         boxes = {position: answer["shares"] for position, answer in answers}
         self._require(list(boxes), protocol.fewest_terms(len(keys)), "have shared their keys")
         return boxes
 
-    def _mask(
-        self, boxes: dict[int, torch.Tensor], weights: list[float]
-    ) -> tuple[fixed_point.Vector, Tree, list[int]]:
+    def _mask(self, boxes: dict[int, torch.Tensor]) -> tuple[fixed_point.Vector, Tree, list[int]]:
         total, layout, came = np.zeros(0, np.int64), Tree(), list[int]()
 
         def check(answer: Tree) -> None:
@@ -99,7 +115,6 @@ class SecureSum:
             {
                 "senders": torch.tensor(list(boxes)),
                 "shares": torch.stack([rows[position] for rows in boxes.values()]),
-                "weight": torch.tensor(weights[position], dtype=torch.float64),
             }
             for position in boxes
         ]
@@ -137,6 +152,8 @@ class SecureSum:
             except ValueError as error:
                 failure = Failure(kind="rejected", message=str(error))
             if not failure:
+                if reply.header.signature:
+                    self._signatures[client.who.name] = reply.header.signature
                 yield position, reply.payload
             elif kind == UNMASK:
                 event = f"{activity}: {client.who.name} has not answered, but its update counts"
@@ -146,8 +163,14 @@ class SecureSum:
                 self.coordinator.report(failure, f"{activity}: {client.who.name} is left out")
 
     def _request(self, client: Participant) -> SecureRequest:
-        setup, name = self.coordinator.setup, client.who.name
-        return SecureRequest(setup=setup, client=name, round=self.round, secrets=client.secrets)
+        return SecureRequest(
+            setup=self.coordinator.setup,
+            client=client.who.name,
+            round=self.round,
+            secrets=client.secrets,
+            offers=[at.last_reply.offer for at in self.clients if at.last_reply.offer],
+            signatures=self._signatures,
+        )
 
     def _require(self, left: list[int], needed: int, done: str) -> None:
         if len(left) < needed:

@@ -1,8 +1,5 @@
 """How a strategy's updates become the terms of a secure sum."""
 
-import math
-from collections.abc import Sequence
-
 import torch
 
 from fedpeel.strategies.base import Strategy
@@ -23,13 +20,9 @@ def terms(strategy: Strategy, client: Client, update: Tree) -> Tree:
     return copied(own, torch.device("cpu"))
 
 
-def weights_of(strategy: Strategy, round: int, updates: Sequence[Update]) -> list[float]:
-    """Return the clients' weights, which sum to 1 and follow from what is sent unmasked."""
-    logs = [_rule(strategy, round).log_weight(update) for update in updates]
-    largest = max(logs)
-    weights = [math.exp(each - largest) for each in logs]
-    total = math.fsum(weights)
-    return [each / total for each in weights]
+def log_weight(strategy: Strategy, round: int, update: Update) -> float:
+    """Return the logarithm of a client's weight in the sum, before normalisation."""
+    return _rule(strategy, round).log_weight(update)
 
 
 def with_class_means(total: Tree) -> Tree:

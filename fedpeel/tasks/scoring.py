@@ -16,6 +16,8 @@ from fedpeel.tasks.regression import Regression
 from fedpeel.trees import Tensors, Tree
 
 _OWN = "own metric"
+NOISY_RIGHT = "noisy right answers"
+"""The one statistic that a site sends under differential privacy, beside `samples`."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,8 @@ class Scoring:
 
     def metrics(self, total: Tensors) -> dict[str, float | None]:
         """Return all scores by name, from statistics that are summed over clients."""
+        if NOISY_RIGHT in total:
+            return {"accuracy": float(total[NOISY_RIGHT].double() / total["samples"])}
         if self.first_is_event and "histogram" in total:
             total = total | {"histogram": total["histogram"].flip(0)}
         found = self.task.metrics({name: total[name] for name in total if name != _OWN})

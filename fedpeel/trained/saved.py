@@ -50,7 +50,7 @@ class SavedRun:
     def reading_of(self, given: DataSettings) -> DataSettings:
         """Return the settings for new data, with the run's conversions unless they have others."""
         own = self.experiment.data
-        keys = {"scale", "rename"} - given.model_fields_set
+        keys = {"scale", "rename", "columns"} - given.model_fields_set
         changes = {key: getattr(own, key) for key in keys}
         if (own.scale or own.rename) and not given.domain:
             changes["domain"] = own.domain

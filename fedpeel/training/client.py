@@ -11,6 +11,7 @@ from typing import Any, Protocol, cast
 import torch
 from torch import Tensor, nn
 
+from fedpeel.accounting import Mechanism
 from fedpeel.errors import InputError
 from fedpeel.models import Layers, head_inputs, select
 from fedpeel.models.parts import NO_HEAD, training_mode
@@ -20,10 +21,9 @@ from fedpeel.tasks.batch import Batch
 from fedpeel.training import products
 from fedpeel.training.augmentation import augmented
 from fedpeel.training.batches import Batches
-from fedpeel.training.dp_sgd import NoisyGradients
+from fedpeel.training.dp_sgd import NoisyGradients, Patients
 from fedpeel.training.eager import Fit
 from fedpeel.training.loops import Loops
-from fedpeel.training.noise import Mechanism
 from fedpeel.training.recipe import Recipe
 from fedpeel.trees import Tree, read_back
 
@@ -147,6 +147,8 @@ class Client:
     """Under DP-SGD, the steps that the privacy budget was charged for in this round."""
     _secret: bytes = field(default=b"", repr=False)
     """Under DP-SGD, the key that determines the batches and the noise."""
+    _patients: Patients | None = None
+    """Under DP-SGD, the groups that are sampled in place of single rows."""
 
     @property
     def model(self) -> nn.Module:
@@ -267,7 +269,7 @@ class Client:
             return zero
 
         with in_training([model], only) as parameters:
-            noisy = NoisyGradients(self._recipe, model, self.data)
+            noisy = NoisyGradients(self._recipe, model, self.data, self._patients)
             groups = self._by_rate(parameters, lr)
             noisy.fit(self._loops, groups, mechanism, self._secret, run_hooks, self._trees)
         self.steps += mechanism.steps

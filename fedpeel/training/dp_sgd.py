@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fedpeel.accounting import Mechanism
 from fedpeel.cipher import derived, keystream
 from fedpeel.config import code
 from fedpeel.data.source import Rows
@@ -23,10 +24,18 @@ from fedpeel.training.batches import Batches
 from fedpeel.training.eager import Fit
 from fedpeel.training.flops import FlopMeter
 from fedpeel.training.loops import Loops
-from fedpeel.training.noise import GaussianNoise, Mechanism
+from fedpeel.training.noise import GaussianNoise
 from fedpeel.training.optimizers import Groups
 from fedpeel.training.recipe import Recipe
 from fedpeel.trees import Tree
+
+
+class Patients(NamedTuple):
+    """The groups of a client's training rows."""
+
+    of_rows: Rows
+    stated: int
+    """Their number as the server knows it. The true number must not affect a step."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +43,7 @@ class NoisyGradients:
     recipe: Recipe
     model: nn.Module
     data: Batches
+    patients: Patients | None = None
 
     def fit(
         self,
@@ -52,8 +62,12 @@ class NoisyGradients:
         data, device = replace(self.data, meter=None), self.data.labels.device
         parameters = [each for group in groups.values() for each in group]
         clip, on_gpu = self.recipe.dp.clip, loops.stream is not None
-        expected = data.samples if mechanism.rate == 1 else self.recipe.batch_size
-        drawn = _poisson_batches(derived(secret, "batches"), data.samples, mechanism)
+        units = self.patients.stated if self.patients else data.samples
+        expected = units if mechanism.rate == 1 else self.recipe.batch_size
+        if self.patients:
+            drawn = _one_row_of_each(secret, self.patients.of_rows, mechanism)
+        else:
+            drawn = _poisson_batches(derived(secret, "batches"), data.samples, mechanism)
         # A graph has one size, so a GPU pads the batches to a few. Padding gets the weight 0.
         padded = [_padded(each, self.recipe.batch_size) for each in drawn] if on_gpu else drawn
         sizes = list(map(len, padded))
@@ -201,6 +215,19 @@ def _poisson_batches(key: bytes, samples: int, mechanism: Mechanism) -> list[Row
     stream, zeros, limit = keystream(key), bytes(4 * samples), int(mechanism.rate * 2**32)
     words = (np.frombuffer(stream.update(zeros), "<u4") for _ in range(mechanism.steps))
     return [np.flatnonzero(each.astype(np.int64) < limit) for each in words]
+
+
+def _one_row_of_each(secret: bytes, groups: Rows, mechanism: Mechanism) -> list[Rows]:
+    """Return each step's rows: a random one of each patient that the step has sampled.
+
+    A patient so adds one clipped gradient to a step at most, however many rows she has.
+    """
+    by_group, sizes = np.argsort(groups, kind="stable"), np.unique(groups, return_counts=True)[1]
+    starts, stream, drawn = sizes.cumsum() - sizes, keystream(derived(secret, "rows")), []
+    for chosen in _poisson_batches(derived(secret, "batches"), len(sizes), mechanism):
+        words = np.frombuffer(stream.update(bytes(4 * len(chosen))), "<u4")
+        drawn.append(by_group[starts[chosen] + words % sizes[chosen]])
+    return drawn
 
 
 def _padded(rows: Rows, batch_size: int) -> Rows:

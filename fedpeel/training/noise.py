@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Sequence
-from typing import Annotated, Literal, NamedTuple, Self
+from typing import Annotated, Literal, Self
 
 import torch
 from pydantic import Field, PositiveFloat, model_validator
@@ -21,7 +21,7 @@ class PrivacySettings(Settings):
     epsilon: Annotated[float, Field(ge=0.05, le=1000)] | None = None
     """The budget of differential privacy for the whole run, from which the noise follows."""
     delta: Annotated[float, Field(ge=1e-12, lt=1)] = 1e-5
-    """Its δ. Keep it well below one over the number of samples, or of clients."""
+    """Its δ at most. A run lowers it to 0.1 / n or less, for n samples, patients or clients."""
     clip: PositiveFloat = 1.0
     """The largest norm of a sample's gradient, or of a client's update."""
     level: Literal["sample", "client"] = "sample"
@@ -38,16 +38,6 @@ class PrivacySettings(Settings):
 
     def protects(self, level: str) -> bool:
         return self.epsilon is not None and self.level == level
-
-
-class Mechanism(NamedTuple):
-    """Steps of the subsampled Gaussian mechanism: what an accountant is charged with."""
-
-    noise: float
-    """The standard deviation, in multiples of the clipping norm."""
-    rate: float
-    """The chance that a step includes any one sample."""
-    steps: int
 
 
 class GaussianNoise:

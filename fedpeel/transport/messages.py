@@ -6,6 +6,7 @@ from typing import ClassVar, Generic, Literal, NamedTuple, Protocol, Self, TypeV
 
 from pydantic import Field
 
+from fedpeel.accounting import Mechanism
 from fedpeel.analysis.attribution import Restorations
 from fedpeel.analysis.layers import LayerValues
 from fedpeel.analysis.paired import Discordant, Paired
@@ -13,7 +14,6 @@ from fedpeel.data.preparation import Scaling
 from fedpeel.errors import InputError, RunError
 from fedpeel.runs.attachments import Exhibit
 from fedpeel.runs.training_path import TrainingPath
-from fedpeel.training.noise import Mechanism
 from fedpeel.transport.header import Header
 from fedpeel.transport.population import Agreement, Population, Registration
 from fedpeel.trees import Tree
@@ -65,12 +65,38 @@ class Request(Header):
         return []
 
 
+class Offer(Header):
+    """What a site signs when it enters a round's secure sum."""
+
+    site: str
+    keys: str
+    """Its public keys for this round, in hexadecimal."""
+    log_weight: float
+    settings: str
+    """The hash of the setup that it was sent."""
+    model: str
+    """The hash of the tensors that it was sent."""
+    signature: str
+
+
+class Pool(Header):
+    """The sites whose measurements are to be added under masks."""
+
+    nonce: str
+    sites: dict[str, list[str]]
+    """For each group of measurements, such as `post/test`, the sites that have it."""
+
+
 class SecureRequest(Request):
     """One step of a secure aggregation."""
 
     round: int = 0
     secrets: str = ""
     """The name of what the step before has left at the client."""
+    offers: list[Offer] = []
+    """Deployed: those of all sites that have trained, in the order of their keys."""
+    signatures: dict[str, str] = {}
+    """Deployed: by site, its signature of the sites that it has masked its update with."""
 
     def state_names(self) -> list[str]:
         return [self.secrets]
@@ -107,6 +133,8 @@ class TrainRequest(ModelRequest):
     """The clients that are to keep their whole pre model for the studies."""
     mechanism: Mechanism | None = None
     """Under DP-SGD, the noise and steps that the client has been charged for in this round."""
+    groups: int = 0
+    """Under DP-SGD, the stated number of the client's patients. With 0, rows are sampled."""
 
 
 class MeasureRequest(ModelRequest):
@@ -115,6 +143,7 @@ class MeasureRequest(ModelRequest):
     analyse: bool = False
     pre_state: str = ""
     """The name of the pre model's right answers, features and parameters."""
+    pool: Pool | None = None
 
     def state_names(self) -> list[str]:
         return [self.state, self.pre_state]
@@ -186,6 +215,7 @@ class RegisterReply(Reply):
 class SecureReply(Reply):
     secrets: str = ""
     seconds: float = 0.0
+    signature: str = ""
 
     _STATES = ("secrets",)
 
@@ -207,6 +237,7 @@ class TrainReply(MeasuringReply):
     """The frozen `weights` that were taken out of the update."""
     dtypes: dict[str, Literal["float64", "int64"]] = {}
     """The tensors of a masked update whose sum must not become float32, by path."""
+    offer: Offer | None = None
     task_loss: float | None = None
     flops: int = 0
     seconds: float = 0.0
@@ -239,6 +270,9 @@ class ExportReply(Reply):
 
     def state_names(self) -> list[str]:
         return self.export
+
+    def renamed(self, new: Mapping[str, str]) -> Self:
+        return self.model_copy(update={"export": [new.get(name, name) for name in self.export]})
 
 
 class Kind(NamedTuple):

@@ -30,6 +30,10 @@ class ClientInfo(Header):
     """Empty unless all its training samples are of one."""
     class_counts: dict[str, dict[int, int]]
     """The samples by split and class index. Those without a label count under −1."""
+    groups: int = 0
+    """The patients among its training samples, or 0 if no sample is known to share one."""
+    withholds: list[str] = []
+    """The kinds of output that a site's policy keeps at the site."""
 
     def samples(self, split: str) -> int:
         return sum(self.class_counts[split].values())

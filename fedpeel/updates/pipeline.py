@@ -7,9 +7,9 @@ halves in the reverse order.
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
+from fedpeel.accounting import Mechanism
 from fedpeel.randomness import Key
 from fedpeel.training.client import Client
-from fedpeel.training.noise import Mechanism
 from fedpeel.trees import Tensors, Tree
 from fedpeel.updates.update import Update
 

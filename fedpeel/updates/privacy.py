@@ -4,9 +4,10 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from fedpeel.accounting import Mechanism
 from fedpeel.errors import RefusedError
 from fedpeel.training.client import Client, Profile
-from fedpeel.training.noise import Mechanism, add_noise
+from fedpeel.training.noise import add_noise
 from fedpeel.trees import Tensors, Tree
 from fedpeel.updates.pipeline import Receiver, Sender, Stage
 from fedpeel.updates.update import Update

@@ -76,20 +76,23 @@ def _why_not_dp_sgd(recipe: Recipe) -> str | None:
     return None
 
 
-def caveats(recipe: Recipe, strategy: Capabilities, analyses: bool, inherits: bool) -> list[str]:
-    """Return a note on what ε does not cover, if the run has differential privacy."""
+def caveats(recipe: Recipe, deployed: bool) -> list[str]:
+    """Return a note on what ε covers, if the run has differential privacy."""
     if recipe.dp.epsilon is None:
         return []
-    outside = ["the scores on held-out samples", "the clients' counts by class", "any scaling"]
-    if analyses:
-        outside.append("the layer analysis and its studies")
-    if inherits:
-        outside.append("the run that this one starts from")
     if recipe.dp.level == "client":
-        covered = "the aggregate, in which all clients weigh the same"
-        outside += ["the losses", "the clients' own models", "what the server receives"]
+        scope = (
+            "ε covers the aggregate, in which all clients weigh the same. It does not cover what "
+            "the server receives, such as scores and losses, or the clients' own models."
+        )
+    elif deployed:
+        scope = (
+            "ε covers all that the sites send: their updates, their sizes and one accuracy after "
+            "the last round. The sizes and the accuracy have noise too."
+        )
     else:
-        covered = "the updates, and the models trained from them"
-        if strategy.personalises:
-            outside.append("the personalised post models")
-    return [f"ε covers {covered}. Outside it: {listed(outside, 9)}. No seed repeats this run."]
+        scope = (
+            "ε covers the updates and the models. A simulation also shows exact counts, and exact "
+            "measurements on held-out samples, which sites would not send."
+        )
+    return [f"{scope} No seed repeats this run."]

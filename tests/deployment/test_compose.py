@@ -36,7 +36,8 @@ def test_the_files_are_valid_and_expose_nothing_but_the_proxy():
         assert all(Path(volume["source"]).name == name for volume in site["volumes"])
         assert [at["target"] for at in site["volumes"] if not at.get("read_only")] == ["/state"]
         assert site["deploy"]["resources"]["reservations"]["devices"]
-        assert not site["networks"].keys() & services["superlink"]["networks"].keys()
+    assert services["superlink"]["network_mode"] == "service:proxy"
+    assert "--host=127.0.0.1" in services["superlink"]["command"]
     files = "deploy/site.yml", "deploy/site-gpu.yml"
     variables = {"SITE": "n", "SERVER": "s", "DATA": "/d", "KEYS": "/k"}
     alone = configuration(ROOT, *files, **variables)["services"]["site"]
@@ -70,7 +71,11 @@ def test_a_federation_from_its_first_refusal_to_its_last_log_line(stack, tmp_pat
 
 
 def allow(stack, site, text):
-    (stack.project / "federation/sites" / site / "policy.toml").write_text(text)
+    (stack.project / "federation/sites" / site / "policy.toml").write_text(f'roster = "*"\n{text}')
+
+
+def main_of(*words):
+    return subprocess.run([sys.executable, "-m", "fedpeel", *words]).returncode
 
 
 def at_site(stack, name, *words):
@@ -79,6 +84,7 @@ def at_site(stack, name, *words):
 
 def unapproved_code_a_forbidden_output_and_a_false_name_are_refused(stack):
     federation = stack.project / "federation"
+    assert main_of("keys", federation / "sites/north") == 0
     status, said = stack.run("enrol", "sites=north", f"server={stack.path('north', 'proxy:8443')}")
     assert (status, "north is registered" in said) == (0, True), said
     shutil.copytree(federation / "data/chalk", federation / "data/north", dirs_exist_ok=True)
@@ -89,6 +95,7 @@ def unapproved_code_a_forbidden_output_and_a_false_name_are_refused(stack):
     allow(stack, "chalk", 'files = "*"\noutputs = ["scores"]')
     digest = hashlib.sha256(TOYS.read_bytes()).hexdigest()
     approving = default.replace("files = []", f'files = ["{digest}"]')
+    approving = approving.replace("min-count = 5", "min-count = 1\npublic-data = true")
     allow(stack, "north", approving)
 
     status, said = stack.run("submit", "app=plain", "clients=4", "strategy=toys.py:Faulty")
@@ -145,6 +152,7 @@ def three_sites_end_as_the_simulation_does_though_one_is_killed(stack, tmp_path)
 def neither_code_nor_a_stranger_gets_through(stack):
     """Each attempt is made from the sites' network."""
     unregistered = ["fedpeel", "enrol", "/federation"]
+    assert main_of("keys", stack.project / "federation/sites/stranger") == 0
     assert stack.run("enrol", "sites=stranger", entrypoint=unregistered)[0] == 0
     keys = shutil.copytree(
         stack.project / "federation/sites/stranger", stack.path("photo", "/state/other")
@@ -158,16 +166,20 @@ def neither_code_nor_a_stranger_gets_through(stack):
     shutil.copytree(ROOT / "examples/flower-app", keys / "app")
     flwr = ["env", "FLWR_HOME=/state/other", "flwr", "run", "/state/other/app"]
     status, said = stack.run("photo", "x", entrypoint=flwr)
-    assert (status, "403" in said) == (1, True), said
+    assert (status, "401" in said or "uthentica" in said) == (1, True), said
+    assert stack.run("photo", "fedpeel", "keys", "/state/other", "operator=proxy:8443")[0] == 0
+    shutil.copy(keys / "ca.crt", keys / "operator")
+    status, said = stack.run("photo", "fedpeel", "status", "/state/other")
+    assert (status, "does not know this operator" in said) == (1, True), said
     curl = ["curl", "-sS", "--path-as-is", "--cacert", "/keys/ca.crt", "-XPOST"]
-    assert (
-        "403" in stack.run("photo", "https://proxy:8443/v1/fleet/../control/", entrypoint=curl)[1]
-    )
+    around = "https://proxy:8443/v1/fleet/../control/"
+    assert "401" in stack.run("photo", around, entrypoint=curl)[1]
     acquire = ["-HContent-Type: application/protobuf", "-w%{http_code}"]
     acquire += ["http://127.0.0.1:9094/v1/runtime/acquire-task"]
     assert stack.run("photo", *acquire, entrypoint=curl)[1].endswith("401")
     if stack.isolated:
-        assert stack.run("photo", "https://superlink:8000/health", entrypoint=curl)[0] == 7
+        for name in ("photo", "status"):
+            assert stack.run(name, "https://proxy:8000/health", entrypoint=["curl", "-sSk"])[0] == 7
 
 
 def a_secure_round_survives_a_site_that_dies_with_its_masks_in_the_sum(stack, tmp_path):
@@ -203,7 +215,7 @@ def a_secure_round_survives_a_site_that_dies_with_its_masks_in_the_sum(stack, tm
 def one_site_is_shut_out_and_a_new_one_joins(stack, folder):
     status, said = at_site(stack, "chalk", "check")
     assert re.findall(r"^(\w+) +FAILED +The server does not know this key", said, re.M) == ["key"]
-    assert (status, len(re.findall(r"^\w+ +ok ", said, re.M))) == (1, 7), said
+    assert (status, len(re.findall(r"^\w+ +ok ", said, re.M))) == (1, 10), said
     more = "rounds=3", "sites=[ink,north,photo]"
     status, said = stack.run("submit", "app=plain", f"resume={folder}", *more)
     assert (status, "north joins the run" in said) == (0, True), said

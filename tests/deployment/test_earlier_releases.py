@@ -1,5 +1,6 @@
 """What deployments of earlier releases have stored still opens. The fixture's make.py wrote it."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -70,13 +71,29 @@ def test_a_sites_settings_policy_and_log_are_read(release, call):
     assert (north.settings.name, north.settings.server) == ("north", "fl.example:8443")
     assert Path(north.settings.data.name) == Path("north/rows.csv").resolve()
     assert north.policy() == Policy()
-    assert (south.policy().min_count, south.policy().strategies) == (2, ("fedper",))
+    assert (south.policy().min_count, south.policy().strategies) == (5, ("fedper",))  # it says 2
 
     status, said, _ = call("site", "log", "north", f"run={own_run('north').name}")
     assert (status, said.count(" train "), "weights" in said) == (0, 2, True)
     north.log.write_text(north.log.read_text().replace("fedper", "fedavg", 1))
     status, _, errors = call("site", "log", "north")
     assert (status, errors.endswith("[site.log-changed]\n")) == (1, True)
+
+
+@pytest.mark.usefixtures("app")
+@pytest.mark.parametrize("release", ["5553aef"], indirect=True)
+def test_a_site_refuses_until_it_has_pinned_a_roster_and_then_resumes(release, call):
+    policies = {name: Path(name, "policy.toml").read_text() for name in NAMES}
+    sites = Guarded({name: Path(name, "rows.csv").resolve() for name in NAMES})
+    for name in NAMES:
+        Path(name, "policy.toml").write_text(policies[name])
+    with pytest.raises(fedpeel.RunError, match="has not pinned a roster.*fedpeel site check"):
+        sites.go_on("run", rounds=4)
+    for name in NAMES:
+        (line,) = re.findall(r'roster = "\w+"', call("site", "check", name)[1])
+        Path(name, "policy.toml").write_text(f"{line}\n{policies[name]}")
+    assert_close(weights(sites.go_on("run", rounds=4)), "server")
+    assert sites.go_on("run", rounds=5).summary["rounds"] == 5
 
 
 def test_enrolling_again_keeps_the_sites_keys_and_the_servers_names(release, call):

@@ -12,10 +12,14 @@ from cryptography import x509
 from flwr.proto.node_pb2 import NodeInfo
 from flwr.proto.run_pb2 import Run
 from kit import TOYS, bits, play, raises
-from sites import SMALL
+from sites import OPERATOR, SMALL
 
+from fedpeel.deployment import signing
 from fedpeel.deployment.federation.folder import Federation
 from fedpeel.deployment.federation.submission import Submission
+from fedpeel.deployment.roster import Roster
+from fedpeel.deployment.site.approval import Bundle
+from fedpeel.deployment.site.policy import Policy
 from fedpeel.server_app import _from_run_config
 
 
@@ -64,7 +68,8 @@ def test_enrolling_again_keeps_every_key_and_adds_a_host(call):
     first = keys()
     assert {file.stat().st_mode & 0o077 for file in first} == {0}
     assert call("enrol", "keys", "sites=[a,c]", "hosts=192.0.2.1")[0] == 0
-    assert first.items() < keys().items()
+    assert first == keys()
+    assert {file.parent.name for file in first} == {"authority", "server", "operator"}
     server, authority = (
         x509.load_pem_x509_certificate(Path("keys", name).read_bytes())
         for name in ("server/server.crt", "sites/c/ca.crt")
@@ -105,11 +110,41 @@ def test_a_sites_folder_has_all_it_needs_and_the_servers_address_is_remembered(c
     call("enrol", "keys", "sites=b", "all=true")
     for name in "ab":
         folder = Path("keys/sites", name)
-        files = {"ca.crt", "policy.toml", "site.key", "site.key.pub", "site.toml"}
+        files = {"ca.crt", "policy.toml", "roster.toml", "site.toml"}
         assert {file.name for file in folder.iterdir()} == files
         settings = tomllib.loads((folder / "site.toml").read_text())
         assert settings == {"name": name, "server": "fl.example:8443"}
     assert Path("keys/sites/a/policy.toml").read_text() == "min-count = 9"
+
+
+def sends_keys(call, name):
+    """Make a site's keys on its own machine, and put the public ones where the operator does."""
+    shutil.rmtree(name, ignore_errors=True)
+    said = call("keys", name)[1]
+    shutil.copytree(
+        name, f"keys/sites/{name}", ignore=shutil.ignore_patterns("*.key"), dirs_exist_ok=True
+    )
+    return said.split()[-1]
+
+
+def test_the_roster_has_whoever_has_sent_a_key_under_the_fingerprint_that_they_saw(call, registry):
+    enrol = "enrol", "keys", "superlink=localhost:8443", "all=true"
+    assert "sends you site.key.pub and identity.pub" in call(*enrol, "sites=[a,b]")[1]
+    assert registry.admitted() == []
+    own = sends_keys(call, "a")
+    assert {file.stat().st_mode & 0o077 for file in Path("a").glob("*.key")} == {0}
+    assert call("keys", "a")[1].split()[-1] == own
+    bobs = call("keys", "bob", "operator=fl.example")[1].split()[-1]
+    shutil.copy("bob/operator/identity.pub", "keys/operators/bob.pub")
+    said = call(*enrol)[1]
+    assert (f"{own}  site a" in said, f"{bobs}  operator bob" in said) == (True, True)
+    assert registry.admitted() == ["a"]
+    assert bobs in Path("keys/server/operators").read_text()
+    Path("keys/operators/bob.pub").unlink()
+    call("revoke", "keys", "sites=a")
+    roster = Roster.read(Path("keys/sites/b"))
+    assert (list(roster.operators), roster.sites) == (["admin"], {})
+    assert bobs not in Path("keys/server/operators").read_text()
 
 
 def test_a_revoked_key_never_returns_and_a_name_has_one_key(call, registry):
@@ -117,6 +152,8 @@ def test_a_revoked_key_never_returns_and_a_name_has_one_key(call, registry):
         return call("enrol", "keys", "superlink=localhost:8000", *words)
 
     assert "[federation.no-superlink]" in call("revoke", "keys", "sites=a")[2]
+    for name in ("a", "already"):
+        sends_keys(call, name)
     assert enrol("sites=[a,already]")[0] == enrol("sites=[a,already]")[0] == 0
     assert "Did you mean `already`" in call("revoke", "keys", "sites=alredy")[2]
     assert call("revoke", "keys", "sites=already")[0] == enrol("all=true")[0] == 0
@@ -130,7 +167,7 @@ def test_a_revoked_key_never_returns_and_a_name_has_one_key(call, registry):
 
     shutil.copytree("keys/sites/a", "keys/sites/twin")
     assert "is a's" in enrol("sites=twin")[2]
-    shutil.rmtree("keys/sites/a")
+    sends_keys(call, "a")
     assert enrol("sites=a")[0] == 0
     (node,) = (node for node in registry.all if node.status != "unregistered")
     assert node.public_key == Federation(Path("keys")).public_key("a")
@@ -140,6 +177,8 @@ def test_a_key_that_was_registered_without_its_name_is_refused_until_it_is_enrol
     call, registry
 ):
     enrol = ("enrol", "keys", "superlink=localhost:8000", "sites=[north,south]")
+    for name in ("north", "south"):
+        sends_keys(call, name)
     call(*enrol)
     registry.all[1].name = ""  # as the first release registered it
     for command in (enrol, ("submit", "keys")):
@@ -167,6 +206,7 @@ def test_submit_hides_the_lines_after_an_error_only_if_the_run_failed(ending, ca
 
 
 def test_an_unreachable_superlink_is_an_error_and_no_success(call):
+    sends_keys(call, "already")
     status, _, errors = call("enrol", "keys", "sites=already", "superlink=127.0.0.1:1")
     assert (status, "No SuperLink answers at 127.0.0.1:1" in errors) == (1, True)
     assert call("submit", "keys", "rounds=1")[0] == call("status", "keys")[0] == 1
@@ -176,7 +216,13 @@ def as_the_server_reads(submission, monkeypatch, folder="apps/one"):
     zipfile.ZipFile(io.BytesIO(submission.bundle())).extractall(folder)
     monkeypatch.syspath_prepend(Path(folder).resolve())
     assert submission.config.keys() <= submission.declared.keys()
-    return _from_run_config(submission.declared | submission.config)
+    experiment, resume = _from_run_config(submission.declared | submission.config)
+    bundle = signing.signed(submission.bundle(), submission.settings, OPERATOR)
+    _, signature = Bundle(bundle, Policy(), Path()).signed_by(
+        Roster(operators={"a": OPERATOR.public})
+    )
+    signing.require_terms(signature, experiment.as_table())
+    return experiment, resume
 
 
 @pytest.mark.parametrize(
@@ -202,6 +248,26 @@ def test_settings_are_given_as_to_run_or_as_to_flwr_run(words, is_app, monkeypat
     experiment, _ = as_the_server_reads(submission, monkeypatch, "../apps/one")
     assert (experiment.rounds, experiment.strategy.mu) == (3, 0.5)
     assert experiment.data.drop == ("a b", "c")
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["data.schema=study.toml", "dp.epsilon=2"],
+        ["data.schema=../other/study.toml dp.epsilon=2"],
+        ["set=data.schema=study.toml dp.epsilon=2.0", "rounds=1"],
+        ["my.toml"],
+        ["../other/my.toml"],
+    ],
+)
+def test_the_server_finds_the_schema_and_the_budget_that_were_signed(words, monkeypatch):
+    for folder in map(Path, ("app", "other")):
+        folder.mkdir()
+        (folder / "study.toml").write_text('label.column = "ill"\ncolumns."a, b".range = [0, 1]')
+        (folder / "my.toml").write_text('data.schema = "study.toml"\ndp.epsilon = 2')
+    monkeypatch.chdir("app")
+    experiment, _ = as_the_server_reads(Submission.of(words, Path()), monkeypatch, "../apps/one")
+    assert (list(experiment.data.study.columns), experiment.dp.epsilon) == (["a, b"], 2)
 
 
 @pytest.mark.parametrize("dealing", [{}, {"partition": "dirichlet", "clients": 5}])

@@ -250,7 +250,7 @@ def test_scores_analysis_and_studies_are_left_out_and_the_weights_stay_the_same(
     assert kinds == {
         "west": {"weights"},
         "east": {"weights", "scores", "analysis"},
-        "north": {"weights", "scores", "analysis", "studies"},
+        "north": {"weights", "scores", "analysis", "studies", "points"},
     }
 
 
@@ -326,7 +326,7 @@ def test_the_log_has_the_size_of_all_that_left_and_shows_a_change(guarded, call)
     assert sum(uploaded) == run.summary["bytes_up"]
 
     status, said, _ = call("site", "log", "north")
-    rows = [line.split() for line in said.splitlines()[1:-2]]
+    rows = [line.split() for line in said.splitlines()[6:-2]]
     assert [row[3:5] for row in rows][1:] == [
         ["1", "train"], ["2", "train"], ["2", "evaluate"], ["2", "study"], ["2", "export"],
     ]  # fmt: skip
@@ -378,7 +378,13 @@ def test_a_purge_leaves_nothing_of_a_run_but_the_log_and_the_run_goes_on(guarded
     left = {
         at.parts[2:4] for at in Path("north/state").rglob("*") if at.is_file() and at.stat().st_size
     }
-    assert left == {("runs", other), ("log.jsonl",), ("cache", "source")}
+    assert left == {
+        ("runs", other),
+        ("log.jsonl",),
+        ("ledger.jsonl",),
+        ("secret.key",),
+        ("cache", "source"),
+    }
     assert " purge" in call("site", "log", "north", f"run={name}")[1]
     run = guarded.go_on("run", rounds=3)
     assert "north is away: It has purged this run" in " ".join(run.summary["notes"])

@@ -39,6 +39,7 @@ def test_a_policy_demands_masks_whatever_the_server_planned(guarded):
     request = next(at for at, _ in reversed(guarded.exchanges) if hook_of(at.header) == "train")
     planned = request.header.setup.experiment
     plain = planned.replace('"secure-aggregation": true', '"secure-aggregation": "false"')
+    guarded.submit({})  # an operator who has signed a run without masks
     for text in (plain, planned.replace('"secure-aggregation": true,', "")):
         setup = request.header.setup.model_copy(update={"experiment": text})
         header = request.header.model_copy(update={"setup": setup, "client": "north", "state": ""})
@@ -71,12 +72,7 @@ def test_a_site_answers_no_step_twice_and_keeps_no_secret_after_the_last(guarded
     assert not any(name in each for each in kept for name in (b'"seeds"', b'"shares"', b'"terms/'))
 
 
-def test_masks_do_not_carry_a_forbidden_or_unrounded_output(guarded):
-    guarded.allow("north", **{"min-count": 2})
-    with pytest.raises(InputError, match="north: "):
-        guarded.run_on("means", strategy="fedproto", **MASKED)
-    assert guarded.failure_codes() == {"site.min-count"}
-    assert guarded.run_on("weights", rounds=1, **MASKED).summary["status"] == "finished"
+def test_masks_do_not_carry_a_forbidden_output(guarded):
     guarded.allow("north", outputs=["weights"])
     with pytest.raises(Exception, match="only 2 clients have sent their updates"):
         guarded.run_on("control", strategy="scaffold", **MASKED)

@@ -1,6 +1,7 @@
 """A site's folder, its checks, and an executor whose fork dies."""
 
 import os
+import re
 import ssl
 import threading
 import time
@@ -20,6 +21,7 @@ from fedpeel.transport.messages import TRAIN, Message, Reply, Request, Setup
 @pytest.fixture
 def site(call, images):
     call("enrol", "keys", "sites=north", "server=127.0.0.1:1")
+    call("keys", "keys/sites/north")
     with Path("keys/sites/north/site.toml").open("a") as file:
         file.write(f"data = '{images / 'north'}'")
     return Path("keys/sites/north")
@@ -52,14 +54,17 @@ def server(site):
 
 def findings(call, *words):
     status, said, _ = call("site", "check", *words)
-    found = {line.split()[0]: line.split(maxsplit=2)[1:] for line in said.splitlines()}
+    checks = re.split(r"\n(?! )", said.strip())
+    found = {check.split()[0]: check.split(maxsplit=2)[1:] for check in checks}
     assert status == any(outcome == "FAILED" for outcome, _ in found.values())
     return {name: " ".join(rest) for name, rest in found.items()}
 
 
 def test_each_check_names_its_cause(site, server, call):
     found = findings(call, site)
-    assert found["data"] == "ok 45 train, 15 test. Names that leave: classes 1, 2, 3, 4."
+    assert found["data"] == "ok 45 train, 15 test."
+    assert "classes: 1, 2, 3, 4" in found["sent"]
+    assert found["roster"].startswith("FAILED The policy does not pin this roster")
     assert found["connection"].startswith("FAILED 127.0.0.1:1 does not answer")
     assert found["clock"] == "skipped It needs the connection."
     assert "there is no file or folder" in findings(call, site, "data=absent")["data"]

@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 from pathlib import Path
 
 import pytest
@@ -14,9 +15,9 @@ from torch.nn import functional
 
 import fedpeel
 from fedpeel import InputError, RunError
-from fedpeel.server.accountant import epsilon_of, least_noise
+from fedpeel.accounting import Mechanism, epsilon_of, least_noise
 from fedpeel.trained import SavedRun
-from fedpeel.training.noise import GaussianNoise, Mechanism, add_noise
+from fedpeel.training.noise import GaussianNoise, add_noise
 from fedpeel.transport import flower
 from fedpeel.transport.messages import Request, TrainRequest, failed
 
@@ -131,7 +132,7 @@ def test_a_run_spends_its_budget_says_what_is_outside_it_and_has_a_report():
     assert (run.layers.empty, run.clients.loss.isna().all()) == (True, True)
     assert run.summary["flops"] > 0
     page = (run.path / "report.html").read_text("utf-8")
-    for text in ("replaced by GroupNorm", "Outside it: ", "spent ε = 8", "Scores by round"):
+    for text in ("replaced by GroupNorm", "ε covers the updates", "spent ε = 8", "Scores by round"):
         assert text in page
     assert not any("running_var" in name for name in fedpeel.load("run").network.state_dict())
     assert "privacy" not in play("plain", rounds=1).summary
@@ -169,16 +170,19 @@ def test_a_round_that_is_run_again_is_charged_again_within_the_same_budget(level
     assert fedpeel.Run("run").summary == run.summary
 
 
-def test_a_lost_last_round_cannot_be_repeated_and_nor_can_a_lost_record_be_ignored():
+def test_a_lost_last_round_is_sat_out_and_a_lost_record_is_not_ignored():
     with pytest.raises(RunError, match="power"):
         play("run", Dying(3), **DP)
-    with raises("privacy.budget-spent", "rounds=2"):
-        go_on("run")
+    with raises("privacy.budget-spent", "without `rounds`"):
+        go_on("run", rounds=4)
     record = Path("run/privacy.json").rename("kept")
     with raises("run.damaged", "privacy.json"):
         go_on("run")
     record.rename("run/privacy.json")
-    assert go_on("run", rounds=2).summary["status"] == "finished"
+    run = go_on("run")
+    assert (run.summary["status"], run.summary["privacy"]["epsilon"] <= 8) == ("finished", True)
+    assert set(run.clients.query("round == 3").status) == {"dropout"}
+    assert run.accuracy["post"] is not None
 
 
 @pytest.mark.parametrize("more", [{}, {"secure-aggregation": True}, {"compression": "int8"}])
@@ -207,7 +211,7 @@ def test_the_server_adds_the_noise_of_dp_fedavg_to_the_clipped_mean(more, monkey
 
 
 @pytest.mark.parametrize(
-    "strategy", ["scaffold", "feddyn", "fedbabu", "fedu", "lg-fedavg", "l-dawa", "centralized"]
+    "strategy", ["scaffold", "feddyn", "fedu", "lg-fedavg", "l-dawa", "centralized"]
 )
 def test_each_method_that_fits_once_trains_with_the_steps_that_were_charged(strategy, noises):
     run = play("run", strategy=strategy, rounds=2, augment="flip", **DP)
@@ -243,6 +247,8 @@ class Twice(fedpeel.Strategy):
         ({"strategy": "fedproto"}, "beyond one plain `fit`.*works with: fedavg"),
         ({"strategy": "moon"}, "beyond one plain `fit`"),
         ({"strategy": "fedavg-ft"}, "changes the trained model without noise"),
+        ({"strategy": "fedbabu"}, "personalises each client's model without noise"),
+        ({"strategy.adapt": "prior"}, "personalises each client's model without noise"),
         ({"strategy": "loss-weighted"}, "has no noise"),
         ({"strategy": Twice}, "one `fit` a round"),
         ({"strategy": "scaffold", "dp.level": "client"}, "more than combine"),
@@ -260,7 +266,7 @@ def test_what_the_guarantee_cannot_cover_is_refused(settings, said):
 
 
 def test_pretrained_batch_norm_is_refused_unless_it_is_frozen():
-    start = {"model.weights": str(play("first", rounds=1).path / "model.safetensors")}
+    start = {"model.weights": shutil.copy(play("first", rounds=1).path / "model.safetensors", ".")}
     with pytest.raises(InputError, match=r"BatchNorm .* is refused.*freeze=norm"):
         play("run", **DP | start)
     before, after = weights(fedpeel.Run("first")), weights(play("run", freeze="norm", **DP | start))

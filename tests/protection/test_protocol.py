@@ -27,14 +27,17 @@ class Session:
         return answers
 
     def share(self, clients):
-        self.boxes = self.ask(protocol.share, clients, lambda _: {"keys": self.keys})
+        told = {
+            "keys": self.keys,
+            "log-weights": torch.tensor(self.weights, dtype=torch.float64).log(),
+        }
+        self.boxes = self.ask(protocol.share, clients, lambda _: told)
         return self
 
     def mask(self, clients):
         def told(at):
             shares = torch.stack([each["shares"][at] for each in self.boxes.values()])
-            weight = torch.tensor(self.weights[at], dtype=torch.float64)
-            return {"senders": torch.tensor([*self.boxes]), "shares": shares, "weight": weight}
+            return {"senders": torch.tensor([*self.boxes]), "shares": shares}
 
         answers = self.ask(protocol.mask, clients, told)
         self.masked = {at: fixed_point.in_a_row(each) for at, each in answers.items()}
@@ -66,11 +69,23 @@ def test_the_sum_is_exact_whoever_drops_out_at_whichever_step(left, seed, scale)
     random = np.random.default_rng(seed)
     vectors = scale * random.standard_normal((len(left[0]), 50))
     weights = random.dirichlet(np.ones(len(vectors))).tolist()
+    weights = [1 + each / 2 for each in weights]  # none is half of any three
     total = Session(torch.tensor(vectors), weights).share(left[1]).mask(left[2]).unmask(left[3])
-    assert total.tolist() == [
-        sum(round(float(vectors[at, entry]) * weights[at] * 2**32) for at in left[2])
-        for entry in range(50)
-    ]
+    expected = sum(vectors[at] * weights[at] / sum(weights) for at in left[2])
+    np.testing.assert_allclose(total / 2**32, expected, rtol=0, atol=4 / 2**32 + 1e-14 * scale)
+
+
+@given(st.lists(st.integers(1, 10**6), min_size=3, max_size=9))
+def test_only_a_weight_above_all_others_together_is_changed_and_that_to_half(sizes):
+    found = protocol.weights_among(np.log(sizes).tolist(), range(len(sizes)))
+    capped = [min(size, sum(sizes) - size) for size in sizes]
+    assert found == pytest.approx([size / sum(capped) for size in capped])
+
+
+def test_a_client_does_not_unmask_a_sum_that_drop_outs_have_left_to_one_of_them():
+    session = Session([torch.ones(3)] * 4, [50, 48, 1, 1]).share(range(4)).mask([0, 2, 3])
+    with pytest.raises(RefusedError, match="most of the weight"):
+        session.unmask([2])
 
 
 def looks_uniform(words):
@@ -152,8 +167,8 @@ def test_a_mask_is_chacha20s_keystream():
 @pytest.mark.parametrize("sign", [1, -1])
 def test_the_largest_values_sum_exactly_and_any_larger_is_an_error(sign):
     largest = torch.tensor([sign * ((2**31 - 1) // 3)], dtype=torch.float64)
-    total = Session([largest] * 3).share(range(3)).mask(range(3)).unmask(range(3))
+    total = sum(fixed_point.encoded({"w": largest}, {}, 3) for _ in range(3))
     assert fixed_point.decoded(total, {"w": largest})["w"] == 3 * largest
     for beyond in (largest + sign, largest * torch.nan):
-        with pytest.raises(FloatingPointError, match="weights/w holds a value beyond"):
-            Session([beyond] * 3).share(range(3)).mask([0])
+        with pytest.raises(FloatingPointError, match="w holds a value beyond"):
+            fixed_point.encoded({"w": beyond}, {}, 3)

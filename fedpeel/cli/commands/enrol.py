@@ -1,4 +1,4 @@
-"""`fedpeel enrol`: make a federation's certificates and keys, and register its sites."""
+"""`fedpeel enrol`: make a federation's certificates and roster, and register its sites."""
 
 from pathlib import Path
 from typing import Annotated
@@ -8,13 +8,16 @@ from pydantic import AfterValidator, Field
 from fedpeel.config import Settings, sources
 from fedpeel.config.names import SiteName
 from fedpeel.deployment.federation import registry
+from fedpeel.deployment.federation.credentials import PUBLIC_KEY
 from fedpeel.deployment.federation.folder import Federation
+from fedpeel.deployment.identity import PUBLIC
+from fedpeel.text import printable
 from fedpeel.transport import addresses
 
 
 class EnrolOptions(Settings):
     sites: tuple[SiteName, ...] = Field((), examples=["[A,B]"])
-    """The sites to enrol. Each gets a folder with all that it needs, and keeps a key it has."""
+    """The sites to enrol. Each gets a folder, into which you put the public keys that it sends."""
     all: bool = False
     """Also enrol every site that already has a folder."""
     server: Annotated[str, AfterValidator(addresses.with_port)] | None = Field(
@@ -24,7 +27,7 @@ class EnrolOptions(Settings):
     hosts: tuple[str, ...] = Field((), examples=["[NAME]"])
     """More names and addresses for the server's certificate, which always has the loopback."""
     superlink: str | None = Field(None, examples=["HOST:PORT"])
-    """The HOST:PORT of a running SuperLink to register the sites with."""
+    """The HOST:PORT of the running server's proxy, to register the sites through."""
 
 
 def enrol(folder: Path, words: list[str]) -> None:
@@ -34,7 +37,7 @@ def enrol(folder: Path, words: list[str]) -> None:
     """
     options = EnrolOptions.from_table(sources.parse_words(words))
     federation = Federation(folder)
-    known = federation.sites() if options.all else []
+    known = federation.invited() if options.all else []
     revoked = [name for name in known if federation.is_revoked(name)]
     sites = sorted({*options.sites, *(name for name in known if name not in revoked)})
     folders = {name: federation.site(name) for name in sites}
@@ -48,11 +51,16 @@ def enrol(folder: Path, words: list[str]) -> None:
         federation.remember_address(options.server)
     for name in sites:
         federation.add_site(name)
-        print(f"{name}: its key, its policy and the certificate to trust are in {folders[name]}.")
+        print(f"{name}: send it {folders[name]}.{_awaited(folders[name])}")
+    roster = federation.publish_roster()
+    print(f"The roster, which each site has to pin, is {roster.fingerprint}:")
+    for line in roster.lines():
+        print(f"  {printable(line)}")
     if options.sites and not federation.address():
         print("Each site still needs the server's address. Enrol again with server=HOST.")
     if not options.superlink:
         return
+    federation.authority().share(federation.operator)
     federation.remember_superlink(options.superlink)
     if authority_is_new:
         print("The authority is new, so no site can be registered before that restart.")
@@ -60,6 +68,16 @@ def enrol(folder: Path, words: list[str]) -> None:
     superlink = federation.superlink()
     for name in revoked:  # the SuperLink's database may be a backup from before the revocation
         registry.unregister(federation, superlink, name)
-    for name in sites:
+    for name in sorted(set(sites).intersection(federation.sites())):
         registry.register(federation, superlink, name)
         print(f"{name} is registered.")
+
+
+def _awaited(folder: Path) -> str:
+    """Return what still has to be done about the keys in a site's folder."""
+    if missing := [name for name in (PUBLIC_KEY, PUBLIC) if not (folder / name).exists()]:
+        return (
+            f" It runs `fedpeel keys`, and sends you {' and '.join(missing)}. Put what it sends "
+            "into that folder, and enrol again."
+        )
+    return ""

@@ -40,7 +40,7 @@ def evaluate(folder: Path, words: list[str]) -> None:
     classifier = classifier_of(saved, options.client)
     # New files of the same kind have their label in the same column.
     known = options.data.name in data.DATASETS
-    label = options.data.label or (None if known else saved.experiment.data.label)
+    label = options.data.label or (None if known else saved.experiment.data.labels or None)
     recode = options.data.recode or saved.experiment.data.recode
     with Display() as display:
         display.progress("loading the data")

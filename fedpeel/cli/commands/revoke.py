@@ -23,3 +23,6 @@ def revoke(folder: Path, words: list[str]) -> None:
         federation.mark_revoked(name)
         registry.unregister(federation, superlink, name)
         print(f"{name} is revoked. Its runs go on without it.")
+    print(
+        f"The roster without it is {federation.publish_roster().fingerprint}. Send it to the sites."
+    )

@@ -12,6 +12,7 @@ from fedpeel.config import Settings, sources
 from fedpeel.deployment.site import audit, storage
 from fedpeel.deployment.site.settings import Site
 from fedpeel.errors import InputError, RunError
+from fedpeel.experiment import Experiment
 from fedpeel.report.table import Table
 from fedpeel.text import counted, listed, printable, quantity, suggest
 from fedpeel.training import hardware
@@ -26,6 +27,8 @@ _KINDS |= {kind: kind.removeprefix("train.") for kind in SECURE}
 class CheckOptions(Settings):
     task: str = "supervised"
     """The task to read the data for."""
+    run: str = Field("", examples=["'FILE key=value'"])
+    """A run to rehearse, as `fedpeel submit` takes it. Default: FedAvg, with default settings."""
 
 
 class LogOptions(Settings):
@@ -51,8 +54,14 @@ def check(words: list[str]) -> None:
 
     site, options = _read(words, CheckOptions)
     failed = []
-    for name, outcome, finding in run_all(site, options.task):
-        print(printable(f"{name:<12} {outcome:<8} {finding}"), flush=True)
+    for name, outcome, finding in run_all(site, options.task, options.run):
+        first, *further = map(printable, finding.split("\n"))
+        print(
+            f"{name:<12} {outcome:<8} {first}",
+            *(f"    {at}" for at in further),
+            sep="\n",
+            flush=True,
+        )
         if outcome is Outcome.FAILED:
             failed.append(name)
     if failed:
@@ -82,6 +91,9 @@ def log(words: list[str]) -> None:
                 code="site.no-such-record",
             )
         entries = [entry for entry in entries if entry.run == options.run]
+    for entry in entries:
+        if entry.settings:
+            print(*map(printable, _study(entry)), "", sep="\n")
     header = ["time (UTC)", "run", "round", "message", "strategy", "code", "sent", ""]
     print(Table("", header, list(map(_row, entries)), text_columns=len(header)).plain())
     total = sum((Counter(entry.sent) for entry in entries), Counter[str]())
@@ -111,13 +123,30 @@ def _read(words: list[str], kind: type[S]) -> tuple[Site, S]:
     folder = Path()
     if words and ("=" not in words[0] or Path(words[0][:255]).is_dir()):
         folder, words = Path(words[0]), words[1:]
-    flat = sources.parse_words(words)
+    flat = sources.parse_words(word for word in words if not word.startswith("run="))
+    for word in words:
+        if word.startswith("run="):  # its commas and quotes are the run's own
+            flat["run"] = word.removeprefix("run=")
     options = kind.from_table({key: flat.pop(key) for key in [*flat] if kind.has_key(key)})
     site = Site.read(folder, flat)
     os.umask(0o077)
     os.environ["FEDPEEL_CACHE"] = str(site.cache)
     os.environ.setdefault("HF_HUB_OFFLINE", "1")  # so that a model's name cannot fetch code
     return site, options
+
+
+def _study(entry: audit.Entry) -> list[str]:
+    """Return who has submitted a study, and with which label, columns and settings."""
+    defaults = sources.flatten(Experiment().as_table())
+    changed = {key: value for key, value in entry.settings.items() if defaults.get(key) != value}
+    settings = " ".join(f"{key}={value}" for key, value in changed.items() if key != "data")
+    who = entry.operator or "nobody in the roster"
+    return [
+        f"{entry.time[:19].replace('T', ' ')}  {entry.run or 'A study'}, submitted by {who}",
+        f"  label: {entry.label or '–'}",
+        f"  columns: {', '.join(entry.columns) or '–'}",
+        f"  settings other than the defaults: {settings or '–'}",
+    ]
 
 
 def _row(entry: audit.Entry) -> list[str]:

@@ -4,6 +4,7 @@ import re
 import time
 from pathlib import Path
 
+from fedpeel.deployment import signing
 from fedpeel.deployment.federation import registry
 from fedpeel.deployment.federation.folder import Federation
 from fedpeel.deployment.federation.submission import Submission
@@ -20,7 +21,8 @@ def submit(folder: Path, words: list[str]) -> None:
     superlink = federation.superlink()
     submission = Submission.of(words, federation.runs)
     registry.require_names(federation, superlink)
-    number = superlink.start(submission.bundle(), submission.config)
+    app = signing.signed(submission.bundle(), submission.settings, federation.operator_identity())
+    number = superlink.start(app, submission.config)
     for line in (*submission.notes, f"Submission {number}."):
         print(printable(line), flush=True)
     try:

@@ -20,10 +20,18 @@ class Conversions:
     """The changes to the records of a table, each for one column at one site or at all."""
 
     def __init__(
-        self, recorder: Recorder, settings: DataSettings, sites: Sequence[str], part: bool
+        self,
+        recorder: Recorder,
+        settings: DataSettings,
+        sites: Sequence[str],
+        part: bool,
+        lenient: bool = False,
     ) -> None:
-        """Take each row's site. Data that is only a `part` need not have every site."""
-        self._recorder, self._part = recorder, part
+        """Take each row's site. Data that is only a `part` need not have every site.
+
+        If `lenient`, a change to a column that the records lack is skipped.
+        """
+        self._recorder, self._part, self._lenient = recorder, part, lenient
         self._sites = np.array(sites, object)
         self._changes: list[tuple[int, str, Change]] = []
         for found in filter(None, map(CONVERSION.fullmatch, settings.scale or ())):
@@ -51,6 +59,8 @@ class Conversions:
         }
         site, _, name = ("", "", place) if cells.key(place) in columns else place.rpartition("/")
         if cells.key(name) not in columns:
+            if self._lenient:
+                return
             raise InputError(
                 f"data.{key}: no input of the kind `{kind}` is named `{name}`. "
                 + suggest(name, columns),

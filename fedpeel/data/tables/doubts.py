@@ -52,7 +52,11 @@ def add_doubts(
         {column.name: column.kind for column in listing.layout.columns} if listing.layout else {}
     )
     columns = {"label": own.label, "sites": own.domain, "split": own.split}
-    given = {"label": settings.label, "sites": settings.domain, "split": settings.split}
+    given = {
+        "label": settings.label or settings.study,
+        "sites": settings.domain,
+        "split": settings.split,
+    }
     decided = {"sites": bool(listing.domains), "split": len(set(listing.splits)) > 1}
     for role, column in columns.items():
         if given[role]:
@@ -74,7 +78,7 @@ def add_doubts(
                 listing.doubts.append(InputError(note, code="data.ambiguous"))
             else:
                 listing.notes.append(note)
-    if main.headerless and not settings.label and own.label:
+    if main.headerless and not settings.labels and own.label:
         listing.notes.append(
             f"{main.name} has no header, so its last column is taken as the label. "
             f"Confirm or change that with data.label={own.label}."

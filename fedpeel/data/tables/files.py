@@ -8,7 +8,7 @@ from fedpeel.data.preparation import Preparation
 from fedpeel.data.request import SourceSettings
 from fedpeel.data.source import Listing, Source, stamp_of
 from fedpeel.data.tables import formats
-from fedpeel.data.tables.roles import expected_names, roles_in
+from fedpeel.data.tables.roles import expected_names, renamed, roles_in
 from fedpeel.data.tables.samples import Part, listing_of
 from fedpeel.data.tables.table import Table
 from fedpeel.errors import InputError
@@ -24,7 +24,7 @@ def has_roles(file: Path, settings: SourceSettings, wanted: Iterable[str]) -> bo
     """Return whether a table has a column for each role, such as `image` and `label`."""
     try:
         table, *_ = formats.open_tables(file, expected_names(settings, None), settings)
-        roles = roles_in(table, settings, None)
+        roles = roles_in(renamed(table, settings), settings, None)
     except InputError:
         return False
     return all(getattr(roles, role) for role in wanted)
@@ -37,7 +37,7 @@ def _listing(
     splits = names.splits_of(paths, [table.name for table in tables])
     sites = names.without_years(names.sites_of(paths, splits), settings.years)
     listing = listing_of(list(map(Part, tables, splits, sites)), settings, like)
-    own = roles_in(tables[0], settings, like)
+    own = roles_in(renamed(tables[0], settings), settings, like)
     noun = "sheet" if len(tables) > len(files) else "file"
     if not own.domain:
         listing.guesses += names.site_guesses(sites, splits, noun)

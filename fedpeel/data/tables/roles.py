@@ -9,6 +9,7 @@ from typing import Any
 
 from fedpeel.data import images, scans
 from fedpeel.data.preparation import Preparation
+from fedpeel.data.request import SourceSettings
 from fedpeel.data.settings import DataSettings
 from fedpeel.data.source import split_named
 from fedpeel.data.tables import cells
@@ -57,14 +58,31 @@ def expected_names(settings: DataSettings, like: Preparation | None) -> set[str]
     given = [*settings.labels, settings.domain, settings.image, settings.group, settings.split]
     given += [*(settings.text or ()), *(settings.features or ())]
     given += [*like.text, *(column.name for column in like.columns)] if like else []
+    given += settings.study.columns if settings.study else ()
+    if isinstance(settings, SourceSettings) and settings.at_site:
+        given = []  # a run could name a patient's values, and so make that row the header
+    given += [pair.rpartition(":")[0] for pair in settings.columns or ()]
     usual = {name for role in ("label", "image", "text") for name in USUAL_NAMES[role]}
     return (usual - {"y"}) | {cells.key(name) for name in given if name}
+
+
+def renamed(table: Table, settings: DataSettings) -> Table:
+    """Return the table under the names of `data.columns`. A dropped column keeps its name.
+
+    An entry for a column that the table lacks is skipped, since another file may have it.
+    """
+    dropped = set(map(cells.key, settings.drop or ()))
+    pairs = (pair.rpartition(":") for pair in settings.columns or ())
+    new = {cells.key(old): name for old, _, name in pairs if cells.key(old) not in dropped}
+    return table.renamed(new) if new else table
 
 
 def roles_in(table: Table, settings: DataSettings, like: Preparation | None) -> Roles:
     """Return the roles of a table's columns. With `like`, the inputs are those of that run."""
     dropped = {cells.key(name) for name in settings.drop or ()}
     chosen = {cells.key(name) for name in (*(settings.features or ()), *(settings.text or ()))}
+    if schema := settings.study:
+        chosen |= schema.columns.keys()
     if like:
         chosen = {*like.text, *(column.name for column in like.columns)}
     free = [column for column in table.columns if column not in dropped | chosen]
@@ -97,10 +115,10 @@ def roles_in(table: Table, settings: DataSettings, like: Preparation | None) -> 
     image = given.get("image") or take(_image_column(table, free) if wants_image else None)
     text: tuple[str, ...] = ()
     if like:
-        renamed = _usual("text", free) if like.kind == "text" and len(like.text) == 1 else None
+        usual = _usual("text", free) if like.kind == "text" and len(like.text) == 1 else None
         why = "The model needs its text"
         text = tuple(
-            renamed if renamed and name not in table.columns else table.named(name, why)
+            usual if usual and name not in table.columns else table.named(name, why)
             for name in like.text
         )
     elif settings.text:
@@ -108,6 +126,12 @@ def roles_in(table: Table, settings: DataSettings, like: Preparation | None) -> 
     elif not image and not chosen:
         text = tuple(filter(None, [take(_usual("text", free))]))
     return Roles(named, domain, group, split, image, text, tuple(sorted(free)))
+
+
+def domain_column(table: Table, settings: DataSettings) -> str | None:
+    """Return the column that gives each row's domain, if the table has one."""
+    column = cells.key(settings.domain) if settings.domain else _usual("domain", table.columns)
+    return column if column in table.columns else None
 
 
 def words_of(name: str) -> list[str]:

@@ -1,6 +1,6 @@
 """Lists the samples of one or more tables."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
@@ -9,15 +9,16 @@ from typing import Any, TypeVar
 from fedpeel.data import scans
 from fedpeel.data.preparation import Preparation
 from fedpeel.data.request import SourceSettings
+from fedpeel.data.schema import refuse_mismatches
 from fedpeel.data.source import Listing, Rows, groups_from_names, ids_by_split
-from fedpeel.data.tables import features, missing, patients
+from fedpeel.data.tables import cells, conformity, features, missing, patients
 from fedpeel.data.tables.columns import Cells
 from fedpeel.data.tables.conversions import Conversions
 from fedpeel.data.tables.doubts import add_doubts
 from fedpeel.data.tables.pictures import file_name, picture, pictures
 from fedpeel.data.tables.records import Recorder
 from fedpeel.data.tables.remarks import cell_notes, percent_doubts, unified
-from fedpeel.data.tables.roles import Roles, roles_in, split_in
+from fedpeel.data.tables.roles import Roles, renamed, roles_in, split_in
 from fedpeel.data.tables.survey import survey
 from fedpeel.data.tables.table import Table
 from fedpeel.data.tables.token_counts import with_enough_tokens
@@ -45,6 +46,11 @@ def listing_of(
     if len(empty) == len(parts):
         raise InputError(f"{empty[0]} has no rows below its header.", code="data.empty")
     parts = [part for part in parts if part.table.name not in empty]
+    parts = [replace(part, table=renamed(part.table, settings)) for part in parts]
+    if schema := settings.study:
+        for part in parts:
+            found = conformity.mismatches(part.table, part.site, schema, settings)
+            refuse_mismatches(part.table.name, list(found))
     roles = {part.table: roles_in(part.table, settings, like) for part in parts}
     main = next((part.table for part in parts if part.split == "train"), parts[0].table)
     for role in ("domain", "image", "text", "group"):
@@ -76,9 +82,23 @@ def listing_of(
         )
     else:
         _add_records(listing, roles, main, settings, like)
+    if settings.at_site:
+        _refuse_dropped(listing, roles.values(), settings)
     if not like:
         add_doubts(listing, roles, main, settings)
     return listing
+
+
+def _refuse_dropped(listing: Listing, roles: Iterable[Roles], settings: SourceSettings) -> None:
+    """Refuse a reading in which a dropped column has any role but that of grouping the rows."""
+    used = {column.name for column in listing.layout.columns} if listing.layout else set()
+    for own in roles:
+        used.update(filter(None, (*own.labels, own.domain, own.split, own.image, *own.text)))
+    if dropped := sorted(used.intersection(map(cells.key, settings.drop or ()))):
+        raise InputError(
+            f"The run uses {listed(dropped)}, which is in the site's data.drop.",
+            code="site.column-dropped",
+        )
 
 
 def _described(
@@ -182,6 +202,10 @@ def _add_records(
         recorder = Recorder(like)
         surveys = {table: recorder.survey(table) for table in roles}
         texts = {table: own.text for table, own in roles.items()}
+    elif settings.study and settings.study.columns:
+        recorder = Recorder(conformity.layout_of(settings.study.columns, settings))
+        surveys = {table: recorder.survey(table) for table in roles}
+        texts = dict.fromkeys(roles, ())
     else:
         names = features.candidates(main, roles[main], settings)
         surveys = {

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain, islice, repeat, tee
 from pathlib import Path
@@ -82,6 +82,14 @@ class Table:
                 f"{why}: {self.name} has no column `{given}`. {advice}", code="data.no-such-column"
             )
         return cells.key(given)
+
+    def renamed(self, new: Mapping[str, str]) -> "Table":
+        """Return the table with new names for the columns that have these keys."""
+        return replace(
+            self,
+            header=[new.get(cells.key(name), name) for name in self.header],
+            class_names={cells.key(new.get(at, at)): own for at, own in self.class_names.items()},
+        )
 
     def chunks(self, columns: Iterable[str]) -> Iterator[Chunk]:
         """Yield these columns a few rows at a time, with class names in place of numbers."""

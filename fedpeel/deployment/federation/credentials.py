@@ -1,7 +1,6 @@
 """A private certificate authority, and the P-384 keys by which Flower knows its nodes."""
 
 import ipaddress
-import os
 import re
 from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
@@ -15,6 +14,7 @@ from cryptography.hazmat.primitives.serialization import Encoding, PrivateFormat
 from cryptography.x509.oid import ExtendedKeyUsageOID
 
 from fedpeel.errors import InputError
+from fedpeel.permissions import write_secret
 
 PUBLIC_KEY = "site.key.pub"
 _ISSUER = x509.Name.from_rfc4514_string("CN=fedpeel authority")
@@ -74,17 +74,14 @@ class Authority:
         self._sign(builder, path)
         return True
 
-    def admit(self, folder: Path) -> None:
-        """Give a site the authority's certificate, and keys unless it has a public key."""
-        self.share(folder)
-        if not (folder / PUBLIC_KEY).exists():
-            public = _key(folder / "site.key", PrivateFormat.OpenSSH).public_key()
-            (folder / PUBLIC_KEY).write_bytes(
-                public.public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH)
-            )
-
     def _sign(self, builder: x509.CertificateBuilder, path: Path) -> None:
         path.write_bytes(builder.sign(self._key, hashes.SHA384()).public_bytes(Encoding.PEM))
+
+
+def make_node_key(folder: Path) -> None:
+    """Make the key by which Flower knows a site, unless the folder has one."""
+    public = _key(folder / "site.key", PrivateFormat.OpenSSH).public_key()
+    (folder / PUBLIC_KEY).write_bytes(public.public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH))
 
 
 def public_key(path: Path) -> bytes:
@@ -95,7 +92,7 @@ def public_key(path: Path) -> bytes:
         key = None
     if not isinstance(key, ec.EllipticCurvePublicKey):
         raise InputError(
-            f"{path} is not an ECDSA key. Make one with ssh-keygen -t ecdsa -b 384.",
+            f"{path} is not an ECDSA key. The site makes one with `fedpeel keys`.",
             code="federation.bad-credentials",
         )
     return key.public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo)
@@ -104,10 +101,8 @@ def public_key(path: Path) -> bytes:
 def _key(path: Path, form: PrivateFormat = PrivateFormat.PKCS8) -> ec.EllipticCurvePrivateKey:
     """Return the private key in `path`. A missing one is made, readable only by its owner."""
     if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
         new = ec.generate_private_key(ec.SECP384R1())
-        with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            file.write(new.private_bytes(Encoding.PEM, form, serialization.NoEncryption()))
+        write_secret(path, new.private_bytes(Encoding.PEM, form, serialization.NoEncryption()))
     pem = form is PrivateFormat.PKCS8
     load = serialization.load_pem_private_key if pem else serialization.load_ssh_private_key
     try:
@@ -116,7 +111,7 @@ def _key(path: Path, form: PrivateFormat = PrivateFormat.PKCS8) -> ec.EllipticCu
         key = None
     if not isinstance(key, ec.EllipticCurvePrivateKey):
         raise InputError(
-            f"{path} is not a key that `fedpeel enrol` made. Restore it from a copy.",
+            f"{path} is not a key that fedpeel made. Restore it from a copy.",
             code="federation.bad-credentials",
         )
     return key

@@ -7,8 +7,11 @@ from pathlib import Path
 import tomli_w
 
 from fedpeel.config import sources
+from fedpeel.deployment import identity
 from fedpeel.deployment.federation import credentials
 from fedpeel.deployment.federation.superlink import SuperLink
+from fedpeel.deployment.identity import Identity
+from fedpeel.deployment.roster import Roster
 from fedpeel.errors import InputError
 from fedpeel.permissions import private_folder
 from fedpeel.text import suggest
@@ -42,8 +45,50 @@ class Federation:
         self._address.write_text(f"{address}\n")
 
     def sites(self) -> list[str]:
+        """Return the sites whose public key has arrived."""
         keys = (self.path / "sites").glob(f"*/{credentials.PUBLIC_KEY}")
         return sorted(key.parent.name for key in keys)
+
+    def invited(self) -> list[str]:
+        """Return the sites that have a folder, with their keys or still without."""
+        folders = (self.path / "sites").glob("*/site.toml")
+        return sorted({*self.sites(), *(file.parent.name for file in folders)})
+
+    def publish_roster(self) -> Roster:
+        """Write the roster into each site's folder, and the operators' passwords for the proxy.
+
+        The first operator's identity is made in `operator/`, unless there are others.
+        """
+        operators = self.path / "operators"
+        if not operators.exists():
+            operators.mkdir(parents=True)
+            (operators / "admin.pub").write_text(
+                Identity.make(private_folder(self.operator)).public + "\n"
+            )
+        identities = sorted((self.path / "sites").glob(f"*/{identity.PUBLIC}"))
+        roster = Roster(
+            operators={at.stem: identity.read_public(at) for at in sorted(operators.glob("*.pub"))},
+            sites={
+                at.parent.name: identity.read_public(at)
+                for at in identities
+                if not self.is_revoked(at.parent.name)
+            },
+        )
+        for name in self.invited():
+            roster.write(self.site(name))
+        passwords = "".join(map(identity.password_line, roster.operators.values()))
+        (self.server / "operators").write_text(passwords)
+        return roster
+
+    def operator_identity(self) -> Identity:
+        """Return the identity of the operator on this machine."""
+        if not (self.operator / identity.PRIVATE).exists():
+            raise InputError(
+                f"{self.operator} has no operator's identity. At the server, `fedpeel enrol` makes "
+                "it. Elsewhere, `fedpeel keys` with operator=HOST does.",
+                code="federation.no-identity",
+            )
+        return Identity.read(self.operator)
 
     def site(self, name: str) -> Path:
         if not re.fullmatch(r"\w[\w.-]*", name):
@@ -75,11 +120,11 @@ class Federation:
         )
 
     def add_site(self, name: str) -> None:
-        """Write a site's keys, policy and settings. Keys and a policy that exist are kept."""
+        """Write a site's settings, and a policy unless it has one. The site makes its own keys."""
         folder = self.site(name)
         if self.is_revoked(name):
             raise self.revoked_error(name)
-        self.authority().admit(private_folder(folder))
+        self.authority().share(private_folder(folder))
         if not (policy := folder / "policy.toml").exists():
             policy.write_bytes(resources.files(__package__).joinpath("policy.toml").read_bytes())
         file = folder / "site.toml"
@@ -91,9 +136,8 @@ class Federation:
             file.write_text(tomli_w.dumps(new), "utf-8")
 
     def remember_superlink(self, address: str) -> None:
-        """Store the SuperLink's address in `operator/`, which `flwr` can use as its FLWR_HOME."""
-        trusted = str(self.authority().share(self.operator))
-        connection = {"address": address, "root-certificates": trusted}
+        """Store the address at which this machine's operator reaches the proxy."""
+        connection = {"address": address}
         table = {"superlink": {"default": _CONNECTION, _CONNECTION: connection}}
         (self.operator / "config.toml").write_text(tomli_w.dumps(table), "utf-8")
 
@@ -106,4 +150,4 @@ class Federation:
                 f"fedpeel enrol {self.path} superlink=HOST:PORT",
                 code="federation.no-superlink",
             )
-        return SuperLink(str(address), self.operator / "ca.crt")
+        return SuperLink(str(address), self.operator / "ca.crt", self.operator_identity())

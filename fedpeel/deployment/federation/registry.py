@@ -20,7 +20,7 @@ def register(federation: Federation, superlink: SuperLink, name: str) -> None:
         raise _nameless_error([name])
     elif node.name != name:
         raise InputError(
-            f"The key in {folder} is {node.name}'s. Delete it, and {name} gets its own.",
+            f"The key in {folder} is {node.name}'s. Replace it with the one that {name} has made.",
             code="federation.name-conflict",
         )
 

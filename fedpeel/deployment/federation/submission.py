@@ -14,7 +14,9 @@ from pydantic import Field
 
 from fedpeel.config import Settings, code, sources
 from fedpeel.config.sources import Flat
-from fedpeel.errors import InputError
+from fedpeel.data import DATASETS
+from fedpeel.data.schema import Schema
+from fedpeel.errors import InputError, code_of
 from fedpeel.experiment import gather
 from fedpeel.runs.folder import RunFolder
 from fedpeel.runs.store import as_bad_input
@@ -59,6 +61,8 @@ class Submission:
     """The run config that the app declares, with its defaults."""
     config: dict[str, str] = field(default_factory=dict)
     """The values that override those defaults."""
+    settings: Flat = field(default_factory=dict)
+    """The settings that the server will find in the files and the run config, to be signed."""
     notes: list[str] = field(default_factory=list)
 
     @classmethod
@@ -72,16 +76,22 @@ class Submission:
         submission = cls._from_folder(app)
         if options.resume:
             given.setdefault("experiment", "")
-            submission._add_code_of(RunFolder(runs / Path(options.resume).name))
-        if given.get("experiment"):
-            file = Path(given["experiment"])
-            given["experiment"] = submission._add(file if file.exists() else app / file, app)
+            run = _run_named(options.resume, runs)
+            submission._add_code_of(run)
+            submission.settings = gather(run.path / "experiment.toml", {})
+        if name := given.get("experiment", submission.declared.get("experiment")):
+            file = Path(name) if "experiment" in given and Path(name).exists() else app / name
+            given["experiment"] = submission._add(file, app)
+        if schema := given.get("data.schema"):  # its content, since the server may lack the file
+            given["data.schema"] = Schema.of(schema).as_setting()
         # Flower accepts only declared keys, so the others travel inside `set`.
         further = [f"{key}={given.pop(key)}" for key in [*given] if key not in submission.declared]
         if further:
             before = str(given.get("set", submission.declared.get("set", "")))
             given["set"] = f"{before} {shlex.join(further)}".strip()
         submission.config = given
+        changes = _changes_in(submission.declared | given, app)
+        submission.settings = sources.override(submission.settings, changes)
         return submission
 
     def bundle(self) -> bytes:
@@ -112,11 +122,14 @@ class Submission:
         """Add an experiment file and the code that it names, and return its path in the bundle."""
         file = file.resolve()
         flat = gather(file, {})
+        self.settings = dict(flat)
         if flat.keys() >= _WRITTEN_BY_A_RUN:
             flat = self._for_sites(flat)
         elif file.is_relative_to(app) and file.relative_to(app).as_posix() in self.files:
             return file.relative_to(app).as_posix()
         flat.pop("data", None)
+        if schema := flat.get("data.schema"):
+            flat["data.schema"] = Schema.of(schema).as_setting()
         own = _code_of(file, flat)
         top = Path(os.path.commonpath([at.parent for at in own])) if own else file.parent
         self.files |= {f"{_EXTRA}/{at.relative_to(top).as_posix()}": own[at] for at in own}
@@ -174,6 +187,30 @@ def _settings(words: list[str]) -> dict[str, str]:
             raise InputError(f"`{key}` is given twice: keep one.", code="settings.repeated-key")
         settings[key] = value
     return settings
+
+
+def _run_named(name: str, runs: Path) -> RunFolder:
+    """Return the folder of the run to resume. Its settings are needed, since they are signed."""
+    for path in (runs / Path(name).name, Path(name)):
+        if (path / "experiment.toml").is_file():
+            return RunFolder(path)
+    raise InputError(
+        f"resume: there is no {runs / Path(name).name / 'experiment.toml'}. On another machine "
+        "than the server, copy that file there.",
+        code="run.not-a-run",
+    )
+
+
+def _changes_in(config: Flat, app: Path) -> Flat:
+    """Return the settings in a run config, as the ServerApp reads them."""
+    given = {key: str(value) for key, value in config.items() if value != ""}
+    words = [f"{key}={given[key]}" for key in given.keys() - {"experiment", "resume", "set"}]
+    try:
+        changes = sources.parse_words([*words, *shlex.split(given.get("set", ""))])
+    except ValueError as error:
+        code = code_of(error, "settings.not-key-value")
+        raise InputError(f"`set` could not be read: {error}", code=code) from None
+    return sources.with_absolute_paths(changes, sources.beside(app), DATASETS)
 
 
 def _files_under(app: Path) -> Iterator[tuple[str, Path]]:

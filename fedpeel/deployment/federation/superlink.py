@@ -14,7 +14,9 @@ from flwr.proto.node_pb2 import NodeInfo
 from flwr.proto.run_pb2 import Run
 from flwr.supercore.control import ControlHttpClient
 from flwr.supercore.error import FlowerError
+from flwr.supercore.protobuf.client import ProtobufCall, ProtobufRequestContext
 
+from fedpeel.deployment.identity import Identity, fingerprint
 from fedpeel.errors import InputError, RunError, describe
 
 UNREGISTERED = "unregistered"
@@ -27,12 +29,25 @@ def failure_of(run: Run) -> str:
     return run.status.details.removeprefix("ServerApp failed with exception: ")
 
 
+class _Password:
+    """Adds an operator's password to each request, for the proxy to check."""
+
+    def __init__(self, operator: Identity) -> None:
+        self._auth = httpx.BasicAuth(fingerprint(operator.public), operator.password)
+
+    def intercept(self, context: ProtobufRequestContext, call_next: ProtobufCall) -> httpx.Response:
+        next(self._auth.auth_flow(context.request))
+        return call_next(context)
+
+
 class SuperLink:
-    def __init__(self, address: str, authority: Path) -> None:
+    def __init__(self, address: str, authority: Path, operator: Identity) -> None:
         self._address = address
         try:
             trusted = authority.read_bytes()
-            self._client = ControlHttpClient.from_server_address(address, False, trusted, [])
+            self._client = ControlHttpClient.from_server_address(
+                address, False, trusted, [_Password(operator)]
+            )
         except (OSError, ssl.SSLError, UnicodeError):
             raise InputError(
                 f"{authority} is not a certificate. Run `fedpeel enrol` again.",
@@ -81,7 +96,9 @@ class SuperLink:
         except httpx.HTTPStatusError as error:
             said = FlowerError.from_json(error.response.text)
             why = str(error.response.status_code)
-            if said:
+            if error.response.status_code == httpx.codes.UNAUTHORIZED:
+                why = "it does not know this operator. Have its identity.pub enrolled."
+            elif said:
                 why = f"{said.message} {said.public_details or ''}".strip()
             raise RunError(
                 f"The SuperLink at {self._address} refuses: {why}",

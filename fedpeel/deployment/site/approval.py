@@ -19,6 +19,8 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from fedpeel.config import code
+from fedpeel.deployment.roster import Roster
+from fedpeel.deployment.signing import SIGNATURE, Signature, verified
 from fedpeel.deployment.site.policy import Policy
 from fedpeel.errors import RefusedError
 from fedpeel.runs.files import write_whole
@@ -67,6 +69,10 @@ class Bundle:
                 )
         self._digests = {name: digest(content) for name, content in self._files.items()}
 
+    def signed_by(self, roster: Roster) -> tuple[str, Signature]:
+        """Return the operator who has signed these very files, and the signature."""
+        return verified(self._files.get(SIGNATURE, b""), self._digests, roster)
+
     def check_app(self) -> None:
         """Refuse an app that names another ClientApp, or brings another release of fedpeel."""
         project = tomllib.loads(self._files[_PROJECT].decode())
@@ -109,7 +115,10 @@ class Bundle:
         return {
             name: own
             for name, own in self._digests.items()
-            if self._policy.approves_file(own) and not _is_fedpeels(name) and name[-1] != "/"
+            if self._policy.approves_file(own)
+            and not _is_fedpeels(name)
+            and name[-1] != "/"
+            and name != SIGNATURE
         }
 
     @contextmanager

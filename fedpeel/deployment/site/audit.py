@@ -9,6 +9,7 @@ import os
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
 from pydantic import BaseModel, Field, ValidationError
@@ -29,6 +30,12 @@ class Entry(BaseModel):
     """The run's folder at the site. It is empty while a new run registers its sites."""
     round: int = 0
     strategy: str = ""
+    operator: str = ""
+    """The roster's name of the operator who has signed the submission."""
+    label: str = ""
+    columns: list[str] = []
+    settings: dict[str, Any] = {}
+    """All settings of the study. Like `label` and `columns`, only its registration has them."""
     fedpeel: str = ""
     """The hash of the installed code."""
     files: dict[str, str] = {}

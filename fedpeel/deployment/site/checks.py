@@ -5,33 +5,22 @@ Each check returns a sentence about what it found, or raises an error that names
 
 import json
 import shutil
-import socket
-import ssl
-import stat
 import tempfile
 from collections.abc import Callable, Iterator
-from datetime import UTC, datetime
-from email.utils import parsedate_to_datetime
 from enum import StrEnum
-from functools import partial
-from urllib.parse import urlsplit
 
 import httpx
 import torch
-from cryptography import x509
-from cryptography.hazmat.primitives.asymmetric import ec
-from cryptography.hazmat.primitives.serialization import load_ssh_private_key
-from flwr.common.constant import SYSTEM_TIME_TOLERANCE, TIMESTAMP_TOLERANCE
-from flwr.proto.fleet_pb2 import ActivateNodeRequest
-from flwr.supercore.error import ApiErrorCode, FlowerError
-from flwr.supercore.primitives.asymmetric import public_key_to_bytes
-from flwr.supernode.fleet_http_client import FleetHttpClient
-from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
+from fedpeel.accounting import epsilon_of
 from fedpeel.client.context import ClientContext
+from fedpeel.config.sources import Flat
 from fedpeel.data import leaks
-from fedpeel.data.shares import whole_share
-from fedpeel.deployment.site import guard, storage
+from fedpeel.deployment.identity import PRIVATE, Identity
+from fedpeel.deployment.roster import ROSTER, Roster
+from fedpeel.deployment.site import admission, connection, rehearsal, storage
+from fedpeel.deployment.site.budget import left, require_own_settings
+from fedpeel.deployment.site.ledger import Ledger
 from fedpeel.deployment.site.policy import ANY
 from fedpeel.deployment.site.settings import Site
 from fedpeel.errors import InputError, RefusedError, describe
@@ -39,13 +28,15 @@ from fedpeel.experiment import Experiment
 from fedpeel.experiment.building import load_part
 from fedpeel.text import counted, listed, quantity
 from fedpeel.training import gpus, hardware
+from fedpeel.training.noise import PrivacySettings
 from fedpeel.transport.messages import Setup
 
-_SECONDS = 10
-_FEW_DAYS = 30
 # A check is skipped if one that it needs has failed.
 _NEEDS = {
+    "roster": ("policy",),
+    "budget": ("policy", "state"),
     "data": ("policy", "state"),
+    "sent": ("policy", "state", "budget", "data"),
     "certificate": ("connection",),
     "clock": ("connection", "certificate"),
     "key": ("connection", "certificate", "clock"),
@@ -58,17 +49,20 @@ class Outcome(StrEnum):
     FAILED = "FAILED"
 
 
-def run_all(site: Site, task: str) -> Iterator[tuple[str, Outcome, str]]:
+def run_all(site: Site, task: str, run: str) -> Iterator[tuple[str, Outcome, str]]:
     """Run the checks in turn, and yield each one's name, outcome and finding."""
     checks: dict[str, Callable[[Site], str]] = {
         "policy": _policy,
         "state": _state,
-        "data": partial(_data, task=task),
+        "roster": _roster,
+        "budget": _budget,
+        "data": lambda site: _data(site, rehearsal.settings_of(site, task, run)),
+        "sent": lambda site: _sent(site, rehearsal.settings_of(site, task, run)),
         "gpu": _gpu,
-        "connection": _connection,
-        "certificate": _certificate,
-        "clock": _clock,
-        "key": _key,
+        "connection": connection.check_connection,
+        "certificate": connection.check_certificate,
+        "clock": connection.check_clock,
+        "key": connection.check_key,
     }
     failed: set[str] = set()
     for name, check in checks.items():
@@ -79,7 +73,11 @@ def run_all(site: Site, task: str) -> Iterator[tuple[str, Outcome, str]]:
             yield name, Outcome.OK, check(site)
         except (InputError, OSError, httpx.HTTPError) as error:
             failed.add(name)
-            yield name, Outcome.FAILED, describe(error)
+            yield (
+                name,
+                Outcome.FAILED,
+                str(error) if isinstance(error, InputError) else describe(error),
+            )
 
 
 def _policy(site: Site) -> str:
@@ -96,6 +94,10 @@ def _policy(site: Site) -> str:
         sentences.insert(0, "There is no policy.toml, so the default holds.")
     if policy.secure_aggregation:
         sentences.append("Updates leave only masked.")
+    if not policy.trains:
+        sentences.append("It only tests, and never trains.")
+    if policy.public_data:
+        sentences.append("Its data is declared public.")
     return " ".join(sentences)
 
 
@@ -110,28 +112,74 @@ def _state(site: Site) -> str:
         ) from None
 
 
-def _data(site: Site, task: str) -> str:
+def _roster(site: Site) -> str:
+    if not (site.folder / ROSTER).exists():
+        raise InputError(
+            f"There is no {ROSTER}. The operator runs `fedpeel enrol` with all=true, and sends it.",
+            code="site.no-roster",
+        )
+    roster = Roster.read(site.folder)
+    members = "".join(f"\n{line}" for line in roster.lines())
+    if site.policy().roster not in (ANY, roster.fingerprint):
+        raise InputError(
+            "The policy does not pin this roster. Have each member confirm its fingerprint, in a "
+            f'way that does not pass the server. Then write roster = "{roster.fingerprint}" at the '
+            f"top of policy.toml.{members}",
+            code="site.no-roster",
+        )
+    has_identity = (site.folder / PRIVATE).exists()
+    if has_identity and roster.sites.get(site.needs("name")) == Identity.read(site.folder).public:
+        return f"The policy pins it.{members}"
+    return f"The policy pins it. It lacks this site, which so refuses secure aggregation.{members}"
+
+
+def _budget(site: Site) -> str:
+    budget, ledger = site.policy().dp, Ledger(site.state)
+    delta = budget.delta if budget else PrivacySettings().delta
+    spent = f"ε = {epsilon_of(ledger.charges(), delta):.3g}"
+    sentences = ["The policy demands no differential privacy."]
+    if budget:
+        require_own_settings(budget, site.needs("data"))
+        sentences = [
+            f"It has ε = {budget.epsilon:g} for each {budget.unit}, and room for a run of "
+            f"ε = {left(budget, ledger, delta):.3g}."
+        ]
+    if ledger.charges():
+        sentences.append(f"Its private runs have spent {spent} at δ = {delta:g}.")
+    if noiseless := ledger.noiseless_runs():
+        sentences.append(f"No ε covers {counted(len(noiseless), 'run')} that it has been in.")
+    return " ".join(sentences)
+
+
+def _data(site: Site, flat: Flat) -> str:
     policy = site.policy()
     context = ClientContext.of(site.node_config(policy))
-    plain = Experiment.from_flat({"task": task, "device": "cpu"})
-    experiment = context.experiment(Setup(experiment=json.dumps(plain.as_table())))
-    with storage.locked(site):
-        storage.drop_stale_cache(site)
-        dataset = load_part(experiment)
-    share = whole_share(dataset, experiment.data, experiment.partition_seed, context.name)
+    planned = Experiment.from_flat(flat | {"device": "cpu"})
     try:
-        context.check_names(dataset)
-        guard.check_data(context, dataset, share, policy)
+        experiment = context.experiment(Setup(experiment=json.dumps(planned.as_table())))
+        with storage.locked(site):
+            storage.drop_stale_cache(site)
+            dataset = load_part(experiment)
+        share = context.share_of(dataset, experiment)
+        context.check_names(dataset, experiment.data)
+        admission.check_data(context, experiment, dataset, share, policy.min_count)
     except RefusedError as error:
         raise InputError(error.at_site or str(error), code=error.code) from None
     sizes = ", ".join(f"{len(rows):,} {split}" for split, rows in share.items() if len(rows))
-    names = {"classes": dataset.classes, "domains": filter(None, dataset.domain_names)}
-    leaving = [f"{kind} {text}" for kind in names if (text := listed(names[kind], 12))]
-    warnings = [
-        f"Warning: {each}"
-        for each in dataset.notes + leaks.notes_on(dataset, experiment.data, {context.name: share})
-    ]
-    return " ".join([f"{sizes}. Names that leave: {'; '.join(leaving) or 'none'}.", *warnings])
+    notes = dataset.notes + leaks.notes_on(dataset, experiment.data, {context.name: share})
+    lines = [f"{sizes}.", *(f"Guessed: {each}." for each in dataset.guesses)]
+    if context.data.study:
+        lines[0] += " It fits the schema."
+    elif dataset.layout:
+        lines.append("A run may name other columns, unless the site's own data.drop has them.")
+    return "\n".join([*lines, *(f"Warning: {each}" for each in notes)])
+
+
+def _sent(site: Site, flat: Flat) -> str:
+    with storage.locked(site):
+        lines = list(rehearsal.rehearse(site, flat))
+    masks = "Under secure aggregation, masks hide the update, loss, scores and layers."
+    return "\n".join([f"This is all that a run gets from the site. {masks}", *lines])
 
 
 def _gpu(site: Site) -> str:
@@ -140,111 +188,3 @@ def _gpu(site: Site) -> str:
     if cause := gpus.why_unusable():
         return f"It trains on the CPU. {cause}"
     return "It trains on the CPU: no GPU is visible."
-
-
-def _socket(site: Site) -> tuple[socket.socket, str]:
-    """Return an open connection to the server, and the server's host name."""
-    address = urlsplit(f"//{site.needs('server')}")
-    host = str(address.hostname)
-    try:
-        return socket.create_connection((host, address.port), _SECONDS), host
-    except OSError as error:
-        raise InputError(
-            f"{address.netloc} does not answer: {error.strerror or error}. Check `server`, that "
-            "the server is up, and that the firewalls pass this port.",
-            code="federation.unreachable",
-        ) from None
-
-
-def _connection(site: Site) -> str:
-    _socket(site)[0].close()
-    return f"{site.settings.server} answers."
-
-
-def _trusting(site: Site) -> ssl.SSLContext:
-    try:
-        return ssl.create_default_context(cafile=site.authority)
-    except ssl.SSLError:
-        raise InputError(
-            f"{site.authority} is not a certificate. Copy it again.", code="site.bad-credentials"
-        ) from None
-
-
-def _certificate(site: Site) -> str:
-    trusting = _trusting(site)
-    plain, host = _socket(site)
-    try:
-        with plain, trusting.wrap_socket(plain, server_hostname=host) as secured:
-            found = x509.load_der_x509_certificate(secured.getpeercert(binary_form=True) or b"")
-    except ssl.SSLCertVerificationError as error:
-        raise InputError(
-            f"The server's certificate is not accepted: {error.verify_message.rstrip('.')}. Its "
-            f"operator renews it with `fedpeel enrol server={host}`. Check this machine's date and "
-            "ca.crt too.",
-            code="site.bad-credentials",
-        ) from None
-    days = (found.not_valid_after_utc - datetime.now(UTC)).days
-    finding = f"It is valid for {counted(days, 'more day')}."
-    if days < _FEW_DAYS:
-        finding += " Ask the server's operator to renew it."
-    return finding
-
-
-def _clock(site: Site) -> str:
-    url = f"https://{site.settings.server}/health"
-    told = httpx.get(url, verify=_trusting(site), timeout=_SECONDS).headers.get("date")
-    if told is None:
-        raise InputError(
-            f"{url} sends no date. Is `server` the address of the proxy?",
-            code="federation.unreachable",
-        )
-    # The server's time is rounded down to a whole second, which loses half a second on average.
-    ahead = (datetime.now(UTC) - parsedate_to_datetime(told)).total_seconds() - 0.5
-    found = f"It is {abs(ahead):.0f} s {'ahead of' if ahead > 0 else 'behind'} the server's"
-    if not -TIMESTAMP_TOLERANCE < ahead < SYSTEM_TIME_TOLERANCE - 1:
-        raise InputError(
-            f"{found}, so Flower refuses this site. Set both clocks by NTP.",
-            code="site.wrong-clock",
-        )
-    return f"{found}."
-
-
-def _key(site: Site) -> str:
-    """Check the site's key file, and ask the server whether it knows the key.
-
-    The request is an activation with an impossible heartbeat interval. It changes nothing at the
-    server, whose error tells a known key from an unknown one.
-    """
-    try:
-        key = load_ssh_private_key(site.key.read_bytes(), None)
-    except (OSError, ValueError, TypeError):
-        key = None
-    if not isinstance(key, ec.EllipticCurvePrivateKey):
-        raise InputError(
-            f"{site.key} is missing, unreadable or not an ECDSA key. Copy it again.",
-            code="site.bad-credentials",
-        )
-    if site.key.stat().st_mode & (stat.S_IRWXG | stat.S_IRWXO):
-        raise InputError(
-            f"Other users can read {site.key}: chmod 600 it.", code="site.bad-credentials"
-        )
-    signing = NodeAuthHttpInterceptor(key, key.public_key())
-    request = ActivateNodeRequest(public_key=public_key_to_bytes(key.public_key()))
-    address, trusted = site.needs("server"), site.authority.read_bytes()
-    with FleetHttpClient.from_server_address(address, False, trusted, [signing]) as server:
-        try:
-            server.ActivateNode(request)
-        except httpx.HTTPStatusError as error:
-            said = FlowerError.from_json(error.response.text)
-            if said and said.code == ApiErrorCode.FLEET_NODE_ACTIVATION_FAILED:
-                raise InputError(
-                    "The server does not know this key, or has revoked it. Ask its operator.",
-                    code="site.bad-credentials",
-                ) from None
-            if not said or said.code != ApiErrorCode.FLEET_INVALID_HEARTBEAT_INTERVAL:
-                status = error.response.status_code
-                raise InputError(
-                    f"The server answers {status}. Is its SuperLink up?",
-                    code="federation.unreachable",
-                ) from None
-    return "The server knows it."

@@ -9,13 +9,16 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fedpeel.analysis.paired import Discordant, Paired
-from fedpeel.data import Dataset, Share, identifiers
+from fedpeel.data import Dataset, Share
+from fedpeel.data.source import Rows
 from fedpeel.data.statistics import ColumnSummary
 from fedpeel.tasks.scores import packed, unpacked
-from fedpeel.transport.messages import EvaluateReply, Message, RegisterReply, Reply
+from fedpeel.transport.messages import EvaluateReply, Message, RegisterReply, Reply, TrainReply
+from fedpeel.transport.pooling import ALL_DOMAINS
 from fedpeel.transport.population import Registration
 from fedpeel.trees import Tensors, Tree
 
@@ -31,58 +34,96 @@ def in_turn(counts: Tensor, step: int) -> Tensor:
     return totals.diff(prepend=torch.zeros_like(totals[..., :1]))
 
 
+def patients(dataset: Dataset, rows: Rows) -> int:
+    """Return the number of patients among these rows. Without groups, each row is one."""
+    return len(np.unique(dataset.groups[rows]))
+
+
+def holders(dataset: Dataset, rows: Rows, codes: NDArray[Any], count: int) -> NDArray[np.int64]:
+    """Return how many patients have each code. `codes` has one for each row, or −1 or NaN."""
+    known = codes >= 0
+    pairs = np.unique([codes[known].astype(np.int64), dataset.groups[rows][known]], axis=1)
+    return np.bincount(pairs[0], minlength=count)
+
+
+def rare_names(dataset: Dataset, step: int) -> list[str]:
+    """Return the classes and domains that some patients have, but fewer than `step`."""
+    rows, named = np.arange(len(dataset.labels)), []
+    if dataset.targets is None:
+        named.append((dataset.classes, dataset.labels))
+    if dataset.has_domains:
+        named.append((dataset.domain_names, dataset.domains))
+    return [
+        name
+        for names, codes in named
+        for name, count in zip(names, holders(dataset, rows, codes, len(names)), strict=True)
+        if 0 < count < step
+    ]
+
+
 def rounded(reply: Message[Reply], dataset: Dataset, share: Share, step: int) -> Message[Reply]:
-    """Return the reply with its counts rounded, and without what rests on under `step` samples."""
-    header, changes = reply.header, dict[str, Any]()
+    """Return the reply with its counts rounded, and without what rests on under `step` patients."""
+    header, changes, payload = reply.header, dict[str, Any](), reply.payload
+    is_tested = patients(dataset, share["test"]) >= step
     if isinstance(header, RegisterReply) and header.registration:
         changes["registration"] = _registration(header.registration, dataset, share, step)
+    if isinstance(header, TrainReply):
+        size = len(share["train"])
+        changes["flops"] = int(float(f"{header.flops * nearest(size, step) / size:.2g}"))
+        payload = rounded_update(payload, dataset, share, step)
     if isinstance(header, EvaluateReply) and header.discordant:
-        changes["discordant"] = _discordant(header.discordant, step)
+        changes["discordant"] = _discordant(header.discordant, step) if is_tested else None
     if isinstance(header, EvaluateReply) and header.paired:
-        changes["paired"] = _paired(header.paired, step)
-    labels = torch.from_numpy(dataset.labels[share["train"]])
-    rare = labels[labels >= 0].bincount(minlength=len(dataset.classes)) < step
-    return replace(
-        reply,
-        header=header.model_copy(update=changes),
-        payload=_update(reply.payload, rare, step),
-        statistics={stage: _splits(splits, step) for stage, splits in reply.statistics.items()},
-    )
+        changes["paired"] = _paired(header.paired, step) if is_tested else None
+    statistics = {
+        stage: _splits(splits, dataset, share, step) for stage, splits in reply.statistics.items()
+    }
+    header = header.model_copy(update=changes)
+    return replace(reply, header=header, payload=payload, statistics=statistics)
 
 
 def _registration(told: Registration, dataset: Dataset, share: Share, step: int) -> Registration:
-    def by_class(counts: dict[int, int]) -> dict[int, int]:
-        if sum(counts.values()) < step:
+    rows = np.sort(share["train"])
+
+    def by_class(split: str, counts: dict[int, int]) -> dict[int, int]:
+        if patients(dataset, share[split]) < step:
             return {}
         found = in_turn(torch.tensor(list(counts.values())), step).tolist()
         return {label: count for label, count in zip(counts, found, strict=True) if count}
 
     def column(name: str, own: ColumnSummary) -> ColumnSummary:
         missing, count = nearest(own.missing, step), nearest(own.count, step)
-        if own.count < step:
+        values = dataset.values_of(name, rows)
+        if patients(dataset, rows[~np.isnan(values)]) < step:
             return ColumnSummary(missing=missing)
-        common = tuple(each for each in own.categories if held[name][each] >= step)
+        names = dataset.categories.get(name, [])
+        held = holders(dataset, rows, values, len(names)) if names else np.zeros(0, np.int64)
+        common = tuple(each for each in own.categories if held[names.index(each)] >= step)
         squares = own.squares * count / own.count
         return ColumnSummary(
             count=count, missing=missing, mean=own.mean, squares=squares, categories=common
         )
 
-    held = identifiers.categories(dataset, np.sort(share["train"]))
-    counts = {split: by_class(own) for split, own in told.info.class_counts.items()}
-    info = told.info.model_copy(update={"class_counts": counts})
+    counts = {split: by_class(split, own) for split, own in told.info.class_counts.items()}
+    changes = {"class_counts": counts, "groups": nearest(told.info.groups, step)}
     summary = {name: column(name, own) for name, own in told.summary.items()}
-    return told.model_copy(update={"info": info, "summary": summary})
+    return told.model_copy(
+        update={"info": told.info.model_copy(update=changes), "summary": summary}
+    )
 
 
-def _update(payload: Tree, rare: Tensor, step: int) -> Tree:
+def rounded_update(payload: Tree, dataset: Dataset, share: Share, step: int) -> Tree:
     """Return the update with rounded counts, as if the site lacked its rare classes and domains."""
-    new = dict(payload)
+    rows, new = share["train"], dict(payload)
+    rare = torch.from_numpy(
+        holders(dataset, rows, dataset.labels[rows], len(dataset.classes)) < step
+    )
     if "counts" in new:
-        new["counts"] = nearest(new["counts"], step).masked_fill(rare, 0)
+        new["counts"] = _without(nearest(new["counts"], step), rare)
     if "means" in new:
-        new["means"] = new["means"].masked_fill(rare[:, None], 0)
+        new["means"] = _without(new["means"], rare)
     if "h" in new.get("before", ()):
-        new["before"] = new["before"] | {"h": new["before"]["h"].masked_fill(rare[:, None], 0)}
+        new["before"] = new["before"] | {"h": _without(new["before"]["h"], rare)}
     if "domains" in new:
         new["domains"] = {
             domain: own | {"samples": nearest(own["samples"], step)}
@@ -92,11 +133,19 @@ def _update(payload: Tree, rare: Tensor, step: int) -> Tree:
     return new
 
 
-def _splits(splits: Tree, step: int) -> Tree:
+def _without(by_class: Tensor, rare: Tensor) -> Tensor:
+    """Return the tensor with zeros in the rows of the rare classes."""
+    return by_class.index_fill(0, rare.nonzero()[:, 0].to(by_class.device), 0)
+
+
+def _splits(splits: Tree, dataset: Dataset, share: Share, step: int) -> Tree:
     found: Tree = {}
     for split, domains in splits.items():
         for domain, sent in domains.items():
-            if (total := unpacked(sent))["samples"] >= step:
+            rows, total = share[split], unpacked(sent)
+            if domain != ALL_DOMAINS:
+                rows = rows[dataset.domains[rows] == int(domain)]
+            if min(int(total["samples"]), patients(dataset, rows)) >= step:
                 found.setdefault(split, {})[domain] = _statistics(total, step)
     return found
 
@@ -126,18 +175,14 @@ def _confusion(matrix: Tensor, step: int) -> Tensor:
         return torch.sparse_coo_tensor(cells, counts[counts > 0], matrix.shape)
 
 
-def _discordant(told: Discordant, step: int) -> Discordant | None:
-    if told.samples < step:
-        return None
+def _discordant(told: Discordant, step: int) -> Discordant:
     gained, changed, samples = (
         nearest(count, step) for count in (told.gained, told.gained + told.lost, told.samples)
     )
     return Discordant(gained, changed - gained, samples, *_grouping(told, samples, step))
 
 
-def _paired(told: Paired, step: int) -> Paired | None:
-    if told.samples < step:
-        return None
+def _paired(told: Paired, step: int) -> Paired:
     samples = nearest(told.samples, step)
     scale = samples / told.samples
     return Paired(

@@ -34,7 +34,7 @@ from fedpeel.transport.messages import failed
 _ACQUIRE = "/flwr.proto.Runtime/AcquireTask"
 # Modules that each fork would otherwise import again when it first needs them.
 _IMPORTED_LATE = (
-    *("joblib", "psutil", "scipy.linalg", "threadpoolctl"),
+    *("Crypto.Protocol.SecretSharing", "joblib", "psutil", "scipy.linalg", "threadpoolctl"),
     "torch.fx.experimental.symbolic_shapes",  # autograd imports this, and it imports SymPy
 )
 
@@ -116,7 +116,7 @@ def _in_a_fork(
         entry = guard.entry_for(message)
         reply = failed("crashed", f"its process ended with status {process.exitcode}")
         entry.failure = str(reply.header.failure)
-        return guard.sealed(message, reply, entry), entry
+        return guard.sealed(message, reply, entry, set()), entry
     finally:
         receiving.close()
         process.kill()

@@ -1,5 +1,6 @@
 """Sorting a reply's content into the kinds of output that a policy and the log name."""
 
+import sys
 from collections import Counter
 from dataclasses import replace
 from typing import Any
@@ -8,19 +9,20 @@ from fedpeel.deployment.site.policy import OUTPUTS, Policy
 from fedpeel.errors import RefusedError
 from fedpeel.strategies import Strategy
 from fedpeel.strategies.traits import declared_payload
-from fedpeel.text import listed
+from fedpeel.text import listed, printable
 from fedpeel.transport.messages import (
+    EVALUATE,
     MASK,
     SHARE,
     STUDY,
     UNMASK,
-    EvaluateReply,
     Failure,
     Message,
     Reply,
     SecureReply,
     TrainReply,
 )
+from fedpeel.transport.pooling import POOLED
 from fedpeel.trees import size_in_bytes
 from fedpeel.updates.compression import CODED
 
@@ -81,7 +83,11 @@ def sizes(kind: str, reply: Message[Reply]) -> Counter[str]:
     for key, part in reply.payload.items():
         is_key = kind in (SHARE, UNMASK) or (key == "keys" and holds_secrets(reply))
         output = "keys" if is_key else _OF_PAYLOAD.get(key, "other-tensors")
-        if kind == MASK:
+        if key == POOLED and kind in (EVALUATE, STUDY):
+            output = masked("measurements")
+        elif kind == STUDY:
+            output = "points"
+        elif kind == MASK:
             output = masked(output)
         found[output] += size_in_bytes({key: part})
     found["other-tensors"] += sum(map(len, reply.files.values()))
@@ -89,7 +95,7 @@ def sizes(kind: str, reply: Message[Reply]) -> Counter[str]:
         if _has_content(getattr(reply.header, field, None)):
             found[output] += len(reply.header.model_dump_json(include={field}).encode())
     if kind == STUDY:
-        found = Counter(failure=found.pop("failure", 0), studies=found.total())
+        found["studies"] += found.pop("scores") + found.pop("analysis", 0)
     return +found
 
 
@@ -104,16 +110,24 @@ def require_allowed(outputs: set[str], policy: Policy, sender: str) -> None:
         )
 
 
-def without_scores(reply: Message[Reply]) -> Message[Reply]:
+def failure_in(reply: Message[Reply]) -> Failure | None:
     header = reply.header
-    if isinstance(header, EvaluateReply):
-        header = header.model_copy(update={"discordant": None, "paired": None})
-    return replace(reply, header=header, statistics={})
+    return header.failure or (header.unmeasured if isinstance(header, TrainReply) else None)
+
+
+def print_what_stays(reply: Message[Reply]) -> None:
+    """Print a reply's notes and its whole failure, of which the server may learn less."""
+    for note in reply.header.notes:
+        print(f"warning: {printable(note)}", file=sys.stderr)
+    if failure := failure_in(reply):
+        print(failure.traceback or printable(str(failure)), file=sys.stderr)
 
 
 def without_errors(reply: Message[Reply]) -> Message[Reply]:
-    """Return the reply without tracebacks, or any error text that could quote a sample."""
-    changes = {}
+    """Return the reply without any traceback, error or note that could quote a sample."""
+    changes: dict[str, object] = {}
+    if reply.header.notes:
+        changes["notes"] = ["A site has a note on its training, in its own log."]
     for field in ("failure", "unmeasured"):
         if failure := getattr(reply.header, field, None):
             message = _text_for_the_server(failure)
@@ -124,10 +138,10 @@ def without_errors(reply: Message[Reply]) -> Message[Reply]:
 def _text_for_the_server(failure: Failure) -> str:
     """Return the failure's message if it is known to be safe, and a fixed sentence otherwise.
 
-    A refusal is written for the server, and has its details in `at_site`. A timeout's message holds
-    only the time limit.
+    A refusal is written for the server, and has its details in `at_site`. The message of a timeout
+    or a crash holds only the time limit or the exit status.
     """
-    if failure.kind in ("refused", "timeout"):
+    if failure.kind in ("refused", "timeout", "crashed"):
         return failure.message
     if failure.kind != "error" and failure.code in SAFE_CODES:
         return failure.message

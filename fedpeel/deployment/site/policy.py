@@ -4,14 +4,15 @@ import re
 from pathlib import Path
 from typing import Annotated, Literal, Self, get_args
 
-from pydantic import AfterValidator, PositiveInt
+from pydantic import AfterValidator, Field, PositiveInt, model_validator
 
 from fedpeel.config import Settings, code, sources
 from fedpeel.errors import InputError
 
 ANY = "*"
+FEWEST_SAMPLES = 5
 Output = Literal[
-    "weights", "class-means", "other-tensors", "scores", "analysis", "studies", "errors"
+    "weights", "class-means", "other-tensors", "scores", "analysis", "studies", "points", "errors"
 ]
 OUTPUTS: tuple[Output, ...] = get_args(Output)
 
@@ -36,23 +37,65 @@ def _reference(text: str) -> str:
     return text
 
 
+def _fingerprint(text: str) -> str:
+    if text != ANY and not re.fullmatch("[0-9a-f]{32}", text.strip().lower()):
+        raise InputError(
+            f"`{text:.80}` is not a roster's fingerprint. `fedpeel site check` shows it.",
+            code="site.bad-policy",
+        )
+    return text.strip().lower()
+
+
+class Budget(Settings):
+    """The differential privacy that a site demands, of all its runs together."""
+
+    epsilon: Annotated[float, Field(ge=0.05, le=1000)]
+    delta: Annotated[float, Field(ge=1e-12, lt=1)] = 1e-5
+    unit: Literal["patient", "sample"] = "patient"
+    """What is protected: all rows with one value of the site's `data.group`, or each row."""
+
+
 class Policy(Settings):
     """The code that may run at a site, and the outputs that may leave it."""
 
+    roster: Annotated[str, AfterValidator(_fingerprint)] | None = None
+    """The fingerprint of the roster that the site trusts. `*` trusts whichever is in its folder."""
     files: tuple[Annotated[str, AfterValidator(_hash)], ...] = ()
     """The SHA-256 of each of the app's files that may run here. `*` approves any file."""
     references: tuple[Annotated[str, AfterValidator(_reference)], ...] = ()
     """The installed code that a run may name, as `module:Name` or `module:*`."""
     strategies: tuple[str, ...] = (ANY,)
     """The methods that may run, by name or as `file.py:Name`."""
-    outputs: tuple[Output, ...] = tuple(each for each in OUTPUTS if each != "errors")
+    outputs: tuple[Output, ...] = tuple(
+        each for each in OUTPUTS if each not in ("points", "errors")
+    )
     """The kinds of output that may leave the site."""
     secure_aggregation: bool = False
     """Whether an update may leave only under the masks of secure aggregation."""
-    min_count: PositiveInt = 1
+    min_count: PositiveInt = FEWEST_SAMPLES
     """The smallest count that may leave. Each count is rounded to a multiple of it."""
     names: tuple[str, ...] = ()
     """Class, domain and category names that may leave, even if rare or like identifiers."""
+    dp: Budget | None = None
+    trains: bool = True
+    """With `false`, the site only tests the global model, on all its samples."""
+    public_data: bool = False
+    """Whether the data is no secret. Only then can `min-count` be below 5."""
+
+    @model_validator(mode="after")
+    def _settle(self) -> Self:
+        """Apply the smallest `min-count`, and remove the outputs that depend on a missing one."""
+        if not self.public_data:
+            vars(self)["min_count"] = max(self.min_count, FEWEST_SAMPLES)
+        unwanted = set() if "analysis" in self.outputs else {"studies", "points"}
+        if self.min_count > 1 or "studies" not in self.outputs:
+            unwanted.add("points")
+        vars(self)["outputs"] = tuple(each for each in self.outputs if each not in unwanted)
+        return self
+
+    def without_analysis(self) -> Self:
+        outputs = [each for each in self.outputs if each != "analysis"]
+        return self.from_table(self.as_table() | {"outputs": outputs})
 
     @classmethod
     def read(cls, path: Path) -> Self:

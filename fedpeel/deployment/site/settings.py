@@ -44,7 +44,7 @@ class Site:
     """A site's settings, and the paths of its files and its state."""
 
     def __init__(self, folder: Path, settings: SiteSettings) -> None:
-        self.settings = settings
+        self.folder, self.settings = folder, settings
         self.key, self.authority = folder / "site.key", folder / "ca.crt"
         self.policy_file = folder / "policy.toml"
         self.state = (folder / Path(settings.state).expanduser()).resolve()
@@ -83,13 +83,7 @@ class Site:
     def policy(self) -> Policy:
         """Read the policy again, and return it without the outputs that other settings rule out."""
         policy = Policy.read(self.policy_file)
-        unwanted = set()
-        if policy.min_count > 1:  # the studies hold single samples' points, and many small counts
-            unwanted = {"studies"}
-        if not self.settings.analysis or "analysis" not in policy.outputs:
-            unwanted = {"analysis", "studies"}
-        outputs = tuple(each for each in policy.outputs if each not in unwanted)
-        return policy.model_copy(update={"outputs": outputs})
+        return policy if self.settings.analysis else policy.without_analysis()
 
     def node_config(self, policy: Policy) -> dict[str, object]:
         """Return the site's settings in the form of Flower's --node-config."""
@@ -100,6 +94,7 @@ class Site:
             "state": str(self.runs),
             "analysis": "analysis" in policy.outputs,
             "names": policy.names,
+            "trains": policy.trains,
         }
 
 

@@ -129,16 +129,15 @@ class FedAR(Strategy):
         with head.watched():
             client.model.eval()(images)
             maps = head.modulation(head.last_correlations)[:, 0]
-        small = functional.adaptive_avg_pool2d(images.cpu(), min(64, *images.shape[2:]))
         low, high = float(maps.min()), float(maps.max())
         flat = " So far it is nearly flat." if high - low < 0.2 else ""
         return [
             Exhibit(
                 title="Where the attributes make the model look",
-                caption=f"The modulation map of {client.who.name} over some of its training "
-                "images. Its mean is 1, and a map that is 1 everywhere does nothing. "
+                caption=f"The modulation maps of some of {client.who.name}'s training images, "
+                "which are not shown. A map's mean is 1, and a flat one does nothing. "
                 f"Here it runs from {low:.2f} to {high:.2f}.{flat}",
-                panels=[Panel(values=m, behind=x) for m, x in zip(maps, small, strict=True)],
+                panels=[Panel(values=each) for each in maps],
                 unit="modulation",
                 limits=(0, max(2, high)),
             )

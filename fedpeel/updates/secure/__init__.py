@@ -1,1 +1,1 @@
-"""Secure aggregation (Bonawitz et al., 2017), for a server that is honest but curious."""
+"""Secure aggregation (Bonawitz et al., 2017). Deployed sites add signatures to its steps."""
