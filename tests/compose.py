@@ -32,6 +32,9 @@ def compose_command():
     return None
 
 
+HAS_TOOLS = compose_command() and shutil.which("nginx", path=f"{os.environ['PATH']}:/usr/sbin")
+
+
 def configuration(folder, *files, **environment):
     named = [word for file in files for word in ("-f", file)]
     command = [*compose_command(), *named, "--profile", "tools", "config", "--format", "json"]
@@ -145,6 +148,8 @@ class Stack:
             self._translated(name, word)
             for word in (*first, *(command or service.get("command") or ()))
         ]
+        if words[0] == "nginx" and os.getuid() == 0:  # in its image, it has one user throughout
+            words += ["-g", "user root;"]
         settings = self._image | (service.get("environment") or {})
         environment = {key: self._translated(name, value) for key, value in settings.items()} | {
             "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}:/usr/sbin",

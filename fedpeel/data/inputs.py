@@ -257,7 +257,8 @@ def _of_table(
     sites = _sites(table, cells.key(settings.domain) or roles.domain, settings)
     conversions, first = Conversions(recorder, settings, sites, part=True), 0
     for places, records in recorder.records(table, surveys, roles.text):
-        inputs = Encoder(preparation, recorder.categories)(conversions.apply(records, first))
+        converted = conversions.apply(records, first)  # which may add categories
+        inputs = Encoder(preparation, recorder.categories)(converted)
         first += len(records)
         for place, one in zip(places, inputs, strict=True):
             yield Sample(f"{table.name}:{place}", one, next(identifiers))

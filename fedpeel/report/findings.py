@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from fedpeel.report import advice, headline, views
 from fedpeel.runs.reader import Run
-from fedpeel.text import counted, quantity
+from fedpeel.text import counted, listed, quantity
 
 _CLASSES = {
     "class": "",
@@ -101,6 +101,11 @@ def _unseen(run: Run) -> str:
     score = run.score(metric, "post", "unseen")
     if score is None:
         return ""
+    if views.is_deployed(run):
+        sites = listed(run.partition[run.partition.split == "unseen"].client.unique(), 20)
+        return (
+            f"In the external test at {sites}, the global model's {metric} is {metric.text(score)}."
+        )
     return f"On the domain that no client trained on, post {metric} is {metric.text(score)}."
 
 
@@ -126,6 +131,8 @@ def _protection(run: Run) -> str:
         sentences.append(
             "With secure aggregation, the server saw only the sum of each round's updates."
         )
+    if run.settings.get("secure-aggregation") and views.is_deployed(run):
+        sentences.append("No site has sent a loss or layer statistics of its own.")
     if privacy := run.summary.get("privacy"):
         protected = privacy.get("unit", privacy["level"])
         sentences.append(

@@ -24,7 +24,9 @@ def sentences(run: Run) -> list[str]:
 
 def _unscored(run: Run) -> str:
     sentence = f"No round has a test {views.metric_of(run)}."
-    if (run.partition["class"] == "").all():
+    if views.is_deployed(run) and run.summary.get("privacy", {}).get("level") == "sample":
+        sentence += " Under differential privacy, sites send only the accuracy of a classifier."
+    elif (run.partition["class"] == "").all():
         sentence += " The data has no labels. Use `fedpeel probe` to score the model on other data."
     return sentence
 

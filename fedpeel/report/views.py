@@ -99,6 +99,8 @@ def coverage(run: Run) -> pd.DataFrame:
     rows = run.metrics
     rows = rows[(rows.split == "test") & (rows.client != "") & rows.stage.isin(STAGES)]
     counts = rows.groupby(["round", "stage"]).client.nunique().unstack()
+    if rows.empty:  # sites have sent their scores as a secure sum
+        counts = pooled(run, "clients")
     return counts.reindex(columns=STAGES).fillna(0).astype(int)
 
 

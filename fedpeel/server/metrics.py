@@ -101,6 +101,8 @@ class RoundMetrics:
                 yield from _rows(by_client[-1], client=client.who.name)
         if split == "test":
             self._covered[stage] = sum(client.covers for client in clients)
+            if not by_client:  # no rows by client tell their number
+                yield {"metric": "clients", "value": self._covered[stage]}
         pooled, found = Tensors(), {}
         for at, parts in domains.items():  # one at a time, since unpacked statistics are large
             total = added(map(unpacked, parts))

@@ -11,16 +11,15 @@ import time
 from pathlib import Path
 
 import pytest
-from compose import Stack, compose_command, configuration
+from compose import HAS_TOOLS, Stack, configuration
 from filelock import FileLock
 from kit import ROOT, TOYS, Losing, bits, personal_model, play, same_tensors
 
 import fedpeel
 from fedpeel import Run
 
-TOOLS = compose_command() and shutil.which("nginx", path=f"{os.environ['PATH']}:/usr/sbin")
 pytestmark = pytest.mark.skipif(
-    not TOOLS and not os.environ.get("CI"), reason="needs Docker Compose and nginx"
+    not HAS_TOOLS and not os.environ.get("CI"), reason="needs Docker Compose and nginx"
 )
 SITES = ("chalk", "ink", "photo")
 

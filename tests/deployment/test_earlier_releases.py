@@ -87,7 +87,7 @@ def test_a_site_refuses_until_it_has_pinned_a_roster_and_then_resumes(release, c
     sites = Guarded({name: Path(name, "rows.csv").resolve() for name in NAMES})
     for name in NAMES:
         Path(name, "policy.toml").write_text(policies[name])
-    with pytest.raises(fedpeel.RunError, match="has not pinned a roster.*fedpeel site check"):
+    with pytest.raises(fedpeel.RunError, match=r"has not pinned a roster.*fedpeel site check"):
         sites.go_on("run", rounds=4)
     for name in NAMES:
         (line,) = re.findall(r'roster = "\w+"', call("site", "check", name)[1])

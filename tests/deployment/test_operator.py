@@ -142,6 +142,7 @@ def test_the_roster_has_whoever_has_sent_a_key_under_the_fingerprint_that_they_s
     assert bobs in Path("keys/server/operators").read_text()
     Path("keys/operators/bob.pub").unlink()
     call("revoke", "keys", "sites=a")
+    call(*enrol)
     roster = Roster.read(Path("keys/sites/b"))
     assert (list(roster.operators), roster.sites) == (["admin"], {})
     assert bobs not in Path("keys/server/operators").read_text()

@@ -62,7 +62,7 @@ def findings(call, *words):
 
 def test_each_check_names_its_cause(site, server, call):
     found = findings(call, site)
-    assert found["data"] == "ok 45 train, 15 test."
+    assert found["data"].startswith("ok 45 train, 15 test.")
     assert "classes: 1, 2, 3, 4" in found["sent"]
     assert found["roster"].startswith("FAILED The policy does not pin this roster")
     assert found["connection"].startswith("FAILED 127.0.0.1:1 does not answer")

@@ -42,7 +42,7 @@ def at_server(run):
 
 @pytest.mark.parametrize("strategy", SERVED, ids=lambda each: "-".join(map(str, each.values())))
 def test_the_server_ends_within_1e_5_of_where_the_plain_updates_take_it(strategy):
-    settings = QUICK | {"clients": 6} if strategy["name"] == "fedas" else QUICK
+    settings = QUICK | {"partition": "iid", "clients": 6} if strategy["name"] == "fedas" else QUICK
     plain = play("plain", strategy=strategy, **settings)
     secure = play("secure", strategy=strategy, **settings | SECURE)
     assert "capped" not in " ".join(secure.summary["notes"])

@@ -23,6 +23,4 @@ def revoke(folder: Path, words: list[str]) -> None:
         federation.mark_revoked(name)
         registry.unregister(federation, superlink, name)
         print(f"{name} is revoked. Its runs go on without it.")
-    print(
-        f"The roster without it is {federation.publish_roster().fingerprint}. Send it to the sites."
-    )
+    print("Between runs, `fedpeel enrol` writes a new roster, for the other sites to pin.")

@@ -29,7 +29,7 @@ from fedpeel.server.planning import prepare
 from fedpeel.server.run import run_rounds
 from fedpeel.text import counted, listed, quantity
 from fedpeel.transport import flower, messages
-from fedpeel.transport.engines import InlineGrid
+from fedpeel.transport.engines.local import LocalGrid
 from fedpeel.transport.messages import Message, Reply, Request
 from fedpeel.trees import leaves, size_in_bytes
 
@@ -82,14 +82,13 @@ def rehearse(site: Site, flat: Flat) -> Iterator[str]:
         yield f"With this site alone, the run stops here: {stopped}"
 
 
-class _OneSite(InlineGrid):
+class _OneSite(LocalGrid):
     """The site as its server would see it, with a temporary state and without other sites."""
 
     has_sites = True
     run: Any = SimpleNamespace(run_id=1)
 
     def __init__(self, site: Site, scratch: Path) -> None:
-        super().__init__(None)
         changes = {"secure_aggregation": False, "trains": True}
         self._policy, self._ledger = site.policy().model_copy(update=changes), Ledger(scratch)
         self._config = site.node_config(self._policy) | {"state": str(scratch / "runs")}
@@ -149,8 +148,8 @@ def _values(value: Any, place: str) -> Iterator[str]:
     ):
         for key, part in value.items():
             yield from _values(part, f"{place}.{key}" if place else key)
-    elif value not in ({}, [], ""):
-        yield f"{place}: {_text(value)}"
+    else:
+        yield f"{place}: {_text(value) or 'none'}"
 
 
 def _text(value: Any) -> str:
