@@ -29,10 +29,8 @@ def deploy(stack, strategy):
     simulated = play(parse_words(words.split()) | places)
     same = bits(run) == bits(simulated)
     extra = run.summary["seconds"] - simulated.summary["seconds"]
-    print(
-        f"{strategy}: {'the same' if same else 'OTHER'} bits, {extra:.1f} s more a round",
-        flush=True,
-    )
+    took = f"{run.summary['seconds']:.1f} s a round, {extra:.1f} s more than simulated"
+    print(f"{strategy}: {'the same' if same else 'OTHER'} bits, {took}", flush=True)
     return same
 
 

@@ -58,7 +58,7 @@ class Discordant(NamedTuple):
     lost: int
     samples: int
     excess: float = 0.0
-    """With `repeats`, what `grouping` gives for the differences."""
+    """With `repeats`, what `grouping` gives for the differences. Rounded counts add to it."""
     repeats: int = 0
 
     @property

@@ -207,6 +207,8 @@ def _run_name(trial: Trial, plan: Plan, table: dict[str, Any]) -> str:
         others["corrections"] = _CORRECTIONS
     if plan.experiment.model.initial_rank and not experiment.model.initial_rank:
         others["start"] = "the method's own"
+    if plan.experiment.lr != experiment.lr:
+        others["lr"] = str(plan.experiment.lr)
     if experiment.init:
         others["init"] = fingerprints.of_file(Path(experiment.init, "checkpoint/manifest.json"))
     content = _hash(decisive, plan.population.shares, plan.code | others, plan.objects)

@@ -95,6 +95,8 @@ def _evidence(run: Run) -> str:
         )
         if "groups" in pair:  # McNemar's test needs independent samples
             sentence += f", for {int(pair.groups):,} independent groups of samples."
+        elif "rounded" in pair:
+            sentence += ", which allows for the sites' rounding of these counts."
         else:
             p = min(1, 2 * bdtr(min(gained, lost), gained + lost, 0.5))
             may_be_noise = may_be_noise or p >= 0.05

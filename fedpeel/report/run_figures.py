@@ -23,17 +23,20 @@ def scores(run: Run) -> Picture | None:
         return None
     figure, all_axes = plots.panels(1 if tested.empty or loss.empty else 2)
     covered, everybody = views.coverage(run), views.tested_clients(run)
-    sampled = bool((covered.pre < everybody).any())
+    has_pre = "pre" in tested  # sites send none under dp, or under masks if some have not trained
+    sampled = has_pre and bool((covered.pre < everybody).any())
     size = 4 if len(tested) <= 50 else 2
-    if not tested.empty:
+    if has_pre:
         _test_scores(all_axes[0], run, tested, sampled, size)
+    elif not tested.empty:
+        all_axes[0].plot(tested.post, "o-", color=COLOURS[1], ms=size)
     all_axes[0].set_ylabel(f"test {metric.label}")
     if not loss.empty:
         all_axes[-1].plot(loss["round"], loss.value, "o-", color="#444", ms=size / 2)
         all_axes[-1].set_ylabel("training loss")
     for axes in all_axes:
         plots.count_rounds(axes)
-    if tested.empty or views.aggregates_nothing(run):
+    if not has_pre or views.aggregates_nothing(run):
         caption = "The result of each client's own model after each round, pooled over the clients."
     else:
         caption = (

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from fedpeel import accounting
-from fedpeel.accounting import Mechanism, epsilon_of, least_noise
+from fedpeel.accounting import Mechanism, counts_mechanism, epsilon_of, least_noise, score_mechanism
 from fedpeel.errors import InputError
 from fedpeel.runs.folder import RunFolder
 from fedpeel.runs.manifest import Manifest
@@ -27,8 +27,14 @@ class Accountant:
         with as_bad_input():
             self._spending = folder.spending(required=done > 0) or _unspent(plan)
         assert dp.epsilon is not None
+        self._beside: tuple[Mechanism, ...] = ()
+        """What a site releases beside its updates: its sizes, and its last score."""
         if plan.population.agreement and dp.level == "sample":
-            self._charge_new_sites([client.name for client in plan.clients], dp.epsilon)
+            self._beside = counts_mechanism(dp.epsilon), score_mechanism(dp.epsilon)
+        for client in plan.clients:
+            for mechanism in self._beside:
+                if mechanism not in self._history(client.name):
+                    self._spending.add(client.name, mechanism)
         self.groups = {
             client.name: client.groups or client.samples("train")
             for client in plan.clients
@@ -64,7 +70,7 @@ class Accountant:
         rises = [
             planned.noise / history[name][-1][0]
             for name, planned in self._planned.items()
-            if history.get(name)
+            if history.get(name) and history[name][-1] not in self._beside
         ]
         notes = []
         if max(rises, default=1) >= 1.01:
@@ -93,13 +99,6 @@ class Accountant:
             spending.epsilon = max([spending.epsilon, *map(self._spent, spending.charges)])
         self._folder.write_spending(spending)
         return charged
-
-    def _charge_new_sites(self, names: Sequence[str], budget: float) -> None:
-        """Charge each site once for the counts that it has sent, and for its final score."""
-        for name in names:
-            if name not in self._spending.charges:
-                self._spending.add(name, accounting.counts_mechanism(budget))
-                self._spending.add(name, accounting.score_mechanism(budget))
 
     def _spent(self, name: str) -> float:
         return epsilon_of(self._history(name), self._spending.delta)

@@ -82,6 +82,8 @@ class RoundMetrics:
             del values["excess"]
             if repeats := values.pop("repeats"):
                 values["groups"] = pooled.samples - repeats
+            elif pooled.excess:
+                values["rounded"] = 1
             self.rows += _rows(values, round=self._round, split="test", stage="pair")
 
     def _score(self, split: str, stage: str, clients: Sequence[Participant]) -> Iterator[Row]:

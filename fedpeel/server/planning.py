@@ -47,7 +47,7 @@ def prepare(grid: Grid, given: Experiment, display: Display, hosted: bool = Fals
     population, split = _population(grid, given, display, earlier, stored)
     experiment = Experiment.from_table(json.loads(population.experiment))
     if experiment.dp.epsilon and not earlier:
-        experiment = private_runs.settled(experiment, population)
+        experiment = private_runs.settled(experiment, population, "lr" in given.model_fields_set)
     experiment, population = with_event(experiment, population)
     if hosted and given.device != "cpu":  # Flower hides the GPUs that it does not grant
         machine = replace(population.machine, gpus=torch.cuda.device_count())

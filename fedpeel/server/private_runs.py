@@ -11,7 +11,10 @@ from fedpeel.runs.folder import RunFolder
 from fedpeel.runs.manifest import Manifest
 from fedpeel.runs.store import as_bad_input
 from fedpeel.text import listed
+from fedpeel.training.noise import PrivacySettings
 from fedpeel.transport.population import Population, spec_of
+
+_LONGEST_STEP, _STEP_FACTOR = 0.1, 9  # chosen on validation data: benchmarks/protection-lr.toml
 
 
 def declared_scaling(experiment: Experiment) -> Scaling | None:
@@ -40,9 +43,11 @@ def require_declared(layout: Preparation, scaling: Scaling | None) -> None:
     )
 
 
-def settled(experiment: Experiment, population: Population) -> Experiment:
-    """Return a new private run's settings, with a δ that suits its size and without studies."""
+def settled(experiment: Experiment, population: Population, has_rate: bool) -> Experiment:
+    """Return a new private run's settings: without studies, and with a δ and a rate that suit it."""
     _refuse_what_has_no_noise(experiment, population)
+    if experiment.dp.level == "sample" and experiment.optimizer == "sgd" and not has_rate:
+        experiment = experiment.with_values(lr=_rate(experiment.dp, max(population.parameters)))
     dp, analysis, units = experiment.dp, experiment.analysis, len(population.clients)
     if dp.level == "sample":
         units = sum(client.groups or client.samples("train") for client in population.clients)
@@ -54,6 +59,13 @@ def settled(experiment: Experiment, population: Population) -> Experiment:
     elif analysis.every:  # they fit probes and remedies to the training samples
         analysis = analysis.model_copy(update={"studies": ()})
     return experiment.with_values(dp=dp.model_copy(update={"delta": delta}), analysis=analysis)
+
+
+def _rate(dp: PrivacySettings, parameters: int) -> float:
+    """Return DP-SGD's default rate. The noise's norm grows with √parameters, and falls with ε."""
+    assert dp.epsilon is not None
+    step = min(_LONGEST_STEP, _STEP_FACTOR * dp.epsilon / math.sqrt(parameters))
+    return float(f"{step / dp.clip:.2g}")
 
 
 def protected(experiment: Experiment, population: Population) -> str:

@@ -65,14 +65,15 @@ def admitted(members: Members, registrar: Registrar) -> tuple[Members, dict[str,
 def notes_on(
     given: Experiment, sites: Mapping[str, Registration], registrar: Registrar
 ) -> list[str]:
-    notes = []
+    notes, having = [], dict[str, list[str]]()
     for name, site in sorted(sites.items()):
         if site.warnings:
             warnings = counted(site.warnings, "warning")
             notes.append(f"{name} has {warnings} about its data, in its own log.")
-        if not site.analysis:
-            notes.append(f"{name} sends no layer analysis.")
-        notes += [f"{name} {note}" for note in site.notes]
+        for note in site.notes if site.analysis else ["sends no layer analysis.", *site.notes]:
+            having.setdefault(note, []).append(name)
+    for note, names in having.items():
+        notes.append(f"{'Each of ' if len(names) > 1 else ''}{listed(names, 20)} {note}")
     if unbound := sorted(sites.keys() & registrar.unbound):
         notes.append(
             f"No key is bound to the name of {listed(unbound)}, so another site could take it. "

@@ -28,7 +28,7 @@ class Recipe(Settings):
     """`sgd`, `adam`, `adamw`, or your function of (parameters, lr). Its state resets each round.
     Segmentation uses `adam`, unless you set `lr` or `momentum`."""
     lr: Annotated[float, Field(ge=0, le=1e30)] = 0.01
-    """The learning rate."""
+    """The learning rate. Under DP-SGD, its default follows from ε and the size of the model."""
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.5
     """The momentum of SGD. The other optimisers ignore it."""
     weight_decay: NonNegativeFloat = 0.0

@@ -13,6 +13,7 @@ from kit import play
 from sites import NAMES, SMALL, Guarded, Sites
 
 from fedpeel import InputError, data
+from fedpeel.analysis.paired import Discordant
 from fedpeel.data import identifiers
 from fedpeel.deployment.site import counts
 from fedpeel.tasks import scores
@@ -112,7 +113,7 @@ def every_count(reply):
         yield from (count for own in told.info.class_counts.values() for count in own.values())
         yield from (count for own in told.summary.values() for count in (own.count, own.missing))
     if isinstance(header, EvaluateReply):
-        yield from header.discordant or ()
+        yield from header.discordant[:3] if header.discordant else ()
         yield from header.paired[2:] if header.paired else ()
     for path, tensor in leaves({"scores": reply.statistics, "update": reply.payload}):
         places = path.endswith(("/cells", "/shape")) or path.startswith("update/weights")
@@ -136,7 +137,7 @@ def test_no_count_that_leaves_is_small_and_the_scores_stay_near(strategy, images
     assert len(sent) > 100
     assert {count % 5 for count in sent} == {0}
     assert run.embeddings.empty
-    assert "north rounds its counts, and so its scores, to multiples of 5." in run.summary["notes"]
+    assert "Each of east, north, west rounds its counts" in " ".join(run.summary["notes"])
     for down, up in sites.exchanges:
         if down.header.client == "north" and "means" in up.payload:
             rows = torch.cat([up.payload["means"], up.payload["before"]["h"]], 1)
@@ -148,6 +149,16 @@ def test_no_count_that_leaves_is_small_and_the_scores_stay_near(strategy, images
         assert (
             abs(own.accuracy_pre * own.test_samples - true.accuracy_pre * true.test_samples) <= 2.5
         )
+
+
+def test_rounding_does_not_make_a_change_significant_where_there_is_none():
+    rng, alarms = np.random.default_rng(0), 0
+    for _ in range(2000):
+        sites = [Discordant(*rng.poisson(2.5, 2).tolist(), 60) for _ in range(3)]
+        told = zip(*(counts._discordant(each, 5) for each in sites), strict=True)
+        low, high = Discordant(*map(sum, told)).interval()
+        alarms += not low <= 0 <= high
+    assert alarms / 2000 < 0.06
 
 
 def test_rounded_histograms_give_nearly_the_same_auroc():

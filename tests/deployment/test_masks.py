@@ -70,7 +70,9 @@ def test_the_pooled_measurements_are_those_of_the_sites_together(task):
     )
     keys = ["round", "split", "stage", "metric", "class", "item"]
     ours, theirs = (
-        run.metrics.query("client == '' and domain == '' and metric != 'clients'").set_index(keys).value
+        run.metrics.query("client == '' and domain == '' and metric != 'clients'")
+        .set_index(keys)
+        .value
         for run in (masked, bare)
     )
     assert {"loss", "change", "lost-part", "gain-block"} <= set(

@@ -110,3 +110,16 @@ def test_privacy_turns_off_a_saved_experiments_analysis_and_always_the_studies()
     assert (run.layers.empty, run.embeddings.empty) == (True, True)
     run = play("asked", **TABLE | SCHEMA | studies)
     assert (run.layers.empty, run.embeddings.empty) == (False, True)
+
+
+def test_the_default_rate_follows_epsilon_and_the_models_size_and_a_given_one_stays():
+    settings = {key: value for key, value in tiny(**TABLE | SCHEMA).items() if key != "lr"}
+
+    def rate(out, **more):
+        return fedpeel.run(quiet=True, **settings | more | {"out": out}).settings["lr"]
+
+    small = rate("small", **{"dp.epsilon": 0.5})
+    size = sum(each.numel() for each in fedpeel.load("small").network.parameters())
+    assert small == pytest.approx(9 * 0.5 / size**0.5, rel=0.05)
+    assert rate("large", **{"dp.epsilon": 8, "dp.clip": 4}) == 0.025
+    assert rate("given", lr=0.01) == 0.01

@@ -13,7 +13,7 @@ from fedpeel.deployment.federation.superlink import SuperLink, failure_of
 from fedpeel.errors import RunError
 from fedpeel.text import printable
 
-_FLOWERS_OWN = re.compile(r"(\x1b\[\d+m)?(DEBUG|INFO)\b|.*Successfully installed ")
+_FLOWERS_OWN = re.compile(r"(\x1b\[\d+m|[\d/: ]+)?(DEBUG|INFO)\b|.*Successfully installed ")
 
 
 def submit(folder: Path, words: list[str]) -> None:

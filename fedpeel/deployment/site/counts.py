@@ -176,10 +176,12 @@ def _confusion(matrix: Tensor, step: int) -> Tensor:
 
 
 def _discordant(told: Discordant, step: int) -> Discordant:
-    gained, changed, samples = (
-        nearest(count, step) for count in (told.gained, told.gained + told.lost, told.samples)
-    )
-    return Discordant(gained, changed - gained, samples, *_grouping(told, samples, step))
+    """Round both counts, and add the variance of that rounding to the change's interval."""
+    samples = nearest(told.samples, step)
+    gained = nearest(told.gained, step)
+    lost = min(nearest(told.lost, step), samples - gained)
+    excess, repeats = _grouping(told, samples, step)
+    return Discordant(gained, lost, samples, max(0.0, excess) + (step**2 - 1) / 6, repeats)
 
 
 def _paired(told: Paired, step: int) -> Paired:

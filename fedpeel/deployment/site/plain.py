@@ -21,6 +21,7 @@ def answer(kind: str, request: Message[Request]) -> Message[Reply]:
         folder = Path(context.folder).expanduser() if context.folder else None
         policy = Policy.read(folder / "policy.toml") if folder else Policy()
         policy = policy if context.analysis else policy.without_analysis()
+        policy = policy if context.trains else policy.model_copy(update={"trains": False})
         bare = {"errors"}.intersection(policy.outputs)
         config = {
             **request.node_config,

@@ -77,7 +77,7 @@ def rehearse(site: Site, flat: Flat) -> Iterator[str]:
     for kind, reply in grid.replies:
         if site.policy().trains or kind in (messages.REGISTER, messages.EVALUATE):
             yield f"{_HEADINGS[kind]}:"
-            yield from (f"  {line}" for line in _lines(reply))
+            yield from (f"  {line}" for line in list(_lines(reply)) or ["nothing"])
     if stopped:
         yield f"With this site alone, the run stops here: {stopped}"
 
@@ -132,7 +132,12 @@ def _lines(reply: Message[Reply]) -> Iterator[str]:
         measures = dict.fromkeys(name for own in layers.values() for name in own)
         if measures:
             yield f"layers.{stage}: {listed(measures, 100)}, for each of {listed(layers, 1000)}"
-    yield from _values(header.pop("registration", {}) | header, "")
+    told = header.pop("registration", {})
+    for note in told.pop("notes", ()):
+        yield f"notes: {note}"
+    for column in told.get("preparation", {}).pop("columns", ()):
+        yield f"preparation.columns: {_text(column)}"
+    yield from _values(told | header, "")
     for key, part in reply.payload.items():
         tensors = counted(len(list(leaves({key: part}))), "tensor")
         yield f"{key}: {tensors}, {quantity(size_in_bytes({key: part}), 'B')}"
