@@ -58,13 +58,17 @@ nav:
       - Across organisations:
           - protections.md
           - deployment.md
+          - without-docker.md
+          - schema.md
           - federation.md
+          - upgrading.md
       - contributing.md
   - Explanation:
       - scores.md
       - analysis.md
       - causes.md
       - methods.md
+      - threat-model.md
       - privacy.md
       - secure-aggregation.md
       - differential-privacy.md

@@ -21,6 +21,7 @@ from fedpeel.comparison import index, jobs
 from fedpeel.comparison.runner import CompareOptions
 from fedpeel.comparison.sweeps import trials
 from fedpeel.config import sources
+from fedpeel.deployment.site.settings import Site
 from fedpeel.experiment import Experiment, gather
 from fedpeel.report import run_page
 from fedpeel.testing import harness
@@ -70,6 +71,18 @@ def test_toml_is_a_valid_experiment(block):
     Path("example.toml").write_text(block)
     found = trials(gather(Path("example.toml"), {}))
     assert "fedprox" in {trial.experiment.strategy.name for trial in found}
+
+
+def test_a_sites_files_in_the_manual_are_valid():
+    for page in PAGES:
+        titled = re.findall(
+            r'^```toml title="(.*?)"\n(.*?)^```', page.read_text("utf-8"), re.M | re.S
+        )
+        for name, text in titled:
+            Path(name).write_text(text)
+    Path("ca.crt").touch()
+    site = Site.read(Path(), {})
+    assert (site.settings.data.study.label.event, site.policy().dp.epsilon) == ("yes", 8)
 
 
 @pytest.mark.parametrize("page", [PAGES[0], ROOT / "CHANGELOG.md", INDEX], ids=lambda at: at.stem)
@@ -205,7 +218,12 @@ SHRUNK = {"data.size": 16, "rounds": 2, "epochs": 1, "evaluate.every": 99, "anal
 SHRUNK |= {"engine": "inline", "threads": 1}
 # The commands behind the measured figures take hours. The files that they name are loaded above.
 MEASURED = ("results", "speed", "leaderboards")
-RUN = [page for page in PAGES if commands_in(page) and not page.stem.startswith(MEASURED)]
+NEEDS_A_SERVER = "without-docker"
+RUN = [
+    page
+    for page in PAGES
+    if commands_in(page) and not page.stem.startswith((*MEASURED, NEEDS_A_SERVER))
+]
 
 
 @pytest.mark.parametrize("page", RUN, ids=lambda page: page.stem)

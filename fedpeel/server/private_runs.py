@@ -44,7 +44,7 @@ def require_declared(layout: Preparation, scaling: Scaling | None) -> None:
 
 
 def settled(experiment: Experiment, population: Population, has_rate: bool) -> Experiment:
-    """Return a new private run's settings: without studies, and with a δ and a rate that suit it."""
+    """Return a new private run's settings: without studies, and with a suitable δ and rate."""
     _refuse_what_has_no_noise(experiment, population)
     if experiment.dp.level == "sample" and experiment.optimizer == "sgd" and not has_rate:
         experiment = experiment.with_values(lr=_rate(experiment.dp, max(population.parameters)))

@@ -143,6 +143,36 @@ def test_the_site_and_not_the_run_says_what_a_patient_is(north):
     assert run.clients.train_samples[0] == pytest.approx(75, abs=25)
 
 
+def test_a_site_with_a_budget_needs_its_columns_declared(north):
+    Path("study.toml").write_text(hospitals.SCHEMA.partition("[columns]")[0])
+    with raises("federation.site-did-not-register", "names its classes and its columns"):
+        north.run_on("run", **RUN)
+
+
+MIXING = """
+import torch
+
+
+class Mixing(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(7, 2)
+        self.register_buffer("seen", torch.zeros(7))
+
+    def forward(self, rows):
+        self.seen += rows.detach().sum(0)
+        return super().forward(rows)
+"""
+
+
+def test_a_site_checks_the_model_itself_for_what_would_leave_without_noise(north, app, monkeypatch):
+    (app / "method.py").write_text(MIXING)
+    north.allow("north", files="*")
+    monkeypatch.setattr("fedpeel.client.preflight.settle_sample_gradients", lambda *_: None)
+    with raises("round.too-few-answers", "privacy.unsupported-model"):
+        north.run_on("run", **RUN, model="method:Mixing")
+    assert not any(reply.payload for _, reply in north.exchanges)
+
+
 def test_a_ledger_drops_a_line_that_a_power_cut_left_and_refuses_other_damage(north):
     file = Path("north/state/ledger.jsonl")
     Ledger(file.parent).add(Record(key="a", charge=(9.0, 1.0, 1)))

@@ -44,6 +44,17 @@ def require_own_settings(budget: Budget, own: DataSettings) -> None:
         raise RefusedError(f"A site with a privacy budget needs {needed}.", code="site.not-set-up")
 
 
+def require_declared(dataset: Dataset, own: DataSettings) -> None:
+    """Refuse data whose classes or columns would be chosen by what its samples hold."""
+    assert own.study is not None
+    lacks_classes = dataset.target_reader.is_class and not own.study.label.classes
+    if lacks_classes or (dataset.unfitted.columns and not own.study.columns):
+        raise RefusedError(
+            "A site with a privacy budget needs a schema that names its classes and its columns.",
+            code="site.not-set-up",
+        )
+
+
 def left(budget: Budget, ledger: Ledger, delta: float) -> float:
     """Return the largest ε that a new run with this δ can have, or 0."""
     history = ledger.charges()

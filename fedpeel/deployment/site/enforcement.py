@@ -7,11 +7,12 @@ from typing import Any
 
 from fedpeel.client import handlers
 from fedpeel.client.context import ClientContext
+from fedpeel.client.model_checks import settle_sample_gradients
 from fedpeel.client.runtime import ClientRuntime, runtime_for
 from fedpeel.data import Dataset, Share
 from fedpeel.deployment.site import admission, counts, description, gate, measurements, outputs
 from fedpeel.deployment.site.aliases import Aliases
-from fedpeel.deployment.site.budget import Account
+from fedpeel.deployment.site.budget import Account, require_declared
 from fedpeel.deployment.site.ledger import Ledger, Record
 from fedpeel.deployment.site.peers import Peers
 from fedpeel.deployment.site.policy import Policy
@@ -92,6 +93,8 @@ class Enforcement:
     def _check_data(self) -> None:
         least = self._policy.min_count
         admission.check_data(self._context, self.experiment, self.dataset, self._share, least)
+        if self._policy.dp:
+            require_declared(self.dataset, self._context.data)
 
     def _register(self) -> Message[Reply]:
         context, setup, policy = self._context, self._request.header.setup, self._policy
@@ -152,6 +155,7 @@ class Enforcement:
             stage = BeforeMasks(self.dataset, self._share, policy)
             runtime.pipeline = Pipeline((stage, *self.experiment.pipeline.stages))
         if self._is_private:
+            settle_sample_gradients(runtime, name)  # the server's trial is not to be relied on
             self._account.charge(header.mechanism)
             changes |= {"evaluate": False, "groups": max(1, header.groups)}
             runtime.profiles[name] = replace(runtime.profiles[name], samples=self._size())
