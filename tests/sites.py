@@ -7,6 +7,7 @@ import tomllib
 import uuid
 import zipfile
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from types import MappingProxyType, SimpleNamespace
 from unittest.mock import patch
@@ -139,6 +140,17 @@ class Guarded(Sites):
     def allow(self, name, **policy):
         given = {key.replace("_", "-"): value for key, value in policy.items()}
         Path(name, "policy.toml").write_text(tomli_w.dumps({"roster": "*", **self.base, **given}))
+
+    def repeat(self, kind, change, site="north"):
+        """Send a site its latest request of this kind again, as `change` alters its header."""
+        pairs = zip(reversed(self.exchanges), reversed(self.entries), strict=True)
+        request = next(
+            down for (down, _), at in pairs if (at.kind, down.header.client) == (kind, site)
+        )
+        node = next(at for at, name in self.enrolled.items() if name == site)
+        header = request.header.model_copy(update=change(request.header))
+        (message,) = flower.requests(self, kind, [(node, replace(request, header=header))])
+        return flower.read(self.handle(message), Reply)
 
     def set_data(self, name, **keys):
         """Give a site `data` keys of its own."""

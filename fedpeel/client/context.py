@@ -29,7 +29,7 @@ from fedpeel.transport.population import Agreement
 from fedpeel.trees import Tensors
 
 RUN_NAME = re.compile(r"\w[\w-]*")
-_OF_THE_SPLIT = ("limit", "test", "validation", "train-samples", "test-samples")
+_OF_THE_SPLIT = ("limit", "test", "validation", "train-samples", "test-samples", "group")
 _EXAMPLE = """--node-config "name='north' data='/data' state='/state'\""""
 
 
@@ -103,7 +103,13 @@ class ClientContext(Settings):
                         "data.features leaves out.",
                         code="site.column-dropped",
                     )
-        return {key: asked[key] for key in asked if not (key == "columns" and own.features)}
+        fixed = offered | {cells.key(own.group)} if own.group else offered
+        pairs = (
+            pair
+            for pair in run.columns or ()
+            if fixed.isdisjoint(map(cells.key, pair.rsplit(":", 1)))
+        )
+        return asked | {"columns": list(pairs) or None}  # it may not rename what the site has named
 
     def share_of(self, dataset: Dataset, experiment: Experiment) -> Share:
         """Return the site's splits."""

@@ -20,10 +20,14 @@ from fedpeel.training.noise import PrivacySettings
 
 SIGNATURE = "submission.json"
 """The file of an app's bundle that holds the signature."""
-_COLUMN_KEYS = ("schema", "label", "domain", "split", "image", "text", "features", "categorical")
+_COLUMN_KEYS = (
+    *("schema", "drop", "columns"),
+    *("label", "domain", "split", "image", "text", "features", "categorical"),
+)
+_ROW_KEYS = ("folders", "subset", "hidden", "group", "leaks")
 KEYS = (
-    *(f"data.{key}" for key in (*_COLUMN_KEYS, "columns", "folders", "subset", "hidden")),
-    *("dp.epsilon", "dp.level", "secure-aggregation"),
+    *(f"data.{key}" for key in (*_COLUMN_KEYS, *_ROW_KEYS)),
+    *("dp.epsilon", "dp.delta", "dp.level", "secure-aggregation"),
 )
 """The settings that a signature covers."""
 
@@ -81,9 +85,10 @@ def verified(text: bytes, digests: Mapping[str, str], roster: Roster) -> tuple[s
 
 def require_terms(signature: Signature, table: Mapping[str, Any]) -> None:
     """Refuse settings that differ from those that the operator has signed."""
-    if changed := [
-        key for key, value in terms_of(table).items() if signature.terms.get(key) != value
-    ]:
+    found = terms_of(table)
+    if found["dp.delta"] < signature.terms["dp.delta"]:  # a run lowers it for many samples
+        found["dp.delta"] = signature.terms["dp.delta"]
+    if changed := [key for key in KEYS if signature.terms.get(key) != found[key]]:
         raise RefusedError(
             f"The server asks for another {listed(changed)} than the operator has signed.",
             code="site.not-as-signed",

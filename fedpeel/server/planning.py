@@ -147,6 +147,12 @@ def _check(plan: Plan) -> None:
             "Every site takes part as an external test only. Add one that trains.",
             code="federation.too-few-sites",
         )
+    if plan.external and not experiment.task.needs_labels:
+        raise InputError(
+            f"task={experiment.task.name} trains no classifier for {listed(plan.external)} to "
+            "test. Choose other `sites`.",
+            code="settings.conflict",
+        )
     if plan.external and not experiment.strategy.has_global_model():
         raise InputError(
             f"strategy={experiment.strategy.name} leaves no global model for "

@@ -1,7 +1,9 @@
 """What a new run under differential privacy has to settle, so that its ε covers its models."""
 
 import math
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from fedpeel.accounting import Curve, composed
 from fedpeel.data.preparation import Preparation, Scaling
@@ -79,26 +81,33 @@ def inherited(experiment: Experiment, population: Population) -> Curve:
 
     A run that has trained on the same data without noise is refused, since no ε would hold.
     """
-    weights = Path(experiment.model.weights or "")
-    sources = {"model.weights": weights.parent} if weights.is_file() else {}
-    if experiment.init:
-        sources["init"] = Path(experiment.init)
-    curves = []
-    for key, path in sources.items():
-        if not (folder := RunFolder(path)).has_begun():
+    return composed(_curves(experiment.as_table(), experiment, population, set()))
+
+
+def _curves(
+    settings: dict[str, Any], experiment: Experiment, population: Population, seen: set[Path]
+) -> Iterator[Curve]:
+    """Yield the curve of each private run behind these settings, however many lie between."""
+    weights = Path(settings["model"].get("weights", ""))
+    sources = [weights.parent] if weights.is_file() else []
+    sources += [Path(settings["init"])] if settings.get("init") else []
+    for path in sources:
+        if path in seen or not (folder := RunFolder(path)).has_begun():
             continue
-        with as_bad_input(f"{key}: "):
+        seen.add(path)
+        with as_bad_input():
             manifest, spending = folder.manifest(), folder.spending()
         assert manifest is not None
         if spending and spending.protected == protected(experiment, population):
-            curves.append(spending.curve())
+            yield spending.curve()
         elif _has_same_data(folder, manifest, experiment, population):
             raise InputError(
-                f"The run in {key}={path} has trained on the same data without this guarantee, so "
-                f"no ε would hold. Leave out `{key}` or `dp`.",
+                f"This run starts from {path}, which has trained on the same data without this "
+                "guarantee, so no ε would hold. Leave out `init` and `model.weights`, or `dp`.",
                 code="privacy.start-not-private",
             )
-    return composed(curves)
+        else:
+            yield from _curves(manifest.settings, experiment, population, seen)
 
 
 def _has_same_data(

@@ -19,7 +19,7 @@ from fedpeel.deployment.site.budget import Account
 from fedpeel.deployment.site.ledger import Ledger, Record
 from fedpeel.experiment import Experiment
 from fedpeel.transport import flower
-from fedpeel.transport.messages import TRAIN, Request
+from fedpeel.transport.messages import EVALUATE, TRAIN, Request
 
 pytestmark = pytest.mark.usefixtures("app")
 RUN = {"data.size": None, "data.schema": "study.toml", "rounds": 2, "dp.epsilon": 2}
@@ -182,3 +182,41 @@ def test_a_ledger_drops_a_line_that_a_power_cut_left_and_refuses_other_damage(no
     file.write_text(file.read_text()[1:])
     with raises("federation.site-did-not-register", "ledger cannot be read"):
         north.run_on("run", **RUN)
+
+
+def test_a_finished_run_gets_neither_another_score_nor_more_steps_under_a_larger_delta(north):
+    def rescaled(header):
+        agreement = header.setup.agreement
+        age, *others = agreement.preparation.columns
+        columns = (age.model_copy(update={"mean": 40.0}), *others)
+        preparation = agreement.preparation.model_copy(update={"columns": columns})
+        agreement = agreement.model_copy(update={"preparation": preparation})
+        return {"setup": header.setup.model_copy(update={"agreement": agreement})}
+
+    def loosened(header):
+        experiment = header.setup.experiment.replace('"delta": 1e-05', '"delta": 0.9')
+        return {"setup": header.setup.model_copy(update={"experiment": experiment})}
+
+    north.run_on("run", **RUN)
+    before = spent()
+    assert north.repeat(EVALUATE, lambda _: {}).statistics
+    assert north.repeat(EVALUATE, rescaled).header.failure.code == "privacy.budget-spent"
+    assert north.repeat(TRAIN, loosened).header.failure.code == "site.not-as-signed"
+    assert spent() == before
+
+
+def test_a_site_does_not_start_a_private_run_from_its_noiseless_one(monkeypatch):
+    sites = Private(hospitals.files(names=["north"]))
+    sites.run_on("first", strategy="fedper", **RUN | {"dp.epsilon": None})
+    monkeypatch.setattr("fedpeel.server.private_runs.inherited", lambda *_: [])
+    with raises("round.too-few-answers", "trained without noise"):
+        sites.run_on("second", strategy="fedper", init="first", **RUN)
+
+
+def test_a_runs_patients_hold_at_a_site_with_a_schema_but_not_against_its_budget(north):
+    hospitals.table(400).assign(visitor=np.arange(400) // 4).to_csv("north.csv", index=False)
+    grouped = RUN | {"data.group": "visitor", "dp.epsilon": 8}
+    with raises("federation.site-did-not-register", "for each row"):
+        north.run_on("run", **grouped)
+    north.allow("north")
+    assert north.run_on("run", **grouped).clients.train_samples[0] == pytest.approx(75, abs=25)

@@ -181,3 +181,24 @@ def test_an_external_site_scores_the_global_model_on_all_its_rows_and_never_trai
     assert {type(each) for each in asked} == {messages.Request, messages.MeasureRequest}
     with raises("settings.conflict", "west"):
         sites.run_on("private", strategy="fedper", **TABLE)
+
+
+def test_a_run_cannot_rename_the_sites_column_of_patients(sites):
+    planted().assign(visit=np.arange(200)).to_csv("north.csv", index=False)
+    sites.set_data("north", group="patient", drop=["surname", "visit"])
+    sites.run_on(
+        "run", sites=["north"], **TABLE, **{"data.columns": ["patient:old", "age:patient"]}
+    )
+    assert hospitals.found_in(sent(sites)) == []
+
+
+@pytest.mark.parametrize("first", range(50, 55))
+def test_no_count_shows_a_declared_class_that_one_patient_has(first):
+    rows = hospitals.table(300).assign(split=["train", "test"] * 150)
+    rows["ill"] = ["a"] * (2 * first) + ["b"] * 2 + ["c"] * (298 - 2 * first)
+    rows.to_csv("rows.csv", index=False)
+    Path("study.toml").write_text('label = { column = "ill", classes = ["a", "b", "c"] }')
+    sites = Private({"north": Path("rows.csv").resolve()})
+    run = sites.run_on("run", **TABLE, **{"data.schema": "study.toml"})
+    assert (set(run.partition["class"]), run.partition.samples.sum()) == ({"a", "c"}, 300)
+    assert "b" not in set(run.metrics["class"])

@@ -50,14 +50,7 @@ def with_payload(request, **changes):
 
 
 def again(sites, kind, **changes):
-    request = next(
-        down
-        for (down, _), entry in zip(sites.exchanges, sites.entries, strict=True)
-        if (entry.kind, down.header.client) == (kind, "north")
-    )
-    node = next(at for at, name in sites.enrolled.items() if name == "north")
-    (message,) = flower.requests(sites, kind, [(node, with_header(request, **changes))])
-    return flower.read(sites.handle(message), Reply)
+    return sites.repeat(kind, lambda _: changes)
 
 
 @pytest.mark.parametrize("task", [{}, {"task": "regression", "data.label": "age"}], ids=str)
@@ -128,11 +121,16 @@ def test_masks_for_measurements_are_used_once_and_only_among_three():
     pool = next(
         down.header.pool for down, _ in sites.exchanges if getattr(down.header, "pool", None)
     )
+    other = pool.model_copy(update={"nonce": "a", "sites": {"loss": pool.sites["loss"]}})
+    assert "are in another sum" in again(sites, EVALUATE, pool=other).header.failure.message
     for nonce, peers in enumerate((["north"], ["north", "east"], ["north", "east", "east"])):
         few = pool.model_copy(update={"nonce": str(nonce), "sites": {"post/test": peers}})
-        assert again(sites, EVALUATE, pool=few).payload == {}
+        assert again(sites, EVALUATE, pool=few, round=5 + nonce).payload == {}
     strangers = pool.model_copy(update={"nonce": "3", "sites": {"post/test": ["north", "x", "y"]}})
-    assert "not in its roster" in again(sites, EVALUATE, pool=strangers).header.failure.message
+    assert (
+        "not in its roster"
+        in again(sites, EVALUATE, pool=strangers, round=9).header.failure.message
+    )
 
 
 def other_keys(request):
@@ -237,7 +235,7 @@ def test_a_rare_class_has_no_mean_under_masks_either():
     sites = Private(hospitals.files(with_a_rare_class), **policies)
     run = sites.run_on("run", strategy="fedproto", **MASKED)
     (stored,) = (run.path / "checkpoint/server").glob(f"{manifest(run)['last']['server']}.*")
-    (means,) = (each for name, each in load_file(stored).items() if name.endswith("prototypes"))
+    (means,) = (each for name, each in load_file(stored).items() if name == "state/prototypes")
     assert means.any(1).tolist() == [True, False, True]
 
 

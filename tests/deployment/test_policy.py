@@ -326,7 +326,7 @@ def test_the_log_has_the_size_of_all_that_left_and_shows_a_change(guarded, call)
     assert sum(uploaded) == run.summary["bytes_up"]
 
     status, said, _ = call("site", "log", "north")
-    rows = [line.split() for line in said.splitlines()[6:-2]]
+    rows = [line.split() for line in said.split("\n\n")[1].splitlines()[1:]]
     assert [row[3:5] for row in rows][1:] == [
         ["1", "train"], ["2", "train"], ["2", "evaluate"], ["2", "study"], ["2", "export"],
     ]  # fmt: skip

@@ -13,6 +13,7 @@ from sites import OPERATOR, Private
 from fedpeel.deployment.identity import Identity
 from fedpeel.deployment.roster import Roster
 from fedpeel.deployment.signing import SIGNATURE
+from fedpeel.transport.messages import REGISTER, TRAIN
 
 pytestmark = pytest.mark.usefixtures("app")
 RUN = {"data.size": None, "data.label": "ill", "rounds": 1}
@@ -39,6 +40,8 @@ def rezipped(bundle, **changes):
         (Identity(b"1" * 32), {}, {}, "site.unsigned"),
         (OPERATOR, {}, {"more.py": b"pass"}, "site.unsigned"),
         (OPERATOR, {"data.label": "sex"}, {}, "site.not-as-signed"),
+        (OPERATOR, {"data.drop": ["sex"]}, {}, "site.not-as-signed"),
+        (OPERATOR, {"data.group": "age"}, {}, "site.not-as-signed"),
         (OPERATOR, {"dp.epsilon": 1}, {}, "site.not-as-signed"),
         (OPERATOR, {"secure-aggregation": True}, {}, "site.not-as-signed"),
     ],
@@ -86,3 +89,22 @@ def test_the_log_says_who_submitted_which_study(sites, call):
     said = call("site", "log", "north")[1]
     for text in ("submitted by alice", "label: ill", "columns: age, sex", "strategy=fedprox"):
         assert text in said
+
+
+def test_a_submission_gets_one_description_and_later_changes_are_in_the_log(sites, call):
+    def edited(old, new):
+        def change(header):
+            texts = {
+                key: getattr(header.setup, key).replace(old, new)
+                for key in ("experiment", "planned")
+            }
+            return {"setup": header.setup.model_copy(update=texts)}
+
+        return change
+
+    sites.run_on("run", **RUN)
+    assert sites.repeat(REGISTER, lambda _: {}).header.registration
+    refused = sites.repeat(REGISTER, edited('"seed": 0', '"seed": 1')).header.failure
+    assert "described other samples" in refused.message
+    assert sites.repeat(TRAIN, edited('"momentum": 0.5', '"momentum": 0.25')).payload
+    assert "momentum=0.25" in call("site", "log", "north")[1]

@@ -64,7 +64,9 @@ def test_epsilon_includes_the_runs_that_a_model_starts_from(key):
         play("run", **TABLE | SCHEMA | start(noiseless))
     hospitals.table(seed=1).to_csv("other.csv", index=False)
     other = play("run", **TABLE | SCHEMA | start(noiseless) | {"data": "other.csv"})
-    assert other.summary["privacy"]["epsilon"] <= 1
+    assert other.summary["privacy"]["epsilon"] == pytest.approx(
+        runs[1].summary["privacy"]["epsilon"], rel=0.02
+    )
 
 
 def test_a_comparison_states_what_its_runs_have_spent_together():
@@ -123,3 +125,15 @@ def test_the_default_rate_follows_epsilon_and_the_models_size_and_a_given_one_st
     assert small == pytest.approx(9 * 0.5 / size**0.5, rel=0.05)
     assert rate("large", **{"dp.epsilon": 8, "dp.clip": 4}) == 0.025
     assert rate("given", lr=0.01) == 0.01
+
+
+def test_a_run_on_other_data_in_between_hides_no_earlier_one():
+    hospitals.table(seed=1).to_csv("other.csv", index=False)
+    between = TABLE | SCHEMA | {"data": "other.csv", "dp.epsilon": None}
+    play("private", **TABLE | SCHEMA)
+    play("a", init="private", **between)
+    assert play("b", init="a", **TABLE | SCHEMA).summary["privacy"]["epsilon"] > 1.3
+    play("noiseless", **between | {"data": "rows.csv"})
+    play("c", init="noiseless", **between)
+    with raises("privacy.start-not-private", "noiseless"):
+        play("d", init="c", **TABLE | SCHEMA)

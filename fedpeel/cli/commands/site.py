@@ -2,9 +2,9 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from pydantic import Field
 
@@ -16,7 +16,7 @@ from fedpeel.experiment import Experiment
 from fedpeel.report.table import Table
 from fedpeel.text import counted, listed, printable, quantity, suggest
 from fedpeel.training import hardware
-from fedpeel.transport.messages import SECURE
+from fedpeel.transport.messages import REGISTER, SECURE
 
 S = TypeVar("S", bound=Settings)
 # The short names under which `site log` shows the kinds of message.
@@ -91,9 +91,8 @@ def log(words: list[str]) -> None:
                 code="site.no-such-record",
             )
         entries = [entry for entry in entries if entry.run == options.run]
-    for entry in entries:
-        if entry.settings:
-            print(*map(printable, _study(entry)), "", sep="\n")
+    for line in _studies(entries):
+        print(printable(line))
     header = ["time (UTC)", "run", "round", "message", "strategy", "code", "sent", ""]
     print(Table("", header, list(map(_row, entries)), text_columns=len(header)).plain())
     total = sum((Counter(entry.sent) for entry in entries), Counter[str]())
@@ -135,18 +134,25 @@ def _read(words: list[str], kind: type[S]) -> tuple[Site, S]:
     return site, options
 
 
-def _study(entry: audit.Entry) -> list[str]:
-    """Return who has submitted a study, and with which label, columns and settings."""
-    defaults = sources.flatten(Experiment().as_table())
-    changed = {key: value for key, value in entry.settings.items() if defaults.get(key) != value}
-    settings = " ".join(f"{key}={value}" for key, value in changed.items() if key != "data")
-    who = entry.operator or "nobody in the roster"
-    return [
-        f"{entry.time[:19].replace('T', ' ')}  {entry.run or 'A study'}, submitted by {who}",
-        f"  label: {entry.label or '–'}",
-        f"  columns: {', '.join(entry.columns) or '–'}",
-        f"  settings other than the defaults: {settings or '–'}",
-    ]
+def _studies(entries: list[audit.Entry]) -> Iterator[str]:
+    """Yield who has submitted each study, with its label, its columns and its settings."""
+    defaults, latest = sources.flatten(Experiment().as_table()), dict[str, dict[str, Any]]()
+    for entry in (each for each in entries if each.settings):
+        is_new = entry.kind == REGISTER
+        before = defaults if is_new else latest.get(entry.run, defaults)
+        latest[entry.run], time = entry.settings, entry.time[:19].replace("T", " ")
+        changed = [key for key in sorted(entry.settings) if before.get(key) != entry.settings[key]]
+        settings = " ".join(f"{key}={entry.settings[key]}" for key in changed if key != "data")
+        if is_new:
+            who = entry.operator or "nobody in the roster"
+            yield f"{time}  {entry.run or 'A study'}, submitted by {who}"
+            yield f"  label: {entry.label or '–'}"
+            yield f"  columns: {', '.join(entry.columns) or '–'}"
+            yield f"  settings other than the defaults: {settings or '–'}"
+        elif settings:
+            yield f"{time}  {entry.run}: the server has set {settings}"
+    if latest:
+        yield ""
 
 
 def _row(entry: audit.Entry) -> list[str]:

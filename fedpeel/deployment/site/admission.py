@@ -6,7 +6,7 @@ from typing import Any
 
 from fedpeel.client.context import ClientContext
 from fedpeel.config import code, sources
-from fedpeel.data import Dataset, Share
+from fedpeel.data import Dataset, DataSettings, Share
 from fedpeel.deployment.roster import ROSTER, Roster
 from fedpeel.deployment.site import budget, counts, outputs
 from fedpeel.deployment.site.policy import ANY, Policy
@@ -53,7 +53,7 @@ def check_experiment(written: dict[str, Any], policy: Policy, context: ClientCon
     strategy, dp = STRATEGIES.build(table["strategy"]), PrivacySettings.from_table(table["dp"])
     masks = table.get("secure-aggregation") is True
     if policy.dp:
-        budget.require_terms(policy.dp, dp, context.data)
+        budget.require_terms(policy.dp, dp, DataSettings.from_table(table["data"]), context.data)
     if not policy.trains:
         return
     if policy.secure_aggregation and not (masks or sends_nothing(strategy)):

@@ -35,7 +35,7 @@ class Entry(BaseModel):
     label: str = ""
     columns: list[str] = []
     settings: dict[str, Any] = {}
-    """All settings of the study. Like `label` and `columns`, only its registration has them."""
+    """All settings of the study, in its registration and wherever they change."""
     fedpeel: str = ""
     """The hash of the installed code."""
     files: dict[str, str] = {}

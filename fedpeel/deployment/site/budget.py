@@ -11,6 +11,7 @@ from fedpeel import accounting
 from fedpeel.accounting import Mechanism, epsilon_of, least_noise
 from fedpeel.cipher import derived
 from fedpeel.data import UNLABELLED, Dataset, DataSettings, Share
+from fedpeel.data.settings import DEALING_KEYS
 from fedpeel.deployment.identity import fingerprint
 from fedpeel.deployment.site.ledger import Ledger, Record
 from fedpeel.deployment.site.policy import Budget
@@ -22,7 +23,9 @@ _ROUNDING = 1 + 1e-6
 _LEAST_EPSILON = 0.05
 
 
-def require_terms(budget: Budget, dp: PrivacySettings, own: DataSettings) -> None:
+def require_terms(
+    budget: Budget, dp: PrivacySettings, run: DataSettings, own: DataSettings
+) -> None:
     """Refuse a run without noise, or a site whose own settings leave a gap in its guarantee."""
     if not dp.protects("sample"):
         raise RefusedError(
@@ -30,6 +33,10 @@ def require_terms(budget: Budget, dp: PrivacySettings, own: DataSettings) -> Non
             code="site.noise-required",
         )
     require_own_settings(budget, own)
+    if run.group and not own.group:
+        raise RefusedError(
+            "The site's budget is for each row. Leave out data.group.", code="site.forbidden"
+        )
 
 
 def require_own_settings(budget: Budget, own: DataSettings) -> None:
@@ -53,6 +60,12 @@ def require_declared(dataset: Dataset, own: DataSettings) -> None:
             "A site with a privacy budget needs a schema that names its classes and its columns.",
             code="site.not-set-up",
         )
+
+
+def splits_of(dataset: Dataset, experiment: Experiment) -> str:
+    """Return a hash of all that decides a site's splits, but of none of their rows."""
+    dealing = experiment.data.model_dump(include={*DEALING_KEYS, "leaks"})
+    return fingerprint([dataset.digest, dealing, experiment.partition_seed])
 
 
 def left(budget: Budget, ledger: Ledger, delta: float) -> float:
@@ -93,7 +106,7 @@ class Account:
 
     def noisy_counts(self, dataset: Dataset, share: Share) -> dict[str, dict[int, int]]:
         """Return the number of patients in each split, with noise and under no class."""
-        if self.budget and not (self.run and self.ledger.charges(self.run)):
+        if self.budget and not self.run:
             self._require_room(self.budget)
         counted, sizes = np.zeros(0, np.int64), {}
         for split, rows in share.items():  # each patient counts in one split only
@@ -101,8 +114,7 @@ class Account:
             counted = np.union1d(counted, patients)
             if len(rows):
                 sizes[split] = len(patients)
-        experiment = self.experiment
-        question = dataset.digest, experiment.data.as_table(), experiment.partition_seed
+        question = splits_of(dataset, self.experiment)
         mechanism = accounting.counts_mechanism(self._epsilon)
         # They come before the run has a name, so `_of_the_run` adds them to every run.
         noisy = replace(self, run="")._released([*sizes.values()], mechanism, question)

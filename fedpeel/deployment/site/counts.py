@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fedpeel.analysis.paired import Discordant, Paired
-from fedpeel.data import Dataset, Share
+from fedpeel.data import UNLABELLED, Dataset, Share
 from fedpeel.data.source import Rows
 from fedpeel.data.statistics import ColumnSummary
 from fedpeel.tasks.scores import packed, unpacked
@@ -61,6 +61,14 @@ def rare_names(dataset: Dataset, step: int) -> list[str]:
     ]
 
 
+def _rare_classes(dataset: Dataset, step: int) -> list[int]:
+    """Return the classes of so few patients that no count may show whether the site has them."""
+    if dataset.targets:
+        return []
+    held = holders(dataset, np.arange(len(dataset.labels)), dataset.labels, len(dataset.classes))
+    return [int(label) for label in np.flatnonzero((held > 0) & (held < step))]
+
+
 def rounded(reply: Message[Reply], dataset: Dataset, share: Share, step: int) -> Message[Reply]:
     """Return the reply with its counts rounded, and without what rests on under `step` patients."""
     header, changes, payload = reply.header, dict[str, Any](), reply.payload
@@ -83,11 +91,15 @@ def rounded(reply: Message[Reply], dataset: Dataset, share: Share, step: int) ->
 
 
 def _registration(told: Registration, dataset: Dataset, share: Share, step: int) -> Registration:
-    rows = np.sort(share["train"])
+    rows, rare = np.sort(share["train"]), _rare_classes(dataset, step)
 
     def by_class(split: str, counts: dict[int, int]) -> dict[int, int]:
         if patients(dataset, share[split]) < step:
             return {}
+        common = {label: count for label, count in counts.items() if label not in rare}
+        largest = max(common, key=common.__getitem__, default=UNLABELLED)
+        hidden = sum(counts.values()) - sum(common.values())
+        counts = common | {largest: common.get(largest, 0) + hidden}
         found = in_turn(torch.tensor(list(counts.values())), step).tolist()
         return {label: count for label, count in zip(counts, found, strict=True) if count}
 
@@ -140,14 +152,26 @@ def _without(by_class: Tensor, rare: Tensor) -> Tensor:
 
 def _splits(splits: Tree, dataset: Dataset, share: Share, step: int) -> Tree:
     found: Tree = {}
+    rare = _rare_classes(dataset, step)
     for split, domains in splits.items():
         for domain, sent in domains.items():
             rows, total = share[split], unpacked(sent)
             if domain != ALL_DOMAINS:
                 rows = rows[dataset.domains[rows] == int(domain)]
             if min(int(total["samples"]), patients(dataset, rows)) >= step:
-                found.setdefault(split, {})[domain] = _statistics(total, step)
+                total = _without_classes(total, rare)
+                if "confusion" not in total or torch.sparse.sum(total["confusion"]) >= step:
+                    found.setdefault(split, {})[domain] = _statistics(total, step)
     return found
+
+
+def _without_classes(total: Tensors, rare: list[int]) -> Tensors:
+    """Return a classifier's statistics without the rows that only these classes' samples fill."""
+    if not (rare and "confusion" in total):
+        return total
+    confusion, histogram = total["confusion"].to_dense(), total["histogram"].clone()
+    confusion[rare], histogram[rare, 1] = 0, 0
+    return total | {"confusion": confusion.to_sparse(), "histogram": histogram}
 
 
 def _statistics(total: Tensors, step: int) -> Tree:
@@ -176,12 +200,12 @@ def _confusion(matrix: Tensor, step: int) -> Tensor:
 
 
 def _discordant(told: Discordant, step: int) -> Discordant:
-    """Round both counts, and add the variance of that rounding to the change's interval."""
+    """Round both counts, and widen the change's interval by the most that this can add."""
     samples = nearest(told.samples, step)
     gained = nearest(told.gained, step)
     lost = min(nearest(told.lost, step), samples - gained)
     excess, repeats = _grouping(told, samples, step)
-    return Discordant(gained, lost, samples, max(0.0, excess) + (step**2 - 1) / 6, repeats)
+    return Discordant(gained, lost, samples, max(0.0, excess) + step**2 / 2, repeats)
 
 
 def _paired(told: Paired, step: int) -> Paired:

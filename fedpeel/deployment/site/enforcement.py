@@ -12,7 +12,7 @@ from fedpeel.client.runtime import ClientRuntime, runtime_for
 from fedpeel.data import Dataset, Share
 from fedpeel.deployment.site import admission, counts, description, gate, measurements, outputs
 from fedpeel.deployment.site.aliases import Aliases
-from fedpeel.deployment.site.budget import Account, require_declared
+from fedpeel.deployment.site.budget import Account, require_declared, splits_of
 from fedpeel.deployment.site.ledger import Ledger, Record
 from fedpeel.deployment.site.peers import Peers
 from fedpeel.deployment.site.policy import Policy
@@ -49,10 +49,13 @@ class Enforcement:
         self.dataset: Dataset
         self._share: Share
 
-    def answer(self) -> Message[Reply]:
-        """Return the reply for the gate, which has yet to remove what is not in `bare`."""
+    def answer(self, submission: str = "") -> Message[Reply]:
+        """Return the reply for the gate, which has yet to remove what is not in `bare`.
+
+        A signed `submission` gets a description of one reading of the data only.
+        """
         admission.check_experiment(self._table, self._policy, self._context)
-        reply = self._register() if self._kind == messages.REGISTER else self._take_part()
+        reply = self._register(submission) if self._kind == messages.REGISTER else self._take_part()
         if not self._policy.public_data:
             reply = replace(reply, header=self._aliases.in_reply(reply.header))
         return reply
@@ -90,13 +93,28 @@ class Enforcement:
             return wanted == "alias"
         return self._ledger.first(f"run {self._run}", wanted) == "alias"
 
+    def _keep_noiseless_runs_apart(self) -> None:
+        """Refuse a private run that would use what the site has stored in a run without noise."""
+        if not self._is_private:
+            self._ledger.mark_noiseless(self._run)
+            return
+        noiseless, init = self._ledger.noiseless_runs(), self._request.header.setup.init
+        for run in filter(None, (self._run, init)):
+            # Of a run of an earlier release, the ledger knows nothing.
+            is_unknown = self._context.has_run(run) and self._ledger.get(f"run {run}") is None
+            if run in noiseless or (is_unknown and self._policy.dp):
+                raise RefusedError(
+                    "Its models of that run were trained without noise, so no ε would hold.",
+                    code="privacy.start-not-private",
+                )
+
     def _check_data(self) -> None:
         least = self._policy.min_count
         admission.check_data(self._context, self.experiment, self.dataset, self._share, least)
         if self._policy.dp:
             require_declared(self.dataset, self._context.data)
 
-    def _register(self) -> Message[Reply]:
+    def _register(self, submission: str) -> Message[Reply]:
         context, setup, policy = self._context, self._request.header.setup, self._policy
         if self._masks:
             _ = self._peers
@@ -104,6 +122,12 @@ class Enforcement:
         self.dataset = context.load_data(self.experiment, setup)
         self._share = context.share_of(self.dataset, self.experiment)
         self._check_data()
+        splits = splits_of(self.dataset, self.experiment)
+        if submission and self._ledger.first(f"description {submission}", splits) != splits:
+            raise RefusedError(
+                "It has described other samples for this submission. Submit again.",
+                code="site.not-as-signed",
+            )
         reply = handlers.handle(self._kind, self._request)
         if reply.header.failure:
             return reply
@@ -125,6 +149,7 @@ class Enforcement:
         setup = header.setup
         if self._hides_digest():
             setup = self._aliases.with_own_digest(setup, name)
+        self._keep_noiseless_runs_apart()
         runtime = runtime_for(setup, self._request.node_config)
         self.experiment, self.dataset = runtime.experiment, runtime.dataset
         self._share = runtime.shares[name]
@@ -207,7 +232,7 @@ class Enforcement:
         terms = self._terms(reply)
         if kind == messages.EVALUATE:
             terms |= measurements.taken_back(runtime.folder, request.header.round - 1)
-        masked = self._peers.masked(terms, request.header.pool)
+        masked = self._peers.masked(kind, request, terms)
         return replace(reply, payload={pooling.POOLED: masked} if masked else {})
 
     def _may_analyse(self) -> bool:

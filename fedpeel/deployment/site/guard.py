@@ -8,10 +8,11 @@ from fedpeel.client.context import ClientContext
 from fedpeel.client.failures import failure_of
 from fedpeel.config import sources
 from fedpeel.deployment import signing
+from fedpeel.deployment.identity import fingerprint
 from fedpeel.deployment.site import admission, approval, gate, outputs, storage
 from fedpeel.deployment.site.audit import Entry
 from fedpeel.deployment.site.enforcement import Enforcement
-from fedpeel.deployment.site.ledger import Ledger
+from fedpeel.deployment.site.ledger import Ledger, Record
 from fedpeel.deployment.site.policy import Policy
 from fedpeel.deployment.site.settings import Site
 from fedpeel.errors import InputError, RefusedError
@@ -89,7 +90,7 @@ def _checked(
     entry.strategy = admission.strategy_name(table)
     named = bundle.digests_of(dict(setup.code))
     entry.files = named if policy.approves_file("") else named | bundle.approved()
-    if kind == REGISTER:
+    if kind == REGISTER or ledger.get(f"settings {entry.run}") != fingerprint(table):
         entry.settings = sources.flatten(table)
 
     roster = admission.pinned_roster(site.folder, policy)
@@ -114,9 +115,11 @@ def _checked(
     storage.drop_stale_cache(site)
     with bundle.importable(ClientContext.of(request.node_config).data.name):
         enforcement = Enforcement(kind, request, policy, ledger, site.folder)
-        reply = enforcement.answer()
+        reply = enforcement.answer(signature.nonce)
     if kind == REGISTER:
         _describe_study(enforcement, entry)
+    elif entry.settings:
+        ledger.add(Record(key=f"settings {entry.run}", value=fingerprint(table)))
     return reply, enforcement.bare()
 
 

@@ -70,9 +70,12 @@ class Ledger:
         return value if known is None else known
 
     def noiseless_runs(self) -> set[str]:
-        """Return the runs that have begun here, and that nothing was charged to."""
-        begun = {at.key.removeprefix("run ") for at in self.records if at.key.startswith("run ")}
-        return begun - {at.run for at in self.records if at.charge}
+        """Return the runs that the site has worked on without differential privacy."""
+        return {record.run for record in self.records if record.key.startswith("noiseless ")}
+
+    def mark_noiseless(self, run: str) -> None:
+        if self.get(key := f"noiseless {run}") is None:
+            self.add(Record(key=key, run=run))
 
     def charges(self, run: str | None = None) -> tuple[Mechanism, ...]:
         """Return what one run has spent, or all runs. Steps of one kind are joined."""

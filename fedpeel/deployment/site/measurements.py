@@ -62,7 +62,7 @@ def noisy_score(message: Message[MeasureRequest], account: Account) -> Message[R
     with call.running():
         found = measure(call, model, analyse=False).right
     assert found is not None
-    question = f"{digest_of(message.payload)} {call.request.state} {call.request.setup.experiment}"
+    question = digest_of(message.payload) + call.request.model_dump_json(exclude={"path"})
     right, wrong = account.noisy_answers(found.cpu(), call.runtime.dataset.groups[rows], question)
     counts = {NOISY_RIGHT: right, "samples": right + wrong}
     scores = {ALL_DOMAINS: {name: packed(torch.tensor(count)) for name, count in counts.items()}}

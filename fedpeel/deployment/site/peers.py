@@ -17,9 +17,9 @@ from fedpeel.transport import pooling
 from fedpeel.transport.messages import (
     MASK,
     SHARE,
+    MeasureRequest,
     Message,
     Offer,
-    Pool,
     SecureRequest,
     TrainRequest,
 )
@@ -101,8 +101,13 @@ class Peers:
             require(is_signed, f"{site} has not signed the same list of sites")
         return told, ""
 
-    def masked(self, terms: Tensors, pool: Pool) -> Tensors:
+    def masked(self, kind: str, message: Message[MeasureRequest], terms: Tensors) -> Tensors:
         """Return those terms that the pool asks for, under masks that cancel in their sums."""
+        pool, round = message.header.pool, message.header.round
+        assert pool is not None
+        asked = fingerprint([pool.sites, digest_of(message.payload)])
+        is_first = self.ledger.first(f"pool {self.run} {round} {kind}", asked) == asked
+        require(is_first, "its measurements of this round are in another sum")
         require(self.ledger.get(key := f"pool {pool.nonce}") is None, "it has used these masks")
         self.ledger.add(Record(key=key))
         others = {site for sites in pool.sites.values() for site in sites} - {self.name}
@@ -112,7 +117,9 @@ class Peers:
         for name, term in terms.items():
             sites = set(pool.sites.get(pooling.group_of(name), ()))
             if self.name in sites and len(sites) >= FEWEST_CLIENTS:
-                purpose = fingerprint([self.run, pool.nonce, sorted(sites), name, list(term.shape)])
+                purpose = fingerprint(
+                    [self.run, round, pool.nonce, sorted(sites), name, list(term.shape)]
+                )
                 masks = [
                     (derived(shared[site], purpose), 1 if self.name < site else -1)
                     for site in sites - {self.name}
