@@ -38,11 +38,6 @@ def reader_of(kind: str) -> TargetReader:
     return reader
 
 
-def strata(kind: str, classes: Sequence[str]) -> list[str]:
-    """Return the names of the groups that act as classes for this kind of target."""
-    return reader_of(kind).strata(classes)
-
-
 def digest(folder: Path) -> str:
     """Return the SHA-256 of the targets' file in a cache folder."""
     with (folder / FILE).open("rb") as file:

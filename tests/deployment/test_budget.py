@@ -220,3 +220,13 @@ def test_a_runs_patients_hold_at_a_site_with_a_schema_but_not_against_its_budget
         north.run_on("run", **grouped)
     north.allow("north")
     assert north.run_on("run", **grouped).clients.train_samples[0] == pytest.approx(75, abs=25)
+
+
+def test_a_private_regression_sends_no_score_and_its_report_says_why(call):
+    Path("study.toml").write_text(
+        'label = { column = "age", range = [0, 120] }\ncolumns.pulse.range = [0, 200]'
+    )
+    sites = Private(hospitals.files(names=["north"]))
+    sites.run_on("run", task="regression", **RUN)
+    assert not any(reply.statistics for _, reply in sites.exchanges)
+    assert "only the accuracy of a classifier" in " ".join(call("report", "run")[1].split())

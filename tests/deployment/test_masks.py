@@ -259,3 +259,12 @@ def test_what_a_site_cannot_mask_is_refused_with_the_step():
     Identity.make(Path("north"))
     Roster(operators={"alice": OPERATOR.public}).write(Path("north"))
     assert sites.run_on("run", **PLAIN).summary["status"] == "finished"
+
+
+def test_sites_that_are_sampled_or_join_later_are_pooled_without_pre_scores(call):
+    places = hospitals.files(names=FIVE)
+    Private({name: places[name] for name in FIVE[:4]}).run_on("run", fraction=0.75, **MASKED)
+    run = Private(places).go_on("run", rounds=2)
+    assert (run.accuracy["pre"], run.summary["scored_clients"]["post"]) == (None, 5)
+    assert call("report", "run")[0] == 0
+    assert "Only 0" not in Path("run/report.html").read_text()

@@ -2,6 +2,7 @@
 
 import io
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ import pytest
 import torch
 from kit import assert_same, bits, go_on, play, raises, tiny, weights
 from PIL import Image
-from sites import Sites
+from sites import APP, Private, Sites
 from sklearn import metrics
 from torch.nn import functional
 
@@ -123,6 +124,24 @@ def test_sites_end_with_the_simulations_weights_and_a_resumed_run_with_its_own(t
     assert_same(
         go_on(play("half", **settings | {"rounds": 1}).path, rounds=2), play("whole", **settings)
     )
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_sites_with_the_default_policy_pool_the_tasks_scores_under_masks(task, call, undrawn):
+    settings = write(task) | {"analysis.studies": ["attribution"], "rounds": 1, "data.size": None}
+    settings |= {"data.size": 8} if task == "segmentation" else {}
+    shutil.copytree("set/west", "set/north")
+    APP.mkdir(parents=True)
+    (APP / "pyproject.toml").write_text(
+        '[tool.flwr.app.components]\nclientapp = "fedpeel.client_app:app"'
+    )
+    sites = Private({at: Path("set", at).resolve() for at in (*SITES, "north")})
+    bare = sites.run_on("bare", **settings)
+    masked = sites.run_on("masked", **settings | {"secure-aggregation": True})
+    scores = (run.score(TASKS[task], "post") for run in (masked, bare))
+    assert next(scores) == pytest.approx(next(scores), abs=0.15)
+    assert "lost-part" in set(masked.metrics.metric) - set(bare.metrics.metric)
+    assert call("report", "bare")[0] == call("report", "masked")[0] == 0
 
 
 @pytest.mark.parametrize("task", TASKS)

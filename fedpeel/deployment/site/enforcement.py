@@ -38,10 +38,8 @@ class Enforcement:
     ) -> None:
         self._kind, self._request, self._policy = kind, request, policy
         self._ledger, self._folder = ledger, folder
-        self._context, self._run = (
-            ClientContext.of(request.node_config),
-            request.header.setup.folder,
-        )
+        self._context = ClientContext.of(request.node_config)
+        self._run: str = request.header.setup.folder
         self._table = admission.table_of(request.header.setup)
         self._masks = self._table.get("secure-aggregation") is True and policy.trains
         self._is_private = PrivacySettings.from_table(self._table["dp"]).protects("sample")
@@ -117,7 +115,7 @@ class Enforcement:
     def _register(self, submission: str) -> Message[Reply]:
         context, setup, policy = self._context, self._request.header.setup, self._policy
         if self._masks:
-            _ = self._peers
+            _ = self._peers  # a site that is not in its roster refuses now, and not in round 1
         self.experiment = context.experiment(setup)
         self.dataset = context.load_data(self.experiment, setup)
         self._share = context.share_of(self.dataset, self.experiment)
