@@ -202,3 +202,17 @@ def test_no_count_shows_a_declared_class_that_one_patient_has(first):
     run = sites.run_on("run", **TABLE, **{"data.schema": "study.toml"})
     assert (set(run.partition["class"]), run.partition.samples.sum()) == ({"a", "c"}, 300)
     assert "b" not in set(run.metrics["class"])
+
+
+def test_one_patients_diagnosis_among_several_labels_stays_unless_it_is_declared():
+    diagnoses = ["flu|leprosy", *["flu", "gout", "flu|gout"] * 33]
+    hospitals.table(100).assign(ill=diagnoses).to_csv("rows.csv", index=False)
+    sites, settings = Private({"north": Path("rows.csv").resolve()}), TABLE | {"task": "multilabel"}
+    with raises("federation.site-did-not-register", "fewer than 5"):
+        sites.run_on("run", **settings, **{"data.label": "ill"})
+    assert b"leprosy" not in sent(sites)
+    Path("study.toml").write_text(
+        'label = { column = "ill", classes = ["flu", "gout", "leprosy", "pox"] }'
+    )
+    sites.run_on("run", **settings, **{"data.schema": "study.toml"})
+    assert fedpeel.load("run").classes == ["flu", "gout", "leprosy", "pox"]

@@ -247,5 +247,11 @@ def test_dp_sgd_without_its_noise_and_clipping_is_plain_gradient_descent(task, m
     settings = write(task) | {"batch-size": 999, "rounds": 1, "model.group-norm": True}
     if task == "segmentation":  # a batch's Dice is not the mean of its samples'
         settings["task.loss"] = "cross-entropy"
+    else:  # both runs take the declared scaling from this one
+        columns = "".join(f"columns.{name}.range = [-5, 5]\n" for name in "uvw")
+        label = "label.range = [300, 700]" if task == "regression" else ""
+        Path("study.toml").write_text(f"{columns}label.column = 'target'\n{label}")
+        settings |= {"data.schema": "study.toml", "data.features": None}
+        settings["init"] = play("start", **settings | {"dp.epsilon": 8}).path
     private = play("private", **settings | {"dp.epsilon": 8, "dp.clip": 1e6})
     torch.testing.assert_close(weights(private), weights(play("plain", **settings)))

@@ -54,7 +54,7 @@ def mismatches(table: Table, site: str, schema: Schema, settings: SourceSettings
     sites = _sites(table, site, settings)
     if usable:
         yield from _on_values(table, usable, sites, settings)
-    if label.classes and labels and labels[0] in there:
+    if label.classes and labels and labels[0] in there and settings.target.is_class:
         names = [
             cells.label(name)
             for chunk in table.chunks(labels[:1])

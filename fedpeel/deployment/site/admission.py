@@ -97,7 +97,9 @@ def check_data(
             code="site.min-count",
         )
     declared = experiment.data.study.names() if experiment.data.study else set()
-    rare = [name for name in counts.rare_names(dataset, least) if name not in declared]
+    declared |= set(experiment.data.labels)  # labels with a column each are named by the run
+    names = counts.rare_names(dataset, least) + counts.rare_labels(dataset, least)
+    rare = [name for name in names if name.casefold() not in map(str.casefold, declared)]
     context.withhold(rare, f"have fewer than {least} samples")
 
 

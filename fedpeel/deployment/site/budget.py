@@ -54,7 +54,8 @@ def require_own_settings(budget: Budget, own: DataSettings) -> None:
 def require_declared(dataset: Dataset, own: DataSettings) -> None:
     """Refuse data whose classes or columns would be chosen by what its samples hold."""
     assert own.study is not None
-    lacks_classes = dataset.target_reader.is_class and not own.study.label.classes
+    label, kind = own.study.label, dataset.target_reader
+    lacks_classes = not (label.classes or kind.continuous or len(label.column) > 1)
     if lacks_classes or (dataset.unfitted.columns and not own.study.columns):
         raise RefusedError(
             "A site with a privacy budget needs a schema that names its classes and its columns.",

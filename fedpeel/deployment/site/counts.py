@@ -61,6 +61,16 @@ def rare_names(dataset: Dataset, step: int) -> list[str]:
     ]
 
 
+def rare_labels(dataset: Dataset, step: int) -> list[str]:
+    """Return those of several labels for each sample that fewer than `step` patients have."""
+    if not dataset.targets or dataset.targets.kind != "labels":
+        return []
+    rows = np.arange(len(dataset.labels))
+    applies = dataset.targets.take(rows, dataset.classes).T > 0
+    held = (patients(dataset, rows[own]) for own in applies)
+    return [name for name, count in zip(dataset.classes, held, strict=True) if 0 < count < step]
+
+
 def _rare_classes(dataset: Dataset, step: int) -> list[int]:
     """Return the classes of so few patients that no count may show whether the site has them."""
     if dataset.targets:
