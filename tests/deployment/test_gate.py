@@ -14,6 +14,7 @@ from pydantic import BaseModel
 from sites import Guarded, Private, Sites
 
 import fedpeel
+from fedpeel import data
 from fedpeel.deployment.site import gate
 from fedpeel.deployment.site.policy import OUTPUTS, Policy
 from fedpeel.runs.attachments import Exhibit
@@ -109,13 +110,28 @@ def test_a_run_reaches_no_column_by_renaming_or_beyond_the_sites_features(sites)
     assert hospitals.found_in(sent(sites)) == []
 
 
-def test_a_run_cannot_make_a_patients_row_the_header():
+@pytest.mark.parametrize(
+    "guess",
+    [
+        {"data.label": "b", "data.split": None, "data.group": "m"},
+        {"data.label": "y", "data.columns": ["b:y", "m:x"]},
+    ],
+)
+def test_a_run_cannot_make_a_patients_row_the_header(guess):
     rows = [f"{'mf'[at % 2]},{'ab'[at % 3 > 0]},first" for at in range(60)]
     Path("rows.csv").write_text("\n".join(["sex,group,ward", "m,b,leprosarium", *rows]))
     sites = Private({"north": Path("rows.csv").resolve()})
     with raises("federation.site-did-not-register"):
-        sites.run_on("run", **TABLE, **{"data.label": "b", "data.split": None, "data.group": "m"})
+        sites.run_on("run", **TABLE, **guess)
     assert b"leprosarium" not in sent(sites)
+
+
+def test_a_site_reads_a_file_without_a_header_unless_it_drops_a_column_by_name():
+    Path("rows.csv").write_text("\n".join(f"{at / 2},{at % 7},{'ab'[at % 2]}" for at in range(60)))
+    settings = data.DataSettings(name="rows.csv", label="column3")
+    assert len(data.load(settings, 0, part=True).labels) == 60
+    with raises("data.bad-header"):
+        data.load(settings.model_copy(update={"drop": ("surname",)}), 0, part=True)
 
 
 def test_no_hash_leaves_that_would_confirm_a_guess(sites):

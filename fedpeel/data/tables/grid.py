@@ -12,7 +12,7 @@ from fedpeel.text import counted, listed
 
 SAMPLE_ROWS = 200
 MOST_TITLE_ROWS = 30
-_BY_NUMBER = re.compile(r"column[1-9][0-9]*")
+BY_NUMBER = re.compile(r"column[1-9][0-9]*")
 
 
 def table_of(
@@ -44,9 +44,7 @@ def table_of(
     named = bool(set(map(cells.key, header)) & set(expected))
     numeric = any(map(cells.is_number, header))
     like_the_rest = numeric or not any(map(cells.is_number, sample[-1][1]))
-    headerless = not named and (
-        any(map(_BY_NUMBER.fullmatch, expected)) or (bare and like_the_rest)
-    )
+    headerless = not named and (any(map(BY_NUMBER.fullmatch, expected)) or (bare and like_the_rest))
     if not named and numeric and not headerless:
         raise InputError(
             f"{name}, {unit} {start} holds numbers where the columns' names belong. Add a header "

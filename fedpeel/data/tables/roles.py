@@ -13,6 +13,7 @@ from fedpeel.data.request import SourceSettings
 from fedpeel.data.settings import DataSettings
 from fedpeel.data.source import split_named
 from fedpeel.data.tables import cells
+from fedpeel.data.tables.grid import BY_NUMBER
 from fedpeel.data.tables.pictures import file_name, names_a_file
 from fedpeel.data.tables.table import CHUNK_ROWS, Table
 from fedpeel.errors import InputError
@@ -59,9 +60,13 @@ def expected_names(settings: DataSettings, like: Preparation | None) -> set[str]
     given += [*(settings.text or ()), *(settings.features or ())]
     given += [*like.text, *(column.name for column in like.columns)] if like else []
     given += settings.study.columns if settings.study else ()
-    if isinstance(settings, SourceSettings) and settings.at_site:
-        given = []  # a run could name a patient's values, and so make that row the header
     given += [pair.rpartition(":")[0] for pair in settings.columns or ()]
+    if isinstance(settings, SourceSettings) and settings.at_site:
+        # A run could name a patient's values, and so make that row the header. Positions cannot
+        # do that, but beside a name they would hide the column that the name stands for.
+        names = filter(None, [*given, *(settings.drop or ())])
+        if not all(BY_NUMBER.fullmatch(cells.key(name)) for name in names):
+            given = []
     usual = {name for role in ("label", "image", "text") for name in USUAL_NAMES[role]}
     return (usual - {"y"}) | {cells.key(name) for name in given if name}
 
