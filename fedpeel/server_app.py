@@ -1,6 +1,5 @@
 """The ServerApp: an experiment in, rounds on a Grid, a run folder out."""
 
-import shlex
 from collections.abc import Mapping
 from contextlib import nullcontext
 from pathlib import Path
@@ -64,15 +63,8 @@ def main(grid: Grid, context: Context) -> None:
 
 
 def _from_run_config(config: Mapping[str, object]) -> tuple[Experiment, bool]:
-    given = {key: str(value) for key, value in config.items() if value != ""}
-    file, folder = given.pop("experiment", None), given.pop("resume", None)
-    try:
-        further = shlex.split(given.pop("set", ""))
-    except ValueError as error:
-        raise InputError(
-            f"`set` could not be read: {error}.", code="settings.not-key-value"
-        ) from None
-    changes = sources.parse_words([*(f"{key}={value}" for key, value in given.items()), *further])
+    file, folder = str(config.get("experiment", "")), str(config.get("resume", ""))
+    changes = sources.parse_run_config(config)
     if "out" in changes:
         changes["out"] = str(_absolute(changes["out"]))
     if folder and file:

@@ -6,6 +6,7 @@ In the flat form each key is dotted, and a component's name stands under the com
 
 import os
 import re
+import shlex
 import tomllib
 from collections.abc import Callable, Container, Iterable, Mapping
 from contextlib import suppress
@@ -96,6 +97,18 @@ def parse_words(words: Iterable[str]) -> Flat:
         parsed = values if key in _PATH_KEYS else [_parse_value(value) for value in values]
         flat[key] = Sweep(parsed) if len(parsed) > 1 else parsed[0]
     return flat
+
+
+def parse_run_config(config: Mapping[str, object]) -> Flat:
+    """Return the settings in a Flower run config: its keys, and the words in its key `set`."""
+    try:
+        further = shlex.split(str(config.get("set", "")))
+    except ValueError as error:
+        raise InputError(
+            f"`set` could not be read: {error}.", code="settings.not-key-value"
+        ) from None
+    keys = [key for key in config if key not in ("experiment", "resume", "set")]
+    return parse_words([*(f"{key}={config[key]}" for key in keys if config[key] != ""), *further])
 
 
 def flatten(table: Mapping[str, Any], prefix: str = "") -> Flat:

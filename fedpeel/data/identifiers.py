@@ -24,7 +24,7 @@ _FEWEST_SINGLES = 10
 def suspects(dataset: Dataset) -> list[str]:
     """Return the classes, domains and categories whose names may identify a person."""
     found = _nested_classes(dataset)
-    for counts in (*names_of_samples(dataset), *categories(dataset).values()):
+    for counts in _counts_of_names(dataset):
         numbered = list(filter(_NUMBERED.fullmatch, counts))
         singles = [name for name, count in counts.items() if count == 1]
         if len(numbered) >= _FEWEST_NUMBERED:
@@ -35,22 +35,16 @@ def suspects(dataset: Dataset) -> list[str]:
     return sorted({*found, *filter(_TELLING.search, dataset.classes)})
 
 
-def names_of_samples(dataset: Dataset) -> Iterator[Counter[str]]:
-    """Yield the number of samples of each class, and then of each domain."""
+def _counts_of_names(dataset: Dataset) -> Iterator[Counter[str]]:
+    """Yield the number of samples by class, by domain, and by category for each such column."""
     if dataset.targets is None:
         yield _counted(dataset.classes, dataset.labels[dataset.labels != UNLABELLED])
     if dataset.has_domains:
         yield _counted(dataset.domain_names, dataset.domains)
-
-
-def categories(dataset: Dataset, rows: np.ndarray | slice = np.s_[:]) -> dict[str, Counter[str]]:
-    """Return, for each column of categories, how many of these rows have each category."""
-    found = {}
     for at, column in enumerate(dataset.layout.columns if dataset.layout else ()):
         if names := dataset.categories.get(column.name):
-            codes = dataset.inputs["values"][rows, at]
-            found[column.name] = _counted(names, codes[~np.isnan(codes)])
-    return found
+            codes = dataset.inputs["values"][:, at]
+            yield _counted(names, codes[~np.isnan(codes)])
 
 
 def _counted(names: list[str], codes: np.ndarray) -> Counter[str]:

@@ -278,6 +278,4 @@ def _sites(table: Table, column: str | None, settings: DataSettings) -> list[str
     """Return each row's site, from its column or the file's name, if a conversion needs that."""
     if not (settings.scale or settings.rename):
         return []
-    if column and column in table.columns:
-        return [name for chunk in table.chunks([column]) for name in table.names(chunk, column)]
-    return [table.stem for chunk in table.chunks([]) for _ in chunk.places]
+    return table.sites(column, table.stem)

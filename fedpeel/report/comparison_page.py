@@ -124,7 +124,7 @@ def _write_tables(folder: Path, shown: list[Table], records: list[dict[str, Any]
 def _findings(board: Leaderboard, joinings: list[Joining], runs: list[Run]) -> list[str]:
     findings = list(filter(None, (_verdict(board, condition) for condition in board.conditions)))
     findings += filter(None, (each.finding() for each in joinings))
-    if len({(each.condition, each.method) for each in board.standings}) < len(board.standings):
+    if not all(map(standings.are_chosen, board.conditions.values())):
         findings.append(
             "There is no validation split, so every setting is listed and none is chosen. Picking "
             "one by these test scores would overestimate it. To have one chosen, set "

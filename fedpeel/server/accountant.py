@@ -3,8 +3,14 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from fedpeel import accounting
-from fedpeel.accounting import Mechanism, counts_mechanism, epsilon_of, least_noise, score_mechanism
+from fedpeel.accounting import (
+    Mechanism,
+    counts_mechanism,
+    epsilon_at,
+    epsilon_of,
+    least_noise,
+    score_mechanism,
+)
 from fedpeel.errors import InputError
 from fedpeel.runs.folder import RunFolder
 from fedpeel.runs.manifest import Manifest
@@ -94,7 +100,7 @@ class Accountant:
             self._spending.add(name, mechanism)
         spending = self._spending
         if spending.earlier:
-            spending.epsilon = accounting.epsilon_at(spending.curve(), spending.delta)
+            spending.epsilon = epsilon_at(spending.curve(), spending.delta)
         else:
             spending.epsilon = max([spending.epsilon, *map(self._spent, spending.charges)])
         self._folder.write_spending(spending)

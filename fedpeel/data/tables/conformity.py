@@ -51,7 +51,7 @@ def mismatches(table: Table, site: str, schema: Schema, settings: SourceSettings
             yield f"`{name}` must hold numbers, but {table.unit} {place} has `{cell:.40}`."
         else:
             usable[name] = wanted[name]
-    sites = _sites(table, site, settings)
+    sites = table.sites(domain_column(table, settings), site)  # a conversion may be for one only
     if usable:
         yield from _on_values(table, usable, sites, settings)
     if label.classes and labels and labels[0] in there and settings.target.is_class:
@@ -65,13 +65,6 @@ def mismatches(table: Table, site: str, schema: Schema, settings: SourceSettings
         )
         codings.recode(listing, settings, part=True)
         yield from schema.on_classes(sorted(set(filter(None, listing.labels))))
-
-
-def _sites(table: Table, site: str, settings: SourceSettings) -> list[str]:
-    """Return each row's site, since a conversion may be for one site only."""
-    if column := domain_column(table, settings):
-        return [name for chunk in table.chunks([column]) for name in table.names(chunk, column)]
-    return [site] * sum(len(chunk.places) for chunk in table.chunks([]))
 
 
 def _on_values(

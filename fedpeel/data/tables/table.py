@@ -115,6 +115,12 @@ class Table:
             raise InputError(f"{place} has no `{column}`. Fill it in.", code="data.bad-value")
         return names
 
+    def sites(self, column: str | None, otherwise: str) -> list[str]:
+        """Return each row's site: its name in `column`, or `otherwise` without that column."""
+        if column and column in self.columns:
+            return [name for chunk in self.chunks([column]) for name in self.names(chunk, column)]
+        return [otherwise] * sum(len(chunk.places) for chunk in self.chunks([]))
+
     def at(self, place: int) -> str:
         """Return a place in the table as messages name it."""
         return f"{self.name}, {self.unit} {place}"

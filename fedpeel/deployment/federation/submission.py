@@ -16,7 +16,7 @@ from fedpeel.config import Settings, code, sources
 from fedpeel.config.sources import Flat
 from fedpeel.data import DATASETS
 from fedpeel.data.schema import Schema
-from fedpeel.errors import InputError, code_of
+from fedpeel.errors import InputError
 from fedpeel.experiment import gather
 from fedpeel.runs.folder import RunFolder
 from fedpeel.runs.store import as_bad_input
@@ -90,7 +90,8 @@ class Submission:
             before = str(given.get("set", submission.declared.get("set", "")))
             given["set"] = f"{before} {shlex.join(further)}".strip()
         submission.config = given
-        changes = _changes_in(submission.declared | given, app)
+        changes = sources.parse_run_config(submission.declared | given)
+        changes = sources.with_absolute_paths(changes, sources.beside(app), DATASETS)
         submission.settings = sources.override(submission.settings, changes)
         return submission
 
@@ -199,18 +200,6 @@ def _run_named(name: str, runs: Path) -> RunFolder:
         "than the server, copy that file there.",
         code="run.not-a-run",
     )
-
-
-def _changes_in(config: Flat, app: Path) -> Flat:
-    """Return the settings in a run config, as the ServerApp reads them."""
-    given = {key: str(value) for key, value in config.items() if value != ""}
-    words = [f"{key}={given[key]}" for key in given.keys() - {"experiment", "resume", "set"}]
-    try:
-        changes = sources.parse_words([*words, *shlex.split(given.get("set", ""))])
-    except ValueError as error:
-        code = code_of(error, "settings.not-key-value")
-        raise InputError(f"`set` could not be read: {error}", code=code) from None
-    return sources.with_absolute_paths(changes, sources.beside(app), DATASETS)
 
 
 def _files_under(app: Path) -> Iterator[tuple[str, Path]]:

@@ -46,7 +46,6 @@ def answer(kind: str, request: Message[Request]) -> Message[Reply]:
 def _context(request: Message[Request]) -> ClientContext:
     try:
         return ClientContext.of(request.node_config)
-    except (
-        InputError
-    ) as error:  # it names only keys of the --node-config, so the server may read it
+    except InputError as error:
+        # It names only keys of the --node-config, so the server may read it.
         raise RefusedError(str(error), code=error.code) from None
