@@ -92,7 +92,8 @@ def test_local_steps_are_refused_under_a_min_count_only_if_means_leave(guarded, 
 def test_a_site_that_joins_a_private_run_has_a_budget_of_its_own(level, images, app):
     places = {name: images / name for name in NAMES}
     settings = {"dp.epsilon": 3, "dp.level": level, "rounds": 3, "model": "small-convnet"}
-    settings |= {"callbacks": stop_after_round_1}
+    # The noise has no seed, and at the default clip it sometimes makes three clients diverge.
+    settings |= {"dp.clip": 0.01, "callbacks": stop_after_round_1}
     with pytest.raises(Exception, match="enough"):
         Guarded({at: places[at] for at in NAMES[1:]}).run_on("run", **settings)
     run = Guarded(places).go_on("run", callbacks=[])
