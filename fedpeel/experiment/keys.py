@@ -20,6 +20,7 @@ from fedpeel.data import PARTITIONS, DataSettings, Partition
 from fedpeel.data.partitions import Automatic
 from fedpeel.data.source import MAX_CLIENTS
 from fedpeel.errors import InputError
+from fedpeel.experiment.evaluation import EvaluateSettings
 from fedpeel.metrics import Metric
 from fedpeel.models import Layers, ModelSettings
 from fedpeel.strategies import STRATEGIES, Strategy
@@ -35,13 +36,6 @@ from fedpeel.updates.pipeline import Pipeline
 
 MAX_ROUNDS = 1_000_000
 Study = Literal["attribution", "restoration", "probes", "tsne", "training", "other-domains"]
-
-
-class EvaluateSettings(Settings):
-    every: PositiveInt = 1
-    """Rounds between evaluations. The last round and every analysed one are evaluated too."""
-    all_clients: bool | None = None
-    """Also score the clients that did not train. The last round does, as do runs that validate."""
 
 
 class AnalysisSettings(Settings):

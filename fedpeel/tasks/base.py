@@ -46,6 +46,9 @@ class Task(Component):
     """What a batch's `labels` hold: `class`, `numbers`, `labels` (0 or 1 each) or `mask`."""
     metric_names: ClassVar[tuple[str, ...]] = scores.CLASS_METRICS
     """The names in `metrics` that can be the headline score. The first is the default."""
+    compares_samples: ClassVar[bool] = False
+    """Whether its loss and scores set samples against each other. `statistics` then gets all of a
+    client's held-out samples of one domain as one batch."""
 
     @property
     def target_spec(self) -> TargetSpec:
@@ -102,6 +105,17 @@ class Task(Component):
             Each score by its name, or None for one that is undefined on these samples.
         """
         return scores.class_metrics(total)
+
+    def intervals(self, total: Tensors) -> dict[str, tuple[float, float]]:
+        """Return the 95% interval of each score that has one.
+
+        Args:
+            total: The same sums as `metrics` gets.
+
+        Returns:
+            The lower and the upper end, by the score's name.
+        """
+        return {}
 
     def sample_scores(self, outputs: Tensor, labels: Tensor) -> Tensor:
         """Return each sample's contribution to the first metric, for paired intervals.

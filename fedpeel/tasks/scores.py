@@ -20,15 +20,24 @@ _REACH = 5.0
 
 
 def by_domain(
-    statistics: Callable[[Tensor, Batch], Tensors], outputs: Tensor, batches: Samples
+    statistics: Callable[[Tensor, Batch], Tensors],
+    outputs: Tensor,
+    batches: Samples,
+    at_once: bool = False,
 ) -> Tree:
     """Return the summed statistics of each domain, `packed` and keyed by the domain's index.
 
     Only one domain's are unpacked at a time, since a histogram takes 16 kB for each class.
+    With `at_once`, all samples form one batch, which has no inputs.
     """
     parts: dict[int, list[Tree]] = {}
+    pieces: Iterable[tuple[Tensor, Batch]]
+    if at_once:
+        pieces = [(outputs, Batch(torch.empty(len(outputs), 0), batches.labels, batches.domains))]
+    else:
+        pieces = zip(outputs.split(batches.sizes()), batches, strict=True)
     with pinned_threads(1):
-        for output, batch in zip(outputs.split(batches.sizes()), batches, strict=True):
+        for output, batch in pieces:
             for domain in (domains := batch.domains.unique().tolist()):
                 rows = batch.domains == domain if len(domains) > 1 else slice(None)
                 own = statistics(output[rows], Batch(*(column[rows] for column in batch)))

@@ -46,7 +46,7 @@ class Scoring:
             outputs = data.target.restored(outputs.cpu().double())
             labels = data.target.restored(data.labels.cpu().double())
             data = replace(data, labels=labels, domains=data.domains.cpu())
-        sums = scores.by_domain(statistics, outputs, data)
+        sums = scores.by_domain(statistics, outputs, data, self.task.compares_samples)
         for domain in sums if self.function else ():
             rows = data.domains == int(domain)
             labels = data.labels[rows].cpu()
