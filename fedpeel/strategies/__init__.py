@@ -32,12 +32,15 @@ from fedpeel.strategies.personalization.fedala import FedALA
 from fedpeel.strategies.personalization.fedas import FedAS
 from fedpeel.strategies.personalization.fedbabu import FedBABU
 from fedpeel.strategies.personalization.fedbn import FedBN
+from fedpeel.strategies.personalization.feddbe import FedDBE
 from fedpeel.strategies.personalization.fedpac import FedPAC
 from fedpeel.strategies.personalization.fedper import FedPer
 from fedpeel.strategies.personalization.fedrep import FedRep
+from fedpeel.strategies.personalization.gpfl import GPFL
 from fedpeel.strategies.personalization.lg_fedavg import LGFedAvg
 from fedpeel.strategies.personalization.partialfed import PartialFed
 from fedpeel.strategies.personalization.peel import Peel
+from fedpeel.strategies.personalization.pfedfda import PFedFDA
 from fedpeel.strategies.prototypes.fedar import FedAR
 from fedpeel.strategies.prototypes.fedfa import FedFA
 from fedpeel.strategies.prototypes.fedgh import FedGH
@@ -52,12 +55,12 @@ from fedpeel.strategies.submodels.fedfip import FedFIP
 from fedpeel.strategies.submodels.fedspu import FedSPU
 
 __all__ = [
-    "EUC", "FDSE", "FML", "LDAWA", "MDAWA", "MOON", "STRATEGIES", "Auto", "Centralized", "DapperFL",
-    "Ditto", "FairAvg", "FedALA", "FedAR", "FedARA", "FedAS", "FedAvg", "FedAvgFT", "FedBABU",
-    "FedBN", "FedDistill", "FedDyn", "FedFA", "FedFIP", "FedGH", "FedGen", "FedHEAL", "FedKD",
-    "FedLSA", "FedMRL", "FedPAC", "FedPer", "FedProto", "FedProx", "FedRep", "FedSA", "FedSPU",
-    "FedSR", "FedTGP", "FedTSP", "FedU", "FedYogi", "LGFedAvg", "Local", "LossWeighted", "PFedAFM",
-    "PartialFed", "Peel", "Scaffold", "Strategy",
+    "EUC", "FDSE", "FML", "GPFL", "LDAWA", "MDAWA", "MOON", "STRATEGIES", "Auto", "Centralized",
+    "DapperFL", "Ditto", "FairAvg", "FedALA", "FedAR", "FedARA", "FedAS", "FedAvg", "FedAvgFT",
+    "FedBABU", "FedBN", "FedDBE", "FedDistill", "FedDyn", "FedFA", "FedFIP", "FedGH", "FedGen",
+    "FedHEAL", "FedKD", "FedLSA", "FedMRL", "FedPAC", "FedPer", "FedProto", "FedProx", "FedRep",
+    "FedSA", "FedSPU", "FedSR", "FedTGP", "FedTSP", "FedU", "FedYogi", "LGFedAvg", "Local",
+    "LossWeighted", "PFedAFM", "PFedFDA", "PartialFed", "Peel", "Scaffold", "Strategy",
 ]  # fmt: skip
 
 STRATEGIES = Strategies(
@@ -94,6 +97,9 @@ STRATEGIES = Strategies(
         "ditto": Ditto,
         "fedala": FedALA,
         "fedas": FedAS,
+        "feddbe": FedDBE,
+        "gpfl": GPFL,
+        "pfedfda": PFedFDA,
         "pfedafm": PFedAFM,
         "fedspu": FedSPU,
         "fedproto": FedProto,

@@ -38,7 +38,9 @@ REFUSALS = {
     },
     "fdse": {"init": "strategy.cannot-init"},
     "fedar": {"tied": "strategy.cannot-freeze"},
+    "feddbe": {"segmentation": "model.no-head"},
     "pfedafm": {"segmentation": "model.no-head"},
+    "pfedfda": {"tied": "strategy.cannot-tie"},
 }
 """The refusals that do not follow from what a strategy declares."""
 SETTINGS = {
