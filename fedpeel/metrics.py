@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from fedpeel.text import percent, points
 
-_SHARES = ("accuracy", "macro-f1", "auroc", "-auprc", "-r2", "-dice", "-iou", "-recall")
+_SHARES = ("accuracy", "-c-index", "macro-f1", "auroc", "-auprc", "-r2", "-dice", "-iou", "-recall")
 _BUILT_IN = {
     "accuracy",
     "balanced-accuracy",
@@ -18,6 +18,7 @@ _BUILT_IN = {
     "mae",
     "dice",
     "iou",
+    "c-index",
 }
 
 

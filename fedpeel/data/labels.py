@@ -68,7 +68,8 @@ def name_of(value: NDArray[Any]) -> str:
     """Return the name of the class or domain that a user's sample gives as a number or string."""
     if value.size != 1:
         raise InputError(
-            "a label has several values. For several labels per sample, set task=multilabel.",
+            "a label has several values. For several labels per sample, set task=multilabel. "
+            "For a time and an event, set task=survival.",
             code="data.bad-targets",
         )
     item = value.item()

@@ -112,7 +112,7 @@ class Part:
             if not (np.isin(values, (0, 1)).all() and ((values == 1).sum(axis=1) == 1).all()):
                 raise InputError(
                     f"`{array.name}` in {array.path} must have one value per sample, or be "
-                    "one-hot. Or set task=multilabel, task=regression or task=segmentation.",
+                    "one-hot. Or set task=multilabel, regression, segmentation or survival.",
                     code="data.bad-targets",
                 )
             values = values.argmax(axis=1)

@@ -37,14 +37,14 @@ class TargetReader(ABC):
 
     kind: ClassVar[str]
     """The name under which caches and run folders store this kind."""
-    default_columns: ClassVar[tuple[str, ...]] = ()
-    """The table columns to read if `data.label` is not set. If empty, a usual name is sought."""
     is_class: ClassVar[bool] = False
     """Whether the target is one class per sample."""
     continuous: ClassVar[bool] = False
     """Whether the targets are quantities, which are standardised by the training rows."""
     per_pixel: ClassVar[bool] = False
     """Whether a target is a mask, with the same sides as its input."""
+    timed: ClassVar[bool] = False
+    """Whether a target is a time and an event, which a table has in two columns."""
 
     @abstractmethod
     def read_columns(
@@ -111,7 +111,3 @@ class SourceSettings(DataSettings):
     """Whether the data is a part of a larger whole, and so may have a single class."""
     at_site: bool = False
     """Whether the data is a site's, where the settings that name columns come from a stranger."""
-
-    @property
-    def labels(self) -> tuple[str, ...]:
-        return super().labels or self.target.default_columns

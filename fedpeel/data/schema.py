@@ -119,7 +119,7 @@ class Schema(Settings):
     def scaling(self, kind: str) -> Scaling:
         """Return the scaling that follows from the schema alone, for this kind of target."""
         target = None if kind == "class" else Target(kind=kind)
-        if target and self.label.range:
+        if kind == "numbers" and self.label.range:
             own, count = Variable(range=self.label.range).column(""), len(self.label.column) or 1
             target = Target(kind=kind, means=(own.mean,) * count, scales=(own.scale,) * count)
         return Scaling(columns=self.declared_columns(), target=target)

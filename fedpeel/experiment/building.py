@@ -14,6 +14,7 @@ from fedpeel.models.inputs import Part
 from fedpeel.models.origins import OriginTracker
 from fedpeel.randomness import seeded
 from fedpeel.tasks.labelled import Labelled
+from fedpeel.tasks.survival import Survival
 from fedpeel.training.client import Profile
 
 
@@ -50,7 +51,7 @@ def model_maker(experiment: Experiment, classes: int, inputs: Preparation) -> Mo
         model, classes or 2, inputs.shape, experiment.seed, dtype, experiment.freeze, task.equip
     )
     parts = (Part(at.name, torch.Size(at.shape), getattr(torch, at.dtype)) for at in inputs.fields)
-    plain = type(task).objective is Labelled.objective
+    plain = type(task).objective in (Labelled.objective, Survival.objective)
     return replace(make, needs_scores=plain, target=task.target, parts=tuple(parts))
 
 

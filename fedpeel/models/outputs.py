@@ -21,7 +21,7 @@ class Predicted(Protocol):
     """What a model must know about its target. `fedpeel.tasks.targets.TargetSpec` provides it."""
 
     is_class: ClassVar[bool]
-    continuous: ClassVar[bool]
+    has_probabilities: ClassVar[bool]
     per_pixel: ClassVar[bool]
 
     def output_shape(self, outputs: int, input_shape: tuple[int, ...]) -> tuple[int, ...]: ...
@@ -69,7 +69,7 @@ def expect_scores(
     exclusive = target.is_class or target.per_pixel
     one_logit = exclusive and values.shape[1] == 1 and shape[1] == 2
     softmax = exclusive and not one_logit and _are_probabilities(values)
-    sigmoid = not target.continuous and _ends_in_sigmoid(output)
+    sigmoid = target.has_probabilities and _ends_in_sigmoid(output)
     loss_has_sigmoid = one_logit or not exclusive
     ending = Ending(flat, softmax, sigmoid and loss_has_sigmoid, one_logit)
     if ending != Ending():
@@ -109,7 +109,7 @@ def as_returned(model: nn.Module, output: Tensor, labels: Tensor) -> tuple[Tenso
         output = output.sigmoid()
     if ending.flat:
         output = output[:, 0]
-    if ending.one_logit or ending.flat:
+    if (ending.one_logit or ending.flat) and labels.numel() == output.numel():
         labels = labels.to(output.dtype).view(output.shape)
     return output, labels
 

@@ -19,8 +19,20 @@ SAMPLED_STAGES = {
 """The headings of the stages, for a round in which only some of the clients trained."""
 
 _FEWEST_BLOCKS, _MOST_BLOCKS, _MOST_LAYERS = 4, 20, 16
-_STUDIED = {"class": "accuracy", "numbers": "r2", "labels": "auroc", "mask": "dice"}
-_CLASS_WORDS = {"class": "class", "numbers": "quintile", "labels": "rarest label", "mask": "class"}
+_STUDIED = {
+    "class": "accuracy",
+    "numbers": "r2",
+    "labels": "auroc",
+    "mask": "dice",
+    "survival": "c-index",
+}
+_CLASS_WORDS = {
+    "class": "class",
+    "numbers": "quintile",
+    "labels": "rarest label",
+    "mask": "class",
+    "survival": "outcome",
+}
 
 
 def metric_of(run: Run) -> Metric:
@@ -34,7 +46,7 @@ def studied_metric(run: Run) -> Metric:
 
 
 def target_of(run: Run) -> str:
-    """Return what the task predicts: `class`, `numbers`, `labels` or `mask`."""
+    """Return what the task predicts: `class`, `numbers`, `labels`, `mask` or `survival`."""
     return str(run.summary.get("target", "class"))
 
 

@@ -7,6 +7,7 @@ from fedpeel.tasks.regression import Regression
 from fedpeel.tasks.segmentation import Segmentation
 from fedpeel.tasks.selfsupervised import BarlowTwins, SimCLR
 from fedpeel.tasks.supervised import Supervised
+from fedpeel.tasks.survival import Survival
 
 __all__ = ["TASKS", "Objective", "Supervised", "Task"]
 
@@ -18,6 +19,7 @@ TASKS: Catalogue[Task] = Catalogue(
         "regression": Regression,
         "multilabel": Multilabel,
         "segmentation": Segmentation,
+        "survival": Survival,
         "simclr": SimCLR,
         "barlow-twins": BarlowTwins,
     },

@@ -28,7 +28,7 @@ class Classifier(nn.Module):
     `predict`, `probabilities` and `features` take one or many raw samples of the kind that the run
     trained on: PIL images or paths, strings, table rows as dicts or a DataFrame, or arrays. Calling
     the model itself takes inputs from `prepare`. Despite its name, the class also serves
-    regression, multi-label and segmentation runs.
+    regression, multi-label, segmentation and survival runs.
 
     Attributes:
         network: The PyTorch model.
@@ -70,7 +70,7 @@ class Classifier(nn.Module):
 
         Returns:
             A logit for each sample and each of `classes`. Regression returns the predicted
-            numbers, in the targets' own units.
+            numbers, in the targets' own units, and survival the log relative risk.
         """
         if self._why_not:
             raise InputError(self._why_not, code="predict.features-only")
@@ -103,9 +103,9 @@ class Classifier(nn.Module):
             own probability instead. Segmentation adds the axes of the pixels.
 
         Raises:
-            InputError: If the run is a regression.
+            InputError: If the run's task is regression or survival.
         """
-        if self.preparation.target_kind == "numbers":
+        if not self.target_spec.has_probabilities:
             raise InputError(
                 "The model predicts numbers, which have no probability: use `predict`.",
                 code="predict.no-probabilities",
@@ -120,7 +120,8 @@ class Classifier(nn.Module):
 
         Returns:
             A list with an entry for each sample. By the run's task, an entry is a class name, a
-            list of labels, a number (a list, with several targets), or a mask as a NumPy array.
+            list of labels, a number (a list, with several targets), a mask as a NumPy array, or
+            the log relative risk.
 
         Example:
             >>> model.predict({"age": 80, "ward": "a"})

@@ -48,6 +48,7 @@ def _header(model: Classifier) -> list[str]:
         "class": ["input", "class", "probability", *chances],
         "labels": ["input", "labels", *chances],
         "numbers": ["input", *(f"predicted {name}" for name in model.classes)],
+        "survival": ["input", *model.classes],
         "mask": ["input", *(f"share({name})" for name in model.classes)],
     }[model.preparation.target_kind]
 
@@ -57,7 +58,7 @@ def _rows(model: Classifier, names: Sequence[str], outputs: Tensor) -> Iterator[
     kind = model.preparation.target_kind
     digits = 15 if outputs.dtype == torch.float64 else 8
     for name, output in zip(names, outputs.double(), strict=True):
-        if kind == "numbers":
+        if not model.target_spec.has_probabilities:
             yield [name, *(float(f"{value:.{digits}g}") for value in output.tolist())]
         elif kind == "mask":
             pixels = output.argmax(0).flatten().bincount(minlength=len(output)).double()

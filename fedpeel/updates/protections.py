@@ -61,7 +61,8 @@ def check(
 
 def _why_not_dp_sgd(recipe: Recipe) -> str | None:
     task = recipe.task
-    if not isinstance(task, Labelled) or type(task).objective is not Labelled.objective:
+    is_plain = type(task).objective is Labelled.objective
+    if not isinstance(task, Labelled) or not is_plain or task.compares_samples:
         return (
             f"DP-SGD needs a loss for each sample, which task={task.name} does not give. "
             "Use dp.level=client."

@@ -53,10 +53,10 @@ def test_an_unknown_kind_is_refused():
 def test_a_new_kind_is_read_dealt_cached_and_reloaded_with_one_class(monkeypatch):
     monkeypatch.setattr(base, "_KINDS", dict(base._KINDS))
 
-    class Survival(Numbers):
-        kind = "survival"
+    class Durations(Numbers):
+        kind = "durations"
         continuous = False
-        default_columns = ("time", "event")
+        timed = True
 
         def strata(self, classes):
             return ["censored", "event"]
@@ -66,7 +66,7 @@ def test_a_new_kind_is_read_dealt_cached_and_reloaded_with_one_class(monkeypatch
 
     table = patients().rename(columns={"label": "event"}).assign(time=np.arange(60) * 1.5)
     name, rows = saved(table), np.arange(60)
-    data = open_cached(loaded(name, "survival").digest)
+    data = open_cached(loaded(name, "durations").digest)
     assert [column.name for column in data.layout.columns] == ["age", "weight"]
     assert (data.strata, data.labels.tolist()) == (["censored", "event"], table.event.tolist())
     shares = deal(data, DataSettings(), IID(), 3)

@@ -35,7 +35,8 @@ def mismatches(table: Table, site: str, schema: Schema, settings: SourceSettings
     labels, label = list(map(cells.key, schema.label.column)), schema.label
     wanted = dict(schema.columns)
     if label.range:
-        wanted |= dict.fromkeys(labels, Variable(range=label.range, unit=label.unit))
+        ranged = labels[:1] if settings.target.timed else labels
+        wanted |= dict.fromkeys(ranged, Variable(range=label.range, unit=label.unit))
     there = table.columns.keys() - map(cells.key, settings.drop or ())
     if absent := [name for name in dict.fromkeys([*labels, *wanted]) if name not in there]:
         spare = [table.spelled(at) for at in table.columns if at not in {*labels, *wanted}]

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from fedpeel.data.request import SourceSettings
 from fedpeel.data.source import Listing
-from fedpeel.data.tables import cells, features, pictures
+from fedpeel.data.tables import cells, features, follow_up, pictures
 from fedpeel.data.tables.columns import Cells
 from fedpeel.data.tables.roles import Roles, split_in, words_of
 from fedpeel.data.tables.table import Table
@@ -58,6 +58,11 @@ def add_doubts(
         "split": settings.split,
     }
     decided = {"sites": bool(listing.domains), "split": len(set(listing.splits)) > 1}
+    if settings.target.timed:
+        del columns["label"]
+        _add_for_follow_up(listing, own, inputs, main, settings)
+    elif not (settings.features or settings.study):
+        _point_to_survival(listing, own, inputs, values, main)
     for role, column in columns.items():
         if given[role]:
             continue
@@ -108,6 +113,56 @@ def add_doubts(
         listing.doubts.append(InputError(message, code="data.ambiguous"))
     else:
         listing.notes.append(message)
+
+
+def _add_for_follow_up(
+    listing: Listing, roles: Roles, inputs: Collection[str], table: Table, settings: SourceSettings
+) -> None:
+    """Add which columns were taken as time and event, and a note on inputs with such names."""
+    if not settings.labels:
+        pairs = zip(("time", "event"), roles.labels, strict=False)
+        listing.guesses += [f"{role}: `{table.spelled(column)}`" for role, column in pairs]
+    others = follow_up.times_among(inputs) + follow_up.events_among(inputs)
+    if others and not (settings.features or settings.study):
+        listing.notes.append(
+            f"Inputs that are named like an outcome: {_quoted(table, others)}. Name in data.drop "
+            "any that is not known at the start of follow-up."
+        )
+
+
+def _point_to_survival(
+    listing: Listing,
+    roles: Roles,
+    inputs: Mapping[str, str],
+    values: Mapping[str, list[str | None]],
+    table: Table,
+) -> None:
+    """Suggest task=survival for a time and an event, and doubt predicting one from the other."""
+
+    def has_two_values(column: str) -> bool:
+        if column in values:
+            return len(set(filter(None, values[column]))) == 2
+        return listing.values is not None or len(set(filter(None, listing.labels))) == 2
+
+    columns = [*roles.labels, *values]
+    times = [at for at in follow_up.times_among(columns) if inputs.get(at) != "category"]
+    events = list(filter(has_two_values, follow_up.events_among(columns)))
+    if not (times and events):
+        return
+    pair = times[0], events[0]
+    time, event = map(table.spelled, pair)
+    advice = f"`{time}` and `{event}` look like a time to an event. For that, set task=survival."
+    if not roles.labels:
+        listing.how_to_label = f"{advice} Otherwise: {listing.how_to_label}"
+    elif set(pair) <= set(roles.labels):
+        listing.notes.append(advice)
+    elif set(pair) & set(roles.labels) and (leaked := [at for at in pair if at in inputs]):
+        message = (
+            f"{advice} Leave out data.label then. `{table.spelled(leaked[0])}` is known only when "
+            "follow-up ends, so to keep this task, name it in data.drop. If it is known before, "
+            "list the inputs in data.features."
+        )
+        listing.doubts.append(InputError(message, code="data.ambiguous"))
 
 
 def _displaced_numbers(

@@ -12,7 +12,7 @@ from fedpeel.data.preparation import Preparation
 from fedpeel.data.request import SourceSettings
 from fedpeel.data.settings import DataSettings
 from fedpeel.data.source import split_named
-from fedpeel.data.tables import cells
+from fedpeel.data.tables import cells, follow_up
 from fedpeel.data.tables.grid import BY_NUMBER
 from fedpeel.data.tables.pictures import file_name, names_a_file
 from fedpeel.data.tables.table import CHUNK_ROWS, Table
@@ -68,6 +68,8 @@ def expected_names(settings: DataSettings, like: Preparation | None) -> set[str]
         if not all(BY_NUMBER.fullmatch(cells.key(name)) for name in names):
             given = []
     usual = {name for role in ("label", "image", "text") for name in USUAL_NAMES[role]}
+    if _is_timed(settings):
+        usual.update(follow_up.HEADER_NAMES)
     return (usual - {"y"}) | {cells.key(name) for name in given if name}
 
 
@@ -104,11 +106,16 @@ def roles_in(table: Table, settings: DataSettings, like: Preparation | None) -> 
         if (name := getattr(settings, role))
     }
     group = take(cells.key(settings.group)) if cells.key(settings.group) in table.columns else None
-    label = labels[0] if labels else take(_usual("label", free))
-    if table.headerless and not label and table.header[-1] in free:
-        label = take(table.header[-1])
+    label = labels[0] if labels else None
+    if not label and _is_timed(settings):
+        inputs = [] if like else sorted(chosen.intersection(table.columns))
+        labels = list(map(take, follow_up.columns_in(table, free, inputs)))
+    elif not label:
+        label = take(_usual("label", free))
+        if table.headerless and not label and table.header[-1] in free:
+            label = take(table.header[-1])
+        label = label or (None if like else _usual("label", chosen - {"y"}))
     domain = given.get("domain") or take(_usual("domain", [*free, *filter(None, [group])]))
-    label = label or (None if like else _usual("label", chosen - {"y"}))
     named = tuple(filter(None, labels or [label]))
     if both := sorted(chosen.intersection(named)):
         raise InputError(
@@ -148,6 +155,10 @@ def split_in(cell: Any) -> str | None:
     """Return the split that a cell names, or None."""
     word = cells.loosely(cells.name(cell))
     return "test" if _HELD_OUT.fullmatch(word) else split_named(word)
+
+
+def _is_timed(settings: DataSettings) -> bool:
+    return isinstance(settings, SourceSettings) and settings.target.timed
 
 
 def _usual(role: str, columns: Iterable[str]) -> str | None:

@@ -5,5 +5,14 @@ from fedpeel.tasks.targets.classes import OneClass
 from fedpeel.tasks.targets.labels import SeveralLabels
 from fedpeel.tasks.targets.masks import Mask
 from fedpeel.tasks.targets.numbers import Numbers
+from fedpeel.tasks.targets.times import TimeToEvent
 
-__all__ = ["Mask", "Numbers", "OneClass", "SeveralLabels", "TargetSpec", "target_spec"]
+__all__ = [
+    "Mask",
+    "Numbers",
+    "OneClass",
+    "SeveralLabels",
+    "TargetSpec",
+    "TimeToEvent",
+    "target_spec",
+]

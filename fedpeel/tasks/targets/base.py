@@ -28,6 +28,8 @@ class TargetSpec(TargetReader):
     """What messages call one output of the model."""
     fewest_outputs: ClassVar[int] = 2
     """The fewest outputs that the data of all clients together must give a model."""
+    has_probabilities: ClassVar[bool] = True
+    """Whether the outputs are logits, which `served` turns into probabilities."""
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()

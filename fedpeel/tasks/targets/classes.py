@@ -39,7 +39,7 @@ class OneClass(TargetSpec):
     ) -> None:
         if len(columns[main]) > 1:
             raise InputError(
-                "data.label names several columns: set task=multilabel or regression.",
+                "data.label names several columns: set task=multilabel, regression or survival.",
                 code="data.bad-setting",
             )
         names: list[str | None] = []

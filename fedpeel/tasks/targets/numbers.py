@@ -26,6 +26,7 @@ class Numbers(Vector):
 
     kind = "numbers"
     continuous = True
+    has_probabilities = False
     output_noun = "target"
     description = "numbers to predict"
 

@@ -24,6 +24,8 @@ class Vector(TargetSpec):
     fewest_outputs = 1
     description: ClassVar[str]
     """The words that complete "the data has no ..." in a message."""
+    unsuited_keys: ClassVar[tuple[str, ...]] = ("classes", "recode")
+    """The `data` settings that mean nothing for this kind."""
 
     @abstractmethod
     def parse(
@@ -87,7 +89,7 @@ class Vector(TargetSpec):
         listing.classes = self.column_names(listing.values.shape[1])
 
     def usable(self, listing: Listing, settings: SourceSettings) -> Rows:
-        settings.refuse(["classes", "recode"], "this task")
+        settings.refuse(self.unsuited_keys, "this task")
         require_samples(listing, settings)
         if listing.values is None:
             message = (
