@@ -12,6 +12,7 @@ from fedpeel.errors import InputError, RunError
 from fedpeel.experiment import Experiment, gather
 from fedpeel.report import findings
 from fedpeel.report.display import Display
+from fedpeel.runs.attachments import Listing
 from fedpeel.runs.folder import RunFolder
 from fedpeel.runs.reader import Run
 from fedpeel.server.planning import prepare
@@ -43,10 +44,13 @@ def serve(
     plan = prepare(grid, experiment, display, hosted=workers is None)
     run = Run(run_rounds(plan, workers or (lambda _: nullcontext(grid)), display, resume))
     display.progress("writing the report")
+    from fedpeel.report.attached import table_of
     from fedpeel.report.run_page import write_report
 
     cores = plan.population.machine.cores if may_fork else 1
-    display.conclude(findings.of(run), write_report(run, cores))
+    page = write_report(run, cores)
+    listings = [each for each in run.attachment("exhibits") or () if isinstance(each, Listing)]
+    display.conclude(findings.of(run), page, map(table_of, listings))
     return run
 
 

@@ -103,6 +103,9 @@ class ClientCall(Generic[Q_co]):
         sent = self.message.payload
         client = runtime.restore(request.client, request.round, stored, sent, self.slot)
         client._class_shares = request.class_shares
+        rows = runtime.shares[request.client]["train"]
+        client._groups = lambda: torch.from_numpy(runtime.dataset.groups[rows])
+        client._units = partial(runtime.units_of, rows)
         if self.reusable.skipper and self._trains_on_plain_samples():
             client.data = self.with_frozen_outputs("train", client.data)
         if request.left_out:

@@ -16,6 +16,8 @@ def suited(experiment: Experiment, dataset: data.Dataset) -> Experiment:
     volumes = bool(dataset.window) and len(shape) > 3
     per_pixel = experiment.task.target_spec.per_pixel
     model = _as_its_weights_were_trained(experiment.model)
+    if not model.name:
+        model = model.model_copy(update={"name": experiment.strategy.default_model(shape)})
     model = model.suited_to(shape, dataset.pixels, per_pixel, volumes)
     return experiment.with_values(
         data=experiment.data.model_copy(update=image),

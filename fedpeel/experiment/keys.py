@@ -77,7 +77,8 @@ class Experiment(Recipe):
     strategy: Annotated[Strategy, STRATEGIES.choice] = STRATEGIES.build({})
     """The federated method."""
     rounds: Annotated[int, Field(ge=1, le=MAX_ROUNDS)] = 10
-    """Rounds of local training and aggregation, in all."""
+    """Rounds of local training and aggregation, in all. `auto`, `newton` and `ridge` stop by
+    themselves, and take this as a limit."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """Decides the initial weights, the sampling, the batches and, by default, the partition."""
     init: str | None = None
@@ -219,6 +220,14 @@ class Experiment(Recipe):
                     f"have. These strategies do not: {listed(able, 50)}.",
                     code="strategy.needs-classes",
                 )
+        if reason := strategy.why_unsuited(self):
+            raise InputError(f"strategy={strategy.name} {reason}", code="strategy.unsuited-task")
+        if strategy.fits_from_sums and self.leaves_clients_out:
+            raise InputError(
+                f"strategy={strategy.name} gives the pooled fit, which needs every client's sums. "
+                "Leave out `fraction` and `client-dropout`.",
+                code="strategy.needs-all-clients",
+            )
         others = (capabilities_of(cls()) for cls in STRATEGIES.entries.values())
         protections.check(self, self.pipeline, self.capabilities, others)
         return self
@@ -240,6 +249,8 @@ class Experiment(Recipe):
                 )
         code.forget_edited_files()
         experiment = cls.from_table(sources.nest(flat))
+        if defaults := experiment.strategy.defaults(flat):
+            experiment = cls.from_table(sources.nest(defaults | flat))
         private = experiment.dp.epsilon or experiment.strategy.promises_privacy()
         if private and "analysis.every" not in flat:
             return experiment.with_values(

@@ -140,7 +140,7 @@ def _without_a_cause(run: Run) -> str:
 def _next(run: Run) -> str:
     """Return the command to try next.
 
-    A run can have only one adaptation, so a run that has one already is pointed to `auto`.
+    A run can have only one adaptation, so a run that has one already is pointed to `personal`.
     """
     adaptation = run.settings.get("strategy", {}).get("adapt", {}).get("name")
     if adaptation is None:
@@ -151,9 +151,9 @@ def _next(run: Run) -> str:
         expected = (
             f"Of the remedies that were tried, `{remedy}` gained most: {_interval(gain)} points."
         )
-    elif views.target_of(run) == "class":  # `auto` needs classes
-        change = "strategy=auto"
-        expected = "The strategy `auto` lets each site choose its own remedy."
+    elif views.target_of(run) == "class":  # `personal` needs classes
+        change = "strategy=personal"
+        expected = "The strategy `personal` lets each site choose its own remedy."
     else:
         return ""
     if views.is_deployed(run):

@@ -13,9 +13,10 @@ from matplotlib.image import AxesImage
 from matplotlib.patches import Patch
 
 from fedpeel.report import plots
+from fedpeel.report.forest import forest_plot
 from fedpeel.report.plots import COLOURS, Picture
 from fedpeel.report.table import Table
-from fedpeel.runs.attachments import Exhibit, Landscape, Panel, Probe
+from fedpeel.runs.attachments import Exhibit, Landscape, Listing, Panel, Probe
 from fedpeel.runs.reader import Run
 from fedpeel.text import percent
 
@@ -27,13 +28,23 @@ _Drawn = tuple[Figure, list[Axes], AxesImage]
 
 
 def sections(run: Run) -> list[Picture | Table]:
-    exhibits = enumerate(run.attachment("exhibits") or (), start=1)
-    found: list[Picture | Table] = [_exhibit(each, f"strategy-{at}") for at, each in exhibits]
+    found: list[Picture | Table] = []
+    for at, each in enumerate(run.attachment("exhibits") or (), start=1):
+        if isinstance(each, Exhibit):
+            found.append(_exhibit(each, f"strategy-{at}"))
+            continue
+        if each.ratios:
+            found.append(forest_plot(each, f"strategy-{at}"))
+        found.append(table_of(each))
     if probes := run.attachment("probes"):
         found.append(probe_table(probes))
     if landscape := run.attachment("landscape"):
         found.append(_landscape(landscape))
     return found
+
+
+def table_of(listing: Listing) -> Table:
+    return Table(listing.title, listing.header, listing.rows, listing.caption, listing.text_columns)
 
 
 def probe_table(probes: Sequence[Probe]) -> Table:

@@ -11,10 +11,11 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeEl
 from rich.text import Text
 
 from fedpeel.metrics import Metric
+from fedpeel.report.table import Table
 from fedpeel.runs.results import POST_OF_TRAINED, STAGES, RoundResult
 from fedpeel.text import STAGE_LEGEND, printable
 
-_REMINDER_SECONDS = 60
+_REMINDER_SECONDS, _MOST_ROWS = 60, 40
 
 
 class _Console(Console):
@@ -131,7 +132,14 @@ class Display:
             parts.append(f"{'  '.join(scores)} on {how_many} {self._clients:,} clients")
         return "; ".join(parts)
 
-    def conclude(self, findings: Iterable[str], report: Path) -> None:
+    def conclude(self, findings: Iterable[str], report: Path, tables: Iterable[Table] = ()) -> None:
+        for table in tables:
+            self.say(f"\n{table.title}", "bold")
+            if len(table.rows) <= _MOST_ROWS:
+                self.say(table.plain())
+                self.say(table.caption, "dim")
+            else:
+                self.say(f"The report has its {len(table.rows):,} rows.", "dim")
         self.say()
         for finding in findings:
             self.say(finding)

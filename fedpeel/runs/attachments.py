@@ -45,6 +45,21 @@ class Exhibit(BaseModel):
     """The values at the ends of the colour scale. Default: the lowest and the highest."""
 
 
+class Listing(BaseModel):
+    """A table that a strategy adds to the terminal's summary, the report and the model card."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    title: str
+    caption: str
+    header: list[str]
+    rows: list[list[str]]
+    text_columns: int = 1
+    """The number of leading columns that are aligned left."""
+    ratios: list[tuple[float, float, float] | None] = []
+    """For a forest plot: each row's ratio and the ends of its interval, where it has them."""
+
+
 class Probe(BaseModel):
     """One row of `fedpeel probe`."""
 
@@ -82,4 +97,8 @@ class Landscape(BaseModel):
     samples: int
 
 
-KINDS: dict[str, Any] = {"exhibits": list[Exhibit], "probes": list[Probe], "landscape": Landscape}
+KINDS: dict[str, Any] = {
+    "exhibits": list[Exhibit | Listing],
+    "probes": list[Probe],
+    "landscape": Landscape,
+}

@@ -50,6 +50,8 @@ class Snapshot(BaseModel):
     scored_clients: dict[str, int] = {}
     queue: list[Assignment] = []
     """The turns that have begun, and whose updates arrive in a later round."""
+    last_round: int = 0
+    """The round with which the strategy has said that it ends, or 0."""
 
     @property
     def version(self) -> Version:
@@ -117,6 +119,8 @@ class Manifest(BaseModel):
     """Each table's length and CRC-32."""
     totals: dict[str, int] = {"bytes_up": 0, "bytes_down": 0, "flops": 0}
     seconds: float = 0.0
+    longest_work: float = 0.0
+    """The most seconds that a round's clients have computed for, side by side."""
     notes: list[str] = []
     idle_rounds: int = 0
     """The number of rounds in which nobody trained, or nothing was combined."""

@@ -69,6 +69,8 @@ def run_settings(stored: Mapping[str, Any], problem: Mapping[str, Any] | None = 
     for part, defaults in _unsaved_in(table):
         for key, value in defaults.items():
             part.setdefault(key, copy.deepcopy(value))
+    if table.get("strategy", {}).get("name") == "auto" and "minutes" not in table["strategy"]:
+        table["strategy"]["name"] = "personal"
     studies = table.get("analysis", {}).get("studies", [])
     if "attribution" in studies and "restoration" not in studies:
         studies.append("restoration")  # it was a part of `attribution`
@@ -104,6 +106,8 @@ def as_first_saved(settings: Mapping[str, Any]) -> Table:
         for key, value in defaults.items():
             if part.get(key) == value:
                 del part[key]
+    if table["strategy"]["name"] == "personal":
+        table["strategy"]["name"] = "auto"
     if "patience" not in table:
         table.setdefault("keep", "last")
     studies = table["analysis"]["studies"]

@@ -21,7 +21,8 @@ class Measurements(NamedTuple):
 def measurements(experiment: Experiment, manifest: Manifest, validates: bool) -> Measurements:
     """Return what the next round measures."""
     round, analysis = manifest.last.round + 1, experiment.analysis
-    may_be_last = round == experiment.rounds or _patience_is_spent(experiment, manifest, round)
+    ends = experiment.rounds, manifest.last.last_round
+    may_be_last = round in ends or _patience_is_spent(experiment, manifest, round)
 
     def due(every: int) -> bool:
         return may_be_last or (every > 0 and round % every == 0)
@@ -49,7 +50,13 @@ def history(experiment: Experiment, earlier: dict[str, str], end: Snapshot) -> d
 
 def is_over(experiment: Experiment, manifest: Manifest) -> bool:
     done = manifest.last.round
-    return done >= experiment.rounds or _patience_is_spent(experiment, manifest, done)
+    if done >= experiment.rounds or strategy_is_done(manifest):
+        return True
+    return _patience_is_spent(experiment, manifest, done)
+
+
+def strategy_is_done(manifest: Manifest) -> bool:
+    return 0 < manifest.last.last_round <= manifest.last.round
 
 
 def caveats(experiment: Experiment) -> list[str]:

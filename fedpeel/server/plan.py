@@ -12,6 +12,8 @@ from fedpeel.experiment import Experiment
 from fedpeel.experiment.building import build_modules, model_maker, profiles_of
 from fedpeel.models import Models
 from fedpeel.runs.split import Split
+from fedpeel.strategies.payload import SUMS
+from fedpeel.strategies.server import Facts
 from fedpeel.tasks.scoring import Scoring
 from fedpeel.text import counted, listed, short_name
 from fedpeel.training import hardware
@@ -74,6 +76,24 @@ class Plan:
     def make(self) -> Models:
         return model_maker(
             self.experiment, len(self.population.classes), self.population.preparation
+        )
+
+    @cached_property
+    def facts(self) -> Facts:
+        experiment, model = self.experiment, self.experiment.model
+        may_be_trained = model.is_pretrained() or code.is_reference(str(model.name))
+        needed = "weights" if experiment.secure_aggregation else SUMS
+        return Facts(
+            experiment,
+            self.population.preparation,
+            experiment.event,
+            starts_random=not (may_be_trained or experiment.init),
+            leaves_clients_out=experiment.leaves_clients_out,
+            sums_may_leave=all(
+                needed not in client.withholds
+                for client in self.clients
+                if self.trains(client.name)
+            ),
         )
 
     @property
@@ -155,6 +175,8 @@ class Plan:
             flower.portable(each.name).removeprefix(f"{flower.BUNDLE}/")
             for each in (experiment.strategy, experiment.compression)
         )
+        work = counted(steps, "step") if steps else counted(experiment.epochs, "epoch")
+        length = experiment.strategy.duration or f"{counted(experiment.rounds, 'round')} of {work}"
         outputs = counted(len(population.classes), experiment.task.target_spec.output_noun)
         if population.agreement:
             source = "the sites' own"
@@ -170,8 +192,7 @@ class Plan:
             "model": f"{short_name(str(experiment.model.name))}, "
             f"{f'{fewest:,} to ' if fewest < most else ''}"
             f"{counted(most, 'parameter')}",
-            "strategy": f"{method}, {counted(experiment.rounds, 'round')} "
-            f"of {counted(steps, 'step') if steps else counted(experiment.epochs, 'epoch')}",
+            "strategy": f"{method}, {length}",
             **(
                 {"updates": "masked: the server learns their sum"}
                 if experiment.masks_updates

@@ -19,7 +19,7 @@ from fedpeel.server.milestones import Measurements
 from fedpeel.server.participant import Participant
 from fedpeel.server.secure import secure_update
 from fedpeel.strategies.rules.cosines import Baseline
-from fedpeel.strategies.server import Extra, Hook, ReadOnce, Server, Update
+from fedpeel.strategies.server import Clock, Extra, Hook, ReadOnce, Server, Update
 from fedpeel.training.client import Profile
 from fedpeel.transport.messages import TRAIN, Failure, Message, TrainReply, TrainRequest
 from fedpeel.trees import Tree, copied, first_non_finite, moved, size_in_bytes
@@ -32,8 +32,10 @@ Replies = Iterator[tuple[Participant, Message[TrainReply]]]
 class Round:
     """One round. Nothing that it does counts until its snapshot is committed."""
 
-    def __init__(self, coordinator: Coordinator, start: Snapshot, due: Measurements) -> None:
-        self.number = start.round + 1
+    def __init__(
+        self, coordinator: Coordinator, start: Snapshot, due: Measurements, clock: Clock
+    ) -> None:
+        self.number, self._clock = start.round + 1, clock
         self._coordinator, self._start, self._due = coordinator, start, due
         self._experiment = experiment = coordinator.plan.experiment
         turns, self._queue = coordinator.scheduler.next_round(
@@ -56,6 +58,7 @@ class Round:
         self.warnings: list[str] = []
         self.unresumable = ""
         self.changed_nothing = True
+        self.lr = experiment.lr_in(self.number)
         self._stale: dict[str, Tree] = {}
         self._sent: dict[str, Tree] = {}
         self._charged: dict[str, Mechanism] = {}
@@ -71,6 +74,8 @@ class Round:
             for client in self.clients:
                 client.absent = True
         end = self._trained_or_passed() if self._present() else self._start
+        if end is self._start and end.last_round:  # the strategy still needs its last round
+            end = end.model_copy(update={"last_round": end.last_round + 1})
         end = end.model_copy(update={"round": self.number, "queue": self._queue})
         if self._due.evaluate:
             self.idle, self.pooled = measure_post_models(
@@ -78,6 +83,13 @@ class Round:
             )
         self.warnings += self._coordinator.new_notes()
         return end
+
+    @property
+    def work(self) -> float:
+        """The seconds that the clients have computed for, as they ran side by side."""
+        seconds = [client.seconds for client in self.clients]
+        workers = self._experiment.workers or len(seconds)
+        return max(sum(seconds) / workers, *seconds)
 
     def _trained_or_passed(self) -> Snapshot:
         """Train, or pass over a round that the sites will not enter a second time."""
@@ -101,8 +113,8 @@ class Round:
         self._stale = self._payloads_of_older_models()
         present = [client.who for client in self._present()]
         server = coordinator.runtime.restore(self._start, coordinator.get)
-        server = replace(server, present=present, _exchange=self._exchange)
-        server.lr = self._experiment.lr_in(self.number)
+        server = replace(server, present=present, _exchange=self._exchange, clock=self._clock)
+        server.lr, server.last_round = self.lr, self._start.last_round
         with seeded(self._experiment.seed, self.number, "round"):
             strategy.round(server)
         self._drain()
@@ -110,7 +122,7 @@ class Round:
             message = f"`round` of {strategy.name} must end by asking `train`."
             raise RunError(message, code="strategy.never-trains")
         self.records += server.records
-        self.unresumable = server.unresumable
+        self.unresumable, self.lr = server.unresumable, server.lr
         self.changed_nothing = server.skipped or not self._present()
         self.warnings += [f"round {self.number}: {text}" for text in server.warnings]
         accepted = {client.who.name: client.state for client in self._present()}
@@ -256,16 +268,18 @@ class Round:
         least, left = self._experiment.min_clients, len(self._present())
         asked = sum(not client.absent for client in self.clients)
         needed = least if isinstance(least, int) else math.ceil(round(least * asked, 9))
-        if left >= needed:
+        needs_all = self._experiment.strategy.fits_from_sums
+        if left >= (asked if needs_all else needed):
             return
         failed = [client for client in self.clients if client.failure]
         first = (failed or [client for client in self.clients if client.absent])[0]
+        need = "the pooled fit needs all" if needs_all else f"min-clients={least} needs {needed}"
         message = (
             f"Round {self.number} has usable answers from {left} of {len(self.clients)} clients, "
-            f"and min-clients={least} needs {needed}. {first.who.name}: {first.status}."
+            f"and {need}. {first.who.name}: {first.status}."
         )
         kinds = {client.failure.kind for client in failed if client.failure}
-        if "non-finite" in kinds:
+        if "non-finite" in kinds and not needs_all:
             lr = self._experiment.lr
             message += f" Training has diverged: start a new run with a lower lr than {lr:g}."
         if "timeout" in kinds:

@@ -29,6 +29,7 @@ from fedpeel.server.plan import Plan
 from fedpeel.server.resume import check_continuation, in_current_format
 from fedpeel.server.round import Round
 from fedpeel.server.start import Start, frozen_for_nodes
+from fedpeel.strategies.server import Clock
 from fedpeel.threads import pinned_threads
 from fedpeel.transport.engines.interface import Workload
 from fedpeel.transport.messages import EXPORT, ExportReply, ExportRequest
@@ -53,7 +54,10 @@ def run_rounds(plan: Plan, workers: Workers, display: Display, resume: bool = Fa
                 at.name in manifest.exports for at in plan.clients if plan.trains(at.name)
             )
             if folder.is_finished() and exported and milestones.is_over(experiment, manifest):
-                display.say("This run has finished. A higher rounds=N or patience=N extends it.")
+                how = "A higher rounds=N or patience=N extends it."
+                if milestones.strategy_is_done(manifest):
+                    how = "Its strategy has nothing left to do."
+                display.say(f"This run has finished. {how}")
                 return path
         elif not resume:
             folder.refuse_if_used()
@@ -120,12 +124,13 @@ def _advance(
 ) -> tuple[Manifest, RoundResult]:
     plan, experiment = coordinator.plan, coordinator.plan.experiment
     due = milestones.measurements(experiment, manifest, plan.validates)
-    round = Round(coordinator, manifest.last, due)
+    taken = Clock(time.monotonic() - clock, manifest.longest_work)
+    round = Round(coordinator, manifest.last, due, taken)
     end = round.run()
     scored = metrics.RoundMetrics(
         round.number, plan.scoring, plan.population, round.clients, round.idle, round.pooled
     )
-    result = scored.result(experiment.lr_in(round.number), round.records)
+    result = scored.result(round.lr, round.records)
     latest = result if result.scores else manifest.last
     end = end.model_copy(update={"scores": latest.scores, "scored_clients": latest.scored_clients})
     changes = {
@@ -141,6 +146,7 @@ def _advance(
         "idle_rounds": manifest.idle_rounds + 1 if round.changed_nothing else manifest.idle_rounds,
         "paths": manifest.paths | coordinator.paths,
         "seconds": time.monotonic() - clock,
+        "longest_work": max(manifest.longest_work, round.work),
         "notes": [*manifest.notes, *round.warnings[: max(0, _MOST_NOTES - len(manifest.notes))]],
     }
     for warning in round.warnings:

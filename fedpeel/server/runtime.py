@@ -46,6 +46,7 @@ class ServerRuntime:
             state,
             population.classes,
             population.domains,
+            _facts=self._plan.facts,
         )
 
     def completed(self, payload: Tree, left_out: list[str]) -> Tree:
@@ -79,4 +80,5 @@ class ServerRuntime:
             weights=keep(copied(weights) | self.frozen),
             server=keep(copied(rest)),
             clients={name: state for name, state in sorted(clients.items()) if state},
+            last_round=server.last_round,
         )

@@ -8,6 +8,7 @@ from fedpeel.strategies.aggregation.fedyogi import FedYogi
 from fedpeel.strategies.aggregation.l_dawa import LDAWA
 from fedpeel.strategies.aggregation.loss_weighted import LossWeighted
 from fedpeel.strategies.aggregation.m_dawa import MDAWA
+from fedpeel.strategies.auto.strategy import Auto
 from fedpeel.strategies.base import Strategy
 from fedpeel.strategies.baselines.centralized import Centralized
 from fedpeel.strategies.baselines.fedavg import FedAvg
@@ -26,7 +27,8 @@ from fedpeel.strategies.drift.feddyn import FedDyn
 from fedpeel.strategies.drift.fedprox import FedProx
 from fedpeel.strategies.drift.moon import MOON
 from fedpeel.strategies.drift.scaffold import Scaffold
-from fedpeel.strategies.personalization.auto import Auto
+from fedpeel.strategies.exact.newton import Newton
+from fedpeel.strategies.exact.ridge import Ridge
 from fedpeel.strategies.personalization.ditto import Ditto
 from fedpeel.strategies.personalization.fedala import FedALA
 from fedpeel.strategies.personalization.fedas import FedAS
@@ -40,6 +42,7 @@ from fedpeel.strategies.personalization.gpfl import GPFL
 from fedpeel.strategies.personalization.lg_fedavg import LGFedAvg
 from fedpeel.strategies.personalization.partialfed import PartialFed
 from fedpeel.strategies.personalization.peel import Peel
+from fedpeel.strategies.personalization.personal import Personal
 from fedpeel.strategies.personalization.pfedfda import PFedFDA
 from fedpeel.strategies.prototypes.fedar import FedAR
 from fedpeel.strategies.prototypes.fedfa import FedFA
@@ -60,7 +63,8 @@ __all__ = [
     "FedBABU", "FedBN", "FedDBE", "FedDistill", "FedDyn", "FedFA", "FedFIP", "FedGH", "FedGen",
     "FedHEAL", "FedKD", "FedLSA", "FedMRL", "FedPAC", "FedPer", "FedProto", "FedProx", "FedRep",
     "FedSA", "FedSPU", "FedSR", "FedTGP", "FedTSP", "FedU", "FedYogi", "LGFedAvg", "Local",
-    "LossWeighted", "PFedAFM", "PFedFDA", "PartialFed", "Peel", "Scaffold", "Strategy",
+    "LossWeighted", "Newton", "PFedAFM", "PFedFDA", "PartialFed", "Peel", "Personal", "Ridge",
+    "Scaffold", "Strategy",
 ]  # fmt: skip
 
 STRATEGIES = Strategies(
@@ -72,6 +76,9 @@ STRATEGIES = Strategies(
         "centralized": Centralized,
         "fedavg-ft": FedAvgFT,
         "auto": Auto,
+        "ridge": Ridge,
+        "newton": Newton,
+        "personal": Personal,
         "peel": Peel,
         "l-dawa": LDAWA,
         "m-dawa": MDAWA,

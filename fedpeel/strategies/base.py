@@ -1,7 +1,7 @@
 """The interface of a federated method."""
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from pydantic import model_validator
@@ -12,12 +12,13 @@ from fedpeel.models import Layers, Models, ModelSettings, select
 from fedpeel.models.complex_weights import as_pairs
 from fedpeel.models.origins import Origins
 from fedpeel.models.parts import tied_with, with_ties
-from fedpeel.runs.attachments import Exhibit
+from fedpeel.runs.attachments import Exhibit, Listing
 from fedpeel.strategies.adaptations import Adaptation, AnyAdaptation
 from fedpeel.strategies.payload import Payload
 from fedpeel.strategies.rules import AnyRule, Mean
 from fedpeel.strategies.server import Server, Update
 from fedpeel.training.client import Client, Profile, Step
+from fedpeel.training.recipe import Recipe
 from fedpeel.trees import Tensors, Tree, cast_like, copy_all, same_shapes
 
 
@@ -66,6 +67,8 @@ class Strategy(Component):
     """Set it beside an `aggregate` that needs only the updates' sum, and may get only that."""
     fits_once: ClassVar[bool] = False
     """Set it beside client hooks that use the samples only through one `fit`, as DP-SGD needs."""
+    fits_from_sums: ClassVar[bool] = False
+    """Whether it solves for the model from sums, without training. Each round needs all clients."""
     steady_step: ClassVar[bool] = False
     """How a built-in method declares that its `loss` and `gradients` depend on the client only
     through the tensors in `state` and `received`, so that one CUDA graph serves all clients."""
@@ -93,6 +96,11 @@ class Strategy(Component):
                 raise ValueError(f"{self.name} has its own way: leave out `{key}`.")
         return self
 
+    @property
+    def duration(self) -> str:
+        """When the method ends, in words, or "" if it runs for `rounds`."""
+        return ""
+
     def has_global_model(self) -> bool:
         """Return whether the shared module is a whole classifier, all of which travels."""
         return self.shared is not None and not self.private
@@ -104,6 +112,22 @@ class Strategy(Component):
     def why_not_summed(self) -> str:
         """Return why these settings rule out secure aggregation, or "" if they do not."""
         return ""
+
+    def why_unsuited(self, recipe: Recipe) -> str:
+        """Return why the method cannot serve this task, and what can, or "" if it can."""
+        return ""
+
+    def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the method's own defaults for keys of the experiment, such as `rounds`.
+
+        Args:
+            given: The settings that the user gave, by dotted key. They take precedence.
+        """
+        return {}
+
+    def default_model(self, input_shape: tuple[int, ...]) -> str | None:
+        """Return the model for such samples if the user names none, or None for the usual one."""
+        return None
 
     def suited_model(self, model: ModelSettings) -> ModelSettings:
         """Return the `model` settings with any defaults of the method's own filled in."""
@@ -161,8 +185,8 @@ class Strategy(Component):
             current = self.weights(server.modules)
             self.load(server.modules, self.rule.combine(server, current, updates))
 
-    def exhibits(self, server: Server) -> list[Exhibit]:
-        """Return pictures for the report, from the server as the run leaves it."""
+    def exhibits(self, server: Server) -> Sequence[Exhibit | Listing]:
+        """Return pictures and tables for the report, from the server as the run leaves it."""
         return []
 
     # The client's half

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+SUMS = "sums"
+"""The key of exact sums over a client's samples. By default a site sends those only masked."""
+
 
 @dataclass(frozen=True)
 class Payload:

@@ -1,13 +1,16 @@
 """The server as a strategy sees it."""
 
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 from torch import Tensor, nn
 
+from fedpeel.data.preparation import Preparation
 from fedpeel.errors import RunError
 from fedpeel.training.client import Client, Profile
+from fedpeel.training.recipe import Recipe
 from fedpeel.trees import Tree
 from fedpeel.updates.update import Update as Update
 
@@ -50,6 +53,43 @@ def noting(updates: Iterable[Update], note: Callable[[Update], object]) -> Itera
     return ReadOnce(noted())
 
 
+@dataclass(frozen=True)
+class Facts:
+    """What a run's settings and data imply for a method."""
+
+    recipe: Recipe
+    """The task, and the settings of local training."""
+    preparation: Preparation
+    """How a sample becomes the model's input, with a table's columns."""
+    event: str | None
+    """The one of two classes that is the event, if the run names it."""
+    starts_random: bool
+    """Whether the model's first weights are known to be random."""
+    leaves_clients_out: bool
+    """Whether rounds are planned without some of the clients."""
+    sums_may_leave: bool
+    """Whether every site lets its exact sums leave, masked or as they are."""
+
+
+@dataclass(frozen=True)
+class Clock:
+    """The time that a run has taken, for a method with a budget. No seed repeats it."""
+
+    before: float = 0.0
+    """The seconds of all earlier rounds."""
+    longest_work: float = 0.0
+    """The most seconds that an earlier round's clients have computed for, side by side."""
+    began: float = field(default_factory=time.monotonic)
+
+    @property
+    def this_round(self) -> float:
+        return time.monotonic() - self.began
+
+    @property
+    def elapsed(self) -> float:
+        return self.before + self.this_round
+
+
 @dataclass(eq=False)
 class Server:
     """What a strategy's server hooks work on: modules, state, and a way to ask the clients.
@@ -84,6 +124,17 @@ class Server:
     """The clients' learning rate in this round, after the schedule."""
     skipped: bool = False
     """Set it if this round's updates could not be combined. A run of only such rounds fails."""
+    last_round: int = 0
+    """Set it to a later round to end the run there, before `rounds`. 0 leaves that open."""
+    _facts: Facts | None = None
+    clock: Clock = field(default_factory=Clock)
+    """The seconds that the run has taken so far."""
+
+    @property
+    def facts(self) -> Facts:
+        """What the run's settings and data imply for a method."""
+        assert self._facts is not None
+        return self._facts
 
     def ask(
         self, hook: Hook, extra: Tree | Extra | None = None, of: Sequence[Profile] | None = None

@@ -60,7 +60,7 @@ def _why_not_summed(strategy: Strategy) -> str | None:
 
 
 def _why_not_compressed(strategy: Strategy) -> str | None:
-    if strategy.shared is None:
+    if strategy.shared is None or strategy.fits_from_sums:
         return "it sends no weights"
     if strategy.packs_weights:
         return "it makes its updates smaller in a way of its own"

@@ -32,6 +32,10 @@ def move_towards(client: Client, share: float = 1.0) -> None:
         parameter.lerp_(mean.get(name, parameter), share)
 
 
+def forget(client: Client) -> None:
+    client.state.pop(_KEY, None)
+
+
 def count(client: Client) -> int:
     """Return how many models the mean holds."""
     return int(client.state.get(_KEY, {}).get("count", 0))

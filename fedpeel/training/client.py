@@ -149,6 +149,10 @@ class Client:
     """Under DP-SGD, the key that determines the batches and the noise."""
     _patients: Patients | None = None
     """Under DP-SGD, the groups that are sampled in place of single rows."""
+    _groups: Callable[[], Tensor] = lambda: torch.empty(0)
+    """Gives each training sample's patient. Without any, each sample has a number of its own."""
+    _units: Callable[[], Tensor] = _groups
+    """The same, with one number also for the copies of a sample."""
 
     @property
     def model(self) -> nn.Module:
@@ -170,6 +174,18 @@ class Client:
     def task_loss(self) -> float | None:
         """The mean task loss over the samples that `fit` has trained on, or None before any."""
         return self._read_back({})[1]
+
+    def report_loss(self, mean: Tensor | float) -> None:
+        """Set `task_loss`, for a method that computes it without `fit`.
+
+        Args:
+            mean: The mean loss of a training sample.
+        """
+        self._losses = [(torch.tensor(float(mean), device=self.data.labels.device), 1)]
+
+    def forget_loss(self) -> None:
+        """Leave the training so far out of `task_loss`, as after a trial that is discarded."""
+        self._losses = []
 
     def _read_back(self, tree: Tree) -> tuple[str | None, float | None]:
         """Return `first_non_finite(tree)` and `task_loss`, waiting for a GPU only once."""

@@ -20,6 +20,7 @@ from fedpeel.errors import InputError
 from fedpeel.experiment import gather
 from fedpeel.runs.folder import RunFolder
 from fedpeel.runs.store import as_bad_input
+from fedpeel.strategies import STRATEGIES
 from fedpeel.text import listed
 
 _PROJECT, _EXTRA = "pyproject.toml", "submitted"
@@ -84,16 +85,22 @@ class Submission:
             given["experiment"] = submission._add(file, app)
         if schema := given.get("data.schema"):  # its content, since the server may lack the file
             given["data.schema"] = Schema.of(schema).as_setting()
+        if not options.resume and _needs_masks(submission._settings_with(given, app)):
+            given["secure-aggregation"] = "true"
+            submission.notes.append("The sites' sums leave only masked: secure-aggregation=true.")
         # Flower accepts only declared keys, so the others travel inside `set`.
         further = [f"{key}={given.pop(key)}" for key in [*given] if key not in submission.declared]
         if further:
             before = str(given.get("set", submission.declared.get("set", "")))
             given["set"] = f"{before} {shlex.join(further)}".strip()
         submission.config = given
-        changes = sources.parse_run_config(submission.declared | given)
-        changes = sources.with_absolute_paths(changes, sources.beside(app), DATASETS)
-        submission.settings = sources.override(submission.settings, changes)
+        submission.settings = submission._settings_with(given, app)
         return submission
+
+    def _settings_with(self, config: dict[str, str], app: Path) -> Flat:
+        changes = sources.parse_run_config(self.declared | config)
+        changes = sources.with_absolute_paths(changes, sources.beside(app), DATASETS)
+        return sources.override(self.settings, changes)
 
     def bundle(self) -> bytes:
         try:
@@ -242,3 +249,9 @@ def _code_of(file: Path, flat: Flat) -> dict[Path, Path]:
                 f"{file} names {named}, and there is no such file.", code="code.no-such-file"
             )
     return found
+
+
+def _needs_masks(settings: Flat) -> bool:
+    """Return whether the strategy sends exact sums, and the settings leave their masks open."""
+    strategy = STRATEGIES.entries.get(str(settings.get("strategy")))
+    return bool(strategy and strategy.fits_from_sums) and "secure-aggregation" not in settings

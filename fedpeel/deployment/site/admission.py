@@ -59,7 +59,7 @@ def check_experiment(written: dict[str, Any], policy: Policy, context: ClientCon
     if policy.secure_aggregation and not (masks or sends_nothing(strategy)):
         raise RefusedError(ONLY_MASKED, code="site.masks-required")
     outputs.require_allowed(
-        outputs.declared(strategy), policy, f"strategy={strategy_name(written)}"
+        outputs.declared(strategy, masks), policy, f"strategy={strategy_name(written)}"
     )
     if masks and getattr(strategy.rule, "weighting", "") in ("loss", "reported"):
         raise RefusedError(

@@ -8,6 +8,7 @@ from typing import Any
 from fedpeel.deployment.site.policy import OUTPUTS, Policy
 from fedpeel.errors import RefusedError
 from fedpeel.strategies import Strategy
+from fedpeel.strategies.payload import SUMS
 from fedpeel.strategies.traits import declared_payload
 from fedpeel.text import listed, printable
 from fedpeel.transport.messages import (
@@ -29,6 +30,7 @@ from fedpeel.updates.compression import CODED
 _OF_PAYLOAD = {
     **dict.fromkeys(("weights", CODED, "rule"), "weights"),
     **dict.fromkeys(("means", "counts", "before"), "class-means"),
+    SUMS: SUMS,
 }
 _OF_HEADER = {
     "registration": "description",
@@ -49,7 +51,7 @@ SAFE_CODES = frozenset({
 """The errors whose messages quote neither a site's data nor another library's error."""
 
 
-def declared(strategy: Strategy) -> set[str]:
+def declared(strategy: Strategy, masks: bool) -> set[str]:
     """Return the outputs that are known before any training, and without which a run is refused.
 
     Other tensors are not among them. They are found when each reply is checked.
@@ -58,6 +60,8 @@ def declared(strategy: Strategy) -> set[str]:
     outputs = {_OF_PAYLOAD[key] for key in payload.keys if key in _OF_PAYLOAD} if payload else set()
     if strategy.shared:
         outputs.add("weights")
+    if masks or not strategy.fits_from_sums:  # other methods do without them
+        outputs.discard(SUMS)
     return outputs
 
 
@@ -101,6 +105,15 @@ def sizes(kind: str, reply: Message[Reply]) -> Counter[str]:
 
 def require_allowed(outputs: set[str], policy: Policy, sender: str) -> None:
     """Refuse if any of `outputs`, masked or not, is one that the policy does not allow."""
+    if SUMS in outputs and SUMS not in policy.outputs:
+        raise RefusedError(
+            f"{sender} sends exact sums, which can give away a patient. The site's policy lets "
+            "them leave only masked: set secure-aggregation=true. Or the site adds `sums` to its "
+            "`outputs`.",
+            code="site.masks-required",
+        )
+    # Under masks, sums take the place of the weights that other methods send.
+    outputs = {masked("weights") if each == masked(SUMS) else each for each in outputs}
     sent = [each for each in OUTPUTS if each in outputs or masked(each) in outputs]
     if forbidden := [each for each in sent if each not in policy.outputs]:
         raise RefusedError(

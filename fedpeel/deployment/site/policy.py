@@ -12,8 +12,9 @@ from fedpeel.errors import InputError
 ANY = "*"
 FEWEST_SAMPLES = 5
 Output = Literal[
-    "weights", "class-means", "other-tensors", "scores", "analysis", "studies", "points", "errors"
-]
+    "weights", "class-means", "other-tensors", "sums",
+    "scores", "analysis", "studies", "points", "errors",
+]  # fmt: skip
 OUTPUTS: tuple[Output, ...] = get_args(Output)
 
 
@@ -67,7 +68,7 @@ class Policy(Settings):
     strategies: tuple[str, ...] = (ANY,)
     """The methods that may run, by name or as `file.py:Name`."""
     outputs: tuple[Output, ...] = tuple(
-        each for each in OUTPUTS if each not in ("points", "errors")
+        each for each in OUTPUTS if each not in ("sums", "points", "errors")
     )
     """The kinds of output that may leave the site."""
     secure_aggregation: bool = False

@@ -27,8 +27,8 @@ class Mix(NamedTuple):
 # The candidates that `choose` tries, as (weights, statistics), and as factors on the prior.
 _NETWORKS = ((0, 0), (0, 1), (0.5, 0.5), (0.5, 1), (1, 1))
 _PRIORS = (1, 1.5)
-_SCALES = (0.5, 0.7, 1, 1.4, 2, 3)  # inverse temperatures
-_TRUST = 0.3  # the power of the likelihood: below 1, since the mix must also suit later models
+SCALES = (0.5, 0.7, 1, 1.4, 2, 3)  # inverse temperatures
+TRUST = 0.3  # the power of the likelihood: below 1, since the mix must also suit later models
 
 
 @torch.no_grad()
@@ -63,22 +63,32 @@ def choose(client: Client, validation: Batches, log_shares: Tensor | None) -> Mi
     own = model.state_dict()
     priors = (1,) if log_shares is None else _PRIORS
     losses = {}
-    labels = torch.cat([batch.labels for batch in validation])
     for weights, statistics in _NETWORKS:
         with replaced(own, own):
             apply(client, Mix(weights, statistics), log_shares)
+            if not client._recipe.task.target_spec.is_class:
+                losses[Mix(weights, statistics)] = summed_loss(client, validation)
+                continue
             logits = torch.cat([model.eval()(batch.inputs) for batch in validation])
+        labels = torch.cat([batch.labels for batch in validation])
         for prior in priors:
             shifted = logits if log_shares is None else logits + (prior - 1) * log_shares
-            losses[Mix(weights, statistics, prior)] = _calibrated_loss(shifted, labels)
-    shares = (-_TRUST * torch.stack(list(losses.values()))).softmax(0).cpu()
+            losses[Mix(weights, statistics, prior)] = losses_by_scale(shifted, labels).min()
+    shares = (-TRUST * torch.stack(list(losses.values()))).softmax(0).cpu()
     return Mix(*(shares @ torch.tensor(list(losses))).tolist())
 
 
-def _calibrated_loss(logits: Tensor, labels: Tensor) -> Tensor:
-    """Return the cross-entropy at the best temperature, so that calibration does not count."""
+@torch.no_grad()
+def summed_loss(client: Client, samples: Batches) -> Tensor:
+    """Return the task's loss of the client's model, summed over these samples."""
+    client.model.eval()
+    return torch.stack([len(at.labels) * client.step(at).task_loss for at in samples]).sum()
+
+
+def losses_by_scale(logits: Tensor, labels: Tensor) -> Tensor:
+    """Return the summed cross-entropy at each of `SCALES`. The least ignores calibration."""
     losses = [
         torch.nn.functional.cross_entropy(scale * logits, labels, reduction="sum")
-        for scale in _SCALES
+        for scale in SCALES
     ]
-    return torch.stack(losses).min()
+    return torch.stack(losses)

@@ -1,4 +1,4 @@
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Annotated
 
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from fedpeel.errors import InputError
 from fedpeel.models import Models
 from fedpeel.models.parts import head_of, is_frozen_norm, is_norm
-from fedpeel.runs.attachments import Exhibit, Panel
+from fedpeel.runs.attachments import Exhibit, Listing, Panel
 from fedpeel.strategies.parts import prototypes
 from fedpeel.strategies.payload import Payload
 from fedpeel.strategies.personalization import mixing
@@ -25,7 +25,7 @@ _MOST_HELD = 512
 _MOST_SHOWN = 20
 
 
-class Auto(prototypes.AveragesWithMeans):
+class Personal(prototypes.AveragesWithMeans):
     """Give each client one model, mixed from several remedies to suit its validation samples.
 
     This method is fedpeel's own. A client trains with its log class shares added to the head's
@@ -56,11 +56,14 @@ class Auto(prototypes.AveragesWithMeans):
 
     def build(self, make: Models, variant: Hashable | None) -> dict[str, nn.Module]:
         model = make()
+        if not (self.prior and make.target == "class"):
+            return {"model": model}
         bias = head_of(model).bias
-        if self.prior and (bias is None or not bias.requires_grad):
+        if bias is None or not bias.requires_grad:
             raise InputError(
-                "strategy=auto puts a client's class prior in the head's bias, which is missing "
-                "or frozen. Give the head a trainable bias, or set strategy.prior=false.",
+                f"strategy={self.name} puts a client's class prior in the head's bias, which "
+                "is missing or frozen. Give the head a trainable bias, or set "
+                "strategy.prior=false.",
                 code="strategy.needs-head-bias",
             )
         return {"model": model}
@@ -78,23 +81,28 @@ class Auto(prototypes.AveragesWithMeans):
 
     def personalise(self, client: Client) -> None:
         mix = Mix(*client.state["mix"].tolist()) if "mix" in client.state else Mix()
-        mixing.apply(client, mix, self._log_shares(client.data))
+        mixing.apply(client, mix, self._log_shares(client))
 
     def train(self, client: Client) -> Tree:
         update = self._choose_if_due(client)
         if "order" in client.state:
             client.data = self._split(client)[1]
-        log_shares = self._log_shares(client.data)
-        sums = client.state["sums"] = torch.zeros_like(head_of(client.model).weight)
-        seen = client.state["seen"] = sums.new_zeros(len(sums))
+        return update | self._trained(client)
+
+    def _trained(self, client: Client, lr: float | None = None) -> Tree:
+        """Train with the class prior and the prototypes, and return the update."""
+        log_shares, has_prototypes = self._log_shares(client), "prototypes" in client.received
+        if has_prototypes:
+            sums = client.state["sums"] = torch.zeros_like(head_of(client.model).weight)
+            seen = client.state["seen"] = sums.new_zeros(len(sums))
         mixing.add_to_bias(client, log_shares, 1)
-        client.fit()
+        client.fit(lr=lr)
         averaging.add(client)
         mixing.add_to_bias(client, log_shares, -1)
-        update["weights"] = copied(self.weights(client.modules))
+        update: Tree = {"weights": copied(self.weights(client.modules))}
         mixing.add_to_bias(client, log_shares, 1)
-        del client.state["sums"], client.state["seen"]
-        if "prototypes" in client.received:
+        if has_prototypes:
+            del client.state["sums"], client.state["seen"]
             update["means"] = sums / seen.clamp(min=1)[:, None]
             # Under `local-steps`, training may not have reached any sample of a class.
             update["counts"] = _counts(client.data).masked_fill(seen == 0, 0)
@@ -130,7 +138,7 @@ class Auto(prototypes.AveragesWithMeans):
 
         super().aggregate(server, noting(updates, note))
 
-    def exhibits(self, server: Server) -> list[Exhibit]:
+    def exhibits(self, server: Server) -> Sequence[Exhibit | Listing]:
         mixes = server.state.get("mixes", {})
         shown = [who for who in server.clients if str(who.index) in mixes][:_MOST_SHOWN]
         if not shown:
@@ -162,7 +170,8 @@ class Auto(prototypes.AveragesWithMeans):
         if "order" not in client.state or rounds < self.validation_rounds:
             return {}
         validation, training = self._split(client)
-        mix = mixing.choose(replace(client, data=training), validation, self._log_shares(training))
+        trainer = replace(client, data=training)
+        mix = mixing.choose(trainer, validation, self._log_shares(trainer))
         del client.state["order"]
         client.state["mix"] = torch.tensor(mix)
         return {"mix": client.state["mix"]}
@@ -175,10 +184,12 @@ class Auto(prototypes.AveragesWithMeans):
         order, held = client.state["order"], self._held(client)
         return replace(client.data, order=order[:held]), replace(client.data, order=order[held:])
 
-    def _log_shares(self, data: Batches) -> Tensor | None:
+    def _log_shares(self, client: Client) -> Tensor | None:
         """Return the log class shares with half a sample added to each class, if `prior` is on."""
-        counts = _counts(data) + 0.5
-        return (counts / counts.sum()).log() if self.prior else None
+        if not (self.prior and client._recipe.task.target_spec.is_class):
+            return None
+        counts = _counts(client.data) + 0.5
+        return (counts / counts.sum()).log()
 
 
 def _counts(data: Batches) -> Tensor:

@@ -1,0 +1,130 @@
+"""The exact fit as `auto` tries it: by Newton's method on few inputs, and else by ridge."""
+
+import torch
+from torch import Tensor
+
+from fedpeel.strategies.auto import own_head
+from fedpeel.strategies.auto.own_head import Head, class_counts
+from fedpeel.strategies.auto.validation import Holdout
+from fedpeel.strategies.exact import least_squares
+from fedpeel.strategies.exact.base import halved, has_usual_loss, kind_at, likelihood_at, whole
+from fedpeel.strategies.exact.design import Design, set_head, width_of
+from fedpeel.strategies.exact.iteration import MOST_VALUES, Iteration, ridge, solved
+from fedpeel.strategies.exact.likelihoods import LIKELIHOODS
+from fedpeel.strategies.server import Server
+from fedpeel.training.client import Client
+from fedpeel.trees import Tensors, Tree
+
+MOST_FEATURES = 2048
+_FEW_INPUTS, _FEW_COEFFICIENTS, _MOST_STEPS = 100, 1024, 15
+
+
+def why_not(server: Server) -> str:
+    """Return why this run can have no exact fit, or "" if it can."""
+    facts, model = server.facts, server.modules["model"]
+    if kind_at(server) not in LIKELIHOODS or not has_usual_loss(facts.recipe.task):
+        return "this task or loss has none"
+    if reason := vars(model)["fedpeel_unsolvable"]:
+        return str(reason)
+    blocks, size = likelihood_at(server).shape
+    if width_of(model) > MOST_FEATURES or (by_newton(server) and blocks * size**2 > MOST_VALUES):
+        return "the head has too many inputs"
+    if facts.leaves_clients_out:
+        return "it needs all clients in each round"
+    if not facts.sums_may_leave:
+        return "the sites send sums only under secure-aggregation=true"
+    return ""
+
+
+def by_newton(holder: Client | Server) -> bool:
+    """Return whether the fit takes Newton's steps, and not ridge's one round."""
+    kind, likelihood = kind_at(holder), likelihood_at(holder)
+    if kind == "class":
+        return likelihood.width <= _FEW_INPUTS and likelihood.shape[1] <= _FEW_COEFFICIENTS
+    return kind != "numbers"
+
+
+def begin(server: Server) -> None:
+    server.state["fit"] = {}
+    if by_newton(server):
+        Iteration(likelihood_at(server), server.state["fit"]).begin(None)
+
+
+def question(server: Server) -> Tree:
+    """Return what the clients need for their sums."""
+    return {"origin": server.state["fit"]["coefficients"]} if by_newton(server) else {}
+
+
+def sums(client: Client) -> Tensors:
+    """Return the client's sums, and note that the server has them."""
+    earlier = client.state.get("summed", torch.zeros(0)).cpu()
+    client.state["summed"] = torch.cat([earlier, torch.tensor([client.round])])
+    design = _design(client)
+    if not by_newton(client):
+        client.state["features"] = design.features
+    return _sums(client, design)
+
+
+def advance(server: Server, total: Tensors) -> bool:
+    """Give the server's model the next pooled head. Return whether the fit is finished."""
+    fit, likelihood, is_finished = server.state["fit"], likelihood_at(server), True
+    if by_newton(server):
+        iteration = Iteration(likelihood, fit)
+        if iteration.step(total):
+            fit["round"] = torch.tensor(server.round)
+        head = likelihood.head(iteration.coefficients)
+        is_finished = iteration.has_converged or server.round >= _MOST_STEPS
+    else:
+        ridges = least_squares.Ridges(total)
+        penalty = ridges.best_penalty()
+        scale = ridges.logit_scale(penalty) if kind_at(server) == "class" else 1.0
+        facts = {"penalty": penalty, "scale": scale, "round": server.round}
+        fit |= total | {name: torch.tensor(at, dtype=torch.float64) for name, at in facts.items()}
+        head = scale * ridges.coefficients(penalty)
+    set_head(server.modules["model"], head)
+    return is_finished
+
+
+def pooled(server: Server) -> Tensors:
+    """Return the finished fit's sums, from which each site makes its own head."""
+    names = "origin", "gradient", "hessian", "classes", "gram", "moments", "squares"
+    fit = server.state["fit"]
+    return halved({at: fit[at] for at in (*names, "penalty", "scale", "round") if at in fit})
+
+
+def own(client: Client, holdout: Holdout) -> tuple[Head, Tensors]:
+    """Return the client's own head, and its sums without the held-out samples."""
+    design, total = _design(client), whole(client.received["fit"])
+    is_in_it = int(total["round"]) in client.state.get("summed", torch.zeros(0)).tolist()
+    make = own_head.by_newton if by_newton(client) else own_head.by_ridge
+    client.state.pop("features", None)
+    head = make(design, holdout, likelihood_at(client), total, is_in_it)
+    return head, _sums(client, design[~holdout.held])
+
+
+def start_of_fine_tuning(server: Server, total: Tensors, without_prior: bool) -> Tensor:
+    """Return the pooled head for these sums, which leave out the held-out samples."""
+    fit, likelihood = server.state["fit"], likelihood_at(server)
+    if by_newton(server):
+        penalties = ridge(likelihood, float(fit["penalty"]))
+        step = solved(total["hessian"], penalties, total["gradient"] + penalties * fit["origin"])
+        head, counts = likelihood.head(fit["origin"] - step), total["classes"]
+    else:
+        head = fit["scale"] * least_squares.Ridges(total).coefficients(float(fit["penalty"]))
+        counts = total["moments"][-1]
+    if without_prior and kind_at(server) == "class":
+        head[:, -1] -= (counts + 0.5).log().log_softmax(0)
+    return head
+
+
+def _design(client: Client) -> Design:
+    return Design.of(client, client.state.get("features"))
+
+
+def _sums(client: Client, design: Design) -> Tensors:
+    likelihood = likelihood_at(client)
+    if not by_newton(client):
+        return halved(least_squares.sums_of(design, likelihood.outputs))
+    found = likelihood.sums(client.received["fit"]["origin"].cpu(), design)
+    client.report_loss(found["loss"] / len(design))
+    return halved(found | {"classes": class_counts(design, likelihood)})

@@ -1,0 +1,75 @@
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from pydantic import NonNegativeFloat
+from torch import Tensor
+
+from fedpeel.errors import InputError
+from fedpeel.strategies.exact import least_squares
+from fedpeel.strategies.exact.base import FromSums, halved, kind_at, likelihood_at, total_of
+from fedpeel.strategies.exact.design import Design, set_head, width_of
+from fedpeel.strategies.payload import SUMS
+from fedpeel.strategies.server import Server, Update
+from fedpeel.training.client import Client
+from fedpeel.trees import Tensors, Tree, same_shapes
+
+
+class Ridge(FromSums):
+    """Fit a ridge head on a frozen model in one round, exactly as on the pooled samples.
+
+    This is the closed form of Fed3R (Fanì et al., 2024) and AFL (He et al., 2025). Each client
+    sends XᵀX and XᵀY of its features X and its targets or one-hot classes Y. The server solves
+    (XᵀX + λI)W = XᵀY for their sums. A client's pre model is the same fit to its own samples.
+
+    Unlike in Fed3R, the intercept is not penalised and the classes' weights are not normalised. A
+    classifier's head is multiplied by one factor, so that its softmax gives probabilities.
+    """
+
+    penalty: NonNegativeFloat | None = None
+    """λ, which is scikit-learn's `alpha`. Default: chosen by generalised cross-validation."""
+
+    uploads = "the sums of products of its features and targets"
+    targets = ("class", "numbers")
+
+    @property
+    def duration(self) -> str:
+        return "1 round"
+
+    def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        return super().defaults(given) | {"rounds": 1}
+
+    def start(self, server: Server) -> None:
+        super().start(server)
+        if (width := width_of(server.modules["model"])) > least_squares.MOST_FEATURES:
+            raise InputError(
+                f"strategy=ridge takes up to {least_squares.MOST_FEATURES:,} features, and the "
+                f"model has {width:,}. Use model=pretrained, or lower data.words or data.size.",
+                code="strategy.too-many-coefficients",
+            )
+        server.last_round = 1
+
+    def train(self, client: Client) -> Tree:
+        design, outputs, kind = Design.of(client), client.data.num_classes, kind_at(client)
+        sums = least_squares.sums_of(design, outputs)
+        head = self._solved(sums, kind)[0]
+        set_head(client.model, head)
+        loss = likelihood_at(client).loss(design.outputs(head), design)
+        client.report_loss(loss.mean() / len(design))
+        return {SUMS: halved(sums)}
+
+    def check(self, server: Server, sent: Tree, update: Update) -> None:
+        expected = least_squares.zeros(width_of(server.modules["model"]), len(server.classes))
+        same_shapes({SUMS: halved(expected)}, update.payload)
+
+    def aggregate(self, server: Server, updates: Iterator[Update]) -> None:
+        head, facts = self._solved(total_of(updates), kind_at(server))
+        set_head(server.modules["model"], head)
+        for name, value in facts.items():
+            server.record(name, value)
+
+    def _solved(self, sums: Tensors, kind: str) -> tuple[Tensor, dict[str, float]]:
+        """Return the head, and its penalty and scale by their names in metrics.csv."""
+        ridges = least_squares.Ridges(sums)
+        penalty = ridges.best_penalty() if self.penalty is None else self.penalty
+        scale = ridges.logit_scale(penalty) if kind == "class" else 1.0
+        return scale * ridges.coefficients(penalty), {"penalty": penalty, "logit-scale": scale}
