@@ -16,7 +16,17 @@ from fedpeel.models.families import FAMILIES, Ratio
 from fedpeel.models.parts import Layers
 from fedpeel.text import suggest
 
+ENCODERS = ("pretrained", "pretrained-images", "pretrained-text")
+"""The names that a run replaces by a model of the hub, before it reads its data."""
+
+
+def encoder() -> nn.Module:
+    """A public encoder, which is downloaded: DINOv2-small for images, and MiniLM-L6 for text."""
+    raise InputError("only a run can choose the encoder: name a model.", code="model.no-encoder")
+
+
 MODELS: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(ENCODERS, encoder),
     "small-convnet": convolutional.small_convnet,
     "convnet": convolutional.convnet,
     "cnn": convolutional.cnn,

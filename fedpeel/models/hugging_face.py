@@ -25,9 +25,18 @@ def is_hub_model(name: str) -> bool:
 def hub_classifier(name: str, trained: bool) -> Callable[..., nn.Module]:
     """Return a model function for a Hugging Face model. Without `trained`, weights are random."""
 
-    def build(num_classes: int, input_shape: Shape) -> nn.Module:
-        """A Hugging Face classifier of images or text, with a new head."""
+    def build(num_classes: int, input_shape: Shape, pooling: str = "own") -> nn.Module:
+        """A Hugging Face classifier of images or text, with a new head.
+
+        With `pooling=mean`, the head reads the mean over a text's tokens.
+        """
         reads_images = not _reads_text(_opened(_config, name))
+        if pooling not in ("own", "mean") or (pooling == "mean" and reads_images):
+            raise InputError(
+                "`pooling` is `own`, or for text also `mean`.", code="model.conflicting-settings"
+            )
+        if pooling == "mean":
+            return MeanOfTokens(_opened(partial(_encoder, trained), name), num_classes)
         if reads_images and image_shape(input_shape, smallest=1)[0] != 3:
             raise InputError(
                 "it takes colour images: set data.channels=3.", code="model.wrong-input"
@@ -36,6 +45,22 @@ def hub_classifier(name: str, trained: bool) -> Callable[..., nn.Module]:
         return network
 
     return build
+
+
+class MeanOfTokens(nn.Module):
+    """A text encoder with a linear head on the mean of its last states, as in Sentence-BERT."""
+
+    def __init__(self, encoder: Any, outputs: int) -> None:
+        super().__init__()
+        self.encoder, self.config = encoder, encoder.config
+        self.head = nn.Linear(encoder.config.hidden_size, outputs)
+        self.register_forward_pre_hook(_with_attention_mask, with_kwargs=True)
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+        states = self.encoder(input_ids=input_ids, attention_mask=attention_mask)[0]
+        present = attention_mask[..., None].to(states.dtype)
+        outputs: Tensor = self.head((states * present).sum(1) / present.sum(1).clamp(min=1))
+        return outputs
 
 
 def tokenizer_of(name: str) -> str | None:
@@ -113,6 +138,20 @@ def _classifier(classes: int, trained: bool, name: str, **where: Any) -> Any:
     else:
         _expect_images(network, name, where["local_files_only"])
     return network
+
+
+def _encoder(trained: bool, name: str, **where: Any) -> Any:
+    from transformers import AutoModel
+
+    config = _config(name, **where)
+    config.dtype = torch.float32
+    if trained:
+        encoder = AutoModel.from_pretrained(name, config=config, trust_remote_code=False, **where)
+    else:
+        encoder = AutoModel.from_config(config)
+    if hasattr(encoder, "pooler"):  # it would never get a gradient
+        encoder.pooler = None
+    return encoder
 
 
 def _expect_images(network: nn.Module, name: str, on_disk: bool) -> None:

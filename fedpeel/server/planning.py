@@ -12,6 +12,7 @@ from flwr.serverapp import Grid
 from fedpeel.config import code, fingerprints, sources
 from fedpeel.errors import InputError, failing_on_exit
 from fedpeel.experiment import Experiment
+from fedpeel.experiment.encoders import with_encoder
 from fedpeel.report.display import Display
 from fedpeel.runs import AT_SITES
 from fedpeel.runs.folder import RunFolder
@@ -40,6 +41,7 @@ def prepare(grid: Grid, given: Experiment, display: Display, hosted: bool = Fals
     """Ask who the clients are, and fit the experiment to them and to the machine."""
     if flower.has_sites(grid):
         given = given.with_values(data=given.data.model_copy(update={"name": AT_SITES}))
+    given = with_encoder(given, flower.has_sites(grid))
     folder = RunFolder(Path(given.out or ""))
     with as_bad_input():
         earlier = folder.manifest() if given.out and folder.has_begun() else None
