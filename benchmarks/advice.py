@@ -58,7 +58,7 @@ def trial(settings, out):
         gained = accuracies("advised", 0, [remedy])[remedy] - 100 * run.accuracy["post"]
         cells += [remedy, "{:.1f} ({:.1f} to {:.1f})".format(*expected), f"{gained:z.1f}"]
     else:
-        cells += ["auto" if advice.causes(run) else "none", "", ""]
+        cells += ["personal" if advice.causes(run) else "none", "", ""]
     has_norms = settings.get("model") != "mlp"
     remedies = [at for at in REMEDIES if has_norms or at != "recalibrate"]
     again = accuracies("again", 1, ["none", *remedies])

@@ -1,11 +1,11 @@
-"""A baseline for auto.py."""
+"""A baseline for personal.py."""
 
 from fedpeel.strategies import Local
 from fedpeel.strategies.adaptations import Average
 
 
 class LocalAverage(Local):
-    """`local` with the model averaging that `auto` has. Its pre model is that of plain `local`."""
+    """`local` with the model averaging that `personal` has. Its pre model is that of plain `local`."""
 
     def train(self, client):
         update = super().train(client)

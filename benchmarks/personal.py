@@ -1,6 +1,6 @@
-"""`auto` against its baselines and without each of its parts, as Markdown tables.
+"""`personal` against its baselines and without each of its parts, as Markdown tables.
 
-python benchmarks/auto.py DATA OUT [SETTING ...] [--no-ablation]
+python benchmarks/personal.py DATA OUT [SETTING ...] [--no-ablation]
 
 DATA is the folder of the data sets. Each method gets the best of three learning rates, judged by
 validation accuracy at its better stage on a separate seed. It is then measured on three other
@@ -34,9 +34,9 @@ TARGETS = list(SETTINGS)[:4]
 LOCAL = f"{Path(__file__).with_name('local_average.py')}:LocalAverage"
 BASELINES = {"local": LOCAL} | {name: name for name in ("fedavg", "fedbn", "fedbabu", "fedpac")}
 ABLATIONS = {
-    "no prototypes": {"name": "auto", "lambda": 0},
-    "no prior": {"name": "auto", "prior": False},
-    "no choice": {"name": "auto", "validation": 0},
+    "no prototypes": {"name": "personal", "lambda": 0},
+    "no prior": {"name": "personal", "prior": False},
+    "no choice": {"name": "personal", "validation": 0},
 }
 STAGES = ("pre", "post")
 
@@ -45,7 +45,7 @@ def measure(name, data, out, ablate):
     """Tune and run every method in one setting, and return each method's runs in seed order."""
     source, settings, rates = SETTINGS[name]
     settings = COMMON | settings | {"data": str(data / source), "run-reports": False}
-    strategies = BASELINES | {"auto": "auto"}
+    strategies = BASELINES | {"personal": "personal"}
     if name in ("amazon_reviews", "pre-trained"):
         del strategies["fedbn"]  # with no BatchNorm that trains, it is FedAvg
 
@@ -63,7 +63,7 @@ def measure(name, data, out, ablate):
         tried = compare(f"tuning-{label}", [{"strategy": strategy}], **tuning)
         chosen[label] = max((run for (run,) in tried.values()), key=merit).settings["lr"]
     methods = [
-        {"label": label, "strategy": strategy, "lr": chosen.get(label, chosen["auto"])}
+        {"label": label, "strategy": strategy, "lr": chosen.get(label, chosen["personal"])}
         for label, strategy in (strategies | (ABLATIONS if ablate else {})).items()
     ]
     return compare("test", methods, seed=[0, 1, 2])
@@ -82,12 +82,12 @@ def gap(ours, theirs):
 
 
 def show(results):
-    """Print the tables. Each baseline is shown at its better stage, and `auto` at `post`."""
+    """Print the tables. Each baseline is shown at its better stage, and `personal` at `post`."""
     columns = {}
     for name, runs in results.items():
         runs = {"fedbn": runs["fedavg"]} | runs
         columns[name] = {"local, not averaged": accuracies(runs["local"], ["pre"])}
-        for label in filter(runs.get, [*BASELINES, "auto", *ABLATIONS]):
+        for label in filter(runs.get, [*BASELINES, "personal", *ABLATIONS]):
             stages = STAGES if label in BASELINES else ["post"]
             columns[name][label] = accuracies(runs[label], stages)
     if set(TARGETS) <= set(columns):
@@ -102,12 +102,12 @@ def show(results):
     row("accuracy (%)", columns)
     row("---", ["---:"] * len(columns))
     labels = list(next(iter(columns.values())))
-    for label in labels[: labels.index("auto") + 1]:
+    for label in labels[: labels.index("personal") + 1]:
         row(label, (f"{fmean(at[label]):.1f} ± {stdev(at[label]):.1f}" for at in columns.values()))
     best = [max((at[label] for label in BASELINES), key=fmean) for at in columns.values()]
-    row("less the best baseline", map(gap, (at["auto"] for at in columns.values()), best))
+    row("less the best baseline", map(gap, (at["personal"] for at in columns.values()), best))
     for label in filter(labels.count, ABLATIONS):
-        row(f"{label}, less auto", (gap(at[label], at["auto"]) for at in columns.values()))
+        row(f"{label}, less personal", (gap(at[label], at["personal"]) for at in columns.values()))
     for name, runs in results.items():
         print(f"\n{name}:")
         for label, (run, *_) in runs.items():
