@@ -93,6 +93,15 @@ def test_a_method_is_its_parent_without_its_own_term(name):
         )
 
 
-@pytest.mark.parametrize(("name", "key"), [("fedmrl", "coarse-weight"), ("fdse", "lambda")])
+@pytest.mark.parametrize(
+    ("name", "key"),
+    [
+        ("fedmrl", "coarse-weight"),
+        ("fdse", "lambda"),
+        ("feddbe", "kappa"),
+        ("gpfl", "lambda"),
+        ("gpfl", "mu"),
+    ],
+)
 def test_the_term_of_a_method_with_a_network_of_its_own_does_something(name, key):
     assert not same_tensors(final(json.dumps(name)), final(json.dumps({"name": name, key: 0})))

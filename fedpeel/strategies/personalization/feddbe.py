@@ -7,11 +7,12 @@ from torch import Tensor, nn
 
 from fedpeel.models import Models, head_name
 from fedpeel.strategies.base import Strategy
+from fedpeel.strategies.parts import averages
 from fedpeel.strategies.parts.heads import Head
 from fedpeel.strategies.payload import Payload
 from fedpeel.strategies.server import Server, Update, noting
 from fedpeel.training.client import Client, Profile, Step
-from fedpeel.trees import Tree, same_shapes
+from fedpeel.trees import Tree
 
 
 class ShiftedHead(Head):
@@ -49,7 +50,7 @@ class FedDBE(Strategy):
 
     needs = frozenset({"labels"})
     uploads = "the model, and in round 1 its mean feature"
-    payload = Payload(keys=("feature_sum",))
+    payload = Payload(keys=("mean",))
     aggregates_sums = True
 
     def has_global_model(self) -> bool:
@@ -72,8 +73,11 @@ class FedDBE(Strategy):
         head.running.zero_()
         update = super().train(client)
         if "global_mean" not in client.received:
-            update["feature_sum"] = client.who.samples * head.running
+            update["mean"] = head.running
         return update
+
+    def summand(self, client: Client, update: Tree) -> Tree:
+        return averages.weighted(client, update, "mean")
 
     def loss(self, step: Step) -> Tensor:
         running = ShiftedHead.of(step.model).running
@@ -91,19 +95,12 @@ class FedDBE(Strategy):
     def check(self, server: Server, sent: Tree, update: Update) -> None:
         super().check(server, sent, update)
         if "global_mean" not in server.state:
-            found = {key: update.payload[key] for key in update.payload.keys() & {"feature_sum"}}
-            same_shapes({"feature_sum": ShiftedHead.of(server.modules["model"]).running}, found)
+            averages.check_shape(update, "mean", ShiftedHead.of(server.modules["model"]).running)
 
     def aggregate(self, server: Server, updates: Iterator[Update]) -> None:
         if "global_mean" in server.state:
             super().aggregate(server, updates)
             return
-        sums: list[Tensor] = []
-        samples: list[int] = []
-
-        def note(update: Update) -> None:
-            sums.append(update.payload["feature_sum"])
-            samples.append(update.who.samples)
-
-        super().aggregate(server, noting(updates, note))
-        server.state["global_mean"] = (torch.stack(sums).double().sum(0) / sum(samples)).float()
+        mean = averages.Average("mean")
+        super().aggregate(server, noting(updates, mean.add))
+        server.state["global_mean"] = mean.value()

@@ -10,12 +10,12 @@ from fedpeel.errors import InputError
 from fedpeel.models import Models, select
 from fedpeel.models.parts import head_of, ties
 from fedpeel.strategies.base import Strategy
-from fedpeel.strategies.parts import prototypes
+from fedpeel.strategies.parts import averages, prototypes
 from fedpeel.strategies.payload import Payload
 from fedpeel.strategies.server import Server, Update, noting
 from fedpeel.tasks.features import features_of
 from fedpeel.training.client import Client, Profile
-from fedpeel.trees import Tree, same_shapes
+from fedpeel.trees import Tree
 
 _SHRINKAGE = 1e-4
 """How far a covariance moves towards a multiple of the identity before it is inverted."""
@@ -72,7 +72,7 @@ class PFedFDA(Strategy):
 
     needs = frozenset({"labels", "classes", "trainable-head"})
     uploads = "the extractor, each class's blended mean feature, and the blended covariance"
-    payload = Payload(keys=("means", "counts", "scatter"))
+    payload = Payload(keys=("means", "counts", "covariance"))
     aggregates_sums = True
 
     def has_global_model(self) -> bool:
@@ -116,35 +116,29 @@ class PFedFDA(Strategy):
         _set_head(client, blend)
         # Each row weighs as much as the whole client. For a class that the client lacks, the blend
         # is the global mean, which the server fills in.
-        held, samples = _counts(client) > 0, client.who.samples
+        held = _counts(client) > 0
         return {
             "weights": self.weights(client.modules),
             "means": torch.where(held[:, None], blend.means, 0).float(),
-            "counts": torch.where(held, samples, 0),
-            "scatter": (samples * blend.covariance).float(),
+            "counts": torch.where(held, client.who.samples, 0),
+            "covariance": blend.covariance.float(),
         }
+
+    def summand(self, client: Client, update: Tree) -> Tree:
+        return averages.weighted(client, update, "covariance")
 
     def check(self, server: Server, sent: Tree, update: Update) -> None:
         super().check(server, sent, update)
         prototypes.check_means(update, sent["means"])
-        found = {key: update.payload[key] for key in update.payload.keys() & {"scatter"}}
-        same_shapes({"scatter": sent["covariance"]}, found)
+        averages.check_shape(update, "covariance", sent["covariance"])
 
     def aggregate(self, server: Server, updates: Iterator[Update]) -> None:
         old = server.state["means"]
-        pooled = prototypes.PooledMeans(old)
-        scatter = torch.zeros_like(server.state["covariance"], dtype=torch.float64)
-        samples: list[int] = []
-
-        def note(update: Update) -> None:
-            pooled.add(update)
-            scatter.add_(update.payload["scatter"])
-            samples.append(update.who.samples)
-
-        super().aggregate(server, noting(updates, note))
-        holders_share = pooled.counts[:, None] / sum(samples)
+        pooled, covariance = prototypes.PooledMeans(old), averages.Average("covariance")
+        super().aggregate(server, noting(noting(updates, pooled.add), covariance.add))
+        holders_share = pooled.counts[:, None] / covariance.samples
         server.state["means"] = old.lerp(pooled.or_else(old), holders_share)
-        server.state["covariance"] = (scatter / sum(samples)).float()
+        server.state["covariance"] = covariance.value()
 
     def _blend(self, client: Client, fewest: int) -> Gaussians:
         """Return the client's blend. A class with under `fewest` samples keeps the global mean."""
