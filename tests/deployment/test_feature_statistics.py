@@ -5,6 +5,7 @@ from sites import NAMES, Guarded, hook_of
 from torch.testing import assert_close
 
 pytestmark = pytest.mark.usefixtures("app")
+UNSIZED = {"data.size": None}
 
 
 def rounding_sites():
@@ -14,16 +15,16 @@ def rounding_sites():
 
 def test_feddbes_global_mean_is_a_true_mean_although_the_sizes_are_rounded():
     sites = rounding_sites()
-    assert set(sites.run_on("run", strategy="feddbe").clients.status) == {"ok"}
-    trained = [(down, up) for down, up in sites.exchanges if hook_of(down) == "train"]
+    assert set(sites.run_on("run", strategy="feddbe", **UNSIZED).clients.status) == {"ok"}
+    trained = [(down, up) for down, up in sites.exchanges if hook_of(down.header) == "train"]
     means = [up.payload["mean"] for down, up in trained if down.header.round == 1]
     assert_close(trained[-1][0].payload["global_mean"], sum(means) / len(NAMES))
 
 
 def test_pfedfdas_updates_hold_only_rounded_sizes():
     sites = rounding_sites()
-    assert set(sites.run_on("run", strategy="pfedfda").clients.status) == {"ok"}
-    updates = [up.payload for down, up in sites.exchanges if hook_of(down) == "train"]
+    assert set(sites.run_on("run", strategy="pfedfda", **UNSIZED).clients.status) == {"ok"}
+    updates = [up.payload for down, up in sites.exchanges if hook_of(down.header) == "train"]
     assert len(updates) == 2 * len(NAMES)
     for update in updates:
         assert not (update["counts"] % 7).any()
