@@ -7,7 +7,7 @@ from typing import Any
 
 from fedpeel.deployment.site.policy import OUTPUTS, Policy
 from fedpeel.errors import RefusedError
-from fedpeel.strategies import Strategy
+from fedpeel.strategies import Auto, Strategy
 from fedpeel.strategies.payload import SUMS
 from fedpeel.strategies.traits import declared_payload
 from fedpeel.text import listed, printable
@@ -30,7 +30,7 @@ from fedpeel.updates.compression import CODED
 _OF_PAYLOAD = {
     **dict.fromkeys(("weights", CODED, "rule"), "weights"),
     **dict.fromkeys(("means", "counts", "before"), "class-means"),
-    SUMS: SUMS,
+    **dict.fromkeys((SUMS, "covariance"), SUMS),
 }
 _OF_HEADER = {
     "registration": "description",
@@ -60,7 +60,7 @@ def declared(strategy: Strategy, masks: bool) -> set[str]:
     outputs = {_OF_PAYLOAD[key] for key in payload.keys if key in _OF_PAYLOAD} if payload else set()
     if strategy.shared:
         outputs.add("weights")
-    if masks or not strategy.fits_from_sums:  # other methods do without them
+    if masks or isinstance(strategy, Auto):  # `auto` can do without them
         outputs.discard(SUMS)
     return outputs
 

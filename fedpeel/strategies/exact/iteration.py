@@ -43,8 +43,8 @@ class Iteration:
     @property
     def has_converged(self) -> bool:
         """Whether the last step was so small that one more reaches the limit of float64."""
-        change = self.state.get("change")
-        return change is not None and change < _TOLERANCE and not self.state["steps-to-choose"]
+        change = float(self.state.get("change", 1))
+        return change < _TOLERANCE and not self.state["steps-to-choose"]
 
     def step(self, sums: Tensors) -> bool:
         """Move on, given the sums at `coefficients`. Return whether those were accepted.
