@@ -26,6 +26,8 @@ def _unscored(run: Run) -> str:
     sentence = f"No round has a test {views.metric_of(run)}."
     if views.is_deployed(run) and run.summary.get("privacy", {}).get("level") == "sample":
         sentence += " Under differential privacy, sites send only the accuracy of a classifier."
+    elif views.target_of(run) == "survival":
+        sentence += " It takes a test sample with an event, and one of its site that lasts longer."
     elif (run.partition["class"] == "").all():
         sentence += " The data has no labels. Use `fedpeel probe` to score the model on other data."
     return sentence
@@ -115,6 +117,8 @@ def _against_baseline(run: Run, post: float, samples: int) -> str:
     metric = views.metric_of(run)
     if (r2 := run.score("r2", "post")) is not None and r2 <= 0:
         return "The post model is no better than always predicting the mean, which has an r2 of 0."
+    if (index := run.score("c-index", "post")) is not None and index <= 0.5:
+        return "The post model is no better than a random order, which has a c-index of 50%."
     score = largest_class_score(run, metric)
     if score is None or post > score + 2 * math.sqrt(score * (1 - score) / samples) + 1e-9:
         return ""

@@ -60,6 +60,8 @@ class Members:
             model_files=_model_files(experiment),
         )
         clients = tuple(_renumbered(site, agreement.classes) for site in sites.values())
+        if experiment.task.target_spec.timed:
+            _require_events(clients)
         return cls(agreement, clients, founder.preparation)
 
     @classmethod
@@ -133,6 +135,17 @@ def _classes(experiment: Experiment, lists: list[list[str]]) -> list[str]:
             code="data.class-count",
         )
     return classes
+
+
+def _require_events(clients: Sequence[ClientInfo]) -> None:
+    """Refuse sites whose training samples are all in the first stratum, that of the censored."""
+    counts = [client.class_counts.get("train", {}) for client in clients]
+    if {stratum for own in counts for stratum, count in own.items() if count} == {0}:
+        raise InputError(
+            "No site has counted an event among its training samples, or so few that its "
+            "min-count hides them. Check data.label=[TIME,EVENT], and that 1 marks an event.",
+            code="data.no-events",
+        )
 
 
 def _model_files(experiment: Experiment) -> tuple[tuple[str, str], ...]:

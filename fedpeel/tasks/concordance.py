@@ -5,7 +5,6 @@ time. The pair is concordant if the first has the higher risk. Equal risks count
 """
 
 import math
-from statistics import NormalDist
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,6 @@ from fedpeel.trees import Tensors
 
 _HALVES = np.array([[1, 0], [0.5, 0.5], [0, 1]])
 """How much a concordant, a tied and a discordant pair count as right and as wrong."""
-_Z = NormalDist().inv_cdf(0.975)
 
 
 def pairs_of(risks: NDArray[Any], times: NDArray[Any], events: NDArray[Any]) -> NDArray[np.int64]:
@@ -60,14 +58,17 @@ def variance(total: Tensors) -> float:
 def interval(total: Tensors) -> tuple[float, float] | None:
     """Return the index's 95% interval, or None if there is no pair.
 
-    It is Wilson's interval for a share with the same variance, so it stays within 0 and 1.
+    It is Wilson's interval for a share with the same variance, so it stays within 0 and 1. The
+    variance rests mostly on the events, so their number is the degrees of freedom of Student's t.
     """
+    from scipy.special import stdtrit
+
     if (share := index(total)) is None:
         return None
     spread, events = variance(total), max(1, int(total["events"]))
     # An index of 0 or 1 shows no variance, and then each event counts as one trial.
     trials = share * (1 - share) / spread if 0 < share < 1 and spread else events
-    pull = _Z**2 / trials
+    pull = float(stdtrit(events, 0.975)) ** 2 / trials
     centre = (share + pull / 2) / (1 + pull)
     reach = math.sqrt(pull * share * (1 - share) + pull**2 / 4) / (1 + pull)
     return max(0.0, min(share, centre - reach)), min(1.0, max(share, centre + reach))
@@ -95,6 +96,8 @@ def _earlier(
     no table of all pairs is made.
     """
     found, size = np.zeros((len(ends), 3), np.int64), len(ends)
+    order = ends.argsort()  # searches are several times as fast among neighbours
+    ends, ranks, counted = ends[order], ranks[order], counted[order]
     for bit in range(int(ends.max(initial=0)).bit_length()):
         is_late = (ends >> bit) & 1 == 1
         blocks = (ends >> (bit + 1)) * size
@@ -102,4 +105,4 @@ def _earlier(
         start, own = blocks[is_late], (blocks + ranks)[is_late]
         edges = early.searchsorted(np.stack([start, own, own + 1, start + size]))
         found[is_late] += np.diff(edges, axis=0).T
-    return found
+    return found[order.argsort()]

@@ -69,7 +69,7 @@ def _inputs(preparation: data.Preparation) -> dict[str, str]:
 def _table(dataset: data.Dataset, shares: dict[str, data.Share]) -> Table:
     splits = [split for split in data.SPLITS if any(len(each[split]) for each in shares.values())]
     some_unlabelled = bool((dataset.labels == data.UNLABELLED).any())
-    rows = []
+    is_timed, rows = dataset.target_reader.timed, []
     for name, share in list(shares.items())[:_MOST_ROWS]:
         labels = dataset.labels[share["train"]]
         counts = np.bincount(labels[labels != data.UNLABELLED])
@@ -79,6 +79,10 @@ def _table(dataset: data.Dataset, shares: dict[str, data.Share]) -> Table:
         sizes = [f"{len(share[split]):,}" for split in splits]
         if some_unlabelled:
             sizes.append(f"{len(labels) - counts.sum():,}")
-        rows.append([name, *sizes, str(np.count_nonzero(counts)), commonest])
+        targets = [str(np.count_nonzero(counts)), commonest]
+        if is_timed:
+            targets = [f"{dataset.labels[share[split]].sum():,}" for split in splits]
+        rows.append([name, *sizes, *targets])
     size_columns = [*splits, "unlabelled"] if some_unlabelled else [*splits]
-    return Table("", ["client", *size_columns, "classes", "commonest"], rows)
+    on_targets = [f"{split} events" for split in splits] if is_timed else ["classes", "commonest"]
+    return Table("", ["client", *size_columns, *on_targets], rows)

@@ -153,7 +153,7 @@ def _point_to_survival(
     time, event = map(table.spelled, pair)
     advice = f"`{time}` and `{event}` look like a time to an event. For that, set task=survival."
     if not roles.labels:
-        listing.how_to_label = f"{advice} Otherwise: {listing.how_to_label}"
+        listing.how_to_label = f"{advice} If not: {listing.how_to_label}"
     elif set(pair) <= set(roles.labels):
         listing.notes.append(advice)
     elif set(pair) & set(roles.labels) and (leaked := [at for at in pair if at in inputs]):

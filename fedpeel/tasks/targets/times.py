@@ -33,7 +33,7 @@ class TimeToEvent(Vector):
     kind = "survival"
     timed = True
     has_probabilities = False
-    output_noun = "risk"
+    output_noun = "output"
     description = "times and events"
     unsuited_keys = ("classes",)
 
