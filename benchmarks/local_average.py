@@ -5,7 +5,7 @@ from fedpeel.strategies.adaptations import Average
 
 
 class LocalAverage(Local):
-    """`local` with the model averaging that `personal` has. Its pre model is that of plain `local`."""
+    """`local` with the model averaging of `personal`. Its pre model is that of plain `local`."""
 
     def train(self, client):
         update = super().train(client)

@@ -6,7 +6,7 @@ from fedpeel.errors import RunError
 from fedpeel.runs.manifest import Manifest
 from fedpeel.server.plan import Plan
 
-HOPELESS = "run.untrained", "run.diverged", "round.diverged"
+HOPELESS = "run.untrained", "run.diverged", "round.diverged", "strategy.separation"
 """The codes of the errors that resuming cannot mend."""
 
 

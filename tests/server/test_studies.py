@@ -170,7 +170,7 @@ def test_without_a_loss_no_cause_is_named_and_nothing_advised():
 def test_a_run_that_has_an_adaptation_is_pointed_to_auto():
     strategy = Vandal(adapt="recalibrate")
     run = play("run", strategy=strategy, epochs=3, rounds=2, analysis={"studies": ["attribution"]})
-    assert "strategy=auto" in " ".join(findings.of(run))
+    assert "strategy=personal" in " ".join(findings.of(run))
 
 
 def test_a_run_from_before_the_loss_was_split_still_names_its_block():

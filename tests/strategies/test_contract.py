@@ -13,7 +13,8 @@ from fedpeel.testing.device import stand_in_device
 from fedpeel.testing.grids import Lossy, Tapped
 from fedpeel.testing.harness import committed
 
-CASES = {name: name for name in STRATEGIES.entries} | {
+# The methods that fit from sums refuse the contract's partial participation: see test_exact.py.
+CASES = {name: name for name, cls in STRATEGIES.entries.items() if not cls.fits_from_sums} | {
     "census": f"{TOYS}:Census",
     "fedar": {"name": "fedar", "encoder": "random", "size": 32},
     "fedtsp": {"name": "fedtsp", "encoder": "random"},
@@ -25,6 +26,7 @@ CASES = {name: name for name in STRATEGIES.entries} | {
     "recalibrate": {"name": "fedavg", "adapt": "recalibrate"},
     "prior": {"name": "fedavg", "adapt": "prior"},
     "average": {"name": "fedavg", "adapt": "average"},
+    "personal": {"name": "personal", "validation-rounds": 1},
     "auto": {"name": "auto", "validation-rounds": 1},
     "flower": {"name": "flwr.serverapp.strategy:FedAdam", "eta": 0.05, "private": "norm"},
 }

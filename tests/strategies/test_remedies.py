@@ -1,4 +1,4 @@
-"""The adaptations that leave training alone, and `auto`, against literal transcriptions."""
+"""The adaptations that leave training alone, and `personal`, against literal transcriptions."""
 
 import pytest
 import torch
@@ -25,7 +25,7 @@ from torch.testing import assert_close
 import fedpeel
 from fedpeel.strategies.personalization import mixing
 
-AUTO = {"name": "auto", "validation": 0}
+PERSONAL = {"name": "personal", "validation": 0}
 
 
 def shifted(w, offsets):
@@ -80,7 +80,7 @@ def without_a_bias():
     return nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 3, bias=False))
 
 
-@pytest.mark.parametrize("strategy", ["auto", {"name": "fedavg", "adapt": "prior"}])
+@pytest.mark.parametrize("strategy", ["personal", {"name": "fedavg", "adapt": "prior"}])
 @pytest.mark.parametrize("settings", [{"model": without_a_bias}, {"freeze": "head"}])
 def test_a_head_without_a_bias_that_trains_is_refused(strategy, settings):
     with raises("strategy.needs-head-bias"):
@@ -91,7 +91,7 @@ def log_shares(labels):
     return ((labels.bincount(minlength=3) + 0.5) / (len(labels) + 1.5)).log()
 
 
-def test_auto_trains_with_the_prior_and_the_prototypes_and_mixes_half_and_half():
+def test_personal_trains_with_the_prior_and_the_prototypes_and_mixes_half_and_half():
     g, prototypes, history = START, None, []
     for _ in range(2):
         own, seen = {}, {}
@@ -112,7 +112,7 @@ def test_auto_trains_with_the_prior_and_the_prototypes_and_mixes_half_and_half()
         prototypes = torch.stack([every[labels == c].mean(0) for c in range(3)])
         g = mean({at: shifted(own[at], -log_shares(Y[at])) for at in SIZES})
         history.append(own)
-    result = run(AUTO | {"lambda": 0.7})
+    result = run(PERSONAL | {"lambda": 0.7})
     assert_close(weights(result), g)
     expected = {
         at: blend(
@@ -123,9 +123,9 @@ def test_auto_trains_with_the_prior_and_the_prototypes_and_mixes_half_and_half()
     assert_models(result, expected)
 
 
-def test_without_its_terms_auto_trains_as_fedavg_and_sends_only_weights():
+def test_without_its_terms_personal_trains_as_fedavg_and_sends_only_weights():
     grid = Tapped()
-    result = brief("auto", grid, strategy=AUTO | {"lambda": 0, "prior": False})
+    result = brief("personal", grid, strategy=PERSONAL | {"lambda": 0, "prior": False})
     assert same_tensors(weights(result), weights(brief("fedavg")))
     assert {key for _, *trees in grid.exchanges for tree in trees for key in tree} == {"weights"}
 
@@ -133,8 +133,8 @@ def test_without_its_terms_auto_trains_as_fedavg_and_sends_only_weights():
 @pytest.mark.parametrize(
     ("settings", "sent"), [({}, True), ({"model": "mlp"}, False), ({"freeze": "norm"}, False)]
 )
-def test_auto_uses_prototypes_by_default_only_where_normalisation_trains(settings, sent):
-    brief("run", grid := Tapped(), strategy="auto", rounds=1, **settings)
+def test_personal_uses_prototypes_by_default_only_where_normalisation_trains(settings, sent):
+    brief("run", grid := Tapped(), strategy="personal", rounds=1, **settings)
     assert {"means" in up for _, _, up in grid.exchanges} == {sent}
 
 
@@ -147,7 +147,7 @@ class Watched(Small):
         return super().forward(x)
 
 
-def test_auto_trains_on_its_validation_samples_only_once_it_has_chosen(monkeypatch):
+def test_personal_trains_on_its_validation_samples_only_once_it_has_chosen(monkeypatch):
     chosen_on, choose = [], mixing.choose
 
     def spy(client, validation, shares):
@@ -155,7 +155,7 @@ def test_auto_trains_on_its_validation_samples_only_once_it_has_chosen(monkeypat
         return choose(client, validation, shares)
 
     monkeypatch.setattr(mixing, "choose", spy)
-    strategy = {"name": "auto", "validation": 0.4, "validation-rounds": 2}
+    strategy = {"name": "personal", "validation": 0.4, "validation-rounds": 2}
     result = run(strategy, model=Watched, rounds=4, epochs=1)
     everything = {tuple(row) for row in X["b"].tolist()}
     (held,) = chosen_on  # the other client has too few samples to hold any out
@@ -178,7 +178,7 @@ def clients_of(agree):
 @pytest.mark.parametrize("agree", [True, False])
 def test_a_client_takes_its_own_weights_only_where_the_others_mislead_it(agree):
     settings = {"model": "mlp", "rounds": 4, "epochs": 3, "lr": 0.2, "analysis.every": 0}
-    strategy = {"name": "auto", "validation-rounds": 3, "validation": 0.4}
+    strategy = {"name": "personal", "validation-rounds": 3, "validation": 0.4}
     result = play("run", strategy=strategy, data=lambda: clients_of(agree), **settings)
     own = result.metrics.query("metric == 'mix' and item == 'weights'").value
     assert (len(own), own.mean() < 0.4 if agree else own.min() > 0.6) == (6, True)
@@ -191,7 +191,7 @@ def test_a_mix_is_one_network_with_statistics_between_the_aggregates_and_the_cli
         return nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Linear(4, 3))
 
     monkeypatch.setattr(mixing, "choose", lambda *_: mixing.Mix(0, 0.25, 1.5))
-    strategy = {"name": "auto", "validation": 0.5, "validation-rounds": 1}
+    strategy = {"name": "personal", "validation": 0.5, "validation-rounds": 1}
     result = run(strategy, model=model)
     g, found = weights(result), fedpeel.load(result.path, client="b").network.state_dict()
     hidden = X["b"] @ g["0.weight"].T + g["0.bias"]

@@ -31,7 +31,6 @@ class FromSums(Strategy):
     refuses = frozenset({"private", "rule", "adapt"})
     payload = Payload(keys=(SUMS,))
     fits_from_sums = True
-    aggregates_sums = True
     targets: ClassVar[tuple[str, ...]]
     """The kinds of target that it can fit."""
 

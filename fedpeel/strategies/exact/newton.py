@@ -34,6 +34,7 @@ class Newton(FromSums):
 
     uploads = "the gradient and the Hessian of its loss"
     targets = tuple(LIKELIHOODS)
+    aggregates_sums = True
 
     @property
     def duration(self) -> str:

@@ -30,6 +30,7 @@ class Ridge(FromSums):
 
     uploads = "the sums of products of its features and targets"
     targets = ("class", "numbers")
+    aggregates_sums = True
 
     @property
     def duration(self) -> str:
