@@ -11,6 +11,7 @@ _CLASSES = {
     "numbers": " Here, samples are grouped into classes by the quintile of their first target.",
     "labels": " Here, samples are grouped into classes by their rarest label.",
     "mask": " Here, the variance is measured over pixels, each with its own class.",
+    "survival": " Here, the two classes are the samples with an event and the censored ones.",
 }
 
 

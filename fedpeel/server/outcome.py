@@ -43,6 +43,8 @@ def _only_guesses(plan: Plan, manifest: Manifest) -> bool:
     scores = stages.get("pre") or stages.get("post", {})
     if (r2 := scores.get("r2")) is not None:
         return r2 <= 0
+    if (index := scores.get("c-index")) is not None:
+        return index <= 0.5
     if (accuracy := scores.get("accuracy")) is None:
         return False
     counts = [client.class_counts["test"].values() for client in plan.clients]

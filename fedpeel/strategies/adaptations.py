@@ -21,6 +21,7 @@ from fedpeel.models.outputs import ending_of
 from fedpeel.models.parts import NO_HEAD, head_of, linear_head
 from fedpeel.tasks.features import features_of
 from fedpeel.tasks.labelled import Criterion
+from fedpeel.tasks.survival import cox_loss
 from fedpeel.training import averaging
 from fedpeel.training.batches import Batches
 from fedpeel.training.client import Client
@@ -159,10 +160,14 @@ class FineTune(Adaptation):
         optimizer = SGD({self.lr: list(head.parameters())}, self.momentum)
         dtype = next(head.parameters()).dtype
         for _ in range(self.epochs):
-            for inputs, labels, _ in data.shuffled():
+            for batch in data.shuffled():
+                inputs = batch.inputs
                 features = _head_input(model, inputs) if kind == "mask" else inputs
                 scores = ending_of(model).for_both_classes(head(features.to(dtype)))
-                loss(scores.float(), labels).backward()
+                if kind == "survival":
+                    cox_loss(scores, batch).backward()
+                else:
+                    loss(scores.float(), batch.labels).backward()
                 optimizer.step()
                 optimizer.zero_grad()
 

@@ -24,7 +24,6 @@ class Survival(Labelled):
     target = "survival"
     metric_names = ("c-index",)
     compares_samples = True
-    has_classes = False
     _losses = ("cox",)
 
     def objective(self, data: Samples) -> Objective:

@@ -95,7 +95,7 @@ def export(classifier: Classifier, path: Path, prepared: bool = False) -> float:
 
 
 def _converted(served: _Served, example: dict[str, Tensor]) -> Any:
-    numbers = served.classifier.preparation.target_kind == "numbers"
+    numbers = not served.classifier.target_spec.has_probabilities
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):
         program: Any = torch.onnx.export(

@@ -50,6 +50,9 @@ def test_a_run_is_reported_evaluated_exported_and_predicts(tables, call, undrawn
     run = play("run", **SETTINGS, analysis={"studies": studies, "every": 3})
     assert run.summary["notes"] == []
     assert "c-index from" in findings.of(run)[0]
+    assert "95% interval" in findings.of(run)[0]
+    parts = run.metrics.query("metric == 'lost-part'").set_index("item").value
+    assert parts.pop("everything") == pytest.approx(parts.sum())
     assert call("report", "run")[0] == call("data", "data=set", "task=survival")[0] == 0
 
     model, east = fedpeel.load("run"), tables["east"]
@@ -125,6 +128,11 @@ def test_strategies_are_compared_by_their_c_index(undrawn):
     fedpeel.compare(**settings, strategy=["fedavg", "local"], out="all", quiet=True)
     assert pd.read_csv("all/table.csv").post_mean.min() > 0.7
     assert "c-index" in Path("all/table.md").read_text()
+
+
+def test_a_head_is_fine_tuned_with_coxs_loss():
+    run = play("run", **SETTINGS | {"strategy": "fedavg-ft", "rounds": 2})
+    assert (set(run.clients.status), run.score("c-index", "post") > 0.7) == ({"ok"}, True)
 
 
 def test_the_task_keeps_its_tensors_on_one_device():
