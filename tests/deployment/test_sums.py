@@ -66,7 +66,7 @@ def test_a_site_can_allow_unmasked_sums():
 
 @pytest.mark.parametrize("masked", [False, True])
 def test_auto_tries_the_exact_fit_only_where_sums_may_leave(masked):
-    sites = sites_for()
+    sites = sites_for("regression")
     run = run_on(sites, "auto", "regression", rounds=4, **{"secure-aggregation": masked})
     assert set(run.clients.status) == {"ok"}
     outcome = run.attachment("exhibits")[0].rows[0][1]

@@ -11,6 +11,7 @@ from kit import Losing, assert_same, go_on, play
 from sklearn.linear_model import Ridge
 
 import fedpeel
+from fedpeel.report.views import latest_by
 from fedpeel.strategies import Auto
 from fedpeel.strategies.auto import own_head
 from fedpeel.strategies.auto.validation import Holdout, Verdict, difference
@@ -78,8 +79,10 @@ def test_a_site_whose_effects_are_reversed_fits_its_own_samples():
     frame.loc[frame.site == "north", "stay"] *= -1
     run = auto(frame, task="regression", label=["stay"], rounds=2)
     assert float(kept(run)["north"][1]) < 0.05
-    by_site = run.metrics.query("metric == 'r2' and stage == 'final' and client != ''")
-    assert by_site.value.min() > 0.7
+    ridge = auto(frame, "ridge", task="regression", label=["stay"], strategy="ridge")
+    own, plain = (latest_by(at, "client", "r2") for at in (run, ridge))
+    assert (own.post > plain.pre - 0.03).all()
+    assert plain.post["north"] < 0
 
 
 def test_it_does_not_stop_while_the_held_out_loss_still_falls():
@@ -122,8 +125,10 @@ def test_a_site_that_misses_rounds_still_ends_with_a_model():
 
 def test_time_ends_a_trial_and_keeps_the_next_from_beginning(monkeypatch):
     ticks = iter(range(999))
-    monkeypatch.setattr("fedpeel.server.run.Clock", lambda *_: Clock(30.0 * next(ticks), 20.0))
-    run = auto(ring(), **{"strategy.minutes": 12})
+    monkeypatch.setattr(
+        "fedpeel.server.run.Clock", lambda *_: Clock(t := 30.0 * next(ticks), t / 15)
+    )
+    run = auto(ring(), epochs=1, **{"strategy.minutes": 12})
     outcomes = tried(run).outcome
     assert outcomes["fine-tuning"] == "its time was up"
     assert outcomes["personal training"].startswith("not tried: too little time")
@@ -133,7 +138,7 @@ def test_time_ends_a_trial_and_keeps_the_next_from_beginning(monkeypatch):
 
 def test_random_features_get_only_personal_training_with_a_chosen_rate():
     keys = {"data": "fedpeel.testing.toys:pictures", "engine": "inline", "threads": 1}
-    keys |= {"model": "small-convnet", "model.widths": [4], "data.limit": 160, "epochs": 1}
+    keys |= {"data.limit": 160, "epochs": 1}
     run = harness.play(keys | {"strategy": "auto", "out": "run"})
     assert list(tried(run).rounds == "") == [True, True, False]
     assert run.accuracy["post"] > 0.8

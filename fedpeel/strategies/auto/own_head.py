@@ -19,10 +19,10 @@ from fedpeel.strategies.exact.iteration import ridge, solved
 from fedpeel.strategies.exact.likelihoods import Likelihood, Linear, Multinomial
 from fedpeel.trees import Tensors
 
-_WEIGHTS = {1.0: 0.6, 0.3: 0.1, 0.1: 0.1, 0.03: 0.1, 0.003: 0.1}
+_WEIGHTS = {1.0: 0.6, 0.3: 0.1, 0.1: 0.1, 0.03: 0.1, 0.003: 0.05, 1e-5: 0.05}
 _PRIORS = {0.0: 0.6, 0.5: 0.2, 1.0: 0.2}
 """The values of w and the factors on the class prior, each with its chance before validation."""
-_PENALTIES = (0.3, 1.0, 3.0)
+_PENALTIES = (0.03, 0.3, 1.0, 3.0)
 _SCALES = (0.5, 0.7, 1.0, 1.4, 2.0, 3.0)
 _TRUST = 0.5
 

@@ -16,6 +16,7 @@ from fedpeel.training.client import Client
 FOLDS = 10
 FEWEST_HELD = 5
 _MOST_HELD, _MOST_SCORED = 512, 2000
+_FEW = 300
 _HALF_TRUSTED = 100
 """Where sites seem alike, one with so many held-out samples trusts them as much as the others'."""
 
@@ -123,8 +124,12 @@ class Verdict(NamedTuple):
     """The difference for a sample, over all sites. Below 0, the new model is better."""
     error: float = 0.0
     """Its standard error."""
+    margin: float = 0.0
+    """The lead that the new model needs: one standard error, and more among few samples."""
     half_trusted: float = _HALF_TRUSTED
     """The number of samples at which a site's own difference counts as much as `mean`."""
+    deviation: float = 0.0
+    """The standard deviation of one sample's difference."""
 
     @classmethod
     def of(cls, total: Tensor) -> Self:
@@ -135,14 +140,17 @@ class Verdict(NamedTuple):
         mean, variance = change / samples, variances / samples
         between = (squares - samples * mean**2 - (sites - 1) * variance) / samples
         half_trusted = variance / max(between, variance / _HALF_TRUSTED)
-        return cls(mean, math.sqrt(variance / samples), half_trusted)
+        error = math.sqrt(variance / samples)
+        margin = error * math.sqrt(1 + _FEW / samples)
+        return cls(mean, error, margin, half_trusted, math.sqrt(variance))
 
     def favours_new(self, own: Tensor = NO_DIFFERENCE) -> bool:
         """Return whether a site with this `difference` should take the new model.
 
-        Its own difference is shrunk towards that of all sites, the more so the fewer samples it
-        has. The new model must then lead by one standard error.
+        Its own difference is raised by its standard error, and then shrunk towards that of all
+        sites, the more so the fewer samples it has. The new model must still lead by `margin`.
         """
         _, samples, change, *_ = own.tolist()
+        change += self.deviation * math.sqrt(samples)
         shrunk = (change + self.half_trusted * self.mean) / (samples + self.half_trusted)
-        return bool(shrunk + self.error < 0)
+        return bool(shrunk + self.margin < 0)
