@@ -13,7 +13,10 @@ from fedpeel.analysis.layers import LayerValues, layer_distances, layer_paramete
 from fedpeel.analysis.paired import Discordant, Paired, grouping
 from fedpeel.client.call import ClientCall
 from fedpeel.client.runtime import ClientRuntime
+from fedpeel.data.subgroups import subgroups_of
 from fedpeel.randomness import seeded
+from fedpeel.runs.results import REPORTED_SPLITS
+from fedpeel.tasks.scores import summed, zeroed
 from fedpeel.threads import pinned_threads
 from fedpeel.training.batches import Batches
 from fedpeel.training.client import Client
@@ -25,6 +28,7 @@ from fedpeel.transport.messages import (
     TrainReply,
     TrainRequest,
 )
+from fedpeel.transport.pooling import ALL_DOMAINS
 from fedpeel.trees import Tensors, Tree, copied, moved, unchanged
 
 _LARGE_LAYER = 2**21  # parameters
@@ -33,7 +37,7 @@ _LARGE_LAYER = 2**21  # parameters
 @dataclass
 class Measurement:
     statistics: Tree = field(default_factory=dict)
-    """By split and domain."""
+    """By split, or by the key of one of its subgroups, and by domain."""
     features: Tensors = field(default_factory=dict)
     parameters: Tensors = field(default_factory=dict)
     layers: LayerValues = field(default_factory=dict)
@@ -65,7 +69,11 @@ def evaluate_post(call: ClientCall[MeasureRequest], client: Client) -> Message[E
     own, shared = client.model.state_dict(), runtime.experiment.strategy.shared
     is_global = shared == "model" and unchanged(own, came).keys() == own.keys()
     kept = call.states.get(call.request.pre_state)
-    post = measure(call, client.model, analyse="features" in kept)
+    # Masked sites and external tests send no final scores, so their post scores stand in.
+    stands_in = runtime.deployed and (
+        runtime.experiment.secure_aggregation or not client.who.samples
+    )
+    post = measure(call, client.model, "features" in kept, stands_in and _may_be_kept(call))
     layers, statistics = {"post": post.layers}, {"post": post.statistics}
     if "features" in kept:
         pre = moved({key: kept[key] for key in ("features", "parameters")}, runtime.device)
@@ -78,6 +86,13 @@ def evaluate_post(call: ClientCall[MeasureRequest], client: Client) -> Message[E
         reply = reply.model_copy(update=_compared(kept["right"], post.right, units))
     statistics |= {"global": post.statistics} if is_global else _global(call, client, came)
     return Message(reply, statistics=copied(statistics))
+
+
+def _may_be_kept(call: ClientCall[ModelRequest]) -> bool:
+    """Return whether the run may leave the models of the round that has just ended."""
+    experiment = call.runtime.experiment
+    is_last = call.request.round > experiment.rounds
+    return is_last or bool(experiment.patience) or experiment.keep == "best"
 
 
 def _compared(pre: Tensor, post: Tensor, units: Tensor) -> dict[str, Discordant | Paired]:
@@ -98,8 +113,13 @@ def make_ready(runtime: ClientRuntime, name: str, model: nn.Module) -> None:
 
 
 @torch.no_grad()
-def measure(call: ClientCall[ModelRequest], model: nn.Module, analyse: bool) -> Measurement:
-    """Score the model on each held-out split, and analyse its layers on the test split."""
+def measure(
+    call: ClientCall[ModelRequest], model: nn.Module, analyse: bool, in_detail: bool = False
+) -> Measurement:
+    """Score the model on each held-out split, and analyse its layers on the test split.
+
+    `in_detail` adds the subgroups, and the sums that intervals need.
+    """
     runtime, name = call.runtime, call.request.client
     experiment, result = runtime.experiment, Measurement()
     make_ready(runtime, name, model)
@@ -124,7 +144,10 @@ def measure(call: ClientCall[ModelRequest], model: nn.Module, analyse: bool) -> 
         outputs = found["outputs"]
         if outputs.isnan().any():
             raise FloatingPointError("the model's outputs hold NaN")
-        result.statistics[split] = runtime.scoring.by_domain(outputs, batches)
+        if in_detail and split in REPORTED_SPLITS and not runtime.scoring.is_brief:
+            result.statistics |= _details(runtime, name, split, outputs, batches)
+        else:
+            result.statistics[split] = runtime.scoring.by_domain(outputs, batches)
         if split == "test" and experiment.task.has_classes:
             result.right = experiment.task.sample_scores(outputs, batches.labels)
         if classes is not None:
@@ -133,6 +156,22 @@ def measure(call: ClientCall[ModelRequest], model: nn.Module, analyse: bool) -> 
             own = _statistics(runtime, model, result.features, result.parameters, classes)
             result.layers = result.layers | own
     return result
+
+
+def _details(
+    runtime: ClientRuntime, name: str, split: str, outputs: Tensor, batches: Batches
+) -> Tree:
+    """Return the detailed statistics of a split by domain, and of each subgroup in one sum."""
+    dataset, rows = runtime.dataset, runtime.shares[name][split]
+    units, strata = runtime.units_of(rows), torch.from_numpy(dataset.labels[rows])
+    sums = partial(runtime.scoring.in_detail, outputs, batches, units, strata)
+    found = {split: sums()}
+    for subgroup in subgroups_of(runtime.experiment.evaluate.by, dataset.preparation):
+        members = torch.from_numpy(subgroup.holds(dataset, rows))
+        # An empty subgroup is sent too, since every site must add to a masked sum.
+        own = summed(sums(members)) if members.any() else zeroed(summed(found[split]))
+        found[subgroup.key(split)] = {ALL_DOMAINS: own}
+    return found
 
 
 def _forward(model: nn.Module, tap: FeatureTap | None, batches: Batches) -> Tree:
@@ -203,4 +242,4 @@ def _global(call: ClientCall[ModelRequest], client: Client, came: Tensors) -> Tr
     if any(name not in came or came[name].shape != own[name].shape for name in own):
         return {}
     strategy.load(client.modules, copied(call.message.payload.get("weights", {}), runtime.device))
-    return {"global": measure(call, module, analyse=False).statistics}
+    return {"global": measure(call, module, False, _may_be_kept(call)).statistics}

@@ -12,7 +12,7 @@ from fedpeel.trees import copied, unchanged
 def export(call: ClientCall[ExportRequest], client: Client) -> Message[ExportReply]:
     """Save and score the client's *post* model. What is as it came is stored once for all."""
     runtime, own = call.runtime, client.model.state_dict()
-    final = measure(call, client.model, analyse=False)
+    final = measure(call, client.model, analyse=False, in_detail=True)
     common = unchanged(own, call.shared_as_sent(client))
     personal = {name: own[name] for name in own if name not in common}
     parts = [runtime.folder.clients.save(part) for part in (common, personal) if part]

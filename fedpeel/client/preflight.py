@@ -14,8 +14,9 @@ from fedpeel.client.defaults import suited
 from fedpeel.client.model_checks import check_model, settle_sample_gradients
 from fedpeel.client.runtime import ClientRuntime
 from fedpeel.config import code
-from fedpeel.data import leaks
+from fedpeel.data import cohort, leaks
 from fedpeel.data.source import Rows
+from fedpeel.data.subgroups import subgroups_of
 from fedpeel.errors import InputError, describe, located
 from fedpeel.experiment import Experiment
 from fedpeel.experiment.building import load_data
@@ -25,6 +26,8 @@ from fedpeel.models.outputs import notes_on
 from fedpeel.randomness import seeded
 from fedpeel.runs.folder import RunFolder
 from fedpeel.runs.split import Split
+from fedpeel.tasks import Task
+from fedpeel.tasks.scores import AT_THRESHOLD
 from fedpeel.text import listed, printable, suggest
 from fedpeel.training import gpus, hardware
 from fedpeel.training.augmentation import CHANGES
@@ -73,7 +76,7 @@ def describe_site(message: Message[Request]) -> Message[Reply]:
         classes=dataset.classes,
         domains=context.domains(dataset),
         preparation=preparation,
-        summary=dataset.summary(share["train"]),
+        summary=cohort.summary_of(dataset, share["train"]),
         analysis=context.analysis,
         warnings=len(warnings),
     )
@@ -84,6 +87,7 @@ def population_of(runtime: ClientRuntime, begun: bool) -> Population:
     """Return the runtime's clients, or refuse an experiment that cannot run on them."""
     dataset = runtime.dataset
     _check_fit(runtime.experiment, dataset)
+    _check_scores(runtime.experiment, dataset)
     activations = _settle_layout(runtime)
     _note_volumes(runtime)
     if runtime.doubts and not begun:
@@ -101,7 +105,12 @@ def population_of(runtime: ClientRuntime, begun: bool) -> Population:
         experiment=json.dumps(experiment.as_table()),
         dataset=dataset.digest,
         shares=runtime.digest,
-        clients=[client_info(name, share, dataset) for name, share in runtime.shares.items()],
+        clients=[
+            client_info(name, share, dataset).with_columns(
+                cohort.summary_of(dataset, share["train"])
+            )
+            for name, share in runtime.shares.items()
+        ],
         classes=dataset.classes,
         domains=dataset.domain_names,
         preparation=dataset.preparation,
@@ -138,6 +147,23 @@ def _check_fit(experiment: Experiment, dataset: data.Dataset) -> None:
         raise InputError(
             f"task={experiment.task.name} makes views of images, and these are none.",
             code="settings.needs-images",
+        )
+
+
+def _check_scores(experiment: Experiment, dataset: data.Dataset) -> None:
+    subgroups_of(experiment.evaluate.by, dataset.preparation)
+    if len(dataset.classes) == 2 and experiment.task.target_spec.is_class:
+        return
+    if experiment.evaluate.threshold:
+        raise InputError(
+            "evaluate.threshold needs data with two classes. Leave it out.",
+            code="settings.conflict",
+        )
+    if experiment.metric in AT_THRESHOLD and type(experiment.task).metrics is Task.metrics:
+        raise InputError(
+            f"metric={experiment.metric} needs data with two classes. Choose another, such as "
+            "balanced-accuracy.",
+            code="settings.conflict",
         )
 
 

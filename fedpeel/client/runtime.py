@@ -67,6 +67,8 @@ class ClientRuntime:
         self.split = Split(dataset.digest, shares)
         """The shares as they were dealt, even if the strategy then pools them."""
         self.deployed, self.may_analyse = bool(everybody), True
+        if self.deployed and experiment.dp.epsilon:
+            self.scoring = replace(self.scoring, is_brief=True)
         self.serves = False
         """Whether it answers a run's requests, and is not only there to inspect the run."""
         self.frozen = ""

@@ -32,6 +32,8 @@ class ColumnSummary(BaseModel):
     squares: float = 0.0
     """The sum of squared distances from the mean, which loses fewer digits than raw squares."""
     categories: tuple[str, ...] = ()
+    levels: dict[str, int] = {}
+    """The number of rows with each value, if there are few values. `joined` leaves it out."""
 
     @property
     def deviation(self) -> float:

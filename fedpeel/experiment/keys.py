@@ -273,7 +273,9 @@ class Experiment(Recipe):
     def scoring(self, classes: Sequence[str]) -> Scoring:
         own = self.metric if code.is_reference(self.metric) else None
         first_is_event = len(classes) == 2 and classes[0] == self.event
-        return Scoring(self.task, self.headline, own, first_is_event)
+        return Scoring(
+            self.task, self.headline, own, first_is_event, self.evaluate.threshold or 0.5
+        )
 
     @property
     def compresses(self) -> bool:

@@ -214,6 +214,9 @@ class RunFolder:
         data = TypeAdapter(attachments.KINDS[name]).dump_json(content)
         write_whole(self.path / f"{name}.json", data + b"\n")
 
+    def write_cohort(self, rows: Iterable[Row]) -> None:
+        write_whole(self.path / "cohort.csv", tables.encode(tables.COHORT, rows, header=True))
+
     def remove_report(self) -> None:
         """Delete the report and all else that describes models which are about to change."""
         for name in ("report.html", *(f"{each}.json" for each in attachments.KINDS)):

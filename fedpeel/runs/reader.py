@@ -12,7 +12,7 @@ import pandas as pd
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 
 from fedpeel.errors import InputError, describe
-from fedpeel.runs import FORMAT, attachments, migrate, tables
+from fedpeel.runs import FORMAT, attachments, estimates, migrate, tables
 from fedpeel.runs.manifest import too_new
 from fedpeel.runs.results import Scores
 
@@ -98,6 +98,13 @@ class Run:
     def embeddings(self) -> pd.DataFrame:
         return self._table("embeddings")
 
+    @cached_property
+    def cohort(self) -> pd.DataFrame:
+        """The table of the cohort. It is empty unless the run has finished on a table's columns."""
+        if not (self.path / "cohort.csv").exists():
+            return pd.DataFrame(columns=list(tables.COHORT))
+        return self._table("cohort", tables.COHORT)
+
     def attachment(self, name: str) -> Any:
         """Return the run's `exhibits`, `probes` or `landscape`, or None if it has no such file."""
         if not (self.path / f"{name}.json").exists():
@@ -115,6 +122,45 @@ class Run:
         value: float | None = self.summary["scores"].get(split, {}).get(stage, {}).get(metric)
         return value
 
+    def interval(
+        self,
+        metric: str,
+        stage: str = "post",
+        split: str = "test",
+        client: str = "",
+        subgroup: str = "",
+    ) -> tuple[float, float] | None:
+        """Return the 95% interval of a score of the saved models, or None if there is none.
+
+        Args:
+            metric: A name such as `auroc`, `sensitivity` or `calibration-slope`.
+            stage: `post` for the clients' models, or `global` for the server's.
+            split: `test` or `unseen`.
+            client: The client whose samples are scored. Default: all.
+            subgroup: One of `evaluate.by`, such as `sex = f`. Default: all samples.
+
+        Example:
+            >>> low, high = run.interval("auroc")
+        """
+        rows = self.estimates(stage, split)
+        rows = rows[(rows.metric == metric) & (rows.client == client) & (rows.domain == "")]
+        rows = rows[rows.subgroup == subgroup].dropna(subset="low")
+        return (float(rows.low.iloc[0]), float(rows.high.iloc[0])) if len(rows) else None
+
+    def estimates(self, stage: str = "post", split: str = "test") -> pd.DataFrame:
+        """Return the saved models' scores with their 95% intervals, pooled and for each part.
+
+        Args:
+            stage: `post` for the clients' models, or `global` for the server's.
+            split: `test` or `unseen`.
+
+        Returns:
+            A frame of `client`, `domain`, `subgroup`, `samples`, `metric`, `value`, `low` and
+            `high`. The first three are empty in a pooled row.
+        """
+        rows = estimates.of_saved_models(self.metrics, self.summary["model_round"], stage, split)
+        return estimates.side_by_side(rows)
+
     def _parse_summary(self, data: bytes) -> Any:
         summary = json.loads(data)
         if summary["format"] > FORMAT:
@@ -122,8 +168,8 @@ class Run:
         _Summary.model_validate_json(data)
         return summary
 
-    def _table(self, name: str) -> pd.DataFrame:
-        columns = tables.COLUMNS[name]
+    def _table(self, name: str, columns: tuple[str, ...] = ()) -> pd.DataFrame:
+        columns = columns or tables.COLUMNS[name]
         texts = [column for column in columns if column in tables.TEXT_COLUMNS]
         numbers = [column for column in columns if column not in texts]
 

@@ -9,6 +9,12 @@ Scores = dict[str, dict[str, dict[str, float | None]]]
 ALL_SITES = "all sites"
 """The client in the rows of measurements that sites have sent as a secure sum."""
 STAGES = ("pre", "post", "global")
+FINAL = "final"
+"""The stage of the models that the run leaves."""
+REPORTED_SPLITS = ("test", "unseen")
+"""The splits whose scores get intervals and subgroups."""
+OF_SUBGROUP = "subgroup-"
+"""How a metric's name begins in the rows of a subgroup, which `item` names."""
 POST_OF_TRAINED = "post-of-trained"
 """The stage of the post scores of only those clients that also have a pre score."""
 

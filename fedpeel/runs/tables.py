@@ -22,7 +22,10 @@ COLUMNS = {
     "embeddings": ("round", "client", "picture", "stage", "layer", "class", "x", "y"),
     "partition": ("client", "split", "class", "samples"),
 }
+COHORT = ("client", "split", "kind", "variable", "level", "samples", "missing", "mean", "sd")
+"""The columns of cohort.csv, which is written whole when a run finishes."""
 TEXT_COLUMNS = {
+    *("kind", "variable", "level"),
     *("client", "domain", "status", "layer", "metric"),
     *("stage", "split", "class", "item", "picture"),
 }

@@ -1,17 +1,19 @@
 """From what the clients reported to a round's scores and rows."""
 
+import json
 import statistics
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from fedpeel.analysis.paired import Discordant, Paired
-from fedpeel.runs.results import POST_OF_TRAINED, STAGES, RoundResult, Scores
-from fedpeel.server import study_rows
+from fedpeel.data.subgroups import Subgroup, subgroups_of
+from fedpeel.runs.results import FINAL, POST_OF_TRAINED, STAGES, RoundResult, Scores
+from fedpeel.server import details, study_rows
 from fedpeel.server.participant import Participant
 from fedpeel.strategies.rules.cosines import Baseline
 from fedpeel.strategies.server import Update
 from fedpeel.tasks.scores import added, packed, recalls, unpacked
-from fedpeel.tasks.scoring import Scoring
+from fedpeel.tasks.scoring import EFFECT, Scoring
 from fedpeel.transport.pooling import ALL_DOMAINS
 from fedpeel.transport.population import Population
 from fedpeel.trees import Tensors, Tree
@@ -96,11 +98,12 @@ class RoundMetrics:
                 domains.setdefault(int(domain), []).append(sent)
             if client is self._pooled:
                 continue
-            by_client.append(self._metrics(added(map(unpacked, sums.values()))))
+            by_client.append(self._metrics(own := added(map(unpacked, sums.values()))))
             if split == "test":
                 self._accuracies[client.who.name, stage] = by_client[-1].get("accuracy")
             if stage != POST_OF_TRAINED:
                 yield from _rows(by_client[-1], client=client.who.name)
+                yield from self._intervals(own, client=client.who.name)
         if split == "test":
             self._covered[stage] = sum(client.covers for client in clients)
             if not by_client:  # no rows by client tell their number
@@ -109,6 +112,8 @@ class RoundMetrics:
         for at, parts in domains.items():  # one at a time, since unpacked statistics are large
             total = added(map(unpacked, parts))
             pooled, found[at] = added([pooled, total]), self._metrics(total)
+            if at != int(ALL_DOMAINS) and domain_names[at] and stage != POST_OF_TRAINED:
+                yield from self._intervals(total, domain=domain_names[at])
         by_domain = {domain_names[at]: found[at] for at in sorted(found) if at != int(ALL_DOMAINS)}
         scores = self._metrics(pooled)
         for metric in [each for each in self._scoring.known if each in scores and by_client]:
@@ -124,10 +129,32 @@ class RoundMetrics:
         yield from _rows(scores | {"samples": int(pooled["samples"])})
         for name in filter(None, by_domain):
             yield from _rows(by_domain[name], domain=name)
+        if EFFECT in pooled and stage != POST_OF_TRAINED:
+            yield from self._details(split, pooled, [each.statistics[stage] for each in clients])
         if "confusion" in pooled:
             self.confusion.setdefault(split, {})[stage] = packed(pooled["confusion"])
             for label, recall in recalls(pooled).items():
                 yield {"metric": "recall", "class": classes[label], "value": recall}
+
+    def _intervals(self, total: Tensors, **place: str) -> Iterator[Row]:
+        if EFFECT in total:
+            yield from _rows({"samples": int(total["samples"])}, **place)
+            yield from details.interval_rows(self._scoring, total, **place)
+
+    def _details(self, split: str, pooled: Tensors, sent: Sequence[Tree]) -> Iterator[Row]:
+        """Yield the pooled intervals, the curves and the subgroups. `sent` is by client and key."""
+        scoring, classes = self._scoring, self._population.classes
+        yield from details.interval_rows(scoring, pooled)
+        if len(classes) == 2:
+            yield from details.curve_rows(scoring, pooled, classes[scoring.event])
+        for subgroup in self._subgroups():
+            parts = (part for own in sent for part in own.get(subgroup.key(split), {}).values())
+            if (total := added(map(unpacked, parts))).get("samples"):
+                yield from details.subgroup_rows(scoring, total, subgroup.name)
+
+    def _subgroups(self) -> list[Subgroup]:
+        settings = json.loads(self._population.experiment)["evaluate"]
+        return subgroups_of(settings.get("by"), self._population.preparation)
 
     def _metrics(self, total: Tensors) -> dict[str, float | None]:
         scores = self._scoring.metrics(total)
@@ -161,7 +188,7 @@ def _by_stage(clients: Sequence[Participant], split: str) -> dict[str, list[Part
     """Return the clients whose scores each stage pools. Pre counts only those with a post."""
     having = {
         stage: [client for client in clients if split in client.statistics.get(stage, {})]
-        for stage in (*STAGES, "final")
+        for stage in (*STAGES, FINAL)
     }
     having["pre"] = [each for each in having["pre"] if split in each.statistics.get("post", {})]
     if len(having["pre"]) < len(having["post"]):

@@ -21,6 +21,7 @@ from fedpeel.experiment import Experiment
 from fedpeel.runs.folder import RunFolder
 from fedpeel.runs.manifest import Manifest
 from fedpeel.server.members import Members
+from fedpeel.tasks.scores import AT_THRESHOLD
 from fedpeel.text import counted, listed
 from fedpeel.transport.population import Agreement, Population, Registration, spec_of
 from fedpeel.transport.registrar import Registrar
@@ -34,6 +35,7 @@ def register(
     `earlier` is its last commit, on a resume. A `scaling` takes the place of a new one.
     """
     _refuse_what_needs_pooled_data(given)
+    _refuse_what_has_no_noise(given)
     members, notes = (
         _resumed(given, registrar, earlier) if earlier else _begun(given, registrar, scaling)
     )
@@ -54,7 +56,7 @@ def admitted(members: Members, registrar: Registrar) -> tuple[Members, dict[str,
     notes = {}
     for name in sorted(registrar.sites.keys() - members.digests.keys()):
         try:
-            members = members.joined_by(registrar.sites[name])
+            members = members.joined_by(_described(registrar.sites[name]))
             notes[name] = f"{name} joins the run."
         except InputError as error:
             refusals[name] = str(error)
@@ -95,7 +97,7 @@ def _begun(
             "Choose among them with sites=[A,B].",
             code="federation.too-many-sites",
         )
-    return Members.first(given, sites, scaling), []
+    return Members.first(given, {at: _described(sites[at]) for at in sites}, scaling), []
 
 
 def _resumed(
@@ -141,7 +143,7 @@ def _recovered(given: Experiment, registrar: Registrar, earlier: Manifest) -> Me
             code="federation.too-few-sites",
         )
     scaling = data.Preparation.model_validate(earlier.problem.preparation).scaling
-    members = Members.first(given, {name: registrar.sites[name] for name in old}, scaling)
+    members = Members.first(given, {at: _described(registrar.sites[at]) for at in old}, scaling)
     if members.digest != earlier.data:
         raise InputError(
             "A site's data has changed since the run began, or an earlier release misread it. "
@@ -149,6 +151,11 @@ def _recovered(given: Experiment, registrar: Registrar, earlier: Manifest) -> Me
             code="resume.data-changed",
         )
     return members
+
+
+def _described(site: Registration) -> Registration:
+    """Return the registration with its columns in `info`, which the run keeps."""
+    return site.model_copy(update={"info": site.info.with_columns(site.summary)})
 
 
 def _require_answers(given: Experiment, registrar: Registrar) -> None:
@@ -182,6 +189,19 @@ def _refuse_what_needs_pooled_data(experiment: Experiment) -> None:
         raise InputError(
             f"{setting} needs the data in one place. Leave it out, or simulate.",
             code="federation.needs-pooled-data",
+        )
+
+
+def _refuse_what_has_no_noise(experiment: Experiment) -> None:
+    asked = {
+        "evaluate.by": experiment.evaluate.by,
+        "evaluate.threshold": experiment.evaluate.threshold,
+        f"metric={experiment.metric}": experiment.metric in ("brier", *AT_THRESHOLD),
+    }
+    for setting in filter(asked.get, asked if experiment.dp.epsilon else ()):
+        raise InputError(
+            f"{setting} needs sums that sites do not send under dp. Leave it out.",
+            code="settings.conflict",
         )
 
 

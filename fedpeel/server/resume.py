@@ -104,6 +104,8 @@ def _check_settings(
     before, now = sources.flatten(manifest.settings), sources.flatten(experiment.as_table())
     if manifest.format < FORMAT:  # a user's subclass of a method inherits keys that were not saved
         before = {key: now[key] for key in now if _is_inherited(key, now, given)} | before
+    defaults = sources.flatten(Experiment().as_table())  # for keys that came after the run began
+    before = {key: defaults[key] for key in defaults if key in now} | before
     # What the user named comes first: it is the cause of any other difference.
     free = _FREE | ({"clients"} if manifest.at_sites else set())  # sites may join
     for key in sorted((before | now).keys() - free, key=lambda k: (k not in given, k)):

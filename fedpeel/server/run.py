@@ -20,7 +20,7 @@ from fedpeel.runs.files import fresh_folder, locked
 from fedpeel.runs.folder import RunFolder
 from fedpeel.runs.manifest import Manifest
 from fedpeel.runs.results import RoundResult
-from fedpeel.server import metrics, milestones, outcome, scheduler, study_rows
+from fedpeel.server import cohort, metrics, milestones, outcome, scheduler, study_rows
 from fedpeel.server.accountant import Accountant
 from fedpeel.server.coordinator import Coordinator
 from fedpeel.server.joining import Newcomers, commit_members
@@ -197,6 +197,8 @@ def _export(coordinator: Coordinator, manifest: Manifest) -> Manifest:
     confusion = folder.server.load(manifest.confusion)
     matrices = metrics.confusion_rows(manifest.last.round, confusion, population.classes)
     folder.append(manifest, "metrics", [*matrices, *final.rows])
+    if described := list(cohort.cohort_rows(population)):
+        folder.write_cohort(described)
     if exhibits:
         folder.attach("exhibits", exhibits)
     return manifest

@@ -6,7 +6,7 @@ from typing import ClassVar
 from torch import Tensor, nn
 
 from fedpeel.config import Component
-from fedpeel.tasks import scores
+from fedpeel.tasks import intervals, scores
 from fedpeel.tasks.batch import Batch, Samples
 from fedpeel.tasks.targets import TargetSpec, target_spec
 from fedpeel.trees import Tensors
@@ -109,13 +109,28 @@ class Task(Component):
     def intervals(self, total: Tensors) -> dict[str, tuple[float, float]]:
         """Return the 95% interval of each score that has one.
 
+        Treat the samples as independent: fedpeel allows for patients with several samples.
+
         Args:
-            total: The same sums as `metrics` gets.
+            total: The same sums as `metrics` gets, and under `moments` those of `sample_values`.
+                Its counts need not be whole numbers.
 
         Returns:
             The lower and the upper end, by the score's name.
         """
-        return {}
+        return intervals.of_classes(total) if {"confusion", "histogram"} <= total.keys() else {}
+
+    def sample_values(self, outputs: Tensor, labels: Tensor) -> Tensor | None:
+        """Return the quantities whose covariances `intervals` needs, or None if it needs none.
+
+        Args:
+            outputs: The model's outputs for some held-out samples. Numbers are standardised.
+            labels: Their targets.
+
+        Returns:
+            A tensor of samples × outputs × quantities, on the CPU.
+        """
+        return None
 
     def sample_scores(self, outputs: Tensor, labels: Tensor) -> Tensor:
         """Return each sample's contribution to the first metric, for paired intervals.

@@ -1,6 +1,6 @@
 """Computes scores from statistics that add up over clients, so no client sends a prediction."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,11 +12,21 @@ from fedpeel.tasks.batch import Batch, Samples
 from fedpeel.threads import pinned_threads
 from fedpeel.trees import Tensors, Tree
 
-CLASS_METRICS = ("accuracy", "balanced-accuracy", "macro-f1", "auroc", "auprc")
+AT_THRESHOLD = ("sensitivity", "specificity", "ppv", "npv")
+"""The scores that only two classes have."""
+CLASS_METRICS = ("accuracy", "balanced-accuracy", "macro-f1", "auroc", "auprc", *AT_THRESHOLD)
+BRIER = "squared errors of probabilities"
+"""The name of the sum behind the Brier score."""
 
 # Bins are even in asinh(log-odds): fine near the decision, and still apart where softmax saturates.
 _BINS = 1024
 _REACH = 5.0
+BIN_LOG_ODDS = np.sinh(np.linspace(-_REACH, _REACH, _BINS))
+"""The log-odds at each bin's centre."""
+BIN_CHANCES = 1 / (1 + np.exp(-BIN_LOG_ODDS))
+"""The probability at each bin's centre."""
+BIN_EDGES = 1 / (1 + np.exp(-np.sinh(np.arcsinh(BIN_LOG_ODDS) - _REACH / (_BINS - 1))))
+"""The probability at each bin's lower edge."""
 
 
 def by_domain(
@@ -24,11 +34,13 @@ def by_domain(
     outputs: Tensor,
     batches: Samples,
     at_once: bool = False,
+    chosen: Tensor | None = None,
 ) -> Tree:
     """Return the summed statistics of each domain, `packed` and keyed by the domain's index.
 
     Only one domain's are unpacked at a time, since a histogram takes 16 kB for each class.
-    With `at_once`, all samples form one batch, which has no inputs.
+    With `at_once`, all samples form one batch, which has no inputs. With `chosen`, only the samples
+    for which it is true count.
     """
     parts: dict[int, list[Tree]] = {}
     pieces: Iterable[tuple[Tensor, Batch]]
@@ -36,6 +48,8 @@ def by_domain(
         pieces = [(outputs, Batch(torch.empty(len(outputs), 0), batches.labels, batches.domains))]
     else:
         pieces = zip(outputs.split(batches.sizes()), batches, strict=True)
+    if chosen is not None:
+        pieces = _only(pieces, chosen)
     with pinned_threads(1):
         for output, batch in pieces:
             for domain in (domains := batch.domains.unique().tolist()):
@@ -43,15 +57,37 @@ def by_domain(
                 own = statistics(output[rows], Batch(*(column[rows] for column in batch)))
                 own = {name: tensor.cpu() for name, tensor in own.items()}
                 own["samples"] = torch.tensor(len(batch.labels[rows]))
-                parts.setdefault(domain, []).append(_all_packed(own))
+                parts.setdefault(domain, []).append(all_packed(own))
         return {
-            str(domain): own[0] if len(own) == 1 else _all_packed(added(map(unpacked, own)))
+            str(domain): own[0] if len(own) == 1 else all_packed(added(map(unpacked, own)))
             for domain, own in parts.items()
         }
 
 
-def _all_packed(statistics: Tensors) -> Tree:
+def _only(pieces: Iterable[tuple[Tensor, Batch]], chosen: Tensor) -> Iterator[tuple[Tensor, Batch]]:
+    first = 0
+    for output, batch in pieces:
+        rows, first = chosen[first : first + len(output)], first + len(output)
+        own, *columns = (each[rows.to(each.device)] for each in (output, *batch))
+        yield own, Batch(*columns)
+
+
+def all_packed(statistics: Tensors) -> Tree:
+    """Return each of the statistics `packed`."""
     return {name: packed(tensor) for name, tensor in statistics.items()}
+
+
+def summed(domains: Tree) -> Tree:
+    """Return the packed sum of several domains' packed statistics."""
+    return all_packed(added(map(unpacked, domains.values())))
+
+
+def zeroed(sent: Tree) -> Tree:
+    """Return packed statistics of the same names and shapes, for no samples."""
+    return {
+        name: each | {"cells": each["cells"][:0], "values": each["values"][:0]}
+        for name, each in sent.items()
+    }
 
 
 def packed(tensor: Tensor) -> Tensors:
@@ -60,7 +96,7 @@ def packed(tensor: Tensor) -> Tensors:
     if not tensor.is_sparse:
         cells = tensor.flatten().nonzero()[:, 0]
         return {"shape": shape, "cells": cells.int(), "values": tensor.flatten()[cells]}
-    indices, values = _cells(tensor)
+    indices, values = nonzero_cells(tensor)
     flat = torch.from_numpy(np.ravel_multi_index(tuple(indices), tensor.shape))
     return {"shape": shape, "cells": flat, "values": torch.tensor(values)}
 
@@ -84,7 +120,8 @@ def _sparse(indices: Sequence[Any], values: Tensor, shape: Sequence[int]) -> Ten
         return torch.sparse_coo_tensor(places, values, tuple(shape))
 
 
-def _cells(tensor: Tensor) -> tuple[NDArray[Any], NDArray[Any]]:
+def nonzero_cells(tensor: Tensor) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Return the indices and the values of a sparse tensor."""
     merged = tensor.coalesce()
     return merged.indices().numpy(), merged.values().numpy()
 
@@ -98,12 +135,24 @@ def added(parts: Iterable[Tensors]) -> Tensors:
 
 
 def class_statistics(output: Tensor, labels: Tensor) -> Tensors:
-    """Return the sparse confusion matrix (true × predicted) and the histogram of log-odds."""
+    """Return the sparse confusion matrix (true × predicted), and the sums of the probabilities.
+
+    Those are the histogram of log-odds and the squared errors, which two classes count only once.
+    """
     output, labels, count = output.cpu().double(), labels.cpu(), output.shape[1]
+    truth = labels[:, None] == torch.arange(count)
+    errors = (output.softmax(1) - truth.double()).square().nansum()
     return {
         "confusion": _sparse([labels, output.argmax(1)], torch.ones_like(labels), (count, count)),
-        "histogram": histogram(_log_odds(output), labels[:, None] == torch.arange(count)),
+        "histogram": histogram(_log_odds(output), truth),
+        BRIER: errors / 2 if count == 2 else errors,
     }
+
+
+def binned_errors(histogram: Tensor) -> Tensor:
+    """Return the sum behind the Brier score, as far as a histogram shows it."""
+    errors = histogram.sum(0) * torch.from_numpy(np.stack([BIN_CHANCES, 1 - BIN_CHANCES]) ** 2)
+    return errors.sum() / 2 if len(histogram) == 2 else errors.sum()
 
 
 def histogram(log_odds: Tensor, truth: Tensor) -> Tensor:
@@ -134,15 +183,22 @@ def class_metrics(total: Tensors) -> dict[str, float | None]:
     """
     right, sizes, predicted = class_counts(total)
     occurring = sizes > 0
-    ranked = total["histogram"].numpy()[occurring & (sizes < sizes.sum())]
-    ranked_for_auprc = ranked[1:] if len(sizes) == 2 else ranked
-    return {
+    ranked, ranked_for_auprc = ranked_classes(total)
+    found = {
         "accuracy": float(right.sum() / sizes.sum()),
         "balanced-accuracy": float(np.mean(right[occurring] / sizes[occurring])),
         "macro-f1": mean_f1(right, sizes, predicted),
         "auroc": auroc(ranked),
         "auprc": auprc(ranked_for_auprc),
     }
+    return found | {"brier": float(total[BRIER] / total["samples"])} if BRIER in total else found
+
+
+def ranked_classes(total: Tensors) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Return the histograms of the classes that AUROC is a mean over, and those for AUPRC."""
+    sizes = class_counts(total)[1]
+    ranked = total["histogram"].numpy()[(sizes > 0) & (sizes < sizes.sum())]
+    return ranked, ranked[1:] if len(sizes) == 2 else ranked
 
 
 def mean_f1(right: NDArray[Any], sizes: NDArray[Any], predicted: NDArray[Any]) -> float | None:
@@ -153,7 +209,7 @@ def mean_f1(right: NDArray[Any], sizes: NDArray[Any], predicted: NDArray[Any]) -
 
 def class_counts(total: Tensors) -> list[NDArray[Any]]:
     """Return each class's number of correct predictions, of samples, and of predictions."""
-    (true, predicted), counts = _cells(total["confusion"])
+    (true, predicted), counts = nonzero_cells(total["confusion"])
     correct = np.where(true == predicted, counts, 0)
     sums = (true, correct), (true, counts), (predicted, counts)
     return [np.bincount(at, weights, len(total["confusion"])) for at, weights in sums]
@@ -165,14 +221,14 @@ def recalls(total: Tensors) -> dict[int, float]:
     return {int(at): float(right[at] / sizes[at]) for at in np.flatnonzero(sizes)}
 
 
-def _with_both_kinds(histogram: NDArray[Any]) -> NDArray[Any]:
+def with_both_kinds(histogram: NDArray[Any]) -> NDArray[Any]:
     """Return the histograms of the classes that some samples have and some lack."""
     return np.asarray(histogram[histogram.sum(2).min(1) > 0])
 
 
 def auroc(histogram: NDArray[Any]) -> float | None:
     """Return the mean area under the classes' ROC curves, or None if no class has a curve."""
-    if not len(histogram := _with_both_kinds(histogram)):
+    if not len(histogram := with_both_kinds(histogram)):
         return None
     others, own = histogram.astype(np.float64).transpose(1, 0, 2)
     beaten = others.cumsum(1) - others / 2
@@ -181,8 +237,13 @@ def auroc(histogram: NDArray[Any]) -> float | None:
 
 def auprc(histogram: NDArray[Any]) -> float | None:
     """Return the mean average precision, as scikit-learn defines it, or None if there is none."""
-    if not len(histogram := _with_both_kinds(histogram)):
+    if not len(histogram := with_both_kinds(histogram)):
         return None
+    return float(average_precisions(histogram).mean())
+
+
+def average_precisions(histogram: NDArray[Any]) -> NDArray[Any]:
+    """Return the average precision of each class. Each must have samples of its own."""
     others, own = histogram[..., ::-1].astype(np.float64).transpose(1, 0, 2)
-    precision = own.cumsum(1) / np.maximum((own + others).cumsum(1), 1)
-    return float(np.mean((own * precision).sum(1) / own.sum(1)))
+    precision = own.cumsum(1) / np.maximum((own + others).cumsum(1), 1e-12)
+    return np.asarray((own * precision).sum(1) / own.sum(1))

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from fedpeel.config import Reference
-from fedpeel.tasks import scores
+from fedpeel.tasks import intervals, scores
 from fedpeel.tasks.batch import Batch, Samples
 from fedpeel.tasks.labelled import Criterion, Labelled
 from fedpeel.trees import Tensors
@@ -51,6 +51,35 @@ class Segmentation(Labelled):
         union = sizes + predicted - right
         iou = float(np.mean(right[union > 0] / union[union > 0])) if union.any() else None
         return {"dice": scores.mean_f1(right, sizes, predicted), "iou": iou}
+
+    def sample_values(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        """Return the shares of a sample's pixels that are right and wrong, for each class."""
+        right, sizes, predicted = _overlaps(outputs, labels).double().unbind(1)
+        return torch.stack([right, sizes + predicted - 2 * right], 2) / labels[0].numel()
+
+    def intervals(self, total: Tensors) -> dict[str, tuple[float, float]]:
+        """Return intervals by the delta method over samples, since pixels are not independent.
+
+        The ends are means over the classes, which allows for any correlation between those.
+        """
+        count, spreads = float(total["samples"]), intervals.means_and_covariances(total)
+        if spreads is None or count < 2 or "overlap" not in total:
+            return {}
+        right, sizes, predicted = total["overlap"].numpy()
+        union = sizes + predicted - right
+        if not len(present := np.flatnonzero(union[1:]) + 1):
+            return {}
+        iou, (means, covariances) = right[present] / union[present], spreads
+        gradients = np.stack([1 - iou, -iou], 1) / means[present].sum(1, keepdims=True).clip(1e-30)
+        variances = intervals.variance_along(gradients, covariances[present]) / (count - 1)
+        ends = np.array(
+            [
+                intervals.of_share(share, own, count)
+                for share, own in zip(iou, variances, strict=True)
+            ]
+        )
+        found = {"dice": (2 * ends / (1 + ends)).mean(0), "iou": ends.mean(0)}
+        return {name: (float(low), float(high)) for name, (low, high) in found.items()}
 
     def sample_scores(self, outputs: Tensor, labels: Tensor) -> Tensor:
         """Return each sample's contribution to Dice, linearised in its pixel counts."""

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from fedpeel.analysis.attribution import Restorations
 from fedpeel.analysis.paired import Discordant, Paired
+from fedpeel.data.subgroups import Subgroup
 from fedpeel.tasks.scores import packed, unpacked
 from fedpeel.transport.messages import (
     EvaluateReply,
@@ -77,12 +78,13 @@ def replies_of(total: Tensors) -> list[Message[Reply]]:
 def _measurements(reply: Message[Reply], samples: int) -> Iterator[_Term]:
     header, is_study = reply.header, isinstance(reply.header, StudyReply)
     for stage, splits in reply.statistics.items():
-        for split, domains in splits.items():
+        for key, domains in splits.items():
+            split = Subgroup.of(key)[0]
             group = "studies" if is_study else f"{'pre' if stage == 'pre' else 'post'}/{split}"
             for name, values in unpacked(domains[ALL_DOMAINS]).items():
                 dense = values.to_dense()
                 wide = dense.double() if dense.is_floating_point() else dense
-                yield [group, "score", stage, split, name], wide
+                yield [group, "score", stage, key, name], wide
     for stage, layers in header.layers.items() if isinstance(header, MeasuringReply) else ():
         for depth, (layer, found) in enumerate(layers.items()):
             values = _reals([math.nan if each is None else each for each in found.values()])

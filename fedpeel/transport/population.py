@@ -2,8 +2,11 @@
 
 import hashlib
 from collections import Counter
+from itertools import islice
+from typing import Self
 
 from fedpeel.data import Preparation
+from fedpeel.data.cohort import MOST_COLUMNS
 from fedpeel.data.statistics import Summary
 from fedpeel.tasks.targets import TargetSpec, target_spec
 from fedpeel.training.hardware import Machine
@@ -34,6 +37,14 @@ class ClientInfo(Header):
     """The patients among its training samples, or 0 if no sample is known to share one."""
     withholds: list[str] = []
     """The kinds of output that a site's policy keeps at the site."""
+    columns: Summary = {}
+    """Its training rows, for the table of the cohort. For a site, the server fills it in."""
+
+    def with_columns(self, summary: Summary) -> Self:
+        """Return the client with the summary's first columns and its targets."""
+        first = dict(islice(summary.items(), MOST_COLUMNS))
+        targets = islice((at for at in summary if at.startswith("TARGET ")), MOST_COLUMNS)
+        return self.model_copy(update={"columns": first | {at: summary[at] for at in targets}})
 
     def samples(self, split: str) -> int:
         return sum(self.class_counts[split].values())

@@ -71,6 +71,10 @@ def test_the_pooled_measurements_are_those_of_the_sites_together(task):
     assert {"loss", "change", "lost-part", "gain-block"} <= set(
         ours.index.get_level_values("metric")
     )
+    for stage in ("post", "global"):  # without masks, only the stage final has intervals
+        theirs = theirs.combine_first(
+            theirs.xs("final", level="stage", drop_level=False).rename({"final": stage})
+        )
     pd.testing.assert_series_equal(ours, theirs[ours.index], atol=1e-3)
     ours, theirs = (
         run.layers.groupby(["stage", "depth", "layer", "metric"]) for run in (masked, bare)

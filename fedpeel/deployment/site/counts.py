@@ -4,6 +4,7 @@ Dropping small cells would bias the scores, and their totals would give them awa
 running total is rounded, which keeps any run of neighbouring cells within one step of the truth.
 """
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -14,13 +15,23 @@ from torch import Tensor
 
 from fedpeel.analysis.paired import Discordant, Paired
 from fedpeel.data import UNLABELLED, Dataset, Share
+from fedpeel.data.cohort import rows_by_level
 from fedpeel.data.source import Rows
 from fedpeel.data.statistics import ColumnSummary
-from fedpeel.tasks.scores import packed, unpacked
+from fedpeel.data.subgroups import Subgroup
+from fedpeel.deployment.site import differences
+from fedpeel.tasks.binary import DECISIONS
+from fedpeel.tasks.intervals import MOMENTS, STEPS
+from fedpeel.tasks.scores import BRIER, binned_errors, packed, unpacked, zeroed
+from fedpeel.tasks.scoring import EFFECT
 from fedpeel.transport.messages import EvaluateReply, Message, RegisterReply, Reply, TrainReply
 from fedpeel.transport.pooling import ALL_DOMAINS
 from fedpeel.transport.population import Registration
 from fedpeel.trees import Tensors, Tree
+
+_STEPS_FOR_MOMENTS = 4
+"""Sums of several powers could be solved for a few values, so they need this many `min-count`s."""
+_EFFECTS = (1.0, 1.5, 2.0, 3.0, 4.0, 5.0, 7.0, 10.0)
 
 
 def nearest(count: Any, step: int) -> Any:
@@ -123,7 +134,12 @@ def _registration(told: Registration, dataset: Dataset, share: Share, step: int)
         common = tuple(each for each in own.categories if held[names.index(each)] >= step)
         squares = own.squares * count / own.count
         return ColumnSummary(
-            count=count, missing=missing, mean=own.mean, squares=squares, categories=common
+            count=count,
+            missing=missing,
+            mean=own.mean,
+            squares=squares,
+            categories=common,
+            levels=_levels(dataset, name, rows, step) if own.levels else {},
         )
 
     counts = {split: by_class(split, own) for split, own in told.info.class_counts.items()}
@@ -132,6 +148,22 @@ def _registration(told: Registration, dataset: Dataset, share: Share, step: int)
     return told.model_copy(
         update={"info": told.info.model_copy(update=changes), "summary": summary}
     )
+
+
+def _levels(dataset: Dataset, column: str, rows: Rows, step: int) -> dict[str, int]:
+    """Return a column's rounded counts by value. A rare category is counted with the largest.
+
+    Numbers with a rare value get no counts, since their mean would then give that value away.
+    """
+    every = rows_by_level(dataset, column, rows)
+    common = {at: len(own) for at, own in every.items() if patients(dataset, own) >= step}
+    if not common or (len(common) < len(every) and column not in dataset.categories):
+        return {}
+    largest = max(common, key=common.__getitem__)
+    common[largest] += sum(map(len, every.values())) - sum(common.values())
+    names = sorted(common)  # the order of the codes is that of the first rows
+    found = in_turn(torch.tensor([common[name] for name in names]), step).tolist()
+    return dict(zip(names, found, strict=True))
 
 
 def rounded_update(payload: Tree, dataset: Dataset, share: Share, step: int) -> Tree:
@@ -162,16 +194,36 @@ def _without(by_class: Tensor, rare: Tensor) -> Tensor:
 
 def _splits(splits: Tree, dataset: Dataset, share: Share, step: int) -> Tree:
     found: Tree = {}
-    rare = _rare_classes(dataset, step)
-    for split, domains in splits.items():
-        for domain, sent in domains.items():
-            rows, total = share[split], unpacked(sent)
-            if domain != ALL_DOMAINS:
-                rows = rows[dataset.domains[rows] == int(domain)]
-            if min(int(total["samples"]), patients(dataset, rows)) >= step:
-                total = _without_classes(total, rare)
-                if "confusion" not in total or torch.sparse.sum(total["confusion"]) >= step:
-                    found.setdefault(split, {})[domain] = _statistics(total, step)
+    rare, keys = _rare_classes(dataset, step), {key: Subgroup.of(key) for key in splits}
+
+    def coarse(sent: Tree, rows: Rows) -> Tree | None:
+        total, held = unpacked(sent), patients(dataset, rows)
+        if min(int(total["samples"]), held) < step:
+            return None
+        total = _without_classes(total, rare)
+        if "confusion" in total and torch.sparse.sum(total["confusion"]) < step:
+            return None
+        if MOMENTS in total and held < _STEPS_FOR_MOMENTS * step:
+            total[MOMENTS] = torch.zeros_like(total[MOMENTS])
+        return _statistics(total, step)
+
+    for split in (key for key in keys if not keys[key][1]):
+        rows, leaving = share[split], []
+        for domain, sent in splits[split].items():
+            members = (dataset.domains[rows] == int(domain)) | (domain == ALL_DOMAINS)
+            if own := coarse(sent, rows[members]):
+                found.setdefault(split, {})[domain] = own
+                leaving.append(members)
+        wanted = {
+            key: subgroup.holds(dataset, rows)
+            for key, (whole, subgroup) in keys.items()
+            if subgroup and whole == split and leaving
+        }
+        allowed = differences.harmless(leaving, [*wanted.values()], dataset.groups[rows], step)
+        for (key, members), may_leave in zip(wanted.items(), allowed, strict=True):
+            sent = splits[key][ALL_DOMAINS]
+            own = coarse(sent, rows[members]) if may_leave else None
+            found[key] = {ALL_DOMAINS: own or zeroed(sent)}  # as if the subgroup were empty
     return found
 
 
@@ -181,14 +233,32 @@ def _without_classes(total: Tensors, rare: list[int]) -> Tensors:
         return total
     confusion, histogram = total["confusion"].to_dense(), total["histogram"].clone()
     confusion[rare], histogram[rare, 1] = 0, 0
-    return total | {"confusion": confusion.to_sparse(), "histogram": histogram}
+    changes = {"confusion": confusion.to_sparse(), "histogram": histogram}
+    if DECISIONS in total:
+        changes[DECISIONS] = total[DECISIONS].index_fill(0, torch.tensor(rare), 0)
+    return total | changes
 
 
 def _statistics(total: Tensors, step: int) -> Tree:
     def one(name: str, values: Tensor) -> Tensor:
         if name == "confusion":
             return _confusion(values, step)
+        if name == DECISIONS:
+            return _confusion(values.to_sparse(), step).to_dense()
+        if name == STEPS:
+            return torch.tensor(step)
+        if name == BRIER and "histogram" in total:
+            # The exact sum could show one confident mistake, and so a patient's diagnosis.
+            return binned_errors(in_turn(total["histogram"], step))
+        if name == EFFECT:
+            # Rounding adds step² / 12 to a count's variance, about as step² more samples would.
+            allowance = step**2 if "histogram" in total else 0
+            effect = _coarse_effect(float(values) / samples)
+            return values.new_tensor(effect * nearest(samples, step) + allowance)
         if values.is_floating_point():  # a sum, scaled to keep its mean
+            if name == MOMENTS:
+                values = (values / samples).apply_(lambda mean: float(f"{mean:.3g}"))
+                return values * float(nearest(samples, step))
             return values * float(nearest(samples, step) / samples)
         if name == "histogram":
             return in_turn(values, step)
@@ -196,6 +266,12 @@ def _statistics(total: Tensors, step: int) -> Tree:
 
     samples = int(total["samples"])
     return {name: packed(one(name, values)) for name, values in total.items()}
+
+
+def _coarse_effect(effect: float) -> float:
+    """Return a design effect rounded up, so that it does not show a patient's number of rows."""
+    power = 10.0 ** math.floor(math.log10(effect))
+    return power * min(each for each in _EFFECTS if 1.05 * each * power >= effect)
 
 
 def _confusion(matrix: Tensor, step: int) -> Tensor:

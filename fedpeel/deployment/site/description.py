@@ -28,6 +28,8 @@ def completed(
         if column.name in summary:
             own = summary[column.name]
             summary[column.name] = own.model_copy(update={"categories": column.categories})
+    if experiment.dp.epsilon:
+        summary = {name: own.model_copy(update={"levels": {}}) for name, own in summary.items()}
     if not policy.trains:
         counts = counts | {"test": {}, "unseen": counts["test"]}
     withholds = [each for each in OUTPUTS if each not in policy.outputs]

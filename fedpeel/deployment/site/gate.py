@@ -49,8 +49,10 @@ FIELDS: dict[type[BaseModel], dict[str, str]] = {
     | {"reason": "errors"},
     Registration: _always("info", "dataset", "classes", "domains", "preparation", "summary")
     | _always("analysis", "warnings", "notes"),
-    ClientInfo: _always("name", "domain", "class_counts", "groups", "withholds"),
-    ColumnSummary: _always("count", "missing", "mean", "squares", "categories"),
+    ClientInfo: _always("name", "domain", "class_counts", "groups", "withholds")
+    | {"columns": NEVER},
+    ColumnSummary: _always("count", "missing", "mean", "squares", "categories")
+    | {"levels": "scores"},
     Preparation: _always("format", "kind", "shape", "dtype", "columns", "text", "words", "decimal")
     | _always("tokenizer", "fields", "target", "percent", "window", "bits", "missing", "pair"),
     Column: _always("name", "kind")

@@ -6,26 +6,24 @@ import torch
 
 from fedpeel.client.call import ClientCall
 from fedpeel.client.evaluation import measure
+from fedpeel.data.subgroups import Subgroup
 from fedpeel.deployment.site.budget import Account
 from fedpeel.deployment.site.peers import digest_of
 from fedpeel.runs.files import write_whole
 from fedpeel.runs.folder import RunFolder
-from fedpeel.tasks.scores import added, packed, unpacked
+from fedpeel.tasks.scores import packed, summed
 from fedpeel.tasks.scoring import NOISY_RIGHT
 from fedpeel.transport.messages import EvaluateReply, MeasureRequest, Message, Reply
 from fedpeel.transport.pooling import ALL_DOMAINS
-from fedpeel.trees import Tensors, Tree, pack, unpack
+from fedpeel.trees import Tensors, pack, unpack
 
 
 def over_all_domains(reply: Message[Reply]) -> Message[Reply]:
     """Return the reply with each split's statistics summed over its domains."""
-
-    def summed(domains: Tree) -> Tree:
-        total = added(map(unpacked, domains.values()))
-        return {ALL_DOMAINS: {name: packed(values) for name, values in total.items()}}
-
     statistics = {
-        stage: {split: summed(domains) for split, domains in splits.items() if domains}
+        stage: {
+            split: {ALL_DOMAINS: summed(domains)} for split, domains in splits.items() if domains
+        }
         for stage, splits in reply.statistics.items()
     }
     return replace(reply, statistics=statistics)
@@ -33,8 +31,12 @@ def over_all_domains(reply: Message[Reply]) -> Message[Reply]:
 
 def as_external(reply: Message[Reply]) -> Message[Reply]:
     """Return an external test's scores: those of the global model, as the split `unseen`."""
-    tested = reply.statistics.get("global", {}).get("test")
-    stages = {stage: {"unseen": tested} for stage in ("post", "global")} if tested else {}
+    tested = {}
+    for key, sums in reply.statistics.get("global", {}).items():
+        split, subgroup = Subgroup.of(key)
+        if split == "test":
+            tested[subgroup.key("unseen") if subgroup else "unseen"] = sums
+    stages = dict.fromkeys(("post", "global"), tested) if tested else {}
     return replace(reply, statistics=stages)
 
 
