@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from fedpeel.report import advice, headline, views
+from fedpeel.report import advice, headline, saved_scores, views
 from fedpeel.runs.reader import Run
 from fedpeel.text import counted, listed, quantity
 
@@ -20,6 +20,7 @@ def of(run: Run) -> list[str]:
     kept_best = run.summary["model_round"] != run.summary["rounds"]
     best, run = _best(run), views.as_of_last_round(run)
     sentences = [best, *headline.sentences(run)] if kept_best else headline.sentences(run)
+    sentences.append(saved_scores.sentence(run))
     if not views.has_one_client(run):
         sentences += [_hardest_hit(run), _depth(run), *advice.sentences(run), _elsewhere(run)]
     sentences += [

@@ -42,7 +42,8 @@ class Page:
             f"{each.name}.{kind}": getattr(each, kind)
             for each in self.sections
             if isinstance(each, Picture)
-            for kind in ("svg", "pdf")
+            for kind in ("svg", "pdf", "csv")
+            if kind != "csv" or each.csv
         }
         try:
             (folder / "figures").mkdir(parents=True, exist_ok=True)

@@ -59,6 +59,8 @@ class Picture:
     caption: str
     svg: bytes
     pdf: bytes
+    csv: bytes = b""
+    """The points that it shows, for those who draw it themselves."""
 
     @classmethod
     def of(cls, figure: Figure, name: str, title: str, caption: str) -> "Picture":

@@ -9,10 +9,13 @@ import tomli_w
 from fedpeel.metrics import Metric
 from fedpeel.report import (
     attached,
+    cohort,
+    curves,
     findings,
     layer_figures,
     plots,
     run_figures,
+    saved_scores,
     study_figures,
     views,
 )
@@ -61,11 +64,13 @@ def write_report(run: Run, cores: int = 1) -> Path:
 
 def _figures(run: Run, cores: int) -> list[Picture | Table | Explorer]:
     """Return the scores, then the strategy's own figures, and then the analysis."""
-    drawers = [run_figures.scores, attached.sections, *_analysis(run)]
-    drawers += [run_figures.confusion, run_figures.partition, run_figures.cost]
+    drawers: list[Callable[[Run], object]] = [run_figures.scores, curves.roc, curves.calibration]
+    drawers.append(attached.sections)
+    drawers += [*_analysis(run), run_figures.confusion, run_figures.partition, run_figures.cost]
     with plots.style():
-        scores, own, *rest = in_forks([partial(draw, run) for draw in drawers], cores)
-    return list(filter(None, [scores, *own, *rest]))
+        scores, roc, calibration, own, *rest = in_forks([partial(at, run) for at in drawers], cores)
+    saved = saved_scores.tables(run) if saved_scores.has_intervals(run) else ()
+    return list(filter(None, [scores, *saved, roc, calibration, cohort.table(run), *own, *rest]))
 
 
 def _analysis(run: Run) -> list[Callable[[Run], object]]:

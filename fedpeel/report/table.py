@@ -4,6 +4,7 @@ import io
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import rich.table
 from rich.console import Console
@@ -26,10 +27,32 @@ _LATEX = {
 } | {character: f"\\{character}" for character in "&%$#_{}"}
 
 
+def as_markdown(text: str) -> str:
+    """Return Markdown that shows this text as it is, within a line."""
+    return re.sub(r"([\\`*_\[\]<>|&$~#])", r"\\\1", printable(text))
+
+
+def as_paragraph(text: str) -> str:
+    """Return Markdown that shows this text as it is, and not as a list, a rule or code."""
+    return re.sub(r"^(\d*)((?<=\d)[.)](?!\d)|(?<!\d)[-+=:])", r"\1\\\2", as_markdown(text).lstrip())
+
+
 class Strong(str):
     """A cell that is set in bold."""
 
     strong = True
+
+
+class Estimate(str):
+    """A cell with a score and its interval, if it has one. A page may set them on two lines."""
+
+    score: str
+    interval: str
+
+    def __new__(cls, score: str, interval: str = "") -> Self:
+        cell = super().__new__(cls, f"{score} ({interval})" if interval else score)
+        cell.score, cell.interval = score, interval
+        return cell
 
 
 @dataclass(frozen=True)
@@ -59,12 +82,14 @@ class Table:
 
     def markdown(self) -> str:
         def cell(text: str) -> str:
-            escaped = re.sub(r"([\\`*_\[\]<>|&$~])", r"\\\1", printable(text))
-            return f"**{escaped}**" if isinstance(text, Strong) else escaped
+            return f"**{as_markdown(text)}**" if isinstance(text, Strong) else as_markdown(text)
 
         rule = ["---" if at < self.text_columns else "---:" for at in range(len(self.header))]
         lines = [map(cell, self.header), rule, *(map(cell, row) for row in self.rows)]
-        return "".join(f"| {' | '.join(line)} |\n" for line in lines) + f"\n{cell(self.caption)}\n"
+        return (
+            "".join(f"| {' | '.join(line)} |\n" for line in lines)
+            + f"\n{as_paragraph(self.caption)}\n"
+        )
 
     def latex(self) -> str:
         def cell(text: str) -> str:

@@ -33,7 +33,11 @@ def test_every_command_has_help(command, call):
     [
         ("landscape", "DIR [points=15] [samples=512]"),
         ("revoke", "DIR sites=[A,B]"),
-        ("evaluate", "DIR data=PATH [client=NAME] [split=train|validation|test|all]"),
+        (
+            "evaluate",
+            "DIR data=PATH [client=NAME] [split=train|validation|test|all] [by=COLUMN] "
+            "[threshold=P]",
+        ),
         ("predict", "DIR INPUT [INPUT ...] [client=NAME] [out=FILE.csv] [data.KEY=VALUE]"),
         ("submit", "DIR [FILE.toml] [key=value ...] [resume=NAME] [app=DIR]"),
     ],
