@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from kit import ROOT, assert_same, go_on, manifest, play, raises, weights
+from kit import ROOT, assert_same, go_on, manifest, personal_model, play, raises, weights
 from safetensors.torch import load_file
 
 import fedpeel
@@ -177,3 +177,12 @@ def test_a_changed_split_file_is_refused():
     file.write_bytes(content)
     with raises("run.damaged", "split.safetensors"):
         go_on(run.path, rounds=2)
+
+
+def test_a_run_of_the_former_auto_opens_and_resumes_as_personal():
+    unpack("5553aef-auto")
+    assert fedpeel.Run("auto").settings["strategy"]["name"] == "personal"
+    assert fedpeel.load("auto", client="client-0").predict([{"age": 20, "visits": 1}]) == ["0"]
+    go_on("auto", rounds=3)
+    expected = load_file("unbroken.safetensors")
+    torch.testing.assert_close(personal_model(fedpeel.Run("auto"), "client-0"), expected)

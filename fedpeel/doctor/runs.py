@@ -65,7 +65,7 @@ class Timing(_Silent):
     def outline(self, facts: Mapping[str, str], notes: Iterable[str]) -> None:
         self.engine = facts["engine"]
 
-    def round_done(self, result: RoundResult) -> None:
+    def round_done(self, result: RoundResult, remark: str = "") -> None:
         if result.round <= self._count:
             self._moments.append(time.perf_counter())
             self.results.append(result)

@@ -32,6 +32,8 @@ def gather(file: Path | None, changes: Flat, locate: Locate | None = None) -> Fl
     base = sources.with_absolute_paths(written, sources.beside(file.parent), DATASETS)
     if "dp.epsilon" in changes and "dp.epsilon" not in base:
         base.pop("analysis.every", None)  # it was chosen for a run without privacy
+    if "rounds" in changes:  # the run is to have so many
+        base.pop("min-progress", None)
     return sources.override(base, changes | _private_parts(base, changes))
 
 

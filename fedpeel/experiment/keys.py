@@ -98,6 +98,9 @@ class Experiment(Recipe):
     """The model whose score decides: the trained (`pre`), the merged (`post`) or the server's."""
     patience: PositiveInt | None = None
     """Stop once the validation score has not improved for this many rounds."""
+    min_progress: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """From round 10 on, stop once a round lowers the training loss by less than this share.
+    Without `rounds` or `lr`, a table of up to 10,000 training rows gets 0.01 and rounds=100."""
     keep: Literal["last", "best"] | None = None
     """Which round's models the run leaves. Default: `best` under `patience`, and else `last`."""
     history: NonNegativeInt = 0

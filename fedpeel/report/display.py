@@ -82,8 +82,9 @@ class Display:
             self.warn(note)
 
     def begin(self, first: int, rounds: int, metric: Metric, clients: int) -> None:
+        """Begin with round `first`. `rounds` is 0 if the strategy decides when to stop."""
         self._rounds, self._metric, self._clients = rounds, metric, clients
-        if 1 < first <= rounds:
+        if 1 < first <= (rounds or first):
             self.say(f"Continuing with round {first}.")
         self.say()
         self.say(STAGE_LEGEND, "dim")
@@ -105,8 +106,12 @@ class Display:
             self._reminders += 1
             self.say(f"Waiting for {awaited}: {waited:.0f} s of at most {limit:g}.", "dim")
 
-    def round_done(self, result: RoundResult) -> None:
-        parts = [f"round {result.round:>{len(str(self._rounds))}}/{self._rounds}"]
+    def round_done(self, result: RoundResult, remark: str = "") -> None:
+        parts = [f"round {result.round:>2}"]
+        if self._rounds:
+            parts = [f"round {result.round:>{len(str(self._rounds))}}/{self._rounds}"]
+        if remark:
+            parts.append(remark)
         if result.loss is not None:
             parts.append(f"loss {result.loss:.3f}")
         if shown := self._scores(result):
@@ -135,11 +140,12 @@ class Display:
     def conclude(self, findings: Iterable[str], report: Path, tables: Iterable[Table] = ()) -> None:
         for table in tables:
             self.say(f"\n{table.title}", "bold")
-            if len(table.rows) <= _MOST_ROWS:
-                self.say(table.plain())
-                self.say(table.caption, "dim")
-            else:
+            if len(table.rows) > _MOST_ROWS:
                 self.say(f"The report has its {len(table.rows):,} rows.", "dim")
+                continue
+            if table.rows:
+                self.say(table.plain())
+            self.say(table.caption, "dim")
         self.say()
         for finding in findings:
             self.say(finding)
@@ -158,5 +164,5 @@ class Brief(Display):
     def begin(self, first: int, rounds: int, metric: Metric, clients: int) -> None:
         self.progress("starting the workers")
 
-    def round_done(self, result: RoundResult) -> None:
+    def round_done(self, result: RoundResult, remark: str = "") -> None:
         pass

@@ -52,6 +52,10 @@ class Snapshot(BaseModel):
     """The turns that have begun, and whose updates arrive in a later round."""
     last_round: int = 0
     """The round with which the strategy has said that it ends, or 0."""
+    loss: float | None = None
+    """The training loss of the latest round that had one."""
+    levelled: int = 0
+    """The first round that lowered the loss by less than `min-progress`, or 0."""
 
     @property
     def version(self) -> Version:

@@ -1,11 +1,14 @@
 """When a run measures, which round is its best, and when it ends."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fedpeel.experiment import Experiment
 from fedpeel.runs.manifest import Manifest, Snapshot
 from fedpeel.runs.results import RoundResult
 from fedpeel.training.schedules import Cosine
+from fedpeel.transport.population import Population
+
+_FEWEST_ROUNDS, _SMALL_TABLE = 10, 10_000
 
 
 class Measurements(NamedTuple):
@@ -21,8 +24,9 @@ class Measurements(NamedTuple):
 def measurements(experiment: Experiment, manifest: Manifest, validates: bool) -> Measurements:
     """Return what the next round measures."""
     round, analysis = manifest.last.round + 1, experiment.analysis
-    ends = experiment.rounds, manifest.last.last_round
-    may_be_last = round in ends or _patience_is_spent(experiment, manifest, round)
+    may_be_last = round == _last_round(experiment, manifest) or _patience_is_spent(
+        experiment, manifest, round
+    )
 
     def due(every: int) -> bool:
         return may_be_last or (every > 0 and round % every == 0)
@@ -50,9 +54,42 @@ def history(experiment: Experiment, earlier: dict[str, str], end: Snapshot) -> d
 
 def is_over(experiment: Experiment, manifest: Manifest) -> bool:
     done = manifest.last.round
-    if done >= experiment.rounds or strategy_is_done(manifest):
-        return True
-    return _patience_is_spent(experiment, manifest, done)
+    is_last = done >= _last_round(experiment, manifest)
+    return is_last or _patience_is_spent(experiment, manifest, done)
+
+
+def progress(experiment: Experiment, before: Snapshot, loss: float | None) -> dict[str, Any]:
+    """Return what the next snapshot remembers of the training loss, for `min-progress`."""
+    if experiment.min_progress is None or loss is None:
+        return {"loss": before.loss, "levelled": before.levelled}
+    round, levelled = before.round + 1, before.levelled
+    if not levelled and before.loss is not None and round >= _FEWEST_ROUNDS - 1:
+        levelled = round if before.loss - loss < experiment.min_progress * abs(before.loss) else 0
+    return {"loss": loss, "levelled": levelled}
+
+
+def suited_length(given: Experiment, experiment: Experiment, population: Population) -> Experiment:
+    """Return the experiment, which runs until its loss levels off if its table is small.
+
+    Ten rounds are too few steps for such a table, and a fixed larger number often overfits.
+    """
+    chosen = {"rounds", "lr", "schedule", "local_steps", "patience", "min_progress"}
+    samples = sum(client.samples("train") for client in population.clients)
+    is_small = population.preparation.kind == "table" and samples <= _SMALL_TABLE
+    is_steady = not (experiment.dp.epsilon or experiment.leaves_clients_out)
+    if is_small and is_steady and chosen.isdisjoint(given.model_fields_set):
+        return experiment.with_values(rounds=100, min_progress=0.01)
+    return experiment
+
+
+def _last_round(experiment: Experiment, manifest: Manifest) -> int:
+    """Return the round that ends the run, as far as that is known. It gets all measurements."""
+    last, ends = manifest.last, [experiment.rounds]
+    if last.last_round:
+        ends.append(last.last_round)
+    if last.levelled and experiment.min_progress:
+        ends.append(last.levelled + 1)
+    return min(ends)
 
 
 def strategy_is_done(manifest: Manifest) -> bool:

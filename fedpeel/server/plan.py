@@ -177,6 +177,8 @@ class Plan:
         )
         work = counted(steps, "step") if steps else counted(experiment.epochs, "epoch")
         length = experiment.strategy.duration or f"{counted(experiment.rounds, 'round')} of {work}"
+        if experiment.min_progress:
+            length = f"up to {length}, until the loss levels off"
         outputs = counted(len(population.classes), experiment.task.target_spec.output_noun)
         if population.agreement:
             source = "the sites' own"

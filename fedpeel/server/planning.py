@@ -19,7 +19,7 @@ from fedpeel.runs.folder import RunFolder
 from fedpeel.runs.manifest import Manifest
 from fedpeel.runs.split import Split
 from fedpeel.runs.store import as_bad_input
-from fedpeel.server import inheritance, private_runs
+from fedpeel.server import inheritance, milestones, private_runs
 from fedpeel.server.event import with_event
 from fedpeel.server.plan import Plan, for_nodes, for_sites
 from fedpeel.server.registration import register
@@ -50,6 +50,7 @@ def prepare(grid: Grid, given: Experiment, display: Display, hosted: bool = Fals
     experiment = Experiment.from_table(json.loads(population.experiment))
     if experiment.dp.epsilon and not earlier:
         experiment = private_runs.settled(experiment, population, "lr" in given.model_fields_set)
+    experiment = milestones.suited_length(given, experiment, population)
     experiment, population = with_event(experiment, population)
     if hosted and given.device != "cpu":  # Flower hides the GPUs that it does not grant
         machine = replace(population.machine, gpus=torch.cuda.device_count())

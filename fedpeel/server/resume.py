@@ -19,7 +19,7 @@ PRACTICAL = {
 }
 """Keys that alter no round that succeeds, beyond a GPU's rounding."""
 # A run may also end at another time. And its data may move, since the content is compared.
-_FREE = PRACTICAL | {"rounds", "patience", "out", "data", "partition.file"}
+_FREE = PRACTICAL | {"rounds", "patience", "min-progress", "out", "data", "partition.file"}
 _FREE |= {"sites", "join"}
 
 

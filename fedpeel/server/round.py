@@ -58,7 +58,7 @@ class Round:
         self.warnings: list[str] = []
         self.unresumable = ""
         self.changed_nothing = True
-        self.lr = experiment.lr_in(self.number)
+        self.lr, self.remark = experiment.lr_in(self.number), ""
         self._stale: dict[str, Tree] = {}
         self._sent: dict[str, Tree] = {}
         self._charged: dict[str, Mechanism] = {}
@@ -122,7 +122,7 @@ class Round:
             message = f"`round` of {strategy.name} must end by asking `train`."
             raise RunError(message, code="strategy.never-trains")
         self.records += server.records
-        self.unresumable, self.lr = server.unresumable, server.lr
+        self.unresumable, self.lr, self.remark = server.unresumable, server.lr, server.remark
         self.changed_nothing = server.skipped or not self._present()
         self.warnings += [f"round {self.number}: {text}" for text in server.warnings]
         accepted = {client.who.name: client.state for client in self._present()}

@@ -78,7 +78,8 @@ def run_rounds(plan: Plan, workers: Workers, display: Display, resume: bool = Fa
         plan = replace(plan, frozen=manifest.frozen)
         folder.publish(manifest, "running")
         first = manifest.last.round + 1
-        display.begin(first, experiment.rounds, experiment.headline, plan.tested_clients)
+        rounds = 0 if experiment.strategy.duration or experiment.min_progress else experiment.rounds
+        display.begin(first, rounds, experiment.headline, plan.tested_clients)
         watchers = [callbacks.start(name, path, first, cleanup) for name in experiment.callbacks]
         clock = time.monotonic() - manifest.seconds
         with workers(plan.workload()) as grid, Committer(folder, manifest) as committer:
@@ -132,7 +133,10 @@ def _advance(
     )
     result = scored.result(round.lr, round.records)
     latest = result if result.scores else manifest.last
-    end = end.model_copy(update={"scores": latest.scores, "scored_clients": latest.scored_clients})
+    scores = {"scores": latest.scores, "scored_clients": latest.scored_clients}
+    end = end.model_copy(
+        update=scores | milestones.progress(experiment, manifest.last, result.loss)
+    )
     changes = {
         "last": end,
         "best": end if milestones.improves(experiment, result, manifest.best) else manifest.best,
@@ -161,7 +165,7 @@ def _advance(
     rows["embeddings"] = list(
         study_rows.embeddings(round.number, round.clients, plan.population.strata)
     )
-    report = partial(coordinator.display.round_done, result)
+    report = partial(coordinator.display.round_done, result, round.remark)
     return coordinator.committer.submit(manifest.model_copy(update=changes), rows, report), result
 
 

@@ -126,6 +126,8 @@ class Server:
     """Set it if this round's updates could not be combined. A run of only such rounds fails."""
     last_round: int = 0
     """Set it to a later round to end the run there, before `rounds`. 0 leaves that open."""
+    remark: str = ""
+    """A few words on this round, for its line in the terminal."""
     _facts: Facts | None = None
     clock: Clock = field(default_factory=Clock)
     """The seconds that the run has taken so far."""

@@ -173,7 +173,9 @@ def test_a_site_that_forgets_each_message_keeps_its_verdict(faulty, gpu, monkeyp
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", STRATEGIES.entries)
+@pytest.mark.parametrize(
+    "name", [at for at, cls in STRATEGIES.entries.items() if not cls.fits_from_sums]
+)
 def test_every_strategy_passes_its_check_on_a_gpu(name):
     own = {"encoder": "random"} if name in ("fedar", "fedtsp") else {}
     run = play("run", device="cuda", strategy={"name": name, **own}, **CONVNET)

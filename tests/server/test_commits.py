@@ -66,7 +66,7 @@ def test_a_round_is_reported_only_once_it_is_on_the_disk(callback, monkeypatch):
         seen.append((arguments[-1].round, Run("run").summary["rounds"]))
 
     if not callback:
-        monkeypatch.setattr(Display, "round_done", look)
+        monkeypatch.setattr(Display, "round_done", lambda _, result, remark: look(result))
     play("run", **STATEFUL, callbacks=[look] if callback else [])
     assert seen == [(at, at) for at in range(1, 5)]
 

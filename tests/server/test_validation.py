@@ -1,10 +1,12 @@
 """Only the validation split makes choices."""
 
+import cohorts
 import pytest
 from kit import bits, go_on, manifest, play, same_tensors, weights
 from toys import pictures
 
 from fedpeel.report import views
+from fedpeel.testing import harness
 
 NOISY = {"data.validation": 0.2, "rounds": 12, "lr": 0.3, "analysis.every": 0}
 
@@ -69,3 +71,16 @@ def test_the_partition_has_a_seed_of_its_own():
     first = holdings("first", seed=1)
     assert first.equals(holdings("same", seed=2, **{"partition.seed": 1}))
     assert not first.equals(holdings("other", seed=2))
+
+
+def test_a_small_table_trains_until_its_loss_levels_off_unless_rounds_are_given():
+    keys = cohorts.settings(cohorts.cohort(150), **{"analysis.every": 500, "analysis.studies": []})
+    run = harness.play(keys | {"out": "run"})
+    losses = run.metrics.query("metric == 'loss'").value.to_numpy()
+    falls = 1 - losses[1:] / losses[:-1]
+    assert len(losses) >= 10
+    assert (falls[7:-2] >= 0.01).all()
+    assert falls[-2] < 0.01
+    assert set(run.layers["round"]) == {len(losses)}
+    assert go_on("run", rounds=len(losses) + 5).summary["rounds"] == len(losses) + 5
+    assert harness.play(keys | {"out": "rate", "lr": 0.01}).summary["rounds"] == 10

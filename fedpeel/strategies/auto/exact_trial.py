@@ -9,7 +9,7 @@ from fedpeel.strategies.auto.validation import Holdout
 from fedpeel.strategies.exact import least_squares
 from fedpeel.strategies.exact.base import halved, has_usual_loss, kind_at, likelihood_at, whole
 from fedpeel.strategies.exact.design import Design, set_head, width_of
-from fedpeel.strategies.exact.iteration import MOST_VALUES, Iteration, ridge, solved
+from fedpeel.strategies.exact.iteration import MOST_VALUES, Iteration, fitted_alone, ridge, solved
 from fedpeel.strategies.exact.likelihoods import LIKELIHOODS
 from fedpeel.strategies.server import Server
 from fedpeel.training.client import Client
@@ -75,12 +75,9 @@ def advance(server: Server, total: Tensors) -> bool:
         head = likelihood.head(iteration.coefficients)
         is_finished = iteration.has_converged or server.round >= _MOST_STEPS
     else:
-        ridges = least_squares.Ridges(total)
-        penalty = ridges.best_penalty()
-        scale = ridges.logit_scale(penalty) if kind_at(server) == "class" else 1.0
+        head, penalty, scale = least_squares.Ridges(total).fit(None, kind_at(server) == "class")
         facts = {"penalty": penalty, "scale": scale, "round": server.round}
         fit |= total | {name: torch.tensor(at, dtype=torch.float64) for name, at in facts.items()}
-        head = scale * ridges.coefficients(penalty)
     set_head(server.modules["model"], head)
     return is_finished
 
@@ -92,14 +89,20 @@ def pooled(server: Server) -> Tensors:
     return halved({at: fit[at] for at in (*names, "penalty", "scale", "round") if at in fit})
 
 
-def own(client: Client, holdout: Holdout) -> tuple[Head, Tensors]:
-    """Return the client's own head, and its sums without the held-out samples."""
+def own(client: Client, holdout: Holdout) -> tuple[Head, Tensor, Tensors]:
+    """Return the client's own head, its fit alone, and its sums without the held-out samples."""
     design, total = _design(client), whole(client.received["fit"])
     is_in_it = int(total["round"]) in client.state.get("summed", torch.zeros(0)).tolist()
-    make = own_head.by_newton if by_newton(client) else own_head.by_ridge
+    likelihood = likelihood_at(client)
     client.state.pop("features", None)
-    head = make(design, holdout, likelihood_at(client), total, is_in_it)
-    return head, _sums(client, design[~holdout.held])
+    if by_newton(client):
+        head = own_head.by_newton(design, holdout, likelihood, total, is_in_it)
+        alone = likelihood.head(fitted_alone(likelihood, design, float(total["penalty"])))
+    else:
+        head = own_head.by_ridge(design, holdout, likelihood, total, is_in_it)
+        ridges = least_squares.Ridges(least_squares.sums_of(design, likelihood.outputs))
+        alone = ridges.fit(None, kind_at(client) == "class").head
+    return head, alone, _sums(client, design[~holdout.held])
 
 
 def start_of_fine_tuning(server: Server, total: Tensors, without_prior: bool) -> Tensor:

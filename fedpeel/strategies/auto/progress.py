@@ -12,6 +12,13 @@ Name = Literal["exact fit", "fine-tuning", "personal training"]
 NAMES: tuple[Name, ...] = "exact fit", "fine-tuning", "personal training"
 EXACT, FINE_TUNING, PERSONAL = NAMES
 Step = Literal["sum", "own", "probe", "train", "finish", "close", "end"]
+_DOING = {
+    "sum": "pooled",
+    "own": "for each site",
+    "probe": "choosing lr",
+    "finish": "on all samples",
+    "close": "keeping the better model",
+}
 
 
 class _Stored(BaseModel):
@@ -34,7 +41,7 @@ class Order(_Stored):
     | train | validates its mixed model, and trains without the held-out samples |
     | finish | trains on all its samples |
     | close | keeps the trial's model if that has validated better than the one it has kept |
-    | end | does nothing, so that the last round scores the kept models |
+    | end | takes its exact fit alone as its pre model, to be scored against the kept one |
     """
 
     trial: Name
@@ -44,6 +51,12 @@ class Order(_Stored):
     compares: bool = False
     """Whether the sites have kept models to compare the trial's with."""
     verdict: Verdict = Verdict()
+
+    def __str__(self) -> str:
+        if self.step == "end":
+            return "scoring the kept models"
+        doing = f"lr {self.rates[0]:.2g}" if self.step == "train" else _DOING[self.step]
+        return f"{self.trial}: {doing}"
 
 
 class Trial(BaseModel):

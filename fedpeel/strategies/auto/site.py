@@ -31,7 +31,8 @@ class Site:
     """One client under one order.
 
     Its state holds the model that it has `kept`, with that model's trial and held-out losses. What
-    belongs to the current trial is dropped when the next one begins.
+    belongs to the current trial is dropped when the next one begins. Its exact fit `alone` is the
+    last round's pre model, so that the report shows what the federation has gained.
     """
 
     strategy: Personal
@@ -96,7 +97,9 @@ class Site:
 
     def _make_own_head(self) -> Tree:
         client, holdout, losses = self.client, self._holdout, None
-        head, sums = exact_trial.own(client, holdout)
+        head, alone, sums = exact_trial.own(client, holdout)
+        set_head(client.model, alone)
+        client.state["alone"] = copied(self.strategy.weights(client.modules))
         set_head(client.model, head.coefficients)
         if holdout.held.any():
             outputs = head.outputs[holdout.held[holdout.scored]]
@@ -167,7 +170,7 @@ class Site:
         return {"votes": torch.zeros(())}
 
     def _end(self) -> Tree:
-        self.use_best_model()
+        self.strategy.load(self.client.modules, self.client.state.get("alone", {}))
         return {"votes": torch.zeros(())}
 
     def _trained(self) -> Tree:

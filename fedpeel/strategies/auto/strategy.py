@@ -115,7 +115,7 @@ class Auto(Personal):
         else:
             server.lr = 0.0
             deque(map(note, updates), maxlen=0)
-        trial = progress.trials[progress.order.trial]
+        server.remark, trial = str(progress.order), progress.trials[progress.order.trial]
         outcome = trial.outcome
         self._search(server, progress).advance(nested(total.items()))
         if trial.outcome == OUT_OF_TIME != outcome:

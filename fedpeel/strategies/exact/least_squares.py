@@ -1,5 +1,7 @@
 """Ridge regression from sums, on numbers or on one-hot classes. The intercept is not penalised."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -40,6 +42,13 @@ def sums_of(design: Design, outputs: int) -> Tensors:
     return sums
 
 
+class Fit(NamedTuple):
+    head: Tensor
+    """A row for each output, with the intercept last. It has been multiplied by `scale`."""
+    penalty: float
+    scale: float
+
+
 class Ridges:
     """The fits to one set of sums at every penalty, from one eigendecomposition."""
 
@@ -53,6 +62,12 @@ class Ridges:
         self._values, self._vectors = values[kept], vectors[:, kept]
         self._cross = self._vectors.T @ (moments[:-1] - self._means.outer(moments[-1]))
         self._spread = (sums["squares"] - self._count * self._target_means.square()).sum()
+
+    def fit(self, penalty: float | None, as_logits: bool) -> Fit:
+        """Return the fit at this penalty, or else at the best."""
+        penalty = self.best_penalty() if penalty is None else penalty
+        scale = self.logit_scale(penalty) if as_logits else 1.0
+        return Fit(scale * self.coefficients(penalty), penalty, scale)
 
     def coefficients(self, penalty: float) -> Tensor:
         """Return a row for each output, with the intercept last."""

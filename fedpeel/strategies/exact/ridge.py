@@ -2,7 +2,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from pydantic import NonNegativeFloat
-from torch import Tensor
 
 from fedpeel.errors import InputError
 from fedpeel.strategies.exact import least_squares
@@ -11,7 +10,7 @@ from fedpeel.strategies.exact.design import Design, set_head, width_of
 from fedpeel.strategies.payload import SUMS
 from fedpeel.strategies.server import Server, Update
 from fedpeel.training.client import Client
-from fedpeel.trees import Tensors, Tree, same_shapes
+from fedpeel.trees import Tree, same_shapes
 
 
 class Ridge(FromSums):
@@ -50,9 +49,9 @@ class Ridge(FromSums):
         server.last_round = 1
 
     def train(self, client: Client) -> Tree:
-        design, outputs, kind = Design.of(client), client.data.num_classes, kind_at(client)
-        sums = least_squares.sums_of(design, outputs)
-        head = self._solved(sums, kind)[0]
+        design = Design.of(client)
+        sums = least_squares.sums_of(design, client.data.num_classes)
+        head = least_squares.Ridges(sums).fit(self.penalty, kind_at(client) == "class").head
         set_head(client.model, head)
         loss = likelihood_at(client).loss(design.outputs(head), design)
         client.report_loss(loss.mean() / len(design))
@@ -63,14 +62,7 @@ class Ridge(FromSums):
         same_shapes({SUMS: halved(expected)}, update.payload)
 
     def aggregate(self, server: Server, updates: Iterator[Update]) -> None:
-        head, facts = self._solved(total_of(updates), kind_at(server))
-        set_head(server.modules["model"], head)
-        for name, value in facts.items():
-            server.record(name, value)
-
-    def _solved(self, sums: Tensors, kind: str) -> tuple[Tensor, dict[str, float]]:
-        """Return the head, and its penalty and scale by their names in metrics.csv."""
-        ridges = least_squares.Ridges(sums)
-        penalty = ridges.best_penalty() if self.penalty is None else self.penalty
-        scale = ridges.logit_scale(penalty) if kind == "class" else 1.0
-        return scale * ridges.coefficients(penalty), {"penalty": penalty, "logit-scale": scale}
+        fit = least_squares.Ridges(total_of(updates)).fit(self.penalty, kind_at(server) == "class")
+        set_head(server.modules["model"], fit.head)
+        server.record("penalty", fit.penalty)
+        server.record("logit-scale", fit.scale)
