@@ -34,7 +34,7 @@ def with_encoder(experiment: Experiment, deployed: bool) -> Experiment:
 def _name_for(experiment: Experiment, deployed: bool) -> str:
     """Return the name of the encoder for the data, from a look at a few samples."""
     data, task = experiment.data, experiment.task
-    if data.text:
+    if data.text or data.tokens or data.pair is not None:
         return _TEXT
     if deployed:
         raise InputError(
