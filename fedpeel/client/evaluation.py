@@ -92,7 +92,8 @@ def _may_be_kept(call: ClientCall[ModelRequest]) -> bool:
     """Return whether the run may leave the models of the round that has just ended."""
     experiment = call.runtime.experiment
     is_last = call.request.round > experiment.rounds
-    return is_last or bool(experiment.patience) or experiment.keep == "best"
+    may_end_early = bool(experiment.patience or experiment.strategy.duration)
+    return is_last or may_end_early or experiment.keep == "best"
 
 
 def _compared(pre: Tensor, post: Tensor, units: Tensor) -> dict[str, Discordant | Paired]:

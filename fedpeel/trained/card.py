@@ -116,10 +116,14 @@ def _column(column: Column) -> list[str]:
 def _method(saved: SavedRun) -> Iterator[str]:
     flat = sources.flatten(saved.manifest.settings)
     keys = [key for key in flat if key.partition(".")[0] in ("strategy", "model", "task")]
-    keys += ["rounds", "local-steps" if "local-steps" in flat else "epochs", "batch-size"]
-    keys += ["optimizer", "lr", "fraction", "init", "metric", "patience", "keep", "seed"]
+    if duration := saved.experiment.strategy.duration:  # it sets its own course of training
+        flat["rounds"], keys = duration, [*keys, "rounds"]
+    else:
+        keys += ["rounds", "local-steps" if "local-steps" in flat else "epochs", "batch-size"]
+        keys += ["optimizer", "lr"]
+    keys += ["fraction", "init", "metric", "patience", "keep", "seed"]
     rows = [[key, _plain(flat[key])] for key in keys if flat.get(key, []) != []]
-    caption = "The run's experiment.toml has every setting. A method may not use all of these."
+    caption = "The run's experiment.toml has every setting."
     yield Table("", ["setting", "value"], rows, caption, text_columns=2).markdown()
 
 

@@ -142,6 +142,15 @@ def test_an_external_test_has_intervals_and_subgroups_and_a_site_can_make_a_card
     assert "keeps no scores" in card_of(SavedRun(own), None, Path("m.onnx"))
 
 
+def test_a_method_that_ends_by_itself_gets_intervals_under_masks():
+    settings = BY_SEX | {"strategy": "newton", "model": "linear", "rounds": 30}
+    sites = Private(hospitals.files(table))
+    run = sites.run_on("run", **settings, **{"secure-aggregation": True})
+    assert run.summary["rounds"] < 30
+    assert None not in (run.interval("auroc"), run.interval("auroc", subgroup="sex = f"))
+    assert "### Odds ratios" in card_of(SavedRun("run"), None, Path("m.onnx"))
+
+
 def test_a_site_that_keeps_its_scores_keeps_its_subgroups_and_its_levels():
     sites = Private(hospitals.files(table), north={"outputs": ["weights"]})
     sites.run_on("run", **BY_SEX)

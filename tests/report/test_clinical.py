@@ -12,6 +12,7 @@ from kit import go_on, manifest, play, raises
 from markdown_it import MarkdownIt
 from scipy import stats
 from sklearn import metrics
+from test_promises import unpack
 
 import fedpeel
 from fedpeel.report.run_page import write_report
@@ -178,3 +179,12 @@ def test_a_resume_renews_the_intervals_and_fills_in_a_setting_that_the_run_lacks
     )
     pd.testing.assert_frame_equal(resumed.estimates(), unbroken.estimates())
     pd.testing.assert_frame_equal(resumed.cohort, unbroken.cohort)
+
+
+@pytest.mark.parametrize("name", ["images", "misread"])
+def test_a_run_of_an_earlier_release_is_exported_with_a_card(name, call):
+    unpack("5553aef")
+    run = fedpeel.Run(name)
+    status, _, errors = call("export", name, f"client={run.clients.client[0]}", "out=old.onnx")
+    assert (status, run.interval("accuracy"), run.cohort.empty) == (0, None, True), errors
+    assert f"| accuracy | {run.accuracy['post']:.1%} |" in Path("old-card.md").read_text("utf-8")
