@@ -11,6 +11,7 @@ from fedpeel.report.table import Estimate, Table
 from fedpeel.runs import estimates
 from fedpeel.runs.reader import Run
 from fedpeel.runs.results import REPORTED_SPLITS
+from fedpeel.text import listed
 
 _MOST_SIDE_BY_SIDE = 6
 _WITHHELD = (
@@ -71,11 +72,14 @@ def tables(run: Run, stage: str = "post") -> Iterator[Table]:
         rows = run.estimates(stage, split)
         if rows.empty:
             continue
-        title = "Test scores"
-        if split == "unseen":
-            title = "External test" if views.is_deployed(run) else "Scores on the unseen domain"
+        title, caption = "Test scores", _caption(run, stage, rows)
+        if split == "unseen" and views.is_deployed(run):
+            sites = listed(rows[rows.client != ""].client.unique(), 20)
+            title, caption = "External test", f"At {sites}. {_caption(run, 'global', rows)}"
+        elif split == "unseen":
+            title = "Scores on the unseen domain"
         pooled = rows[(rows[estimates.PLACE] == "").all(axis=1)]
-        shown = [_by(rows, pooled, "client", title, _caption(run, stage, rows))]
+        shown = [_by(rows, pooled, "client", title, caption)]
         if rows.domain.nunique() > 2:  # one of them is the empty name
             shown.append(_by(rows, pooled, "domain", f"{title} by domain", ""))
         if len(shown) > 1 and shown[0].rows == shown[1].rows:  # each client is one domain

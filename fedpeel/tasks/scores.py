@@ -139,9 +139,11 @@ def class_statistics(output: Tensor, labels: Tensor) -> Tensors:
 
     Those are the histogram of log-odds and the squared errors, which two classes count only once.
     """
-    output, labels, count = output.cpu().double(), labels.cpu(), output.shape[1]
+    output, labels, count = output.cpu().double(), labels.cpu().long(), output.shape[1]
     truth = labels[:, None] == torch.arange(count)
-    errors = (output.softmax(1) - truth.double()).square().nansum()
+    gaps = output.detach().softmax(1)
+    gaps[torch.arange(len(labels)), labels] -= 1
+    errors = gaps.square_().nansum()
     return {
         "confusion": _sparse([labels, output.argmax(1)], torch.ones_like(labels), (count, count)),
         "histogram": histogram(_log_odds(output), truth),
