@@ -36,6 +36,7 @@ nav:
   - Tutorials:
       - getting-started.md
       - first-strategy.md
+      - hospitals.md
   - How-to guides:
       - Your data and model:
           - own-data.md
@@ -43,6 +44,9 @@ nav:
           - models.md
           - tasks.md
           - self-supervised.md
+      - The best model:
+          - auto.md
+          - exact-fits.md
       - Experiments:
           - running.md
           - resuming.md

@@ -275,6 +275,10 @@ def error_codes():
 # Strategies, commands and keys
 
 
+CHECKS = dict.fromkeys(("feddbe", "gpfl", "pfedfda"), "equation, reference code")
+CHECKS |= {"newton": "scikit-learn, lifelines", "ridge": "scikit-learn", "auto": "scikit-learn"}
+
+
 def strategies():
     run_beside_pfllib = tomllib.loads((ROOT / "benchmarks/pfllib.toml").read_text())["strategy"]
     common_keys = Strategy.dotted_keys()
@@ -287,7 +291,7 @@ def strategies():
             if key not in common_keys and "." not in key
         ]
         families = "yes" if cls.accepts_families() else ""
-        checks = "equation, PFLlib" if name in run_beside_pfllib else "equation"
+        checks = "equation, PFLlib" if name in run_beside_pfllib else CHECKS.get(name, "equation")
         rows.append([as_code(name), idea, cls.uploads, families, as_code(*settings), checks])
     header = ["name", "idea", "a client sends", "different models", "settings", "checked by"]
     return table(header, rows)

@@ -3,6 +3,7 @@
 import ast
 import doctest
 import re
+import runpy
 import shlex
 import shutil
 from pathlib import Path
@@ -222,7 +223,7 @@ NEEDS_A_SERVER = "without-docker"
 RUN = [
     page
     for page in PAGES
-    if commands_in(page) and not page.stem.startswith((*MEASURED, NEEDS_A_SERVER))
+    if commands_in(page) and not page.stem.startswith((*MEASURED, NEEDS_A_SERVER, "hospitals"))
 ]
 
 
@@ -262,3 +263,20 @@ def test_commands_run(page, belongings, call, monkeypatch):
             words.append("epochs=2")
         status, _, errors = call(*words)
         assert status == 0, (words, errors)
+
+
+@pytest.mark.usefixtures("undrawn")
+def test_the_hospitals_tutorial_gives_what_it_shows(call):
+    page, printed = ROOT / "docs/hospitals.md", ""
+    runpy.run_path(ROOT / "examples/hospitals/make_tables.py")
+    for words in commands_in(page):
+        status, out, errors = call(*words)
+        assert status == 0, (words, errors)
+        printed += out
+    _, ratios = blocks_in(page, "text")
+    assert ratios.removesuffix("...\n") in printed
+    for name in re.findall(
+        r"`(?:study/)?((?:figures/)?[\w-]+\.(?:pdf|csv|md|onnx|html))`", page.read_text("utf-8")
+    ):
+        assert Path("study", name).exists(), name
+    assert {row[1] for row in fedpeel.Run("best").attachment("exhibits")[1].rows} == {"exact fit"}

@@ -74,12 +74,15 @@ def suited_length(given: Experiment, experiment: Experiment, population: Populat
     Ten rounds are too few steps for such a table, and a fixed larger number often overfits.
     """
     chosen = {"rounds", "lr", "schedule", "local_steps", "patience", "min_progress"}
-    samples = sum(client.samples("train") for client in population.clients)
-    is_small = population.preparation.kind == "table" and samples <= _SMALL_TABLE
     is_steady = not (experiment.dp.epsilon or experiment.leaves_clients_out)
-    if is_small and is_steady and chosen.isdisjoint(given.model_fields_set):
+    if is_small_table(population) and is_steady and chosen.isdisjoint(given.model_fields_set):
         return experiment.with_values(rounds=100, min_progress=0.01)
     return experiment
+
+
+def is_small_table(population: Population) -> bool:
+    samples = sum(client.samples("train") for client in population.clients)
+    return population.preparation.kind == "table" and samples <= _SMALL_TABLE
 
 
 def _last_round(experiment: Experiment, manifest: Manifest) -> int:

@@ -121,6 +121,8 @@ def _sized(experiment: Experiment, population: Population, hosted: bool) -> Expe
     if hosted:
         threads = population.allotted_cores or hardware.choose_threads(population.machine, 1)
         return experiment.with_values(threads=experiment.threads or threads)
+    if experiment.strategy.duration and milestones.is_small_table(population):
+        experiment = experiment.with_values(workers=experiment.workers or 1)  # Ray starts slower
     a_round = experiment.clients_a_round(len(population.clients))
     device = torch.device(str(experiment.device))
     machine = population.machine if device.index is None else replace(population.machine, gpus=1)
