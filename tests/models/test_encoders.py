@@ -51,7 +51,7 @@ def test_images_get_the_image_encoder_at_its_size(monkeypatch):
     monkeypatch.setitem(
         encoders._CHOICES["pretrained-images"][0], "name", str(Path("encoder").resolve())
     )
-    for at in range(40):
+    for at in range(80):
         (folder := Path("images", str(at % 2))).mkdir(parents=True, exist_ok=True)
         Image.new("RGB", (9, 9), (200 * (at % 2), at, 90)).save(folder / f"{at}.png")
     run = play(
@@ -68,7 +68,7 @@ def test_images_get_the_image_encoder_at_its_size(monkeypatch):
 
 
 def test_a_table_has_no_encoder():
-    pd.DataFrame({"age": range(40), "label": [0, 1] * 20}).to_csv("rows.csv", index=False)
+    pd.DataFrame({"age": [at % 7 for at in range(40)], "label": [0, 1] * 20}).to_csv("rows.csv", index=False)
     with raises("model.no-encoder"):
         play("run", data="rows.csv", model="pretrained")
 

@@ -138,7 +138,9 @@ class Verdict(NamedTuple):
         if samples < 0.5 or variances <= 0:
             return cls()
         mean, variance = change / samples, variances / samples
-        between = (squares - samples * mean**2 - (sites - 1) * variance) / samples
+        # Few sites seem to differ by chance, so one standard deviation of that is taken off too.
+        by_chance = sites - 1 + math.sqrt(2 * max(0, sites - 1))
+        between = (squares - samples * mean**2 - by_chance * variance) / samples
         half_trusted = variance / max(between, variance / _HALF_TRUSTED)
         error = math.sqrt(variance / samples)
         margin = error * math.sqrt(1 + _FEW / samples)
