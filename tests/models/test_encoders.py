@@ -13,6 +13,7 @@ from text_models import save_text_model
 
 import fedpeel
 from fedpeel.experiment import encoders
+from fedpeel.trained import SavedRun
 
 TEXTS = [
     f"{word} {a} {b}" for word in ("good", "bad") for a in "abcdefgh" for b in ("a", "b c", "d")
@@ -36,7 +37,7 @@ def test_text_gets_a_head_on_the_mean_of_its_tokens(text_encoder, keys):
     base, tokenizer = text_encoder
     model, text = fedpeel.load("run"), "good a b c"
     features = base.eval()(tokenizer(text, return_tensors="pt").input_ids)[0].mean(1)
-    network = fedpeel.trained.SavedRun("run").network()
+    network = SavedRun("run").network()
     torch.testing.assert_close(
         model(model.prepare([text])), network.head(features), atol=1e-4, rtol=1e-4
     )
@@ -68,7 +69,9 @@ def test_images_get_the_image_encoder_at_its_size(monkeypatch):
 
 
 def test_a_table_has_no_encoder():
-    pd.DataFrame({"age": [at % 7 for at in range(40)], "label": [0, 1] * 20}).to_csv("rows.csv", index=False)
+    pd.DataFrame({"age": [at % 7 for at in range(40)], "label": [0, 1] * 20}).to_csv(
+        "rows.csv", index=False
+    )
     with raises("model.no-encoder"):
         play("run", data="rows.csv", model="pretrained")
 
