@@ -63,6 +63,8 @@ class Facts:
     """How a sample becomes the model's input, with a table's columns."""
     event: str | None
     """The one of two classes that is the event, if the run names it."""
+    is_pretrained: bool
+    """Whether the model's first weights come from a file or a hub."""
     starts_random: bool
     """Whether the model's first weights are known to be random."""
     leaves_clients_out: bool

@@ -59,9 +59,12 @@ class Auto(Personal):
             found |= {"rounds": _MOST_ROUNDS, "evaluate.every": 10}
             found |= {"analysis.every": _MOST_ROUNDS, "analysis.studies": []}
         model = str(given.get("model"))
-        is_large = model.startswith(("pretrained", "hf://")) or "model.weights" in given
+        is_from_hub = model.startswith(("pretrained", "hf://"))
+        is_large = is_from_hub or "model.weights" in given
         if is_large and given.keys().isdisjoint(("local-steps", "freeze")):
             found["epochs"] = 1
+        if is_from_hub and given.keys().isdisjoint(("lr", "momentum")):
+            found["optimizer"] = "adamw"  # SGD ruins a transformer at all but useless rates
         return found
 
     def default_model(self, input_shape: tuple[int, ...]) -> str | None:
