@@ -6,7 +6,12 @@ from typing import Any, Self
 
 from fedpeel.text import percent, points
 
-_SHARES = ("accuracy", "-c-index", "macro-f1", "auroc", "-auprc", "-r2", "-dice", "-iou", "-recall")
+_SHARES = (
+    *("accuracy", "-c-index", "macro-f1", "auroc", "-auprc", "-r2", "-dice", "-iou", "-recall"),
+    *("-sensitivity", "-specificity", "-ppv", "-npv"),
+)
+# Stored runs have users' own metrics under the names of `brier` and of the scores at a threshold.
+# Such a metric therefore keeps its name, and takes the built-in score's place.
 _BUILT_IN = {
     "accuracy",
     "balanced-accuracy",
@@ -33,7 +38,7 @@ class Metric(str):
 
     def __new__(cls, name: str, lower_is_better: bool = False) -> Self:
         metric = super().__new__(cls, name)
-        metric.lower_is_better = lower_is_better or name in ("rmse", "mae")
+        metric.lower_is_better = lower_is_better or name in ("rmse", "mae", "brier")
         return metric
 
     @classmethod

@@ -14,7 +14,10 @@ from fedpeel.trees import Tensors, Tree
 
 AT_THRESHOLD = ("sensitivity", "specificity", "ppv", "npv")
 """The scores that only two classes have."""
-CLASS_METRICS = ("accuracy", "balanced-accuracy", "macro-f1", "auroc", "auprc", *AT_THRESHOLD)
+CLASS_METRICS: tuple[str, ...] = (
+    *("accuracy", "balanced-accuracy", "macro-f1", "auroc", "auprc", "brier"),
+    *AT_THRESHOLD,
+)
 BRIER = "squared errors of probabilities"
 """The name of the sum behind the Brier score."""
 

@@ -6,14 +6,10 @@ import torch
 from fedpeel import data
 from fedpeel.data.source import Rows
 from fedpeel.errors import InputError
-from fedpeel.tasks import scores
-from fedpeel.tasks.scoring import Scoring
 from fedpeel.text import counted
-from fedpeel.trained.classifier import Classifier
 from fedpeel.trained.saved import SavedRun
 from fedpeel.trained.seen import seen_in
 from fedpeel.training.batches import Batches, scoring_size
-from fedpeel.trees import Tensors
 
 
 def batches_of(dataset: data.Dataset, rows: Rows, device: torch.device | None = None) -> Batches:
@@ -46,17 +42,3 @@ def unseen_among(saved: SavedRun, dataset: data.Dataset, rows: Rows) -> tuple[Ro
         )
     note = f"Left out, since the run has trained on them: {counted(int(seen.sum()), 'sample')}."
     return rows[~seen], [*dataset.notes, note] if seen.any() else dataset.notes
-
-
-@torch.no_grad()
-def statistics_by_domain(
-    classifier: Classifier, scoring: Scoring, dataset: data.Dataset, rows: Rows
-) -> tuple[Tensors, dict[str, Tensors]]:
-    """Return the task's statistics over all the rows, and by domain if there are several."""
-    batches = batches_of(dataset, rows)
-    model = classifier.network if dataset.targets else classifier  # scoring restores the units
-    sent = scoring.by_domain(torch.cat([model(batch.inputs) for batch in batches]), batches)
-    sums = {
-        dataset.domain_names[int(at)]: scores.unpacked(sent[at]) for at in sorted(sent, key=int)
-    }
-    return scores.added(sums.values()), sums if len(sums) > 1 else {}

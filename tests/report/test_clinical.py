@@ -42,13 +42,15 @@ def wilson(right):
 
 def test_sites_and_subgroups_are_scored_with_the_models_that_the_run_leaves():
     by = ["Sex", "smoker", "age:50:65", "pulse"]
-    settings = {"keep": "best", "data.validation": 0.3, "rounds": 6, "lr": 1.0, "metric": "auroc"}
+    settings = {"keep": "best", "data.validation": 0.3, "rounds": 6, "lr": 1.0, "metric": "brier"}
     run = trained(**settings, **{"evaluate.by": by, "evaluate.threshold": 0.3})
-    validated = run.metrics.query("split == 'validation' and stage == 'post' and metric == 'auroc'")
-    best = validated.query("client == '' and domain == ''").set_index("round").value.idxmax()
+    validated = run.metrics.query("split == 'validation' and stage == 'post' and metric == 'brier'")
+    best = validated.query("client == '' and domain == ''").set_index("round").value.idxmin()
     assert run.summary["model_round"] == best < 6
     test = patients().query("split == 'test'")
-    test = test.assign(risk=fedpeel.load("run").probabilities(test)[:, 1], ill=test.label == "yes")
+    test = test.assign(
+        risk=fedpeel.load("run").probabilities(test)[:, 1].numpy(), ill=test.label == "yes"
+    )
     found = run.estimates().set_index(["client", "domain", "subgroup", "metric"]).sort_index()
     for client, subgroup, query in [
         ("", "", "age > 0"),
@@ -188,3 +190,14 @@ def test_a_run_of_an_earlier_release_is_exported_with_a_card(name, call):
     status, _, errors = call("export", name, f"client={run.clients.client[0]}", "out=old.onnx")
     assert (status, run.interval("accuracy"), run.cohort.empty) == (0, None, True), errors
     assert f"| accuracy | {run.accuracy['post']:.1%} |" in Path("old-card.md").read_text("utf-8")
+
+
+def brier(outputs, labels):
+    return (outputs.softmax(1)[:, 1] - labels).abs()
+
+
+def test_an_own_metric_takes_the_place_of_a_built_in_score_and_of_its_interval():
+    run, test = trained(metric=brier), patients().query("split == 'test'")
+    errors = fedpeel.load("run").probabilities(test)[:, 1].numpy() - (test.label == "yes")
+    assert run.score("brier", "post") == pytest.approx(errors.abs().mean())
+    assert (run.interval("brier"), run.interval("auroc") is None) == (None, False)
