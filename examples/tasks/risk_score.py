@@ -6,12 +6,11 @@ from torch import nn
 import fedpeel
 
 
-def brier(outputs, labels):
-    """Return each sample's Brier score. A value for each sample makes the pooled mean exact."""
-    return (outputs.softmax(1)[:, 1] - labels) ** 2
+def net_benefit(outputs, labels):
+    """Return each sample's net benefit of treating at a risk of 20%. That pools exactly."""
+    treated = outputs.softmax(1)[:, 1] >= 0.2
+    return treated * (labels - (1 - labels) * 0.2 / 0.8)
 
-
-brier.lower_is_better = True
 
 if __name__ == "__main__":
     biopsies = load_breast_cancer(as_frame=True).frame  # Wolberg et al., 1995
@@ -23,5 +22,5 @@ if __name__ == "__main__":
         "rounds": 3,
         "engine": "inline",
     }
-    run = fedpeel.run(data=biopsies, model=network, metric=brier, **settings)
-    print(run.score("brier", "post"), run.score("auprc", "post"))
+    run = fedpeel.run(data=biopsies, model=network, metric=net_benefit, **settings)
+    print(run.score("net_benefit", "post"), run.score("auprc", "post"))

@@ -15,6 +15,7 @@ from fedpeel.config.base import hyphenated
 from fedpeel.data import DATASETS, SPLITS, UNLABELLED, Dataset, DataSettings, Share, identifiers
 from fedpeel.data.shares import whole_share
 from fedpeel.data.tables import cells
+from fedpeel.data.tables.grid import BY_NUMBER
 from fedpeel.errors import InputError, RefusedError, RunError
 from fedpeel.experiment import Experiment
 from fedpeel.experiment.building import load_part
@@ -93,6 +94,12 @@ class ClientContext(Settings):
                 )
             if schema.columns:  # a run could otherwise probe the rows with other readings
                 return {key: asked[key] for key in asked if key in _OF_THE_SPLIT}
+        if not _names_in(own) and any(map(BY_NUMBER.fullmatch, _names_in(run))):
+            raise RefusedError(  # the header would become a row, and no column be known by name
+                "A run cannot name a column by its position. If the site's table has no header, "
+                "the site sets data.label itself.",
+                code="site.forbidden",
+            )
         dropped = set(map(cells.key, own.drop or ()))
         offered = {cells.key(name) for names in own.named_columns.values() for name in names}
         for key, names in run.named_columns.items():
@@ -187,3 +194,11 @@ class ClientContext(Settings):
                 f"The server names no folder for the run, but {run!r}.", code="site.bad-request"
             )
         return Path(self.state).expanduser().resolve() / run
+
+
+def _names_in(settings: DataSettings) -> list[str]:
+    """Return the names of all columns that the settings mention."""
+    names = [name for own in settings.named_columns.values() for name in own]
+    names += [settings.group or "", *(settings.drop or ())]
+    names += [pair.rpartition(":")[0] for pair in settings.columns or ()]
+    return [cells.key(name) for name in names if name]

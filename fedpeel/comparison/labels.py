@@ -44,6 +44,7 @@ _INCIDENTAL = {
     "deterministic",
     "evaluate.every",
     "evaluate.all-clients",
+    "evaluate.by",
     "analysis.every",
     "analysis.samples",
     "analysis.layers",

@@ -15,6 +15,7 @@ from fedpeel.data import DataSettings
 from fedpeel.deployment.identity import Identity, has_signed
 from fedpeel.deployment.roster import Roster
 from fedpeel.errors import RefusedError
+from fedpeel.experiment.evaluation import EvaluateSettings
 from fedpeel.text import listed
 from fedpeel.training.noise import PrivacySettings
 
@@ -27,7 +28,7 @@ _COLUMN_KEYS = (
 _ROW_KEYS = ("folders", "subset", "hidden", "group", "leaks")
 KEYS = (
     *(f"data.{key}" for key in (*_COLUMN_KEYS, *_ROW_KEYS)),
-    *("dp.epsilon", "dp.delta", "dp.level", "secure-aggregation"),
+    *("dp.epsilon", "dp.delta", "dp.level", "secure-aggregation", "evaluate.by"),
 )
 """The settings that a signature covers."""
 
@@ -35,6 +36,7 @@ KEYS = (
 class _Terms(Settings):
     data: DataSettings = DataSettings()
     dp: PrivacySettings = PrivacySettings()
+    evaluate: EvaluateSettings = EvaluateSettings()
     secure_aggregation: bool = False
 
 
@@ -47,7 +49,9 @@ class Signature(BaseModel):
 
 def terms_of(table: Mapping[str, Any]) -> dict[str, Any]:
     """Return the settings that a signature covers, in one form however they were written."""
-    parts = {key: table[key] for key in ("data", "dp", "secure-aggregation") if key in table}
+    parts = {
+        key: table[key] for key in ("data", "dp", "evaluate", "secure-aggregation") if key in table
+    }
     found = sources.flatten(_Terms.from_table(parts).as_table())
     return {key: found.get(key) for key in KEYS}
 

@@ -13,6 +13,7 @@ _CLASSES = {
     "mask": " Here, the variance is measured over pixels, each with its own class.",
     "survival": " Here, the two classes are the samples with an event and the censored ones.",
 }
+_ALONE = "Here the model before aggregation is each client's exact fit to its own samples alone."
 
 
 def of(run: Run) -> list[str]:
@@ -30,7 +31,7 @@ def of(run: Run) -> list[str]:
         _protection(run),
         _cost(run),
     ]
-    sentences.append(baseline_advice([run]))
+    sentences.append(_ALONE if views.pre_is_alone(run) else baseline_advice([run]))
     return [sentence for sentence in sentences if sentence]
 
 

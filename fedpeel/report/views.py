@@ -300,3 +300,11 @@ def metric_names(run: Run) -> list[str]:
     splits = run.summary["scores"].values()
     named = {metric: None for split in splits for stage in split.values() for metric in stage}
     return [each for each in named if not each.startswith(("worst-client-", "domain-"))]
+
+
+def pre_is_alone(run: Run) -> bool:
+    """Return whether the last pre models are exact fits to each client's own samples."""
+    name, rows = run.settings.get("strategy", {}).get("name"), run.metrics
+    has_ended = run.summary["rounds"] < run.settings.get("rounds", 0)
+    is_exact = name == "auto" and has_ended and (rows.metric == "penalty").any()
+    return not has_one_client(run) and (name in ("newton", "ridge") or bool(is_exact))

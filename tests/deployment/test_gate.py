@@ -115,6 +115,7 @@ def test_a_run_reaches_no_column_by_renaming_or_beyond_the_sites_features(sites)
     [
         {"data.label": "b", "data.split": None, "data.group": "m"},
         {"data.label": "y", "data.columns": ["b:y", "m:x"]},
+        {"data.label": "column2"},
     ],
 )
 def test_a_run_cannot_make_a_patients_row_the_header(guess):
@@ -132,6 +133,15 @@ def test_a_site_reads_a_file_without_a_header_unless_it_drops_a_column_by_name()
     assert len(data.load(settings, 0, part=True).labels) == 60
     with raises("data.bad-header"):
         data.load(settings.model_copy(update={"drop": ("surname",)}), 0, part=True)
+
+
+def test_only_a_site_can_say_that_its_table_has_no_header():
+    Path("rows.csv").write_text("\n".join(f"{at / 2},{at % 7},{'ab'[at % 2]}" for at in range(60)))
+    sites = Private({"north": Path("rows.csv").resolve()})
+    with raises("federation.site-did-not-register", "by its position"):
+        sites.run_on("run", **TABLE, **{"data.label": "column3"})
+    sites.set_data("north", label="column3")
+    assert sites.run_on("run", **TABLE).summary["status"] == "finished"
 
 
 def test_no_hash_leaves_that_would_confirm_a_guess(sites):
