@@ -102,7 +102,7 @@ class ClientCall(Generic[Q_co]):
         self.stage_states = {key: stored[key] for key in stored if key not in _OWN_PARTS}
         sent = self.message.payload
         client = runtime.restore(request.client, request.round, stored, sent, self.slot)
-        client._class_shares = request.class_shares
+        client._class_shares, client._min_count = request.class_shares, runtime.min_count
         rows = runtime.shares[request.client]["train"]
         client._groups = lambda: torch.from_numpy(runtime.dataset.groups[rows])
         client._units = partial(runtime.units_of, rows)

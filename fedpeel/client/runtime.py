@@ -69,6 +69,8 @@ class ClientRuntime:
         self.deployed, self.may_analyse = bool(everybody), True
         if self.deployed and experiment.dp.epsilon:
             self.scoring = replace(self.scoring, is_brief=True)
+        self.min_count: float = 1
+        """The fewest patients that a score in an update may be of. A site's policy sets it."""
         self.serves = False
         """Whether it answers a run's requests, and is not only there to inspect the run."""
         self.frozen = ""

@@ -8,11 +8,17 @@ from fedpeel.config import sources
 from fedpeel.config.sources import Flat, Locate
 from fedpeel.data import DATASETS
 from fedpeel.errors import InputError
+from fedpeel.experiment.keys import Experiment
 from fedpeel.runs import migrate
 from fedpeel.runs.folder import RunFolder
 from fedpeel.runs.store import as_bad_input
-from fedpeel.strategies import STRATEGIES
+from fedpeel.strategies import STRATEGIES, Strategy
 from fedpeel.text import listed
+
+_CHOSEN_BY_METHODS = (
+    *("rounds", "epochs", "lr", "optimizer", "momentum"),
+    *("evaluate.every", "analysis.every", "analysis.studies"),
+)
 
 
 def gather(file: Path | None, changes: Flat, locate: Locate | None = None) -> Flat:
@@ -32,9 +38,34 @@ def gather(file: Path | None, changes: Flat, locate: Locate | None = None) -> Fl
     base = sources.with_absolute_paths(written, sources.beside(file.parent), DATASETS)
     if "dp.epsilon" in changes and "dp.epsilon" not in base:
         base.pop("analysis.every", None)  # it was chosen for a run without privacy
+    if file.name == "experiment.toml" and changes.get("strategy") not in (
+        None,
+        base.get("strategy"),
+    ):
+        base = _without_defaults(base, changes["strategy"])
     if "rounds" in changes:  # the run is to have so many
         base.pop("min-progress", None)
     return sources.override(base, changes | _private_parts(base, changes))
+
+
+def _without_defaults(saved: Flat, strategies: object) -> Flat:
+    """Return a run's settings without the defaults that another strategy would choose otherwise.
+
+    A run saves every key, so a value that equals its default is taken to have been left open.
+    """
+    names = strategies if isinstance(strategies, list | tuple | sources.Sweep) else [strategies]
+    known = (STRATEGIES.entries.get(str(name)) for name in (saved.get("strategy"), *names))
+    old, *new = (cls() if cls else Strategy() for cls in known)
+    if not any(strategy.duration for strategy in (old, *new)):
+        return saved
+    usual = sources.flatten(Experiment().as_table())
+    defaults = {key: usual[key] for key in _CHOSEN_BY_METHODS}
+    defaults |= old.defaults({"model": saved.get("model")})
+    if not any(key.startswith("model.") and key not in usual for key in saved):
+        defaults["model"] = old.default_model((1,)) or "mlp"
+    if "min-progress" in saved:
+        defaults |= {"rounds": saved["rounds"], "min-progress": saved["min-progress"]}
+    return {key: saved[key] for key in saved if key not in defaults or saved[key] != defaults[key]}
 
 
 def _private_parts(base: Flat, changes: Flat) -> Flat:

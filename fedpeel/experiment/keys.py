@@ -100,7 +100,8 @@ class Experiment(Recipe):
     """Stop once the validation score has not improved for this many rounds."""
     min_progress: Annotated[float, Field(gt=0, lt=1)] | None = None
     """From round 10 on, stop once a round lowers the training loss by less than this share.
-    Without `rounds` or `lr`, a table of up to 10,000 training rows gets 0.01 and rounds=100."""
+    Without `rounds` or `lr`, a table of up to 10,000 training rows gets rounds=100 and 0.01, or
+    less if its rounds have fewer steps than by default."""
     keep: Literal["last", "best"] | None = None
     """Which round's models the run leaves. Default: `best` under `patience`, and else `last`."""
     history: NonNegativeInt = 0

@@ -6,6 +6,7 @@ from typing import Any
 from fedpeel.data.preparation import Preparation, Scaling
 from fedpeel.errors import InputError
 from fedpeel.experiment import Experiment
+from fedpeel.models import ModelSettings
 from fedpeel.runs.folder import RunFolder
 from fedpeel.runs.manifest import Manifest
 from fedpeel.runs.store import as_bad_input
@@ -21,7 +22,10 @@ def of(given: Experiment, earlier: Manifest | None) -> tuple[Experiment, Scaling
         return given, Preparation.model_validate(earlier.problem.preparation).scaling
     if not given.init:
         return given, None
-    old = Preparation.model_validate(manifest_of_init(given).problem.preparation)
+    manifest = manifest_of_init(given)
+    old = Preparation.model_validate(manifest.problem.preparation)
+    if given.model == ModelSettings() and given.strategy.duration:  # its own default would differ
+        given = given.with_values(model=ModelSettings.from_table(manifest.settings["model"]))
     unset = {key: at for key, at in _keys_of(old).items() if getattr(given.data, key) is None}
     given = given.with_values(data=given.data.model_copy(update=unset))
     if old.target_kind != given.task.target:

@@ -8,7 +8,7 @@ from fedpeel.runs.results import RoundResult
 from fedpeel.training.schedules import Cosine
 from fedpeel.transport.population import Population
 
-_FEWEST_ROUNDS, _SMALL_TABLE = 10, 10_000
+_FEWEST_ROUNDS, _MOST_ROUNDS, _SMALL_TABLE = 10, 100, 10_000
 
 
 class Measurements(NamedTuple):
@@ -73,10 +73,14 @@ def suited_length(given: Experiment, experiment: Experiment, population: Populat
 
     Ten rounds are too few steps for such a table, and a fixed larger number often overfits.
     """
+    if experiment.strategy.duration:  # it stops by itself, and its last round is its result
+        return experiment.with_values(patience=None, keep=None, min_progress=None)
     chosen = {"rounds", "lr", "schedule", "local_steps", "patience", "min_progress"}
     is_steady = not (experiment.dp.epsilon or experiment.leaves_clients_out)
     if is_small_table(population) and is_steady and chosen.isdisjoint(given.model_fields_set):
-        return experiment.with_values(rounds=100, min_progress=0.01)
+        steps = (experiment.epochs / 3) * (32 / experiment.batch_size)
+        least = float(f"{0.01 * min(1, steps):.2g}")
+        return experiment.with_values(rounds=_MOST_ROUNDS, min_progress=least)
     return experiment
 
 

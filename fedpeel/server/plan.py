@@ -87,6 +87,7 @@ class Plan:
             experiment,
             self.population.preparation,
             experiment.event,
+            self.population.class_shares(),
             is_pretrained=model.is_pretrained(),
             starts_random=not (may_be_trained or experiment.init),
             leaves_clients_out=experiment.leaves_clients_out,

@@ -63,6 +63,8 @@ class Facts:
     """How a sample becomes the model's input, with a table's columns."""
     event: str | None
     """The one of two classes that is the event, if the run names it."""
+    class_shares: Sequence[float]
+    """Each class's share of all training samples, with two digits."""
     is_pretrained: bool
     """Whether the model's first weights come from a file or a hub."""
     starts_random: bool

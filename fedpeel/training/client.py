@@ -149,6 +149,8 @@ class Client:
     """Under DP-SGD, the key that determines the batches and the noise."""
     _patients: Patients | None = None
     """Under DP-SGD, the groups that are sampled in place of single rows."""
+    _min_count: float = 1
+    """The fewest patients that a score may be of. It is infinite if the site sends no scores."""
     _groups: Callable[[], Tensor] = lambda: torch.empty(0)
     """Gives each training sample's patient. Without any, each sample has a number of its own."""
     _units: Callable[[], Tensor] = _groups

@@ -85,3 +85,16 @@ def test_auto_tries_the_exact_fit_only_where_sums_may_leave(masked):
 def test_submit_turns_masks_on_for_an_exact_fit(words, masked):
     signed = Submission.of(words, Path("runs")).settings
     assert (str(signed.get("secure-aggregation")).lower() == "true") == masked
+
+
+def test_autos_held_out_losses_obey_min_count_and_the_output_scores():
+    silent = {"outputs": [each for each in Policy().outputs if each != "scores"]}
+    sites = sites_for(east={"min-count": 20}, north=silent, west={"min-count": 20})
+    run_on(sites, "auto", rounds=1)
+    sent = {
+        down.header.client: up.payload["validation"].tolist()
+        for down, up in sites.exchanges
+        if hook_of(down.header)
+    }
+    assert sent["north"] == sent["west"] == [0, 0]
+    assert sent["east"][0] in (40, 60)

@@ -65,7 +65,7 @@ def test_images_get_the_image_encoder_at_its_size(monkeypatch):
         rounds=3,
     )
     assert (run.settings["data"]["size"], run.accuracy["post"]) == (112, 1)
-    assert run.attachment("exhibits")[0].rows[1][2] == "1"
+    assert run.attachment("exhibits")[0].rows[1][2] == "1", run.attachment("exhibits")[0].rows
 
 
 def test_a_table_has_no_encoder():

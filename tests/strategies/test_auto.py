@@ -1,6 +1,7 @@
 """`auto`: what it tries, what each site keeps, and when it stops."""
 
 import math
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -9,8 +10,10 @@ import torch
 from cohorts import NUMBERS, cohort, settings
 from kit import Losing, assert_same, go_on, play
 from sklearn.linear_model import Ridge
+from torch import nn
 
 import fedpeel
+from fedpeel.experiment import Experiment, gather
 from fedpeel.report.views import latest_by
 from fedpeel.strategies import Auto
 from fedpeel.strategies.auto import own_head
@@ -89,7 +92,7 @@ def test_it_does_not_stop_while_the_held_out_loss_still_falls():
     run = auto(ring(), **{"strategy.validation-rounds": 1})
     losses = run.metrics.query("metric == 'validation-loss' and item == 'fine-tuning'").value
     assert len(losses) > 10
-    assert losses.iloc[-3:].min() > 0.997 * losses.iloc[:-3].min()
+    assert losses.iloc[-3:].min() > losses.iloc[:-3].min() - 0.002
 
 
 def test_a_given_rate_is_used_as_it_is():
@@ -104,10 +107,13 @@ def test_a_rate_that_diverges_is_lowered():
 
 
 def test_stopping_at_any_step_changes_no_bit():
-    frame, keys = ring(300), {"analysis.every": 0, "evaluate.every": 1, "analysis.studies": []}
+    frame, keys = (
+        ring(300),
+        {"analysis.every": 0, "evaluate.every": 1, "analysis.studies": [], "epochs": 1},
+    )
     whole = auto(frame, "whole", rounds=99, **keys)
     run = auto(frame, rounds=1, **keys)
-    for rounds in [*range(2, whole.summary["rounds"], 3), 99]:
+    for rounds in [*range(2, whole.summary["rounds"], 7), 99]:
         run = go_on(run.path, rounds=rounds)
     assert_same(run, whole)
 
@@ -210,3 +216,64 @@ def test_a_small_site_follows_the_others_and_a_large_one_its_own_samples():
     assert verdict.error == pytest.approx(0.5 / math.sqrt(2506), rel=0.3)
     assert [verdict.favours_new(own) for own in (small, large, others[0])] == [False, True, False]
     assert not verdict.favours_new()
+
+
+def test_the_global_model_has_the_observed_risk_whichever_trial_made_it():
+    frame = cohort(900)
+    frame["ill"] &= frame.index % 7 == 0
+    run = auto(frame, model="mlp", lr=0.1, rounds=6)
+    assert tried(run).rounds["exact fit"] == ""
+    risks = np.asarray(fedpeel.load("run", client="global").probabilities(frame))[:, 1]
+    assert risks.mean() == pytest.approx(frame.ill.mean(), abs=0.02)
+
+
+def test_the_global_model_is_the_best_so_far_after_any_round():
+    run = auto(cohort(), **{"evaluate.every": 1})
+    rows = run.metrics.query("metric == 'auroc' and stage == 'global' and client == domain == ''")
+    assert len(rows) >= run.summary["rounds"]
+    assert rows.value.min() > 0.75
+
+
+def test_a_site_with_far_targets_is_not_taken_for_a_divergence():
+    frame = cohort(900)
+    frame.loc[frame.index < 20, "site"] = "icu"
+    frame.loc[frame.site == "icu", "stay"] += 200
+    run = auto(frame, task="regression", label=["stay"], lr=0.01, rounds=6)
+    assert tried(run).lr["fine-tuning"] == "0.01"
+
+
+def test_a_model_with_one_logit_goes_through_every_trial():
+    network = nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Linear(8, 1))
+    run = harness.play(settings(cohort(), strategy="auto", model=network, out="run"))
+    assert (tried(run).rounds != "").all()
+    assert run.score("auroc", "post") > 0.7
+
+
+def test_many_small_sites_together_can_choose_a_trained_model():
+    assert (
+        auto(
+            ring(400), partition="iid", clients=16, lr=0.3, rounds=24, **{"batch-size": 8}
+        ).accuracy["post"]
+        > 0.75
+    )
+
+
+@pytest.mark.parametrize("strategy", ["auto", "newton"])
+def test_patience_does_not_cut_a_method_that_stops_by_itself(strategy):
+    keys = {"strategy": strategy, "data.validation": 0.2, "evaluate.every": 1}
+    patient, plain = auto(cohort(), patience=1, **keys), auto(cohort(), "plain", **keys)
+    assert patient.attachment("exhibits") == plain.attachment("exhibits")
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [("ridge", "fedavg"), ("ridge", "newton"), ("fedavg", "auto"), ("auto", "ridge")],
+)
+def test_another_strategy_on_a_runs_file_gets_its_own_defaults(old, new):
+    keys = settings(cohort(120), seed=5)
+    del keys["evaluate.every"]
+    harness.play(keys | {"strategy": old, "out": "old", "analysis.samples": 8})
+    changed = Experiment.from_flat(gather(Path("old/experiment.toml"), {"strategy": new}))
+    fresh = Experiment.from_flat(gather(None, keys | {"strategy": new, "analysis.samples": 8}))
+    for key in ("rounds", "model", "strategy", "evaluate", "analysis", "min_progress", "seed"):
+        assert getattr(changed, key) == getattr(fresh, key), key

@@ -334,3 +334,32 @@ def test_the_ratios_are_in_the_terminal_and_on_the_page(call):
     assert "forest plot" in page
     assert "&lt;b&gt;dose" in page
     assert "<b>dose" not in page
+
+
+@pytest.mark.parametrize("penalty", [1, None])
+def test_a_huge_column_does_not_drown_the_others_in_ridge(penalty):
+    design = blobs(400, 3, 2)
+    design.features[:, 0] = 2e6 + 1e5 * design.features[:, 0]
+    fitted = least_squares.Ridges(least_squares.sums_of(design, 2)).fit(penalty, False)
+    expected = Ridge(alpha=fitted.penalty).fit(design.features, np.eye(2)[design.labels])
+    close(fitted.head[:, :-1], expected.coef_)
+    assert fitted.penalty < 400
+
+
+def test_a_constant_column_gets_no_ratio_from_the_penalty_alone():
+    run = fit(
+        frame=FRAME.assign(fixed=3), inputs=["age", "fixed"], **{"data.features": ["age", "fixed"]}
+    )
+    assert [row[1] for row in run.attachment("exhibits")[0].rows][1] == "collinear"
+
+
+def test_a_class_without_training_rows_is_named():
+    frame = FRAME.assign(grade=FRAME.grade.where((FRAME.grade < 2) | (FRAME.split == "test"), 0))
+    with raises("strategy.separation", "class 2"):
+        fit({"name": "newton", "penalty": 0}, frame, label=["grade"])
+
+
+def test_init_brings_its_model_for_the_head_to_be_fitted_on():
+    fit("fedavg", out="old", rounds=2, model="mlp", **{"model.widths": [5]})
+    run = fit("ridge", init="old")
+    assert weights(run)["fc1.weight"].equal(weights(Run("old"))["fc1.weight"])

@@ -173,6 +173,7 @@ def rounded_update(payload: Tree, dataset: Dataset, share: Share, step: int) -> 
         holders(dataset, rows, dataset.labels[rows], len(dataset.classes)) < step
     )
     if "counts" in new:
+        rare |= new["counts"].cpu() < step  # a method may have held some of the samples out
         new["counts"] = _without(nearest(new["counts"], step), rare)
     if "means" in new:
         new["means"] = _without(new["means"], rare)

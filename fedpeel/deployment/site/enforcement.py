@@ -1,5 +1,6 @@
 """Answering one request of a run within the site's policy. Every answer ends at the gate."""
 
+import math
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -150,6 +151,7 @@ class Enforcement:
         self._keep_noiseless_runs_apart()
         runtime = runtime_for(setup, self._request.node_config)
         self.experiment, self.dataset = runtime.experiment, runtime.dataset
+        runtime.min_count = self._policy.min_count if "scores" in self._policy.outputs else math.inf
         self._share = runtime.shares[name]
         self._check_data()
         is_as_checked = (self.experiment.secure_aggregation and self._policy.trains) == self._masks

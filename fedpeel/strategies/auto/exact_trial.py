@@ -105,19 +105,14 @@ def own(client: Client, holdout: Holdout) -> tuple[Head, Tensor, Tensors]:
     return head, alone, _sums(client, design[~holdout.held])
 
 
-def start_of_fine_tuning(server: Server, total: Tensors, without_prior: bool) -> Tensor:
+def start_of_fine_tuning(server: Server, total: Tensors) -> Tensor:
     """Return the pooled head for these sums, which leave out the held-out samples."""
     fit, likelihood = server.state["fit"], likelihood_at(server)
     if by_newton(server):
         penalties = ridge(likelihood, float(fit["penalty"]))
         step = solved(total["hessian"], penalties, total["gradient"] + penalties * fit["origin"])
-        head, counts = likelihood.head(fit["origin"] - step), total["classes"]
-    else:
-        head = fit["scale"] * least_squares.Ridges(total).coefficients(float(fit["penalty"]))
-        counts = total["moments"][-1]
-    if without_prior and kind_at(server) == "class":
-        head[:, -1] -= (counts + 0.5).log().log_softmax(0)
-    return head
+        return likelihood.head(fit["origin"] - step)
+    return fit["scale"] * least_squares.Ridges(total).coefficients(float(fit["penalty"]))
 
 
 def _design(client: Client) -> Design:

@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 
+import torch
+
 from fedpeel.strategies.auto import exact_trial
 from fedpeel.strategies.auto.progress import (
     EXACT,
@@ -17,6 +19,7 @@ from fedpeel.strategies.auto.validation import Verdict
 from fedpeel.strategies.exact.base import whole
 from fedpeel.strategies.exact.design import is_linear, set_head
 from fedpeel.strategies.payload import SUMS
+from fedpeel.strategies.personalization import mixing
 from fedpeel.strategies.personalization.personal import Personal
 from fedpeel.strategies.server import Server
 from fedpeel.trees import Tree, copied
@@ -24,11 +27,12 @@ from fedpeel.trees import Tree, copied
 _RATES = (1e-6, 3e-6, 1e-5, 3e-5, 1e-4, 3e-4, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3)
 _PROBED = 7
 _AS_GOOD = 1.03  # a brief probe favours low rates, so the highest within this factor is taken
-_PROGRESS, _PATIENCE, _SLOWER = 0.997, 3, 3
+_PROGRESS, _NEGLIGIBLE = 0.003, 0.2  # a loss near 0 could fall by that share for ever
+_PATIENCE, _SLOWER = 3, 3
 _FEWEST_ROUNDS = 7  # of a trial, with its probe and its finish
 _CLEARLY = 2  # standard errors
 _ROUNDS_TO_END = 3.5
-_FINE_TUNING_SHARE = 0.7
+_LAST_TRIALS_SHARE = 0.3
 OUT_OF_TIME = "its time was up"
 
 
@@ -56,6 +60,10 @@ class Search:
         return Progress(order=Order(trial=waiting[0], step="sum"), trials=trials, waiting=waiting)
 
     def begin(self) -> None:
+        if self.strategy.prior and self.server.facts.recipe.task.target_spec.is_class:
+            shares = torch.tensor(self.server.facts.class_shares)
+            self.server.state["log-shares"] = shares.clamp(min=0.01 / len(shares)).log()
+            mixing.add_to_bias(self.server, self.server.state["log-shares"], 1)
         if self.progress.waiting[0] == EXACT:
             self.progress.waiting.remove(EXACT)
             self.server.state["starts"] = {PERSONAL: self._weights()}
@@ -85,6 +93,13 @@ class Search:
                 self.server.state["best"] = self._weights()
             self._next_trial()
 
+    def show_the_best(self) -> None:
+        """Make the server's model the best so far, since the run may end with any round."""
+        order, state = self.progress.order, self.server.state
+        if order.compares and order.step != "end" and not order.verdict.favours_new():
+            state["trial"] = self._weights()
+            self.strategy.load(self.server.modules, state["best"])
+
     @property
     def _trial(self) -> Trial:
         return self.progress.trials[self.progress.order.trial]
@@ -96,7 +111,7 @@ class Search:
         self._trial.outcome = f"{method}, with the penalty {penalty:.3g}"
         server.record("penalty", penalty)
         server.state["best"] = self._weights()
-        head = exact_trial.start_of_fine_tuning(server, whole(total[SUMS]), self.strategy.prior)
+        head = exact_trial.start_of_fine_tuning(server, whole(total[SUMS]))
         set_head(server.modules["model"], head)
         server.state["starts"][FINE_TUNING] = self._weights()
         del server.state["fit"]
@@ -104,11 +119,15 @@ class Search:
             self._trial.loss = loss / samples
         else:
             self._skip_the_rest("no site has enough samples to validate it")
+            server.warn(
+                "No site can hold out enough samples, so auto keeps the exact fit untested."
+            )
         self._next_trial()
 
     def _after_probe(self, losses: list[float]) -> None:
         order, usual = self.progress.order, self.server.facts.recipe.lr
-        rates = zip(order.rates, losses, strict=True)
+        rates = list(zip(order.rates, losses, strict=True))
+        self.server.record("probed-loss", {f"{rate:g}": loss for rate, loss in rates})
         good = [
             rate for rate, loss in rates if loss <= min(losses) + abs(min(losses)) * (_AS_GOOD - 1)
         ]
@@ -123,7 +142,7 @@ class Search:
         if samples > 0.5:
             trial.loss = loss / samples
             self.server.record("validation-loss", {order.trial: trial.loss})
-            margin = (1 - _PROGRESS) * abs(trial.loss)
+            margin = _PROGRESS * (abs(trial.loss) + _NEGLIGIBLE)
             if progress.lowest is None or trial.loss < progress.lowest - margin:
                 progress.lowest, progress.stale = trial.loss, 0
         if order.compares:
@@ -206,8 +225,12 @@ class Search:
             self.progress.trials[self.progress.waiting.pop()].outcome = f"not tried: {reason}"
 
     def _lacks_time_for(self, seconds: float) -> bool:
-        share = _FINE_TUNING_SHARE if self.progress.waiting else 1
-        return self.server.clock.elapsed + seconds > share * 60 * self.minutes
+        """Return whether the trial must end. It leaves time for the next, if that would do."""
+        clock, budget = self.server.clock, 60 * self.minutes
+        rest = _LAST_TRIALS_SHARE * budget
+        if self.progress.waiting and _FEWEST_ROUNDS * clock.longest_work < rest:
+            budget -= rest
+        return clock.elapsed + seconds > budget
 
     def _trains_extractor(self) -> bool:
         trained = (each for each in self.server.modules["model"].parameters() if each.requires_grad)

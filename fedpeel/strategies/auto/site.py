@@ -10,7 +10,7 @@ from fedpeel.analysis.attribution import replaced
 from fedpeel.models.parts import head_of
 from fedpeel.strategies.auto import exact_trial, validation
 from fedpeel.strategies.auto.progress import EXACT, NAMES, Order
-from fedpeel.strategies.auto.validation import FEWEST_HELD, NO_DIFFERENCE, Holdout
+from fedpeel.strategies.auto.validation import NO_DIFFERENCE, Holdout
 from fedpeel.strategies.exact.base import has_usual_loss
 from fedpeel.strategies.exact.design import set_head
 from fedpeel.strategies.payload import SUMS
@@ -68,6 +68,7 @@ class Site:
     def use_best_model(self) -> None:
         """Turn the client's model, which holds the server's, into the best that it knows."""
         if self._prefers_trial():
+            self.strategy.load(self.client.modules, self.client.received.get("trial", {}))
             self._mix()
         elif "kept" in self.client.state:
             self.strategy.load(self.client.modules, self.client.state["kept"]["weights"])
@@ -192,6 +193,8 @@ class Site:
     def _has_diverged(self) -> bool:
         client, loss = self.client, self.client.task_loss or 0.0
         most = 20 * math.log(max(2, client.data.num_classes))
+        if client._recipe.task.target_spec.continuous:  # a site's targets may lie far from others'
+            most *= max(1.0, float(client.data.labels.square().mean()))
         if not math.isfinite(loss) or (loss > most and has_usual_loss(client._recipe.task)):
             return True
         return first_non_finite(self.strategy.weights(client.modules)) is not None
@@ -210,9 +213,9 @@ class Site:
         return losses, validation.calibrating_scale(outputs.nan_to_num(), labels)
 
     def _reported(self, losses: Tensor | None) -> Tensor:
-        """Return the held-out samples' number, rounded to a multiple of 5, and their loss's sum."""
+        """Return the held-out samples' number, rounded as the site's counts are, and their loss."""
         if losses is None:
             return torch.zeros(2)
         samples = int(self._holdout.held.sum())
-        rounded = FEWEST_HELD * round(samples / FEWEST_HELD)
+        rounded = self.client._min_count * round(samples / self.client._min_count)
         return torch.tensor([rounded, float(losses.sum()) * rounded / samples])

@@ -9,6 +9,7 @@ from pydantic import PositiveFloat, PositiveInt
 from torch import nn
 
 from fedpeel.models import Models
+from fedpeel.models.outputs import ending_of
 from fedpeel.runs.attachments import Listing
 from fedpeel.strategies.auto import exact_trial, listings
 from fedpeel.strategies.auto.progress import NAMES, Order, Progress
@@ -88,10 +89,17 @@ class Auto(Personal):
 
     def send(self, server: Server, to: Profile) -> Tree:
         order = Progress.read(server.state["progress"]).order
-        sent = super().send(server, to) | {"order": order.stored()}
+        state, sent = server.state, super().send(server, to) | {"order": order.stored()}
+        sent |= {key: state[key] for key in ("log-shares", "trial") if key in state}
+        if not server.present:  # the clients are to be scored
+            return sent
+        if "trial" in sent:
+            sent["weights"] = sent.pop("trial")
         if order.step == "sum":
-            return sent | {"fit": exact_trial.question(server)}
-        return sent | {"fit": exact_trial.pooled(server)} if order.step == "own" else sent
+            sent["fit"] = exact_trial.question(server)
+        elif order.step == "own":
+            sent["fit"] = exact_trial.pooled(server)
+        return sent
 
     def check(self, server: Server, sent: Tree, update: Update) -> None:
         if Order.read(sent["order"]).step in ("train", "finish"):
@@ -112,6 +120,7 @@ class Auto(Personal):
                 trial, w = update.payload["choice"].tolist()
                 progress.choices[update.who.name] = NAMES[int(trial)], None if trial else w
 
+        self.load(server.modules, server.state.pop("trial", {}))
         if progress.order.step in ("train", "finish"):
             server.lr = progress.order.rates[0] * server.facts.recipe.schedule.factor(server.round)
             super().aggregate(server, noting(updates, note))
@@ -120,7 +129,9 @@ class Auto(Personal):
             deque(map(note, updates), maxlen=0)
         server.remark, trial = str(progress.order), progress.trials[progress.order.trial]
         outcome = trial.outcome
-        self._search(server, progress).advance(nested(total.items()))
+        search = self._search(server, progress)
+        search.advance(nested(total.items()))
+        search.show_the_best()
         if trial.outcome == OUT_OF_TIME != outcome:
             server.warn(
                 f"strategy.minutes={self.minutes:g} has ended a trial early, so the result depends "
@@ -146,6 +157,14 @@ class Auto(Personal):
 
     def summand(self, client: Client, update: Tree) -> Tree:
         return {key: part for key, part in update.items() if key != "choice"}
+
+    def pull(self, model: nn.Module) -> float:
+        return 0.0 if ending_of(model).one_logit else super().pull(model)
+
+    def _log_shares(self, client: Client) -> torch.Tensor | None:
+        """Return the client's log class shares less the pooled ones, which the shared bias has."""
+        own = super()._log_shares(client)
+        return None if own is None else own - client.received["log-shares"]
 
     def _site(self, client: Client) -> Site:
         site = Site(self, client, Order.read(client.received["order"]))

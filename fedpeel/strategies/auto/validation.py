@@ -14,8 +14,7 @@ from fedpeel.training.batches import Batches
 from fedpeel.training.client import Client
 
 FOLDS = 10
-FEWEST_HELD = 5
-_MOST_HELD, _MOST_SCORED = 512, 2000
+_FEWEST_HELD, _MOST_HELD, _MOST_SCORED = 2, 512, 2000
 _FEW = 300
 _HALF_TRUSTED = 100
 """Where sites seem alike, one with so many held-out samples trusts them as much as the others'."""
@@ -28,6 +27,8 @@ class Holdout:
     ranks: Tensor
     """For each sample, its patient's place in a random order."""
     share: float
+    fewest: float = _FEWEST_HELD
+    """The fewest patients whose loss may be sent."""
 
     @classmethod
     def of(cls, client: Client, share: float) -> Self:
@@ -35,13 +36,13 @@ class Holdout:
         if "ranks" not in client.state:
             patients, place = client._units().unique(return_inverse=True)
             client.state["ranks"] = torch.randperm(len(patients))[place]
-        return cls(client.state["ranks"].cpu(), share)
+        return cls(client.state["ranks"].cpu(), share, max(_FEWEST_HELD, client._min_count))
 
     @property
     def held(self) -> Tensor:
         """Whether each sample is held out of training. With too few patients, none is."""
         patients = min(round(self.share * self._patients), self._patients_among(_MOST_HELD))
-        return self.ranks < (patients if patients >= FEWEST_HELD else 0)
+        return self.ranks < (patients if patients >= self.fewest else 0)
 
     @property
     def scored(self) -> Tensor:
@@ -64,7 +65,7 @@ class Holdout:
         return int(self.ranks.max()) + 1
 
     def _patients_among(self, samples: int) -> int:
-        return max(FEWEST_HELD, math.ceil(samples * self._patients / len(self.ranks)))
+        return max(FOLDS, math.ceil(samples * self._patients / len(self.ranks)))
 
 
 def losses_by_fold(client: Client, holdout: Holdout, outputs: Tensor) -> Tensor:
@@ -80,6 +81,8 @@ def losses_by_fold(client: Client, holdout: Holdout, outputs: Tensor) -> Tensor:
         truth = functional.one_hot(labels.long(), outputs.shape[1])
         by_scale = [((scale * outputs).softmax(1) - truth).square().sum(1) for scale in SCALES]
         losses = min(by_scale, key=lambda each: float(each.sum()))
+        if outputs.shape[1] == 2:  # as the report's score, which is that of the event alone
+            losses = losses / 2
     else:
         losses = ((outputs.sigmoid() if kind == "labels" else outputs) - labels).square().mean(1)
     return losses.new_zeros(FOLDS).index_add(0, folds, losses)

@@ -57,8 +57,9 @@ def width_of(model: nn.Module) -> int:
 
 def is_linear(model: nn.Module) -> bool:
     """Return whether the exact fit's features are the model's own inputs."""
-    layers = [type(layer) for layer in model.children()]
-    return isinstance(model, SkipMLP) or layers in ([nn.Flatten, nn.Linear], [nn.Linear])
+    layers = [type(layer) for layer in model.children() if not isinstance(layer, nn.Flatten)]
+    is_plain = isinstance(model, nn.Sequential) and layers[:1] == [nn.Linear]
+    return isinstance(model, SkipMLP) or (is_plain and len(list(model.parameters())) == 2)
 
 
 @torch.no_grad()

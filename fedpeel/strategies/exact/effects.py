@@ -126,7 +126,10 @@ def _effects(server: Server, iteration: Iteration) -> Iterator[Effect]:
                 estimate += shift
             error = scale * float((weights @ covariance[block] @ weights).abs().sqrt())
             overlap = (weights @ flat[block]).abs() / flat[block].norm(dim=0).clamp(min=1e-300)
-            if not iteration.penalty and overlap.max() > 1e-4 * weights.norm():
+            is_constant = weights @ iteration.state["first-hessian"][block] @ weights < 1e-8 * (
+                weights @ weights
+            )
+            if is_constant or (not iteration.penalty and overlap.max() > 1e-4 * weights.norm()):
                 error = math.nan
             yield Effect(outcome, term, estimate, error, freedom)
 

@@ -11,9 +11,7 @@ from fedpeel.trees import Tensors
 
 MOST_FEATURES = 4096
 _ROWS_AT_ONCE = 4096
-_PENALTIES = torch.logspace(-6, 2, 33, dtype=torch.float64)
-"""The penalties that cross-validation tries, as shares of the features' mean sum of squares."""
-_NEGLIGIBLE = 1e-11
+_ROUNDING, _PENALTIES = 1e-13, 65
 _DRAWS, _SCALES = 4096, torch.logspace(0, 2.5, 101, dtype=torch.float64)
 
 
@@ -58,7 +56,8 @@ class Ridges:
         self._means, self._target_means = gram[-1, :-1] / self._count, moments[-1] / self._count
         self._scatter = gram[:-1, :-1] - self._count * self._means.outer(self._means)
         values, vectors = torch.linalg.eigh(self._scatter)
-        kept = values > _NEGLIGIBLE * gram.trace()  # the rest is rounding, of collinear features
+        sizes = gram.diagonal()[:-1] @ vectors.square() + values.max() / 10
+        kept = values > _ROUNDING * sizes + 1e-8  # the rest is rounding, of collinear features
         self._values, self._vectors = values[kept], vectors[:, kept]
         self._cross = self._vectors.T @ (moments[:-1] - self._means.outer(moments[-1]))
         self._spread = (sums["squares"] - self._count * self._target_means.square()).sum()
@@ -78,7 +77,8 @@ class Ridges:
         """Return the penalty that generalised cross-validation chooses (Golub et al., 1979)."""
         if not len(self._values):
             return 1.0
-        penalties = _PENALTIES * self._values.mean()
+        least, most = float(self._values[0].log10()) - 2, float(self._values[-1].log10()) + 2
+        penalties = torch.logspace(least, most, _PENALTIES, dtype=torch.float64)
         shrunk = self._values + penalties[:, None]
         explained = (self._cross.square().sum(1) * (shrunk + penalties[:, None]) / shrunk**2).sum(1)
         # Where a fit leaves few degrees of freedom, the plain criterion can favour interpolation.

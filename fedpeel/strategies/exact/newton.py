@@ -10,7 +10,7 @@ from fedpeel.strategies.exact import effects
 from fedpeel.strategies.exact.base import FromSums, halved, likelihood_at, total_of
 from fedpeel.strategies.exact.design import Design, set_head
 from fedpeel.strategies.exact.iteration import MOST_VALUES, Iteration, fitted_alone
-from fedpeel.strategies.exact.likelihoods import LIKELIHOODS, Linear
+from fedpeel.strategies.exact.likelihoods import LIKELIHOODS, Linear, Multinomial
 from fedpeel.strategies.payload import SUMS
 from fedpeel.strategies.server import Server, Update
 from fedpeel.text import listed
@@ -58,6 +58,15 @@ class Newton(FromSums):
                     code="settings.conflict",
                 )
             server.last_round = 2  # one step is exact, and the second round has its residuals
+        shares = zip(server.classes, server.facts.class_shares, strict=False)
+        absent = [name for name, share in shares if not share]
+        if absent and self.penalty == 0 and isinstance(iteration.likelihood, Multinomial):
+            raise InputError(
+                f"No training sample is known to have the class {listed(absent)}, so it has no "
+                "maximum-likelihood fit. Leave it out with data.classes, or set "
+                "strategy.penalty=1.",
+                code="strategy.separation",
+            )
         iteration.begin(None if self.penalty == "evidence" else self.penalty)
         set_head(server.modules["model"], iteration.likelihood.head(iteration.coefficients))
 

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from fedpeel.analysis.attribution import replaced
+from fedpeel.models.outputs import ending_of
 from fedpeel.models.parts import head_of
 from fedpeel.strategies.adaptations import Recalibrate
+from fedpeel.strategies.server import Server
 from fedpeel.training import averaging
 from fedpeel.training.batches import Batches
 from fedpeel.training.client import Client
@@ -47,9 +49,11 @@ def apply(client: Client, mix: Mix, log_shares: Tensor | None) -> None:
 
 
 @torch.no_grad()
-def add_to_bias(client: Client, log_shares: Tensor | None, times: float) -> None:
+def add_to_bias(holder: Client | Server, log_shares: Tensor | None, times: float) -> None:
     if log_shares is not None:
-        head_of(client.model).bias.add_(times * log_shares)
+        model = holder.modules["model"]
+        shift = log_shares.diff() if ending_of(model).one_logit else log_shares
+        head_of(model).bias.add_(times * shift)
 
 
 @torch.no_grad()
