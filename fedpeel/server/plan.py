@@ -88,7 +88,6 @@ class Plan:
             self.population.preparation,
             experiment.event,
             self.population.class_shares(),
-            is_pretrained=model.is_pretrained(),
             starts_random=not (may_be_trained or experiment.init),
             leaves_clients_out=experiment.leaves_clients_out,
             sums_may_leave=all(

@@ -65,8 +65,6 @@ class Facts:
     """The one of two classes that is the event, if the run names it."""
     class_shares: Sequence[float]
     """Each class's share of all training samples, with two digits."""
-    is_pretrained: bool
-    """Whether the model's first weights come from a file or a hub."""
     starts_random: bool
     """Whether the model's first weights are known to be random."""
     leaves_clients_out: bool

@@ -46,7 +46,7 @@ def test_text_gets_a_head_on_the_mean_of_its_tokens(text_encoder, keys):
 
 def test_images_get_the_image_encoder_at_its_size(monkeypatch):
     config = transformers.Dinov2Config(
-        hidden_size=8, num_hidden_layers=1, num_attention_heads=1, mlp_ratio=1
+        hidden_size=64, num_hidden_layers=1, num_attention_heads=1, mlp_ratio=1
     )
     transformers.Dinov2Model(config).save_pretrained("encoder")
     monkeypatch.setitem(

@@ -154,7 +154,7 @@ def test_random_features_get_only_personal_training_with_a_chosen_rate():
 def test_every_step_keeps_its_tensors_on_one_device(monkeypatch):
     monkeypatch.setattr(Verdict, "favours_new", lambda *_: True)
     monkeypatch.setattr("fedpeel.strategies.auto.search._PATIENCE", 0)
-    monkeypatch.setattr("fedpeel.strategies.auto.search._PROBED", 1)
+    monkeypatch.setattr("fedpeel.strategies.auto.search._SGD_RATES", (0.1,))
     monkeypatch.setattr("fedpeel.strategies.auto.exact_trial._MOST_STEPS", 1)
     with stand_in_device() as device:
         keys = {"strategy.validation-rounds": 1, "epochs": 1, "analysis.every": 0}

@@ -24,8 +24,8 @@ from fedpeel.strategies.personalization.personal import Personal
 from fedpeel.strategies.server import Server
 from fedpeel.trees import Tree, copied
 
-_RATES = (1e-6, 3e-6, 1e-5, 3e-5, 1e-4, 3e-4, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3)
-_PROBED = 7
+_SGD_RATES = (0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3)
+_ADAM_RATES = (1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2)  # lower ones win a probe, and gain nothing
 _AS_GOOD = 1.03  # a brief probe favours low rates, so the highest within this factor is taken
 _PROGRESS, _NEGLIGIBLE = 0.003, 0.2  # a loss near 0 could fall by that share for ever
 _PATIENCE, _SLOWER = 3, 3
@@ -152,7 +152,7 @@ class Search:
         )
         if self._lacks_time_for(_ROUNDS_TO_END * self.server.clock.this_round):
             self._end_training(OUT_OF_TIME, total, 1)
-        elif progress.stale >= _PATIENCE and order.verdict.mean > _CLEARLY * order.verdict.error:
+        elif has_levelled and order.verdict.mean > _CLEARLY * order.verdict.error:
             self._end_training("it stayed clearly worse", total, 2)
         elif has_levelled and self.chooses_lr and not progress.has_slowed:
             order.rates, progress.has_slowed, progress.stale = [order.rates[0] / _SLOWER], True, 0
@@ -209,10 +209,7 @@ class Search:
 
     def _begin_training(self, order: Order) -> None:
         recipe, progress = self.server.facts.recipe, self.progress
-        lowest = 2 if recipe.optimizer in ("adam", "adamw") else 5
-        if self.server.facts.is_pretrained and self._trains_extractor():
-            lowest -= 2
-        order.rates = list(_RATES[lowest : lowest + _PROBED])
+        order.rates = list(_ADAM_RATES if recipe.optimizer in ("adam", "adamw") else _SGD_RATES)
         if not self.chooses_lr:
             order.step, order.rates = "train", [recipe.lr]
         progress.order, progress.trained, progress.lowest = order, 0, None
