@@ -279,4 +279,5 @@ def test_the_hospitals_tutorial_gives_what_it_shows(call):
         r"`(?:study/)?((?:figures/)?[\w-]+\.(?:pdf|csv|md|onnx|html))`", page.read_text("utf-8")
     ):
         assert Path("study", name).exists(), name
-    assert {row[1] for row in fedpeel.Run("best").attachment("exhibits")[1].rows} == {"exact fit"}
+    best, study = (fedpeel.Run(name).score("auroc", "post") for name in ("best", "study"))
+    assert best == pytest.approx(study, abs=0.025)

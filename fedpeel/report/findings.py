@@ -21,8 +21,11 @@ def of(run: Run) -> list[str]:
     kept_best = run.summary["model_round"] != run.summary["rounds"]
     best, run = _best(run), views.as_of_last_round(run)
     sentences = [best, *headline.sentences(run)] if kept_best else headline.sentences(run)
+    is_alone = views.pre_is_alone(run)
     sentences.append(saved_scores.sentence(run))
-    if not views.has_one_client(run):
+    if is_alone:
+        sentences += [_hardest_hit(run), _ALONE]
+    elif not views.has_one_client(run):
         sentences += [_hardest_hit(run), _depth(run), *advice.sentences(run), _elsewhere(run)]
     sentences += [
         _unseen(run),
@@ -31,7 +34,8 @@ def of(run: Run) -> list[str]:
         _protection(run),
         _cost(run),
     ]
-    sentences.append(_ALONE if views.pre_is_alone(run) else baseline_advice([run]))
+    if not is_alone:
+        sentences.append(baseline_advice([run]))
     return [sentence for sentence in sentences if sentence]
 
 
