@@ -65,15 +65,15 @@ def evaluate_pre(
 
 def evaluate_post(call: ClientCall[MeasureRequest], client: Client) -> Message[EvaluateReply]:
     """Measure the model that the client's next round would begin with, and save nothing."""
-    runtime, came = call.runtime, call.shared_as_sent(client)
-    own, shared = client.model.state_dict(), runtime.experiment.strategy.shared
-    is_global = shared == "model" and unchanged(own, came).keys() == own.keys()
+    runtime = call.runtime
+    is_global = has_the_global_model(call, client)
     kept = call.states.get(call.request.pre_state)
     # Masked sites and external tests send no final scores, so their post scores stand in.
     stands_in = runtime.deployed and (
         runtime.experiment.secure_aggregation or not client.who.samples
     )
-    post = measure(call, client.model, "features" in kept, stands_in and _may_be_kept(call))
+    in_detail = stands_in and _may_be_kept(call)
+    post = measure(call, client.model, "features" in kept, in_detail)
     layers, statistics = {"post": post.layers}, {"post": post.statistics}
     if "features" in kept:
         pre = moved({key: kept[key] for key in ("features", "parameters")}, runtime.device)
@@ -84,15 +84,24 @@ def evaluate_post(call: ClientCall[MeasureRequest], client: Client) -> Message[E
     if "right" in kept and post.right is not None:
         units = runtime.units_of(runtime.shares[client.who.name]["test"])
         reply = reply.model_copy(update=_compared(kept["right"], post.right, units))
-    statistics |= {"global": post.statistics} if is_global else _global(call, client, came)
+    if of_global := post.statistics if is_global else global_statistics(call, client, in_detail):
+        statistics["global"] = of_global
     return Message(reply, statistics=copied(statistics))
+
+
+def has_the_global_model(call: ClientCall[ModelRequest], client: Client) -> bool:
+    """Return whether the client's model is the server's, unchanged."""
+    own, shared = client.model.state_dict(), call.runtime.experiment.strategy.shared
+    return shared == "model" and unchanged(own, call.shared_as_sent(client)).keys() == own.keys()
 
 
 def _may_be_kept(call: ClientCall[ModelRequest]) -> bool:
     """Return whether the run may leave the models of the round that has just ended."""
     experiment = call.runtime.experiment
     is_last = call.request.round > experiment.rounds
-    may_end_early = bool(experiment.patience or experiment.strategy.duration)
+    may_end_early = bool(
+        experiment.patience or experiment.min_progress or experiment.strategy.duration
+    )
     return is_last or may_end_early or experiment.keep == "best"
 
 
@@ -233,14 +242,14 @@ def threads_for(parameters: Tensors) -> AbstractContextManager[None]:
     return pinned_threads(1) if small else nullcontext()
 
 
-def _global(call: ClientCall[ModelRequest], client: Client, came: Tensors) -> Tree:
+def global_statistics(call: ClientCall[ModelRequest], client: Client, in_detail: bool) -> Tree:
     """Return the scores of the global model, which exists if all of the shared module travels."""
     runtime, strategy = call.runtime, call.runtime.experiment.strategy
     if strategy.shared is None or not strategy.has_global_model():
         return {}
     module = client.modules[strategy.shared]
-    own = module.state_dict()
+    own, came = module.state_dict(), call.shared_as_sent(client)
     if any(name not in came or came[name].shape != own[name].shape for name in own):
         return {}
     strategy.load(client.modules, copied(call.message.payload.get("weights", {}), runtime.device))
-    return {"global": measure(call, module, False, _may_be_kept(call)).statistics}
+    return measure(call, module, False, in_detail).statistics

@@ -1,9 +1,10 @@
 """A client's final model, after the last round."""
 
 from fedpeel.client.call import ClientCall
-from fedpeel.client.evaluation import measure
+from fedpeel.client.evaluation import global_statistics, has_the_global_model, measure
 from fedpeel.client.runtime import ClientRuntime, own_code
 from fedpeel.runs.manifest import Manifest, Problem, Snapshot
+from fedpeel.runs.results import FINAL, FINAL_GLOBAL
 from fedpeel.training.client import Client
 from fedpeel.transport.messages import ExportReply, ExportRequest, Message
 from fedpeel.trees import copied, unchanged
@@ -22,7 +23,10 @@ def export(call: ClientCall[ExportRequest], client: Client) -> Message[ExportRep
     reply = ExportReply(
         export=parts, exhibits=runtime.experiment.strategy.illustrate(client) if asked else []
     )
-    return Message(reply, statistics=copied({"final": final.statistics}))
+    statistics = {FINAL: final.statistics}
+    if not has_the_global_model(call, client):  # this comes last, since it changes the model
+        statistics[FINAL_GLOBAL] = global_statistics(call, client, in_detail=True)
+    return Message(reply, statistics=copied(statistics))
 
 
 def _leave_usable(runtime: ClientRuntime, request: ExportRequest, parts: list[str]) -> None:

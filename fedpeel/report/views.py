@@ -7,7 +7,7 @@ import pandas as pd
 from fedpeel.metrics import Metric
 from fedpeel.runs import AT_SITES
 from fedpeel.runs.reader import Run
-from fedpeel.runs.results import POST_OF_TRAINED, STAGES
+from fedpeel.runs.results import FINAL, POST_OF_TRAINED, STAGES
 from fedpeel.text import short_name
 
 SAMPLED_STAGES = {
@@ -79,7 +79,7 @@ def pooled(run: Run, metric: str, split: str = "test") -> pd.DataFrame:
     Each value is pooled over the clients that were scored, which `coverage` counts.
     """
     rows = run.metrics
-    rows = rows[(rows.metric == metric) & (rows.split == split) & (rows.stage != "final")]
+    rows = rows[(rows.metric == metric) & (rows.split == split) & ~rows.stage.str.startswith(FINAL)]
     rows = rows[(rows.client == "") & (rows.domain == "")]
     return rows.pivot_table(index="round", columns="stage", values="value")
 
@@ -130,7 +130,9 @@ def warm_up(run: Run) -> int:
 def latest_by(run: Run, column: str, metric: str) -> pd.DataFrame:
     """Return the latest test scores, with a row for each `client`, `domain` or `class`."""
     rows = run.metrics
-    rows = rows[(rows.metric == metric) & (rows.split == "test") & (rows.stage != "final")]
+    rows = rows[
+        (rows.metric == metric) & (rows.split == "test") & ~rows.stage.str.startswith(FINAL)
+    ]
     rows = rows[(rows[column] != "") & (rows["round"] == rows["round"].max())]
     return rows.pivot_table(index=column, columns="stage", values="value", sort=False)
 

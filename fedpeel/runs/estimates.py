@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from fedpeel.runs.results import FINAL, OF_SUBGROUP
+from fedpeel.runs.results import FINAL, FINAL_GLOBAL, OF_SUBGROUP
 
 PLACE = ["client", "domain", "subgroup"]
 """The columns that say which samples a score is of."""
@@ -19,6 +19,8 @@ def of_saved_models(metrics: pd.DataFrame, round: int, stage: str, split: str) -
     clients = final if len(final) else post
     if stage in ("post", FINAL):
         return clients
+    if stage == "global" and len(final_global := rows[rows.stage == FINAL_GLOBAL]):
+        return final_global
     own = rows[rows.stage == stage]
     # If every client has the global model, it is scored only once.
     has_intervals = own.metric.str.endswith("-low").any()

@@ -11,6 +11,8 @@ ALL_SITES = "all sites"
 STAGES = ("pre", "post", "global")
 FINAL = "final"
 """The stage of the models that the run leaves."""
+FINAL_GLOBAL = "final-global"
+"""The stage of the global model that it leaves, where that is not the clients' own."""
 REPORTED_SPLITS = ("test", "unseen")
 """The splits whose scores get intervals and subgroups."""
 OF_SUBGROUP = "subgroup-"

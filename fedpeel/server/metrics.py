@@ -7,7 +7,7 @@ from typing import Any
 
 from fedpeel.analysis.paired import Discordant, Paired
 from fedpeel.data.subgroups import Subgroup, subgroups_of
-from fedpeel.runs.results import FINAL, POST_OF_TRAINED, STAGES, RoundResult, Scores
+from fedpeel.runs.results import FINAL, FINAL_GLOBAL, POST_OF_TRAINED, STAGES, RoundResult, Scores
 from fedpeel.server import details, study_rows
 from fedpeel.server.participant import Participant
 from fedpeel.strategies.rules.cosines import Baseline
@@ -188,7 +188,7 @@ def _by_stage(clients: Sequence[Participant], split: str) -> dict[str, list[Part
     """Return the clients whose scores each stage pools. Pre counts only those with a post."""
     having = {
         stage: [client for client in clients if split in client.statistics.get(stage, {})]
-        for stage in (*STAGES, FINAL)
+        for stage in (*STAGES, FINAL, FINAL_GLOBAL)
     }
     having["pre"] = [each for each in having["pre"] if split in each.statistics.get("post", {})]
     if len(having["pre"]) < len(having["post"]):

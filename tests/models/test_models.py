@@ -4,6 +4,7 @@ from kit import play, raises, same_tensors
 from torch import nn
 
 from fedpeel.models import MODELS, Models, ModelSettings, select
+from fedpeel.models.choice import ENCODERS
 
 
 def make(name, shape=(3, 32, 32), seed=0, **settings):
@@ -29,7 +30,7 @@ def test_published_parameter_counts(name, parameters):
 
 
 LARGE = ("vgg13-bn", "vit-b-16", "resnet101", "resnet152")
-OTHERS = (*LARGE, "convnet1d", "unet")
+OTHERS = (*LARGE, *ENCODERS, "convnet1d", "unet")
 
 
 @pytest.mark.parametrize(

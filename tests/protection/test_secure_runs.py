@@ -21,6 +21,7 @@ OPTIONS = {
     "m-dawa": {"rule.warm-up": 0},
     "fedtsp": {"encoder": "random"},
     "fedgen": {"server-steps": 0},  # Adam magnifies any rounding
+    "ridge": {"penalty": 1},
     "fedyogi": {"rule.tau": 0.1},
 }
 SERVED = [

@@ -1,5 +1,6 @@
 """The contract suite, over the whole registry."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -84,6 +85,16 @@ for name, strategy in CASES.items():
     title = f"Test_{name.replace('-', '_')}"
     own = {"refusals": REFUSALS.get(name, {}), "settings": SETTINGS.get(name, {})}
     globals()[title] = type(title, (Contract,), {"strategy": strategy, **own})
+
+
+class Test_auto(Contract):
+    strategy = CASES["auto"]
+
+    @pytest.mark.usefixtures("no_float64")
+    def test_it_keeps_its_tensors_on_one_device(self, play):
+        """These two rounds have to train. test_auto.py has the exact fit on such a device."""
+        without_exact_fit = partial(play, **{"strategy.validation": 0})
+        super().test_it_keeps_its_tensors_on_one_device(without_exact_fit)
 
 
 class Test_centralized(Contract):

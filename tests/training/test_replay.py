@@ -361,3 +361,9 @@ def test_an_operation_without_a_deterministic_kernel_is_named_once(deterministic
     assert [note[:32] for note in run.summary["notes"]] == expected
     assert modes == {deterministic}
     assert not torch.are_deterministic_algorithms_enabled()
+
+
+def test_autos_probes_and_changing_rates_have_the_eager_bits():
+    strategy = {"name": "auto", "choose-lr": True}
+    run, counts = both_ways(**BUILT_IN, strategy=strategy, streams=1, rounds=3)
+    assert (run.summary["notes"], counts["replays"] > 0) == ([], True)
