@@ -26,14 +26,13 @@ from fedpeel.trees import Tree, copied
 
 _SGD_RATES = (0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3)
 _ADAM_RATES = (1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2)  # lower ones win a probe, and gain nothing
-_AS_GOOD = 1.03  # a brief probe favours low rates, so the highest within this factor is taken
+_AS_GOOD = 0.03  # a brief probe favours low rates, so the highest within this share is taken
 _PROGRESS, _NEGLIGIBLE = 0.003, 0.2  # a loss near 0 could fall by that share for ever
 _PATIENCE, _SLOWER = 3, 3
 _FEWEST_ROUNDS = 7  # of a trial, with its probe and its finish
 _CLEARLY = 2  # standard errors
 _ROUNDS_TO_END = 3.5
 _LAST_TRIALS_SHARE = 0.3
-OUT_OF_TIME = "its time was up"
 
 
 @dataclass(frozen=True)
@@ -60,6 +59,7 @@ class Search:
         return Progress(order=Order(trial=waiting[0], step="sum"), trials=trials, waiting=waiting)
 
     def begin(self) -> None:
+        """Give the first weights the pooled class prior, and set the first order."""
         if self.strategy.prior and self.server.facts.recipe.task.target_spec.is_class:
             shares = torch.tensor(self.server.facts.class_shares)
             self.server.state["log-shares"] = shares.clamp(min=0.01 / len(shares)).log()
@@ -128,9 +128,8 @@ class Search:
         order, usual = self.progress.order, self.server.facts.recipe.lr
         rates = list(zip(order.rates, losses, strict=True))
         self.server.record("probed-loss", {f"{rate:g}": loss for rate, loss in rates})
-        good = [
-            rate for rate, loss in rates if loss <= min(losses) + abs(min(losses)) * (_AS_GOOD - 1)
-        ]
+        most = min(losses) + _AS_GOOD * abs(min(losses))
+        good = [rate for rate, loss in rates if loss <= most]
         order.step, order.rates = "train", [max(good) if any(losses) else usual]
 
     def _after_training(self, total: Tree) -> None:
@@ -151,7 +150,11 @@ class Search:
             progress.stale >= _PATIENCE and progress.trained >= self.strategy.validation_rounds
         )
         if self._lacks_time_for(_ROUNDS_TO_END * self.server.clock.this_round):
-            self._end_training(OUT_OF_TIME, total, 1)
+            self.server.warn(
+                f"strategy.minutes={self.minutes:g} has ended a trial early, so the result depends "
+                "on this machine's speed. More time may give a better model."
+            )
+            self._end_training("its time was up", total, 1)
         elif has_levelled and order.verdict.mean > _CLEARLY * order.verdict.error:
             self._end_training("it stayed clearly worse", total, 2)
         elif has_levelled and self.chooses_lr and not progress.has_slowed:
@@ -191,6 +194,7 @@ class Search:
             order.rates = [order.rates[0] / _SLOWER]
 
     def _next_trial(self) -> None:
+        """Begin the next trial if there is time for it, or else end with the best model."""
         server, waiting = self.server, self.progress.waiting
         work = server.clock.longest_work
         if not self.progress.order.compares:  # so far the longest round was one forward pass

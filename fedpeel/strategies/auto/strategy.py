@@ -13,15 +13,16 @@ from fedpeel.models.outputs import ending_of
 from fedpeel.runs.attachments import Listing
 from fedpeel.strategies.auto import exact_trial, listings
 from fedpeel.strategies.auto.progress import NAMES, Order, Progress
-from fedpeel.strategies.auto.search import OUT_OF_TIME, Search
+from fedpeel.strategies.auto.search import Search
 from fedpeel.strategies.auto.site import Site
 from fedpeel.strategies.exact.base import kind_at
 from fedpeel.strategies.exact.design import why_not_solvable
 from fedpeel.strategies.payload import SUMS, Payload
 from fedpeel.strategies.personalization.personal import Personal
 from fedpeel.strategies.server import Server, Update, noting
+from fedpeel.tasks.scores import added
 from fedpeel.training.client import Client, Profile
-from fedpeel.trees import Tree, leaves, moved, nested, same_shapes
+from fedpeel.trees import Tensors, Tree, leaves, nested, same_shapes
 
 _ADDED = (SUMS, "probe", "validation", "difference", "votes", "diverged")
 """The parts of an update that the server only adds up."""
@@ -110,12 +111,11 @@ class Auto(Personal):
                 raise ValueError("its choice is not one of the trials")
 
     def aggregate(self, server: Server, updates: Iterator[Update]) -> None:
-        progress, total = Progress.read(server.state["progress"]), dict[str, torch.Tensor]()
+        progress, total = Progress.read(server.state["progress"]), Tensors()
 
         def note(update: Update) -> None:
             parts = {key: update.payload[key] for key in _ADDED if key in update.payload}
-            for path, tensor in leaves(moved(parts, torch.device("cpu"))):
-                total[path] = total[path] + tensor if path in total else tensor
+            total.update(added([total, dict(leaves(parts))]))
             if "choice" in update.payload:
                 trial, w = update.payload["choice"].tolist()
                 progress.choices[update.who.name] = NAMES[int(trial)], None if trial else w
@@ -127,16 +127,10 @@ class Auto(Personal):
         else:
             server.lr = 0.0
             deque(map(note, updates), maxlen=0)
-        server.remark, trial = str(progress.order), progress.trials[progress.order.trial]
-        outcome = trial.outcome
+        server.remark = str(progress.order)
         search = self._search(server, progress)
         search.advance(nested(total.items()))
         search.show_the_best()
-        if trial.outcome == OUT_OF_TIME != outcome:
-            server.warn(
-                f"strategy.minutes={self.minutes:g} has ended a trial early, so the result depends "
-                "on this machine's speed. More time may give a better model."
-            )
         server.state["progress"] = progress.stored()
 
     def exhibits(self, server: Server) -> Sequence[Listing]:
