@@ -112,7 +112,7 @@ def start_of_fine_tuning(server: Server, total: Tensors) -> Tensor:
         penalties = ridge(likelihood, float(fit["penalty"]))
         step = solved(total["hessian"], penalties, total["gradient"] + penalties * fit["origin"])
         return likelihood.head(fit["origin"] - step)
-    return fit["scale"] * least_squares.Ridges(total).coefficients(float(fit["penalty"]))
+    return float(fit["scale"]) * least_squares.Ridges(total).coefficients(float(fit["penalty"]))
 
 
 def _design(client: Client) -> Design:
