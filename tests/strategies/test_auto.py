@@ -1,6 +1,7 @@
 """`auto`: what it tries, what each site keeps, and when it stops."""
 
 import math
+import time
 from pathlib import Path
 
 import numpy as np
@@ -130,10 +131,14 @@ def test_a_site_that_misses_rounds_still_ends_with_a_model():
 
 
 def test_time_ends_a_trial_and_keeps_the_next_from_beginning(monkeypatch):
-    ticks = iter(range(999))
-    monkeypatch.setattr(
-        "fedpeel.server.run.Clock", lambda *_: Clock(t := 30.0 * next(ticks), t / 15)
-    )
+    starts = iter(range(0, 9999, 30))
+
+    def clock(*_):
+        """Every round takes 30 seconds, and the exact fit's clients compute for only a few."""
+        before = next(starts)
+        return Clock(before, longest_work=5 if before < 300 else 35, began=time.monotonic() - 30)
+
+    monkeypatch.setattr("fedpeel.server.run.Clock", clock)
     run = auto(ring(), epochs=1, **{"strategy.minutes": 12})
     outcomes = tried(run).outcome
     assert outcomes["fine-tuning"] == "its time was up"
