@@ -88,6 +88,7 @@ class Plan:
             self.population.preparation,
             experiment.event,
             self.population.class_shares(),
+            guards_sums=any(SUMS in client.withholds for client in self.clients),
             starts_random=not (may_be_trained or experiment.init),
             leaves_clients_out=experiment.leaves_clients_out,
             sums_may_leave=all(

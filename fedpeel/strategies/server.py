@@ -71,6 +71,8 @@ class Facts:
     """Whether rounds are planned without some of the clients."""
     sums_may_leave: bool
     """Whether every site lets its exact sums leave, masked or as they are."""
+    guards_sums: bool
+    """Whether some site lets them leave only masked."""
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,9 @@
 """The exact fits at sites: equal to a simulation's, and never sent unmasked by default."""
 
+import shutil
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import torch
 from cohorts import NUMBERS, OUTCOMES, cohort, settings
@@ -98,3 +100,21 @@ def test_autos_held_out_losses_obey_min_count_and_the_output_scores():
     }
     assert sent["north"] == sent["west"] == [0, 0]
     assert sent["east"][0] in (40, 60)
+
+
+def test_a_column_whose_sums_would_show_a_patients_row_is_refused():
+    sites = sites_for()
+    for site in set(FRAME.site):
+        rows = pd.read_csv(f"{site}.csv").assign(marker=0, common=lambda at: at.index % 9 // 8)
+        first = rows.index[rows.split == "train"][0]
+        rows.loc[first, ["assay", "marker"]] = 77.25, int(site == "east")
+        rows.to_csv(f"{site}.csv", index=False)
+    with raises("strategy.sparse-column", "in assay, marker that"):
+        run_on(sites, "newton", **MASKED)
+    assert not any(hook_of(down.header) for down, _ in sites.exchanges)
+    run = run_on(sites, "auto", rounds=1, **MASKED)
+    assert "assay, marker" in run.attachment("exhibits")[0].rows[0][1]
+    assert "masked sums" not in {output for entry in sites.entries for output in entry.sent}
+    shutil.rmtree("run")
+    dropped = run_on(sites, "ridge", **MASKED | {"data.drop": ["assay", "marker"]})
+    assert dropped.summary["status"] == "finished"

@@ -11,7 +11,9 @@ from fedpeel.strategies.exact.base import halved, has_usual_loss, kind_at, likel
 from fedpeel.strategies.exact.design import Design, set_head, width_of
 from fedpeel.strategies.exact.iteration import MOST_VALUES, Iteration, fitted_alone, ridge, solved
 from fedpeel.strategies.exact.likelihoods import LIKELIHOODS
+from fedpeel.strategies.exact.sparse_columns import sparse_columns
 from fedpeel.strategies.server import Server
+from fedpeel.text import listed
 from fedpeel.training.client import Client
 from fedpeel.trees import Tensors, Tree
 
@@ -33,6 +35,8 @@ def why_not(server: Server) -> str:
         return "it needs all clients in each round"
     if not facts.sums_may_leave:
         return "the sites send sums only under secure-aggregation=true"
+    if sparse := sparse_columns(server):
+        return f"its sums would show the few patients in {listed(sparse)}. Set data.drop"
     return ""
 
 

@@ -13,10 +13,12 @@ from fedpeel.models.parts import head_of
 from fedpeel.strategies.base import Strategy
 from fedpeel.strategies.exact import design
 from fedpeel.strategies.exact.likelihoods import LIKELIHOODS, Likelihood
+from fedpeel.strategies.exact.sparse_columns import sparse_columns
 from fedpeel.strategies.payload import SUMS, Payload
 from fedpeel.strategies.server import Server, Update
 from fedpeel.tasks import TASKS, Task
 from fedpeel.tasks.scores import added
+from fedpeel.text import listed
 from fedpeel.training.client import Client
 from fedpeel.training.recipe import Recipe
 from fedpeel.trees import Tensors, moved
@@ -62,6 +64,12 @@ class FromSums(Strategy):
         return {"model": model}
 
     def start(self, server: Server) -> None:
+        if sparse := sparse_columns(server):
+            raise InputError(
+                f"So few patients have a value, or the rarer value, in {listed(sparse, 20)} that "
+                "the sums would show their rows. Leave those columns out with data.drop.",
+                code="strategy.sparse-column",
+            )
         if server.facts.starts_random and not design.is_linear(server.modules["model"]):
             server.warn(
                 f"strategy={self.name} trains no hidden layer, and this model's are random. Use "
