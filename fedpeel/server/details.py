@@ -14,7 +14,7 @@ Row = dict[str, Any]
 def interval_rows(scoring: Scoring, total: Tensors, **place: str) -> Iterator[Row]:
     """Yield the ends of each score's interval, as `NAME-low` and `NAME-high`."""
     for name, ends in scoring.intervals(total).items():
-        yield from _rows(_ends(name, ends), **place)
+        yield from value_rows(_ends(name, ends), **place)
 
 
 def subgroup_rows(scoring: Scoring, total: Tensors, name: str) -> Iterator[Row]:
@@ -22,7 +22,7 @@ def subgroup_rows(scoring: Scoring, total: Tensors, name: str) -> Iterator[Row]:
     scores = {
         at: None if each is None else float(each) for at, each in scoring.metrics(total).items()
     }
-    rows = *_rows({"samples": int(total["samples"])} | scores), *interval_rows(scoring, total)
+    rows = *value_rows({"samples": int(total["samples"])} | scores), *interval_rows(scoring, total)
     return (row | {"metric": OF_SUBGROUP + row["metric"], "item": name} for row in rows)
 
 
@@ -34,20 +34,23 @@ def curve_rows(scoring: Scoring, total: Tensors, event: str) -> Iterator[Row]:
     histogram = total["histogram"][scoring.event].numpy()
     for at, point in enumerate(binary.roc(histogram)):
         names = "roc-threshold", "roc-sensitivity", "roc-specificity"
-        yield from _rows(dict(zip(names, point, strict=True)), item=str(at), **place)
+        yield from value_rows(dict(zip(names, point, strict=True)), item=str(at), **place)
     share = float(worth["samples"] / total["samples"])
     for at, risk in enumerate(binary.risks(histogram)):
         values = {"predicted": risk.predicted, "observed": risk.events / risk.samples}
         values |= _ends("observed", intervals.of_count(share * risk.events, share * risk.samples))
         values["samples"] = risk.samples
-        yield from _rows({f"risk-{name}": values[name] for name in values}, item=str(at), **place)
+        yield from value_rows(
+            {f"risk-{name}": values[name] for name in values}, item=str(at), **place
+        )
     for name, (value, ends) in binary.calibration(share * histogram).items():
-        yield from _rows({name: value} | _ends(name, ends))
+        yield from value_rows({name: value} | _ends(name, ends))
 
 
 def _ends(name: str, ends: intervals.Interval) -> dict[str, float]:
     return {f"{name}-low": ends[0], f"{name}-high": ends[1]}
 
 
-def _rows(values: Mapping[str, Any], **place: str) -> Iterator[Row]:
+def value_rows(values: Mapping[str, Any], **place: Any) -> Iterator[Row]:
+    """Yield a row at this place for each named value."""
     return (place | {"metric": metric, "value": value} for metric, value in values.items())

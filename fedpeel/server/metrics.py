@@ -3,12 +3,12 @@
 import json
 import statistics
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from fedpeel.analysis.paired import Discordant, Paired
 from fedpeel.data.subgroups import Subgroup, subgroups_of
 from fedpeel.runs.results import FINAL, FINAL_GLOBAL, POST_OF_TRAINED, STAGES, RoundResult, Scores
 from fedpeel.server import details, study_rows
+from fedpeel.server.details import Row, value_rows
 from fedpeel.server.participant import Participant
 from fedpeel.strategies.rules.cosines import Baseline
 from fedpeel.strategies.server import Update
@@ -18,7 +18,6 @@ from fedpeel.transport.pooling import ALL_DOMAINS
 from fedpeel.transport.population import Population
 from fedpeel.trees import Tensors, Tree
 
-Row = dict[str, Any]
 _SCORED = ("validation", "test", "unseen", "train", "other-domains")
 
 
@@ -86,7 +85,7 @@ class RoundMetrics:
                 values["groups"] = pooled.samples - repeats
             elif pooled.excess:
                 values["rounded"] = 1
-            self.rows += _rows(values, round=self._round, split="test", stage="pair")
+            self.rows += value_rows(values, round=self._round, split="test", stage="pair")
 
     def _score(self, split: str, stage: str, clients: Sequence[Participant]) -> Iterator[Row]:
         classes, domain_names = self._population.classes, self._population.domains
@@ -102,7 +101,7 @@ class RoundMetrics:
             if split == "test":
                 self._accuracies[client.who.name, stage] = by_client[-1].get("accuracy")
             if stage != POST_OF_TRAINED:
-                yield from _rows(by_client[-1], client=client.who.name)
+                yield from value_rows(by_client[-1], client=client.who.name)
                 yield from self._intervals(own, client=client.who.name)
         if split == "test":
             self._covered[stage] = sum(client.covers for client in clients)
@@ -126,9 +125,9 @@ class RoundMetrics:
                 scores[f"domain-mean-{metric}"] = statistics.fmean(defined)
                 scores[f"domain-std-{metric}"] = statistics.pstdev(defined)
         self.scores.setdefault(split, {})[stage] = scores
-        yield from _rows(scores | {"samples": int(pooled["samples"])})
+        yield from value_rows(scores | {"samples": int(pooled["samples"])})
         for name in filter(None, by_domain):
-            yield from _rows(by_domain[name], domain=name)
+            yield from value_rows(by_domain[name], domain=name)
         if EFFECT in pooled and stage != POST_OF_TRAINED:
             yield from self._details(split, pooled, [each.statistics[stage] for each in clients])
         if "confusion" in pooled:
@@ -138,7 +137,7 @@ class RoundMetrics:
 
     def _intervals(self, total: Tensors, **place: str) -> Iterator[Row]:
         if EFFECT in total:
-            yield from _rows({"samples": int(total["samples"])}, **place)
+            yield from value_rows({"samples": int(total["samples"])}, **place)
             yield from details.interval_rows(self._scoring, total, **place)
 
     def _details(self, split: str, pooled: Tensors, sent: Sequence[Tree]) -> Iterator[Row]:
@@ -181,7 +180,7 @@ class RoundMetrics:
         for stage, layers in client.layers.items():
             for depth, (layer, values) in enumerate(layers.items(), start=1):
                 place = {"round": self._round, "client": client.who.name, "stage": stage}
-                yield from _rows(values, depth=depth, layer=layer, **place)
+                yield from value_rows(values, depth=depth, layer=layer, **place)
 
 
 def _by_stage(clients: Sequence[Participant], split: str) -> dict[str, list[Participant]]:
@@ -223,7 +222,3 @@ def partition_rows(population: Population) -> Iterator[Row]:
             for label, samples in counts.items():
                 name = population.strata[label] if label >= 0 else ""
                 yield {"client": client.name, "split": split, "class": name, "samples": samples}
-
-
-def _rows(values: dict[str, Any], **place: Any) -> Iterator[Row]:
-    return (place | {"metric": metric, "value": value} for metric, value in values.items())

@@ -198,7 +198,8 @@ def test_a_fold_is_left_out_exactly(monkeypatch):
     everybody = Design(values[:, :5], values[:, 5:], torch.zeros(90))
     facts = {"penalty": torch.tensor(2.0), "scale": torch.tensor(1.0)}
     holdout, pooled = Holdout(torch.arange(30), 0.2), least_squares.sums_of(everybody, 2) | facts
-    head = own_head.by_ridge(everybody[:30], holdout, Linear(2, 6), pooled, is_in_it=True)
+    own = least_squares.sums_of(everybody[:30], 2)
+    head = own_head.by_ridge(everybody[:30], own, holdout, Linear(2, 6), pooled, is_in_it=True)
     weights = np.where(np.arange(90) < 30, 1, 0.3)
     whole = Ridge(alpha=2).fit(values[:, :5], values[:, 5:], weights)
     np.testing.assert_allclose(head.coefficients[:, :-1], whole.coef_, atol=1e-6)

@@ -103,9 +103,9 @@ def own(client: Client, holdout: Holdout) -> tuple[Head, Tensor, Tensors]:
         head = own_head.by_newton(design, holdout, likelihood, total, is_in_it)
         alone = likelihood.head(fitted_alone(likelihood, design, float(total["penalty"])))
     else:
-        head = own_head.by_ridge(design, holdout, likelihood, total, is_in_it)
-        ridges = least_squares.Ridges(least_squares.sums_of(design, likelihood.outputs))
-        alone = ridges.fit(None, kind_at(client) == "class").head
+        own_sums = least_squares.sums_of(design, likelihood.outputs)
+        head = own_head.by_ridge(design, own_sums, holdout, likelihood, total, is_in_it)
+        alone = least_squares.Ridges(own_sums).fit(None, kind_at(client) == "class").head
     return head, alone, _sums(client, design[~holdout.held])
 
 

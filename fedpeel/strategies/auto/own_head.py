@@ -37,10 +37,14 @@ class Head(NamedTuple):
 
 
 def by_ridge(
-    design: Design, holdout: Holdout, likelihood: Likelihood, pooled: Tensors, is_in_it: bool
+    design: Design,
+    own: Tensors,
+    holdout: Holdout,
+    likelihood: Likelihood,
+    pooled: Tensors,
+    is_in_it: bool,
 ) -> Head:
-    """Return the site's head, given the `pooled` sums with their `penalty` and `scale`."""
-    own = least_squares.sums_of(design, likelihood.outputs)
+    """Return the site's head, from its `own` sums and the `pooled` with their penalty and scale."""
     others = {name: pooled[name] - own[name] if is_in_it else pooled[name] for name in own}
     scored, folds = design[holdout.scored], holdout.folds[holdout.scored]
     matrix, targets = scored.matrix, least_squares.targets_of(scored, likelihood.outputs)

@@ -82,13 +82,10 @@ def has_usual_loss(task: Task) -> bool:
     return type(task) in TASKS.entries.values() and task == type(task)()
 
 
-def recipe_at(holder: Client | Server) -> Recipe:
-    return holder._recipe if isinstance(holder, Client) else holder.facts.recipe
-
-
 def kind_at(holder: Client | Server) -> str:
     """Return the name of the run's kind of target."""
-    return recipe_at(holder).task.target
+    recipe = holder._recipe if isinstance(holder, Client) else holder.facts.recipe
+    return recipe.task.target
 
 
 def likelihood_at(holder: Client | Server) -> Likelihood:

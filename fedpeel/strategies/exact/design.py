@@ -10,7 +10,7 @@ from torch.nn import functional
 from fedpeel.models import Models, head_inputs, head_name, select
 from fedpeel.models.dense import SkipMLP
 from fedpeel.models.outputs import ending_of
-from fedpeel.models.parts import head_of
+from fedpeel.models.parts import head_of, with_ties
 from fedpeel.tasks.features import features_of
 from fedpeel.training.client import Client
 
@@ -95,7 +95,7 @@ def why_not_solvable(model: nn.Module, example: Tensor) -> str:
         return "the model has no linear head with a bias"
     if not all(each.requires_grad for each in head.parameters()):
         return "the model's head is frozen"
-    if sum(each is head.weight for each in model.state_dict(keep_vars=True).values()) > 1:
+    if len(with_ties(model, {f"{name}.weight"})) > 1:
         return "the model's head is tied to another layer"
     with head_inputs(model.eval()) as tapped:
         output = model(example)

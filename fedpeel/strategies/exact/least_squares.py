@@ -54,8 +54,8 @@ class Ridges:
         gram, moments = sums["gram"], sums["moments"]
         self._count = gram[-1, -1]
         self._means, self._target_means = gram[-1, :-1] / self._count, moments[-1] / self._count
-        self._scatter = gram[:-1, :-1] - self._count * self._means.outer(self._means)
-        values, vectors = torch.linalg.eigh(self._scatter)
+        scatter = gram[:-1, :-1] - self._count * self._means.outer(self._means)
+        values, vectors = torch.linalg.eigh(scatter)
         sizes = gram.diagonal()[:-1] @ vectors.square() + values.max() / 10
         kept = values > _ROUNDING * sizes + 1e-8  # the rest is rounding, of collinear features
         self._values, self._vectors = values[kept], vectors[:, kept]
