@@ -2,7 +2,15 @@
 
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
-from transformers import CLIPConfig, CLIPModel, GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
+from transformers import (
+    CLIPConfig,
+    CLIPModel,
+    GPT2Config,
+    GPT2LMHeadModel,
+    PreTrainedTokenizerFast,
+    SiglipConfig,
+    SiglipModel,
+)
 
 from fedpeel.randomness import seeded
 
@@ -46,6 +54,15 @@ def save_clip(folder):
     vision = SIZES | {"image_size": 8, "patch_size": 4}
     with seeded("clip"):
         model = CLIPModel(CLIPConfig(text_config=text, vision_config=vision, projection_dim=12))
+    model.save_pretrained(folder)
+    return model.eval(), save_tokenizer(folder, ends=True)
+
+
+def save_siglip(folder):
+    text = SIZES | {"vocab_size": len(WORDS), "max_position_embeddings": 12}
+    vision = SIZES | {"image_size": 8, "patch_size": 4}
+    with seeded("siglip"):
+        model = SiglipModel(SiglipConfig(text_config=text, vision_config=vision))
     model.save_pretrained(folder)
     return model.eval(), save_tokenizer(folder, ends=True)
 

@@ -6,9 +6,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from kit import ROOT, play, raises
-from texts import SIZES, WORDS, save_clip, save_tokenizer, save_writer
+from texts import SIZES, WORDS, save_clip, save_siglip, save_tokenizer, save_writer
 from torch.testing import assert_close
-from transformers import BertConfig, BertModel
+from transformers import BertConfig, BertModel, CLIPTextModelWithProjection
 
 from fedpeel import InputError
 from fedpeel.strategies.language import (
@@ -20,6 +20,7 @@ from fedpeel.strategies.language import (
     writers,
 )
 from fedpeel.strategies.language.names import in_words
+from fedpeel.strategies.language.prompts import Prompted
 
 TEXTS = ["a photo of a 3", "red", "a tall furry stroke"]
 
@@ -37,6 +38,30 @@ def test_clip_gives_its_own_text_embedding_and_is_asked_once(monkeypatch):
     assert_close(embed("clip", TEXTS), expected)
     monkeypatch.delattr(encoders, "_loaded")
     assert_close(embed("clip", TEXTS), expected)
+
+
+def test_a_folder_with_only_clips_text_half_gives_the_same_embedding():
+    model, _ = save_clip("clip")
+    model.config.text_config.projection_dim = model.config.projection_dim
+    half = CLIPTextModelWithProjection(model.config.text_config)
+    half.load_state_dict(model.state_dict(), strict=False)
+    half.save_pretrained("half")
+    save_tokenizer("half", ends=True)
+    assert_close(embed("half", TEXTS), embed("clip", TEXTS))
+
+
+def test_siglip_gives_the_embedding_that_it_matches_with_images():
+    model, tokenizer = save_siglip("siglip")
+    ids = tokenizer(TEXTS, padding="max_length", max_length=12, return_tensors="pt")["input_ids"]
+    expected = model(input_ids=ids, pixel_values=torch.zeros(1, 3, 8, 8)).text_embeds
+    assert_close(torch.nn.functional.normalize(embed("siglip", TEXTS)), expected)
+
+
+def test_a_prompt_leaves_the_class_name_in_place_when_the_tokenizer_has_no_start_token():
+    save_clip("clip")
+    prompted = Prompted("clip", [["a photo of a 3"], ["a photo of a 7"]])
+    three, seven = prompted(torch.zeros(2, 4, prompted.width))
+    assert (three - seven).abs().max() > 0.01
 
 
 def test_another_encoder_gives_the_mean_of_its_tokens_and_a_changed_one_is_asked_again():

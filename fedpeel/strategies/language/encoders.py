@@ -1,7 +1,7 @@
 """Text encoders, which give a vector for each text."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ _CURE = "sentence-transformers/all-MiniLM-L6-v2 is a small one."
 
 
 def embed(encoder: str, texts: Sequence[str]) -> Tensor:
-    """Return a vector for each text: CLIP's text embedding, or another model's mean over tokens."""
+    """Return a vector for each text, from the named `Encoder`."""
     if encoder == RANDOM:
         draws = [stream("text", text).standard_normal(_RANDOM_SIZE) for text in texts]
         return torch.stack([torch.from_numpy(draw).float() for draw in draws])
@@ -30,13 +30,17 @@ def embed(encoder: str, texts: Sequence[str]) -> Tensor:
         model, starts = Encoder(encoder), range(0, len(texts), _BATCH)
         return pack({"vectors": torch.cat([model(texts[at : at + _BATCH]) for at in starts])})
 
-    data = remembered(encoder, texts, encoded)
+    data = remembered(encoder, {"embed": texts}, encoded)
     vectors: Tensor = unpack(data)["vectors"]
     return vectors
 
 
 class Encoder:
-    """A frozen Hugging Face model and its tokenizer."""
+    """A frozen Hugging Face model and its tokenizer.
+
+    An image-text model, such as CLIP or SigLIP, gives the embedding that it matches with images.
+    Any other model gives its mean over a text's tokens.
+    """
 
     def __init__(self, name: str) -> None:
         self._model, self._tokenizer = opened(_loaded, name, "strategy.encoder", _CURE)
@@ -48,14 +52,27 @@ class Encoder:
         """The layer that holds the embedding of each token."""
 
     def __call__(self, texts: Sequence[str]) -> Tensor:
-        tokens = self._tokenizer(
-            list(texts), padding=True, truncation=True, max_length=_TOKENS, return_tensors="pt"
-        )
-        mask: Tensor = tokens["attention_mask"]
-        output = self._text(tokens["input_ids"], attention_mask=mask)
+        tokens = self._tokens(texts)
+        if hasattr(self._model, "get_text_features"):
+            found = self._model.get_text_features(**tokens)  # a tensor before transformers 5
+            return torch.as_tensor(getattr(found, "pooler_output", found))
         if hasattr(self._model, "text_projection"):
-            return torch.as_tensor(self._model.text_projection(output.pooler_output))
-        return torch.sum(output.last_hidden_state * mask[..., None], 1) / mask.sum(1, keepdim=True)
+            return torch.as_tensor(self._model(**tokens).text_embeds)
+        states, mask = self._text(**tokens).last_hidden_state, tokens["attention_mask"]
+        return torch.sum(states * mask[..., None], 1) / mask.sum(1, keepdim=True)
+
+    def start_of(self, text: str) -> int:
+        """Return the position of a text's first word: 1 after a start token, and otherwise 0."""
+        return int(self._tokenizer(text)["input_ids"][0] in self._tokenizer.all_special_ids)
+
+    def _tokens(self, texts: Sequence[str]) -> dict[str, Tensor]:
+        tokenize = partial(self._tokenizer, list(texts), truncation=True, return_tensors="pt")
+        if self._model.config.model_type.startswith("siglip"):
+            # It reads the last position, and was trained on padded texts without a mask.
+            length = self._text.config.max_position_embeddings
+            return {"input_ids": tokenize(padding="max_length", max_length=length)["input_ids"]}
+        tokens = tokenize(padding=True, max_length=_TOKENS)
+        return {name: tokens[name] for name in ("input_ids", "attention_mask")}
 
 
 def kept_encoder(name: str) -> Encoder:

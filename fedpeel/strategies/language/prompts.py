@@ -23,12 +23,13 @@ class Prompted:
     def __call__(self, prompts: Tensor) -> Tensor:
         """Return the mean encoding of each group's texts.
 
-        `prompts` is groups × tokens × width. They replace the tokens after a text's first one.
+        `prompts` is groups × tokens × width. They replace the tokens of a text's first words.
         """
         each = prompts.repeat_interleave(torch.tensor(self._sizes), 0)
+        start = self._encoder.start_of(self._texts[0]) if self._encoder else 0
 
         def substitute(table: Any, ids: Any, tokens: Tensor) -> Tensor:
-            return torch.cat([tokens[:, :1], each, tokens[:, 1 + each.shape[1] :]], 1)
+            return torch.cat([tokens[:, :start], each, tokens[:, start + each.shape[1] :]], 1)
 
         if self._encoder is None:
             vectors = embed(RANDOM, self._texts) + each.sum(1)
