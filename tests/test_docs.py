@@ -20,7 +20,7 @@ from fedpeel import cli
 from fedpeel.cli.commands import listing, probe, report
 from fedpeel.comparison import index, jobs
 from fedpeel.comparison.runner import CompareOptions
-from fedpeel.comparison.sweeps import trials
+from fedpeel.comparison.sweeps import only, trials
 from fedpeel.config import sources
 from fedpeel.deployment.site.settings import Site
 from fedpeel.experiment import Experiment, gather
@@ -139,7 +139,9 @@ def test_each_command_of_the_papers_index_loads(monkeypatch):
     commands = re.findall(r"`([\w-]+\.toml [^`]*)`", INDEX.read_text("utf-8"))
     assert len(commands) > 20
     for command in commands:
-        assert trials(without_options(cli._settings(command.split()))), command
+        flat = cli._settings(shlex.split(command))
+        names = CompareOptions.from_table({"only": flat.get("only", ())}).only
+        assert only(trials(without_options(flat)), names), command
 
 
 @pytest.mark.parametrize("name", ["label-skew", "domain-skew"])

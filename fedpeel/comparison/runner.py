@@ -21,7 +21,7 @@ from fedpeel.comparison.index import INDEX, Index, Member, Options
 from fedpeel.comparison.jobs import Job, at_once, in_turn
 from fedpeel.comparison.labels import is_part_of_problem
 from fedpeel.comparison.probing import probe_as_published
-from fedpeel.comparison.sweeps import Trial, trials
+from fedpeel.comparison.sweeps import Trial, only, overruled, trials
 from fedpeel.config import code, fingerprints, sources
 from fedpeel.config.dependencies import digest_of
 from fedpeel.config.sources import Flat
@@ -50,6 +50,8 @@ _CORRECTIONS = "1"
 
 
 class CompareOptions(Options):
+    only: tuple[str, ...] = ()
+    """The methods to run, of those that the other keys give. Default: all."""
     run_reports: bool = True
     """Whether each run gets a report of its own, which takes a few seconds."""
     parallel: PositiveInt | None = None
@@ -105,17 +107,21 @@ def launch(flat: Flat, quiet: bool = False) -> Comparison:
     options = CompareOptions.from_table(
         {key: flat[key] for key in flat if CompareOptions.has_key(key)}
     )
-    wanted = trials({key: flat[key] for key in flat if not CompareOptions.has_key(key)})
-    wanted = with_each_domain(wanted)
+    every = trials({key: flat[key] for key in flat if not CompareOptions.has_key(key)})
+    every = with_each_domain(every)
+    wanted = only(every, options.only)
     if options.across:
         word_for(options.across, (f"{each.condition} {each.settings}".strip() for each in wanted))
-    folder = Path(options.out) if options.out else _default_folder(wanted)
+    folder = Path(options.out) if options.out else _default_folder(every)
     if not (folder / INDEX).exists():
         RunFolder(folder).refuse_if_used()
     with Brief(quiet=quiet) as display, ExitStack() as cleanup:
         cleanup.callback(forget_runtime)
         display.say(f"{counted(len(wanted), 'run')}, in {folder}")
-        has_rivals = len({trial.experiment.strategy.name for trial in wanted}) > 1
+        for key in overruled(flat):
+            cure = "Choose among them with `only=`" if key == "strategy" else "Change it there"
+            display.warn(f"`{key}` is not used, since each [[methods]] table has its own. {cure}.")
+        has_rivals = len({trial.experiment.strategy.name for trial in every}) > 1
         plans = [_prepare(trial, display, has_rivals) for trial in wanted]
         parallel = min(len(plans), options.parallel or _room_on_gpus(plans))
         if parallel > 1:

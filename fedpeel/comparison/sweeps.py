@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -38,6 +38,11 @@ class Trial:
     def __str__(self) -> str:
         parts = [self.condition, self.method, self.settings, f"seed={self.experiment.seed}"]
         return " ".join(filter(None, parts))
+
+    @property
+    def names(self) -> tuple[str, str]:
+        """The two names of its row: the method alone, and the method with its swept settings."""
+        return self.method, f"{self.method} {self.settings}".strip()
 
 
 def trials(flat: Flat) -> list[Trial]:
@@ -81,6 +86,26 @@ def trials(flat: Flat) -> list[Trial]:
                 code="comparison.not-sweepable",
             )
     return list(found.values())
+
+
+def only(found: list[Trial], names: Sequence[str]) -> list[Trial]:
+    """Return the trials of the named rows, or all of them if none is named."""
+    known = dict.fromkeys(name for trial in found for name in trial.names)
+    for name in names:
+        if name not in known:
+            raise InputError(
+                f"only={name}: the comparison has no such method. {suggest(name, known)}",
+                code="comparison.unknown-method",
+            )
+    if not names:
+        return found
+    return [trial for trial in found if set(trial.names) & set(names)]
+
+
+def overruled(flat: Flat) -> list[str]:
+    """Return the top-level keys that have no effect, because every method has its own value."""
+    own = [sources.flatten(method) for method in flat.get("methods", [{}])]
+    return [key for key in flat if all(key in method for method in own)]
 
 
 def _refuse_stray(key: str, experiments: list[Experiment]) -> NoReturn:

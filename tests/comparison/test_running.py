@@ -277,3 +277,24 @@ def test_runs_at_once_end_as_runs_in_turn_though_one_is_killed_and_share_the_gpu
     assert [bits(run) for run in together.runs] == [bits(run) for run in apart.runs] != []
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,6")
     assert [each["CUDA_VISIBLE_DEVICES"] for each in environments(3, 2)] == ["4", "6", "4"]
+
+
+@pytest.mark.usefixtures("undrawn")
+def test_the_whole_comparison_reuses_a_run_that_only_chose():
+    """FedARA would start from other weights if it had no rival, and the models name the folder."""
+    methods = [{"strategy": "fedara", "model": "mlp"}, {"strategy": "local", "model": "convnet"}]
+    sweep = tiny(methods=methods, rounds=1, **UNANALYSED)
+    (chosen,) = fedpeel.compare(**sweep, only="fedara").runs
+    written = (chosen.path / "model.safetensors").stat().st_mtime_ns
+    first, _ = fedpeel.compare(**sweep).runs
+    assert first.path == chosen.path
+    assert (first.path / "model.safetensors").stat().st_mtime_ns == written
+
+
+def test_a_key_that_every_method_overrules_is_pointed_out(capsys):
+    methods = [{"strategy": "fedavg", "lr": 0.1}, {"strategy": "local"}]
+    fedpeel.compare(**tiny(methods=methods, strategy="local", lr=0.2, rounds=1, **UNANALYSED))
+    said = " ".join(capsys.readouterr().out.split())
+    assert "`strategy` is not used" in said
+    assert "only=" in said
+    assert "`lr`" not in said

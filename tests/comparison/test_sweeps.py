@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 from kit import raises
 
-from fedpeel.comparison.sweeps import trials
+from fedpeel.comparison.sweeps import only, trials
 from fedpeel.config.sources import flatten, parse_words
 from fedpeel.experiment import gather
 from fedpeel.strategies import FedProx
@@ -94,3 +94,20 @@ def test_a_setting_that_a_method_overrules_is_warned_of(capsys):
     Path("a.toml").write_text('[[methods]]\nstrategy = "local"\nlr = 0.5\n')
     assert gather(Path("a.toml"), {"lr": 0.1, "seed": 3})["methods"][0]["lr"] == 0.5
     assert "set their own lr keep it" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("names", "kept"),
+    [
+        (["fedprox"], ["fedprox mu=0.1 seed=0", "fedprox mu=1 seed=0"]),
+        (["fedprox mu=1", "local"], ["local seed=0", "fedprox mu=1 seed=0"]),
+    ],
+)
+def test_only_keeps_the_named_methods_or_rows(names, kept):
+    found = from_words("strategy=local,fedavg,fedprox strategy.mu=0.1,1")
+    assert list(map(str, only(found, names))) == kept
+
+
+def test_only_refuses_a_method_that_the_comparison_lacks():
+    with raises("comparison.unknown-method", "only=fedprx", "`fedprox`"):
+        only(from_words("strategy=local,fedprox"), ["local", "fedprx"])
