@@ -58,7 +58,8 @@ def cautions(run: Run) -> list[str]:
     kept_best = run.summary["model_round"] != run.summary["rounds"]
     last = views.as_of_last_round(run)
     sentences = [*headline.cautions(last), _best(run) if kept_best else "", _unseen(last)]
-    sentences += [_probed(last), _left_out(last), timing.never_counted(last), _protection(last)]
+    sentences += [_probed(last), _left_out(last), timing.never_counted(last)]
+    sentences += [timing.dominated(last), _protection(last)]
     sentences = suspects.paragraphs(run) + sentences
     return [sentence for sentence in sentences if sentence]
 

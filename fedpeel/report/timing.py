@@ -48,6 +48,18 @@ def never_counted(run: Run) -> str:
     return f"No round has waited for {listed(slow)}, so the model has learnt nothing from there."
 
 
+def dominated(run: Run) -> str:
+    """Return a caution if one of three or more sites sent most of the asynchronous updates."""
+    senders = _ages(run).index.get_level_values("client")
+    shares = senders.value_counts(normalize=True)
+    if len(shares) < 3 or shares.iloc[0] <= 0.5:
+        return ""
+    return (
+        f"{shares.index[0]} is the fastest site and sent {percent(shares.iloc[0])} of the updates, "
+        "so the model leans to its data. A large buffer under `strategy=fedbuff` limits that."
+    )
+
+
 def against_the_clock(run: Run) -> Picture | None:
     metric, seconds = views.metric_of(run), clock(run)
     scores = views.pooled(run, metric).reindex(columns=["post"]).post.dropna()

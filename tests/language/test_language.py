@@ -38,6 +38,7 @@ def test_clip_gives_its_own_text_embedding_and_is_asked_once(monkeypatch):
     assert_close(embed("clip", TEXTS), expected)
     monkeypatch.delattr(encoders, "_loaded")
     assert_close(embed("clip", TEXTS), expected)
+    assert_close(embed("clip", [*TEXTS[::-1], "red"]), expected[[2, 1, 0, 1]])
 
 
 def test_a_folder_with_only_clips_text_half_gives_the_same_embedding():

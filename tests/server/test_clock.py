@@ -195,3 +195,10 @@ def test_the_cost_of_staleness_is_the_distance_from_the_fresh_update(timed):
 def test_timing_that_cannot_work_is_refused(settings, code):
     with raises(code):
         play("run", **settings)
+
+
+def test_a_site_that_sends_most_updates_is_named(timed):
+    settings = {"strategy": "fedasync", "rounds": 12}
+    unequal = play("unequal", **timed(1, 9.5, 9.6, 9.7) | settings)
+    assert "client-0 is the fastest site and sent 75" in " ".join(findings.cautions(unequal))
+    assert timing.dominated(play("equal", **timed(1, 1, 1, 1) | settings)) == ""

@@ -26,13 +26,15 @@ def embed(encoder: str, texts: Sequence[str]) -> Tensor:
         draws = [stream("text", text).standard_normal(_RANDOM_SIZE) for text in texts]
         return torch.stack([torch.from_numpy(draw).float() for draw in draws])
 
-    def encoded() -> bytes:
-        model, starts = Encoder(encoder), range(0, len(texts), _BATCH)
-        return pack({"vectors": torch.cat([model(texts[at : at + _BATCH]) for at in starts])})
+    distinct = sorted(set(texts))  # so that the same texts in another order are found in the cache
 
-    data = remembered(encoder, {"embed": texts}, encoded)
-    vectors: Tensor = unpack(data)["vectors"]
-    return vectors
+    def encoded() -> bytes:
+        model, starts = Encoder(encoder), range(0, len(distinct), _BATCH)
+        return pack({"vectors": torch.cat([model(distinct[at : at + _BATCH]) for at in starts])})
+
+    data = remembered(encoder, {"embed": distinct}, encoded)
+    vectors = dict(zip(distinct, unpack(data)["vectors"], strict=True))
+    return torch.stack([vectors[text] for text in texts])
 
 
 class Encoder:
