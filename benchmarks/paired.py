@@ -1,6 +1,6 @@
 """Each method of a finished comparison against one of them, paired by seed, as a Markdown table.
 
-python benchmarks/paired.py DIR BASELINE [STAGE]
+python benchmarks/paired.py DIR BASELINE [STAGE [METRIC [SPLIT]]]
 """
 
 import sys
@@ -33,10 +33,12 @@ def show(title, figures, baseline):
         print(f"| {method} | {fmean(own):.1f} ± {stdev(own):.1f} | {gap} |")
 
 
-def main(folder, baseline, stage="post"):
-    runs = by_method(folder)
-    scores = {method: [100 * run.accuracy[stage] for run in own] for method, own in runs.items()}
-    show(f"{stage} accuracy (%)", scores, baseline)
+def main(folder, baseline, stage="post", metric="accuracy", split="test"):
+    scores = {
+        method: [100 * run.score(metric, stage, split) for run in own]
+        for method, own in by_method(folder).items()
+    }
+    show(f"{stage} {metric} (%)", scores, baseline)
 
 
 if __name__ == "__main__":

@@ -79,7 +79,7 @@ def write_comparison(
     joinings = list(filter(None, map(Joining.of, board.conditions.values())))
 
     main = _main_tables(board, joinings, bool(across))
-    main += beside_published(board.conditions, published)
+    papers = list(beside_published(board.conditions, published))
     sites = [each.by_site() for each in joinings]
     openings = [_opening(rivals, joinings) for rivals in board.conditions.values()]
     cautions = _cautions(board, runs)
@@ -90,7 +90,7 @@ def write_comparison(
         failures=warnings,
         openings=openings,
         cautions=[*cautions, *_notes(entries)],
-        sections=list(filter(None, [main[0], comparison_charts(board.conditions)])),
+        sections=list(filter(None, [main[0], *papers, comparison_charts(board.conditions)])),
         folds=[
             Fold("The findings in full", _findings(board, joinings)),
             Fold("More tables", [*main[1:], *sites, *_other_tables(board, candidates)]),
@@ -98,8 +98,9 @@ def write_comparison(
         ],
     )
     report = page.write(folder)
-    _write_tables(folder, main + sites, board.records)
-    return Written(report, main, [at for each in openings for at in each.answers], cautions)
+    _write_tables(folder, main + papers + sites, board.records)
+    answers = [at for each in openings for at in each.answers]
+    return Written(report, main + papers, answers, cautions)
 
 
 def _opening(rivals: list[Standing], joinings: list[Joining]) -> Opening:

@@ -50,6 +50,8 @@ def test_the_table_has_both_figures_and_both_gains_and_is_written_again_from_the
     status, out, _ = call("report", "compared")
     assert status == 0
     assert re.search(r"FairAvg +57\.50", out)
+    unfolded = Path("compared/report.html").read_text("utf-8").partition("The findings in full")[0]
+    assert "57.50" in unfolded
 
 
 def test_each_condition_gets_the_closest_column_and_its_departures_are_named():
