@@ -23,12 +23,15 @@ def by_method(folder):
 
 
 def show(title, figures, baseline):
-    """Print each method's mean and its gap to the baseline. `figures` has a number per seed."""
+    """Print each method's mean and its gap to the baseline.
+
+    `figures` has a number for each seed. A method may lack the baseline's last seeds.
+    """
     print(f"\n| | {title} | less {baseline}, with its 95% interval |\n|---|---:|---:|")
     for method, own in figures.items():
         gap = ""
         if method != baseline:
-            low, high = ttest_rel(own, figures[baseline]).confidence_interval()
+            low, high = ttest_rel(own, figures[baseline][: len(own)]).confidence_interval()
             gap = f"{(low + high) / 2:+.1f} ({low:+.1f} to {high:+.1f})"
         print(f"| {method} | {fmean(own):.1f} ± {stdev(own):.1f} | {gap} |")
 
