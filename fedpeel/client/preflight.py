@@ -197,11 +197,7 @@ def _settle_layout(runtime: ClientRuntime) -> int:
     """
     experiment = runtime.experiment
     wanted, images = experiment.channels_last, len(runtime.dataset.input_shape) == 3
-    layouts = [True, False] if images and wanted is None else [bool(wanted)]
-    if len(layouts) > 1 and not hardware.suits_channels_last(
-        runtime.device, lambda: _filters(runtime)
-    ):
-        layouts.reverse()
+    layouts = _layouts(runtime) if images and wanted is None else [bool(wanted)]
     for channels_last in layouts:
         runtime.experiment = experiment.with_values(channels_last=channels_last)
         runtime.slots.discard_modules()
@@ -222,10 +218,15 @@ def _settle_layout(runtime: ClientRuntime) -> int:
     )
 
 
-def _filters(runtime: ClientRuntime) -> int:
-    """Return the number of convolution weights in the model that has the most."""
-    models = (runtime.restore(name, 0, {}, {}).model for name in _one_of_each(runtime))
-    return max(sum(p.numel() for p in model.parameters() if p.ndim == 4) for model in models)
+def _layouts(runtime: ClientRuntime) -> list[bool]:
+    """Return the values of `channels-last` to try, the faster one first."""
+    filters = 0
+    for name in _one_of_each(runtime):
+        model = runtime.restore(name, 0, {}, {}).model
+        if hardware.breaks_in_channels_last(runtime.device, model):
+            return [False]
+        filters = max(filters, sum(p.numel() for p in model.parameters() if p.ndim == 4))
+    return [True, False] if hardware.suits_channels_last(runtime.device, filters) else [False, True]
 
 
 def _one_of_each(runtime: ClientRuntime) -> list[str]:

@@ -17,7 +17,7 @@ from fedpeel.analysis.subspaces import Subspaces
 from fedpeel.errors import InputError, located
 from fedpeel.flower.samples import MOST_BYTES, Samples
 from fedpeel.randomness import generator_states, seeded
-from fedpeel.training.hardware import suits_channels_last
+from fedpeel.training.hardware import breaks_in_channels_last, suits_channels_last
 
 _CHECKED_SAMPLES, _MOST_GAP, _ROUNDING = 8, 0.05, 1e-4
 ModelSource = Callable[..., nn.Module] | nn.Module
@@ -73,7 +73,8 @@ class Subject:
         if not filters or model is self._cache.laid_out:
             return
         self._cache.laid_out = model
-        if not suits_channels_last(filters[0].device, lambda: sum(map(torch.numel, filters))):
+        device, size = filters[0].device, sum(map(torch.numel, filters))
+        if breaks_in_channels_last(device, model) or not suits_channels_last(device, size):
             return
         batch = samples.batches(0, _CHECKED_SAMPLES)[0]
         expected, plain = _outputs(model, batch), [each.data for each in filters]

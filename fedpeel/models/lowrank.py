@@ -174,4 +174,8 @@ def _convolution_steps(layer: Any) -> tuple[tuple[Any, ...], dict[str, Any], dic
         padding = layer._reversed_padding_repeated_twice, mode
     first = {key: (*sizes[:-1], none) for key, (sizes, none) in geometry.items()}
     second = {key: (*[none] * len(sizes[1:]), sizes[-1]) for key, (sizes, none) in geometry.items()}
+    if layer.kernel_size[-1] == 1 and not any(second.get("padding", ())):
+        # A stride on the thin second factor could hit `hardware.breaks_in_channels_last`.
+        first["stride"] = layer.stride
+        del second["stride"]
     return padding, first, second

@@ -4,11 +4,11 @@ import ctypes
 import math
 import os
 import re
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -22,6 +22,7 @@ _WORKER_BYTES = 700e6  # Python with torch loaded
 MAX_STREAMS = 8  # more streams are no faster
 _MAX_THREADS = 8  # a client's batches are too small to use more
 _SMALL_STEP_BYTES = 2**19
+_LANES = 16  # the floats in an AVX-512 register
 _MANY_FILTER_WEIGHTS = 2**23
 
 
@@ -110,7 +111,7 @@ def processor() -> tuple[str, str]:
     return maker[0] if maker else "", torch.backends.cpu.get_cpu_capability()
 
 
-def suits_channels_last(device: torch.device, filter_weights: Callable[[], int]) -> bool:
+def suits_channels_last(device: torch.device, filter_weights: int) -> bool:
     """Return whether convolutions should use the channels-last layout.
 
     That layout is faster except in one measured case: as many filters as a ResNet has, on an Intel
@@ -118,7 +119,22 @@ def suits_channels_last(device: torch.device, filter_weights: Callable[[], int])
     """
     if device.type != "cpu" or processor() != ("Intel", "AVX512"):
         return True
-    return filter_weights() < _MANY_FILTER_WEIGHTS
+    return filter_weights < _MANY_FILTER_WEIGHTS
+
+
+def breaks_in_channels_last(device: torch.device, model: torch.nn.Module) -> bool:
+    """Return whether the model has a layer that torch cannot train in that layout.
+
+    On a CPU, a strided 1×1 convolution with fewer input channels than a vector register holds
+    writes beyond its buffer. That ends the process, so it cannot be found by trying.
+    """
+    layers: list[Any] = [
+        layer
+        for layer in model.modules()
+        if issubclass(getattr(layer, "stands_for", type(layer)), torch.nn.Conv2d)
+    ]
+    strided = [layer for layer in layers if layer.kernel_size == (1, 1) and layer.stride != (1, 1)]
+    return device.type == "cpu" and any(at.in_channels // at.groups < _LANES for at in strided)
 
 
 def keep_freed_memory() -> None:

@@ -48,6 +48,8 @@ def test_table_14(ratio, parameters, megabytes):
             (2, 3, 6, 6),
         ),
         (lambda: nn.Conv3d(2, 3, 2, padding=1), (2, 2, 4, 4, 4)),
+        (lambda: nn.Conv2d(3, 4, 1, stride=(3, 2)), (2, 3, 7, 7)),
+        (lambda: nn.Conv2d(3, 4, 1, stride=2, padding=1), (2, 3, 6, 6)),
     ],
 )
 def test_factors_compute_the_layer_whose_weight_is_their_product(layer, shape):

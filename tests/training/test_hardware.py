@@ -75,7 +75,7 @@ def test_the_layout_follows_processor_and_model(processor, model, expected, monk
     with torch.device("meta"):
         network = MODELS[model](4, (3, 8, 8))
     filters = sum(each.numel() for each in network.parameters() if each.ndim == 4)
-    assert hardware.suits_channels_last(torch.device("cpu"), lambda: filters) == expected
+    assert hardware.suits_channels_last(torch.device("cpu"), filters) == expected
 
 
 @pytest.mark.parametrize(("many", "expected"), [(1000, False), (10_000, True)])
@@ -132,3 +132,26 @@ def test_a_run_on_the_cpu_does_not_touch_cuda(monkeypatch):
     for name in ("device_count", "get_device_properties", "current_device", "_lazy_init"):
         monkeypatch.setattr(torch.cuda, name, old_driver)
     assert play("run", device="cpu", rounds=1).summary["status"] == "finished"
+
+
+def thin_shortcut():
+    return nn.Sequential(
+        nn.Conv2d(3, 5, 3, padding=1), nn.Conv2d(5, 32, 1, 2), nn.Flatten(), nn.Linear(512, 4)
+    )
+
+
+def wide_shortcut():
+    return nn.Sequential(
+        nn.Conv2d(3, 32, 3, padding=1), nn.Conv2d(32, 32, 1, 2), nn.Flatten(), nn.Linear(512, 4)
+    )
+
+
+@pytest.mark.parametrize("strategy", ["fedavg", {"name": "fedara", "ratios": [0.5]}])
+def test_a_thin_strided_1x1_convolution_avoids_the_layout_that_corrupts_memory(strategy):
+    assert play("run", model=thin_shortcut, strategy=strategy).settings["channels-last"] is False
+
+
+def test_fedaras_thin_factors_of_such_a_convolution_train_in_that_layout():
+    strategy = {"name": "fedara", "ratios": [0.15]}
+    run = play("run", model=wide_shortcut, strategy=strategy, **{"channels-last": True})
+    assert run.summary["status"] == "finished"
