@@ -5,6 +5,7 @@ With its ImageNet stem, such a network reduces a 32 px image to a 1×1 map. `sma
 
 from collections import OrderedDict
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -118,6 +119,10 @@ def classifier(name: str) -> Callable[..., nn.Module]:
         network: nn.Module = models.get_model(
             name.replace("-", "_"), num_classes=num_classes, **options
         )
+        if name.startswith("mnasnet"):
+            # Its own loader refuses tensors that come without torch's version metadata.
+            usual = partial(nn.Module._load_from_state_dict, network)
+            vars(network)["_load_from_state_dict"] = usual
         if channels == 1:
             network.register_forward_pre_hook(as_colour)
         return network

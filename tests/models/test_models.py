@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 from kit import play, raises, same_tensors
@@ -98,3 +100,11 @@ def test_a_model_that_does_not_fit_is_refused(function, code, named):
 def test_settings_that_exclude_each_other_are_refused(table):
     with raises("model.conflicting-settings", f"`{next(iter(table))}`"):
         make("cnn", **table)
+
+
+def test_mnasnet_and_its_copy_load_plain_tensors():
+    source, first = (Models(ModelSettings(name="mnasnet0-5"), 4, (3, 32, 32))() for _ in range(2))
+    nn.init.ones_(source.classifier[1].weight)
+    for network in (copy.deepcopy(first), first):
+        network.load_state_dict(dict(source.state_dict()))
+        assert network.classifier[1].weight.equal(source.classifier[1].weight)
