@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -197,11 +198,17 @@ def _settle_layout(runtime: ClientRuntime) -> int:
     """
     experiment = runtime.experiment
     wanted, images = experiment.channels_last, len(runtime.dataset.input_shape) == 3
-    layouts = _layouts(runtime) if images and wanted is None else [bool(wanted)]
+    layouts = [True, False] if images and wanted is None else [bool(wanted)]
+    if len(layouts) > 1 and not hardware.suits_channels_last(
+        runtime.device, lambda: _filters(runtime)
+    ):
+        layouts.reverse()
     for channels_last in layouts:
         runtime.experiment = experiment.with_values(channels_last=channels_last)
         runtime.slots.discard_modules()
         try:
+            if channels_last and wanted is None and _breaks_in_channels_last(runtime):
+                continue
             return _try_a_step(runtime)
         except InputError:
             raise
@@ -218,15 +225,17 @@ def _settle_layout(runtime: ClientRuntime) -> int:
     )
 
 
-def _layouts(runtime: ClientRuntime) -> list[bool]:
-    """Return the values of `channels-last` to try, the faster one first."""
-    filters = 0
-    for name in _one_of_each(runtime):
-        model = runtime.restore(name, 0, {}, {}).model
-        if hardware.breaks_in_channels_last(runtime.device, model):
-            return [False]
-        filters = max(filters, sum(p.numel() for p in model.parameters() if p.ndim == 4))
-    return [True, False] if hardware.suits_channels_last(runtime.device, filters) else [False, True]
+def _filters(runtime: ClientRuntime) -> int:
+    """Return the number of convolution weights in the model that has the most."""
+    return max(sum(p.numel() for p in at.parameters() if p.ndim == 4) for at in _models(runtime))
+
+
+def _breaks_in_channels_last(runtime: ClientRuntime) -> bool:
+    return any(hardware.breaks_in_channels_last(runtime.device, at) for at in _models(runtime))
+
+
+def _models(runtime: ClientRuntime) -> Iterator[nn.Module]:
+    return (runtime.restore(name, 0, {}, {}).model for name in _one_of_each(runtime))
 
 
 def _one_of_each(runtime: ClientRuntime) -> list[str]:

@@ -73,8 +73,9 @@ class Subject:
         if not filters or model is self._cache.laid_out:
             return
         self._cache.laid_out = model
-        device, size = filters[0].device, sum(map(torch.numel, filters))
-        if breaks_in_channels_last(device, model) or not suits_channels_last(device, size):
+        if breaks_in_channels_last(filters[0].device, model):
+            return
+        if not suits_channels_last(filters[0].device, lambda: sum(map(torch.numel, filters))):
             return
         batch = samples.batches(0, _CHECKED_SAMPLES)[0]
         expected, plain = _outputs(model, batch), [each.data for each in filters]

@@ -4,6 +4,7 @@ import ctypes
 import math
 import os
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -111,7 +112,7 @@ def processor() -> tuple[str, str]:
     return maker[0] if maker else "", torch.backends.cpu.get_cpu_capability()
 
 
-def suits_channels_last(device: torch.device, filter_weights: int) -> bool:
+def suits_channels_last(device: torch.device, filter_weights: Callable[[], int]) -> bool:
     """Return whether convolutions should use the channels-last layout.
 
     That layout is faster except in one measured case: as many filters as a ResNet has, on an Intel
@@ -119,7 +120,7 @@ def suits_channels_last(device: torch.device, filter_weights: int) -> bool:
     """
     if device.type != "cpu" or processor() != ("Intel", "AVX512"):
         return True
-    return filter_weights < _MANY_FILTER_WEIGHTS
+    return filter_weights() < _MANY_FILTER_WEIGHTS
 
 
 def breaks_in_channels_last(device: torch.device, model: torch.nn.Module) -> bool:

@@ -75,7 +75,7 @@ def test_the_layout_follows_processor_and_model(processor, model, expected, monk
     with torch.device("meta"):
         network = MODELS[model](4, (3, 8, 8))
     filters = sum(each.numel() for each in network.parameters() if each.ndim == 4)
-    assert hardware.suits_channels_last(torch.device("cpu"), filters) == expected
+    assert hardware.suits_channels_last(torch.device("cpu"), lambda: filters) == expected
 
 
 @pytest.mark.parametrize(("many", "expected"), [(1000, False), (10_000, True)])
