@@ -13,7 +13,9 @@ from typing import Any
 
 import torch
 
+from fedpeel.analysis.kinds import kind
 from fedpeel.errors import InputError, describe
+from fedpeel.models.lowrank import LowRank
 from fedpeel.training import gpus
 
 ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**28)}
@@ -132,7 +134,7 @@ def breaks_in_channels_last(device: torch.device, model: torch.nn.Module) -> boo
     layers: list[Any] = [
         layer
         for layer in model.modules()
-        if issubclass(getattr(layer, "stands_for", type(layer)), torch.nn.Conv2d)
+        if isinstance(layer, torch.nn.Conv2d | LowRank) and kind(layer) is not torch.nn.Linear
     ]
     strided = [layer for layer in layers if layer.kernel_size == (1, 1) and layer.stride != (1, 1)]
     return device.type == "cpu" and any(at.in_channels // at.groups < _LANES for at in strided)

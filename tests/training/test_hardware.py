@@ -155,3 +155,9 @@ def test_fedaras_thin_factors_of_such_a_convolution_train_in_that_layout():
     strategy = {"name": "fedara", "ratios": [0.15]}
     run = play("run", model=wide_shortcut, strategy=strategy, **{"channels-last": True})
     assert run.summary["status"] == "finished"
+
+
+def test_a_layer_of_your_own_that_stands_for_a_convolution_needs_no_stride():
+    own = nn.Module()
+    own.stands_for = nn.Conv2d
+    assert not hardware.breaks_in_channels_last(torch.device("cpu"), nn.Sequential(own))
